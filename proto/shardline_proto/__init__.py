@@ -1,0 +1,1 @@
+"""Generated gRPC code. `generation_pb2` and `generation_pb2_grpc` are public; the rest is not."""

@@ -1,0 +1,49 @@
+"""What router and shard must agree on to reach each other. Internal."""
+
+from dataclasses import dataclass, field
+
+PROTOCOL_VERSION = 1
+SECRET_HEADER = "shardline-secret-bin"
+
+CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
+    # Steps and their results are bounded by the router's limits, not by gRPC's 4 MiB.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM data for mutual TLS."""
+
+    certificate: bytes
+    key: bytes = field(repr=False)
+    authority: bytes
+
+
+@dataclass(frozen=True)
+class Credentials:
+    secret: bytes = field(default=b"", repr=False)
+    tls: Tls | None = None
+
+
+@dataclass(frozen=True)
+class Address:
+    """A TCP host and port, or with no port a Unix socket's path."""
+
+    host: str
+    port: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        if text.startswith("unix:") and text != "unix:":
+            return cls(text.removeprefix("unix:"))
+        host, _, port = text.rpartition(":")
+        if not host or not port.isdecimal() or int(port) > 65535:
+            raise ValueError(f"{text!r} is not HOST:PORT or unix:PATH")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        if self.port is None:
+            return f"unix:{self.host}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
