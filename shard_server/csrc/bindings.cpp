@@ -1,0 +1,223 @@
+// The Python face of the kernels. Arrays are passed by address: ops/cpu checks their shapes and
+// keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <stdexcept>
+
+#include "kernels.h"
+#include "shared_group.h"
+
+namespace nb = nanobind;
+using namespace shardline;
+
+namespace {
+
+using Array = nb::ndarray<nb::device::cpu>;
+using MaybeArray = std::optional<Array>;
+
+template <class T>
+T* data(const Array& array) {
+  return static_cast<T*>(array.data());
+}
+template <class T>
+T* data(const MaybeArray& array) {
+  return array ? data<T>(*array) : nullptr;
+}
+int size(const Array& array, int axis) { return static_cast<int>(array.shape(axis)); }
+int stride(const Array& array) { return static_cast<int>(array.stride(0)); }
+
+const Kernels& find_kernels(const std::string& name) {
+  for (const Kernels* kernels : supported_kernels())
+    if (name == kernels->name) return *kernels;
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
+struct Device {
+  const Kernels& kernels;
+  ThreadPool pool;
+  std::atomic<uint64_t> progress{0};  // kernel calls so far
+
+  Device(const std::string& isa, int threads) : kernels(find_kernels(isa)), pool(threads) {}
+
+  template <class Body>
+  void run(const Body& body) {
+    nb::gil_scoped_release released;
+    ThreadPool::Awake awake(pool);
+    body();
+  }
+};
+
+// A list of kernel calls over fixed buffers, replayed for any number of rows.
+struct Program {
+  Device& device;
+  std::vector<std::function<void(int)>> calls;
+
+  explicit Program(Device& on) : device(on) {}
+
+  template <class Op>
+  void add(void (*Kernels::*kernel)(ThreadPool&, const Op&, int), const Op& op) {
+    calls.push_back(
+        [run = device.kernels.*kernel, &pool = device.pool, op](int rows) { run(pool, op, rows); });
+  }
+};
+
+void bind_device(nb::module_& m) {
+  nb::class_<Device>(m, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("panel", [](const Device& d) { return d.kernels.panel; })
+      .def_prop_ro("progress", [](const Device& d) { return d.progress.load(); })
+      .def("quantize",
+           [](Device& d, Array weights, Array importance, int bits, float zero_step, Array codes,
+              Array zeros, Array scales) {
+             const Quantize op{data<float>(weights),
+                               data<float>(importance),
+                               size(importance, 0),
+                               size(weights, 1),
+                               bits,
+                               zero_step,
+                               data<uint8_t>(codes),
+                               data<uint8_t>(zeros),
+                               data<float>(scales)};
+             d.run([&] { d.kernels.quantize(d.pool, op, size(weights, 0)); });
+           })
+      .def("sample",
+           [](Device& d, Array logits, int vocab, Array seats, Array positions, Array settings,
+              Array history, Array bias_starts, Array bias_ids, Array bias_values, Array tokens,
+              Array logprobs, Array top_ids, Array top_logprobs) {
+             const Sample op{
+                 data<float>(logits),     size(logits, 1),          vocab,
+                 data<int32_t>(seats),    data<int32_t>(positions), data<Sampling>(settings),
+                 data<int32_t>(history),  size(history, 1),         data<int32_t>(bias_starts),
+                 data<int32_t>(bias_ids), data<float>(bias_values), data<int32_t>(tokens),
+                 data<float>(logprobs),   data<int32_t>(top_ids),   data<float>(top_logprobs),
+                 size(top_ids, 1)};
+             d.run([&] { d.kernels.sample(d.pool, op, size(logits, 0)); });
+           });
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+      .def("run",
+           [](Program& p, int rows) {
+             p.device.run([&] {
+               for (const auto& call : p.calls) {
+                 call(rows);
+                 p.device.progress.fetch_add(1, std::memory_order_relaxed);
+               }
+             });
+           })
+      .def("all_reduce",
+           [](Program& p, SharedGroup& group, Array x) {
+             p.calls.push_back([&group, at = data<float>(x), width = x.shape(1)](int rows) {
+               group.all_reduce(at, rows * width);
+             });
+           })
+      .def("linear",
+           [](Program& p, const Matrix& weight, Array x, Array out) {
+             p.add(&Kernels::linear, Linear{weight, data<float>(x), data<float>(out), stride(out)});
+           })
+      .def("embed",
+           [](Program& p, const Matrix& table, Array ids, int first, Array out) {
+             p.add(&Kernels::embed, Embed{table, data<int32_t>(ids), first, data<float>(out)});
+           })
+      .def("add_norm",
+           [](Program& p, Array residual, MaybeArray delta, Array weight, MaybeArray bias,
+              Array out, float eps, bool centered) {
+             p.add(&Kernels::add_norm,
+                   AddNorm{data<float>(residual), data<float>(delta), data<float>(weight),
+                           data<float>(bias), data<float>(out), size(residual, 1), eps, centered});
+           })
+      .def("activate",
+           [](Program& p, Array x, Array out, Activation kind, bool gated) {
+             p.add(&Kernels::activate,
+                   Activate{data<float>(x), data<float>(out), size(out, 1), kind, gated});
+           })
+      .def("rope",
+           [](Program& p, Array x, int heads, int head_size, Array positions, Array table) {
+             p.add(&Kernels::rope,
+                   Rope{data<float>(x), stride(x), heads, head_size, size(table, 1) / 2,
+                        data<int32_t>(positions), data<float>(table)});
+           })
+      .def("attention", [](Program& p, Array qkv, Array out, Array pages, Storage storage,
+                           Array positions, Array seats, Array block_tables, int heads,
+                           int kv_heads, int head_size, int group, int skipped, float scale) {
+        p.add(&Kernels::attention,
+              Attention{data<float>(qkv), data<float>(out), pages.data(), storage,
+                        data<int32_t>(positions), data<int32_t>(seats), data<int32_t>(block_tables),
+                        stride(block_tables), heads, kv_heads, head_size, group, skipped, scale});
+      });
+}
+
+void bind_group(nb::module_& m) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::exception<GroupAborted>(m, "GroupAborted");
+  nb::class_<SharedGroup>(m, "SharedGroup")
+      .def_static("bytes_for", &SharedGroup::bytes_for)
+      .def(
+          "__init__",
+          [](SharedGroup* self, Array memory, int rank, int size, Storage parts) {
+            new (self) SharedGroup(memory.data(), rank, size, parts);
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "all_reduce",
+          [](SharedGroup& g, const Array& x) { g.all_reduce(data<float>(x), x.size()); },
+          Released())
+      .def(
+          "gather",
+          [](SharedGroup& g, const Array& x, const std::vector<int>& widths, const Array& out) {
+            g.gather(data<float>(x), size(x, 0), widths, data<float>(out));
+          },
+          Released())
+      .def(
+          "broadcast", [](SharedGroup& g, const Array& x) { g.broadcast(x.data(), x.nbytes()); },
+          Released())
+      .def("abort", &SharedGroup::abort);
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, m) {
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("SAMPLING_BYTES") = sizeof(Sampling);
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  nb::enum_<Storage>(m, "Storage")
+      .value("f32", Storage::f32)
+      .value("f16", Storage::f16)
+      .value("bf16", Storage::bf16)
+      .value("u4", Storage::u4)
+      .value("u8", Storage::u8);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,
+              int group, int block, float zero_step, MaybeArray gather, MaybeArray bias) {
+             new (self) Matrix{data<uint8_t>(bytes),
+                               storage,
+                               outputs,
+                               inputs,
+                               depth,
+                               group,
+                               block,
+                               zero_step,
+                               data<int32_t>(gather),
+                               data<float>(bias)};
+           });
+  bind_device(m);
+  bind_program(m);
+  bind_group(m);
+}

@@ -1,0 +1,49 @@
+// Looks rows up in a packed matrix, so that a tied head and embedding are one copy.
+#pragma once
+
+#include "quantized_panel.h"
+
+namespace shardline {
+namespace {
+
+template <class T>
+void float_row(const Matrix& m, size_t row, float* out) {
+  const T* at = reinterpret_cast<const T*>(m.data) + row / kPanel * m.depth * kPanel +
+                row % kPanel / kLanes * kLanes;
+  for (int k = 0; k < m.depth; ++k) out[k] = load(at + k * kPanel)[row % kLanes];
+}
+
+template <int Bits>
+void quantized_row(const Matrix& m, size_t row, float* out) {
+  using Panel = PackedPanel<Bits, 16>;
+  const int v = row % kPanel / kLanes, lane = row % kLanes;
+  Panel panel(m, row / kPanel);
+  for (int first = 0; first < m.depth; first += 16, panel.next()) {
+    const Affine affine = panel.affine(v);
+    for (int i = 0; i < 16; ++i) {
+      const int code = (panel.codes(i / 4, v)[lane] >> i % 4 * 8 & 0xff) - Panel::kBias;
+      const int k = m.gather ? m.gather[first + i] : first + i;
+      if (k >= 0) out[k] = affine.scale[lane] * code + affine.offset[lane];
+    }
+  }
+}
+
+void embed(ThreadPool& pool, const Embed& op, int rows) {
+  const Matrix& m = op.table;
+  const auto look_up = m.storage == Storage::f32    ? float_row<float>
+                       : m.storage == Storage::f16  ? float_row<Half>
+                       : m.storage == Storage::bf16 ? float_row<Brain>
+                       : m.storage == Storage::u4   ? quantized_row<4>
+                                                    : quantized_row<8>;
+  for_rows(pool, rows, 4 * m.inputs, [&](size_t row) {
+    float* out = op.out + row * m.inputs;
+    const int id = op.ids[row] - op.first;
+    if (id >= 0 && id < m.outputs)
+      look_up(m, id, out);
+    else
+      std::fill_n(out, m.inputs, 0.f);
+  });
+}
+
+}  // namespace
+}  // namespace shardline

@@ -1,0 +1,142 @@
+// All that differs between instruction sets: the vector width, tile heights and a few primitives.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(ISA_AVX512_EMULATED)
+#include <immintrin.h>
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#define ISA_AVX512
+#elif defined(ISA_AVX512) || defined(ISA_AVX2)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace shardline {
+namespace {
+
+#if defined(ISA_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(ISA_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using F = float __attribute__((vector_size(4 * kLanes)));
+using I = int32_t __attribute__((vector_size(4 * kLanes)));
+using U = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+template <class V>
+INLINE V read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class V>
+INLINE void write(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+INLINE F splat(float x) { return x - F{}; }
+
+// The dot products add, in each 32-bit lane, four unsigned weight codes times four signed
+// activations. `narrow` takes codes under 16, at most eight times in a row, and its sum may have a
+// form of its own until `total`. `wide` takes whole bytes, from which it subtracts kWideBias.
+#if defined(ISA_AVX512)
+
+constexpr int kWideBias = 0;
+INLINE F fmadd(F a, F b, F c) { return (F)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+INLINE I dot_wide(I sum, I codes, I x) {
+  return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+}
+INLINE I dot_narrow(I sum, I codes, I x) { return dot_wide(sum, codes, x); }
+INLINE I total(I sum) { return sum; }
+INLINE F from_half(const void* p) { return (F)_mm512_cvtph_ps(read<__m256i>(p)); }
+#if defined(ISA_AVX512_EMULATED)  // SIMDe lacks these
+INLINE I from_shorts(const void* p) { return __builtin_convertvector(read<Shorts>(p), I); }
+INLINE I from_bytes(const void* p) { return __builtin_convertvector(read<Bytes>(p), I); }
+INLINE void to_half(void* p, F x) {
+  for (int i = 0; i < kLanes; ++i) write(static_cast<uint16_t*>(p) + i, _cvtss_sh(x[i], 0));
+}
+#else
+INLINE I from_shorts(const void* p) { return (I)_mm512_cvtepu16_epi32(read<__m256i>(p)); }
+INLINE I from_bytes(const void* p) { return (I)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
+INLINE void to_half(void* p, F x) { write(p, _mm512_cvtps_ph((__m512)x, 0)); }
+#endif
+INLINE void to_bytes(void* p, I x) { write(p, __builtin_convertvector(x, Bytes)); }
+
+#elif defined(ISA_AVX2)
+
+constexpr int kWideBias = 128;
+INLINE F fmadd(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+// Without this the compiler regroups a tile's integer sums, and then spills them.
+INLINE I pinned(I x) {
+  asm("" : "+x"(x));
+  return x;
+}
+INLINE I total(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+INLINE I dot_narrow(I sum, I codes, I x) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
+  return pinned((I)_mm256_add_epi16((__m256i)sum, pairs));
+}
+// Two full bytes' products would saturate 16 bits, so centre the codes and move their signs to x.
+INLINE I dot_wide(I sum, I codes, I x) {
+  const __m256i centred = (__m256i)codes ^ _mm256_set1_epi8(-128);
+  const __m256i signed_x = _mm256_sign_epi8((__m256i)x, centred);
+  return pinned(sum + total((I)_mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed_x)));
+}
+INLINE F from_half(const void* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
+INLINE I from_shorts(const void* p) { return (I)_mm256_cvtepu16_epi32(read<__m128i>(p)); }
+INLINE I from_bytes(const void* p) {
+  return (I)_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
+}
+INLINE void to_half(void* p, F x) { write(p, _mm256_cvtps_ph(x, 0)); }
+INLINE void to_bytes(void* p, I x) {
+  const __m256i low_bytes = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  write(p, _mm256_permutevar8x32_epi32(low_bytes, (__m256i)I{0, 4})[0]);
+}
+
+#else
+
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kWideBias = 128;
+INLINE F fmadd(F a, F b, F c) { return a * b + c; }
+INLINE Pairs even_bytes(I x) { return (Pairs)((UnsignedPairs)x << 8) >> 8; }
+INLINE I total(I sum) { return ((I)((U)sum << 16) >> 16) + (sum >> 16); }
+INLINE I dot_narrow(I sum, I codes, I x) {
+  const Pairs odd = ((Pairs)codes >> 8) * ((Pairs)x >> 8);
+  return (I)((Pairs)sum + even_bytes(codes) * even_bytes(x) + odd);
+}
+INLINE I dot_wide(I sum, I codes, I x) {
+  return sum + total(dot_narrow(I{}, (I)((U)codes ^ 0x80808080u), x));
+}
+INLINE I from_shorts(const void* p) { return __builtin_convertvector(read<Shorts>(p), I); }
+INLINE I from_bytes(const void* p) { return __builtin_convertvector(read<Bytes>(p), I); }
+INLINE void to_bytes(void* p, I x) { write(p, __builtin_convertvector(x, Bytes)); }
+INLINE F from_half(const void* p) {
+  const I half = from_shorts(p), size = half & 0x7fff;
+  const I normal = (size << 13) + (size >= 0x7c00 ? I{} + (224 << 23) : I{} + (112 << 23));
+  const I tiny = (I)(__builtin_convertvector(size, F) * 0x1p-24f);
+  return (F)((size < 0x400 ? tiny : normal) | (I)((U)(half & 0x8000) << 16));
+}
+// Rounds to nearest even; x is within half precision's range, or NaN.
+INLINE void to_half(void* p, F x) {
+  const I size = (I)x & 0x7fffffff;
+  const I normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const I tiny = (I)((F)size + 0.5f) - (126 << 23);
+  const I half = size > 0x7f800000 ? I{} + 0x7e00 : size < (113 << 23) ? tiny : normal;
+  write(p, __builtin_convertvector(half | ((I)x >> 16 & 0x8000), Shorts));
+}
+
+#endif
+
+}  // namespace
+}  // namespace shardline

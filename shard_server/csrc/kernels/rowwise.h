@@ -1,0 +1,93 @@
+// Norms, activations and RoPE.
+#pragma once
+
+#include "vector.h"
+
+namespace shardline {
+namespace {
+
+void add_norm(ThreadPool& pool, const AddNorm& op, int rows) {
+  const int width = op.width;
+  for_rows(pool, rows, width, [&](size_t row) {
+    float* x = op.residual + row * width;
+    F sums{}, squares{};
+    for (int i = 0; i < width; i += kLanes) {
+      F value = load_some(x + i, width - i);
+      if (op.delta) value += load_some(op.delta + row * width + i, width - i);
+      store_some(x + i, value, width - i);
+      sums += value;
+    }
+    const float mean = op.centered ? sum_lanes(sums) / width : 0;
+    for (int i = 0; i < width; i += kLanes) {
+      const F value = load_some(x + i, width - i, mean) - mean;
+      squares = fmadd(value, value, squares);
+    }
+    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + op.eps);
+    for (int i = 0; i < width; i += kLanes) {
+      F value = (load_some(x + i, width - i) - mean) * scale * load_some(op.weight + i, width - i);
+      if (op.bias) value += load_some(op.bias + i, width - i);
+      store_some(op.out + row * width + i, value, width - i);
+    }
+  });
+}
+
+INLINE F times_sigmoid(F x, F of) { return x / (1.f + exp(-of)); }
+
+// The normal distribution's tail by Abramowitz and Stegun 7.1.26, good to 1e-7.
+INLINE F gelu(F x) {
+  const F z = abs(x) * 0.70710678f, t = 1.f / fmadd(z, splat(0.3275911f), splat(1));
+  F series = splat(1.061405429f);
+  UNROLL for (float c : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = fmadd(series, t, splat(c));
+  }
+  const F tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+template <class Function>
+void activate_with(ThreadPool& pool, const Activate& op, int rows, Function function) {
+  const int width = op.width;
+  for_rows(pool, rows, 2 * width, [&](size_t row) {
+    const float* x = op.x + row * width * (op.gated ? 2 : 1);
+    float* out = op.out + row * width;
+    for (int i = 0; i < width; i += kLanes) {
+      F value = function(load_some(x + i, width - i));
+      if (op.gated) value *= load_some(x + width + i, width - i);
+      store_some(out + i, value, width - i);
+    }
+  });
+}
+
+void activate(ThreadPool& pool, const Activate& op, int rows) {
+  switch (op.kind) {
+    case Activation::silu:
+      return activate_with(pool, op, rows, [](F x) { return times_sigmoid(x, x); });
+    case Activation::gelu:
+      return activate_with(pool, op, rows, [](F x) { return gelu(x); });
+    case Activation::gelu_tanh:
+      return activate_with(pool, op, rows, [](F x) {
+        return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
+      });
+    case Activation::relu:
+      return activate_with(pool, op, rows, [](F x) { return max(F{}, x); });
+  }
+}
+
+void rope(ThreadPool& pool, const Rope& op, int rows) {
+  const int half = op.half;
+  for_rows(pool, rows, op.heads * op.head_size, [&](size_t row) {
+    const float* angles = op.table + size_t(op.positions[row]) * 2 * half;
+    for (int head = 0; head < op.heads; ++head) {
+      float* x = op.x + row * op.stride + head * op.head_size;
+      for (int i = 0; i < half; i += kLanes) {
+        const F cos = load_some(angles + i, half - i), sin = load_some(angles + half + i, half - i);
+        const F a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
+        store_some(x + i, a * cos - b * sin, half - i);
+        store_some(x + half + i, b * cos + a * sin, half - i);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace shardline

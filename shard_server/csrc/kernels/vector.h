@@ -1,0 +1,115 @@
+// Vector arithmetic that is the same on every instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+
+#include "../kernels.h"
+#include "isa.h"
+
+namespace shardline {
+namespace {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+struct Half {
+  uint16_t bits;
+};
+struct Brain {
+  uint16_t bits;
+};
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+INLINE F load(const float* p) { return read<F>(p); }
+INLINE F load(const Half* p) { return from_half(p); }
+INLINE F load(const Brain* p) { return (F)((U)from_shorts(p) << 16); }
+INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
+INLINE F max(F a, F b) { return a > b ? a : b; }
+INLINE F min(F a, F b) { return a < b ? a : b; }
+INLINE F abs(F x) { return (F)((I)x & 0x7fffffff); }
+// A NaN stays one.
+INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
+
+INLINE void store(float* p, F x) { write(p, x); }
+INLINE void store(Brain* p, F x) {
+  const U nearest_even = (U)x + 0x7fff + ((U)x >> 16 & 1);
+  write(p, __builtin_convertvector(x == x ? nearest_even >> 16 : U{} + 0x7fc0, Shorts));
+}
+INLINE void store(Half* p, F x) { to_half(p, clamp(x, -65504.f, 65504.f)); }
+
+// The first `count` lanes, which may be more than there are.
+INLINE F load_some(const float* p, int count, float fill = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(p);
+  F x = splat(fill);
+  for (int i = 0; i < count; ++i) x[i] = p[i];
+  return x;
+}
+INLINE void store_some(float* p, F x, int count) {
+  if (count >= kLanes) [[likely]]
+    return store(p, x);
+  for (int i = 0; i < count; ++i) p[i] = x[i];
+}
+
+INLINE I lane_index() {
+  I index{};
+  UNROLL for (int i = 0; i < kLanes; ++i) index[i] = i;
+  return index;
+}
+
+// Folds the lanes in halves, down to four.
+template <class Fold>
+INLINE float reduce(F x, Fold fold) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &x, sizeof x);
+  UNROLL for (int n = kLanes / 8; n > 0; n /= 2) {
+    UNROLL for (int i = 0; i < n; ++i) parts[i] = fold(parts[i], parts[i + n]);
+  }
+  const Four two = fold(parts[0], __builtin_shufflevector(parts[0], parts[0], 2, 3, 0, 1));
+  return fold(two[0], two[1]);
+}
+INLINE float sum_lanes(F x) {
+  return reduce(x, [](auto a, auto b) { return a + b; });
+}
+INLINE float max_lanes(F x) {
+  return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Adding this leaves a small number's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+INLINE F nearest(F x) { return (x + kRounder) - kRounder; }
+
+// Within 2 units in the last place; exactly 1 at 0, and exactly 0 below -87.
+INLINE F exp(F x) {
+  const F bounded = clamp(x, -87.f, 88.f);
+  const F shifted = fmadd(bounded, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  const F r = fmadd(n, splat(-1.42860677e-6f), fmadd(n, splat(-0.693145752f), bounded));
+  F y = splat(1.f / 720);
+  UNROLL for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) y = fmadd(y, r, splat(c));
+  return x < -87.f ? F{} : y * (F)(((U)shifted + 127) << 23);
+}
+
+// Calls body with `count`, 1 to Most, as a constant, so that a tile's loops unroll.
+template <int Most, class Body>
+INLINE void with_constant(int count, const Body& body) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  body(std::integral_constant<int, Most>{});
+}
+
+// Calls body(row) for every row, on other threads only when there is enough to pay for it.
+template <class Body>
+void for_rows(ThreadPool& pool, int rows, int width, const Body& body) {
+  const int each = ceil_div(8192, width);
+  pool.run(ceil_div(rows, each), [&](int task) {
+    for (int row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(size_t(row));
+  });
+}
+
+}  // namespace
+}  // namespace shardline

@@ -1,0 +1,1 @@
+"""The shard server: weights, KV pages and sampling on one device. Internal."""

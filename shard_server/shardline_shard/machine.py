@@ -1,0 +1,82 @@
+"""The cores and memory that this process may use, container limits included."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def physical_cores(root: Path = Path("/")) -> list[set[int]]:
+    """The CPUs of each core that this process may run on, with a NUMA node's cores together."""
+    if not hasattr(os, "sched_getaffinity"):
+        return [{core} for core in range(psutil.cpu_count(logical=False) or 1)]
+    cores: dict[tuple[int, str], set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = min((int(link.name[4:]) for link in folder.glob("node[0-9]*")), default=0)
+        siblings = _text(folder / "topology/thread_siblings_list") or str(cpu)
+        cores.setdefault((node, siblings), set()).add(cpu)
+    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
+
+
+def host_share(index: int, count: int, root: Path = Path("/")) -> tuple[set[int], int]:
+    """The CPUs and the thread count for one of `count` shards on this host.
+
+    One thread per physical core, as a core's second hardware thread adds nothing to the kernels.
+    """
+    cores = physical_cores(root)
+    if count <= len(cores):
+        each = len(cores) // count
+        first = index * len(cores) // count
+        cores = cores[first : first + each]
+    else:
+        each = 1
+    for group in _control_groups(root, "cpu"):
+        limit = _text(group / "cpu.max").split() or [
+            _text(group / "cpu.cfs_quota_us"),
+            _text(group / "cpu.cfs_period_us"),
+        ]
+        if limit[0].isdigit():
+            # Rounded down: a spinning thread that is throttled stalls all the others.
+            each = min(each, max(1, int(limit[0]) // int(limit[1]) // count))
+    return set().union(*cores), each
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    free = psutil.virtual_memory().available
+    for group in _control_groups(root, "memory"):
+        limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # Cached files count towards the limit too, but give way.
+            stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+            used = sum(
+                int(stat.get(key, 0)) for key in ("anon", "shmem", "total_rss", "total_shmem")
+            )
+            free = min(free, max(0, int(limit) - used))
+    return int(free)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading freed, unless asked."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's group and its ancestors, in cgroup v2 or v1."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            path = Path(name.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (mount / part for part in (path, *path.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""One decoder; each family is a short spec for it."""

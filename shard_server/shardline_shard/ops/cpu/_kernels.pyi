@@ -1,0 +1,108 @@
+import enum
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+_Array: TypeAlias = Tensor | NDArray[Any]
+
+PAGE_TOKENS: int
+SAMPLING_BYTES: int
+
+def instruction_sets() -> list[str]: ...
+
+class Storage(enum.Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    u4 = 3
+    u8 = 4
+
+class Activation(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+    relu = 3
+
+class Matrix:
+    def __init__(
+        self,
+        data: _Array,
+        storage: Storage,
+        outputs: int,
+        inputs: int,
+        depth: int,
+        group: int,
+        block: int,
+        zero_step: float,
+        gather: _Array | None,
+        bias: _Array | None,
+        /,
+    ) -> None: ...
+
+class Device:
+    panel: int
+    progress: int
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    def quantize(
+        self,
+        weights: _Array,
+        importance: _Array,
+        bits: int,
+        zero_step: float,
+        codes: _Array,
+        zeros: _Array,
+        scales: _Array,
+        /,
+    ) -> None: ...
+    def sample(self, logits: _Array, vocab: int, /, *arrays: _Array) -> None: ...
+
+class GroupAborted(Exception): ...
+
+class SharedGroup:
+    @staticmethod
+    def bytes_for(size: int, /) -> int: ...
+    def __init__(self, memory: _Array, rank: int, size: int, parts: Storage, /) -> None: ...
+    def all_reduce(self, x: _Array, /) -> None: ...
+    def gather(self, x: _Array, widths: list[int], out: _Array, /) -> None: ...
+    def broadcast(self, x: _Array, /) -> None: ...
+    def abort(self) -> None: ...
+
+class Program:
+    def __init__(self, device: Device, /) -> None: ...
+    def run(self, rows: int, /) -> None: ...
+    def all_reduce(self, group: SharedGroup, x: _Array, /) -> None: ...
+    def linear(self, weight: Matrix, x: _Array, out: _Array, /) -> None: ...
+    def embed(self, table: Matrix, ids: _Array, first: int, out: _Array, /) -> None: ...
+    def add_norm(
+        self,
+        residual: _Array,
+        delta: _Array | None,
+        weight: _Array,
+        bias: _Array | None,
+        out: _Array,
+        eps: float,
+        centered: bool,
+        /,
+    ) -> None: ...
+    def activate(self, x: _Array, out: _Array, kind: Activation, gated: bool, /) -> None: ...
+    def rope(
+        self, x: _Array, heads: int, head_size: int, positions: _Array, table: _Array, /
+    ) -> None: ...
+    def attention(
+        self,
+        qkv: _Array,
+        out: _Array,
+        pages: _Array,
+        storage: Storage,
+        positions: _Array,
+        seats: _Array,
+        block_tables: _Array,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        group: int,
+        skipped: int,
+        scale: float,
+        /,
+    ) -> None: ...

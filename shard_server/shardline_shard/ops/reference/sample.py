@@ -1,0 +1,80 @@
+"""The sampling rules, one row at a time."""
+
+import torch
+from torch import Tensor
+
+from shardline_shard.sampling import SAMPLING, SampleBatch, Samples
+
+_MASK = 2**64 - 1
+
+
+def uniform(seed: int, position: int) -> float:
+    """In [0, 1), from SplitMix64: a draw depends on nothing but the seed and the position."""
+
+    def mix(z: int) -> int:
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
+        return z ^ z >> 31
+
+    return (mix(mix(seed) + 0x9E3779B97F4A7C15 * (position + 1) & _MASK) >> 11) / 2**53
+
+
+def sample(logits: Tensor, batch: SampleBatch) -> Samples:
+    out = Samples.zeros(batch)
+    for row, (seat, position) in enumerate(zip(batch.seats, batch.positions.tolist(), strict=True)):
+        settings = dict(zip(SAMPLING.names or (), batch.settings[seat].item(), strict=True))
+        logprobs = logits[row].log_softmax(-1)
+        if logprobs.isnan().any():
+            out.tokens[row] = -1
+            continue
+        if count := settings["top_logprobs"]:
+            top = logits[row, : batch.vocab].argsort(descending=True, stable=True)[:count]
+            out.top_ids[row, :count], out.top_logprobs[row, :count] = (
+                top.numpy(),
+                logprobs[top].numpy(),
+            )
+        if position < settings["prompt_length"]:
+            token = int(batch.history[seat, position])
+        else:
+            x = logits[row, : batch.vocab].clone()
+            own = slice(batch.bias_starts[row], batch.bias_starts[row + 1])
+            x.index_add_(0, torch.tensor(batch.bias_ids[own]), torch.tensor(batch.bias_values[own]))
+            x = _penalize(x, torch.tensor(batch.history[seat, :position]).long(), settings)
+            token = _choose(x, settings, uniform(settings["seed"], position))
+        out.tokens[row], out.logprobs[row] = token, logprobs[token].item()
+    return out
+
+
+def _penalize(x: Tensor, history: Tensor, settings: dict[str, float]) -> Tensor:
+    seen, penalty = x[history], settings["repetition_penalty"]
+    x[history] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    counts = history[int(settings["prompt_length"]) :].bincount(minlength=len(x))
+    return x - (
+        settings["presence_penalty"] * (counts > 0) + settings["frequency_penalty"] * counts
+    )
+
+
+def _choose(x: Tensor, settings: dict[str, float], point: float) -> int:
+    if not x.max().isfinite():
+        return -1
+    if settings["temperature"] == 0:
+        return int(x.argmax())
+    weights = ((x - x.max()) / settings["temperature"]).exp().double()
+    if 0 < settings["top_k"] < len(x):
+        weights *= weights >= weights.topk(int(settings["top_k"])).values[-1]
+    if settings["top_p"] < 1:
+        weights = _keep_share(weights, weights, settings["top_p"])
+    weights *= weights >= settings["min_p"]
+    if settings["typical_p"] < 1:
+        p = weights / weights.sum()
+        distance = (p.log() - torch.xlogy(p, p).sum()).abs()
+        weights = _keep_share(weights, -distance, settings["typical_p"])
+    running = weights.cumsum(0)
+    return int(torch.searchsorted(running, point * running[-1], right=True))
+
+
+def _keep_share(weights: Tensor, keys: Tensor, share: float) -> Tensor:
+    """Keeps the highest keys until they have `share` of the weight, and all that tie the last."""
+    order = keys.argsort(descending=True)
+    running = weights[order].cumsum(0)
+    return weights * (keys >= keys[order[torch.searchsorted(running, share * running[-1])]])

@@ -1,0 +1,90 @@
+"""Forms a new group for each session, so a restarted shard needs nothing of the last one."""
+
+import importlib.util
+import os
+import socket
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.errors import LoadError
+from shardline_shard.parallel.gloo import GlooGroup
+from shardline_shard.parallel.group import Group
+
+_STORE_TIMEOUT = timedelta(seconds=60)
+
+
+class Rendezvous:
+    def __init__(self, rank: int, size: int, host: str, shared_folder: Path) -> None:
+        """`host` is this shard's address for the others; empty for any."""
+        self._rank, self._size, self._folder = rank, size, shared_folder
+        self.host, self.port = host, 0
+        self.shared_memory = _identify(shared_folder)
+        self._server: dist.TCPStore | None = None
+        self._lock = threading.Lock()
+        if rank == 0 and size > 1:
+            self._socket = _reserve(host)
+            self.port = self._socket.getsockname()[1]
+
+    def group(self, plan: pb.Allocate) -> Group:
+        if self._size == 1:
+            return Group()
+        dtype = getattr(torch, plan.reduce_dtype)
+        if plan.shared_memory:
+            from shardline_shard.parallel.shared import SharedMemoryGroup  # needs the C++
+
+            path = self._folder / f"shardline-{int(plan.session, 16):x}"
+            return SharedMemoryGroup(path, self._rank, self._size, dtype)
+        return GlooGroup(
+            lambda: dist.PrefixStore(plan.session, self._store(plan)),
+            plan.hosts[self._rank],
+            self._rank,
+            self._size,
+            dtype,
+        )
+
+    def _store(self, plan: pb.Allocate) -> dist.Store:
+        if self._rank:
+            return dist.TCPStore(plan.hosts[0], plan.port, timeout=_STORE_TIMEOUT)
+        with self._lock:
+            self._server = self._server or dist.TCPStore(
+                plan.hosts[0],
+                self.port,
+                is_master=True,
+                timeout=_STORE_TIMEOUT,
+                wait_for_workers=False,
+                master_listen_fd=os.dup(self._socket.fileno()),
+            )
+        # A client of its own, as a wait left over from a lost session would block the server's.
+        return dist.TCPStore(plan.hosts[0], self.port, timeout=_STORE_TIMEOUT)
+
+
+def _reserve(host: str) -> socket.socket:
+    """A port for gloo's meeting point. Nothing listens there unless gloo is needed."""
+    try:
+        both = not host and socket.has_dualstack_ipv6()
+        reserved = socket.socket(socket.AF_INET6 if both or ":" in host else socket.AF_INET)
+        if both:
+            reserved.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        reserved.bind((host, 0))
+    except OSError as error:
+        raise LoadError(
+            f"--collective-host {host} is not this machine's address: {error}"
+        ) from None
+    return reserved
+
+
+def _identify(folder: Path) -> str:
+    """Equal in two processes, in any containers, only if they can map each other's files there."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        stat = folder.stat()
+    except OSError:
+        return ""
+    built = importlib.util.find_spec("shardline_shard.ops.cpu._kernels")
+    usable = built and os.access(folder, os.W_OK)
+    return f"{boot}/{stat.st_dev}/{stat.st_ino}/{os.geteuid()}" if usable else ""

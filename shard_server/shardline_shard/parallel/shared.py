@@ -1,0 +1,57 @@
+"""Collectives through shared memory, for shards on one host."""
+
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_shard.ops.cpu import _kernels
+from shardline_shard.ops.cpu.packing import STORAGE
+from shardline_shard.parallel.group import Group
+from shardline_shard.sampling import Ints
+
+
+class SharedMemoryGroup(Group):
+    native: _kernels.SharedGroup
+
+    def __init__(self, path: Path, rank: int, size: int, dtype: torch.dtype) -> None:
+        self.rank, self.size, self._path = rank, size, path
+        self._gathered = torch.empty(0, 0)
+        length = _kernels.SharedGroup.bytes_for(size)
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            # Takes the pages now: a full tmpfs is then an error here, not a SIGBUS in a step.
+            os.posix_fallocate(file, 0, length)
+            memory = np.frombuffer(mmap.mmap(file, length), np.uint8)
+        except OSError:
+            self.close()
+            raise
+        finally:
+            os.close(file)
+        self.native = _kernels.SharedGroup(memory, rank, size, STORAGE[dtype])
+
+    def join(self) -> None:
+        self.broadcast(np.zeros(1, np.int32))
+        self.close()  # everyone has mapped it, so now not even SIGKILL leaves a file behind
+
+    def all_reduce(self, x: Tensor) -> None:
+        assert x.is_contiguous() and x.dtype == torch.float32
+        self.native.all_reduce(x.numpy())
+
+    def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
+        if self.rank == 0 and len(self._gathered) < len(x):
+            self._gathered = torch.empty(len(x), sum(widths))
+        self.native.gather(x.numpy(), widths, self._gathered.numpy())
+        return self._gathered[: len(x)] if self.rank == 0 else None
+
+    def broadcast(self, x: Ints) -> None:
+        self.native.broadcast(x)
+
+    def abort(self) -> None:
+        self.native.abort()
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)

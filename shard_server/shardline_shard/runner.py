@@ -1,0 +1,81 @@
+"""Runs the router's steps."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.load import Model
+from shardline_shard.ops.interface import Batch
+from shardline_shard.parallel.group import Group
+from shardline_shard.sampling import SampleBatch, Samples
+from shardline_shard.seats import Seats
+
+_HEAD_ROWS = 64  # rows of logits held at once
+
+
+class Runner:
+    def __init__(self, model: Model, sizes: pb.Allocate, group: Group) -> None:
+        decoder, spec = model.decoder, model.decoder.spec
+        self._ops = ops = decoder.ops
+        self._group = group
+        self._widths = [len(part) for part in decoder.vocab_parts]
+        self._seats = Seats(sizes.seats, sizes.max_sequence_tokens, sizes.vocab_size)
+        cache = [ops.kv_pages(sizes.blocks, decoder.heads, model.kv_dtype) for _ in decoder.layers]
+        rope = spec.rope.table(sizes.max_sequence_tokens) if spec.rope else None
+        block_tables = torch.from_numpy(self._seats.block_tables)
+
+        def forward(tokens: Tensor, positions: Tensor, seats: Tensor) -> Tensor:
+            return decoder.hidden(tokens, Batch(positions, seats, block_tables), cache, rope, group)
+
+        self._inputs = np.zeros((3, sizes.max_step_tokens), np.int32)
+        self._hidden = ops.record(forward, *torch.from_numpy(self._inputs))
+        self._picked = np.zeros((_HEAD_ROWS, spec.hidden_size), np.float32)
+        self._logits = ops.record(decoder.logits, torch.from_numpy(self._picked))
+
+    def step(self, step: pb.Step) -> pb.StepResult:
+        table = self._seats
+        for admission in step.admissions:
+            table.admit(admission)
+        for seat, index, block in zip(*[iter(step.blocks)] * 3, strict=True):
+            table.block_tables[seat, index] = block
+
+        seats: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for seat, start, count, outputs in zip(*[iter(step.chunks)] * 4, strict=True):
+            seats += [seat] * count
+            positions += range(start, start + count)
+            wanted += range(len(seats) - outputs, len(seats))
+        inputs = self._inputs[:, : len(seats)]
+        inputs[1:] = positions, seats
+        inputs[0] = table.tokens[inputs[2], inputs[1]]
+        hidden = self._hidden(len(seats)).numpy()
+
+        result = pb.StepResult()
+        for first in range(0, len(wanted), _HEAD_ROWS):
+            rows = wanted[first : first + _HEAD_ROWS]
+            self._picked[: len(rows)] = hidden[rows]
+            self._sample([seats[r] for r in rows], [positions[r] + 1 for r in rows], result)
+        return result
+
+    def _sample(self, seats: list[int], positions: list[int], result: pb.StepResult) -> None:
+        logits = self._group.gather(self._logits(len(seats)), self._widths)
+        tokens = np.zeros(len(seats), np.int32)
+        if logits is not None:
+            batch = self._seats.sample_batch(seats, positions)
+            samples = self._ops.sample(logits, batch)
+            _report(batch, samples, result)
+            # The step in flight reads a token even where this one failed.
+            np.maximum(samples.tokens, 0, out=tokens)
+        self._group.broadcast(tokens)
+        self._seats.tokens[seats, positions] = tokens
+
+
+def _report(batch: SampleBatch, samples: Samples, result: pb.StepResult) -> None:
+    result.tokens.extend(samples.tokens.tolist())
+    result.logprobs.extend(samples.logprobs.tolist())
+    if most := samples.top_ids.shape[1]:
+        asked = np.arange(most) < batch.settings["top_logprobs"][batch.seats, None]
+        result.top_ids.extend(samples.top_ids[asked].tolist())
+        result.top_logprobs.extend(samples.top_logprobs[asked].tolist())

@@ -1,0 +1,59 @@
+"""What a back end's sampler reads and writes."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int32]
+Floats: TypeAlias = NDArray[np.float32]
+
+# Mirrors Sampling in csrc/kernels.h.
+SAMPLING = np.dtype(
+    [
+        ("seed", np.uint64),
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("typical_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("top_k", np.int32),
+        ("top_logprobs", np.int32),
+        ("prompt_length", np.int32),
+    ]
+)
+
+
+@dataclass(slots=True)
+class SampleBatch:
+    """Row i chooses the token at positions[i] of seat seats[i], or inside the prompt scores it."""
+
+    seats: Ints  # [rows]
+    positions: Ints  # [rows]
+    settings: NDArray[np.void]  # SAMPLING [all seats]
+    history: Ints  # [all seats, max length]
+    vocab: int  # ids from here up are never chosen
+    bias_starts: Ints  # [rows + 1]: row i's part of the next two
+    bias_ids: Ints
+    bias_values: Floats
+
+
+@dataclass(slots=True)
+class Samples:
+    tokens: Ints  # [rows]; -1 where the logits are not finite
+    logprobs: Floats  # [rows]
+    top_ids: Ints  # [rows, most asked for]
+    top_logprobs: Floats
+
+    @classmethod
+    def zeros(cls, batch: SampleBatch) -> "Samples":
+        rows, top = len(batch.seats), max(batch.settings["top_logprobs"][batch.seats].tolist())
+        return cls(
+            np.zeros(rows, np.int32),
+            np.zeros(rows, np.float32),
+            np.zeros((rows, top), np.int32),
+            np.zeros((rows, top), np.float32),
+        )

@@ -1,0 +1,64 @@
+"""What the shard holds for each running sequence. The router can rebuild all of it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.ops.interface import BLOCK_SIZE
+from shardline_shard.sampling import SAMPLING, Ints, SampleBatch
+
+
+@dataclass(frozen=True)
+class _Bias:
+    always: dict[int, float]
+    early: dict[int, float]  # also bans the stop tokens
+    early_until: int
+
+
+class Seats:
+    def __init__(self, count: int, max_tokens: int, vocab: int) -> None:
+        self.tokens = np.zeros((count, max_tokens), np.int32)
+        self.block_tables = np.zeros((count, -(-max_tokens // BLOCK_SIZE)), np.int32)
+        self.settings = np.zeros(count, SAMPLING)
+        self._vocab = vocab
+        self._biases: dict[int, _Bias] = {}
+
+    def admit(self, admission: pb.Admission) -> None:
+        seat, sampling = admission.seat, admission.sampling
+        self.tokens[seat, : len(admission.tokens)] = admission.tokens
+        self.settings[seat] = tuple(
+            getattr(admission if name == "prompt_length" else sampling, name)
+            for name in SAMPLING.names or ()
+        )
+        self._biases.pop(seat, None)
+        if sampling.logit_bias or sampling.min_tokens:
+            always = dict(sampling.logit_bias)
+            early = always | dict.fromkeys(sampling.stop_ids, -math.inf)
+            self._biases[seat] = _Bias(always, early, admission.prompt_length + sampling.min_tokens)
+
+    def sample_batch(self, seats: list[int], positions: list[int]) -> SampleBatch:
+        starts = [0]
+        ids: list[int] = []
+        values: list[float] = []
+        for seat, position in zip(seats, positions, strict=True):
+            if bias := self._biases.get(seat):
+                active = bias.early if position < bias.early_until else bias.always
+                ids += active.keys()
+                values += active.values()
+            starts.append(len(ids))
+        return SampleBatch(
+            _ints(seats),
+            _ints(positions),
+            self.settings,
+            self.tokens,
+            self._vocab,
+            _ints(starts),
+            _ints(ids),
+            np.array(values, np.float32),
+        )
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)

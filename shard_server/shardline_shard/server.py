@@ -1,0 +1,114 @@
+"""Starts a shard: checks its address, loads its share of the model, and listens."""
+
+import gc
+import hashlib
+import os
+import socket
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from shardline_proto.link import CHANNEL_OPTIONS, Address, Credentials
+from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
+from shardline_shard import machine
+from shardline_shard.errors import LoadError
+from shardline_shard.load import load
+from shardline_shard.parallel.rendezvous import Rendezvous
+from shardline_shard.service import ShardService
+
+_OPTIONS = [
+    *CHANNEL_OPTIONS,
+    ("grpc.so_reuseport", 0),
+    # Frees the shard when its router's host vanishes without closing the connection.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+@dataclass(frozen=True)
+class ShardOptions:
+    folder: Path
+    listen: Address
+    credentials: Credentials
+    dtype: str
+    quantize: str | None
+    kernels: str
+    threads: int
+    rank: int
+    proportions: tuple[float, ...]
+    replica: str
+    collective_host: str | None
+    shared_folder: Path
+    neighbours: int  # shards on this host, this one included
+
+
+def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> grpc.Server:
+    listen, credentials = options.listen, options.credentials
+    if listen.port is not None and not credentials.secret:
+        raise LoadError(
+            f"a shard on {listen} needs a secret that only its router knows; "
+            "set SHARDLINE_SHARD_SECRET or pass --shard-secret-file, on both"
+        )
+    _check_free(listen)
+    host = "127.0.0.1" if listen.port is None else listen.host
+    host = options.collective_host or ("" if host in ("0.0.0.0", "::") else host)
+    rendezvous = Rendezvous(options.rank, len(options.proportions), host, options.shared_folder)
+
+    model = load(
+        options.folder, options.dtype, options.quantize, options.kernels, options.threads,
+        options.rank, options.proportions, progress,
+    )  # fmt: skip
+    tokenizer = options.folder / "tokenizer.json"
+    service = ShardService(
+        model,
+        rendezvous,
+        replica=options.replica,
+        tokenizer_digest=hashlib.sha256(tokenizer.read_bytes()).hexdigest()
+        if tokenizer.is_file()
+        else "",
+        kv_bytes=machine.free_memory() * 9 // 10 // options.neighbours,
+        secret=credentials.secret,
+    )
+    gc.freeze()  # or a full collection walks all of torch, in the middle of a step
+
+    server = grpc.server(ThreadPoolExecutor(8), options=_OPTIONS)
+    add_ShardServicer_to_server(service, server)
+    mask = os.umask(0o077)  # a Unix socket is for this user alone
+    try:
+        if (tls := credentials.tls) and listen.port is not None:
+            pairs = [(tls.key, tls.certificate)]
+            server.add_secure_port(
+                str(listen), grpc.ssl_server_credentials(pairs, tls.authority, True)
+            )
+        else:
+            server.add_insecure_port(str(listen))
+    except RuntimeError:
+        raise LoadError(f"cannot listen on {listen}; check --listen and any TLS files") from None
+    finally:
+        os.umask(mask)
+    server.start()
+    return server
+
+
+def _check_free(address: Address) -> None:
+    """Before loading, and because gRPC would silently take a live Unix socket over."""
+    try:
+        if address.port is not None:
+            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+            socket.create_server((address.host, address.port), family=family).close()
+            return
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(address.host) == 0:
+                raise OSError(0, "another shard is there")
+        if not os.access(Path(address.host).parent, os.W_OK):
+            raise OSError(0, "its folder is missing or not writable")
+    except OSError as error:
+        reason = error.strerror or error
+        raise LoadError(
+            f"cannot listen on {address}: {reason}; choose another with --listen"
+        ) from None

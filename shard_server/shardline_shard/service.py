@@ -1,0 +1,100 @@
+"""The shard's gRPC service."""
+
+import hmac
+import logging
+import secrets
+import threading
+from collections.abc import Iterator
+
+import grpc
+
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
+from shardline_proto.shard_pb2_grpc import ShardServicer
+from shardline_shard.load import Model
+from shardline_shard.ops.interface import BLOCK_SIZE
+from shardline_shard.parallel.rendezvous import Rendezvous
+from shardline_shard.session import Session
+
+log = logging.getLogger(__name__)
+
+
+class ShardService(ShardServicer):
+    def __init__(
+        self,
+        model: Model,
+        rendezvous: Rendezvous,
+        *,
+        replica: str,
+        tokenizer_digest: str,
+        kv_bytes: int,
+        secret: bytes,
+    ) -> None:
+        self._model, self._rendezvous, self._secret = model, rendezvous, secret
+        self._session: Session | None = None
+        self._lock = threading.Lock()
+        spec = model.decoder.spec
+        self._info = pb.ShardInfo(
+            protocol_version=PROTOCOL_VERSION,
+            architecture=spec.architecture,
+            dtype=str(model.dtype).removeprefix("torch."),
+            quantization=model.quantization,
+            kernels=model.decoder.ops.name,
+            vocab_size=spec.vocab_size,
+            context_length=spec.context_length,
+            block_size=BLOCK_SIZE,
+            block_capacity=kv_bytes // model.block_bytes,
+            instance=secrets.token_hex(8),
+            fingerprint=model.fingerprint,
+            tokenizer_digest=tokenizer_digest,
+            replica=replica,
+            rank=model.rank,
+            proportions=model.proportions,
+            shared_memory=rendezvous.shared_memory,
+            collective_host=rendezvous.host,
+            collective_port=rendezvous.port,
+        )
+
+    def Info(self, request: pb.ShardInfoRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
+        self._authenticate(context)
+        session = self._session
+        info = pb.ShardInfo(
+            router=session.router if session else "", progress=self._model.decoder.ops.progress
+        )
+        info.MergeFrom(self._info)
+        return info
+
+    def Run(
+        self, commands: Iterator[pb.Command], context: grpc.ServicerContext
+    ) -> Iterator[pb.StepResult]:
+        self._authenticate(context)
+        plan = next(commands, pb.Command()).allocate
+        if not plan.blocks:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first command must allocate")
+        with self._lock:
+            if old := self._session:
+                if old.router != plan.router:
+                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves another router")
+                old.close()
+            group = self._rendezvous.group(plan)
+            self._session = session = Session(self._model, plan, group, commands)
+
+        def release() -> None:
+            session.close()
+            with self._lock:
+                if self._session is session:
+                    self._session = None
+
+        # Not in a `finally`: gRPC drops a cancelled call's generator only when it is collected.
+        if not context.add_callback(threading.Thread(target=release, daemon=True).start):
+            release()
+        while not isinstance(reply := session.replies.get(), str):
+            yield reply
+        context.abort(grpc.StatusCode.INTERNAL, reply)
+
+    def _authenticate(self, context: grpc.ServicerContext) -> None:
+        given = dict(context.invocation_metadata()).get(SECRET_HEADER, b"")
+        if self._secret and not (
+            isinstance(given, bytes) and hmac.compare_digest(given, self._secret)
+        ):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "its secret is not the router's")

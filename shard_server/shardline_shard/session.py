@@ -1,0 +1,78 @@
+"""One router's use of this shard: from its Allocate until its call ends."""
+
+import contextlib
+import gc
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from queue import SimpleQueue
+
+import grpc
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard import machine
+from shardline_shard.load import Model
+from shardline_shard.parallel.group import Group
+from shardline_shard.runner import Runner
+
+_STUCK_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    """Receives, computes and sends on three threads, so that the next step never waits for gRPC."""
+
+    def __init__(
+        self, model: Model, plan: pb.Allocate, group: Group, commands: Iterator[pb.Command]
+    ) -> None:
+        self.router = plan.router
+        self._model, self._group = model, group
+        self._ended = False
+        self._steps: SimpleQueue[pb.Step | None] = SimpleQueue()
+        # Results, then why they ended.
+        self.replies: SimpleQueue[pb.StepResult | str] = SimpleQueue()
+        self._worker = threading.Thread(target=self._work, args=(plan,), daemon=True)
+        self._worker.start()
+        threading.Thread(target=self._receive, args=(commands,), daemon=True).start()
+
+    def _receive(self, commands: Iterator[pb.Command]) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            for command in commands:
+                self._steps.put(command.step)
+        self.close()
+
+    def _work(self, plan: pb.Allocate) -> None:
+        reason = "the session was closed"
+        try:
+            self._run(plan)
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            if not self._ended:
+                log.exception("a step failed")
+        self._group.close()
+        self.replies.put(reason)
+        gc.collect()
+        machine.release_freed_memory()
+
+    def _run(self, plan: pb.Allocate) -> None:
+        self._group.join()
+        runner = Runner(self._model, plan, self._group)
+        self.replies.put(pb.StepResult())
+        while (step := self._steps.get()) is not None and not self._ended:
+            result = runner.step(step)
+            if self._group.rank == 0:
+                self.replies.put(result)
+
+    def close(self) -> None:
+        """Returns once the device is free. A device that never frees ends the process."""
+        self._ended = True
+        self._group.abort()
+        self._steps.put(None)
+        while self._worker.is_alive():
+            progress = self._model.decoder.ops.progress
+            self._worker.join(_STUCK_SECONDS)
+            if self._worker.is_alive() and progress == self._model.decoder.ops.progress:
+                log.critical("a step has been stuck for %d s; exiting", _STUCK_SECONDS)
+                os._exit(1)

@@ -1,0 +1,1 @@
+"""Checkpoint readers. Every format comes out as one of the types in `types`."""

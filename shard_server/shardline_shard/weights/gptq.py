@@ -1,0 +1,88 @@
+import re
+
+import torch
+
+from shardline_shard.errors import LoadError
+from shardline_shard.weights.bits import unpack, words_for
+from shardline_shard.weights.config import Config
+from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.types import QuantizedWeight
+
+_ONE_IN_EVERY_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+
+
+class Gptq:
+    name = "gptq"
+
+    def __init__(self, config: Config, files: TensorFiles) -> None:
+        self._config, self._files = config, files
+        layout = (config.find(str, "checkpoint_format", "format") or "gptq").lower()
+        refused = {
+            f"format {layout!r}": layout not in ("gptq", "gptq_v2"),
+            "`is_marlin_format`": config.get("is_marlin_format", False),
+            "a `pack_dtype` other than int32": not config.get("pack_dtype", "int32").endswith(
+                "int32"
+            ),
+            "`rotation`": config.values.get("rotation") is not None,
+        }
+        for what, present in refused.items():
+            if present:
+                raise config.error(f"GPTQ with {what} is not supported; use a plain GPTQ export")
+        self._stores_zero_less_one = layout == "gptq"
+        # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+        self._borrows = "gptqmodel" in str(config.section("meta").values.get("quantizer")).lower()
+
+    def _settings(self, name: str) -> tuple[int, int]:
+        """Bits and group size, which `dynamic` may set by module."""
+        if "gptq_bits" in self._files:
+            old = [self._files.entry(key) for key in ("gptq_bits", "gptq_groupsize")]
+            bits, group = (int(self._files.read(entry.key, entry.shape)) for entry in old)
+            return bits, group
+        module = self._files.entry(f"{name}.qweight").key.removesuffix(".qweight")
+        config, dynamic = self._config, self._config.section("dynamic")
+        for pattern in dynamic.values:
+            try:
+                if not pattern.startswith("-:") and re.match(pattern.removeprefix("+:"), module):
+                    config = Config(config.values | dynamic.section(pattern).values, config.source)
+                    break
+            except re.error as error:
+                raise config.error(f"`dynamic` has a bad pattern {pattern!r}: {error}") from None
+        group_size = config.find(int, "group_size", "q_group_size")
+        return config.size("bits", "w_bit", "wbits"), -1 if group_size is None else group_size
+
+    def read(
+        self, name: str, shape: tuple[int, int], rows: range, columns: range
+    ) -> QuantizedWeight:
+        files, (outputs, inputs) = self._files, shape
+        bits, group_size = self._settings(name)
+        if bits not in (2, 3, 4, 8):
+            raise self._config.error(f"{bits}-bit GPTQ is not supported, only 2, 3, 4 and 8 bits")
+        group_size = group_size if group_size > 0 else inputs
+        count = -(-inputs // group_size)
+
+        words, wanted = words_for(columns, bits)
+        packed = files.read(f"{name}.qweight", (-(-inputs * bits // 32), outputs), words, rows)
+        codes = unpack(packed.T, bits)[:, wanted]
+
+        words, wanted = words_for(rows, bits)
+        packed = files.read(
+            f"{name}.qzeros", (count, -(-outputs * bits // 32)), range(count), words
+        )
+        if not self._stores_zero_less_one:
+            zeros = unpack(packed, bits)
+        elif self._borrows and bits != 3:
+            zeros = unpack(packed + _ONE_IN_EVERY_FIELD[bits], bits)
+        else:
+            zeros = (unpack(packed, bits) + 1) & (2**bits - 1)
+
+        groups = torch.arange(columns.start, columns.stop) // group_size
+        if f"{name}.g_idx" in files:
+            groups = files.read(f"{name}.g_idx", (inputs,), columns).long()
+            if groups.min() < 0 or groups.max() >= count:
+                raise LoadError(
+                    f"{files.folder}: {name}.g_idx names a group outside 0..{count - 1}"
+                )
+        scales = files.read(f"{name}.scales", (count, outputs), range(count), rows)
+        return QuantizedWeight(
+            codes, scales.T.float(), zeros[:, wanted].T, groups, bits=8 if bits == 8 else 4
+        )
