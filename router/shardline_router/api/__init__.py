@@ -1,0 +1,1 @@
+"""Each API only translates to and from `Request` and `Event`."""

@@ -1,0 +1,99 @@
+"""Turns one choice's events into JSON: all of them for a reply, or a few at a time for a stream."""
+
+from itertools import accumulate
+from typing import Any
+
+from shardline_router.api.openai.schema import ChatBody, CompletionBody
+from shardline_router.generation import Generation
+from shardline_router.request import Event, Finish, Token
+from shardline_router.text.detokenizer import Detokenizer
+from shardline_router.text.tokenizer import Tokenizer
+
+_REASONS = {None: None, Finish.LENGTH: "length", Finish.EOS: "stop", Finish.STOP: "stop"}
+
+
+class CompletionChoice:
+    def __init__(self, body: CompletionBody, generation: Generation, tokenizer: Tokenizer) -> None:
+        self._body, self._tokenizer = body, tokenizer
+        self._echo, self._prompt_offsets = "", [0]
+        prompt = generation.request.input
+        if body.echo:
+            ids = generation.tokens[: generation.prompt_length]
+            # A BOS that the tokenizer added is not in the text that the user sent.
+            added = isinstance(prompt, str) and not prompt.startswith(tokenizer.display(ids[0]))
+            detokenizer = Detokenizer(tokenizer, (), skip_special=False)
+            pieces = list(map(detokenizer.push, ids))
+            if added and ids[0] in tokenizer.special_ids:
+                pieces[0] = ""
+            self._echo = prompt if isinstance(prompt, str) else "".join(pieces)
+            self._prompt_offsets = list(accumulate(map(len, pieces), initial=0))
+        self._reply_offset = len(
+            self._echo if body.echo else prompt if isinstance(prompt, str) else ""
+        )
+
+    def render(self, events: list[Event]) -> dict[str, Any]:
+        echo, self._echo = self._echo, ""
+        return {
+            "index": events[0].choice,
+            "text": echo + "".join([event.text for event in events]),
+            "logprobs": None if self._body.logprobs is None else self._logprobs(events),
+            "finish_reason": _REASONS[events[-1].finish],
+        }
+
+    def _logprobs(self, events: list[Event]) -> dict[str, Any]:
+        placed = list(zip(events[0].prompt, self._prompt_offsets, strict=False))
+        placed += [(e.token, self._reply_offset + e.offset) for e in events if e.token]
+        return {
+            "tokens": [self._name(token.id) for token, _ in placed],
+            "token_logprobs": [token.logprob for token, _ in placed],
+            "text_offset": [offset for _, offset in placed],
+            "top_logprobs": [self._top(token) for token, _ in placed],
+        }
+
+    def _top(self, token: Token) -> dict[str, float] | None:
+        if token.logprob is None:
+            return None
+        top: dict[str, float] = {}
+        for id, logprob in (*token.top, (token.id, token.logprob)):
+            top.setdefault(self._name(id), logprob)  # of two with one text, the likelier
+        return top
+
+    def _name(self, id: int) -> str:
+        """Parts of characters are spelled out, as OpenAI does, so that they stay distinct keys."""
+        piece = self._tokenizer.piece(id)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class ChatChoice:
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
+        self._body, self._tokenizer = body, tokenizer
+
+    def render(self, events: list[Event]) -> dict[str, Any]:
+        message = {"content": "".join([event.text for event in events])}
+        return {
+            "index": events[0].choice,
+            **(
+                {"delta": message}
+                if self._body.stream
+                else {"message": {"role": "assistant"} | message}
+            ),
+            "logprobs": self._logprobs(events) if self._body.logprobs else None,
+            "finish_reason": _REASONS[events[-1].finish],
+        }
+
+    def _logprobs(self, events: list[Event]) -> dict[str, Any]:
+        return {
+            "content": [
+                self._entry(token.id, token.logprob)
+                | {"top_logprobs": [self._entry(*e) for e in token.top]}
+                for event in events
+                if (token := event.token)
+            ]
+        }
+
+    def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
+        piece = self._tokenizer.piece(id)
+        return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(piece)}

@@ -1,0 +1,142 @@
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from starlette.routing import Route
+
+from shardline_router.api.http import STATUSES, Endpoint, Reply
+from shardline_router.api.openai.choices import ChatChoice, CompletionChoice
+from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
+from shardline_router.engine import Engine
+from shardline_router.errors import Kind, RequestError
+from shardline_router.generation import Job
+from shardline_router.request import Event
+
+_DONE = b"[DONE]"
+_TYPES = {
+    Kind.NOT_FOUND: "not_found_error",
+    Kind.OVERLOADED: "rate_limit_error",
+    Kind.UNAVAILABLE: "service_unavailable_error",
+    Kind.FAILED: "server_error",
+}
+
+
+def error_body(error: RequestError, status: int | None = None) -> dict[str, Any]:
+    kind = _TYPES.get(error.kind, "invalid_request_error")
+    code = status or STATUSES[error.kind]
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
+
+
+async def _send_error(error: RequestError, reply: Reply) -> None:
+    if reply.streaming:
+        await reply.events([error_body(error), _DONE], last=True)
+    else:
+        await reply.json(error_body(error), STATUSES[error.kind])
+
+
+@contextlib.contextmanager
+def _fields_called(**names: str) -> Iterator[None]:
+    """Errors name a field as this API spells it."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(
+            error.kind, error.reason, names.get(error.field or "", error.field)
+        ) from None
+
+
+class OpenAi:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._started = engine, int(time.time())
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/v1/models", Endpoint(self._models, _send_error), methods=["GET"]),
+            Route("/v1/completions", Endpoint(self._complete, _send_error), methods=["POST"]),
+            Route("/v1/chat/completions", Endpoint(self._chat, _send_error), methods=["POST"]),
+        ]
+
+    async def _models(self, _: bytes, reply: Reply) -> None:
+        model = {
+            "id": self._engine.model_id,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "shardline",
+            "max_model_len": self._engine.served.limits.max_total_tokens,
+        }
+        await reply.json({"object": "list", "data": [model]})
+
+    async def _complete(self, raw: bytes, reply: Reply) -> None:
+        engine, body = self._engine, CompletionBody.parse(raw)
+        engine.check_model(body.model)
+        engine.check_room(body.n * len(body.inputs()))  # before that many are built
+        with _fields_called(token_ids="prompt", top_logprobs="logprobs"):
+            async with engine.generate(body.requests()) as job:
+                choices = [CompletionChoice(body, g, engine.tokenizer) for g in job.generations]
+                await _respond(body, self._head("cmpl", "text_completion"), job, choices, reply)
+
+    async def _chat(self, raw: bytes, reply: Reply) -> None:
+        engine, body = self._engine, ChatBody.parse(raw)
+        engine.check_model(body.model)
+        engine.check_room(body.n)
+        newer = body.max_completion_tokens is not None
+        with _fields_called(max_tokens="max_completion_tokens" if newer else "max_tokens"):
+            async with engine.generate(body.requests()) as job:
+                head = self._head("chatcmpl", "chat.completion" + (".chunk" if body.stream else ""))
+                if body.stream:
+                    opening = {
+                        "delta": {"role": "assistant", "content": ""},
+                        "logprobs": None,
+                        "finish_reason": None,
+                    }
+                    await reply.events(
+                        [head | {"choices": [{"index": i} | opening]} for i in range(body.n)]
+                    )
+                await _respond(
+                    body, head, job, [ChatChoice(body, engine.tokenizer)] * body.n, reply
+                )
+
+    def _head(self, prefix: str, kind: str) -> dict[str, Any]:
+        return {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self._engine.model_id,
+        }
+
+
+async def _respond(
+    body: Body,
+    head: dict[str, Any],
+    job: Job,
+    choices: Sequence[CompletionChoice | ChatChoice],
+    reply: Reply,
+) -> None:
+    if body.stream:
+        async for batch in job.batches():
+            await reply.events([head | {"choices": [choices[e.choice].render([e])]} for e in batch])
+        usage = [head | {"choices": [], "usage": _usage(body, job)}]
+        await reply.events(
+            [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
+        )
+        return
+    events: list[list[Event]] = [[] for _ in choices]
+    async for batch in job.batches():
+        for event in batch:
+            events[event.choice].append(event)
+    rendered = [choice.render(own) for choice, own in zip(choices, events, strict=True)]
+    await reply.json(head | {"choices": rendered, "usage": _usage(body, job)})
+
+
+def _usage(body: Body, job: Job) -> dict[str, Any]:
+    firsts = job.generations[:: body.n]  # a prompt counts once, however many choices it has
+    prompt = sum(generation.prompt_length for generation in firsts)
+    completion = sum(generation.completion_tokens for generation in job.generations)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens or 0 for g in firsts)},
+    }

@@ -1,0 +1,106 @@
+"""What the APIs call: checks requests, bounds how many are open, and hands them to the replicas."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+from shardline_router import validation
+from shardline_router.errors import Kind, RequestError, excerpt, invalid
+from shardline_router.generation import Generation, Job
+from shardline_router.replicas.handshake import Served
+from shardline_router.replicas.pool import Pool
+from shardline_router.request import Chat, Input, Request
+from shardline_router.text.tokenizer import Tokenizer
+
+_INLINE_CHARACTERS = 2000  # longer texts are tokenized off the event loop
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str | None  # None if it came as ids
+
+
+class Engine:
+    def __init__(self, model_id: str, tokenizer: Tokenizer, pool: Pool) -> None:
+        self.model_id, self.tokenizer, self.pool = model_id, tokenizer, pool
+        self.draining = False
+        self._arriving = 0  # accepted, but still being tokenized
+
+    @property
+    def served(self) -> Served:
+        if self.pool.served is None:
+            raise RequestError(Kind.UNAVAILABLE, f"not ready: {self.unready}; try again shortly")
+        return self.pool.served
+
+    @property
+    def unready(self) -> str | None:
+        """Why new requests should go elsewhere, if they should."""
+        return "the server is stopping" if self.draining else self.pool.unready
+
+    @property
+    def open_requests(self) -> int:
+        return self._arriving + len(self.pool)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_id:
+            reason = f"{excerpt(name)} is not served here; use {self.model_id!r}"
+            raise RequestError(Kind.NOT_FOUND, reason, "model")
+
+    @contextlib.asynccontextmanager
+    async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Job]:
+        """Starts all of the requests or none. Leaving the block stops whatever still runs."""
+        served = self.served
+        self.check_room(len(requests))
+        for request in requests:
+            validation.check_settings(request, served.vocab_size)
+        job = Job(self.pool.withdraw)
+        self._arriving += len(requests)
+        try:
+            previous = None
+            for request in requests:
+                if request.input is not previous:
+                    prompt = await self.tokenize(request.input, request.add_special_tokens)
+                    previous = request.input
+                validation.check_ids(validation.input_field(request), prompt.ids, served.vocab_size)
+                budget = validation.reply_budget(request, len(prompt.ids), served.limits)
+                Generation(job, request, prompt.ids, budget, self.tokenizer)
+        finally:
+            self._arriving -= len(requests)
+        self.pool.submit(job.generations)
+        try:
+            yield job
+        finally:
+            job.cancel()
+
+    def check_room(self, count: int) -> None:
+        most = self.served.limits.max_concurrent_requests
+        if self.draining:
+            raise RequestError(Kind.UNAVAILABLE, "the server is stopping")
+        if count > most:
+            raise invalid(
+                "n",
+                f"times the prompts makes {count} replies, but --max-concurrent-requests is {most}",
+            )
+        if self.open_requests + count > most:
+            raise RequestError(
+                Kind.OVERLOADED,
+                f"the server is full (--max-concurrent-requests is {most}); try again shortly",
+            )
+
+    async def tokenize(self, input: Input, add_special_tokens: bool | None) -> Prompt:
+        if isinstance(input, list):
+            return Prompt(input, None)
+        if isinstance(input, str) and len(input) <= _INLINE_CHARACTERS:
+            return self._tokenize(input, add_special_tokens)
+        return await asyncio.to_thread(self._tokenize, input, add_special_tokens)
+
+    def _tokenize(self, input: str | Chat, add_special_tokens: bool | None) -> Prompt:
+        if isinstance(input, str):
+            return Prompt(self.tokenizer.encode(input, add_special_tokens is not False), input)
+        if self.tokenizer.template is None:
+            raise invalid(
+                "messages", "need a chat template, and this model has none; send a prompt"
+            )
+        text = self.tokenizer.template.render(input)
+        return Prompt(self.tokenizer.encode(text, bool(add_special_tokens)), text)

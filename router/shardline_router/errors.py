@@ -1,0 +1,32 @@
+import enum
+
+
+class StartupError(Exception):
+    """The router cannot start; the message says why, and what to do about it."""
+
+
+class Kind(enum.Enum):
+    INVALID = enum.auto()
+    TOO_LARGE = enum.auto()
+    NOT_FOUND = enum.auto()
+    OVERLOADED = enum.auto()
+    UNAVAILABLE = enum.auto()
+    FAILED = enum.auto()
+
+
+class RequestError(Exception):
+    """Ends one request. Each API has its own status for each kind."""
+
+    def __init__(self, kind: Kind, reason: str, field: str | None = None) -> None:
+        super().__init__(f"`{field}` {reason}" if field else reason)
+        self.kind, self.reason, self.field = kind, reason, field
+
+
+def invalid(field: str, reason: str) -> RequestError:
+    return RequestError(Kind.INVALID, reason, field)
+
+
+def excerpt(value: object) -> str:
+    """A user's value, escaped and short enough for a message or a gRPC trailer."""
+    text = repr(value)
+    return text if len(text) <= 200 else text[:200] + "..."

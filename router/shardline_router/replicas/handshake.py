@@ -1,0 +1,86 @@
+"""Which shards may serve together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import PROTOCOL_VERSION
+from shardline_router.limits import LimitFlags, Limits
+from shardline_router.replicas.shard import Shard
+from shardline_router.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Served:
+    """Settled by the first replica; all later ones must match it."""
+
+    info: pb.ShardInfo
+    limits: Limits
+    vocab_size: int  # ids that both the tokenizer and the model have
+
+    @classmethod
+    def settle(cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer) -> "Served":
+        info = shards[0].info
+        capacity = min(shard.info.block_capacity for shard in shards)
+        limits = flags.resolve(info.context_length, info.block_size, capacity)
+        return cls(info, limits, min(info.vocab_size, tokenizer.vocab_size))
+
+
+def objection(
+    info: pb.ShardInfo, router: str, tokenizer: Tokenizer, served: Served | None
+) -> str | None:
+    """Why this shard cannot be used, whatever its peers."""
+    if info.protocol_version != PROTOCOL_VERSION:
+        return (
+            f"it speaks protocol version {info.protocol_version} and the router "
+            f"{PROTOCOL_VERSION}; run the same release on both"
+        )
+    if info.router not in ("", router):
+        return "it serves another router"
+    if info.tokenizer_digest not in ("", tokenizer.digest):
+        return "its tokenizer is not the router's; give both the same --model-id and --revision"
+    if served and info.fingerprint != served.info.fingerprint:
+        return _different_weights("those being served")
+    if served and info.block_capacity < served.limits.blocks:
+        return (
+            f"its memory holds {info.block_capacity * info.block_size} tokens of KV cache, not "
+            f"{served.limits.kv_cache_tokens}; lower --kv-cache-tokens"
+        )
+    return None
+
+
+def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:
+    """Complete replicas, in rank order, and for the shards left over what they lack."""
+    teams: defaultdict[tuple[object, ...], dict[int, list[Shard]]] = defaultdict(dict)
+    # Sorted by host, so that where there is a choice, shards that share memory come together.
+    for shard in sorted(shards, key=lambda shard: shard.info.shared_memory):
+        info = shard.info
+        teams[info.replica, info.fingerprint, tuple(info.proportions)].setdefault(
+            info.rank, []
+        ).append(shard)
+    for key, ranks in teams.items():
+        first = next(iter(ranks.values()))[0]
+        size = len(first.info.proportions)
+        while all(ranks.get(rank) for rank in range(size)):
+            yield [ranks[rank].pop(0) for rank in range(size)]
+        if not any(ranks.values()):
+            continue
+        rivals = [other for other in teams if other != key and other[0] == key[0]]
+        where = ", ".join(str(shard.address) for waiting in ranks.values() for shard in waiting)
+        if any(other[1] != key[1] for other in rivals):
+            yield f"shard {where} is refused: {_different_weights('its peers')}"
+        elif rivals:
+            yield (
+                f"shard {where} is refused: its peers have another --num-shard or --shard-weights"
+            )
+        else:
+            missing = ", ".join(str(rank) for rank in range(size) if not ranks.get(rank))
+            yield f"replica {first.info.replica!r} waits for rank {missing}"
+
+
+def _different_weights(others: str) -> str:
+    return (
+        f"its weights differ from {others}; "
+        "give every shard the same --model-id, --revision, --dtype and --quantize"
+    )

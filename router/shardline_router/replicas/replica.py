@@ -1,0 +1,172 @@
+"""Drives one set of shards, from their handshake until one of them is lost."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, TypeVar
+
+import grpc
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.errors import Kind, RequestError
+from shardline_router.generation import Generation
+from shardline_router.replicas import wire
+from shardline_router.replicas.handshake import Served
+from shardline_router.replicas.shard import Shard
+from shardline_router.scheduling.scheduler import Plan, Scheduler
+
+T = TypeVar("T")
+
+_STEPS_IN_FLIGHT = 2
+_JOIN_SECONDS = 90
+
+
+class ReplicaLost(Exception):
+    def __init__(self, reason: str, hung: list[Shard] | None = None) -> None:
+        super().__init__(reason)
+        self.hung = hung or []
+
+
+class Replica:
+    def __init__(self, shards: list[Shard], served: Served, heartbeat_timeout: float) -> None:
+        limits = served.limits
+        self.shards = shards
+        self.scheduler: Scheduler[Generation] = Scheduler(
+            limits.blocks, limits.block_size, limits.seats, limits.max_batch_prefill_tokens
+        )
+        self.in_flight: deque[Plan[Generation]] = deque()
+        self.steps = 0
+        hosts = {shard.info.shared_memory for shard in shards}
+        self.shares_memory = len(hosts) == 1 and hosts != {""}
+        self._served, self._timeout = served, heartbeat_timeout
+        self._calls = [shard.run() for shard in shards]
+        self._wake = asyncio.Event()
+
+    def add(self, generation: Generation) -> None:
+        self.scheduler.add(generation)
+        self._wake.set()
+
+    def remove(self, generation: Generation) -> None:
+        self.scheduler.remove(generation)
+        self._wake.set()
+
+    async def run(
+        self,
+        router: str,
+        reduce_dtype: str,
+        on_ready: Callable[[], None],
+        on_step: Callable[[], None],
+    ) -> ReplicaLost:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch())
+                await self._allocate(router, reduce_dtype)
+                on_ready()
+                tasks.create_task(self._send())
+                for rank in range(1, len(self.shards)):
+                    tasks.create_task(self._read(rank))  # they say nothing more, unless they fail
+                while True:
+                    self._apply(await self._read(0))
+                    on_step()
+        except* ReplicaLost as losses:
+            lost = losses.exceptions[0]
+        finally:
+            for call in self._calls:
+                call.cancel()
+        assert isinstance(lost, ReplicaLost)
+        return lost
+
+    async def _allocate(self, router: str, reduce_dtype: str) -> None:
+        limits = self._served.limits
+        plan = pb.Allocate(
+            blocks=limits.blocks,
+            seats=limits.seats,
+            max_sequence_tokens=limits.max_total_tokens,
+            max_step_tokens=limits.max_batch_prefill_tokens,
+            vocab_size=self._served.vocab_size,
+            router=router,
+            session=secrets.token_hex(16),
+            reduce_dtype=reduce_dtype,
+            shared_memory=self.shares_memory,
+            hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
+            port=self.shards[0].info.collective_port,
+        )
+        try:
+            async with asyncio.timeout(_JOIN_SECONDS), asyncio.TaskGroup() as tasks:
+                await self._write(pb.Command(allocate=plan))
+                for rank in range(len(self.shards)):
+                    tasks.create_task(self._read(rank))
+        except* TimeoutError:
+            raise ReplicaLost(
+                f"its shards did not find each other at {', '.join(plan.hosts)}; check "
+                "--collective-host"
+            ) from None
+        except* ReplicaLost as losses:
+            raise losses.exceptions[0] from None
+
+    async def _send(self) -> NoReturn:
+        while True:
+            self._wake.clear()
+            while len(self.in_flight) < _STEPS_IN_FLIGHT and (plan := self.scheduler.schedule()):
+                self.in_flight.append(plan)
+                await self._write(wire.encode(plan, self._served.vocab_size))
+            await self._wake.wait()
+
+    def _apply(self, result: pb.StepResult) -> None:
+        self.steps += 1
+        self._wake.set()
+        for chunk, tokens in wire.decode(self.in_flight.popleft(), result, self._served.vocab_size):
+            generation = chunk.sequence
+            if not chunk.current:
+                continue
+            ids = [token.id for token in tokens]
+            if -1 in ids:
+                generation.job.fail(
+                    RequestError(
+                        Kind.FAILED, "the model's logits are not finite, or every token is banned"
+                    )
+                )
+                continue
+            self.scheduler.confirm(chunk, ids)
+            for position, token in enumerate(tokens, chunk.end + 1 - len(tokens)):
+                generation.receive(position, token)
+            if generation.ended:
+                self.scheduler.remove(generation)
+
+    async def _watch(self) -> NoReturn:
+        """A step may take any time, as long as every shard answers and some kernel finishes."""
+        last_seen, last_moved = None, time.monotonic()
+        while True:
+            await asyncio.sleep(self._timeout / 4)
+            infos = await asyncio.gather(
+                *(self._call(shard, shard.refresh(self._timeout)) for shard in self.shards)
+            )
+            seen = (self.steps, [info.progress for info in infos])
+            if seen != last_seen or not self.in_flight:
+                last_seen, last_moved = (seen if self.in_flight else None), time.monotonic()
+            elif time.monotonic() - last_moved >= self._timeout:
+                raise ReplicaLost(f"a step made no progress for {self._timeout:g} s", self.shards)
+
+    async def _write(self, command: pb.Command) -> None:
+        for shard, call in zip(self.shards, self._calls, strict=True):
+            try:
+                await self._call(shard, call.write(command))
+            except asyncio.InvalidStateError:
+                raise ReplicaLost(f"shard {shard.address}: {await call.details()}") from None
+
+    async def _read(self, rank: int) -> pb.StepResult:
+        result = await self._call(self.shards[rank], self._calls[rank].read())
+        if not isinstance(result, pb.StepResult):
+            raise ReplicaLost(f"shard {self.shards[rank].address} ended its call")
+        return result
+
+    async def _call(self, shard: Shard, call: Awaitable[T]) -> T:
+        try:
+            return await call
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                reason = f"shard {shard.address} did not answer for {self._timeout:g} s"
+                raise ReplicaLost(reason, [shard]) from None
+            raise ReplicaLost(f"shard {shard.address}: {error.details()}") from None

@@ -1,0 +1,62 @@
+"""The router's connection to one shard."""
+
+import asyncio
+import socket
+
+import grpc
+
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import CHANNEL_OPTIONS, SECRET_HEADER, Address, Credentials
+from shardline_proto.shard_pb2_grpc import ShardStub
+
+_OPTIONS = [
+    *CHANNEL_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # A new channel then makes a new connection, and never inherits a dead one or its back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Shard:
+    def __init__(self, address: Address, name: str, credentials: Credentials) -> None:
+        """`name` is what `address` was resolved from, and what a certificate must be for."""
+        self.address = address
+        self.info = pb.ShardInfo()
+        self._metadata = ((SECRET_HEADER, credentials.secret),) if credentials.secret else ()
+        if (tls := credentials.tls) and address.port is not None:
+            self._channel = grpc.aio.secure_channel(
+                str(address),
+                grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate),
+                [*_OPTIONS, ("grpc.ssl_target_name_override", name)],
+            )
+        else:
+            self._channel = grpc.aio.insecure_channel(str(address), _OPTIONS)
+        self._stub = ShardStub(self._channel)
+
+    async def refresh(self, seconds: float) -> pb.ShardInfo:
+        self.info = await self._stub.Info(
+            pb.ShardInfoRequest(), timeout=seconds, metadata=self._metadata
+        )
+        return self.info
+
+    def run(self) -> "grpc.aio.StreamStreamCall[pb.Command, pb.StepResult]":
+        return self._stub.Run(metadata=self._metadata)
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+
+async def resolve(address: Address) -> list[Address]:
+    """Every address behind a name; none while the name is unknown."""
+    if address.port is None:
+        return [address]
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(
+            address.host, address.port, type=socket.SOCK_STREAM
+        )
+    except (OSError, UnicodeError):
+        return []
+    return [
+        Address(host, address.port) for host in dict.fromkeys(str(entry[4][0]) for entry in found)
+    ]

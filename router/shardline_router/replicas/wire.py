@@ -1,0 +1,61 @@
+"""Between the scheduler's plans and the shards' messages."""
+
+from collections.abc import Iterator
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.generation import Generation
+from shardline_router.request import Token
+from shardline_router.scheduling.scheduler import Chunk, Plan
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_GREEDY_BELOW = 1e-5  # a temperature's inverse must stay finite
+
+
+def encode(plan: Plan[Generation], vocab_size: int) -> pb.Command:
+    chunks = [n for c in plan.chunks for n in (c.seat, c.start, c.end - c.start, c.outputs)]
+    admissions = [_admission(generation, vocab_size) for generation in plan.admitted]
+    return pb.Command(step=pb.Step(admissions=admissions, blocks=plan.blocks, chunks=chunks))
+
+
+def _admission(generation: Generation, vocab_size: int) -> pb.Admission:
+    request = generation.request
+    return pb.Admission(
+        seat=generation.seat or 0,
+        tokens=generation.tokens,
+        prompt_length=generation.prompt_length,
+        sampling=pb.Sampling(
+            seed=generation.seed,
+            temperature=request.temperature if request.temperature >= _GREEDY_BELOW else 0,
+            top_k=request.top_k,
+            top_p=max(request.top_p, 1e-30),
+            min_p=request.min_p,
+            typical_p=max(request.typical_p, 1e-30),
+            repetition_penalty=max(request.repetition_penalty, 1e-30),
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=request.logit_bias,
+            top_logprobs=min(request.top_logprobs, vocab_size),
+            stop_ids=[id for id in generation.stop_ids if id < vocab_size],
+            min_tokens=request.min_tokens,
+        ),
+    )
+
+
+def decode(
+    plan: Plan[Generation], result: pb.StepResult, vocab_size: int
+) -> Iterator[tuple[Chunk[Generation], list[Token]]]:
+    ids, logprobs = list(result.tokens), list(result.logprobs)
+    tops = [
+        (id, max(p, _LOWEST_LOGPROB))
+        for id, p in zip(result.top_ids, result.top_logprobs, strict=True)
+    ]
+    at = top_at = 0
+    for chunk in plan.chunks:
+        count = min(chunk.sequence.request.top_logprobs, vocab_size)
+        tokens = []
+        for _ in range(chunk.outputs):
+            tokens.append(
+                Token(ids[at], max(logprobs[at], _LOWEST_LOGPROB), tops[top_at : top_at + count])
+            )
+            at, top_at = at + 1, top_at + count
+        yield chunk, tokens

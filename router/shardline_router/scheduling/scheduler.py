@@ -1,0 +1,184 @@
+"""One token budget per step, spent on what sequences know but have not computed, oldest first.
+
+Shards run steps in order, and within a step store all keys before reading any. So a block can be
+shared as soon as the step that fills it is planned, and taken back while steps that use it are
+still in flight.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from shardline_router.scheduling.block_pool import BlockPool, extend_keys
+from shardline_router.scheduling.sequence import Sequence
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(slots=True)
+class Chunk(Generic[S]):
+    sequence: S
+    epoch: int
+    seat: int
+    start: int
+    end: int
+    outputs: int  # for the positions just after its last `outputs` tokens
+
+    @property
+    def current(self) -> bool:
+        return self.epoch == self.sequence.epoch
+
+
+@dataclass(slots=True)
+class Plan(Generic[S]):
+    admitted: list[S] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # triples of seat, index, block
+    chunks: list[Chunk[S]] = field(default_factory=list)
+    tokens: int = 0
+
+
+class Scheduler(Generic[S]):
+    """Every sequence must fit the pool alone; then the oldest always advances."""
+
+    def __init__(self, blocks: int, block_size: int, seats: int, step_tokens: int) -> None:
+        self.pool = BlockPool(blocks)
+        self.running: list[S] = []  # oldest first
+        self.waiting: deque[S] = deque()
+        self.preemptions = 0
+        self._block_size, self._step_tokens = block_size, step_tokens
+        self._seats = list(reversed(range(seats)))
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    def __contains__(self, sequence: S) -> bool:
+        return sequence in self.running or sequence in self.waiting
+
+    def add(self, sequence: S) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: S) -> None:
+        if sequence.seat is None:
+            self.waiting.remove(sequence)
+        else:
+            self._unseat(sequence)
+
+    def evacuate(self) -> list[S]:
+        """Gives up every sequence, oldest first, ready for another scheduler."""
+        sequences = [*self.running, *self.waiting]
+        while self.running:
+            self._unseat(self.running[-1])
+        self.waiting.clear()
+        return sequences
+
+    def cached_tokens(self, sequence: S) -> int:
+        return len(self._hits(sequence)) * self._block_size
+
+    def schedule(self) -> Plan[S] | None:
+        plan: Plan[S] = Plan()
+        self._isolate_suspect()
+        preemptions = self.preemptions
+        for sequence in list(self.running):
+            if sequence.seat is not None:
+                self._advance(sequence, plan)
+        if self.preemptions == preemptions:
+            while self.waiting and plan.tokens < self._step_tokens and self._admit(plan):
+                self._advance(self.running[-1], plan)
+        return plan if plan.chunks else None
+
+    def confirm(self, chunk: Chunk[S], tokens: list[int]) -> None:
+        """Takes a current chunk's outputs."""
+        sequence = chunk.sequence
+        if chunk.end >= sequence.struck_at:
+            sequence.strikes = 0
+        if tokens:
+            sequence.next_output = chunk.end + 1
+            if chunk.end >= sequence.prompt_length:
+                sequence.tokens.append(tokens[-1])
+                sequence.pending -= 1
+
+    def _advance(self, sequence: S, plan: Plan[S]) -> None:
+        start, known = sequence.computed, sequence.known
+        end = min(known, start + self._step_tokens - plan.tokens)
+        if end == start or known == sequence.max_length:
+            return
+        needed = self._blocks_for(end) - len(sequence.blocks)
+        while needed > self.pool.free:
+            if self._preempt_newest() is sequence:
+                return
+        assert sequence.seat is not None
+        for _ in range(needed):
+            sequence.blocks.append(self.pool.take())
+            plan.blocks += sequence.seat, len(sequence.blocks) - 1, sequence.blocks[-1]
+
+        outputs = max(0, end - max(start, sequence.next_output - 1))
+        plan.chunks.append(Chunk(sequence, sequence.epoch, sequence.seat, start, end, outputs))
+        plan.tokens += end - start
+        sequence.computed = end
+        sequence.pending += end == known
+        self._publish(sequence)
+
+    def _admit(self, plan: Plan[S]) -> bool:
+        sequence = self.waiting[0]
+        if not self._seats or (self.running and (sequence.suspect or self.running[0].suspect)):
+            return False
+        hits = self._hits(sequence)
+        # Blocks are taken as chunks need them, but a start that cannot finish would be wasted.
+        needed = self._blocks_for(sequence.known) - len(hits)
+        if needed > self.pool.free - self.pool.count_idle(hits):
+            return False
+        self.pool.share(hits)
+        self.running.append(self.waiting.popleft())
+        sequence.seat, sequence.blocks, sequence.published = self._seats.pop(), hits, len(hits)
+        sequence.computed = len(hits) * self._block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        plan.admitted.append(sequence)
+        for index, block in enumerate(hits):
+            plan.blocks += sequence.seat, index, block
+        return True
+
+    def _hits(self, sequence: S) -> list[int]:
+        """Cached blocks, up to the first token whose logits are needed."""
+        extend_keys(sequence.keys, sequence.tokens, self._block_size)
+        return self.pool.lookup(sequence.keys[: (sequence.next_output - 1) // self._block_size])
+
+    def _publish(self, sequence: S) -> None:
+        full = min(sequence.computed, len(sequence.tokens)) // self._block_size
+        if full > sequence.published:
+            extend_keys(sequence.keys, sequence.tokens, self._block_size)
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.blocks[index], sequence.keys[index])
+            sequence.published = full
+
+    def _isolate_suspect(self) -> None:
+        if (
+            self.waiting
+            and self.waiting[0].suspect
+            and self.running
+            and not self.running[0].suspect
+        ):
+            suspect = self.waiting.popleft()
+            while self.running:
+                self._preempt_newest()
+            self.waiting.appendleft(suspect)
+
+    def _preempt_newest(self) -> S:
+        victim = self.running[-1]
+        self._unseat(victim)
+        self.waiting.appendleft(victim)
+        self.preemptions += 1
+        return victim
+
+    def _unseat(self, sequence: S) -> None:
+        assert sequence.seat is not None
+        self._publish(sequence)
+        self.pool.release(sequence.blocks)
+        self.running.remove(sequence)
+        self._seats.append(sequence.seat)
+        sequence.seat, sequence.blocks = None, []
+        sequence.computed = sequence.pending = sequence.published = 0
+        sequence.epoch += 1
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)

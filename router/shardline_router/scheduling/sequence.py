@@ -1,0 +1,32 @@
+class Sequence:
+    """A prompt and what followed it. All but `tokens` can be thrown away and computed again."""
+
+    def __init__(self, prompt: list[int], max_new_tokens: int, score_prompt: bool = False) -> None:
+        self.tokens = list(prompt)  # confirmed by a step's result
+        self.prompt_length = len(prompt)
+        self.max_length = len(prompt) + max_new_tokens
+        # The first position whose logits are still needed: to score it, or to sample it.
+        self.next_output = 1 if score_prompt else len(prompt)
+        self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
+        self.keys: list[bytes] = []  # of its full blocks
+
+        # Only while it runs:
+        self.seat: int | None = None
+        self.blocks: list[int] = []
+        self.published = 0  # blocks offered to the prefix cache
+        self.computed = 0  # tokens whose KV a step, perhaps still in flight, provides
+        self.pending = 0  # tokens that steps in flight will sample
+        self.epoch = 0  # grows when it loses its seat, which voids the steps in flight
+
+        # Crashes that it was being computed in, since it last got past one's position.
+        self.strikes = 0
+        self.struck_at = 0
+
+    @property
+    def known(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def suspect(self) -> bool:
+        """Whether it has to run alone, to show that it is not what kills shards."""
+        return self.strikes >= 2

@@ -1,0 +1,86 @@
+"""The router's life: start, serve, drain, stop."""
+
+import asyncio
+import gc
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardline_router.engine import Engine
+from shardline_router.errors import StartupError
+from shardline_router.listeners import Listeners
+from shardline_router.replicas.pool import Notify, Pool, PoolOptions
+from shardline_router.text.tokenizer import Tokenizer
+
+_FLUSH_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    model_id: str
+    folder: Path
+    hostname: str
+    port: int
+    grpc_port: int
+    graceful_termination_timeout: float
+    pool: PoolOptions
+
+
+class Router:
+    def __init__(self, options: RouterOptions, notify: Notify) -> None:
+        tokenizer = Tokenizer(options.folder)
+        self._pool = Pool(options.pool, tokenizer, notify)
+        self.engine = Engine(options.model_id, tokenizer, self._pool)
+        self.listeners = Listeners(self.engine, options.hostname, options.port, options.grpc_port)
+        self._patience = options.graceful_termination_timeout
+        self._deadline = 0.0
+        self._reason = "the server is stopping"
+
+    def drain(self) -> None:
+        """Refuses new requests, and stops once the open ones are done or the time is up."""
+        if not self.engine.draining:
+            self.engine.draining = True
+            self._deadline = time.monotonic() + self._patience
+            self._pool.changed.set()
+
+    def stop(self, reason: str | None = None) -> None:
+        """Fails the open requests, and stops."""
+        self.drain()
+        self._deadline, self._reason = 0.0, reason or self._reason
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        await self.listeners.start()
+        gc.freeze()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                replicas = tasks.create_task(self._pool.run())
+                await self._serve(on_ready)
+                self._pool.refuse_all(self._reason)
+                replicas.cancel()
+        except ExceptionGroup as group:
+            self._pool.refuse_all("the router failed")
+            error: Exception = group
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            raise (error if isinstance(error, StartupError) else group) from None
+        finally:
+            await self.listeners.stop(_FLUSH_SECONDS)
+
+    async def _serve(self, on_ready: Callable[[], None]) -> None:
+        announced = False
+        while not self.engine.draining:
+            await self._pool.changed.wait()
+            self._pool.changed.clear()
+            await self.listeners.set_ready(ready := self.engine.unready is None)
+            if ready and not announced:
+                announced = True
+                on_ready()
+        await self.listeners.set_ready(False)
+        if self.engine.open_requests and time.monotonic() < self._deadline:
+            log.info("finishing %d open requests", self.engine.open_requests)
+        while self.engine.open_requests and time.monotonic() < self._deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)

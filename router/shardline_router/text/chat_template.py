@@ -1,0 +1,104 @@
+"""Chat templates, in a sandbox, with the helpers that transformers gives them."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shardline_router.errors import StartupError, excerpt, invalid
+from shardline_router.limits import MAX_MESSAGES, MAX_REQUEST_BYTES
+from shardline_router.request import Chat
+from shardline_router.text.files import read_settings, read_text
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks text for training; here it changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012 - as jinja declares it
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike jinja's own, leaves HTML and the order of keys alone."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        helpers = {
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda layout: datetime.now().strftime(layout),
+        }
+        self._template = environment.from_string(source, globals=helpers | special_tokens)
+
+    @classmethod
+    def load(
+        cls, folder: Path, settings: dict[str, Any], special_tokens: dict[str, str]
+    ) -> "ChatTemplate | None":
+        if (path := folder / "chat_template.jinja").is_file():
+            source: Any = read_text(path)
+        elif (path := folder / "chat_template.json").is_file():
+            source = read_settings(path).get("chat_template")
+        else:
+            path, source = folder / "tokenizer_config.json", settings.get("chat_template")
+        try:
+            if isinstance(source, list):
+                source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            return cls(source, special_tokens) if source else None
+        except (jinja2.TemplateError, KeyError, TypeError) as error:
+            raise StartupError(f"{path}: the chat template is broken: {error}") from None
+
+    def render(self, chat: Chat) -> str:
+        if not 0 < len(chat.messages) <= MAX_MESSAGES:
+            raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise invalid("continue_final_message", "needs `add_generation_prompt` false or unset")
+        opens = not chat.continue_final_message and chat.add_generation_prompt is not False
+        variables = {"tools": None, "documents": None, **chat.variables}
+        variables |= {"messages": chat.messages, "add_generation_prompt": opens}
+        try:
+            text = self._render(variables)
+        except Exception as error:  # a template can fail in any way on values it did not expect
+            raise invalid(
+                "messages", f"were refused by the chat template: {excerpt(str(error))}"
+            ) from None
+        return (
+            _cut_after(text, chat.messages[-1]["content"] or "")
+            if chat.continue_final_message
+            else text
+        )
+
+    def _render(self, variables: dict[str, Any]) -> str:
+        parts, size = [], 0
+        for part in self._template.generate(variables):
+            parts.append(part)
+            if (size := size + len(part)) > 2 * MAX_REQUEST_BYTES:
+                raise ValueError(f"the prompt passed {2 * MAX_REQUEST_BYTES} characters")
+        return "".join(parts)
+
+
+def _cut_after(text: str, content: str) -> str:
+    start = text.rfind(content.strip())
+    if start < 0 or not content.strip():
+        raise invalid(
+            "continue_final_message", "needs a last message whose text the template keeps"
+        )
+    # Trailing spaces stay unless the template trimmed them.
+    kept = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
+    return text[: start + len(kept)]

@@ -1,0 +1,26 @@
+import json
+from pathlib import Path
+from typing import Any
+
+from shardline_router.errors import StartupError
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # which also drops a byte-order mark
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON object; an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        values = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON ({error}); download it again") from None
+    if not isinstance(values, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return values

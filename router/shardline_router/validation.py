@@ -1,0 +1,95 @@
+"""Nothing that these checks refuse reaches a shard."""
+
+from collections.abc import Collection
+
+from shardline_router import limits
+from shardline_router.errors import excerpt, invalid
+from shardline_router.limits import Limits
+from shardline_router.request import Chat, Request
+
+# Field: lowest, whether that itself is allowed, highest.
+_RANGES: dict[str, tuple[float, bool, float]] = {
+    "max_tokens": (0, True, 2**31 - 1),
+    "min_tokens": (0, True, 2**31 - 1),
+    "temperature": (0, True, limits.MAX_TEMPERATURE),
+    "top_k": (0, True, 2**31 - 1),
+    "top_p": (0, False, 1),
+    "min_p": (0, True, 1),
+    "typical_p": (0, False, 1),
+    "repetition_penalty": (0, False, 100),
+    "presence_penalty": (-2, True, 2),
+    "frequency_penalty": (-2, True, 2),
+    "top_logprobs": (0, True, limits.MAX_TOP_LOGPROBS),
+}
+_COUNTS = {
+    "stop": limits.MAX_STOPS,
+    "stop_token_ids": limits.MAX_STOP_TOKEN_IDS,
+    "logit_bias": limits.MAX_LOGIT_BIASES,
+}
+
+
+def input_field(request: Request) -> str:
+    return {Chat: "messages", list: "token_ids"}.get(type(request.input), "prompt")
+
+
+def check_settings(request: Request, vocab_size: int) -> None:
+    for name, (low, closed, high) in _RANGES.items():
+        value = getattr(request, name)
+        # Written so that NaN fails.
+        if value is not None and not ((value >= low if closed else value > low) and value <= high):
+            bound = "at least" if closed else "above"
+            raise invalid(name, f"must be {bound} {low} and at most {high}, not {excerpt(value)}")
+    for name, most in _COUNTS.items():
+        if (count := len(getattr(request, name))) > most:
+            raise invalid(name, f"may have at most {most} entries, not {count}")
+    if not all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop):
+        raise invalid("stop", f"strings must have 1 to {limits.MAX_STOP_CHARACTERS} characters")
+    check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
+    check_ids("logit_bias", request.logit_bias, vocab_size)
+    for bias in request.logit_bias.values():
+        if not -100 <= bias <= 100:
+            raise invalid("logit_bias", f"values must be from -100 to 100, not {bias}")
+
+
+def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    for extreme in (min(ids), max(ids)) if ids else ():
+        if not 0 <= extreme < vocab_size:
+            raise invalid(
+                field, f"has the token id {excerpt(extreme)}, but ids go from 0 to {vocab_size - 1}"
+            )
+
+
+def reply_budget(request: Request, prompt_tokens: int, limits: Limits) -> int:
+    """The most tokens that the reply may have, once the request is known to fit."""
+    field = input_field(request)
+    if not prompt_tokens:
+        raise invalid(field, "is empty; give at least one token")
+    room, where = min(
+        (limits.max_total_tokens, "the context (--max-total-tokens)"),
+        (limits.kv_cache_tokens, "the whole KV cache (--kv-cache-tokens)"),
+        key=lambda bound: bound[0],
+    )
+    if prompt_tokens >= room:
+        raise invalid(
+            field,
+            f"has {prompt_tokens} tokens, but {where} holds {room}, reply included; shorten it",
+        )
+    if prompt_tokens > limits.max_input_tokens:
+        raise invalid(
+            field,
+            f"has {prompt_tokens} tokens, but the limit (--max-input-tokens) is "
+            f"{limits.max_input_tokens}; shorten it",
+        )
+    budget = room - prompt_tokens if request.max_tokens is None else request.max_tokens
+    if prompt_tokens + budget > room:
+        raise invalid(
+            "max_tokens",
+            f"is {budget}, which with the prompt's {prompt_tokens} tokens makes "
+            f"{prompt_tokens + budget}, but {where} holds {room}; "
+            f"ask for at most {room - prompt_tokens}",
+        )
+    if request.min_tokens > budget:
+        raise invalid(
+            "min_tokens", f"is {request.min_tokens}, but the reply may have only {budget}"
+        )
+    return budget
