@@ -1,0 +1,3 @@
+from shardline._cli import main
+
+main()

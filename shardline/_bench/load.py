@@ -1,0 +1,96 @@
+"""Sends one workload to one server, and times it."""
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import aiohttp
+
+from shardline._bench.workloads import Workload
+from shardline._errors import CommandError
+
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
+
+
+@dataclass
+class Turn:
+    tokens_per_second: float = 0
+    first_token_seconds: list[float] = field(default_factory=list)
+    between_token_seconds: list[float] = field(default_factory=list)
+
+
+async def model_name(url: str) -> str:
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=_TIMEOUT) as session,
+            session.get(f"{url}/v1/models") as reply,
+        ):
+            reply.raise_for_status()
+            return str((await reply.json())["data"][0]["id"])
+    except (aiohttp.ClientError, TimeoutError, LookupError, ValueError) as error:
+        raise CommandError(f"{url} does not list a model at /v1/models: {error}") from None
+
+
+async def measure(url: str, workload: Workload, prompts: list[list[int]]) -> Turn:
+    turn, queue = Turn(), iter(prompts)
+    body = {
+        "model": await model_name(url),
+        "max_tokens": workload.output_tokens,
+        "temperature": workload.temperature,
+        "top_p": workload.top_p,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+    async def stream(session: aiohttp.ClientSession) -> None:
+        for prompt in queue:
+            sent = time.perf_counter()
+            arrivals = await _request(
+                session, url, body | {"prompt": prompt}, workload.output_tokens
+            )
+            turn.first_token_seconds.append(arrivals[0] - sent)
+            turn.between_token_seconds += [b - a for a, b in pairwise(arrivals)]
+
+    # A connection each: llama-server closes them after a stream without saying so.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as session:
+        start = time.perf_counter()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(workload.streams):
+                    tasks.create_task(stream(session))
+        except* (CommandError, aiohttp.ClientError, TimeoutError) as errors:
+            raise CommandError(f"{workload.name} on {url}: {errors.exceptions[0]}") from None
+        seconds = time.perf_counter() - start
+    tokens = (
+        sum(map(len, prompts)) if workload.counts_input else len(prompts) * workload.output_tokens
+    )
+    turn.tokens_per_second = tokens / seconds
+    return turn
+
+
+async def _request(
+    session: aiohttp.ClientSession, url: str, body: dict[str, object], wanted: int
+) -> list[float]:
+    """When each token arrived."""
+    arrivals, generated = [], None
+    async with session.post(f"{url}/v1/completions", json=body) as reply:
+        if reply.status != 200:
+            raise CommandError(f"status {reply.status}: {(await reply.text())[:500]}")
+        async for line in reply.content:
+            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                continue
+            event = json.loads(line[5:])
+            if "error" in event:
+                raise CommandError(str(event["error"]))
+            if event.get("choices"):
+                arrivals.append(time.perf_counter())
+            generated = (event.get("usage") or {}).get("completion_tokens", generated)
+    if not arrivals or (generated or len(arrivals)) != wanted:
+        raise CommandError(
+            f"{generated or len(arrivals)} tokens came, not {wanted}; does it honour ignore_eos?"
+        )
+    return arrivals[:wanted]  # some servers close with an event that has no token

@@ -1,0 +1,78 @@
+"""Runs workloads on one server, or on two in turns, so that both see the same machine."""
+
+import asyncio
+import contextlib
+import dataclasses
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardline import _hub
+from shardline._bench import report, servers
+from shardline._bench.load import Turn, measure, model_name
+from shardline._bench.workloads import Prompts, Workload
+from shardline._errors import CommandError
+from shardline_router.errors import StartupError
+from shardline_router.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Race:
+    url: str | None
+    model_id: str | None
+    quantize: str | None
+    threads: int | None
+    peer_url: str | None
+    llama_server: tuple[Path, Path] | None  # the program, and its model
+
+
+def run(
+    race: Race, workloads: list[Workload], turns: int, seed: int | None
+) -> list[dict[str, Any]]:
+    with contextlib.ExitStack() as stack:
+        if race.url:
+            url = _base(race.url)
+        else:
+            assert race.model_id
+            url = stack.enter_context(servers.shardline(race.model_id, race.quantize, race.threads))
+        folder = _hub.resolve(race.model_id or asyncio.run(model_name(url)), None, weights=False)
+        try:
+            prompts = Prompts(Tokenizer(folder), seed)
+        except StartupError as error:
+            raise CommandError(str(error)) from None
+        return [_run_workload(race, url, workload, prompts, turns) for workload in workloads]
+
+
+def _run_workload(
+    race: Race, url: str, workload: Workload, prompts: Prompts, turns: int
+) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        urls = {"server": url}
+        if race.llama_server:
+            urls["peer"] = stack.enter_context(
+                servers.llama_server(*race.llama_server, race.threads, workload)
+            )
+        elif race.peer_url:
+            urls["peer"] = _base(race.peer_url)
+        warm_up = dataclasses.replace(
+            workload, requests=workload.streams, own_tokens=32, shared_tokens=0, output_tokens=4
+        )
+        for at in urls.values():
+            asyncio.run(measure(at, warm_up, prompts.of(warm_up)))
+
+        results: dict[str, list[Turn]] = {side: [] for side in urls}
+        for turn in range(turns):
+            same = prompts.of(workload)
+            for side, at in list(urls.items())[:: -1 if turn % 2 else 1]:
+                results[side].append(asyncio.run(measure(at, workload, same)))
+                speed = results[side][-1].tokens_per_second
+                print(
+                    f"{workload.name} {turn + 1}/{turns}, {side}: {speed:.1f} tokens/s",
+                    file=sys.stderr,
+                )
+    return report.summarize(workload, results)
+
+
+def _base(url: str) -> str:
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")

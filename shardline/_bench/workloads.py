@@ -1,0 +1,61 @@
+import random
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+
+from shardline_router.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    streams: int
+    requests: int
+    own_tokens: int
+    output_tokens: int
+    shared_tokens: int = 0
+    temperature: float = 0
+    top_p: float = 1
+
+    @property
+    def counts_input(self) -> bool:
+        """Whether its speed is in prompt tokens, not generated ones."""
+        return self.output_tokens == 1
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", 1, 3, 32, 128),
+        Workload("prefill", 1, 3, 1024, 1),
+        Workload("chat16", 16, 32, 128, 128, temperature=0.8, top_p=0.95),
+        Workload("shared16", 16, 32, 32, 64, shared_tokens=1024, temperature=0.8, top_p=0.95),
+    )
+}
+
+
+class Prompts:
+    """English text, cut from the language reference that comes with Python."""
+
+    def __init__(self, tokenizer: Tokenizer, seed: int | None) -> None:
+        paragraphs = (p for name in sorted(topics) for p in topics[name].split("\n\n"))
+        prose = dict.fromkeys(
+            " ".join(p.split()) for p in paragraphs if len(p) > 200 and p[0].isalpha()
+        )
+        self._ids = tokenizer.encode("\n\n".join(prose), add_special_tokens=False)
+        self._random = random.Random(seed)
+        self._openings: set[tuple[int, ...]] = set()
+
+    def take(self, length: int) -> list[int]:
+        """No two begin alike, so that a prefix cache helps only where a workload means it to."""
+        while True:
+            start = self._random.randrange(len(self._ids) - length)
+            opening = tuple(self._ids[start : start + 3])
+            if len(self._openings) > len(self._ids) // 10:
+                self._openings.clear()  # long evicted by now
+            if opening not in self._openings:
+                self._openings.add(opening)
+                return self._ids[start : start + length]
+
+    def of(self, workload: Workload) -> list[list[int]]:
+        shared = self.take(workload.shared_tokens) if workload.shared_tokens else []
+        return [shared + self.take(workload.own_tokens) for _ in range(workload.requests)]

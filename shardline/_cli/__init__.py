@@ -1,0 +1,56 @@
+"""The command line. Each command imports what it needs, so the router's never loads torch."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from shardline._cli.bench import bench
+from shardline._cli.health import health
+from shardline._cli.router import router
+from shardline._cli.serve import serve
+from shardline._cli.shard import shard
+from shardline._errors import CommandError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, router, shard, health, bench):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shardline {version('shardline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """A fast, small server for large language models."""
+
+
+def main() -> None:
+    for name, value in {
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_VERBOSITY": "error",
+        "TOKENIZERS_PARALLELISM": "false",
+        "OPENBLAS_NUM_THREADS": "1",  # numpy's pool, which nothing here uses
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }.items():
+        os.environ.setdefault(name, value)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    for package in ("shardline", "shardline_router", "shardline_shard"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        app(prog_name="shardline")
+    except CommandError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,74 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardline._cli import flags
+from shardline._cli.flags import flag
+from shardline._errors import CommandError
+
+
+def bench(
+    url: Annotated[
+        str | None,
+        typer.Option(help="Any OpenAI-style server. Default: start Shardline with --model-id."),
+    ] = None,
+    workloads: Annotated[
+        str, typer.Option(help="With commas between.")
+    ] = "single,prefill,chat16,shared16",
+    turns: Annotated[
+        int, typer.Option(min=1, help="Runs of each workload; the median counts.")
+    ] = 3,
+    seed: Annotated[
+        int | None,
+        typer.Option(help="Picks the prompts. Default: random, so that no cache knows them."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    model_id: Annotated[
+        str | None,
+        flag("Model", "Also the tokenizer. Default: the server's model, or SmolLM2-360M."),
+    ] = None,
+    quantize: flags.Quantize = None,
+    threads: Annotated[
+        int | None, flag("Model", "For the servers that this starts. Default: all cores.", min=1)
+    ] = None,
+    peer_url: Annotated[
+        str | None, flag("Race", "A second server, run in turns with the first.")
+    ] = None,
+    llama_server: Annotated[
+        Path | None,
+        flag(
+            "Race",
+            "Or llama.cpp's server, to start for each workload.",
+            exists=True,
+            dir_okay=False,
+        ),
+    ] = None,
+    gguf: Annotated[
+        Path | None, flag("Race", "The model for --llama-server.", exists=True, dir_okay=False)
+    ] = None,
+) -> None:
+    """Measure a server's speed, or race it against another."""
+    from shardline._bench import report
+    from shardline._bench.race import Race, run
+    from shardline._bench.workloads import WORKLOADS
+
+    names = [name.strip().lower() for name in workloads.split(",")]
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise CommandError(f"--workloads has {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if bool(llama_server) != bool(gguf) or (llama_server and peer_url):
+        raise CommandError("to race, give either --peer-url, or --llama-server with --gguf")
+    race = Race(
+        url=url,
+        model_id=model_id or (None if url else flags.DEFAULT_MODEL),
+        quantize=quantize,
+        threads=threads,
+        peer_url=peer_url,
+        llama_server=(llama_server, gguf) if llama_server and gguf else None,
+    )
+    rows = run(race, [WORKLOADS[name] for name in names], turns, seed)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        report.print_table(rows)

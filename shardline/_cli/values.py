@@ -1,0 +1,93 @@
+"""Reads the flags whose values are more than a number or a name."""
+
+import contextlib
+import math
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardline._errors import CommandError
+from shardline._launcher.parent import Parent
+from shardline_proto.link import Address, Credentials, Tls
+
+
+def proportions(num_shard: int | None, weights: str | None) -> tuple[float, ...]:
+    if weights is None:
+        return (1.0,) * (num_shard or 1)
+    try:
+        parts = tuple(map(float, weights.split(",")))
+    except ValueError:
+        parts = ()
+    if not parts or not all(part > 0 for part in parts) or not math.isfinite(sum(parts)):
+        raise CommandError(f"--shard-weights must be positive numbers such as 3,1, not {weights!r}")
+    if num_shard not in (None, len(parts)):
+        raise CommandError(
+            f"--shard-weights has {len(parts)} numbers, but --num-shard is {num_shard}"
+        )
+    return parts
+
+
+def host_share(text: str) -> tuple[int, int]:
+    """As an index from 0, and a count."""
+    found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise CommandError(f"--host-share must be like 1/2, the first of two, not {text!r}")
+    return int(found[1]) - 1, int(found[2])
+
+
+def address(flag: str, text: str) -> Address:
+    try:
+        return Address.parse(text.strip())
+    except ValueError as error:
+        raise CommandError(f"{flag}: {error}") from None
+
+
+def default_socket(rank: int) -> Address:
+    folder = Path(tempfile.gettempdir()) / f"shardline-{os.getuid()}"
+    folder.mkdir(0o700, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
+        raise CommandError(f"{folder} is not private to this user; remove it, or give an address")
+    return Address(str(folder / f"shard-{rank}"))
+
+
+def credentials(
+    secret_file: Path | None, certificate: Path | None, key: Path | None, authority: Path | None
+) -> Credentials:
+    secret = (
+        _read(secret_file)
+        if secret_file
+        else os.fsencode(os.environ.get("SHARDLINE_SHARD_SECRET", ""))
+    )
+    secret = secret.strip()
+    if len(secret) > 1024:
+        raise CommandError("the shard secret may have at most 1024 bytes")
+    if certificate and key and authority:
+        return Credentials(secret, Tls(_read(certificate), _read(key), _read(authority)))
+    if certificate or key or authority:
+        raise CommandError(
+            "mutual TLS needs all of --shard-tls-cert, --shard-tls-key and --shard-tls-ca"
+        )
+    return Credentials(secret)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def reported(parent: Parent | None, kind: type[Exception]) -> Iterator[None]:
+    """Under `serve` an error goes to the launcher, which prints one however many children fail."""
+    try:
+        yield
+    except (kind, CommandError) as error:
+        if parent is None:
+            raise CommandError(str(error)) from None
+        parent.send("error", message=str(error))
+        raise SystemExit(1) from None

@@ -1,0 +1,2 @@
+class CommandError(Exception):
+    """Ends a command with this one message and a non-zero status."""

@@ -1,0 +1,1 @@
+"""`shardline serve`: starts the router and the shards, and keeps the shards alive."""

@@ -1,0 +1,82 @@
+"""The launcher's hold on one process."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import socket
+import sys
+from collections.abc import Mapping
+from typing import Any, Self
+
+
+def command_line(command: str, flags: Mapping[str, object]) -> list[str]:
+    given = [
+        f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None
+    ]
+    # -P: a folder named like one of our packages in the working directory must not be imported.
+    return [sys.executable, "-P", "-m", "shardline", command, *given]
+
+
+class Child:
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self._process, self._reader, self._writer = process, reader, writer
+        self._cause: str | None = None
+        self.error: str | None = None  # its own word on why it cannot start
+
+    @classmethod
+    async def start(cls, command: str, flags: Mapping[str, object]) -> Self:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *command_line(command, {**flags, "parent_fd": theirs.fileno()}),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # so that Ctrl-C reaches only the launcher
+            )
+        return cls(process, *await asyncio.open_connection(sock=ours))
+
+    async def receive(self) -> dict[str, Any] | None:
+        """None once it has gone."""
+        with contextlib.suppress(OSError, ValueError):
+            message: dict[str, Any] = json.loads(await self._reader.readline())
+            if message["event"] == "error":
+                self.error = message["message"]
+            return message
+        return None
+
+    def tell_to_stop(self, reason: str) -> None:
+        self._writer.write(json.dumps(reason).encode() + b"\n")
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
+    def kill(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        self.signal(signal.SIGKILL)
+
+    async def end(self, grace: float = 0) -> str:
+        """Waits for it, kills it after `grace` seconds, and says how it ended."""
+        try:
+            await asyncio.wait_for(self._process.wait(), grace)
+        except TimeoutError:
+            self.signal(signal.SIGKILL)
+        finally:
+            self._writer.close()
+        status = await self._process.wait()
+        if self._cause or self.error:
+            return self._cause or f"could not start: {self.error}"
+        if status >= 0:
+            return f"exited with status {status}"
+        hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-status).name}{hint}"
+
+    @property
+    def succeeded(self) -> bool:
+        return self._process.returncode == 0
