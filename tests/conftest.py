@@ -1,0 +1,40 @@
+import contextlib
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import models
+from support.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_grad_enabled(False)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the long versions of tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Llama with 6 query heads, 2 KV heads and a context of 4,096."""
+    return models.llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with Server.serve(tiny, "--max-concurrent-requests=24", faults=True) as running:
+        yield running
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as exits:
+        yield exits

@@ -1,0 +1,9 @@
+import pytest
+
+from shardline_shard.ops.cpu import CpuOps
+from support.shards import INSTRUCTION_SETS
+
+
+@pytest.fixture(params=INSTRUCTION_SETS, scope="module")
+def cpu(request):
+    return CpuOps(threads=3, isa=request.param)

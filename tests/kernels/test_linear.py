@@ -1,0 +1,127 @@
+import pytest
+import torch
+
+from shardline_shard.ops.cpu import CpuOps
+from shardline_shard.ops.quantize import quantize
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.weights.types import QuantizedWeight
+
+REFERENCE = ReferenceOps()
+
+
+def product(ops, parts, bias, x):
+    matrix = ops.matrix(parts, bias)
+    return ops.record(lambda x: ops.linear(x, matrix), x)(len(x)).clone()
+
+
+def quantized(outputs, inputs, bits, group, shuffled=False):
+    groups = torch.arange(inputs) // group
+    count = int(groups[-1]) + 1
+    return QuantizedWeight(
+        codes=torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8),
+        scales=(torch.randn(outputs, count) / 2**bits).half().float(),
+        zeros=torch.randint(256, (outputs, count), dtype=torch.uint8),
+        groups=torch.randint(count, (inputs,)) if shuffled else groups,
+        bits=bits,
+        zero_step=1 / 16 if bits == 4 else 1,
+    )
+
+
+WEIGHTS = {
+    "float32": lambda: torch.randn(70, 45),
+    "float16": lambda: (torch.randn(131, 96) * torch.logspace(-7, 1, 96)).half(),
+    "bfloat16": lambda: torch.randn(33, 200).bfloat16(),
+    "4 bits": lambda: quantized(70, 96, 4, 32),
+    "4 bits, deep": lambda: quantized(40, 2560, 4, 128),
+    "4 bits, groups of 16": lambda: quantized(33, 80, 4, 16),
+    "4 bits, groups of 24": lambda: quantized(17, 100, 4, 24),
+    "4 bits, act-order": lambda: quantized(50, 300, 4, 64, shuffled=True),
+    "8 bits": lambda: quantized(130, 1216, 8, 64),
+    "8 bits, groups of 48": lambda: quantized(5, 144, 8, 48),
+    "8 bits, one group": lambda: quantized(20, 77, 8, 77),
+}
+
+
+@pytest.fixture(params=WEIGHTS)
+def weight(request):
+    torch.manual_seed(0)
+    return WEIGHTS[request.param]()
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 8, 11, 150])
+def test_agrees_with_the_reference(cpu, weight, rows):
+    outputs, inputs = weight.shape
+    # Every block peaks at 127 steps, so int8 activations are exact and any slip shows.
+    x, bias = torch.randint(-1, 2, (rows, inputs)) * 0.37, torch.randn(outputs)
+    torch.testing.assert_close(
+        product(cpu, [weight], bias, x), product(REFERENCE, [weight], bias, x), atol=2e-4, rtol=1e-4
+    )
+
+
+def test_int8_activations_cost_under_one_percent(cpu, weight):
+    x = torch.randn(9, weight.shape[1])
+    truth = product(REFERENCE, [weight], None, x)
+    assert (product(cpu, [weight], None, x) - truth).norm() < 0.01 * truth.norm()
+
+
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(cpu, weight):
+    x = torch.randn(140, weight.shape[1])
+    together = product(cpu, [weight], None, x)
+    single = CpuOps(threads=1, isa=cpu.name.removeprefix("cpu/"))
+    for rows in (1, 2, 3, 4, 7, 9, 16):
+        assert torch.equal(product(single, [weight], None, x[-rows:].clone()), together[-rows:])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_saturate(cpu, bits, sign):
+    weight = quantized(32, 64, bits, 32)
+    weight.codes[::2], weight.codes[1::2] = 2**bits - 1, 0
+    x = torch.full((12, 64), float(sign))
+    torch.testing.assert_close(
+        product(cpu, [weight], None, x), product(REFERENCE, [weight], None, x), atol=1e-4, rtol=1e-5
+    )
+
+
+def test_unlike_parts_lie_side_by_side(cpu):
+    parts = [
+        quantized(19, 64, 4, 32),
+        quantized(7, 64, 4, 32),
+        quantized(9, 64, 8, 16, True),
+        torch.randn(5, 64),
+    ]
+    x, bias = torch.randint(-1, 2, (3, 64)).float(), torch.randn(40)
+    truth = x @ torch.cat([p.dequantize() for p in parts[:3]] + parts[3:]).T + bias
+    for ops in (cpu, REFERENCE):
+        torch.testing.assert_close(product(ops, parts, bias, x), truth, atol=1e-4, rtol=1e-4)
+
+
+def test_a_nan_spoils_its_own_row_only(cpu, weight):
+    x = torch.randn(3, weight.shape[1])
+    x[1, 5] = torch.nan
+    assert product(cpu, [weight], None, x).isnan().all(1).tolist() == [False, True, False]
+
+
+def test_embedding_reads_the_packed_rows(cpu, weight):
+    ids = torch.arange(weight.shape[0] + 6, dtype=torch.int32)
+    dense = weight.float() if isinstance(weight, torch.Tensor) else weight.dequantize()
+    for ops in (cpu, REFERENCE):
+        table = ops.matrix([weight])
+        rows = ops.record(lambda ids, ops=ops, table=table: ops.embed(table, ids, 3), ids)(len(ids))
+        torch.testing.assert_close(rows, torch.nn.functional.pad(dense, (0, 0, 3, 3)))
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(4, 0.075), (8, 0.006)])
+def test_quantizing_matches_the_reference_and_is_close(cpu, bits, limit):
+    torch.manual_seed(0)
+    weight, importance = torch.randn(67, 200), torch.rand(200) + 0.5
+    weight[0], weight[1], weight[2] = 0, 0.5, weight[2].abs()
+    ours, theirs = (quantize(ops, weight, bits, importance) for ops in (cpu, REFERENCE))
+    assert (ours.codes == theirs.codes).float().mean() > 0.97
+    assert (ours.dequantize() - weight).norm() < limit * weight.norm()
+    assert not ours.dequantize()[0].any()
+
+
+def test_int4_takes_four_and_three_quarter_bits(cpu):
+    (packed,) = cpu.matrix([quantize(cpu, torch.randn(64, 960), 4)])
+    assert sum(t.nbytes for t in packed.memory if t is not None) * 8 == 4.75 * 64 * 960

@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from shardline_shard.model.rope import Rope
+from shardline_shard.ops.interface import Heads, Norm
+from shardline_shard.ops.reference import ReferenceOps
+
+
+def agree(cpu, forward, *inputs):
+    """In the result, and in whatever is changed in place."""
+    results = []
+    for ops in (cpu, ReferenceOps()):
+        own = [x.clone() for x in inputs]
+        results.append([ops.record(lambda *a, ops=ops: forward(ops, *a), *own)(len(own[0])), *own])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("width", [3, 64, 1001])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm(cpu, width, centered):
+    torch.manual_seed(0)
+    norm = Norm(torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered)
+    x, delta = torch.randn(2, 20, width) + 1
+    agree(cpu, lambda ops, x, delta: ops.add_norm(x, delta, norm), x, delta)
+    agree(cpu, lambda ops, x: ops.add_norm(x, None, norm), x)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(cpu, kind, gated):
+    torch.manual_seed(0)
+    x = torch.randn(30, 2 * 301) * 3
+    x[0, :4] = torch.tensor([1e4, -1e4, 95, -95])
+    agree(cpu, lambda ops, x: ops.activate(x, kind, gated), x)
+
+
+@pytest.mark.parametrize(("size", "rotated"), [(64, 64), (20, 20), (80, 32)])
+def test_rope(cpu, size, rotated):
+    torch.manual_seed(0)
+    table = Rope(torch.rand(rotated // 2)).table(500)
+
+    def forward(ops, x, positions):
+        ops.rope(x, Heads(4, 2, size, 2), positions, table)
+        return x
+
+    agree(cpu, forward, torch.randn(50, 8 * size), torch.randint(500, (50,), dtype=torch.int32))

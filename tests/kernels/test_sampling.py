@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformers import generation
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.seats import Seats
+
+PROMPT, REPLY = [3, 4, 5], [7, 7, 7, 9, 3]
+FILTERS = [
+    {},
+    {"temperature": 0.6},
+    {"top_k": 5},
+    {"top_p": 0.7},
+    {"min_p": 0.2},
+    {"typical_p": 0.5},
+    {"repetition_penalty": 1.8},
+    {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.8},
+    {"top_p": 0.8, "min_p": 0.3},
+]
+
+
+def draw(ops, logits, vocab=None, position=8, **settings):
+    """Row i has seed i."""
+    rows = len(logits)
+    seats = Seats(rows, 16, vocab or logits.shape[1])
+    settings = {"temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1} | settings
+    for seat in range(rows):
+        sampling = pb.Sampling(seed=seat, **settings)
+        seats.admit(
+            pb.Admission(seat=seat, tokens=PROMPT + REPLY, prompt_length=3, sampling=sampling)
+        )
+    return ops.sample(logits.contiguous(), seats.sample_batch(list(range(rows)), [position] * rows))
+
+
+def transformers_distribution(logits, settings):
+    steps = {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": generation.TemperatureLogitsWarper,
+        "top_k": generation.TopKLogitsWarper,
+        "top_p": generation.TopPLogitsWarper,
+        "min_p": generation.MinPLogitsWarper,
+        "typical_p": generation.TypicalLogitsWarper,
+    }
+    for name, step in steps.items():
+        if name in settings:
+            logits = step(settings[name])(torch.tensor([PROMPT + REPLY]), logits.clone())
+    return logits.softmax(-1)[0].numpy()
+
+
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
+def test_draws_follow_the_distribution_of_transformers(cpu, settings):
+    torch.manual_seed(1)
+    logits = torch.randn(1, 43) * 1.5
+    truth = transformers_distribution(logits, settings)
+    counts = np.bincount(draw(cpu, logits.expand(6000, -1), **settings).tokens, minlength=43)
+    assert not counts[truth == 0].any()
+    assert (np.abs(counts - 6000 * truth) <= 4.5 * np.sqrt(6000 * truth) + 1).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *FILTERS,
+        {"temperature": 0},
+        {"presence_penalty": 2, "frequency_penalty": -1.5, "logit_bias": {7: 3, 11: 6}},
+        {"top_k": 10**6, "top_p": 1e-30},
+    ],
+    ids=str,
+)
+def test_same_tokens_and_logprobs_as_the_reference(cpu, settings):
+    torch.manual_seed(0)
+    logits = torch.randn(40, 3001) * 3
+    ours, theirs = (
+        draw(ops, logits, 2990, top_logprobs=4, **settings) for ops in (cpu, ReferenceOps())
+    )
+    assert ours.tokens.tolist() == theirs.tokens.tolist()
+    assert ours.top_ids.tolist() == theirs.top_ids.tolist()
+    np.testing.assert_allclose(ours.top_logprobs, theirs.top_logprobs, atol=1e-5)
+    np.testing.assert_allclose(
+        ours.logprobs, logits.log_softmax(-1)[range(40), ours.tokens], atol=1e-5
+    )
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def ops(request, cpu):
+    return cpu if request.param == "cpu" else ReferenceOps()
+
+
+@pytest.mark.parametrize(
+    ("settings", "winner"),
+    [
+        ({}, 4),
+        ({"logit_bias": {4: -1}}, 7),
+        # 4 is in the prompt alone; 7 is three times in the reply, and 9 once.
+        ({"logit_bias": {4: -9}, "frequency_penalty": 0.2}, 9),
+        ({"logit_bias": {4: -9}, "presence_penalty": 0.2}, 7),
+        ({"logit_bias": {4: -9}, "presence_penalty": 0.6}, 12),
+        ({"presence_penalty": 2, "frequency_penalty": 2}, 4),
+        ({"repetition_penalty": 2}, 12),
+        ({"stop_ids": [4], "min_tokens": 6}, 7),
+        ({"stop_ids": [4], "min_tokens": 5}, 4),
+    ],
+)
+def test_bias_and_penalties(ops, settings, winner):
+    logits = torch.zeros(1, 20)
+    logits[0, [4, 7, 9, 12]] = torch.tensor([5, 4.9, 4.7, 4.4])
+    assert draw(ops, logits, temperature=0, **settings).tokens.tolist() == [winner]
+
+
+def test_the_lowest_id_wins_a_tie(ops):
+    samples = draw(ops, torch.zeros(1, 100), temperature=0, top_logprobs=3)
+    assert (samples.tokens.tolist(), samples.top_ids.tolist()) == ([0], [[0, 1, 2]])
+
+
+def test_a_prompt_token_is_scored_not_chosen(ops):
+    assert draw(ops, torch.randn(1, 20), position=2).tokens.tolist() == [PROMPT[2]]
+
+
+def test_broken_logits_fail_their_own_row(ops):
+    logits = torch.zeros(4, 50)
+    logits[0, 7], logits[1, 49], logits[2] = torch.nan, torch.inf, -torch.inf
+    assert (draw(ops, logits, top_logprobs=2).tokens == -1).tolist() == [True, True, True, False]

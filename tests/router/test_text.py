@@ -1,0 +1,132 @@
+import json
+import shutil
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardline_router.errors import RequestError, StartupError
+from shardline_router.request import Chat
+from shardline_router.text.chat_template import ChatTemplate
+from shardline_router.text.detokenizer import Detokenizer
+from shardline_router.text.stops import StopStrings
+from shardline_router.text.tokenizer import Tokenizer
+from support import models
+
+MESSAGES = [
+    {"role": "user", "content": "Hi <b>{{ 1 + 1 }}"},
+    {"role": "assistant", "content": "Oh, "},
+]
+
+
+@pytest.fixture(scope="module", params=["sentencepiece", models.SMOL_135M, models.GPT2])
+def pair(request, tmp_path_factory):
+    if request.param == "sentencepiece":
+        models.sentencepiece_tokenizer(folder := tmp_path_factory.mktemp("text"), ["▁a", "é", "b"])
+    else:
+        folder = models.hub(request.param)
+    return Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@given(
+    text=st.text("ab é.'\n日本🙂\ufffd", min_size=1) | st.text(min_size=1), cut=st.integers(0, 99)
+)
+def test_tokens_and_text_are_those_of_transformers(pair, text, cut):
+    ours, theirs = pair
+    ids = ours.encode(text, add_special_tokens=True)
+    assert ids == theirs.encode(text)
+    cut %= len(ids) + 1
+    cut += cut == 1 and ids[0] in ours.special_ids and len(ids) > 1
+    prompt = "".join(map(Detokenizer(ours, (), True).push, ids[:cut]))
+    reply = "".join(map(Detokenizer(ours, ids[:cut], True).push, ids[cut:]))
+    assert prompt + reply == theirs.decode(
+        ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"add_generation_prompt": True},
+        {"add_generation_prompt": False},
+        {"continue_final_message": True},
+    ],
+)
+def test_chats_render_as_in_transformers(pair, options):
+    ours, theirs = pair
+    if theirs.chat_template is None:
+        assert ours.template is None
+    else:
+        truth = theirs.apply_chat_template(MESSAGES, tokenize=False, **options)
+        assert ours.template.render(Chat(MESSAGES, **options)) == truth
+
+
+@given(
+    st.lists(st.text("abc", max_size=4)),
+    st.lists(st.text("abc", min_size=1, max_size=5), max_size=3),
+    st.booleans(),
+)
+def test_stop_strings_do_not_depend_on_where_tokens_end(pieces, stops, include):
+    whole = expected = "".join(pieces)
+    for end in range(len(whole) + 1):
+        if hits := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
+            expected = whole[: end if include else end - max(hits)]
+            break
+    matcher, sent, seen = StopStrings(stops, include), "", ""
+    for piece in pieces:
+        text, stopped = matcher.push(piece)
+        sent, seen = sent + text, seen + piece
+        if stopped:
+            break
+        held = seen.removeprefix(sent)
+        assert not held or any(stop.startswith(held) for stop in stops)
+    assert sent + matcher.flush() == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages.__class__.__mro__[1].__subclasses__() }}",
+        "{{ messages.append(1) }}",
+        "{% for _ in range(99999) %}{{ 'x' * 9999 }}{% endfor %}",
+    ],
+)
+def test_a_template_cannot_leave_its_sandbox(source):
+    with pytest.raises(RequestError, match="refused by the chat template"):
+        ChatTemplate(source, {}).render(Chat(MESSAGES))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(tiny, tmp_path, encoding):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}\n{{ m.role }}\n{% endfor %}\n"
+    )
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.template.render(Chat(MESSAGES)) == "user\nassistant\n"
+    assert tokenizer.encode("the list", True) == Tokenizer(tiny).encode("the list", True)
+
+
+def test_truncation_saved_in_a_tokenizer_is_ignored(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    cut = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    models.edit_json(folder / "tokenizer.json", truncation=cut)
+    assert len(Tokenizer(folder).encode("x" * 9, True)) == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("tokenizer.json", "{"),
+        ("tokenizer_config.json", json.dumps([])),
+        ("chat_template.jinja", "{% if %}"),
+    ],
+)
+def test_a_broken_file_is_named(tiny, tmp_path, name, text):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / name).write_text(text)
+    with pytest.raises(StartupError, match=name):
+        Tokenizer(folder)

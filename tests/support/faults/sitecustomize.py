@@ -1,0 +1,36 @@
+"""On PYTHONPATH, makes shards misbehave on requests with certain seeds (see support.server)."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+KILL, HANG_ONCE, SLOW, LONG_STEP, RAISE = range(666, 671)
+
+if "shard" in sys.orig_argv:
+    from shardline_proto import link
+    from shardline_shard.runner import Runner
+
+    link.PROTOCOL_VERSION += int(os.environ.get("FAULT_PROTOCOL", 0))
+    honest_step = Runner.step
+
+    def step(self, message):
+        result = honest_step(self, message)
+        seeds = set(self._seats.settings["seed"][list(message.chunks[::4])].tolist())
+        if KILL in seeds:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if RAISE in seeds:
+            raise ArithmeticError("an injected fault")
+        if HANG_ONCE in seeds and not (marker := Path(os.environ["FAULT_MARKER"])).exists():
+            marker.touch()
+            time.sleep(1000)
+        if SLOW in seeds:
+            time.sleep(0.25)
+        end = time.monotonic() + 5
+        while LONG_STEP in seeds and time.monotonic() < end:
+            self._logits(1)
+            time.sleep(0.05)
+        return result
+
+    Runner.step = step

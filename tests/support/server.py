@@ -1,0 +1,151 @@
+"""Real Shardline processes on real sockets."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from shardline import Client
+from support.faults.sitecustomize import HANG_ONCE, KILL, LONG_STEP, RAISE, SLOW
+
+__all__ = ["HANG_ONCE", "KILL", "LONG_STEP", "RAISE", "SLOW"]
+
+ROOT = Path(__file__).parents[2]
+SHARDLINE = str(Path(sys.executable).with_name("shardline"))
+_ports_given = set()
+
+
+def free_port():
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            if (port := probe.getsockname()[1]) not in _ports_given:
+                _ports_given.add(port)
+                return port
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def run(*args, **options):
+    command = [SHARDLINE, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    def __init__(self, *args, faults=False, env=None, program=(SHARDLINE,), cwd=None):
+        env = os.environ | (env or {})
+        if faults:
+            env["PYTHONPATH"] = str(Path(__file__).with_name("faults"))
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
+        self.popen = subprocess.Popen(
+            [*program, *map(str, args)], stdout=self._log, stderr=self._log, env=env, cwd=cwd
+        )
+
+    @property
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def children(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.popen.poll() is None:
+            family = self.children()
+            self.popen.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.popen.wait(10)
+            self.popen.kill()
+            self.popen.wait()
+            for child in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+        print(self.log)
+        self._log.close()
+
+
+class Server(Process):
+    """`serve` or `router`."""
+
+    def __init__(self, command, model, *flags, host="127.0.0.1", **options):
+        self.model, self.host = str(model), host
+        self.port, self.grpc_port = free_port(), free_port()
+        self.url, self.address = f"http://{host}:{self.port}", f"{host}:{self.grpc_port}"
+        ports = f"--port={self.port}", f"--grpc-port={self.grpc_port}"
+        super().__init__(command, f"--model-id={model}", *ports, *flags, **options)
+        self.client = Client(self.address)
+
+    @classmethod
+    def serve(cls, model, *flags, **options):
+        server = cls("serve", model, *flags, **options)
+        try:
+            server.wait_ready()
+        except BaseException:
+            server.__exit__()
+            raise
+        return server
+
+    def __exit__(self, *_):
+        self.client.close()
+        super().__exit__()
+
+    def connect(self):
+        return http.client.HTTPConnection(self.host, self.port, timeout=120)
+
+    def http(self, path, body=None):
+        """The status, and the body's JSON if it has any."""
+        with contextlib.closing(self.connect()) as connection:
+            data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+            connection.request("GET" if body is None else "POST", path, data)
+            reply = connection.getresponse()
+            return reply.status, json.loads(reply.read() or "null")
+
+    def health(self, path="/health"):
+        assert self.popen.poll() is None, self.log
+        try:
+            return self.http(path)[0]
+        except OSError:
+            return None
+
+    def wait_ready(self):
+        wait_for(lambda: self.health() == 200, 180)
+
+    @property
+    def load(self):
+        return self.client.info().load
+
+    def wait_idle(self):
+        wait_for(lambda: not (self.load.running_requests or self.load.waiting_requests))
+        assert self.load.kv_tokens_in_use == 0
+
+    def shards(self):
+        """By replica, then rank."""
+        found = []
+        for child in self.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "shard" in (words := child.cmdline()):
+                    found.append(([w for w in words if w.startswith("--listen")], child))
+        return [child for _, child in sorted(found, key=lambda entry: entry[0])]
