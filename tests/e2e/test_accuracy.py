@@ -1,0 +1,107 @@
+"""Served models against float32 transformers."""
+
+import gguf
+import pytest
+import torch
+
+from support import models, oracle
+from support.server import Server
+from support.shards import TOLERANCE
+
+FLAGS = {"reference": ["--kernels=reference", "--dtype=float32"], "cpu": []}
+
+
+def cases(always, everything):
+    """All of them with --full."""
+    return [
+        pytest.param(*case, marks=[] if always(*case) else pytest.mark.full) for case in everything
+    ]
+
+
+def prompt_of(server, topic="assignment"):
+    ids = [token.id for token in server.client.tokenize(models.english(topic)).tokens][:700]
+    assert len(ids) == 700
+    return ids
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "shards"),
+    cases(
+        lambda name, kernels, shards: shards == 1 or (kernels, shards) == ("cpu", 2),
+        [
+            (name, kernels, shards)
+            for name in (models.GPT2, models.SMOL_135M, models.SMOL_360M)
+            for kernels in FLAGS
+            for shards in ([1] if name == models.SMOL_360M else [1, 2, 3, 4])
+        ],
+    ),
+)
+def test_real_models(name, kernels, shards):
+    with Server.serve(name, *FLAGS[kernels], f"--num-shard={shards}") as server:
+        prompt = prompt_of(server)
+        result = oracle.through(server.client)(prompt, 24)
+    oracle.check(oracle.cached(models.hub(name)), prompt, result, TOLERANCE[kernels])
+
+
+def test_int4_is_no_further_from_the_float_model_than_q4_0():
+    with Server.serve(models.SMOL_360M, "--quantize=int4") as server:
+        prompts = [prompt_of(server, topic) for topic in ("assignment", "execmodel")]
+        ours = [score for p in prompts for score in oracle.through(server.client)(p, 1)[0]]
+    model = oracle.load(models.hub(models.SMOL_360M))
+    truth = [score for prompt in prompts for score in oracle.logprobs(model, prompt)]
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            # llama.cpp keeps this model's tied embedding at 8 bits.
+            kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else "Q4_0"]
+            weight.data = torch.tensor(
+                gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind)
+            )
+    theirs = [score for prompt in prompts for score in oracle.logprobs(model, prompt)]
+    print(
+        f"distance: int4 {oracle.distance(ours, truth):.3f}, Q4_0 "
+        f"{oracle.distance(theirs, truth):.3f}"
+    )
+    assert oracle.distance(ours, truth) <= oracle.distance(theirs, truth)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "shards"),
+    cases(
+        lambda name, kernels, shards: (kernels, shards) == ("cpu", 3 if "actorder" in name else 1),
+        [(n, k, s) for n in ["base", *models.QUANTIZED] for k in FLAGS for s in (1, 2, 3, 4)],
+    ),
+)
+def test_reference_checkpoints(name, kernels, shards):
+    folder, expected = models.reference_checkpoint(name)
+    with Server.serve(folder, *FLAGS[kernels], f"--num-shard={shards}") as server:
+        for case in expected:
+            assert [t.id for t in server.client.tokenize(case["prompt"]).tokens] == case[
+                "prompt_ids"
+            ]
+        oracle.check_cases(expected, oracle.through(server.client), TOLERANCE[kernels])
+
+
+@pytest.mark.parametrize(
+    ("flags", "info", "tolerance"),
+    [
+        (
+            ["--shard-weights=3,1", "--reduce-dtype=float16"],
+            {"num_shard": 2, "collective": "shared memory"},
+            0.003,
+        ),
+        (
+            ["--num-shard=3", "--shm-dir=/nonexistent"],
+            {"num_shard": 3, "collective": "gloo"},
+            0.003,
+        ),
+        (["--num-shard=6", "--dtype=bfloat16"], {"num_shard": 6, "dtype": "bfloat16"}, 0.05),
+        (["--quantize=int8"], {"quantization": "int8"}, 0.05),
+    ],
+    ids=str,
+)
+def test_flags(tiny, flags, info, tolerance):
+    prompt = list(range(2, 302))
+    with Server.serve(tiny, *flags) as server:
+        assert {name: getattr(server.client.info(), name) for name in info} == info
+        result = oracle.through(server.client)(prompt, 20)
+    oracle.check(oracle.cached(tiny), prompt, result, tolerance)

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+from shardline._bench.workloads import WORKLOADS, Prompts
+from shardline_router.text.tokenizer import Tokenizer
+from support.server import SHARDLINE, free_port, run
+
+
+def test_every_workload_as_json(server):
+    done = run("bench", f"--url={server.url}/v1", "--turns=1", "--json")
+    rows = {row["workload"]: row["server"] for row in json.loads(done.stdout)}
+    assert list(rows) == ["single", "prefill", "chat16", "shared16"]
+    assert rows["prefill"]["between_tokens_ms"] is None
+    for row in rows.values():
+        assert row["tokens_per_second"] > 0
+        assert 0 < row["first_token_ms"]["p50"] <= row["first_token_ms"]["p99"]
+
+
+def test_a_race_starts_both_servers_and_takes_turns(tiny, tmp_path):
+    peer = tmp_path / "llama-server"
+    peer.write_text(
+        f'#!/bin/sh\necho "$@" > {tmp_path}/arguments\nshift 10\n'
+        f'exec {SHARDLINE} serve --model-id {tiny} --grpc-port 0 "$@"\n'
+    )
+    peer.chmod(0o755)
+    done = run(
+        "bench",
+        f"--model-id={tiny}",
+        f"--llama-server={peer}",
+        f"--gguf={peer}",
+        "--workloads=single",
+        "--turns=2",
+        "--threads=1",
+    )
+    sides = [line.split(", ")[1].split(":")[0] for line in done.stderr.splitlines()]
+    assert sides == ["server", "peer", "peer", "server"]
+    assert "ratio" in done.stdout and "-t 1 -np 1 -c 1280" in (tmp_path / "arguments").read_text()
+
+
+def test_prompts_are_english_and_share_only_what_they_should(tiny):
+    tokenizer = Tokenizer(tiny)
+    prompts = Prompts(tokenizer, seed=0)
+    chat, shared = prompts.of(WORKLOADS["chat16"]), prompts.of(WORKLOADS["shared16"])
+    assert len({tuple(p[:3]) for p in chat}) == 32 and {len(p) for p in chat} == {128}
+    assert len({tuple(p[:1024]) for p in shared}) == 1 and len({tuple(p) for p in shared}) == 32
+    assert " the " in "".join(map(tokenizer.display, shared[0]))
+
+
+@pytest.mark.parametrize(
+    ("flag", "word"), [("--workloads=chat", "chat16"), ("--turns=1", "/v1/models")]
+)
+def test_errors(flag, word):
+    done = run("bench", f"--url=127.0.0.1:{free_port()}", flag)
+    assert done.returncode == 1 and done.stderr.startswith("error: ") and word in done.stderr

@@ -1,0 +1,105 @@
+"""The deployment files' own commands, as processes, so that no container engine is needed."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from shardline import Client
+from support.server import ROOT, Process, Server, free_port, run, wait_for
+
+
+def compose(*files, **variables):
+    if not (program := shutil.which("docker-compose")):
+        pytest.skip("docker-compose is not installed")
+    command = [program, *(f"--file={ROOT / file}" for file in files), "config", "--format=json"]
+    return json.loads(subprocess.check_output(command, env=os.environ | variables))
+
+
+def test_the_gpu_override_gives_each_shard_one_device():
+    services = compose("docker-compose.yml", "docker-compose.gpu.yml")["services"]
+    devices = [
+        services[f"shard-{i}"]["deploy"]["resources"]["reservations"]["devices"] for i in "01"
+    ]
+    assert [[device["device_ids"] for device in own] for own in devices] == [[["0"]], [["1"]]]
+    assert {port["host_ip"] for port in services["router"]["ports"]} == {"127.0.0.1"}
+
+
+def test_the_compose_stack_serves_the_default_model_and_survives_a_restart(stack):
+    ports = {"HTTP_PORT": str(free_port()), "GRPC_PORT": str(free_port())}
+    config = json.dumps(compose("docker-compose.yml", **ports))
+    volumes = {
+        "/run/shardline": stack.enter_context(tempfile.TemporaryDirectory()),
+        '"/data': '"' + os.environ.get("HF_HOME", f"{Path.home()}/.cache/huggingface"),
+    }
+    for inside, outside in volumes.items():
+        config = config.replace(inside, outside)
+    services = json.loads(config)["services"]
+
+    def up(name):
+        env = {key: value for key, value in services[name]["environment"].items() if value}
+        return stack.enter_context(Process(*services[name]["command"], env=env))
+
+    def healthy(name):
+        kind, program, *args = services[name]["healthcheck"]["test"]
+        assert (kind, program, services[name]["restart"]) == ("CMD", "shardline", "unless-stopped")
+        return run(*args).returncode == 0
+
+    assert not any(map(healthy, services))
+    processes = {name: up(name) for name in services}
+    wait_for(lambda: "Serving" in processes["router"].log, 300)
+    assert all(map(healthy, services))
+    client = stack.enter_context(Client(f"127.0.0.1:{ports['GRPC_PORT']}"))
+    assert (client.info().num_shard, client.info().collective) == (2, "shared memory")
+
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    stream = client.stream(question, temperature=0, max_tokens=20)
+    first = next(stream).text
+    processes["shard-1"].popen.kill()
+    processes["shard-1"].popen.wait()
+    up("shard-1")
+    assert "Paris" in first + "".join(message.text for message in stream)
+
+
+def test_the_manifests_commands_form_a_replica(stack, tiny):
+    documents = [
+        d
+        for path in sorted(ROOT.glob("deploy/*.yaml"))
+        for d in yaml.safe_load_all(path.read_text())
+    ]
+    specs = {(d["kind"], d["metadata"]["name"]): d.get("spec") for d in documents}
+    group = specs["LeaderWorkerSet", "shardline-group"]["leaderWorkerTemplate"]
+    pods = {
+        "router": specs["Deployment", "shardline-router"]["template"],
+        "whole": specs["Deployment", "shardline-shard"]["template"],
+        "part": group["workerTemplate"],
+    }
+    for name in ("whole", "part"):
+        assert specs["Service", "shardline-shards"]["selector"] == pods[name]["metadata"]["labels"]
+    secret = {"SHARDLINE_SHARD_SECRET": "sesame"}
+    ports = [free_port() for _ in range(3)]
+
+    def args(name, address, **variables):
+        variables |= {"MODEL_ID": tiny, "LWS_GROUP_SIZE": group["size"], "LWS_LEADER_ADDRESS": "g"}
+        text = "\n".join(pods[name]["spec"]["containers"][0]["args"])
+        text = re.sub(r"[\w.-]+:9000", address, text).replace("0.0.0.0", "127.0.0.1")
+        return re.sub(r"\$\((\w+)\)", lambda found: str(variables[found[1]]), text).split("\n")
+
+    for port, name, index in zip(ports, ["part", "part", "whole"], [0, 1, 0], strict=True):
+        stack.enter_context(
+            Process(*args(name, f"127.0.0.1:{port}", LWS_WORKER_INDEX=index), env=secret)
+        )
+    command, *flags = args("router", ",".join(f"127.0.0.1:{port}" for port in ports))
+    router = stack.enter_context(Server(command, tiny, *flags, env=secret))
+    router.wait_ready()
+    wait_for(lambda: router.load.ready_replicas == 2)
+    for probe in ("livenessProbe", "readinessProbe"):
+        assert (
+            router.health(pods["router"]["spec"]["containers"][0][probe]["httpGet"]["path"]) == 200
+        )

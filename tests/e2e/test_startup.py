@@ -1,0 +1,156 @@
+"""Starting and stopping."""
+
+import re
+import shutil
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from shardline import ShardlineError
+from support import traffic
+from support.server import SLOW, Process, Server, gone, run, wait_for
+
+
+def fails(*flags, words, command="serve"):
+    ports = ["--port=0", "--grpc-port=0"] if command != "shard" else []
+    done = run(command, *ports, *flags)
+    lines = [line for line in (done.stdout + done.stderr).splitlines() if " INFO " not in line]
+    assert done.returncode == 1 and len(lines) == 1, done.stderr
+    assert lines[0].startswith("error: ") and all(word in lines[0] for word in words), lines
+    model = next(str(flag) for flag in flags if "--model-id" in str(flag))
+    assert not [p for p in psutil.process_iter(["cmdline"]) if model in (p.info["cmdline"] or ())]
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def test_a_missing_checkpoint(tmp_path):
+    fails(f"--model-id={tmp_path}/nothing", words=["nothing", "no such folder"])
+
+
+def test_a_model_that_is_not_cached_while_offline(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    fails("--model-id=nobody/nothing", words=["nobody/nothing", "not cached"])
+
+
+def test_a_cut_off_checkpoint_is_reported_once_for_all_shards(folder):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    fails(f"--model-id={folder}", "--num-shard=2", words=[str(weights), "cut off"])
+
+
+def test_a_pickle_is_never_opened(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    fails(f"--model-id={folder}", words=["pickled", "save_pretrained"])
+
+
+def test_an_unsupported_checkpoint(folder):
+    (folder / "config.json").write_text('{"model_type": "mamba"}')
+    fails(f"--model-id={folder}", words=["config.json", "mamba", "llama"])
+
+
+def test_a_missing_tokenizer(folder):
+    (folder / "tokenizer.json").unlink()
+    fails(f"--model-id={folder}", words=["tokenizer.json"])
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_taken_port(folder, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        fails(f"--model-id={folder}", f"{flag}={port}", words=[str(port), "in use", flag])
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--kv-cache-tokens=2000000000", ["memory", "--kv-cache-tokens"]),
+        ("--shard-weights=1,0", ["--shard-weights"]),
+        ("--num-shard=7", ["7", "6 query heads"]),
+    ],
+)
+def test_flags_that_cannot_hold(folder, flag, words):
+    fails(f"--model-id={folder}", flag, words=words)
+
+
+def test_a_shard_on_tcp_needs_a_secret(folder):
+    fails(
+        f"--model-id={folder}",
+        "--listen=127.0.0.1:0",
+        command="shard",
+        words=["SHARDLINE_SHARD_SECRET"],
+    )
+
+
+def test_the_printed_command_works_and_only_loopback_is_open(tiny):
+    with Process(
+        "serve", f"--model-id={tiny}", "--port=0", "--grpc-port=0", "--num-shard=2"
+    ) as serve:
+        command = wait_for(lambda: re.search(r"curl .*", serve.log))[0]
+        assert '"assistant"' in subprocess.check_output(command, shell=True, text=True)
+        listening = [
+            c.laddr.ip
+            for p in serve.children()
+            for c in p.net_connections()
+            if c.status == "LISTEN"
+        ]
+        assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_serve(tiny, number):
+    with Server.serve(tiny) as server:
+        children = server.children()
+        assert len(children) == 2
+        server.popen.send_signal(number)
+        assert server.popen.wait(30) == (-number if number == signal.SIGKILL else 0)
+        wait_for(lambda: all(map(gone, children)))
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_finishes_open_requests_and_refuses_new_ones(tiny):
+    with Server.serve(tiny, faults=True) as server:
+        streams = traffic.Streams(
+            server.client, [{"input": "a", "seed": SLOW, "max_tokens": 12, "ignore_eos": True}]
+        )
+        wait_for(lambda: streams.tokens)
+        server.popen.terminate()
+        wait_for(lambda: server.health() == 503)
+        assert server.health("/health/live") == 200
+        assert server.http("/v1/completions", {"prompt": "a"})[0] == 503
+        assert len(streams.finish()[0]) == 12 and server.popen.wait(30) == 0
+
+
+def test_draining_ends_at_its_timeout(tiny):
+    with Server.serve(tiny, "--graceful-termination-timeout=0.5", faults=True) as server:
+        stream = server.client.stream("a", seed=SLOW, ignore_eos=True)
+        next(stream)
+        server.popen.terminate()
+        with pytest.raises(ShardlineError, match=r"UNAVAILABLE.*stopping"):
+            list(stream)
+        assert server.popen.wait(30) == 0
+
+
+def test_logits_that_are_not_finite_fail_only_their_request(folder, tiny):
+    tensors = load_file(tiny / "model.safetensors")
+    tensors["model.embed_tokens.weight"][77] = torch.nan
+    save_file(tensors, folder / "model.safetensors")
+    good = {
+        "input": [5, 6],
+        "max_tokens": 300,
+        "logit_bias": {77: -100},
+        "seed": 1,
+        "ignore_eos": True,
+    }
+    with Server.serve(folder) as server:
+        streams = traffic.Streams(server.client, [good])
+        with pytest.raises(ShardlineError, match=r"INTERNAL.*not finite"):
+            server.client.generate([5] * 9 + [77])
+        assert streams.finish() == traffic.one_by_one(server.client, [good])
