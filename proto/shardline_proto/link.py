@@ -9,6 +9,9 @@ CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # Steps and their results are bounded by the router's limits, not by gRPC's 4 MiB.
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
+    # A fixed, wide window: the pings that would tune it keep an idle server waking up.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
 ]
 
 

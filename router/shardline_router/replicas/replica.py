@@ -139,7 +139,7 @@ class Replica:
         """A step may take any time, as long as every shard answers and some kernel finishes."""
         last_seen, last_moved = None, time.monotonic()
         while True:
-            await asyncio.sleep(self._timeout / 4)
+            await asyncio.sleep(self._timeout / (4 if self.in_flight else 1))
             infos = await asyncio.gather(
                 *(self._call(shard, shard.refresh(self._timeout)) for shard in self.shards)
             )

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 _ARENA_BYTES = 64 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def mapped(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A tensor with a mapping of its own, which goes back to the system with it."""
     area = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
-        area.madvise(mmap.MADV_HUGEPAGE)
+    # Small pages at the start, or one token would cost a huge page in every layer's cache.
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # none here, or too small
+        area.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE_BYTES)
     return torch.frombuffer(area, dtype=dtype).view(shape)
 
 
