@@ -27,7 +27,15 @@ def prompt_of(server, topic="assignment"):
 @pytest.mark.parametrize(
     ("name", "kernels", "shards"),
     cases(
-        lambda name, kernels, shards: shards == 1 or (kernels, shards) == ("cpu", 2),
+        lambda *case: (
+            case
+            in {
+                (models.GPT2, "cpu", 1),
+                (models.SMOL_135M, "reference", 1),
+                (models.SMOL_135M, "cpu", 2),
+                (models.SMOL_360M, "cpu", 1),
+            }
+        ),
         [
             (name, kernels, shards)
             for name in (models.GPT2, models.SMOL_135M, models.SMOL_360M)
@@ -43,9 +51,12 @@ def test_real_models(name, kernels, shards):
     oracle.check(oracle.cached(models.hub(name)), prompt, result, TOLERANCE[kernels])
 
 
-def test_int4_is_no_further_from_the_float_model_than_q4_0():
+def test_int4_is_no_further_from_the_float_model_than_q4_0(request):
+    topics = ["assignment", "execmodel", "objects"][
+        : 3 if request.config.getoption("--full") else 1
+    ]
     with Server.serve(models.SMOL_360M, "--quantize=int4") as server:
-        prompts = [prompt_of(server, topic) for topic in ("assignment", "execmodel")]
+        prompts = [prompt_of(server, topic) for topic in topics]
         ours = [score for p in prompts for score in oracle.through(server.client)(p, 1)[0]]
     model = oracle.load(models.hub(models.SMOL_360M))
     truth = [score for prompt in prompts for score in oracle.logprobs(model, prompt)]
@@ -67,7 +78,9 @@ def test_int4_is_no_further_from_the_float_model_than_q4_0():
 @pytest.mark.parametrize(
     ("name", "kernels", "shards"),
     cases(
-        lambda name, kernels, shards: (kernels, shards) == ("cpu", 3 if "actorder" in name else 1),
+        lambda name, kernels, shards: (
+            (kernels, shards) == ("cpu", 3 if "actorder" in name else 1) and "-g64" not in name
+        ),
         [(n, k, s) for n in ["base", *models.QUANTIZED] for k in FLAGS for s in (1, 2, 3, 4)],
     ),
 )

@@ -46,7 +46,9 @@ def storm(server, requests, faults, seed):
 
 
 @pytest.mark.parametrize(
-    "collective", [[], ["--shm-dir=/nonexistent"]], ids=["shared memory", "gloo"]
+    "collective",
+    [[], pytest.param(["--shm-dir=/nonexistent"], marks=pytest.mark.full)],
+    ids=["shared memory", "gloo"],
 )
 def test_streams_are_unchanged_by_faults(tiny, collective):
     flags = "--num-shard=2", "--heartbeat-timeout=1.5", "--max-batch-prefill-tokens=32"

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardline import ShardlineError
-from support import traffic
+from support import models, traffic
 from support.server import SLOW, Process, Server, gone, run, wait_for
 
 
@@ -73,11 +73,15 @@ def test_a_taken_port(folder, flag):
     [
         ("--kv-cache-tokens=2000000000", ["memory", "--kv-cache-tokens"]),
         ("--shard-weights=1,0", ["--shard-weights"]),
-        ("--num-shard=7", ["7", "6 query heads"]),
     ],
 )
 def test_flags_that_cannot_hold(folder, flag, words):
     fails(f"--model-id={folder}", flag, words=words)
+
+
+def test_more_shards_than_query_heads(tmp_path):
+    models.gpt2(tmp_path, n_head=2)
+    fails(f"--model-id={tmp_path}", "--num-shard=3", words=["is 3", "2 query heads"])
 
 
 def test_a_shard_on_tcp_needs_a_secret(folder):
