@@ -4,15 +4,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTO_OUT ?= proto
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find shard_server/csrc -type f)
+GPU_TESTS := $(foreach t,kernels engine,gpu-test-$(t).fp16 gpu-test-$(t).bf16)
 CPP := $(filter %.h %.cpp,$(SOURCES))
 
-.PHONY: serve test install lint format proto clean
+.PHONY: serve test gpu-check install lint format proto clean
 
 serve: install
 	exec $(BIN)/shardline serve --model-id $(MODEL) $(ARGS)
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# Installs nothing: it uses $(PYTHON)'s own torch, Triton, transformers and pytest.
+gpu-check: export PYTHONPATH := proto:shard_server
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch sees no GPU')"
+	$(MAKE) -k -j4 -O $(GPU_TESTS); status=$$?; $(PYTHON) benchmarks/gpu.py && exit $$status
+
+# Side by side, as most of their time is Triton compiling on one core.
+gpu-test-%:
+	$(PYTHON) -m pytest -q --confcutdir tests/cuda tests/cuda/test_$(basename $*).py \
+		-k '$(if $(filter .fp16,$(suffix $*)),not) bfloat16'
 
 install: .venv/installed
 
@@ -40,6 +52,9 @@ proto:
 		--python_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) \
 		--mypy_out=quiet:$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT) \
 		proto/shardline_proto/*.proto
+	@# The internal messages use nothing new, and gpu-check must run on whatever protobuf is there.
+	$(BIN)/python -c "import re, pathlib; p = pathlib.Path('$(PROTO_OUT)/shardline_proto/shard_pb2.py'); \
+		p.write_text(re.sub(r'.*import runtime_version.*\n|_runtime_version\.Validate[^)]*\)\n', '', p.read_text()))"
 
 clean:
 	rm -rf .venv .tools build dist

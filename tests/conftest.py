@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import settings
 from support import models
 from support.server import Server
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make gpu-check` is what tests a GPU
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_grad_enabled(False)

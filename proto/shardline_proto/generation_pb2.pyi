@@ -580,6 +580,7 @@ class InfoResponse(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     NUM_SHARD_FIELD_NUMBER: _builtins.int
     COLLECTIVE_FIELD_NUMBER: _builtins.int
+    FALLBACKS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """Shardline's version."""
     model_id: _builtins.str
@@ -597,13 +598,17 @@ class InfoResponse(_message.Message):
     num_shard: _builtins.int
     """Shards in a replica."""
     collective: _builtins.str
-    """How they sum their parts: "shared memory" or "gloo". Empty for one shard."""
+    """How they sum their parts: "shared memory", "gloo" or "nccl". Empty for one shard."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Kernels that failed a shard's self-check, and run as slow, plain torch instead."""
+
     def __init__(
         self,
         *,
@@ -620,10 +625,11 @@ class InfoResponse(_message.Message):
         load: Global___Load | None = ...,
         num_shard: _builtins.int = ...,
         collective: _builtins.str = ...,
+        fallbacks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "collective", b"collective", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "limits", b"limits", "load", b"load", "model_id", b"model_id", "num_shard", b"num_shard", "quantization", b"quantization", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "collective", b"collective", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fallbacks", b"fallbacks", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "limits", b"limits", "load", b"load", "model_id", b"model_id", "num_shard", b"num_shard", "quantization", b"quantization", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

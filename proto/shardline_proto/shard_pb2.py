@@ -6,17 +6,8 @@
 """Generated protocol buffer code."""
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
-from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-_runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC,
-    7,
-    35,
-    1,
-    '',
-    'shardline_proto/shard.proto'
-)
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
@@ -24,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline_proto/shard.proto\x12\x12shardline.internal\"\x12\n\x10ShardInfoRequest\"\xa9\x03\n\tShardInfo\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x14\n\x0cquantization\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x16\n\x0e\x62lock_capacity\x18\t \x01(\x04\x12\x10\n\x08instance\x18\n \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x0b \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x0c \x01(\t\x12\x0f\n\x07replica\x18\r \x01(\t\x12\x0c\n\x04rank\x18\x0e \x01(\r\x12\x13\n\x0bproportions\x18\x0f \x03(\x01\x12\x15\n\rshared_memory\x18\x10 \x01(\t\x12\x17\n\x0f\x63ollective_host\x18\x11 \x01(\t\x12\x17\n\x0f\x63ollective_port\x18\x12 \x01(\r\x12\x0e\n\x06router\x18\x13 \x01(\t\x12\x10\n\x08progress\x18\x14 \x01(\x04\"m\n\x07\x43ommand\x12\x30\n\x08\x61llocate\x18\x01 \x01(\x0b\x32\x1c.shardline.internal.AllocateH\x00\x12(\n\x04step\x18\x02 \x01(\x0b\x32\x18.shardline.internal.StepH\x00\x42\x06\n\x04kind\"\xde\x01\n\x08\x41llocate\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\x12\r\n\x05seats\x18\x02 \x01(\r\x12\x1b\n\x13max_sequence_tokens\x18\x03 \x01(\r\x12\x17\n\x0fmax_step_tokens\x18\x04 \x01(\r\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x0e\n\x06router\x18\x06 \x01(\t\x12\x0f\n\x07session\x18\x07 \x01(\t\x12\x14\n\x0creduce_dtype\x18\x08 \x01(\t\x12\x15\n\rshared_memory\x18\t \x01(\x08\x12\r\n\x05hosts\x18\n \x03(\t\x12\x0c\n\x04port\x18\x0b \x01(\r\"\xed\x02\n\x08Sampling\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x13\n\x0btemperature\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x02\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x11\n\ttypical_p\x18\x06 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x02\x12?\n\nlogit_bias\x18\n \x03(\x0b\x32+.shardline.internal.Sampling.LogitBiasEntry\x12\x14\n\x0ctop_logprobs\x18\x0b \x01(\r\x12\x10\n\x08stop_ids\x18\x0c \x03(\r\x12\x12\n\nmin_tokens\x18\r \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"p\n\tAdmission\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.shardline.internal.Sampling\"Y\n\x04Step\x12\x31\n\nadmissions\x18\x01 \x03(\x0b\x32\x1d.shardline.internal.Admission\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\x0e\n\x06\x63hunks\x18\x03 \x03(\r\"U\n\nStepResult\x12\x0e\n\x06tokens\x18\x01 \x03(\x11\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x32\x9c\x01\n\x05Shard\x12K\n\x04Info\x12$.shardline.internal.ShardInfoRequest\x1a\x1d.shardline.internal.ShardInfo\x12\x46\n\x03Run\x12\x1b.shardline.internal.Command\x1a\x1e.shardline.internal.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bshardline_proto/shard.proto\x12\x12shardline.internal\"\x12\n\x10ShardInfoRequest\"\xed\x03\n\tShardInfo\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x14\n\x0cquantization\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x16\n\x0e\x62lock_capacity\x18\t \x01(\x04\x12\x10\n\x08instance\x18\n \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x0b \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x0c \x01(\t\x12\x0f\n\x07replica\x18\r \x01(\t\x12\x0c\n\x04rank\x18\x0e \x01(\r\x12\x13\n\x0bproportions\x18\x0f \x03(\x01\x12\x15\n\rshared_memory\x18\x10 \x01(\t\x12\x17\n\x0f\x63ollective_host\x18\x11 \x01(\t\x12\x17\n\x0f\x63ollective_port\x18\x12 \x01(\r\x12\x0e\n\x06router\x18\x13 \x01(\t\x12\x10\n\x08progress\x18\x14 \x01(\x04\x12\x0b\n\x03gpu\x18\x15 \x01(\x08\x12\r\n\x05seats\x18\x16 \x01(\r\x12\x13\n\x0bstep_tokens\x18\x17 \x01(\r\x12\x11\n\tfallbacks\x18\x18 \x03(\t\"m\n\x07\x43ommand\x12\x30\n\x08\x61llocate\x18\x01 \x01(\x0b\x32\x1c.shardline.internal.AllocateH\x00\x12(\n\x04step\x18\x02 \x01(\x0b\x32\x18.shardline.internal.StepH\x00\x42\x06\n\x04kind\"\xf8\x01\n\x08\x41llocate\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\x12\r\n\x05seats\x18\x02 \x01(\r\x12\x1b\n\x13max_sequence_tokens\x18\x03 \x01(\r\x12\x17\n\x0fmax_step_tokens\x18\x04 \x01(\r\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x0e\n\x06router\x18\x06 \x01(\t\x12\x0f\n\x07session\x18\x07 \x01(\t\x12\x14\n\x0creduce_dtype\x18\x08 \x01(\t\x12\x15\n\rshared_memory\x18\t \x01(\x08\x12\r\n\x05hosts\x18\n \x03(\t\x12\x0c\n\x04port\x18\x0b \x01(\r\x12\x18\n\x10max_top_logprobs\x18\x0c \x01(\r\"\xed\x02\n\x08Sampling\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x13\n\x0btemperature\x18\x02 \x01(\x02\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x02\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x11\n\ttypical_p\x18\x06 \x01(\x02\x12\x1a\n\x12repetition_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x02\x12?\n\nlogit_bias\x18\n \x03(\x0b\x32+.shardline.internal.Sampling.LogitBiasEntry\x12\x14\n\x0ctop_logprobs\x18\x0b \x01(\r\x12\x10\n\x08stop_ids\x18\x0c \x03(\r\x12\x12\n\nmin_tokens\x18\r \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"p\n\tAdmission\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.shardline.internal.Sampling\"Y\n\x04Step\x12\x31\n\nadmissions\x18\x01 \x03(\x0b\x32\x1d.shardline.internal.Admission\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\x0e\n\x06\x63hunks\x18\x03 \x03(\r\"U\n\nStepResult\x12\x0e\n\x06tokens\x18\x01 \x03(\x11\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x32\x9c\x01\n\x05Shard\x12K\n\x04Info\x12$.shardline.internal.ShardInfoRequest\x1a\x1d.shardline.internal.ShardInfo\x12\x46\n\x03Run\x12\x1b.shardline.internal.Command\x1a\x1e.shardline.internal.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,21 +27,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHARDINFOREQUEST']._serialized_start=51
   _globals['_SHARDINFOREQUEST']._serialized_end=69
   _globals['_SHARDINFO']._serialized_start=72
-  _globals['_SHARDINFO']._serialized_end=497
-  _globals['_COMMAND']._serialized_start=499
-  _globals['_COMMAND']._serialized_end=608
-  _globals['_ALLOCATE']._serialized_start=611
-  _globals['_ALLOCATE']._serialized_end=833
-  _globals['_SAMPLING']._serialized_start=836
-  _globals['_SAMPLING']._serialized_end=1201
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1153
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1201
-  _globals['_ADMISSION']._serialized_start=1203
-  _globals['_ADMISSION']._serialized_end=1315
-  _globals['_STEP']._serialized_start=1317
-  _globals['_STEP']._serialized_end=1406
-  _globals['_STEPRESULT']._serialized_start=1408
-  _globals['_STEPRESULT']._serialized_end=1493
-  _globals['_SHARD']._serialized_start=1496
-  _globals['_SHARD']._serialized_end=1652
+  _globals['_SHARDINFO']._serialized_end=565
+  _globals['_COMMAND']._serialized_start=567
+  _globals['_COMMAND']._serialized_end=676
+  _globals['_ALLOCATE']._serialized_start=679
+  _globals['_ALLOCATE']._serialized_end=927
+  _globals['_SAMPLING']._serialized_start=930
+  _globals['_SAMPLING']._serialized_end=1295
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1247
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1295
+  _globals['_ADMISSION']._serialized_start=1297
+  _globals['_ADMISSION']._serialized_end=1409
+  _globals['_STEP']._serialized_start=1411
+  _globals['_STEP']._serialized_end=1500
+  _globals['_STEPRESULT']._serialized_start=1502
+  _globals['_STEPRESULT']._serialized_end=1587
+  _globals['_SHARD']._serialized_start=1590
+  _globals['_SHARD']._serialized_end=1746
 # @@protoc_insertion_point(module_scope)

@@ -57,6 +57,10 @@ class ShardInfo(_message.Message):
     COLLECTIVE_PORT_FIELD_NUMBER: _builtins.int
     ROUTER_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    SEATS_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    FALLBACKS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
     dtype: _builtins.str
@@ -85,9 +89,19 @@ class ShardInfo(_message.Message):
     """The router being served, if any."""
     progress: _builtins.int
     """Grows while a step runs."""
+    gpu: _builtins.bool
+    """A GPU's memory is all for this shard, and was measured with these sizes, which are then
+    limits. Elsewhere step_tokens is only a default.
+    """
+    seats: _builtins.int
+    step_tokens: _builtins.int
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """One for each shard of the replica."""
+
+    @_builtins.property
+    def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Kernels that failed their self-check."""
 
     def __init__(
         self,
@@ -112,10 +126,14 @@ class ShardInfo(_message.Message):
         collective_port: _builtins.int = ...,
         router: _builtins.str = ...,
         progress: _builtins.int = ...,
+        gpu: _builtins.bool = ...,
+        seats: _builtins.int = ...,
+        step_tokens: _builtins.int = ...,
+        fallbacks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "dtype", b"dtype", "fingerprint", b"fingerprint", "instance", b"instance", "kernels", b"kernels", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -162,6 +180,7 @@ class Allocate(_message.Message):
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
+    MAX_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     seats: _builtins.int
     """A running sequence has a seat, which holds its tokens, block table and sampling settings."""
@@ -175,8 +194,9 @@ class Allocate(_message.Message):
     """New for each call; names the group that the replica's shards form."""
     reduce_dtype: _builtins.str
     shared_memory: _builtins.bool
-    """If not, gloo, which meets at hosts[0]:port."""
+    """If not, gloo; on GPUs always NCCL. Both meet at hosts[0]:port."""
     port: _builtins.int
+    max_top_logprobs: _builtins.int
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -193,10 +213,11 @@ class Allocate(_message.Message):
         shared_memory: _builtins.bool = ...,
         hosts: _abc.Iterable[_builtins.str] | None = ...,
         port: _builtins.int = ...,
+        max_top_logprobs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

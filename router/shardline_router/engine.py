@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from shardline_router import validation
 from shardline_router.errors import Kind, RequestError, excerpt, invalid
 from shardline_router.generation import Generation, Job
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.pool import Pool
-from shardline_router.request import Chat, Input, Request
+from shardline_router.request import Input, Request
 from shardline_router.text.tokenizer import Tokenizer
 
-_INLINE_CHARACTERS = 2000  # longer texts are tokenized off the event loop
+T = TypeVar("T")
+
+_INLINE_SIZE, _HUGE_SIZE = 2000, 100_000
 
 
 class Prompt(NamedTuple):
@@ -25,6 +28,7 @@ class Engine:
     def __init__(self, model_id: str, tokenizer: Tokenizer, pool: Pool) -> None:
         self.model_id, self.tokenizer, self.pool = model_id, tokenizer, pool
         self.draining = False
+        self._huge_work = ThreadPoolExecutor(1)
         self._arriving = 0  # accepted, but still being tokenized
 
     @property
@@ -91,16 +95,22 @@ class Engine:
     async def tokenize(self, input: Input, add_special_tokens: bool | None) -> Prompt:
         if isinstance(input, list):
             return Prompt(input, None)
-        if isinstance(input, str) and len(input) <= _INLINE_CHARACTERS:
-            return self._tokenize(input, add_special_tokens)
-        return await asyncio.to_thread(self._tokenize, input, add_special_tokens)
-
-    def _tokenize(self, input: str | Chat, add_special_tokens: bool | None) -> Prompt:
         if isinstance(input, str):
-            return Prompt(self.tokenizer.encode(input, add_special_tokens is not False), input)
-        if self.tokenizer.template is None:
+            text, special = input, add_special_tokens is not False
+        elif self.tokenizer.template is None:
             raise invalid(
                 "messages", "need a chat template, and this model has none; send a prompt"
             )
-        text = self.tokenizer.template.render(input)
-        return Prompt(self.tokenizer.encode(text, bool(add_special_tokens)), text)
+        else:
+            text = await asyncio.to_thread(self.tokenizer.template.render, input)
+            special = bool(add_special_tokens)
+        return Prompt(
+            await self.offload(len(text), lambda: self.tokenizer.encode(text, special)), text
+        )
+
+    async def offload(self, size: int, work: Callable[[], T]) -> T:
+        """Runs work on `size` characters or tokens where it holds up nothing much smaller."""
+        if size <= _INLINE_SIZE:
+            return work()
+        threads = self._huge_work if size > _HUGE_SIZE else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import StartupError
 
 MAX_REQUEST_BYTES = 4 << 20
@@ -31,17 +32,35 @@ class Limits:
     def seats(self) -> int:
         return min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
 
+    def misfit(self, info: pb.ShardInfo) -> str | None:
+        """Why a shard cannot hold these limits."""
+        if info.block_capacity < self.blocks:
+            return (
+                f"its memory holds {info.block_capacity * info.block_size} tokens of KV cache, not "
+                f"{self.kv_cache_tokens}; lower --kv-cache-tokens"
+            )
+        if info.gpu and (
+            self.max_batch_prefill_tokens > info.step_tokens or self.seats > info.seats
+        ):
+            return (
+                f"it measured its memory for steps of {info.step_tokens} tokens and "
+                f"{info.seats} requests; "
+                "give it the router's --max-batch-prefill-tokens and --max-concurrent-requests"
+            )
+        return None
+
 
 @dataclass(frozen=True)
 class LimitFlags:
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
-    max_batch_prefill_tokens: int = 256
+    max_batch_prefill_tokens: int | None = None
     max_concurrent_requests: int = 128
     kv_cache_tokens: int | None = None
 
-    def resolve(self, context: int, block_size: int, block_capacity: int) -> Limits:
+    def resolve(self, info: pb.ShardInfo, block_capacity: int) -> Limits:
         """Fills in what was left open, from the model's context and the shards' memory."""
+        context, block_size = info.context_length, info.block_size
         total = self.max_total_tokens or context
         if total > context:
             raise StartupError(
@@ -52,9 +71,10 @@ class LimitFlags:
         if self.kv_cache_tokens:
             flag, blocks = "--kv-cache-tokens", -(-self.kv_cache_tokens // block_size)
         else:
-            # The prefix cache fills whatever it is given, so leave most memory to the machine.
+            # The prefix cache fills whatever it is given, so leave most of a host's memory free.
             useful = per_request * self.max_concurrent_requests
-            flag, blocks = "--max-total-tokens", max(per_request, min(useful, block_capacity // 4))
+            wanted = block_capacity if info.gpu else min(useful, block_capacity // 4)
+            flag, blocks = "--max-total-tokens", max(per_request, wanted)
             if not self.max_total_tokens:
                 blocks = max(1, min(blocks, block_capacity))
         if blocks > block_capacity:
@@ -72,7 +92,7 @@ class LimitFlags:
         return Limits(
             self.max_input_tokens or total - 1,
             total,
-            self.max_batch_prefill_tokens,
+            self.max_batch_prefill_tokens or info.step_tokens,
             self.max_concurrent_requests,
             blocks,
             block_size,

@@ -1,11 +1,14 @@
 """Runs the router's steps."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.load import Model
+from shardline_shard.model.loaded import Model
 from shardline_shard.ops.interface import Batch
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import SampleBatch, Samples
@@ -14,7 +17,28 @@ from shardline_shard.seats import Seats
 _HEAD_ROWS = 64  # rows of logits held at once
 
 
+class Rows(NamedTuple):
+    """A step's tokens, one a row."""
+
+    seats: list[int]
+    positions: list[int]
+    wanted: list[int]  # the rows that need an output
+
+    @classmethod
+    def of(cls, step: pb.Step) -> "Rows":
+        seats: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for seat, start, count, outputs in zip(*[iter(step.chunks)] * 4, strict=True):
+            seats += [seat] * count
+            positions += range(start, start + count)
+            wanted += range(len(seats) - outputs, len(seats))
+        return cls(seats, positions, wanted)
+
+
 class Runner:
+    """Keeps the seats on the host, and finishes a step before it returns."""
+
     def __init__(self, model: Model, sizes: pb.Allocate, group: Group) -> None:
         decoder, spec = model.decoder, model.decoder.spec
         self._ops = ops = decoder.ops
@@ -22,16 +46,21 @@ class Runner:
         self._widths = [len(part) for part in decoder.vocab_parts]
         self._seats = Seats(sizes.seats, sizes.max_sequence_tokens, sizes.vocab_size)
         cache = [ops.kv_pages(sizes.blocks, decoder.heads, model.kv_dtype) for _ in decoder.layers]
-        rope = spec.rope.table(sizes.max_sequence_tokens) if spec.rope else None
+        rope = spec.rope.table(sizes.max_sequence_tokens).to(ops.device) if spec.rope else None
         block_tables = torch.from_numpy(self._seats.block_tables)
 
         def forward(tokens: Tensor, positions: Tensor, seats: Tensor) -> Tensor:
-            return decoder.hidden(tokens, Batch(positions, seats, block_tables), cache, rope, group)
+            batch = Batch(positions, seats, block_tables.to(ops.device))
+            return decoder.hidden(tokens, batch, cache, rope, group)
 
         self._inputs = np.zeros((3, sizes.max_step_tokens), np.int32)
         self._hidden = ops.record(forward, *torch.from_numpy(self._inputs))
-        self._picked = np.zeros((_HEAD_ROWS, spec.hidden_size), np.float32)
-        self._logits = ops.record(decoder.logits, torch.from_numpy(self._picked))
+        self._picked = torch.zeros(_HEAD_ROWS, spec.hidden_size, dtype=ops.dtype, device=ops.device)
+        self._logits = ops.record(decoder.logits, self._picked)
+
+    def submit(self, step: pb.Step) -> Callable[[], pb.StepResult]:
+        result = self.step(step)
+        return lambda: result
 
     def step(self, step: pb.Step) -> pb.StepResult:
         table = self._seats
@@ -40,17 +69,11 @@ class Runner:
         for seat, index, block in zip(*[iter(step.blocks)] * 3, strict=True):
             table.block_tables[seat, index] = block
 
-        seats: list[int] = []
-        positions: list[int] = []
-        wanted: list[int] = []
-        for seat, start, count, outputs in zip(*[iter(step.chunks)] * 4, strict=True):
-            seats += [seat] * count
-            positions += range(start, start + count)
-            wanted += range(len(seats) - outputs, len(seats))
+        seats, positions, wanted = Rows.of(step)
         inputs = self._inputs[:, : len(seats)]
         inputs[1:] = positions, seats
         inputs[0] = table.tokens[inputs[2], inputs[1]]
-        hidden = self._hidden(len(seats)).numpy()
+        hidden = self._hidden(len(seats))
 
         result = pb.StepResult()
         for first in range(0, len(wanted), _HEAD_ROWS):
@@ -68,7 +91,7 @@ class Runner:
             _report(batch, samples, result)
             # The step in flight reads a token even where this one failed.
             np.maximum(samples.tokens, 0, out=tokens)
-        self._group.broadcast(tokens)
+        self._group.broadcast(torch.from_numpy(tokens))
         self._seats.tokens[seats, positions] = tokens
 
 

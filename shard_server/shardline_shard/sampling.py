@@ -6,6 +6,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from shardline_proto import shard_pb2 as pb
+
+GREEDY = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
+
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
 

@@ -28,10 +28,7 @@ class Seats:
     def admit(self, admission: pb.Admission) -> None:
         seat, sampling = admission.seat, admission.sampling
         self.tokens[seat, : len(admission.tokens)] = admission.tokens
-        self.settings[seat] = tuple(
-            getattr(admission if name == "prompt_length" else sampling, name)
-            for name in SAMPLING.names or ()
-        )
+        self.settings[seat] = settings_of(admission)
         self._biases.pop(seat, None)
         if sampling.logit_bias or sampling.min_tokens:
             always = dict(sampling.logit_bias)
@@ -58,6 +55,14 @@ class Seats:
             _ints(ids),
             np.array(values, np.float32),
         )
+
+
+def settings_of(admission: pb.Admission) -> tuple[float, ...]:
+    """A row of SAMPLING."""
+    return tuple(
+        getattr(admission if name == "prompt_length" else admission.sampling, name)
+        for name in SAMPLING.names or ()
+    )
 
 
 def _ints(values: list[int]) -> Ints:

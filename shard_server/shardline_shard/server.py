@@ -13,12 +13,13 @@ import grpc
 
 from shardline_proto.link import CHANNEL_OPTIONS, Address, Credentials
 from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
-from shardline_shard import machine
+from shardline_shard import device
 from shardline_shard.errors import LoadError
 from shardline_shard.load import load
 from shardline_shard.parallel.rendezvous import Rendezvous
 from shardline_shard.service import ShardService
 
+_STEP_TOKENS = {"cpu": 256, "cuda": 4096}
 _OPTIONS = [
     *CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),
@@ -44,7 +45,11 @@ class ShardOptions:
     replica: str
     collective_host: str | None
     shared_folder: Path
-    neighbours: int  # shards on this host, this one included
+    index: int  # among the shards on this host
+    neighbours: int  # how many those are
+    seats: int
+    step_tokens: int | None
+    cuda_memory_fraction: float
 
 
 def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> grpc.Server:
@@ -61,8 +66,9 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
 
     model = load(
         options.folder, options.dtype, options.quantize, options.kernels, options.threads,
-        options.rank, options.proportions, progress,
+        options.rank, options.proportions, progress, options.index,
     )  # fmt: skip
+    step_tokens = options.step_tokens or _STEP_TOKENS[model.decoder.ops.device.type]
     tokenizer = options.folder / "tokenizer.json"
     service = ShardService(
         model,
@@ -71,7 +77,11 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
         tokenizer_digest=hashlib.sha256(tokenizer.read_bytes()).hexdigest()
         if tokenizer.is_file()
         else "",
-        kv_bytes=machine.free_memory() * 9 // 10 // options.neighbours,
+        kv_bytes=device.kv_bytes(
+            model, options.seats, step_tokens, options.neighbours, options.cuda_memory_fraction
+        ),
+        seats=options.seats,
+        step_tokens=step_tokens,
         secret=credentials.secret,
     )
     gc.freeze()  # or a full collection walks all of torch, in the middle of a step

@@ -11,7 +11,7 @@ import grpc
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
 from shardline_proto.shard_pb2_grpc import ShardServicer
-from shardline_shard.load import Model
+from shardline_shard.model.loaded import Model
 from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.parallel.rendezvous import Rendezvous
 from shardline_shard.session import Session
@@ -28,6 +28,8 @@ class ShardService(ShardServicer):
         replica: str,
         tokenizer_digest: str,
         kv_bytes: int,
+        seats: int,
+        step_tokens: int,
         secret: bytes,
     ) -> None:
         self._model, self._rendezvous, self._secret = model, rendezvous, secret
@@ -43,6 +45,10 @@ class ShardService(ShardServicer):
             vocab_size=spec.vocab_size,
             context_length=spec.context_length,
             block_size=BLOCK_SIZE,
+            gpu=model.decoder.ops.device.type == "cuda",
+            fallbacks=sorted(model.decoder.ops.fallbacks),
+            seats=seats,
+            step_tokens=step_tokens,
             block_capacity=kv_bytes // model.block_bytes,
             instance=secrets.token_hex(8),
             fingerprint=model.fingerprint,
@@ -76,7 +82,7 @@ class ShardService(ShardServicer):
                 if old.router != plan.router:
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves another router")
                 old.close()
-            group = self._rendezvous.group(plan)
+            group = self._rendezvous.group(plan, self._model.decoder.ops.device)
             self._session = session = Session(self._model, plan, group, commands)
 
         def release() -> None:
@@ -89,7 +95,7 @@ class ShardService(ShardServicer):
         if not context.add_callback(threading.Thread(target=release, daemon=True).start):
             release()
         while not isinstance(reply := session.replies.get(), str):
-            yield reply
+            yield reply()
         context.abort(grpc.StatusCode.INTERNAL, reply)
 
     def _authenticate(self, context: grpc.ServicerContext) -> None:

@@ -1,20 +1,18 @@
 """One router's use of this shard: from its Allocate until its call ends."""
 
 import contextlib
-import gc
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
 import grpc
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard import machine
-from shardline_shard.load import Model
+from shardline_shard import device
+from shardline_shard.model.loaded import Model
 from shardline_shard.parallel.group import Group
-from shardline_shard.runner import Runner
 
 _STUCK_SECONDS = 30
 
@@ -31,8 +29,8 @@ class Session:
         self._model, self._group = model, group
         self._ended = False
         self._steps: SimpleQueue[pb.Step | None] = SimpleQueue()
-        # Results, then why they ended.
-        self.replies: SimpleQueue[pb.StepResult | str] = SimpleQueue()
+        # What waits for each result, then why they ended.
+        self.replies: SimpleQueue[Callable[[], pb.StepResult] | str] = SimpleQueue()
         self._worker = threading.Thread(target=self._work, args=(plan,), daemon=True)
         self._worker.start()
         threading.Thread(target=self._receive, args=(commands,), daemon=True).start()
@@ -53,15 +51,18 @@ class Session:
                 log.exception("a step failed")
         self._group.close()
         self.replies.put(reason)
-        gc.collect()
-        machine.release_freed_memory()
+        if not device.works(self._model.decoder.ops.device):
+            log.critical("the GPU failed; exiting")
+            os._exit(1)
+        device.release()
 
     def _run(self, plan: pb.Allocate) -> None:
+        device.enter(self._model)
         self._group.join()
-        runner = Runner(self._model, plan, self._group)
-        self.replies.put(pb.StepResult())
+        runner = device.runner(self._model, plan, self._group)
+        self.replies.put(pb.StepResult)
         while (step := self._steps.get()) is not None and not self._ended:
-            result = runner.step(step)
+            result = runner.submit(step)
             if self._group.rank == 0:
                 self.replies.put(result)
 

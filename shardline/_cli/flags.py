@@ -11,7 +11,8 @@ HEARTBEAT_TIMEOUT = 10.0
 RECOVERY_TIMEOUT = 300.0
 TERMINATION_TIMEOUT = 90.0
 PORT, GRPC_PORT = 3000, 50051
-STEP_TOKENS, CONCURRENT_REQUESTS = 256, 128
+CONCURRENT_REQUESTS = 128
+CUDA_MEMORY_FRACTION = 0.95
 SHARED_FOLDER = Path("/dev/shm")
 
 
@@ -39,6 +40,7 @@ class BackEnds(enum.StrEnum):
     auto = "auto"
     reference = "reference"
     cpu = "cpu"
+    cuda = "cuda"
 
 
 def flag(panel: str, help: str, **more: Any) -> Any:
@@ -64,7 +66,9 @@ Quantize = Annotated[
     Quantizations | None,
     flag("Model", "int4 or int8 quantizes a float model while loading. GPTQ and AWQ need no flag."),
 ]
-Kernels = Annotated[BackEnds, flag("Model", "cpu is the C++ back end; reference is plain torch.")]
+Kernels = Annotated[
+    BackEnds, flag("Model", "cpu is C++, cuda is Triton, reference is plain torch.")
+]
 Threads = Annotated[
     int | None,
     flag("Model", "Per shard. Default: one per core of its share.", min=1, max=1024, metavar="N"),
@@ -84,10 +88,10 @@ MaxTotalTokens = Annotated[
 ]
 MaxInputTokens = Annotated[int | None, _count("Limits", "Default: one less than the total.")]
 MaxBatchPrefillTokens = Annotated[
-    int,
+    int | None,
     flag(
         "Limits",
-        "Tokens computed in one step; longer prompts go in chunks.",
+        "Tokens computed in one step. Default: 256, or 4096 on a GPU.",
         min=1,
         max=65536,
         metavar="N",
@@ -96,12 +100,29 @@ MaxBatchPrefillTokens = Annotated[
 MaxConcurrentRequests = Annotated[int, _count("Limits", "Running plus waiting; more are refused.")]
 KvCacheTokens = Annotated[
     int | None,
-    _count("Limits", "The KV cache of each replica. Default: up to a quarter of free memory."),
+    _count("Limits", "The KV cache of each replica. Default: fits the device."),
+]
+
+CudaMemoryFraction = Annotated[
+    float,
+    flag(
+        "Limits",
+        "How much of a GPU's memory may be in use, by anyone.",
+        min=0.05,
+        max=1,
+        metavar="FRACTION",
+    ),
 ]
 
 NumShard = Annotated[
     int | None,
-    flag("Sharding", "Shards to split the model over. Default: 1.", min=1, max=1024, metavar="N"),
+    flag(
+        "Sharding",
+        "Shards to split the model over. Default: the visible GPUs, or 1.",
+        min=1,
+        max=1024,
+        metavar="N",
+    ),
 ]
 ShardWeights = Annotated[
     str | None, flag("Sharding", "Proportions for unequal devices, such as 3,1.")

@@ -36,7 +36,7 @@ def router(
     grpc_port: flags.GrpcPort = flags.GRPC_PORT,
     max_total_tokens: flags.MaxTotalTokens = None,
     max_input_tokens: flags.MaxInputTokens = None,
-    max_batch_prefill_tokens: flags.MaxBatchPrefillTokens = flags.STEP_TOKENS,
+    max_batch_prefill_tokens: flags.MaxBatchPrefillTokens = None,
     max_concurrent_requests: flags.MaxConcurrentRequests = flags.CONCURRENT_REQUESTS,
     kv_cache_tokens: flags.KvCacheTokens = None,
     num_shard: Annotated[

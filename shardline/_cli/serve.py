@@ -3,6 +3,7 @@ from typing import Annotated
 from shardline import _hub
 from shardline._cli import flags, values
 from shardline._cli.flags import flag
+from shardline._launcher.gpus import visible_gpus
 from shardline._launcher.supervisor import Launch, supervise
 
 
@@ -18,9 +19,10 @@ def serve(
     grpc_port: flags.GrpcPort = flags.GRPC_PORT,
     max_total_tokens: flags.MaxTotalTokens = None,
     max_input_tokens: flags.MaxInputTokens = None,
-    max_batch_prefill_tokens: flags.MaxBatchPrefillTokens = flags.STEP_TOKENS,
+    max_batch_prefill_tokens: flags.MaxBatchPrefillTokens = None,
     max_concurrent_requests: flags.MaxConcurrentRequests = flags.CONCURRENT_REQUESTS,
     kv_cache_tokens: flags.KvCacheTokens = None,
+    cuda_memory_fraction: flags.CudaMemoryFraction = flags.CUDA_MEMORY_FRACTION,
     num_shard: flags.NumShard = None,
     shard_weights: flags.ShardWeights = None,
     reduce_dtype: flags.ReduceDtype = flags.ReduceDtypes.float32,
@@ -37,9 +39,16 @@ def serve(
     graceful_termination_timeout: flags.TerminationTimeout = flags.TERMINATION_TIMEOUT,
 ) -> None:
     """Serve a model: start a router and its shards, and restart shards that fail."""
+    if not (num_shard or shard_weights or kernels == flags.BackEnds.cpu):
+        num_shard = max(1, visible_gpus() // replicas)
     count = len(values.proportions(num_shard, shard_weights))
     folder = _hub.resolve(model_id, revision, weights=True)
-    both = {"model_id": folder, "heartbeat_timeout": heartbeat_timeout}
+    both = {
+        "model_id": folder,
+        "heartbeat_timeout": heartbeat_timeout,
+        "max_batch_prefill_tokens": max_batch_prefill_tokens,
+        "max_concurrent_requests": max_concurrent_requests,
+    }
     router = {
         "served_model_name": model_id,
         "hostname": hostname,
@@ -47,8 +56,6 @@ def serve(
         "grpc_port": grpc_port,
         "max_total_tokens": max_total_tokens,
         "max_input_tokens": max_input_tokens,
-        "max_batch_prefill_tokens": max_batch_prefill_tokens,
-        "max_concurrent_requests": max_concurrent_requests,
         "kv_cache_tokens": kv_cache_tokens,
         "reduce_dtype": reduce_dtype,
         "recovery_timeout": recovery_timeout,
@@ -59,6 +66,7 @@ def serve(
         "quantize": quantize,
         "kernels": kernels,
         "threads": threads,
+        "cuda_memory_fraction": cuda_memory_fraction,
         "num_shard": count,
         "shard_weights": shard_weights,
         "shm_dir": shm_dir,

@@ -29,9 +29,22 @@ def shard(
     ] = None,
     collective_host: Annotated[
         str | None,
-        flag("Addresses", "This shard's address for its peers. Default: the router's for it."),
+        flag(
+            "Addresses",
+            "This shard's address for its peers. Default: the router's for it.",
+            envvar="SHARDLINE_COLLECTIVE_HOST",
+        ),
     ] = None,
-    num_shard: flags.NumShard = None,
+    max_batch_prefill_tokens: flags.MaxBatchPrefillTokens = None,
+    max_concurrent_requests: Annotated[
+        int,
+        flag("Limits", "The router's, for a GPU to measure its memory with.", min=1, metavar="N"),
+    ] = flags.CONCURRENT_REQUESTS,
+    cuda_memory_fraction: flags.CudaMemoryFraction = flags.CUDA_MEMORY_FRACTION,
+    num_shard: Annotated[
+        int | None,
+        flag("Sharding", "Shards in its replica. Default: 1.", min=1, max=1024, metavar="N"),
+    ] = None,
     shard_weights: flags.ShardWeights = None,
     rank: Annotated[
         int, flag("Sharding", "Which of the shards this is, from 0.", min=0, metavar="N")
@@ -40,7 +53,7 @@ def shard(
         str, flag("Sharding", "Only shards with the same name work together.")
     ] = "0",
     host_share: Annotated[
-        str, flag("Sharding", "Its part of this host's cores and memory, such as 2/4.")
+        str, flag("Sharding", "Its part of this host's cores, memory and GPUs, such as 2/4.")
     ] = "1/1",
     shm_dir: flags.ShmDir = flags.SHARED_FOLDER,
     shard_secret_file: flags.SecretFile = None,
@@ -98,7 +111,11 @@ def shard(
             replica=replica_name,
             collective_host=collective_host,
             shared_folder=shm_dir,
+            index=index,
             neighbours=neighbours,
+            seats=min(max_concurrent_requests, 65536),
+            step_tokens=max_batch_prefill_tokens,
+            cuda_memory_fraction=cuda_memory_fraction,
         )
         server = start(options, progress)
     if parent:

@@ -1,17 +1,11 @@
 import pytest
 import torch
 
-from shardline_shard.ops.interface import Batch, Heads
+from shardline_shard.ops.interface import Batch
 from shardline_shard.ops.reference import ReferenceOps
+from support.cases import HEADS
 
 LENGTHS = [300, 1, 17, 130]
-HEADS = [
-    Heads(6, 2, 64, 3),
-    Heads(2, 2, 20, 1),
-    Heads(7, 1, 80, 7),
-    Heads(4, 3, 16, 2, skipped=1),
-    Heads(50, 1, 8, 50),
-]
 
 
 def attend(ops, heads, dtype, inputs, chunk):

@@ -4,7 +4,7 @@ import torch
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.quantize import quantize
 from shardline_shard.ops.reference import ReferenceOps
-from shardline_shard.weights.types import QuantizedWeight
+from support.cases import WEIGHTS, quantized
 
 REFERENCE = ReferenceOps()
 
@@ -12,34 +12,6 @@ REFERENCE = ReferenceOps()
 def product(ops, parts, bias, x):
     matrix = ops.matrix(parts, bias)
     return ops.record(lambda x: ops.linear(x, matrix), x)(len(x)).clone()
-
-
-def quantized(outputs, inputs, bits, group, shuffled=False):
-    groups = torch.arange(inputs) // group
-    count = int(groups[-1]) + 1
-    return QuantizedWeight(
-        codes=torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8),
-        scales=(torch.randn(outputs, count) / 2**bits).half().float(),
-        zeros=torch.randint(256, (outputs, count), dtype=torch.uint8),
-        groups=torch.randint(count, (inputs,)) if shuffled else groups,
-        bits=bits,
-        zero_step=1 / 16 if bits == 4 else 1,
-    )
-
-
-WEIGHTS = {
-    "float32": lambda: torch.randn(70, 45),
-    "float16": lambda: (torch.randn(131, 96) * torch.logspace(-7, 1, 96)).half(),
-    "bfloat16": lambda: torch.randn(33, 200).bfloat16(),
-    "4 bits": lambda: quantized(70, 96, 4, 32),
-    "4 bits, deep": lambda: quantized(40, 2560, 4, 128),
-    "4 bits, groups of 16": lambda: quantized(33, 80, 4, 16),
-    "4 bits, groups of 24": lambda: quantized(17, 100, 4, 24),
-    "4 bits, act-order": lambda: quantized(50, 300, 4, 64, shuffled=True),
-    "8 bits": lambda: quantized(130, 1216, 8, 64),
-    "8 bits, groups of 48": lambda: quantized(5, 144, 8, 48),
-    "8 bits, one group": lambda: quantized(20, 77, 8, 77),
-}
 
 
 @pytest.fixture(params=WEIGHTS)

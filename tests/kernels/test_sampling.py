@@ -7,19 +7,9 @@ from transformers import generation
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.seats import Seats
+from support.cases import FILTERS
 
 PROMPT, REPLY = [3, 4, 5], [7, 7, 7, 9, 3]
-FILTERS = [
-    {},
-    {"temperature": 0.6},
-    {"top_k": 5},
-    {"top_p": 0.7},
-    {"min_p": 0.2},
-    {"typical_p": 0.5},
-    {"repetition_penalty": 1.8},
-    {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.8},
-    {"top_p": 0.8, "min_p": 0.3},
-]
 
 
 def draw(ops, logits, vocab=None, position=8, **settings):

@@ -1,7 +1,10 @@
 import pytest
 
+from shardline_proto.shard_pb2 import ShardInfo
 from shardline_router.errors import StartupError
 from shardline_router.limits import LimitFlags
+
+SHARD = ShardInfo(context_length=1024, block_size=16, step_tokens=256)
 
 
 @pytest.mark.parametrize(
@@ -9,7 +12,7 @@ from shardline_router.limits import LimitFlags
     [(10**6, 1024, 128 * 1024), (1000, 1024, 4000), (100, 1024, 1024), (10, 160, 160)],
 )
 def test_defaults_fit_the_model_and_the_memory(capacity, total, kv):
-    limits = LimitFlags().resolve(context=1024, block_size=16, block_capacity=capacity)
+    limits = LimitFlags().resolve(SHARD, capacity)
     assert (limits.max_total_tokens, limits.max_input_tokens) == (total, total - 1)
     assert limits.kv_cache_tokens == kv
 
@@ -25,4 +28,23 @@ def test_defaults_fit_the_model_and_the_memory(capacity, total, kv):
 )
 def test_flags_that_cannot_hold_are_refused(flags, named):
     with pytest.raises(StartupError, match=named):
-        LimitFlags(**flags).resolve(context=1024, block_size=16, block_capacity=10)
+        LimitFlags(**flags).resolve(SHARD, 10)
+
+
+def test_a_gpu_gives_all_its_room_and_holds_the_router_to_what_it_measured():
+    gpu = ShardInfo(
+        context_length=1024,
+        block_size=16,
+        block_capacity=10**6,
+        step_tokens=4096,
+        seats=128,
+        gpu=True,
+    )
+    limits = LimitFlags().resolve(gpu, 10**6)
+    assert (limits.blocks, limits.max_batch_prefill_tokens, limits.misfit(gpu)) == (
+        10**6,
+        4096,
+        None,
+    )
+    for flags in ({"max_batch_prefill_tokens": 4097}, {"max_concurrent_requests": 129}):
+        assert "measured" in LimitFlags(**flags).resolve(gpu, 10**6).misfit(gpu)

@@ -2,15 +2,16 @@ import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.model.share import cut
 from shardline_shard.ops.cpu._kernels import GroupAborted
+from shardline_shard.parallel.nccl import NcclGroup
 from shardline_shard.parallel.rendezvous import Rendezvous
 
 
@@ -37,7 +38,7 @@ def joined(request, tmp_path):
             hosts=["127.0.0.1"] * 3,
             port=meetings[0].port,
         )
-        groups = [meeting.group(plan) for meeting in meetings]
+        groups = [meeting.group(plan, torch.device("cpu")) for meeting in meetings]
         on_all(groups, lambda group: group.join())
         assert not list(tmp_path.iterdir())
         return groups
@@ -48,6 +49,31 @@ def joined(request, tmp_path):
 def on_all(groups, call):
     with ThreadPoolExecutor(len(groups)) as threads:
         return list(threads.map(call, groups))
+
+
+class NcclOverGloo(NcclGroup):
+    """Both have torch's one interface, so this runs all of the group's own code."""
+
+    def _connect(self):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        return dist.ProcessGroupGloo(self._store(), self.rank, self.size, options)
+
+    def _device(self):
+        return torch.device("cpu")
+
+
+def test_the_nccl_groups_collectives():
+    store, widths = dist.HashStore(), [5, 3]
+    groups = [NcclOverGloo(lambda: store, rank, 2, torch.bfloat16) for rank in (0, 1)]
+    on_all(groups, lambda group: group.join())
+    parts = [torch.arange(2.0 * width).view(2, width) for width in widths]
+    first, second = on_all(groups, lambda group: group.gather(parts[group.rank], widths))
+    assert torch.equal(first, torch.cat(parts, 1)) and second is None
+    x = torch.tensor([[1.0, 2], [10, 20]])
+    on_all(groups, lambda group: group.broadcast(x[group.rank, :1]))
+    on_all(groups, lambda group: group.all_reduce(x[group.rank]))
+    assert x.tolist() == [[2, 22]] * 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -63,7 +89,7 @@ def test_gather_and_broadcast(joined):
     parts = [torch.randn(2, width) for width in widths]
     first, *others = on_all(groups, lambda group: group.gather(parts[group.rank], widths))
     assert torch.equal(first, torch.cat(parts, 1)) and others == [None, None]
-    numbers = np.arange(12, dtype=np.int32).reshape(3, 4)
+    numbers = torch.arange(12, dtype=torch.int32).reshape(3, 4)
     on_all(groups, lambda group: group.broadcast(numbers[group.rank]))
     assert numbers.tolist() == [[0, 1, 2, 3]] * 3
 

@@ -12,8 +12,6 @@ import torch
 import transformers
 from tokenizers import decoders, pre_tokenizers, processors
 
-from shardline._hub import resolve
-
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -36,6 +34,8 @@ transformers.logging.disable_progress_bar()
 
 @functools.cache
 def hub(name):
+    from shardline._hub import resolve  # here, as gpu-check runs without the client's packages
+
     return resolve(name, None, weights=True)
 
 

@@ -11,10 +11,10 @@ from shardline_shard.load import load
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.parallel.shared import SharedMemoryGroup
 from shardline_shard.runner import Runner
+from shardline_shard.sampling import GREEDY
 
 INSTRUCTION_SETS = _kernels.instruction_sets()
 TOLERANCE = {"reference": 0.003, "cpu": 0.05}
-GREEDY = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
 
 
 class Shards:

@@ -1,6 +1,5 @@
 """The public gRPC API."""
 
-import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
@@ -84,7 +83,7 @@ class GenerationService(GenerationServicer):
             special = request.add_special_tokens if request.HasField("add_special_tokens") else None
             ids, text = await self._engine.tokenize(_input(request), special)
             validation.check_ids("token_ids", ids, self._tokenizer.vocab_size)
-        return await asyncio.to_thread(self._tokenized, ids, text)
+        return await self._engine.offload(len(ids), lambda: self._tokenized(ids, text))
 
     def _tokenized(self, ids: list[int], text: str | None) -> pb.TokenizeResponse:
         if text is None:
@@ -97,11 +96,7 @@ class GenerationService(GenerationServicer):
             served = engine.served
         schedulers = [replica.scheduler for replica in pool.replicas]
         running = sum(len(scheduler.running) for scheduler in schedulers)
-        collectives = {
-            "shared memory" if replica.shares_memory else "gloo"
-            for replica in pool.replicas
-            if len(replica.shards) > 1
-        }
+        collectives = {replica.collective for replica in pool.replicas if len(replica.shards) > 1}
         return pb.InfoResponse(
             version=version("shardline"),
             model_id=engine.model_id,
@@ -114,6 +109,9 @@ class GenerationService(GenerationServicer):
             has_chat_template=self._tokenizer.template is not None,
             num_shard=len(served.info.proportions),
             collective=min(collectives, default=""),
+            fallbacks=sorted(
+                {name for r in pool.replicas for s in r.shards for name in s.info.fallbacks}
+            ),
             limits=pb.Limits(
                 max_input_tokens=served.limits.max_input_tokens,
                 max_total_tokens=served.limits.max_total_tokens,

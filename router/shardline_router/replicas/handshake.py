@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION
+from shardline_router.errors import StartupError
 from shardline_router.limits import LimitFlags, Limits
 from shardline_router.replicas.shard import Shard
 from shardline_router.text.tokenizer import Tokenizer
@@ -23,7 +24,10 @@ class Served:
     def settle(cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer) -> "Served":
         info = shards[0].info
         capacity = min(shard.info.block_capacity for shard in shards)
-        limits = flags.resolve(info.context_length, info.block_size, capacity)
+        limits = flags.resolve(info, capacity)
+        for shard in shards:
+            if reason := limits.misfit(shard.info):
+                raise StartupError(f"shard {shard.address} is refused: {reason}")
         return cls(info, limits, min(info.vocab_size, tokenizer.vocab_size))
 
 
@@ -42,12 +46,7 @@ def objection(
         return "its tokenizer is not the router's; give both the same --model-id and --revision"
     if served and info.fingerprint != served.info.fingerprint:
         return _different_weights("those being served")
-    if served and info.block_capacity < served.limits.blocks:
-        return (
-            f"its memory holds {info.block_capacity * info.block_size} tokens of KV cache, not "
-            f"{served.limits.kv_cache_tokens}; lower --kv-cache-tokens"
-        )
-    return None
+    return served.limits.misfit(info) if served else None
 
 
 def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:
@@ -56,7 +55,7 @@ def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:
     # Sorted by host, so that where there is a choice, shards that share memory come together.
     for shard in sorted(shards, key=lambda shard: shard.info.shared_memory):
         info = shard.info
-        teams[info.replica, info.fingerprint, tuple(info.proportions)].setdefault(
+        teams[info.replica, info.fingerprint, tuple(info.proportions), info.gpu].setdefault(
             info.rank, []
         ).append(shard)
     for key, ranks in teams.items():
@@ -71,9 +70,7 @@ def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:
         if any(other[1] != key[1] for other in rivals):
             yield f"shard {where} is refused: {_different_weights('its peers')}"
         elif rivals:
-            yield (
-                f"shard {where} is refused: its peers have another --num-shard or --shard-weights"
-            )
+            yield (f"shard {where} is refused: its peers have another split or kind of device")
         else:
             missing = ", ".join(str(rank) for rank in range(size) if not ranks.get(rank))
             yield f"replica {first.info.replica!r} waits for rank {missing}"

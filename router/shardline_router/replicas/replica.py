@@ -12,6 +12,7 @@ import grpc
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import Kind, RequestError
 from shardline_router.generation import Generation
+from shardline_router.limits import MAX_TOP_LOGPROBS
 from shardline_router.replicas import wire
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.shard import Shard
@@ -39,7 +40,8 @@ class Replica:
         self.in_flight: deque[Plan[Generation]] = deque()
         self.steps = 0
         hosts = {shard.info.shared_memory for shard in shards}
-        self.shares_memory = len(hosts) == 1 and hosts != {""}
+        together = len(hosts) == 1 and hosts != {""}
+        self.collective = "nccl" if shards[0].info.gpu else "shared memory" if together else "gloo"
         self._served, self._timeout = served, heartbeat_timeout
         self._calls = [shard.run() for shard in shards]
         self._wake = asyncio.Event()
@@ -89,7 +91,8 @@ class Replica:
             router=router,
             session=secrets.token_hex(16),
             reduce_dtype=reduce_dtype,
-            shared_memory=self.shares_memory,
+            max_top_logprobs=MAX_TOP_LOGPROBS,
+            shared_memory=self.collective == "shared memory",
             hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
             port=self.shards[0].info.collective_port,
         )

@@ -74,10 +74,12 @@ class Builder(Generic[Matrix]):
         )
 
     def _norm(self, module: str) -> Norm:
-        spec, vector = self.spec, self.checkpoint.vector
-        bias = vector(f"{module}.bias", spec.hidden_size) if spec.norm_bias else None
-        weight = vector(f"{module}.weight", spec.hidden_size)
-        return Norm(weight, bias, spec.norm_eps, spec.centered_norm)
+        def vector(name: str) -> Tensor:
+            return self.checkpoint.vector(f"{module}.{name}", spec.hidden_size).to(self.ops.device)
+
+        spec = self.spec
+        bias = vector("bias") if spec.norm_bias else None
+        return Norm(vector("weight"), bias, spec.norm_eps, spec.centered_norm)
 
     def _vocab_table(self, module: str) -> Matrix:
         rows = self.share.vocab_parts[self.share.rank]

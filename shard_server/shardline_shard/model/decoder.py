@@ -43,9 +43,7 @@ class Decoder(Generic[Matrix]):
         for layer, pages, scale in zip(self.layers, cache, spec.attention_scales, strict=True):
             x = ops.add_norm(residual, delta, layer.attention_norm)
             x = ops.linear(x, layer.qkv)
-            if rope is not None:
-                ops.rope(x, self.heads, batch.positions, rope)
-            x = ops.attention(x, self.heads, scale, pages, batch)
+            x = ops.attention(x, self.heads, scale, pages, batch, rope)
             delta = ops.all_reduce(ops.linear(x, layer.attention_out), group)
 
             x = ops.add_norm(residual, delta, layer.mlp_norm)

@@ -1,5 +1,6 @@
 """One kernel interface, and its back ends."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,17 +10,44 @@ from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.reference import ReferenceOps
 
 
-def select(kernels: str, threads: int) -> Ops[Any]:
+def choose(kernels: str, dtype: str, index: int) -> tuple[str, torch.device]:
+    """The back end's name, and the device of this host's shard `index`."""
+    if kernels == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        return kernels, torch.device("cpu")
+    if kernels == "cpu" or not torch.cuda.is_available():
+        if kernels == "cuda":
+            raise LoadError("--kernels cuda needs a GPU, and torch sees none; leave the flag out")
+        return ("cpu" if kernels == "auto" else kernels), torch.device("cpu")
+    device = torch.device("cuda", index % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    if kernels == "auto":
+        kernels = "reference" if dtype == "float32" else "cuda"
+    return kernels, device
+
+
+def create(kernels: str, device: torch.device, dtype: torch.dtype, threads: int) -> Ops[Any]:
+    # A second pool of threads would fight the CPU kernels' own for the cores.
+    torch.set_num_threads(1 if kernels == "cpu" else threads)
     if kernels == "reference":
-        torch.set_num_threads(threads)
-        return ReferenceOps()
+        return ReferenceOps(device)
     try:
-        from shardline_shard.ops.cpu import CpuOps
+        if kernels == "cpu":
+            from shardline_shard.ops.cpu import CpuOps
+
+            return CpuOps(threads)
+        from shardline_shard.ops.cuda import CudaOps
     except ImportError as error:
+        fix = (
+            "install Shardline again with a C++ compiler" if kernels == "cpu" else "install Triton"
+        )
         raise LoadError(
-            f"the CPU kernels are not built ({error}); "
-            "install Shardline again with a C++ compiler, or pass --kernels reference"
+            f"the {kernels} kernels are missing ({error}); {fix}, or pass --kernels reference"
         ) from None
-    # A second pool of threads would fight the kernels' own for the cores.
-    torch.set_num_threads(1)
-    return CpuOps(threads)
+    if dtype == torch.float32 or (dtype == torch.bfloat16 and device.type == "cpu"):
+        types = (
+            "float16, as Triton's interpreter is wrong in bfloat16"
+            if device.type == "cpu"
+            else "float16 or bfloat16"
+        )
+        raise LoadError(f"--kernels cuda needs --dtype {types}")
+    return CudaOps(device, dtype)

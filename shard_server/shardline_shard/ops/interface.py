@@ -44,12 +44,16 @@ class Batch:
     positions: Tensor  # int32 [rows]
     seats: Tensor  # int32 [rows]
     block_tables: Tensor  # int32 [all seats, max blocks]
+    tiles: Tensor | None = None  # for `cuda`: int32 [n, (first row, rows)]; by default one a row
 
 
 class Ops(ABC, Generic[Matrix]):
-    """Activations are float32 [rows, width]. `Matrix` is the back end's packed weight."""
+    """Activations are [rows, width], and `Matrix` is the back end's packed weight."""
 
     name: str
+    device = torch.device("cpu")
+    dtype = torch.float32  # of activations
+    fallbacks: set[str]  # kernels that failed their self-check
 
     @property
     @abstractmethod
@@ -98,18 +102,23 @@ class Ops(ABC, Generic[Matrix]):
         """If gated, x is the gate, then what it multiplies."""
 
     @abstractmethod
-    def rope(self, qkv: Tensor, heads: Heads, positions: Tensor, table: Tensor) -> None:
-        """Rotates queries and keys in place. `table` is [position, cosines | sines]."""
-
-    @abstractmethod
     def attention(
-        self, qkv: Tensor, heads: Heads, scale: float, pages: Tensor, batch: Batch
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        pages: Tensor,
+        batch: Batch,
+        rope: Tensor | None = None,
     ) -> Tensor:
-        """Stores every row's key and value, then attends causally."""
+        """Rotates queries and keys, stores every row's key and value, then attends causally.
+
+        `rope` is [position, cosines | sines]. `qkv` may be overwritten.
+        """
 
     @abstractmethod
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        """Sums the shards' parts, in place."""
+        """Sums the shards' parts. `x` may be overwritten."""
 
     # After the forward pass
 

@@ -13,7 +13,7 @@ from shardline_shard.weights.types import QuantizedWeight
 # bits leave the zero point room for a fraction.
 _GROUP = {4: 32, 8: 64}
 _ZERO_STEP = {4: 1 / 16, 8: 1.0}
-_PIECE = 1 << 20  # weights widened to float32 at a time
+_PIECE = {"cpu": 1 << 20, "cuda": 1 << 25}  # weights widened to float32 at a time
 
 
 def quantize(
@@ -27,9 +27,9 @@ def quantize(
     codes = torch.empty(outputs, count * size, dtype=torch.uint8)
     scales = torch.empty(outputs, count)
     zeros = torch.empty(outputs, count, dtype=torch.uint8)
-    step = max(1, _PIECE // inputs)
+    step = max(1, _PIECE[ops.device.type] // inputs)
     for row in range(0, outputs, step):
-        piece = weight[row : row + step].float()
+        piece = weight[row : row + step].to(ops.device).float()
         groups = (pad(piece, (0, padding)) if padding else piece).contiguous().view(-1, size)
         results = ops.quantize_groups(groups, cost, bits, _ZERO_STEP[bits])
         for whole, part in zip((codes, scales, zeros), results, strict=True):

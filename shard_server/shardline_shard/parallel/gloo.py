@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import Ints
+from shardline_shard.parallel.group import Group, as_part
 
 # Only frees what a lost peer left behind: the router notices the loss much sooner.
 _TIMEOUT = timedelta(minutes=5)
@@ -54,7 +53,7 @@ class GlooGroup(Group):
 
     def all_reduce(self, x: Tensor) -> None:
         # gloo's own all-reduce sums in an order that depends on the tensor's size.
-        own = (x.clamp(-65504, 65504) if self._dtype == torch.float16 else x).to(self._dtype)
+        own = as_part(x, self._dtype)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         self._wait(self._gloo.allgather([parts], [own]))
         x.copy_(parts[0])
@@ -71,8 +70,8 @@ class GlooGroup(Group):
             return None
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def broadcast(self, x: Ints) -> None:
-        self._wait(self._gloo.broadcast(torch.from_numpy(x), 0))
+    def broadcast(self, x: Tensor) -> None:
+        self._wait(self._gloo.broadcast(x, 0))
 
     def _wait(self, work: Any) -> None:
         self._work = work

@@ -1,11 +1,15 @@
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
-
-from shardline_shard.sampling import Ints
 
 if TYPE_CHECKING:
     from shardline_shard.ops.cpu._kernels import SharedGroup
+
+
+def as_part(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A part of a sum, as it travels."""
+    return (x.clamp(-65504, 65504) if dtype == torch.float16 else x).to(dtype)
 
 
 class Group:
@@ -19,13 +23,13 @@ class Group:
         """Waits for the others."""
 
     def all_reduce(self, x: Tensor) -> None:
-        """Sums x over the ranks, in place and in rank order, so that all get the same bits."""
+        """Sums x over the ranks, in place. All get the same bits."""
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
         """Gives rank 0 everyone's x [rows, widths[rank]], side by side."""
         return x
 
-    def broadcast(self, x: Ints) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """Overwrites x with rank 0's."""
 
     def abort(self) -> None:

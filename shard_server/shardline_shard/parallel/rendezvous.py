@@ -14,6 +14,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard.errors import LoadError
 from shardline_shard.parallel.gloo import GlooGroup
 from shardline_shard.parallel.group import Group
+from shardline_shard.parallel.nccl import NcclGroup
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 
@@ -30,22 +31,22 @@ class Rendezvous:
             self._socket = _reserve(host)
             self.port = self._socket.getsockname()[1]
 
-    def group(self, plan: pb.Allocate) -> Group:
+    def group(self, plan: pb.Allocate, device: torch.device) -> Group:
         if self._size == 1:
             return Group()
         dtype = getattr(torch, plan.reduce_dtype)
+
+        def store() -> dist.Store:
+            return dist.PrefixStore(plan.session, self._store(plan))
+
+        if device.type == "cuda":
+            return NcclGroup(store, self._rank, self._size, dtype)
         if plan.shared_memory:
             from shardline_shard.parallel.shared import SharedMemoryGroup  # needs the C++
 
             path = self._folder / f"shardline-{int(plan.session, 16):x}"
             return SharedMemoryGroup(path, self._rank, self._size, dtype)
-        return GlooGroup(
-            lambda: dist.PrefixStore(plan.session, self._store(plan)),
-            plan.hosts[self._rank],
-            self._rank,
-            self._size,
-            dtype,
-        )
+        return GlooGroup(store, plan.hosts[self._rank], self._rank, self._size, dtype)
 
     def _store(self, plan: pb.Allocate) -> dist.Store:
         if self._rank:
@@ -64,7 +65,7 @@ class Rendezvous:
 
 
 def _reserve(host: str) -> socket.socket:
-    """A port for gloo's meeting point. Nothing listens there unless gloo is needed."""
+    """A port for gloo's or NCCL's meeting point. Nothing listens there unless one is needed."""
     try:
         both = not host and socket.has_dualstack_ipv6()
         reserved = socket.socket(socket.AF_INET6 if both or ":" in host else socket.AF_INET)

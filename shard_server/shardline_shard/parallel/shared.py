@@ -11,7 +11,6 @@ from torch import Tensor
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.packing import STORAGE
 from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import Ints
 
 
 class SharedMemoryGroup(Group):
@@ -34,7 +33,7 @@ class SharedMemoryGroup(Group):
         self.native = _kernels.SharedGroup(memory, rank, size, STORAGE[dtype])
 
     def join(self) -> None:
-        self.broadcast(np.zeros(1, np.int32))
+        self.broadcast(torch.zeros(1))
         self.close()  # everyone has mapped it, so now not even SIGKILL leaves a file behind
 
     def all_reduce(self, x: Tensor) -> None:
@@ -44,11 +43,11 @@ class SharedMemoryGroup(Group):
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
         if self.rank == 0 and len(self._gathered) < len(x):
             self._gathered = torch.empty(len(x), sum(widths))
-        self.native.gather(x.numpy(), widths, self._gathered.numpy())
+        self.native.gather(x.float().numpy(), widths, self._gathered.numpy())
         return self._gathered[: len(x)] if self.rank == 0 else None
 
-    def broadcast(self, x: Ints) -> None:
-        self.native.broadcast(x)
+    def broadcast(self, x: Tensor) -> None:
+        self.native.broadcast(x.numpy())
 
     def abort(self) -> None:
         self.native.abort()

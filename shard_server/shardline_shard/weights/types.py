@@ -44,6 +44,13 @@ def fuse(weights: Sequence[Weight]) -> list[Weight]:
     return [run[0] if len(run) == 1 else _stack(run) for run in runs]
 
 
+def with_biases(weights: list[Weight], bias: Tensor | None) -> list[tuple[Weight, Tensor | None]]:
+    """Gives each of some weights that lie side by side its part of their bias."""
+    if bias is None:
+        return [(weight, None) for weight in weights]
+    return list(zip(weights, bias.split([weight.shape[0] for weight in weights]), strict=True))
+
+
 def _alike(a: Weight, b: Weight) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype

@@ -15,7 +15,7 @@ from shardline_shard.ops.cpu.recording import Recording
 from shardline_shard.ops.interface import BLOCK_SIZE, Activation, Batch, Heads, Norm, Ops
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import SAMPLING, SampleBatch, Samples
-from shardline_shard.weights.types import Weight, fuse
+from shardline_shard.weights.types import Weight, fuse, with_biases
 
 ISA_VARIABLE = "SHARDLINE_CPU_ISA"
 
@@ -35,6 +35,7 @@ class CpuOps(Ops[list[Packed]]):
         self.name = f"cpu/{isa}"
         self._device = _kernels.Device(isa, threads)
         self._arena = Arena()
+        self.fallbacks = set()
 
     @property
     def progress(self) -> int:
@@ -49,11 +50,9 @@ class CpuOps(Ops[list[Packed]]):
         return codes, scales, zeros
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[Packed]:
-        fused = fuse(parts)
-        biases = [None] * len(fused) if bias is None else bias.split([w.shape[0] for w in fused])
         return [
             pack(weight, own, self._device.panel, self._arena)
-            for weight, own in zip(fused, biases, strict=True)
+            for weight, own in with_biases(fuse(parts), bias)
         ]
 
     def kv_pages(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Tensor:
@@ -107,8 +106,16 @@ class CpuOps(Ops[list[Packed]]):
         self._recording.program.rope(qkv, heads.query + heads.kv, heads.size, positions, table)
 
     def attention(
-        self, qkv: Tensor, heads: Heads, scale: float, pages: Tensor, batch: Batch
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        pages: Tensor,
+        batch: Batch,
+        rope: Tensor | None = None,
     ) -> Tensor:
+        if rope is not None:
+            self.rope(qkv, heads, batch.positions, rope)
         out = self._recording.buffer(heads.query * heads.size)
         self._recording.keep(pages, batch)
         self._recording.program.attention(

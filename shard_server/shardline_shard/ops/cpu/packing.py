@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.memory import Arena
+from shardline_shard.weights.regroup import regroup
 from shardline_shard.weights.types import QuantizedWeight, Weight
 
 STORAGE = {
@@ -44,7 +45,7 @@ def pack(weight: Weight, bias: Tensor | None, panel: int, arena: Arena) -> Packe
         data, gather = _pack_float(weight, panel, arena), None
         storage, layout = STORAGE[weight.dtype], (inputs, 0, 0, 0.0)
     else:
-        size, sources, gather = _regroup(weight.groups, weight.bits)
+        size, sources, gather = regroup(weight.groups, weight.bits)
         data = _pack_quantized(weight, size, sources, gather, panel, arena)
         storage = _kernels.Storage.u4 if weight.bits == 4 else _kernels.Storage.u8
         layout = (len(sources) * size, size, 16 if size % 32 else 32, weight.zero_step)
@@ -61,30 +62,6 @@ def _pack_float(weight: Tensor, panel: int, arena: Arena) -> Tensor:
     if rest:
         data[whole, :, :rest] = weight[whole * panel :].T
     return data
-
-
-def _regroup(groups: Tensor, bits: int) -> tuple[int, Tensor, Tensor | None]:
-    """Lays any assignment of inputs to groups out as equal runs, padded as little as can be.
-
-    Gives the runs' size, each run's group, and the input at each place (-1 for padding), or None if
-    inputs stay where they are.
-    """
-    counts = groups.bincount()
-    largest = int(counts.max())
-
-    def cost(size: int) -> float:
-        # Blocks of 16 take more arithmetic than blocks of 32.
-        runs = int((-(-counts // size)).sum())
-        return runs * (size * bits / 8 + 3) * (1.2 if size % 32 else 1)
-
-    size = min((largest + -largest % 32, largest + -largest % 16, 128, 64, 32, 16), key=cost)
-    runs = -(-counts // size)
-    order = groups.argsort(stable=True)
-    padding_before = (runs * size - counts).cumsum(0) - (runs * size - counts)
-    gather = torch.full((int(runs.sum()) * size,), -1, dtype=torch.int32)
-    gather[torch.arange(len(groups)) + padding_before[groups[order]]] = order.int()
-    in_place = torch.equal(gather, torch.arange(len(groups), dtype=torch.int32))
-    return size, torch.repeat_interleave(runs), None if in_place else gather
 
 
 def _pack_quantized(

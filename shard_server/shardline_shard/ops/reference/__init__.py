@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from shardline_shard.ops.reference.sample import sample
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import SampleBatch, Samples
 from shardline_shard.weights.types import QuantizedWeight, Weight, fuse
+
+M = TypeVar("M")
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -28,12 +31,19 @@ class Matrix:
     bias: Tensor | None
 
 
-def _pack(weight: Weight) -> Weight:
+def _pack(weight: Weight, device: torch.device) -> Weight:
     if isinstance(weight, Tensor):
-        return weight.clone(memory_format=torch.contiguous_format)
+        return weight.to(device, copy=True).contiguous()
     codes = F.pad(weight.codes, (0, weight.shape[1] % 2))
     codes = codes[:, ::2] | codes[:, 1::2] << 4 if weight.bits == 4 else codes
-    return replace(weight, codes=codes, scales=weight.scales.clone(), groups=weight.groups.clone())
+    parts = {
+        "codes": codes,
+        "scales": weight.scales,
+        "zeros": weight.zeros,
+        "groups": weight.groups,
+    }
+    moved: dict[str, Any] = {name: x.to(device, copy=True) for name, x in parts.items()}
+    return replace(weight, **moved)
 
 
 def _rows(weight: Weight, rows: Tensor | slice) -> Tensor:
@@ -52,9 +62,13 @@ def _rows(weight: Weight, rows: Tensor | slice) -> Tensor:
     ).dequantize()
 
 
-class ReferenceOps(Ops[Matrix]):
-    name = "reference"
-    _products = 0
+class EagerOps(Ops[M]):
+    """All that needs no matrix, which `cuda` also falls back on."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device or torch.device("cpu")
+        self.fallbacks = set()
+        self._products = 0
 
     @property
     def progress(self) -> int:
@@ -63,26 +77,15 @@ class ReferenceOps(Ops[Matrix]):
     def quantize_groups(
         self, weights: Tensor, importance: Tensor, bits: int, zero_step: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return quantize_groups(weights, importance, bits, zero_step)
-
-    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
-        return Matrix([_pack(part) for part in fuse(parts)], bias)
+        return quantize_groups(weights.to(self.device), importance.to(self.device), bits, zero_step)
 
     def kv_pages(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Tensor:
-        return torch.empty(blocks * BLOCK_SIZE, 2 * heads.kv, heads.size, dtype=dtype)
+        return torch.empty(
+            blocks * BLOCK_SIZE, 2 * heads.kv, heads.size, dtype=dtype, device=self.device
+        )
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
-        return lambda rows: forward(*(x[:rows] for x in inputs))
-
-    def embed(self, table: Matrix, ids: Tensor, first: int = 0) -> Tensor:
-        (weight,) = table.parts
-        inside = (ids - first).clamp(0, weight.shape[0] - 1)
-        return torch.where((inside == ids - first)[:, None], _rows(weight, inside), 0)
-
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        self._products += 1
-        y = torch.cat([x @ _rows(part, slice(None)).T for part in weight.parts], dim=1)
-        return y if weight.bias is None else y + weight.bias
+        return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if delta is not None:
@@ -104,23 +107,31 @@ class ReferenceOps(Ops[Matrix]):
         x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
 
     def attention(
-        self, qkv: Tensor, heads: Heads, scale: float, pages: Tensor, batch: Batch
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        pages: Tensor,
+        batch: Batch,
+        rope: Tensor | None = None,
     ) -> Tensor:
         def slots(seats: Tensor, positions: Tensor) -> Tensor:
             blocks = batch.block_tables[seats, positions // BLOCK_SIZE].long()
             return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
+        if rope is not None:
+            self.rope(qkv, heads, batch.positions, rope)
         qkv = qkv.view(len(qkv), -1, heads.size)
         limit = torch.finfo(pages.dtype).max
         new = qkv[:, heads.query :].clamp(-limit, limit)
         pages[slots(batch.seats, batch.positions)] = new.to(pages.dtype)
 
-        kv_head = (torch.arange(heads.query) + heads.skipped) // heads.group
+        kv_head = (torch.arange(heads.query, device=self.device) + heads.skipped) // heads.group
         out = qkv.new_empty(len(qkv), heads.query, heads.size)
         for seat in batch.seats.unique():
             rows = batch.seats == seat
             positions = batch.positions[rows]
-            context = torch.arange(int(positions[-1]) + 1)
+            context = torch.arange(int(positions[-1]) + 1, device=self.device)
             keys, values = pages[slots(seat, context)].float().chunk(2, dim=1)
             scores = torch.einsum("qhd,khd->hqk", qkv[rows, : heads.query], keys[:, kv_head])
             scores = (scores * scale).masked_fill(context > positions[:, None], -torch.inf)
@@ -132,4 +143,24 @@ class ReferenceOps(Ops[Matrix]):
         return x
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Samples:
-        return sample(logits, batch)
+        return sample(logits.float().cpu(), batch)
+
+
+class ReferenceOps(EagerOps[Matrix]):
+    name = "reference"
+
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        return Matrix(
+            [_pack(part, self.device) for part in fuse(parts)],
+            None if bias is None else bias.to(self.device),
+        )
+
+    def embed(self, table: Matrix, ids: Tensor, first: int = 0) -> Tensor:
+        (weight,) = table.parts
+        inside = (ids - first).clamp(0, weight.shape[0] - 1)
+        return torch.where((inside == ids - first)[:, None], _rows(weight, inside), 0)
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        self._products += 1
+        y = torch.cat([x @ _rows(part, slice(None)).T for part in weight.parts], dim=1)
+        return y if weight.bias is None else y + weight.bias

@@ -1,0 +1,77 @@
+"""What differs by device once a model is loaded: its runner, and its room for the KV cache."""
+
+import gc
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard import machine, warm_up
+from shardline_shard.errors import LoadError
+from shardline_shard.model.loaded import Model
+from shardline_shard.parallel.group import Group
+from shardline_shard.runner import Runner
+
+_MARGIN_BYTES = 512 << 20  # for the allocator's fragments
+_NCCL_BYTES = 1 << 30  # NCCL takes its buffers only when a router forms the group
+
+
+class Submits(Protocol):
+    def submit(self, step: pb.Step) -> Callable[[], pb.StepResult]:
+        """Starts a step, and gives what waits for its result."""
+
+
+def runner(model: Model, sizes: pb.Allocate, group: Group) -> Submits:
+    ops = model.decoder.ops
+    if not ops.name.startswith("cuda") or "sampling" in ops.fallbacks:
+        return Runner(model, sizes, group)
+    from shardline_shard.ops.cuda.runner import CudaRunner
+
+    return CudaRunner(model, sizes, group)
+
+
+def enter(model: Model) -> None:
+    """CUDA's current device is each thread's own."""
+    if (device := model.decoder.ops.device).type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def works(device: torch.device) -> bool:
+    """After an illegal access, nothing in this process can use the GPU again."""
+    try:
+        return bool(torch.ones(1, device=device).sum())
+    except RuntimeError:
+        return False
+
+
+def release() -> None:
+    gc.collect()
+    machine.release_freed_memory()
+    torch.cuda.empty_cache()
+
+
+def kv_bytes(
+    model: Model, seats: int, step_tokens: int, neighbours: int, cuda_fraction: float
+) -> int:
+    """On a GPU, what is left after the largest steps have really run."""
+    device = model.decoder.ops.device
+    if device.type != "cuda":
+        return machine.free_memory() * 9 // 10 // neighbours
+    sizes = warm_up.sizes(model, seats, step_tokens)
+    try:
+        rehearsal = runner(model, sizes, warm_up.Rehearsal(model))
+        for step in warm_up.steps(sizes):
+            rehearsal.submit(step)()
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            f"the GPU has too little memory for a step of {step_tokens} tokens; "
+            "lower --max-batch-prefill-tokens, or use --quantize int4 or more shards"
+        ) from None
+    # torch still holds all that the largest step needed, beside the seats and the graphs.
+    free, total = torch.cuda.mem_get_info(device)
+    del rehearsal
+    release()
+    margin = _MARGIN_BYTES + _NCCL_BYTES * (len(model.proportions) > 1)
+    sharers = -(-neighbours // torch.cuda.device_count())
+    return max(0, int(free - (1 - cuda_fraction) * total) - margin) // sharers

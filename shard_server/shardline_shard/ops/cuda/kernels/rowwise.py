@@ -1,0 +1,71 @@
+"""Residual and norm in one pass, and gated activations."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline_shard.ops.cuda.kernels.launch import launch
+from shardline_shard.ops.interface import Activation, Norm
+
+
+def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+    rows, width = residual.shape
+    out, block = residual.new_empty(rows, width, dtype=dtype), triton.next_power_of_2(width)
+    launch(
+        _add_norm, (rows,), residual, delta, norm.weight, norm.bias, out, norm.eps,
+        WIDTH=width, BLOCK=block, CENTERED=norm.centered, num_warps=8 if block > 2048 else 4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(residual + at, inside, 0.0)
+    if delta is not None:
+        x += tl.load(delta + at, inside, 0.0).to(tl.float32)
+        tl.debug_barrier()  # several warps may hold one element; all read before any writes
+        tl.store(residual + at, x, inside)
+    if CENTERED:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + column, inside, 0.0)
+    if bias is not None:
+        x += tl.load(bias + column, inside, 0.0)
+    tl.store(out + at, x, inside)
+
+
+def activate(x: Tensor, kind: Activation, gated: bool) -> Tensor:
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = x.new_empty(len(x), width)
+    grid = (len(x), triton.cdiv(width, 1024))
+    launch(_activate, grid, x, out, WIDTH=width, BLOCK=1024, KIND=kind, GATED=gated)
+    return out
+
+
+@triton.jit
+def _activate(
+    source: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    source += row * (WIDTH * 2 if GATED else WIDTH) + column
+    x = tl.load(source, inside, 0.0).to(tl.float32)
+    if KIND == "silu":
+        x *= tl.sigmoid(x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    elif KIND == "gelu_tanh":
+        x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    else:
+        x = tl.maximum(x, 0.0)
+    if GATED:
+        x *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, x, inside)

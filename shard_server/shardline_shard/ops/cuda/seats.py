@@ -1,0 +1,93 @@
+"""What the device holds for each running sequence, so that a step needs nothing from the last."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.ops.interface import BLOCK_SIZE
+from shardline_shard.sampling import SAMPLING
+from shardline_shard.seats import settings_of
+
+_SETTINGS = np.dtype([*SAMPLING.descr, ("biased", np.int32), ("banned_until", np.int32)])
+FIELDS = {name: field[1] // 4 for name, field in (_SETTINGS.fields or {}).items()}
+
+
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Without waiting. torch keeps the pinned staging buffer until the copy has run."""
+    return staged(array, device).to(device, non_blocking=True)
+
+
+def staged(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    host = torch.from_numpy(array)
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+class DeviceSeats:
+    """One seat more than asked for takes the padding rows. Its every page is `spare_block`."""
+
+    def __init__(
+        self,
+        count: int,
+        max_tokens: int,
+        vocab: int,
+        width: int,
+        spare_block: int,
+        device: torch.device,
+    ) -> None:
+        def table(columns: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(count + 1, columns, dtype=dtype, device=device)
+
+        self.spare, self.vocab, self._device = count, vocab, device
+        self.tokens = table(max_tokens + 1)
+        self.block_tables = table(-(-max_tokens // BLOCK_SIZE)).fill_(spare_block)
+        self.settings = table(_SETTINGS.itemsize // 4)
+        self.bias, self.banned = table(width, torch.float32), table(width, torch.int8)
+        self.counts = table(width)  # 1 if in the prompt, plus 2 for each time in the reply
+        self.top_logprobs = [0] * count
+        idle = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
+        self._write(
+            self.settings, self.spare, _settings(pb.Admission(prompt_length=2, sampling=idle))
+        )
+
+    def admit(self, admission: pb.Admission) -> None:
+        seat, sampling = admission.seat, admission.sampling
+        tokens, width = np.array(admission.tokens, np.int32), self.counts.shape[1]
+        self.top_logprobs[seat] = sampling.top_logprobs
+        self._write(self.tokens, seat, tokens)
+        self._write(self.settings, seat, _settings(admission))
+        # The sampler reads each of these only under the same condition.
+        if sampling.logit_bias:
+            bias = np.zeros(width, np.float32)
+            bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+            self._write(self.bias, seat, bias)
+        if sampling.min_tokens:
+            banned = np.zeros(width, np.int8)
+            banned[list(sampling.stop_ids)] = 1
+            self._write(self.banned, seat, banned)
+        if (
+            sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+        ):
+            counts = 2 * np.bincount(tokens[admission.prompt_length :], minlength=width)
+            counts[tokens[: admission.prompt_length]] |= 1
+            self._write(self.counts, seat, counts.astype(np.int32))
+
+    def set_blocks(self, triples: list[int]) -> None:
+        seats, indices, blocks = np.array(triples, np.int64).reshape(-1, 3).T
+        places = upload(seats * self.block_tables.shape[1] + indices, self._device)
+        self.block_tables.view(-1).scatter_(
+            0, places, upload(blocks.astype(np.int32), self._device)
+        )
+
+    def _write(self, table: Tensor, seat: int, values: NDArray[np.generic]) -> None:
+        table[seat, : len(values)].copy_(staged(values, self._device), non_blocking=True)
+
+
+def _settings(admission: pb.Admission) -> NDArray[np.int32]:
+    sampling = admission.sampling
+    until = admission.prompt_length + sampling.min_tokens if sampling.min_tokens else 0
+    row = (*settings_of(admission), bool(sampling.logit_bias), until)
+    return np.array([row], _SETTINGS).view(np.int32)

@@ -1,0 +1,173 @@
+"""Compares each kernel, and a graph replay, with its reference on the model's own shapes."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard import warm_up
+from shardline_shard.device import works
+from shardline_shard.errors import LoadError
+from shardline_shard.model.loaded import Model
+from shardline_shard.ops.cuda import CudaOps
+from shardline_shard.ops.cuda.kernels import quantized, sample
+from shardline_shard.ops.cuda.kernels.attention import tile_tokens
+from shardline_shard.ops.cuda.packing import Packed
+from shardline_shard.ops.cuda.runner import CudaRunner
+from shardline_shard.ops.cuda.seats import DeviceSeats
+from shardline_shard.ops.interface import BLOCK_SIZE, Batch
+from shardline_shard.sampling import GREEDY
+from shardline_shard.seats import Seats
+
+_TOLERANCE = 0.02  # of a row's norm; bfloat16's rounding gives about 0.004
+
+log = logging.getLogger(__name__)
+
+
+def self_check(model: Model, strict: bool) -> None:
+    """Puts what fails in the back end's `fallbacks`, or if strict raises."""
+    checks, ops = _Checks(model), model.decoder.ops
+    for name in ("norm", "activation", "linear", "attention", "sampling", "graphs"):
+        try:
+            ours = _run(getattr(checks, name))
+            with _falling_back(ops.fallbacks, name):
+                theirs = _run(getattr(checks, name))
+            for a, b in zip(ours, theirs, strict=True):
+                error = float(((a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-6)).max())
+                if not error < _TOLERANCE:
+                    raise ArithmeticError(f"its result is off by {error:.2g} of its size")
+        except Exception as error:  # a compiler or a driver can fail in any way
+            problem = (
+                f"the CUDA back end's {name} failed its self-check ({str(error).strip()[-300:]})"
+            )
+            if strict or not works(ops.device):
+                raise LoadError(f"{problem}; pass --kernels reference") from None
+            log.warning("SLOW: %s; using plain torch in its place", problem)
+            ops.fallbacks.add(name)
+
+
+def _run(check: Callable[[], Iterator[Tensor]]) -> list[Tensor]:
+    torch.manual_seed(0)
+    return [result.float().cpu() for result in check()]
+
+
+@contextlib.contextmanager
+def _falling_back(fallbacks: set[str], name: str) -> Iterator[None]:
+    fallbacks.add(name)
+    try:
+        yield
+    finally:
+        fallbacks.remove(name)
+
+
+class _Checks:
+    """Each yields results that must be the same with its kernel and without."""
+
+    def __init__(self, model: Model) -> None:
+        assert isinstance(model.decoder.ops, CudaOps)
+        self._model, self._decoder, self._ops = model, model.decoder, model.decoder.ops
+        self._real = self._ops.device.type == "cuda"  # the interpreter gets small cases
+        self._spec, self._layer = model.decoder.spec, model.decoder.layers[0]
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape).to(self._ops.device, self._ops.dtype)
+
+    def _ints(self, values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._ops.device)
+
+    def norm(self) -> Iterator[Tensor]:
+        residual, delta = (self._random(3, self._spec.hidden_size) for _ in range(2))
+        residual = residual.float()
+        yield self._ops.add_norm(residual, delta, self._layer.mlp_norm)
+        yield residual
+
+    def activation(self) -> Iterator[Tensor]:
+        x = self._random(3, sum(part.weight.shape[0] for part in self._layer.mlp_in))
+        yield self._ops.activate(x, self._spec.activation, self._spec.gated)
+
+    def linear(self) -> Iterator[Tensor]:
+        matrices = [self._decoder.head]
+        for layer in self._decoder.layers:
+            matrices += [layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out]
+        kinds = {
+            (weight.shape, weight.depth, weight.bits, weight.group, part.bias is None): part
+            for matrix in matrices
+            for part in matrix
+            if isinstance(weight := part.weight, Packed)
+        }
+        for part in kinds.values():
+            for rows in (1, 19, 33, quantized.FUSED_ROWS + 1) if self._real else (2,):
+                yield self._ops.linear(self._random(rows, part.weight.shape[1]), [part])
+
+    def attention(self) -> Iterator[Tensor]:
+        """Two ragged prompts, then their next tokens, few and many at a time."""
+        ops, heads, most = self._ops, self._decoder.heads, tile_tokens(self._decoder.heads)
+        long, many = (2100, 300) if self._real else (18, 2)
+        blocks = -(-(long + many + 1) // BLOCK_SIZE)
+        pages = ops.kv_pages(2 * blocks, heads, ops.dtype).fill_(torch.nan)
+        tables = self._ints(torch.randperm(2 * blocks).view(2, -1).tolist())
+        rope = self._spec.rope.table(long + many + 1).to(ops.device) if self._spec.rope else None
+        for runs, tiled in [
+            ([(0, 0, long)], True),
+            ([(1, 0, 3)], True),
+            ([(0, long, 1), (1, 3, 1)], False),
+            ([(0, long + 1, many)], False),
+        ]:
+            places = [(seat, start + i) for seat, start, count in runs for i in range(count)]
+            seats, positions = (self._ints(column) for column in zip(*places, strict=True))
+            tiles = [(at, min(most, len(places) - at)) for at in range(0, len(places), most)]
+            batch = Batch(positions, seats, tables, self._ints(tiles) if tiled else None)
+            qkv = self._random(len(places), (heads.query + 2 * heads.kv) * heads.size)
+            yield ops.attention(qkv, heads, heads.size**-0.5, pages, batch, rope)
+
+    def sampling(self) -> Iterator[Tensor]:
+        ops, vocab = self._ops, self._spec.vocab_size
+        # A few likely tokens, so that rounding cannot move a draw from one to another.
+        logits = self._random(3, vocab) - 30
+        logits[:, torch.randperm(vocab)[:12].tolist()] += 30
+        wanted = int(logits[2].argmax())
+        settings = [
+            {"temperature": 0},
+            {"temperature": 1.3, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "typical_p": 0.9},
+            {"temperature": 1, "frequency_penalty": 2, "logit_bias": {0: 1}, "min_tokens": 9},
+        ]
+        host, device = Seats(3, 8, vocab), DeviceSeats(3, 8, vocab, vocab, 0, ops.device)
+        for seat, own in enumerate(settings):
+            sampling = pb.Sampling()
+            sampling.CopyFrom(GREEDY)
+            sampling.MergeFrom(pb.Sampling(seed=2**63 + seat, top_logprobs=2, **own))  # type: ignore[arg-type]
+            for table in (host, device):
+                table.admit(
+                    pb.Admission(seat=seat, tokens=[0, wanted], prompt_length=1, sampling=sampling)
+                )
+        if "sampling" in ops.fallbacks:
+            samples = ops.sample(logits, host.sample_batch([0, 1, 2], [2] * 3))
+            ids = torch.from_numpy(np.column_stack([samples.tokens, samples.top_ids]))
+            logprobs = torch.from_numpy(np.column_stack([samples.logprobs, samples.top_logprobs]))
+        else:
+            out = self._ints([[0] * 6] * 3)
+            sample.sample(logits, device, self._ints([0, 1, 2]), self._ints([1] * 3), out)
+            ids, logprobs = out[:, ::2], out.view(torch.float32)[:, 1::2]
+        yield from (torch.nn.functional.one_hot(ids.long(), vocab), logprobs)
+
+    def graphs(self) -> Iterator[Tensor]:
+        if not self._real or "sampling" in self._ops.fallbacks:
+            return
+        sizes = warm_up.sizes(self._model, seats=4, step_tokens=16, blocks=3)
+        runner = CudaRunner(self._model, sizes, warm_up.Rehearsal(self._model))
+        admissions = [
+            pb.Admission(seat=seat, tokens=range(seat, seat + 4), prompt_length=4, sampling=GREEDY)
+            for seat in range(3)
+        ]
+        blocks = [n for seat in range(3) for n in (seat, 0, seat)]
+        chunks = [n for seat in range(3) for n in (seat, 0, 4, 1)]
+        runner.step(pb.Step(admissions=admissions, blocks=blocks, chunks=chunks))
+        for position in (4, 5):
+            result = runner.step(
+                pb.Step(chunks=[n for seat in range(3) for n in (seat, position, 1, 1)])
+            )
+            yield torch.tensor(list(result.logprobs)) - 1  # away from 0, as errors are relative

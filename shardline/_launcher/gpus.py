@@ -1,0 +1,13 @@
+import ctypes
+from importlib.metadata import version
+
+
+def visible_gpus() -> int:
+    """As torch would count them, asking the driver so that the launcher need not import torch."""
+    count = ctypes.c_int()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed or version("torch").endswith("+cpu") else count.value

@@ -1,0 +1,135 @@
+"""Traces steps on torch's meta device, and compiles what they launch for real GPUs.
+
+Run it outside Triton's interpreter: ahead_of_time.py all|few sm_80:float16 sm_90:bfloat16 ...
+"""
+
+import json
+import random
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from random_model import LLAMA_8B, random_model
+from shardline_proto import shard_pb2 as pb
+from shardline_shard import warm_up
+from shardline_shard.ops.cuda.kernels.launch import traced
+from shardline_shard.ops.cuda.runner import CudaRunner
+
+TYPES = {
+    torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
+    torch.int32: "i32", torch.int8: "i8", torch.uint8: "u8",
+}  # fmt: skip
+GPT2 = {
+    "model_type": "gpt2",
+    "vocab_size": 50257,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_layer": 1,
+    "n_positions": 1024,
+}
+WIDE_HEADS = LLAMA_8B | {"num_hidden_layers": 1, "head_dim": 256, "num_key_value_heads": 32}
+MODELS = [(LLAMA_8B | {"num_hidden_layers": 1}, 4, 128), (GPT2, 8, 32), (WIDE_HEADS, None, 0)]
+
+
+def specialization(launch):
+    """All that Triton compiles a kernel for: types, constants, and what is aligned or is 1."""
+    values = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.options
+    found = []
+    for parameter in launch.kernel.params:
+        value = values.pop(parameter.name)
+        special = type(value) is int and not parameter.do_not_specialize
+        if parameter.is_constexpr or value is None or (special and value == 1):
+            found.append((parameter.name, "constexpr", value))
+        elif isinstance(value, torch.Tensor):
+            aligned = value.storage_offset() * value.element_size() % 16 == 0
+            found.append((parameter.name, f"*{TYPES[value.dtype]}", aligned))
+        else:
+            found.append(
+                (
+                    parameter.name,
+                    "i32" if type(value) is int else "fp32",
+                    special and value % 16 == 0,
+                )
+            )
+    return launch.kernel, tuple(found), tuple(values.items())
+
+
+def launched(model, sizes, steps):
+    traced.clear()
+    runner = CudaRunner(model, sizes, warm_up.Rehearsal(model))
+    for size in runner.buckets:
+        runner.decode(size)
+    for step in steps:
+        runner.submit(step)
+    return dict.fromkeys(map(specialization, traced))
+
+
+def traffic(rng):
+    for _ in range(60):
+        counts = [
+            rng.choice([1, 1, 1, rng.randint(2, 9), rng.randint(2, 60)])
+            for _ in range(rng.choice([1, 2, 3, 9, 40]))
+        ]
+        yield pb.Step(
+            chunks=[n for seat, c in enumerate(counts) for n in (seat, 7, c, rng.choice([0, 1, c]))]
+        )
+
+
+def compiled(kernel, parameters, options, capability):
+    source = ASTSource(
+        kernel,
+        signature={name: kind for name, kind, _ in parameters},
+        constexprs={name: value for name, kind, value in parameters if kind == "constexpr"},
+        attrs={
+            (index,): [["tt.divisibility", 16]]
+            for index, (_, kind, aligned) in enumerate(parameters)
+            if kind != "constexpr" and aligned
+        },
+    )
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=dict(options))
+
+
+def main(every, targets):
+    report = {"late": [], "kernels": []}
+    for target in targets:
+        card, dtype = target.split(":")
+        for config, bits, group in MODELS:
+            model = random_model(config, torch.device("meta"), getattr(torch, dtype), bits, group)
+            sizes = warm_up.sizes(model, 64, 4096)
+            warm = launched(model, sizes, warm_up.steps(sizes))
+            sizes.MergeFrom(
+                pb.Allocate(
+                    blocks=999, max_sequence_tokens=1001, max_top_logprobs=20, vocab_size=1000
+                )
+            )
+            report["late"] += [
+                str(key)
+                for key in launched(model, sizes, traffic(random.Random(0)))
+                if key not in warm
+            ]
+            # Unless all are asked for: of each kernel, the variant with the tallest tile.
+            tallest = sorted(warm, key=lambda key: {n: v for n, _, v in key[1]}.get("BLOCK_M", 0))
+            few = {
+                key[0]: key
+                for key in tallest
+                if bits == 4 or key[0].__name__ in ("_attend", "_multiply")
+            }
+            for key in warm if every else few.values():
+                binary = compiled(*key, int(card.removeprefix("sm_")))
+                entry = {
+                    "name": key[0].__name__,
+                    "target": target,
+                    "shared": binary.metadata.shared,
+                }
+                report["kernels"].append(
+                    entry
+                    | {"tensor_cores": "mma." in binary.asm["ptx"] or "wgmma" in binary.asm["ptx"]}
+                )
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1] == "all", sys.argv[2:])

@@ -1,0 +1,170 @@
+"""Whole steps on the `cuda` back end, against transformers."""
+
+import random
+
+import pytest
+import torch
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard import device, ops
+from shardline_shard.errors import LoadError
+from shardline_shard.load import load
+from shardline_shard.ops.cuda.kernels import attention, quantized, rowwise, sample
+from shardline_shard.parallel.group import Group
+from shardline_shard.sampling import GREEDY
+from support import models, oracle
+
+PROMPTS = [random.Random(n).choices(range(400), k=n) for n in (21, 5, 9)]
+SIZES = pb.Allocate(
+    blocks=8,
+    seats=4,
+    max_sequence_tokens=32,
+    max_step_tokens=64,
+    vocab_size=400,
+    max_top_logprobs=2,
+)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return models.llama(tmp_path_factory.mktemp("llama"), num_hidden_layers=1)
+
+
+def started(model, sampling=GREEDY):
+    """The first prompt is read in two chunks, the second of them beside the others' decoding."""
+    runner = device.runner(model, SIZES, Group())
+    admissions = [
+        pb.Admission(seat=seat, tokens=prompt, prompt_length=len(prompt), sampling=sampling)
+        for seat, prompt in enumerate(PROMPTS)
+    ]
+    blocks = [
+        n for seat in range(3) for index in (0, 1) for n in (seat, index, 2 * seat + 1 - index)
+    ]
+    first = pb.Step(
+        admissions=admissions, blocks=blocks, chunks=[1, 0, 5, 5, 2, 0, 9, 9, 0, 0, 10, 10]
+    )
+    return runner, [first, pb.Step(chunks=[1, 5, 1, 1, 2, 9, 1, 1, 0, 10, 11, 11])]
+
+
+def decoding(count):
+    return [
+        pb.Step(chunks=[1, 6 + i, 1, 1, 2, 10 + i, 1, 1, 0, 21 + i, 1, 1]) for i in range(count)
+    ]
+
+
+def generate(model, sampling=GREEDY):
+    runner, steps = started(model, sampling)
+    steps += decoding(4)
+    pending = [runner.submit(step) for step in steps]  # all before any result is read
+    outputs = [[], [], []]
+    for step, result in zip(steps, pending, strict=True):
+        pairs = zip(result().tokens, result().logprobs, strict=True)
+        for seat, count in zip(step.chunks[::4], step.chunks[3::4], strict=True):
+            outputs[seat] += [next(pairs) for _ in range(count)]
+    return outputs
+
+
+def check(model, folder, tolerance):
+    for prompt, outputs in zip(PROMPTS, generate(model), strict=True):
+        tokens, logprobs = (list(column) for column in zip(*outputs, strict=True))
+        cut = len(prompt) - 1
+        assert tokens[:cut] == prompt[1:]
+        oracle.check(
+            oracle.cached(folder), prompt, (logprobs[:cut], tokens[cut:], logprobs[cut:]), tolerance
+        )
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 0.05), ("int8", 0.05), ("int4", 0.3)])
+def test_llama(llama, dtype, quantize, tolerance):
+    model = load(llama, dtype, quantize, "cuda")
+    assert model.decoder.ops.name.startswith("cuda/")
+    check(model, llama, tolerance)
+
+
+def test_gpt2_whose_float32_becomes_float16(tmp_path):
+    model = load(models.gpt2(tmp_path), kernels="cuda")
+    assert model.dtype == torch.float16
+    check(model, tmp_path, 0.05)
+
+
+def test_the_reference_on_whichever_device_there_is(llama):
+    model = load(llama, "float32", "int8", "reference")
+    assert (model.decoder.ops.device.type == "cuda") == torch.cuda.is_available()
+    check(model, llama, 0.05)
+
+
+def test_penalties_count_the_tokens_that_the_device_fed_back(llama):
+    sampling = pb.Sampling(
+        top_p=1, typical_p=1, repetition_penalty=1, frequency_penalty=30, logit_bias={5: 100, 6: 80}
+    )
+    outputs = generate(load(llama, kernels="cuda"), sampling)[0]
+    assert [token for token, _ in outputs[-5:]] == [5, 6, 5, 6, 5]
+
+
+def test_padding_rows_write_to_no_live_page_and_no_live_seat(llama):
+    runner, steps = started(load(llama, kernels="cuda"))
+    for pages in runner.cache:
+        pages.zero_()
+    for step in steps:
+        runner.step(step)
+    pages, tokens = runner.cache[0].clone(), runner.seats.tokens.clone()
+    assert 3 not in runner.buckets
+    runner.step(*decoding(1))
+    written = (runner.cache[0] != pages).flatten(1).any(1).nonzero()[:, 0].tolist()
+    assert written == [0 * 16 + 5, 3 * 16 + 6, 5 * 16 + 10, SIZES.blocks * 16]
+    assert {(0, 22), (1, 7), (2, 11)} >= set(
+        map(tuple, (runner.seats.tokens != tokens).nonzero().tolist())
+    )
+
+
+def wrong(honest):
+    return lambda *args: honest(*args) * 1.1
+
+
+def crashing(honest):
+    def crash(*args):
+        raise RuntimeError("PTX assembly failed")
+
+    return crash
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "function", "fault"),
+    [
+        ("norm", rowwise, "add_norm", wrong),
+        ("activation", rowwise, "activate", crashing),
+        ("linear", quantized, "linear", wrong),
+        ("attention", attention, "attend", wrong),
+        ("sampling", sample, "sample", lambda honest: lambda *args: None),
+    ],
+)
+def test_a_kernel_that_fails_its_self_check(
+    llama, monkeypatch, caplog, name, module, function, fault
+):
+    monkeypatch.setattr(module, function, fault(getattr(module, function)))
+    with pytest.raises(LoadError, match=f"{name} failed its self-check"):
+        load(llama, quantize="int8", kernels="cuda")
+    chosen = ops.choose("cuda", "auto", 0)
+    monkeypatch.setattr(ops, "choose", lambda *_: chosen)
+    model = load(llama, quantize="int8", kernels="auto")
+    assert model.decoder.ops.fallbacks == {name} and f"{name} failed its self-check" in caplog.text
+    check(model, llama, 0.05)
+
+
+def test_types_that_the_kernels_lack_are_refused(llama):
+    with pytest.raises(LoadError, match="--dtype float16"):
+        load(llama, "float32", kernels="cuda")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_no_step_waits_and_the_measured_pool_fits(llama):
+    model = load(llama)
+    room = device.kv_bytes(model, 4, 64, neighbours=1, cuda_fraction=0.5)
+    assert 0 < room < torch.cuda.mem_get_info()[1] / 2
+    runner, steps = started(model)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        pending = [runner.submit(step) for step in steps + decoding(3)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(pending[-1]().tokens) == 3

@@ -1,0 +1,175 @@
+import numpy as np
+import pytest
+import torch
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.model.rope import Rope
+from shardline_shard.ops.cuda.kernels import attention, sample
+from shardline_shard.ops.cuda.seats import DeviceSeats
+from shardline_shard.ops.interface import Batch, Heads, Norm
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.seats import Seats
+from support.cases import FILTERS, HEADS, WEIGHTS
+
+REFERENCE = ReferenceOps()
+
+
+def random(ops, *shape):
+    """On the device, and the same values as float32 on the host."""
+    x = torch.randn(shape).to(ops.dtype)
+    return x.to(ops.device, copy=True), x.float()
+
+
+def close(ops, ours, truth):
+    error = (ours.float().cpu() - truth).norm(dim=-1) / truth.norm(dim=-1)
+    assert ours.shape == truth.shape
+    assert error.max() < (0.002 if ops.dtype == torch.float16 else 0.016)
+
+
+@pytest.mark.parametrize("width", [3, 64, 1001])
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("added", [False, True])
+def test_norm(ops, width, centered, added):
+    weight, bias, residual = torch.randn(width), torch.randn(width), torch.randn(5, width) + 1
+    delta, host_delta = random(ops, 5, width) if added else (None, None)
+
+    def norm(device):
+        return Norm(weight.to(device), bias.to(device) if centered else None, 1e-5, centered)
+
+    ours = residual.to(ops.device, copy=True)
+    close(
+        ops,
+        ops.add_norm(ours, delta, norm(ops.device)),
+        REFERENCE.add_norm(residual, host_delta, norm("cpu")),
+    )
+    close(ops, ours, residual)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(ops, kind, gated):
+    x, host = random(ops, 3, 2 * 1031)
+    close(ops, ops.activate(x, kind, gated), REFERENCE.activate(host, kind, gated))
+
+
+@pytest.mark.parametrize("rows", [1, 17, 64, 70])
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_linear(ops, name, rows):
+    weight = WEIGHTS[name]()
+    (x, host), (_, bias) = random(ops, rows, weight.shape[1]), random(ops, weight.shape[0])
+    bias = bias if rows % 2 else None
+    truth = REFERENCE.linear(host, REFERENCE.matrix([weight], bias))
+    for fallbacks in (set(), {"linear"}):
+        ops.fallbacks = fallbacks
+        close(ops, ops.linear(x, ops.matrix([weight], bias)), truth)
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_embedding(ops, name):
+    weight = WEIGHTS[name]()
+    ids = torch.arange(weight.shape[0] + 6, dtype=torch.int32)
+    ours = ops.embed(ops.matrix([weight]), ids.to(ops.device), 3)
+    close(ops, ours[3:-3], REFERENCE.embed(REFERENCE.matrix([weight]), ids, 3)[3:-3])
+    assert not ours[:3].any() and not ours[-3:].any()
+
+
+def attend(ops, heads, runs, tables, pages, host_pages, rope, processors):
+    """Runs are (seat, first position, tokens)."""
+    most, tiles, places = attention.tile_tokens(heads), [], []
+    for seat, start, count in runs:
+        tiles += [(len(places) + at, min(most, count - at)) for at in range(0, count, most)]
+        places += [(start + i, seat) for i in range(count)]
+    tensors = [
+        *torch.tensor(places, dtype=torch.int32).T,
+        tables,
+        torch.tensor(tiles, dtype=torch.int32),
+    ]
+    tensors = tensors[:3] if len(places) == len(runs) else tensors
+    batch = Batch(*(x.contiguous().to(ops.device) for x in tensors))
+    qkv, host = random(ops, len(places), (heads.query + 2 * heads.kv) * heads.size)
+    ops._processors, scale = processors, heads.size**-0.5
+    ours = ops.attention(
+        qkv, heads, scale, pages, batch, None if rope is None else rope.to(ops.device)
+    )
+    close(ops, ours, REFERENCE.attention(host, heads, scale, host_pages, Batch(*tensors), rope))
+
+
+@pytest.mark.parametrize("rotated", [0, 0.5, 1])
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_attention_over_ragged_batches_split_or_not(ops, heads, rotated):
+    rope = Rope(torch.rand(int(heads.size * rotated) // 2)).table(200) if rotated else None
+    tables = torch.randperm(3 * 12, dtype=torch.int32).view(3, 12)
+    pages = [
+        back_end.kv_pages(36, heads, ops.dtype).fill_(torch.nan) for back_end in (ops, REFERENCE)
+    ]
+    long = 130 if heads.group < 50 else 20
+    for runs, processors in [
+        ([(0, 0, long), (1, 0, 1), (2, 0, 17)], 1),
+        ([(1, 1, 1), (0, long, 3), (2, 17, 5)], 24),
+        ([(2, 22, 1), (0, long + 3, 1)], 1),
+        ([(0, long + 4, 1), (1, 2, 1)], 24),
+    ]:
+        attend(ops, heads, runs, tables, *pages, rope, processors)
+
+
+def test_pages_past_two_to_the_31_elements(ops):
+    heads = Heads(2, 1, 64, 2)
+    blocks = 2**31 // (16 * 2 * 64) + 2
+    pages = [back_end.kv_pages(blocks, heads, ops.dtype) for back_end in (ops, REFERENCE)]
+    attend(
+        ops,
+        heads,
+        [(0, 0, 20)],
+        torch.tensor([[blocks - 1, 3]], dtype=torch.int32),
+        *pages,
+        None,
+        1,
+    )
+
+
+def draw(ops, logits, vocab, position=8, **settings):
+    rows, width = logits.shape
+    host, device = Seats(rows, 16, vocab), DeviceSeats(rows, 16, vocab, width, 0, ops.device)
+    settings = {"temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1} | settings
+    for seat in range(rows):
+        sampling = pb.Sampling(seed=2**64 - 1 - seat * 2**40, top_logprobs=2, **settings)
+        for table in (host, device):
+            table.admit(
+                pb.Admission(
+                    seat=seat, tokens=[3, 4, 5, 7, 7, 7, 9, 3], prompt_length=3, sampling=sampling
+                )
+            )
+    seats = torch.arange(rows, dtype=torch.int32, device=ops.device)
+    out, logits = seats.new_zeros(rows, 6), logits.to(ops.dtype)
+    sample.sample(logits.to(ops.device), device, seats, seats * 0 + position - 1, out)
+    truth = REFERENCE.sample(logits, host.sample_batch(list(range(rows)), [position] * rows))
+    out, sound = out.cpu().numpy(), truth.tokens >= 0
+    assert out[:, 0].tolist() == truth.tokens.tolist()
+    assert out[sound, 2::2].tolist() == truth.top_ids[sound].tolist()
+    logprobs = np.column_stack([truth.logprobs, truth.top_logprobs])
+    np.testing.assert_allclose(out.view(np.float32)[sound, 1::2], logprobs[sound], atol=1e-4)
+    return truth.tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *FILTERS,
+        {"temperature": 0},
+        {"presence_penalty": 2, "frequency_penalty": -0.5, "logit_bias": {11: 12}},
+        {"stop_ids": [4, 7], "min_tokens": 6},
+        {"top_k": 10**6, "top_p": 1e-30},
+        {"position": 2},
+    ],
+    ids=str,
+)
+def test_sampling(ops, settings):
+    logits = torch.randn(6, 4500) * 3
+    logits[:, [3, 4, 7, 9]] = 11
+    draw(ops, logits, 4490, **settings)
+
+
+def test_broken_logits_fail_their_own_row(ops):
+    logits = torch.zeros(4, 50)
+    logits[0, 7], logits[1, 49], logits[2] = torch.nan, torch.inf, -torch.inf
+    assert draw(ops, logits, 50, temperature=0) == [-1, -1, -1, 0]

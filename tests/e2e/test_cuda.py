@@ -1,0 +1,61 @@
+"""The `cuda` back end behind a router, in Triton's interpreter."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support import models, oracle, traffic
+from support.server import Server, run
+from support.shards import Shards
+
+pytest.importorskip("triton")
+
+FLAGS = "--kernels=cuda", "--dtype=float16"
+ENV = {"TRITON_INTERPRET": "1"}
+QUICK = ("gptq-4bit-g32-asym-actorder",)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.full)
+        for name in ["base", *models.QUANTIZED]
+    ],
+)
+def test_reference_checkpoints(name, request):
+    folder, cases = models.reference_checkpoint(name)
+    count = len(cases[0]["greedy_ids"]) if request.config.getoption("--full") else 3
+    cases = [
+        case | {key: case[key][:count] for key in ("greedy_ids", "greedy_margins")}
+        for case in cases
+    ]
+    with Server.serve(folder, *FLAGS, env=ENV) as server, ThreadPoolExecutor(len(cases)) as threads:
+        info, generate = server.client.info(), oracle.through(server.client)
+        assert (info.kernels, info.fallbacks) == ("cuda/interpreter", [])
+        results = list(threads.map(lambda case: generate(case["prompt_ids"], count), cases))
+    in_order = iter(results)
+    oracle.check_cases(cases, lambda *_: next(in_order), 0.05)
+    # expected.json has no logprobs of decoded tokens; the reference back end has.
+    reference = Shards(folder, "reference")
+    for case, (_, tokens, logprobs) in zip(cases, results, strict=True):
+        scores = reference.generate(case["prompt_ids"] + tokens, 1)[0]
+        print(f"decode distance: {oracle.distance(logprobs, scores[-len(tokens) :]):.5f}")
+        assert oracle.distance(logprobs, scores[-len(tokens) :]) < 0.05
+
+
+def test_two_shards_under_mixed_traffic_and_preemption(tiny):
+    requests = traffic.requests(4, (12, 16), max_tokens=6)
+    with Server.serve(tiny, *FLAGS, "--num-shard=2", "--kv-cache-tokens=64", env=ENV) as server:
+        streams = traffic.Streams(server.client, requests).finish()
+        assert server.load.preemptions > 0
+    for request, stream in zip(requests, streams, strict=True):
+        tokens = [token for _, token, _ in stream]
+        truth = oracle.logprobs(oracle.cached(tiny), request["input"] + [t.id for t in tokens])
+        assert oracle.distance([t.logprob for t in tokens], truth[-6:]) < 0.05
+        assert {len(token.top) for token in tokens} == {request["top_logprobs"]}
+
+
+def test_without_a_gpu_it_is_refused(tiny, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    done = run("serve", f"--model-id={tiny}", "--port=0", "--grpc-port=0", *FLAGS)
+    assert done.returncode == 1 and "error: --kernels cuda needs a GPU" in done.stderr
