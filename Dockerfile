@@ -27,6 +27,9 @@ ENTRYPOINT ["shardline"]
 CMD ["router"]
 
 FROM base AS shard
+# Triton compiles its launchers at run time.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=shard-build /opt/shardline /opt/shardline
 USER 1000
 ENTRYPOINT ["shardline"]
