@@ -181,6 +181,7 @@ class Allocate(_message.Message):
     HOSTS_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    FALLBACKS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     seats: _builtins.int
     """A running sequence has a seat, which holds its tokens, block table and sampling settings."""
@@ -199,6 +200,10 @@ class Allocate(_message.Message):
     max_top_logprobs: _builtins.int
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every shard's together: a fallback can change which collectives a step makes."""
+
     def __init__(
         self,
         *,
@@ -214,10 +219,11 @@ class Allocate(_message.Message):
         hosts: _abc.Iterable[_builtins.str] | None = ...,
         port: _builtins.int = ...,
         max_top_logprobs: _builtins.int = ...,
+        fallbacks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

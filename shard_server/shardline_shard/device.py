@@ -24,6 +24,7 @@ class Submits(Protocol):
 
 def runner(model: Model, sizes: pb.Allocate, group: Group) -> Submits:
     ops = model.decoder.ops
+    ops.fallbacks.update(sizes.fallbacks)
     if not ops.name.startswith("cuda") or "sampling" in ops.fallbacks:
         return Runner(model, sizes, group)
     from shardline_shard.ops.cuda.runner import CudaRunner

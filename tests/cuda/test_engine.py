@@ -1,5 +1,6 @@
 """Whole steps on the `cuda` back end, against transformers."""
 
+import multiprocessing
 import random
 
 import pytest
@@ -12,7 +13,7 @@ from shardline_shard.load import load
 from shardline_shard.ops.cuda.kernels import attention, quantized, rowwise, sample
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import GREEDY
-from support import models, oracle
+from support import models, oracle, ranked
 
 PROMPTS = [random.Random(n).choices(range(400), k=n) for n in (21, 5, 9)]
 SIZES = pb.Allocate(
@@ -115,6 +116,18 @@ def test_padding_rows_write_to_no_live_page_and_no_live_seat(llama):
     assert {(0, 22), (1, 7), (2, 11)} >= set(
         map(tuple, (runner.seats.tokens != tokens).nonzero().tolist())
     )
+
+
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each shard")
+def test_two_processes_over_nccl_or_without_gpus_over_gloo(llama):
+    with multiprocessing.get_context("spawn").Pool(2) as pool, multiprocessing.Manager() as manager:
+        port = manager.Queue()
+        ranks = [
+            pool.apply_async(ranked.generate, (llama, rank, port, PROMPTS[0])) for rank in (0, 1)
+        ]
+        first, _ = [rank.get(timeout=240) for rank in ranks]
+    oracle.check(oracle.cached(llama), PROMPTS[0], first, 0.05)
 
 
 def wrong(honest):

@@ -55,6 +55,15 @@ def test_two_shards_under_mixed_traffic_and_preemption(tiny):
         assert {len(token.top) for token in tokens} == {request["top_logprobs"]}
 
 
+def test_a_kernel_that_fails_on_one_shard_is_replaced_on_all_and_reported(tiny):
+    env = ENV | {"FAULT_SAMPLING_KERNEL": "1"}
+    with Server.serve(tiny, "--num-shard=2", env=env, faults=True) as server:
+        assert server.client.info().fallbacks == ["sampling"]
+        assert "WARNING SLOW: the CUDA back end's sampling failed" in server.log
+        result = oracle.through(server.client)([5, 6, 7], 3)
+    oracle.check(oracle.cached(tiny), [5, 6, 7], result, 0.05)
+
+
 def test_without_a_gpu_it_is_refused(tiny, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     done = run("serve", f"--model-id={tiny}", "--port=0", "--grpc-port=0", *FLAGS)

@@ -109,9 +109,7 @@ class GenerationService(GenerationServicer):
             has_chat_template=self._tokenizer.template is not None,
             num_shard=len(served.info.proportions),
             collective=min(collectives, default=""),
-            fallbacks=sorted(
-                {name for r in pool.replicas for s in r.shards for name in s.info.fallbacks}
-            ),
+            fallbacks=sorted({name for replica in pool.replicas for name in replica.fallbacks}),
             limits=pb.Limits(
                 max_input_tokens=served.limits.max_input_tokens,
                 max_total_tokens=served.limits.max_total_tokens,

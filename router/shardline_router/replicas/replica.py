@@ -42,6 +42,7 @@ class Replica:
         hosts = {shard.info.shared_memory for shard in shards}
         together = len(hosts) == 1 and hosts != {""}
         self.collective = "nccl" if shards[0].info.gpu else "shared memory" if together else "gloo"
+        self.fallbacks = {name for shard in shards for name in shard.info.fallbacks}
         self._served, self._timeout = served, heartbeat_timeout
         self._calls = [shard.run() for shard in shards]
         self._wake = asyncio.Event()
@@ -92,6 +93,7 @@ class Replica:
             session=secrets.token_hex(16),
             reduce_dtype=reduce_dtype,
             max_top_logprobs=MAX_TOP_LOGPROBS,
+            fallbacks=self.fallbacks,
             shared_memory=self.collective == "shared memory",
             hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
             port=self.shards[0].info.collective_port,

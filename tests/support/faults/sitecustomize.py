@@ -34,3 +34,14 @@ if "shard" in sys.orig_argv:
         return result
 
     Runner.step = step
+
+    if "--rank=1" in sys.orig_argv and os.environ.get("FAULT_SAMPLING_KERNEL"):
+        from shardline_shard.ops.cuda.kernels import sample
+
+        sample.sample = lambda *args: None
+    if os.environ.get("FAULT_SAMPLING_KERNEL"):
+        from shardline_shard import ops
+
+        # `auto` then finds the interpreter, as it would a GPU.
+        honest_choose = ops.choose
+        ops.choose = lambda _, *rest: honest_choose("cuda", *rest)

@@ -1,0 +1,30 @@
+"""One of two `cuda` shards, as a process of its own and without a router."""
+
+from pathlib import Path
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard import device
+from shardline_shard.load import load
+from shardline_shard.parallel.rendezvous import Rendezvous
+from shardline_shard.sampling import GREEDY
+
+
+def generate(folder, rank, ports, prompt):
+    model = load(folder, kernels="cuda", rank=rank, proportions=(1, 1), device_index=rank)
+    meeting = Rendezvous(rank, 2, "127.0.0.1", Path("/nonexistent"))
+    if rank == 0:
+        ports.put(meeting.port)
+    plan = pb.Allocate(
+        blocks=2, seats=2, max_sequence_tokens=32, max_step_tokens=32, vocab_size=400, session="1",
+        reduce_dtype="float32", hosts=["127.0.0.1"] * 2, port=ports.get() if rank else meeting.port,
+    )  # fmt: skip
+    group = meeting.group(plan, model.decoder.ops.device)
+    group.join()
+    runner, size = device.runner(model, plan, group), len(prompt)
+    admission = pb.Admission(tokens=prompt, prompt_length=size, sampling=GREEDY)
+    steps = [pb.Step(admissions=[admission], blocks=[0, 0, 1, 0, 1, 0], chunks=[0, 0, size, size])]
+    steps += [pb.Step(chunks=[0, size + i, 1, 1]) for i in range(4)]
+    results = [runner.submit(step)() for step in steps]
+    tokens = [token for result in results for token in result.tokens]
+    logprobs = [logprob for result in results for logprob in result.logprobs]
+    return logprobs[: size - 1], tokens[size - 1 :], logprobs[size - 1 :]
