@@ -66,3 +66,8 @@ class Event(NamedTuple):
     offset: int  # where the token starts in the reply's text
     prompt: Sequence[Token]  # in the first event, if asked for
     finish: Finish | None
+
+    @property
+    def size(self) -> int:
+        """About how many tokens it lists, which is what rendering it costs."""
+        return sum(1 + len(token.top) for token in (*self.prompt, self.token) if token)

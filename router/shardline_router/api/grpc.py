@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import Any, TypeAlias
@@ -15,7 +16,7 @@ from shardline_router import limits, validation
 from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError, invalid
 from shardline_router.generation import Generation
-from shardline_router.request import Chat, Finish, Input, Request, Token
+from shardline_router.request import Chat, Event, Finish, Input, Request, Token
 from shardline_router.text.detokenizer import Detokenizer
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -51,14 +52,18 @@ class GenerationService(GenerationServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with _statuses(context), self._engine.generate([self._request(request)]) as job:
             events = [event async for batch in job.batches() for event in batch]
+        size = sum(event.size for event in events)
+        return await self._engine.offload(size, lambda: self._whole(events, job.generations[0]))
+
+    def _whole(self, events: list[Event], generation: Generation) -> pb.GenerateResponse:
         assert events[-1].finish
         return pb.GenerateResponse(
             text="".join(event.text for event in events),
             tokens=[self._token(event.token) for event in events if event.token],
             prompt_tokens=map(self._token, events[0].prompt),
             finish_reason=_REASONS[events[-1].finish],
-            usage=_usage(job.generations[0]),
-            seed=job.generations[0].seed,
+            usage=_usage(generation),
+            seed=generation.seed,
         )
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
@@ -66,16 +71,20 @@ class GenerationService(GenerationServicer):
         async with _statuses(context), self._engine.generate([self._request(request)]) as job:
             async for batch in job.batches():
                 for event in batch:
-                    reply = pb.GenerateStreamResponse(
-                        text=event.text,
-                        token=self._token(event.token) if event.token else None,
-                        prompt_tokens=map(self._token, event.prompt),
-                    )
-                    if event.finish:
-                        reply.finish_reason = _REASONS[event.finish]
-                        reply.usage.CopyFrom(_usage(job.generations[0]))
-                        reply.seed = job.generations[0].seed
-                    await context.write(reply)
+                    render = functools.partial(self._message, event, job.generations[0])
+                    await context.write(await self._engine.offload(event.size, render))
+
+    def _message(self, event: Event, generation: Generation) -> pb.GenerateStreamResponse:
+        reply = pb.GenerateStreamResponse(
+            text=event.text,
+            token=self._token(event.token) if event.token else None,
+            prompt_tokens=map(self._token, event.prompt),
+        )
+        if event.finish:
+            reply.finish_reason = _REASONS[event.finish]
+            reply.usage.CopyFrom(_usage(generation))
+            reply.seed = generation.seed
+        return reply
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _statuses(context):

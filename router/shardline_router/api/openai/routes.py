@@ -75,7 +75,9 @@ class OpenAi:
         with _fields_called(token_ids="prompt", top_logprobs="logprobs"):
             async with engine.generate(body.requests()) as job:
                 choices = [CompletionChoice(body, g, engine.tokenizer) for g in job.generations]
-                await _respond(body, self._head("cmpl", "text_completion"), job, choices, reply)
+                await self._respond(
+                    body, self._head("cmpl", "text_completion"), job, choices, reply
+                )
 
     async def _chat(self, raw: bytes, reply: Reply) -> None:
         engine, body = self._engine, ChatBody.parse(raw)
@@ -94,7 +96,7 @@ class OpenAi:
                     await reply.events(
                         [head | {"choices": [{"index": i} | opening]} for i in range(body.n)]
                     )
-                await _respond(
+                await self._respond(
                     body, head, job, [ChatChoice(body, engine.tokenizer)] * body.n, reply
                 )
 
@@ -106,28 +108,34 @@ class OpenAi:
             "model": self._engine.model_id,
         }
 
+    async def _respond(
+        self,
+        body: Body,
+        head: dict[str, Any],
+        job: Job,
+        choices: Sequence[CompletionChoice | ChatChoice],
+        reply: Reply,
+    ) -> None:
+        async def render(groups: list[list[Event]]) -> list[dict[str, Any]]:
+            size = sum(event.size for events in groups for event in events)
+            return await self._engine.offload(
+                size, lambda: [choices[events[0].choice].render(events) for events in groups]
+            )
 
-async def _respond(
-    body: Body,
-    head: dict[str, Any],
-    job: Job,
-    choices: Sequence[CompletionChoice | ChatChoice],
-    reply: Reply,
-) -> None:
-    if body.stream:
+        if body.stream:
+            async for batch in job.batches():
+                rendered = await render([[event] for event in batch])
+                await reply.events([head | {"choices": [choice]} for choice in rendered])
+            usage = [head | {"choices": [], "usage": _usage(body, job)}]
+            await reply.events(
+                [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
+            )
+            return
+        events: list[list[Event]] = [[] for _ in choices]
         async for batch in job.batches():
-            await reply.events([head | {"choices": [choices[e.choice].render([e])]} for e in batch])
-        usage = [head | {"choices": [], "usage": _usage(body, job)}]
-        await reply.events(
-            [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
-        )
-        return
-    events: list[list[Event]] = [[] for _ in choices]
-    async for batch in job.batches():
-        for event in batch:
-            events[event.choice].append(event)
-    rendered = [choice.render(own) for choice, own in zip(choices, events, strict=True)]
-    await reply.json(head | {"choices": rendered, "usage": _usage(body, job)})
+            for event in batch:
+                events[event.choice].append(event)
+        await reply.json(head | {"choices": await render(events), "usage": _usage(body, job)})
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:
