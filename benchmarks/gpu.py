@@ -8,6 +8,7 @@ import gc
 import os
 import time
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 
 import torch
 import transformers
@@ -84,8 +85,8 @@ def kernels(
         return torch.randn(rows, width, dtype=DTYPE, device=DEVICE)
 
     for rows in (*BATCHES[:2], PROMPT):
-        for name in ("qkv", "attention_out", "mlp_in", "mlp_out"):
-            weight = getattr(decoder.layers[0], name)[0].weight
+        for name in ("qkv", "attention_out", "mlp.up", "mlp.down"):
+            weight = attrgetter(name)(decoder.layers[0])[0].weight
             outputs, inputs = weight.shape
             stored = (
                 [weight]
@@ -95,7 +96,7 @@ def kernels(
             x = random(rows, inputs)
             yield (
                 f"{name}, {rows} rows",
-                lambda i, x=x, name=name: ops.linear(x, getattr(decoder.layers[i], name)),
+                lambda i, x=x, name=name: ops.linear(x, attrgetter(name)(decoder.layers[i])),
                 sum(t.nbytes for t in stored) + 2 * rows * (inputs + outputs),
                 2 * rows * inputs * outputs,
             )
@@ -108,11 +109,13 @@ def kernels(
         tiles = torch.stack([starts, starts * 0 + min(most, tokens)], 1) if tokens > 1 else None
         batch = Batch(
             CONTEXT - tokens + rows % tokens, rows // tokens, runner.seats.block_tables, tiles
-        )
+        ).of_group(0)
         qkv = random(len(rows), width)
         yield (
             f"attention, {sequences} x {tokens} tokens",
-            lambda i, qkv=qkv, batch=batch: ops.attention(qkv, heads, 0.1, runner.cache[i], batch),
+            lambda i, qkv=qkv, batch=batch: ops.attention(
+                qkv, decoder.layers[i].attention, runner.cache[i].pages, batch
+            ),
             sequences * CONTEXT * 4 * heads.kv * heads.size + 2 * qkv.nbytes,
             len(rows) * (2 * CONTEXT - tokens) * 2 * heads.query * heads.size,
         )
@@ -194,7 +197,7 @@ def through_layers(call: Callable[[int], object], layers: int) -> None:
 def measure(bits: int | None, bandwidth: float, flops: float) -> list[float]:
     model = random_model(CONFIG, DEVICE, DTYPE, bits)
     self_check(model, strict=True)
-    runner, layers = prefilled(model), model.decoder.spec.layers
+    runner, layers = prefilled(model), len(model.decoder.layers)
     speeds = [our_speed(runner, batch) for batch in BATCHES]
     print(f"\n{model.quantization or DTYPE}")
     for name, call, moved, operations in kernels(model, runner):

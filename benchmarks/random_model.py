@@ -10,6 +10,8 @@ from shardline_shard.model.families import read_spec
 from shardline_shard.model.loaded import Model
 from shardline_shard.model.share import Share
 from shardline_shard.ops.cuda import CudaOps
+from shardline_shard.ops.interface import KvFormat
+from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.types import QuantizedWeight, Weight
 
@@ -23,25 +25,37 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+# MiniMax-M2's layers, with fewer experts.
+MINIMAX = LLAMA_8B | {
+    "model_type": "minimax_m2",
+    "hidden_size": 3072,
+    "intermediate_size": 1536,
+    "num_attention_heads": 48,
+    "rotary_dim": 64,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 8,
+}
 
 
-class _RandomCheckpoint:
+class _RandomCheckpoint(Checkpoint):
     """Like a GPTQ one when given `bits`: groups of 128, and a float embedding and head."""
-
-    files = ()
 
     def __init__(self, ops: CudaOps, bits: Any, group: int) -> None:
         self.dtype, self._device, self._bits, self._group = ops.dtype, ops.device, bits, group
 
-    def has(self, module: str) -> bool:
-        return True
+    def has(self, name: str) -> bool:
+        return not name.endswith("scales")
 
-    def vector(self, name: str, size: int, part: range | None = None) -> Tensor:
-        return torch.ones(len(part or range(size)))
+    def is_quantized(self, module: str) -> bool:
+        return bool(self._bits) and "." in module and not module.endswith(("gate", "router"))
 
-    def matrix(self, module: str, shape: object, rows: range, columns: range, _: bool) -> Weight:
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return torch.ones(shape)
+
+    def matrix(self, part: Slice) -> Weight:
+        rows, columns = part.rows, part.columns
         size, spread = (len(rows), len(columns)), len(columns) ** -0.5
-        if not self._bits or "." not in module:
+        if not self.is_quantized(part.module):
             return torch.randn(size, dtype=self.dtype, device=self._device) * spread
         groups = torch.arange(len(columns)) // self._group
         scales = torch.full((len(rows), int(groups[-1]) + 1), 3 * spread / 2**self._bits)
@@ -56,8 +70,10 @@ def random_model(
     dtype: torch.dtype,
     bits: int | None = None,
     group: int = 128,
+    kv: str | None = None,
 ) -> Model:
     spec, ops = read_spec(Config(config, "config")), CudaOps(device, dtype)
-    checkpoint: Any = _RandomCheckpoint(ops, bits, group)
-    decoder = Builder(ops, spec, checkpoint, None, Share.of(spec, 0, (1,))).decoder()
-    return Model(decoder, dtype, dtype, f"{bits} bits" if bits else "", 0, (1,), "")
+    checkpoint = _RandomCheckpoint(ops, bits, group)
+    decoder = Builder(ops, spec, checkpoint, dtype, None, Share.of(spec, 0, (1,))).decoder()
+    cache = KvFormat.of(kv or str(dtype).removeprefix("torch."), spec.head_size)
+    return Model(decoder, dtype, cache, f"{bits} bits" if bits else "", 0, (1,), "")

@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     seed: int
     top_logprobs: int
     prompt_logprobs: bool
+    suffix: str
 
 
 class ShardlineError(Exception):

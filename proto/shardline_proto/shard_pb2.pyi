@@ -61,6 +61,8 @@ class ShardInfo(_message.Message):
     SEATS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
     dtype: _builtins.str
@@ -76,7 +78,7 @@ class ShardInfo(_message.Message):
     fingerprint: _builtins.str
     """Of the weights and how they were loaded."""
     tokenizer_digest: _builtins.str
-    """The SHA-256 of tokenizer.json, or empty if the shard has none."""
+    """The SHA-256 of the tokenizer, or empty if the shard has none."""
     replica: _builtins.str
     """Only shards with the same name form a replica."""
     rank: _builtins.int
@@ -95,6 +97,7 @@ class ShardInfo(_message.Message):
     """
     seats: _builtins.int
     step_tokens: _builtins.int
+    kv_cache_dtype: _builtins.str
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """One for each shard of the replica."""
@@ -102,6 +105,10 @@ class ShardInfo(_message.Message):
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Kernels that failed their self-check."""
+
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of each group of layers; 0 is none. A seat has a block table for each, all from one pool."""
 
     def __init__(
         self,
@@ -130,10 +137,12 @@ class ShardInfo(_message.Message):
         seats: _builtins.int = ...,
         step_tokens: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
+        windows: _abc.Iterable[_builtins.int] | None = ...,
+        kv_cache_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -357,7 +366,7 @@ class Step(_message.Message):
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Triples of seat, index in its block table, block."""
+        """Triples of table (seat * groups + group), index in that table, block."""
 
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

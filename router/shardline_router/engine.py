@@ -11,7 +11,7 @@ from shardline_router.errors import Kind, RequestError, excerpt, invalid
 from shardline_router.generation import Generation, Job
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.pool import Pool
-from shardline_router.request import Input, Request
+from shardline_router.request import Gap, Input, Request
 from shardline_router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ _INLINE_SIZE, _HUGE_SIZE = 2000, 100_000
 
 class Prompt(NamedTuple):
     ids: list[int]
-    text: str | None  # None if it came as ids
+    text: str | None  # None if it was never one text
 
 
 class Engine:
@@ -95,6 +95,11 @@ class Engine:
     async def tokenize(self, input: Input, add_special_tokens: bool | None) -> Prompt:
         if isinstance(input, list):
             return Prompt(input, None)
+        if isinstance(input, Gap):
+            size, special = sum(map(len, input)), add_special_tokens is not False
+            return Prompt(
+                await self.offload(size, lambda: self.tokenizer.gap(*input, special)), None
+            )
         if isinstance(input, str):
             text, special = input, add_special_tokens is not False
         elif self.tokenizer.template is None:

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 
 from shardline_router.errors import RequestError
-from shardline_router.request import Event, Finish, Request, Token
+from shardline_router.request import Event, Finish, Gap, Request, Token
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.stops import StopStrings
@@ -60,7 +60,10 @@ class Generation(Sequence):
         super().__init__(prompt, max(budget, 1), request.prompt_logprobs)
         self.job, self.request, self.choice = job, request, len(job.generations)
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
-        self.eos_ids = frozenset() if request.ignore_eos else tokenizer.eos_ids
+        ends = tokenizer.eos_ids
+        if isinstance(request.input, Gap) and tokenizer.infill:
+            ends |= tokenizer.infill.ends
+        self.eos_ids = frozenset() if request.ignore_eos else ends
         self.stop_ids = self.eos_ids.union(request.stop_token_ids)
         self.completion_tokens = 0
         self.ended = False

@@ -1,9 +1,12 @@
 """Every limit on a request. docs/api.md lists them for users."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import StartupError
+from shardline_router.scheduling.tables import Tables
 
 MAX_REQUEST_BYTES = 4 << 20
 MAX_STOPS = 32
@@ -19,14 +22,25 @@ MAX_TEMPERATURE = 1000.0
 class Limits:
     max_input_tokens: int
     max_total_tokens: int
-    max_batch_prefill_tokens: int
     max_concurrent_requests: int
     blocks: int
-    block_size: int
+    tables: Tables
+
+    @property
+    def max_batch_prefill_tokens(self) -> int:
+        return self.tables.step_tokens
 
     @property
     def kv_cache_tokens(self) -> int:
-        return self.blocks * self.block_size
+        return _tokens(self.blocks, self.tables)
+
+    @cached_property
+    def longest_in_cache(self) -> int:
+        """Past kv_cache_tokens where layers slide."""
+        return _longest(self.max_total_tokens, self.blocks, self.tables)
+
+    def tokens_in(self, blocks: int) -> int:
+        return -(-blocks * self.tables.block_size // len(self.tables.windows))
 
     @property
     def seats(self) -> int:
@@ -36,7 +50,7 @@ class Limits:
         """Why a shard cannot hold these limits."""
         if info.block_capacity < self.blocks:
             return (
-                f"its memory holds {info.block_capacity * info.block_size} tokens of KV cache, not "
+                f"its memory holds {self.tokens_in(info.block_capacity)} tokens of KV cache, not "
                 f"{self.kv_cache_tokens}; lower --kv-cache-tokens"
             )
         if info.gpu and (
@@ -60,40 +74,49 @@ class LimitFlags:
 
     def resolve(self, info: pb.ShardInfo, block_capacity: int) -> Limits:
         """Fills in what was left open, from the model's context and the shards' memory."""
-        context, block_size = info.context_length, info.block_size
+        context, step_tokens = (
+            info.context_length,
+            self.max_batch_prefill_tokens or info.step_tokens,
+        )
+        tables = Tables(info.block_size, step_tokens, tuple(info.windows) or (0,))
         total = self.max_total_tokens or context
         if total > context:
             raise StartupError(
                 f"--max-total-tokens is {total}, but the model's context is {context} "
                 "tokens; lower it"
             )
-        per_request = -(-total // block_size)
+        per_request = tables.most_blocks(total)
         if self.kv_cache_tokens:
-            flag, blocks = "--kv-cache-tokens", -(-self.kv_cache_tokens // block_size)
+            flag = "--kv-cache-tokens"
+            blocks = tables.blocks_for(self.kv_cache_tokens) * len(tables.windows)
         else:
             # The prefix cache fills whatever it is given, so leave most of a host's memory free.
             useful = per_request * self.max_concurrent_requests
             wanted = block_capacity if info.gpu else min(useful, block_capacity // 4)
             flag, blocks = "--max-total-tokens", max(per_request, wanted)
             if not self.max_total_tokens:
-                blocks = max(1, min(blocks, block_capacity))
+                blocks = max(len(tables.windows), min(blocks, block_capacity))
         if blocks > block_capacity:
             fix = f"lower {flag}" if block_capacity else "choose a smaller model"
             raise StartupError(
-                f"the KV cache needs {blocks * block_size} tokens, but free memory holds only "
-                f"{block_capacity * block_size}; {fix} or free some memory"
+                f"the KV cache needs {_tokens(blocks, tables)} tokens, but free memory holds only "
+                f"{_tokens(block_capacity, tables)}; {fix} or free some memory"
             )
-        total = self.max_total_tokens or min(total, blocks * block_size)
+        total = self.max_total_tokens or _longest(total, blocks, tables)
         if self.max_input_tokens and self.max_input_tokens >= total:
             raise StartupError(
                 f"--max-input-tokens is {self.max_input_tokens}, but must be below "
                 f"--max-total-tokens, which is {total}"
             )
         return Limits(
-            self.max_input_tokens or total - 1,
-            total,
-            self.max_batch_prefill_tokens or info.step_tokens,
-            self.max_concurrent_requests,
-            blocks,
-            block_size,
+            self.max_input_tokens or total - 1, total, self.max_concurrent_requests, blocks, tables
         )
+
+
+def _tokens(blocks: int, tables: Tables) -> int:
+    """If every layer kept every token."""
+    return blocks // len(tables.windows) * tables.block_size
+
+
+def _longest(most: int, blocks: int, tables: Tables) -> int:
+    return bisect_right(range(1, most + 1), blocks, key=tables.most_blocks)

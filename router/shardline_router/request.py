@@ -14,7 +14,14 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
-Input: TypeAlias = str | list[int] | Chat
+class Gap(NamedTuple):
+    """Asks for what goes between two texts."""
+
+    prefix: str
+    suffix: str
+
+
+Input: TypeAlias = str | list[int] | Chat | Gap
 
 
 @dataclass(frozen=True)

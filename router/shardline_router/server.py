@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RouterOptions:
     model_id: str
-    folder: Path
+    model: Path  # a folder, or a GGUF file
     hostname: str
     port: int
     grpc_port: int
@@ -32,7 +32,7 @@ class RouterOptions:
 
 class Router:
     def __init__(self, options: RouterOptions, notify: Notify) -> None:
-        tokenizer = Tokenizer(options.folder)
+        tokenizer = Tokenizer(options.model)
         self._pool = Pool(options.pool, tokenizer, notify)
         self.engine = Engine(options.model_id, tokenizer, self._pool)
         self.listeners = Listeners(self.engine, options.hostname, options.port, options.grpc_port)

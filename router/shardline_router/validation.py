@@ -66,7 +66,7 @@ def reply_budget(request: Request, prompt_tokens: int, limits: Limits) -> int:
         raise invalid(field, "is empty; give at least one token")
     room, where = min(
         (limits.max_total_tokens, "the context (--max-total-tokens)"),
-        (limits.kv_cache_tokens, "the whole KV cache (--kv-cache-tokens)"),
+        (limits.longest_in_cache, "the whole KV cache (--kv-cache-tokens)"),
         key=lambda bound: bound[0],
     )
     if prompt_tokens >= room:

@@ -113,18 +113,56 @@ void bind_program(nb::module_& m) {
              });
            })
       .def("all_reduce",
-           [](Program& p, SharedGroup& group, Array x) {
-             p.calls.push_back([&group, at = data<float>(x), width = x.shape(1)](int rows) {
-               group.all_reduce(at, rows * width);
+           [](Program& p, SharedGroup& group, Array x, bool exact) {
+             p.calls.push_back([&group, at = data<float>(x), width = x.shape(1), exact](int rows) {
+               group.all_reduce(at, rows * width, exact);
              });
            })
       .def("linear",
-           [](Program& p, const Matrix& weight, Array x, Array out) {
-             p.add(&Kernels::linear, Linear{weight, data<float>(x), data<float>(out), stride(out)});
+           [](Program& p, const Parts& weight, Array x, Array out) {
+             p.add(&Kernels::linear, Linear{weight, data<float>(x), data<float>(out)});
+           })
+      .def("experts",
+           [](Program& p, const std::vector<Parts>& up, const std::vector<Parts>& down, Array x,
+              Array logits, Array out, Activation activation, bool sigmoid, bool normalized,
+              MaybeArray preference, Array ids, Array weights, Array sorted, Array raised,
+              Array active) {
+             p.add(&Kernels::experts,
+                   Experts{up, down, data<float>(x), data<float>(logits), data<float>(out),
+                           size(x, 1), down[0][0].inputs, size(ids, 1), activation, sigmoid,
+                           normalized, data<float>(preference), data<int32_t>(ids),
+                           data<float>(weights), data<float>(sorted), data<float>(raised),
+                           data<float>(active)});
            })
       .def("embed",
-           [](Program& p, const Matrix& table, Array ids, int first, Array out) {
-             p.add(&Kernels::embed, Embed{table, data<int32_t>(ids), first, data<float>(out)});
+           [](Program& p, const Matrix& table, Array ids, int first, float scale, Array out) {
+             p.add(&Kernels::embed,
+                   Embed{table, data<int32_t>(ids), first, scale, data<float>(out)});
+           })
+      .def("add",
+           [](Program& p, Array x, Array y) {
+             p.add(&Kernels::add, Add{data<float>(x), data<float>(y), size(x, 1)});
+           })
+      .def("soft_cap",
+           [](Program& p, Array x, float cap) {
+             p.add(&Kernels::soft_cap, SoftCap{data<float>(x), size(x, 1), cap});
+           })
+      .def("squares",
+           [](Program& p, Array qkv, Array out, int queries, int first_key, int keys,
+              float query_share, float key_share) {
+             p.add(&Kernels::squares, Squares{data<float>(qkv), data<float>(out), stride(qkv),
+                                              queries, first_key, keys, query_share, key_share});
+           })
+      .def("head_norm",
+           [](Program& p, Array qkv, Array weight, MaybeArray means, int query_heads, int head_size,
+              float eps) {
+             p.add(&Kernels::head_norm,
+                   HeadNorm{data<float>(qkv), data<float>(weight), data<float>(means), stride(qkv),
+                            size(weight, 0) / head_size, query_heads, head_size, eps});
+           })
+      .def("hadamard",
+           [](Program& p, Array x, int run) {
+             p.add(&Kernels::hadamard, Hadamard{data<float>(x), size(x, 1), run});
            })
       .def("add_norm",
            [](Program& p, Array residual, MaybeArray delta, Array weight, MaybeArray bias,
@@ -134,9 +172,9 @@ void bind_program(nb::module_& m) {
                            data<float>(bias), data<float>(out), size(residual, 1), eps, centered});
            })
       .def("activate",
-           [](Program& p, Array x, Array out, Activation kind, bool gated) {
-             p.add(&Kernels::activate,
-                   Activate{data<float>(x), data<float>(out), size(out, 1), kind, gated});
+           [](Program& p, Array x, Array out, Activation kind, bool gated, MaybeArray gain) {
+             p.add(&Kernels::activate, Activate{data<float>(x), data<float>(out), size(out, 1),
+                                                kind, gated, data<float>(gain)});
            })
       .def("rope",
            [](Program& p, Array x, int heads, int head_size, Array positions, Array table) {
@@ -144,14 +182,18 @@ void bind_program(nb::module_& m) {
                    Rope{data<float>(x), stride(x), heads, head_size, size(table, 1) / 2,
                         data<int32_t>(positions), data<float>(table)});
            })
-      .def("attention", [](Program& p, Array qkv, Array out, Array pages, Storage storage,
-                           Array positions, Array seats, Array block_tables, int heads,
-                           int kv_heads, int head_size, int group, int skipped, float scale) {
-        p.add(&Kernels::attention,
-              Attention{data<float>(qkv), data<float>(out), pages.data(), storage,
-                        data<int32_t>(positions), data<int32_t>(seats), data<int32_t>(block_tables),
-                        stride(block_tables), heads, kv_heads, head_size, group, skipped, scale});
-      });
+      .def("attention",
+           [](Program& p, Array qkv, Array out, Array pages, Storage storage, Array positions,
+              Array seats, Array block_tables, int heads, int kv_heads, int head_size, int group,
+              int skipped, float scale, float cap, int window, MaybeArray sinks, MaybeArray slopes,
+              MaybeArray kv_scales) {
+             p.add(&Kernels::attention,
+                   Attention{data<float>(qkv), data<float>(out), pages.data(), storage,
+                             data<int32_t>(positions), data<int32_t>(seats),
+                             data<int32_t>(block_tables), stride(block_tables), heads, kv_heads,
+                             head_size, group, skipped, scale, cap, window, data<float>(sinks),
+                             data<float>(slopes), data<float>(kv_scales)});
+           });
 }
 
 void bind_group(nb::module_& m) {
@@ -167,7 +209,9 @@ void bind_group(nb::module_& m) {
           nb::keep_alive<1, 2>())
       .def(
           "all_reduce",
-          [](SharedGroup& g, const Array& x) { g.all_reduce(data<float>(x), x.size()); },
+          [](SharedGroup& g, const Array& x, bool exact) {
+            g.all_reduce(data<float>(x), x.size(), exact);
+          },
           Released())
       .def(
           "gather",
@@ -196,27 +240,34 @@ NB_MODULE(_kernels, m) {
       .value("f16", Storage::f16)
       .value("bf16", Storage::bf16)
       .value("u4", Storage::u4)
-      .value("u8", Storage::u8);
+      .value("u8", Storage::u8)
+      .value("e2m1", Storage::e2m1)
+      .value("e4m3", Storage::e4m3)
+      .value("e5m2", Storage::e5m2);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("clamped_silu", Activation::clamped_silu);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,
-              int group, int block, float zero_step, MaybeArray gather, MaybeArray bias) {
-             new (self) Matrix{data<uint8_t>(bytes),
-                               storage,
-                               outputs,
-                               inputs,
-                               depth,
-                               group,
-                               block,
-                               zero_step,
-                               data<int32_t>(gather),
-                               data<float>(bias)};
-           });
+      .def("__init__", [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs,
+                          int depth, int group, int block, float zero_step, float unit,
+                          MaybeArray gather, MaybeArray bias, MaybeArray scales, int first_group) {
+        new (self) Matrix{data<uint8_t>(bytes),
+                          storage,
+                          outputs,
+                          inputs,
+                          depth,
+                          group,
+                          block,
+                          zero_step,
+                          unit,
+                          data<int32_t>(gather),
+                          data<float>(bias),
+                          data<float>(scales),
+                          first_group};
+      });
   bind_device(m);
   bind_program(m);
   bind_group(m);

@@ -14,8 +14,8 @@ namespace shardline {
 
 constexpr int kPageTokens = 16;
 
-enum class Storage { f32, f16, bf16, u4, u8 };
-enum class Activation { silu, gelu, gelu_tanh, relu };
+enum class Storage { f32, f16, bf16, u4, u8, e2m1, e4m3, e5m2 };
+enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu };
 
 // A weight [outputs, inputs], cut into panels of Kernels::panel outputs; ops/cpu/packing.py
 // describes the bytes.
@@ -25,16 +25,35 @@ struct Matrix {
   int outputs, inputs;
   int depth;              // inputs, with every group padded to whole blocks
   int group, block;       // inputs that share a weight scale, and an activation scale
-  float zero_step;        // what one unit of a stored zero point is worth
+  float zero_step;        // what one unit of a stored zero point is worth; 0 for offsets
+  float unit;             // what all scales are in units of
   const int32_t* gather;  // [depth]: the input at each place, or -1; null if they are in order
   const float* bias;      // padded to whole panels, or null
+  const float* scales;    // for FP8: [group, outputs padded to two panels]
+  int first_group;        // for FP8: inputs in the first group, which a split may have cut
 };
 
+// Matrices that share their input, and whose outputs lie side by side.
+using Parts = std::vector<Matrix>;
+
 struct Linear {
-  Matrix weight;
-  const float* x;  // [rows, weight.inputs]
-  float* out;      // [rows, out_stride]
-  int out_stride;
+  Parts weight;
+  const float* x;
+  float* out;
+};
+
+// Each row goes through its `chosen` best experts, whose results are weighted and summed.
+struct Experts {
+  std::vector<Parts> up, down;  // by expert; `up` is the gate, then what it multiplies
+  const float* x;               // [rows, hidden]
+  float *logits, *out;          // the router's [rows, experts], which are overwritten
+  int hidden, width, chosen;
+  Activation activation;
+  bool sigmoid, normalized;  // not softmax; whether the chosen weights sum to 1
+  const float* preference;   // [experts], added to the scores only to choose; or null
+  // Room to work in, for [rows * chosen] of 1, 1, hidden, 2 * width and width.
+  int32_t* ids;
+  float *weights, *sorted, *raised, *active;
 };
 
 // Ids outside [first, first + table.outputs) give zeros: another shard holds them.
@@ -42,6 +61,7 @@ struct Embed {
   Matrix table;
   const int32_t* ids;
   int first;
+  float scale;
   float* out;
 };
 
@@ -55,12 +75,49 @@ struct AddNorm {
   bool centered;
 };
 
+// x += y
+struct Add {
+  float* x;
+  const float* y;
+  int width;
+};
+
 struct Activate {
   const float* x;  // [rows, width], or [rows, 2 * width] as gate then up
   float* out;
   int width;
   Activation kind;
   bool gated;
+  const float* gain;  // [width], or null
+};
+
+// x = cap * tanh(x / cap)
+struct SoftCap {
+  float* x;
+  int width;
+  float cap;
+};
+
+// This shard's part of the mean squares [rows, 2] of all queries, and of all keys.
+struct Squares {
+  const float* qkv;
+  float* out;
+  int stride, queries, first_key, keys;
+  float query_share, key_share;
+};
+
+// RMS-normalizes the first `heads` heads in place, each alone unless `means` [rows, 2] are given.
+struct HeadNorm {
+  float* qkv;
+  const float *weight, *means;
+  int stride, heads, query_heads, head_size;
+  float eps;
+};
+
+// Multiplies each run of `size` values, at least 16, by the orthonormal Hadamard matrix.
+struct Hadamard {
+  float* x;
+  int width, size;
 };
 
 // Rotates the first `heads` heads of each row in place, pairing i with i + half.
@@ -75,14 +132,16 @@ struct Rope {
 struct Attention {
   const float* qkv;  // [rows, (heads + 2 * kv_heads) * head_size]
   float* out;
-  // [block, kv head] of keys [padded head size, kPageTokens], then values transposed to that.
-  void* pages;
+  void* pages;  // kernels/pages.h describes the bytes
   Storage storage;
   const int32_t *positions, *seats, *block_tables;
   int table_stride;
   int heads, kv_heads, head_size;
-  int group, skipped;  // query head h reads KV head (h + skipped) / group
-  float scale;
+  int group, skipped;           // query head h reads KV head (h + skipped) / group
+  float scale, cap;             // of scores; a cap of 0 is none
+  int window;                   // keys that a query sees, its own included; 0 is all
+  const float *sinks, *slopes;  // by query head, or null
+  const float* kv_scales;       // for FP8: [keys | values, KV head], or null
 };
 
 // Mirrors SAMPLING in sampling.py.
@@ -124,10 +183,16 @@ struct Kernels {
   const char* name;
   int panel;
   void (*linear)(ThreadPool&, const Linear&, int rows);
+  void (*experts)(ThreadPool&, const Experts&, int rows);
   void (*embed)(ThreadPool&, const Embed&, int rows);
   void (*add_norm)(ThreadPool&, const AddNorm&, int rows);
+  void (*add)(ThreadPool&, const Add&, int rows);
   void (*activate)(ThreadPool&, const Activate&, int rows);
+  void (*soft_cap)(ThreadPool&, const SoftCap&, int rows);
+  void (*squares)(ThreadPool&, const Squares&, int rows);
+  void (*head_norm)(ThreadPool&, const HeadNorm&, int rows);
   void (*rope)(ThreadPool&, const Rope&, int rows);
+  void (*hadamard)(ThreadPool&, const Hadamard&, int rows);
   void (*attention)(ThreadPool&, const Attention&, int rows);
   void (*sample)(ThreadPool&, const Sample&, int rows);
   void (*quantize)(ThreadPool&, const Quantize&, int groups);

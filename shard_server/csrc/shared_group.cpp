@@ -29,14 +29,15 @@ void SharedGroup::exchange() {
     }
 }
 
-void SharedGroup::all_reduce(float* x, size_t count) {
+void SharedGroup::all_reduce(float* x, size_t count, bool exact) {
+  const Storage parts = exact ? Storage::f32 : parts_;
   constexpr size_t kPiece = kSlotBytes / sizeof(float);
   for (size_t first = 0; first < count; first += kPiece) {
     const int piece = static_cast<int>(std::min(kPiece, count - first));
-    kernels_.write_part(x + first, piece, parts_, outgoing());
+    kernels_.write_part(x + first, piece, parts, outgoing());
     exchange();
     for (int rank = 0; rank < size_; ++rank)
-      kernels_.add_part(incoming(rank), piece, parts_, rank == 0, x + first);
+      kernels_.add_part(incoming(rank), piece, parts, rank == 0, x + first);
   }
 }
 

@@ -21,8 +21,8 @@ class SharedGroup {
   // `memory` starts zeroed. Parts of a sum travel as `parts`.
   SharedGroup(void* memory, int rank, int size, Storage parts);
 
-  // Every rank ends with the same sum, taken in rank order.
-  void all_reduce(float* x, size_t count);
+  // Every rank ends with the same sum, taken in rank order. `exact` parts travel as float32.
+  void all_reduce(float* x, size_t count, bool exact);
   // Rank r has x [rows, widths[r]]; rank 0 gets them side by side in `out`.
   void gather(const float* x, int rows, const std::vector<int>& widths, float* out);
   void broadcast(void* data, size_t bytes);

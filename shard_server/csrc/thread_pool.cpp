@@ -92,7 +92,7 @@ void* scratch(Scratch which, size_t bytes) {
     std::unique_ptr<Line[]> lines;
     size_t count = 0;
   };
-  thread_local Buffer buffers[2];
+  thread_local Buffer buffers[static_cast<int>(Scratch::count)];
   Buffer& buffer = buffers[static_cast<int>(which)];
   if (const size_t count = bytes / sizeof(Line) + 1; count > buffer.count)
     buffer = {std::unique_ptr<Line[]>(new Line[count]), count};

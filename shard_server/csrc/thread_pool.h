@@ -67,8 +67,8 @@ class ThreadPool {
 void relax(unsigned turn);
 
 // A buffer of this thread's, aligned to a cache line. `shared` is for what a kernel prepares for
-// all its tasks, `task` for within one task.
-enum class Scratch { shared, task };
+// all its tasks, `task` for within one task; the rest hold a kernel's lists.
+enum class Scratch { shared, task, order, products, cuts, count };
 void* scratch(Scratch which, size_t bytes);
 
 }  // namespace shardline

@@ -1,4 +1,4 @@
-"""From a folder and a few options to a decoder that is ready to run."""
+"""From a folder or a GGUF file, and a few options, to a decoder that is ready to run."""
 
 import hashlib
 import json
@@ -8,20 +8,52 @@ from typing import Literal
 
 import torch
 
+from shardline_proto import gguf_header
 from shardline_shard import machine, ops
 from shardline_shard.errors import LoadError
 from shardline_shard.model.builder import Builder
 from shardline_shard.model.families import read_spec
 from shardline_shard.model.loaded import Model
 from shardline_shard.model.share import Share
+from shardline_shard.model.spec import Spec
+from shardline_shard.ops.interface import KvFormat
+from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.config import Config
+from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.folder import Folder, quantized_format
+from shardline_shard.weights.gguf import Gguf
+from shardline_shard.weights.gguf.files import read_metadata
 
 _BITS: dict[str | None, Literal[4, 8]] = {"int4": 4, "int8": 8}
 
 
+def check_config(folder: Path) -> None:
+    """All that can be refused before the weights are downloaded."""
+    config = Config.read(folder / "config.json")
+    read_spec(config)
+    quantized_format(config, TensorFiles(folder, []))
+
+
+def open_checkpoint(path: Path) -> tuple[Config, Spec, Checkpoint]:
+    if path.is_file():
+        gguf = Gguf(path)
+        return gguf.config, read_spec(gguf.config), gguf
+    config = Config.read(path / "config.json")
+    spec = read_spec(config)
+    return config, spec, Folder(path, config, spec.names.prefixes)
+
+
+def tokenizer_digest(path: Path) -> str:
+    """As the router computes it; empty if there is no tokenizer."""
+    if path.is_file():
+        return gguf_header.tokenizer_digest(read_metadata(path).values)
+    file = path / "tokenizer.json"
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+
+
 def load(
-    folder: Path,
+    path: Path,
     dtype: str = "auto",
     quantize: str | None = None,
     kernels: str = "auto",
@@ -30,21 +62,26 @@ def load(
     proportions: tuple[float, ...] = (1,),
     progress: Callable[[range], Iterable[int]] = iter,
     device_index: int = 0,
+    kv_cache_dtype: str = "auto",
 ) -> Model:
-    config = Config.read(folder / "config.json")
-    spec = read_spec(config)
-    checkpoint = Checkpoint(folder, config, spec.names.prefix, dtype)
+    config, spec, checkpoint = open_checkpoint(path)
     chosen, device = ops.choose(kernels, dtype, device_index)
-    if chosen == "cuda" and dtype == "auto" and checkpoint.dtype == torch.float32:
-        checkpoint.dtype = torch.float16
-    stored, bits = checkpoint.format.name if checkpoint.format else None, _BITS.get(quantize)
+    floats: torch.dtype = checkpoint.stored_dtype() if dtype == "auto" else getattr(torch, dtype)
+    if chosen == "cuda" and dtype == "auto" and floats == torch.float32:
+        floats = torch.float16
+    stored, bits = checkpoint.quantization, _BITS.get(quantize)
     if quantize and quantize != stored and (stored or not bits):
         raise LoadError(
-            f"--quantize {quantize} does not fit {folder}, which holds {stored or 'float'} "
+            f"--quantize {quantize} does not fit {path}, which holds {stored or 'float'} "
             "weights; leave the flag out"
         )
     share = Share.of(spec, rank, proportions)
-    needed = checkpoint.loaded_bytes(bits) * len(share.mlp) / spec.mlp_size
+    backend = ops.create(chosen, device, floats, threads)
+    Builder(ReferenceOps(), spec, checkpoint, floats, None, share, rehearsal=True).decoder()
+    checkpoint.check_all_read()
+
+    needed = checkpoint.loaded_bytes(bits + 1 if bits else 8 * floats.itemsize)
+    needed = int(needed * proportions[rank] / sum(proportions))
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
     if needed > free:
         smaller = "" if stored or bits == 4 else "pass --quantize int4, "
@@ -52,17 +89,20 @@ def load(
             f"the weights need {needed / 1e6:,.0f} MB of memory and {free / 1e6:,.0f} MB is free; "
             f"{smaller}choose a smaller model or free some memory"
         )
-    backend = ops.create(chosen, device, checkpoint.dtype, threads)
-    decoder = Builder(backend, spec, checkpoint, bits, share).decoder(progress)
+    decoder = Builder(backend, spec, checkpoint, floats, bits, share).decoder(progress)
     machine.release_freed_memory()
-    quantization = quantize or stored or ""
-    settings = json.dumps([config.values, str(checkpoint.dtype), quantization], sort_keys=True)
+
+    quantization = quantize or stored
+    settings = json.dumps(
+        [config.values, str(floats), quantization, kv_cache_dtype], sort_keys=True
+    )
     fingerprint = hashlib.sha256(checkpoint.files.digest() + settings.encode()).hexdigest()[:16]
-    # Half precision even beside bfloat16 weights: it has three more bits, and range enough.
-    kv_dtype = torch.float32 if checkpoint.dtype == torch.float32 and not bits else torch.float16
-    if chosen == "cuda":
-        kv_dtype = checkpoint.dtype
-    model = Model(decoder, checkpoint.dtype, kv_dtype, quantization, rank, proportions, fingerprint)
+    if kv_cache_dtype == "auto":
+        # Half precision even beside bfloat16 weights: it has three more bits, and range enough.
+        own = chosen == "cuda" or (floats == torch.float32 and not bits)
+        kv_cache_dtype = str(floats).removeprefix("torch.") if own else "float16"
+    kv = KvFormat.of(kv_cache_dtype, spec.head_size)
+    model = Model(decoder, floats, kv, quantization, rank, proportions, fingerprint)
     if chosen == "cuda":
         from shardline_shard.ops.cuda.self_check import self_check
 

@@ -44,14 +44,14 @@ class Runner:
         self._ops = ops = decoder.ops
         self._group = group
         self._widths = [len(part) for part in decoder.vocab_parts]
-        self._seats = Seats(sizes.seats, sizes.max_sequence_tokens, sizes.vocab_size)
-        cache = [ops.kv_pages(sizes.blocks, decoder.heads, model.kv_dtype) for _ in decoder.layers]
-        rope = spec.rope.table(sizes.max_sequence_tokens).to(ops.device) if spec.rope else None
+        length, groups = sizes.max_sequence_tokens, len(model.layout.windows)
+        self._seats = Seats(sizes.seats, length, sizes.vocab_size, groups)
+        cache = model.cache(sizes.blocks, length)
         block_tables = torch.from_numpy(self._seats.block_tables)
 
         def forward(tokens: Tensor, positions: Tensor, seats: Tensor) -> Tensor:
             batch = Batch(positions, seats, block_tables.to(ops.device))
-            return decoder.hidden(tokens, batch, cache, rope, group)
+            return decoder.hidden(tokens, batch, cache, group)
 
         self._inputs = np.zeros((3, sizes.max_step_tokens), np.int32)
         self._hidden = ops.record(forward, *torch.from_numpy(self._inputs))
@@ -66,8 +66,9 @@ class Runner:
         table = self._seats
         for admission in step.admissions:
             table.admit(admission)
-        for seat, index, block in zip(*[iter(step.blocks)] * 3, strict=True):
-            table.block_tables[seat, index] = block
+        tables = table.block_tables.reshape(-1, table.block_tables.shape[2])
+        for number, index, block in zip(*[iter(step.blocks)] * 3, strict=True):
+            tables[number, index] = block
 
         seats, positions, wanted = Rows.of(step)
         inputs = self._inputs[:, : len(seats)]

@@ -1,7 +1,6 @@
 """Starts a shard: checks its address, loads its share of the model, and listens."""
 
 import gc
-import hashlib
 import os
 import socket
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ from shardline_proto.link import CHANNEL_OPTIONS, Address, Credentials
 from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
 from shardline_shard import device
 from shardline_shard.errors import LoadError
-from shardline_shard.load import load
+from shardline_shard.load import load, tokenizer_digest
 from shardline_shard.parallel.rendezvous import Rendezvous
 from shardline_shard.service import ShardService
 
@@ -33,11 +32,12 @@ _OPTIONS = [
 
 @dataclass(frozen=True)
 class ShardOptions:
-    folder: Path
+    model: Path  # a folder, or a GGUF file
     listen: Address
     credentials: Credentials
     dtype: str
     quantize: str | None
+    kv_cache_dtype: str
     kernels: str
     threads: int
     rank: int
@@ -65,18 +65,15 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
     rendezvous = Rendezvous(options.rank, len(options.proportions), host, options.shared_folder)
 
     model = load(
-        options.folder, options.dtype, options.quantize, options.kernels, options.threads,
-        options.rank, options.proportions, progress, options.index,
+        options.model, options.dtype, options.quantize, options.kernels, options.threads,
+        options.rank, options.proportions, progress, options.index, options.kv_cache_dtype,
     )  # fmt: skip
     step_tokens = options.step_tokens or _STEP_TOKENS[model.decoder.ops.device.type]
-    tokenizer = options.folder / "tokenizer.json"
     service = ShardService(
         model,
         rendezvous,
         replica=options.replica,
-        tokenizer_digest=hashlib.sha256(tokenizer.read_bytes()).hexdigest()
-        if tokenizer.is_file()
-        else "",
+        tokenizer_digest=tokenizer_digest(options.model),
         kv_bytes=device.kv_bytes(
             model, options.seats, step_tokens, options.neighbours, options.cuda_memory_fraction
         ),

@@ -45,6 +45,8 @@ class ShardService(ShardServicer):
             vocab_size=spec.vocab_size,
             context_length=spec.context_length,
             block_size=BLOCK_SIZE,
+            windows=model.layout.windows,
+            kv_cache_dtype=model.kv.name,
             gpu=model.decoder.ops.device.type == "cuda",
             fallbacks=sorted(model.decoder.ops.fallbacks),
             seats=seats,

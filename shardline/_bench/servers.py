@@ -21,7 +21,7 @@ def shardline(
     model_id: str, quantize: str | None, threads: int | None
 ) -> contextlib.AbstractContextManager[str]:
     flags = {"model_id": model_id, "quantize": quantize, "threads": threads, "grpc_port": 0}
-    return _running(command_line("serve", flags))
+    return running(command_line("serve", flags))
 
 
 def llama_server(
@@ -34,13 +34,13 @@ def llama_server(
         "-np": workload.streams,
         "-c": _SLOT_TOKENS * workload.streams,
     }
-    return _running(
+    return running(
         [str(program.absolute()), *(str(part) for pair in settings.items() for part in pair)]
     )
 
 
 @contextlib.contextmanager
-def _running(command: list[str]) -> Iterator[str]:
+def running(command: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:

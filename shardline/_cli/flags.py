@@ -34,6 +34,16 @@ class Quantizations(enum.StrEnum):
     int8 = "int8"
     gptq = "gptq"
     awq = "awq"
+    fp8 = "fp8"
+    compressed_tensors = "compressed-tensors"
+
+
+class KvCacheDtypes(enum.StrEnum):
+    auto = "auto"
+    fp8_e4m3fn = "fp8_e4m3fn"
+    fp8_e5m2 = "fp8_e5m2"
+    int8 = "int8"
+    int4 = "int4"
 
 
 class BackEnds(enum.StrEnum):
@@ -59,12 +69,19 @@ def _file(help: str) -> Any:
     return flag("Between router and shards", help, dir_okay=False)
 
 
-ModelId = Annotated[str, flag("Model", "A Hub id or a folder.")]
+ModelId = Annotated[
+    str, flag("Model", "A Hub id, a folder, a GGUF file, or a GGUF on the Hub as REPO:QUANT.")
+]
 Revision = Annotated[str | None, flag("Model", "A branch, tag or commit on the Hub.")]
 Dtype = Annotated[Dtypes, flag("Model", "The type of float weights; auto keeps the checkpoint's.")]
 Quantize = Annotated[
     Quantizations | None,
-    flag("Model", "int4 or int8 quantizes a float model while loading. GPTQ and AWQ need no flag."),
+    flag(
+        "Model", "int4 or int8 quantizes a float model while loading. Quantized ones need no flag."
+    ),
+]
+KvCacheDtype = Annotated[
+    KvCacheDtypes, flag("Model", "A smaller type holds more tokens; auto is 16-bit.")
 ]
 Kernels = Annotated[
     BackEnds, flag("Model", "cpu is C++, cuda is Triton, reference is plain torch.")

@@ -12,6 +12,7 @@ def serve(
     revision: flags.Revision = None,
     dtype: flags.Dtype = flags.Dtypes.auto,
     quantize: flags.Quantize = None,
+    kv_cache_dtype: flags.KvCacheDtype = flags.KvCacheDtypes.auto,
     kernels: flags.Kernels = flags.BackEnds.auto,
     threads: flags.Threads = None,
     hostname: flags.Hostname = "127.0.0.1",
@@ -64,6 +65,7 @@ def serve(
     shard = {
         "dtype": dtype,
         "quantize": quantize,
+        "kv_cache_dtype": kv_cache_dtype,
         "kernels": kernels,
         "threads": threads,
         "cuda_memory_fraction": cuda_memory_fraction,

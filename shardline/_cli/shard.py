@@ -22,6 +22,7 @@ def shard(
     revision: flags.Revision = None,
     dtype: flags.Dtype = flags.Dtypes.auto,
     quantize: flags.Quantize = None,
+    kv_cache_dtype: flags.KvCacheDtype = flags.KvCacheDtypes.auto,
     kernels: flags.Kernels = flags.BackEnds.auto,
     threads: flags.Threads = None,
     listen: Annotated[
@@ -99,11 +100,12 @@ def shard(
         from shardline_shard.server import ShardOptions, start
 
         options = ShardOptions(
-            folder=_hub.resolve(model_id, revision, weights=True),
+            model=_hub.resolve(model_id, revision, weights=True),
             listen=address,
             credentials=credentials,
             dtype=dtype.value,
             quantize=quantize and quantize.value,
+            kv_cache_dtype=kv_cache_dtype.value,
             kernels=kernels.value,
             threads=threads or own_threads,
             rank=rank,

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from random_model import LLAMA_8B, random_model
+from random_model import LLAMA_8B, MINIMAX, random_model
 from shardline_proto import shard_pb2 as pb
 from shardline_shard import warm_up
 from shardline_shard.ops.cuda.kernels.launch import traced
@@ -20,7 +20,7 @@ from shardline_shard.ops.cuda.runner import CudaRunner
 
 TYPES = {
     torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
-    torch.int32: "i32", torch.int8: "i8", torch.uint8: "u8",
+    torch.int32: "i32", torch.int8: "i8", torch.uint8: "u8", torch.int64: "i64",
 }  # fmt: skip
 GPT2 = {
     "model_type": "gpt2",
@@ -31,7 +31,17 @@ GPT2 = {
     "n_positions": 1024,
 }
 WIDE_HEADS = LLAMA_8B | {"num_hidden_layers": 1, "head_dim": 256, "num_key_value_heads": 32}
-MODELS = [(LLAMA_8B | {"num_hidden_layers": 1}, 4, 128), (GPT2, 8, 32), (WIDE_HEADS, None, 0)]
+GPT_OSS = MINIMAX | {"model_type": "gpt_oss", "head_dim": 64, "num_hidden_layers": 2}
+GEMMA = LLAMA_8B | {"model_type": "gemma2", "num_hidden_layers": 1}
+# Config, bits, group size, KV type.
+MODELS = [
+    (LLAMA_8B | {"num_hidden_layers": 1}, 4, 128, None),
+    (MINIMAX | {"num_hidden_layers": 1}, 4, 128, "int4"),
+    (GPT2, 8, 32, None),
+    (WIDE_HEADS, None, 0, None),
+    (GPT_OSS, None, 0, "fp8_e4m3fn"),
+    (GEMMA, None, 0, "int8"),
+]
 
 
 def specialization(launch):
@@ -96,8 +106,11 @@ def main(every, targets):
     report = {"late": [], "kernels": []}
     for target in targets:
         card, dtype = target.split(":")
-        for config, bits, group in MODELS:
-            model = random_model(config, torch.device("meta"), getattr(torch, dtype), bits, group)
+        done = set()
+        for config, bits, group, kv in MODELS if every else MODELS[:2]:
+            model = random_model(
+                config, torch.device("meta"), getattr(torch, dtype), bits, group, kv
+            )
             sizes = warm_up.sizes(model, 64, 4096)
             warm = launched(model, sizes, warm_up.steps(sizes))
             sizes.MergeFrom(
@@ -112,11 +125,8 @@ def main(every, targets):
             ]
             # Unless all are asked for: of each kernel, the variant with the tallest tile.
             tallest = sorted(warm, key=lambda key: {n: v for n, _, v in key[1]}.get("BLOCK_M", 0))
-            few = {
-                key[0]: key
-                for key in tallest
-                if bits == 4 or key[0].__name__ in ("_attend", "_multiply")
-            }
+            few = {key[0]: key for key in tallest if key[0] not in done}
+            done.update(few)
             for key in warm if every else few.values():
                 binary = compiled(*key, int(card.removeprefix("sm_")))
                 entry = {

@@ -104,14 +104,13 @@ def test_penalties_count_the_tokens_that_the_device_fed_back(llama):
 
 def test_padding_rows_write_to_no_live_page_and_no_live_seat(llama):
     runner, steps = started(load(llama, kernels="cuda"))
-    for pages in runner.cache:
-        pages.zero_()
+    cache = runner.cache[0].pages.data.zero_()
     for step in steps:
         runner.step(step)
-    pages, tokens = runner.cache[0].clone(), runner.seats.tokens.clone()
+    pages, tokens = cache.clone(), runner.seats.tokens.clone()
     assert 3 not in runner.buckets
     runner.step(*decoding(1))
-    written = (runner.cache[0] != pages).flatten(1).any(1).nonzero()[:, 0].tolist()
+    written = (cache != pages).flatten(1).any(1).nonzero()[:, 0].tolist()
     assert written == [0 * 16 + 5, 3 * 16 + 6, 5 * 16 + 10, SIZES.blocks * 16]
     assert {(0, 22), (1, 7), (2, 11)} >= set(
         map(tuple, (runner.seats.tokens != tokens).nonzero().tolist())

@@ -6,12 +6,13 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard.model.rope import Rope
 from shardline_shard.ops.cuda.kernels import attention, sample
 from shardline_shard.ops.cuda.seats import DeviceSeats
-from shardline_shard.ops.interface import Batch, Heads, Norm
+from shardline_shard.ops.interface import Batch, HeadNorm, Heads, KvFormat, Norm
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.seats import Seats
-from support.cases import FILTERS, HEADS, WEIGHTS
+from support.cases import ATTENTIONS, FILTERS, HEADS, MIXTURES, WEIGHTS, attention_variants, mixture
 
 REFERENCE = ReferenceOps()
+LONG = [] if torch.cuda.is_available() else pytest.mark.full
 
 
 def random(ops, *shape):
@@ -20,10 +21,10 @@ def random(ops, *shape):
     return x.to(ops.device, copy=True), x.float()
 
 
-def close(ops, ours, truth):
+def close(ops, ours, truth, slack=1):
     error = (ours.float().cpu() - truth).norm(dim=-1) / truth.norm(dim=-1)
     assert ours.shape == truth.shape
-    assert error.max() < (0.002 if ops.dtype == torch.float16 else 0.016)
+    assert error.max() / slack < (0.002 if ops.dtype == torch.float16 else 0.016)
 
 
 @pytest.mark.parametrize("width", [3, 64, 1001])
@@ -45,14 +46,33 @@ def test_norm(ops, width, centered, added):
     close(ops, ours, residual)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "clamped_silu"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(ops, kind, gated):
     x, host = random(ops, 3, 2 * 1031)
-    close(ops, ops.activate(x, kind, gated), REFERENCE.activate(host, kind, gated))
+    gain = None if gated else torch.rand(2 * 1031)
+    ours = ops.activate(4 * x, kind, gated, None if gated else gain.to(ops.device))
+    close(ops, ours, REFERENCE.activate(4 * host, kind, gated, gain))
 
 
-@pytest.mark.parametrize("rows", [1, 17, 64, 70])
+@pytest.mark.parametrize("widths", [None, (200, 70)])
+def test_head_norm(ops, widths):
+    heads, weight, pair = Heads(7, 3, 20, 3, skipped=1), torch.randn(200), random(ops, 3, 260)
+    for back_end, x in zip((ops, REFERENCE), pair, strict=True):
+        norm = HeadNorm(weight.to(back_end.device), 1e-5, widths)
+        back_end.head_norm(x, heads, norm, widths and back_end.mean_squares(x, heads, widths))
+    close(ops, *pair)
+
+
+@pytest.mark.parametrize(("name", "rows"), [*((name, 2) for name in MIXTURES), ("float", 70)])
+def test_experts(ops, name, rows):
+    x, host = random(ops, rows, 96)
+    for fallbacks in (set(), {"experts", "linear"}):
+        ops.fallbacks = fallbacks
+        close(ops, mixture(ops, name)(x), mixture(REFERENCE, name)(host), slack=2)
+
+
+@pytest.mark.parametrize("rows", [1, *(pytest.param(n, marks=LONG) for n in (17, 64)), 70])
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_linear(ops, name, rows):
     weight = WEIGHTS[name]()
@@ -73,7 +93,7 @@ def test_embedding(ops, name):
     assert not ours[:3].any() and not ours[-3:].any()
 
 
-def attend(ops, heads, runs, tables, pages, host_pages, rope, processors):
+def attend(ops, heads, runs, tables, pages, host_pages, rope, processors, variant="plain"):
     """Runs are (seat, first position, tokens)."""
     most, tiles, places = attention.tile_tokens(heads), [], []
     for seat, start, count in runs:
@@ -87,21 +107,38 @@ def attend(ops, heads, runs, tables, pages, host_pages, rope, processors):
     tensors = tensors[:3] if len(places) == len(runs) else tensors
     batch = Batch(*(x.contiguous().to(ops.device) for x in tensors))
     qkv, host = random(ops, len(places), (heads.query + 2 * heads.kv) * heads.size)
-    ops._processors, scale = processors, heads.size**-0.5
-    ours = ops.attention(
-        qkv, heads, scale, pages, batch, None if rope is None else rope.to(ops.device)
-    )
-    close(ops, ours, REFERENCE.attention(host, heads, scale, host_pages, Batch(*tensors), rope))
+    ops._processors, own = processors, attention_variants(heads, ops.device)[variant]
+    ours = ops.attention(qkv, own, pages, batch, None if rope is None else rope.to(ops.device))
+    own = attention_variants(heads)[variant]
+    truth = REFERENCE.attention(host, own, host_pages, Batch(*tensors), rope)
+    # A last bit may change a code.
+    close(ops, ours, truth, 1 if pages.data.is_floating_point() else 20)
 
 
-@pytest.mark.parametrize("rotated", [0, 0.5, 1])
+def dirty_pages(ops, blocks, heads, kind="float16"):
+    kind = str(ops.dtype).removeprefix("torch.") if kind == "float16" else kind
+    pages = [own.kv_pages(blocks, heads, KvFormat.of(kind, heads.size)) for own in (ops, REFERENCE)]
+    for own in pages:
+        own.data[:4096].view(torch.uint8).fill_(255)  # NaN
+    return pages
+
+
+@pytest.mark.parametrize(("kind", "variant"), ATTENTIONS)
+def test_attention_variants_and_cache_types(ops, kind, variant):
+    heads, tables = Heads(4, 2, 48, 3, skipped=1), torch.randperm(16, dtype=torch.int32).view(2, 8)
+    pages, rope = dirty_pages(ops, 17, heads, kind), Rope(torch.rand(8)).table(200)
+    attend(ops, heads, [(0, 0, 90), (1, 0, 1)], tables, *pages, rope, 1, variant)
+    if "window" in variant:
+        tables[0, :4] = 16
+    attend(ops, heads, [(0, 90, 1), (1, 1, 1)], tables, *pages, None, 24, variant)
+
+
+@pytest.mark.parametrize("rotated", [pytest.param(0, marks=LONG), 0.5, pytest.param(1, marks=LONG)])
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_attention_over_ragged_batches_split_or_not(ops, heads, rotated):
     rope = Rope(torch.rand(int(heads.size * rotated) // 2)).table(200) if rotated else None
     tables = torch.randperm(3 * 12, dtype=torch.int32).view(3, 12)
-    pages = [
-        back_end.kv_pages(36, heads, ops.dtype).fill_(torch.nan) for back_end in (ops, REFERENCE)
-    ]
+    pages = dirty_pages(ops, 36, heads)
     long = 130 if heads.group < 50 else 20
     for runs, processors in [
         ([(0, 0, long), (1, 0, 1), (2, 0, 17)], 1),
@@ -115,7 +152,7 @@ def test_attention_over_ragged_batches_split_or_not(ops, heads, rotated):
 def test_pages_past_two_to_the_31_elements(ops):
     heads = Heads(2, 1, 64, 2)
     blocks = 2**31 // (16 * 2 * 64) + 2
-    pages = [back_end.kv_pages(blocks, heads, ops.dtype) for back_end in (ops, REFERENCE)]
+    pages = dirty_pages(ops, blocks, heads)
     attend(
         ops,
         heads,

@@ -9,24 +9,27 @@ from pathlib import Path
 import pytest
 import torch
 
-from random_model import LLAMA_8B, random_model
+from random_model import LLAMA_8B, MINIMAX, random_model
 from shardline_shard import warm_up
 from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.ops.cuda.runner import CudaRunner
 
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10}  # the most for one block
+MATRIX_KERNELS = ("_attend", "_multiply", "_grouped")
 KERNELS = {
     "_add_norm", "_activate", "_store", "_attend", "_merge",
     "_multiply", "_sum_parts", "_dequantize", "_sample", "_commit",
+    "_route", "_grouped", "_head_norm", "_store_codes",
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("bits", [None, 4])
-def test_what_a_graph_captures_reads_nothing_back(bits):
-    model = random_model(
-        LLAMA_8B | {"num_hidden_layers": 2}, torch.device("meta"), torch.bfloat16, bits
-    )
+@pytest.mark.parametrize(
+    ("config", "bits", "kv"), [(LLAMA_8B, None, None), (LLAMA_8B, 4, "int4"), (MINIMAX, 4, None)]
+)
+def test_what_a_graph_captures_reads_nothing_back(config, bits, kv):
+    config = config | {"num_hidden_layers": 2}
+    model = random_model(config, torch.device("meta"), torch.bfloat16, bits, kv=kv)
     runner = CudaRunner(model, warm_up.sizes(model, 256, 4096), warm_up.Rehearsal(model))
     for size in runner.buckets:
         traced.clear()
@@ -64,7 +67,7 @@ def test_kernels_compile_for_both_cards_and_none_after_the_warm_up(variants):
         )
         for kernel in report["kernels"]:
             assert kernel["shared"] <= SHARED_MEMORY[card], kernel
-            assert kernel["tensor_cores"] == (kernel["name"] in ("_attend", "_multiply")), kernel
+            assert kernel["tensor_cores"] == (kernel["name"] in MATRIX_KERNELS), kernel
 
 
 def test_the_benchmark_runs_without_the_routers_packages():

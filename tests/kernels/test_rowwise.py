@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shardline_shard.model.rope import Rope
-from shardline_shard.ops.interface import Heads, Norm
+from shardline_shard.ops.interface import HeadNorm, Heads, Norm
 from shardline_shard.ops.reference import ReferenceOps
 
 
@@ -25,13 +25,14 @@ def test_norm(cpu, width, centered):
     agree(cpu, lambda ops, x: ops.add_norm(x, None, norm), x)
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "clamped_silu"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(cpu, kind, gated):
     torch.manual_seed(0)
     x = torch.randn(30, 2 * 301) * 3
     x[0, :4] = torch.tensor([1e4, -1e4, 95, -95])
-    agree(cpu, lambda ops, x: ops.activate(x, kind, gated), x)
+    gain = None if gated else torch.rand(2 * 301)
+    agree(cpu, lambda ops, x: ops.activate(x, kind, gated, gain), x)
 
 
 @pytest.mark.parametrize(("size", "rotated"), [(64, 64), (20, 20), (80, 32)])
@@ -44,3 +45,15 @@ def test_rope(cpu, size, rotated):
         return x
 
     agree(cpu, forward, torch.randn(50, 8 * size), torch.randint(500, (50,), dtype=torch.int32))
+
+
+@pytest.mark.parametrize("widths", [None, (200, 70)])
+def test_head_norm_cap_and_sum(cpu, widths):
+    torch.manual_seed(0)
+    heads, norm = Heads(4, 3, 20, 2, skipped=1), HeadNorm(torch.randn(140), 1e-5, widths)
+
+    def forward(ops, x, y):
+        ops.head_norm(x, heads, norm, widths and ops.mean_squares(x, heads, widths))
+        return ops.soft_cap(ops.add(y, x), 2.5)
+
+    agree(cpu, forward, *torch.randn(2, 30, 200) * 3)

@@ -48,3 +48,9 @@ def test_a_gpu_gives_all_its_room_and_holds_the_router_to_what_it_measured():
     )
     for flags in ({"max_batch_prefill_tokens": 4097}, {"max_concurrent_requests": 129}):
         assert "measured" in LimitFlags(**flags).resolve(gpu, 10**6).misfit(gpu)
+
+
+def test_sliding_layers_fit_a_longer_context_in_the_same_cache():
+    shard = ShardInfo(context_length=8192, block_size=16, step_tokens=64, windows=[0, 128])
+    limits = LimitFlags(kv_cache_tokens=1024).resolve(shard, 1000)
+    assert (limits.kv_cache_tokens, limits.max_total_tokens) == (1024, (128 - 13) * 16)

@@ -9,6 +9,7 @@ from shardline_router.replicas.blame import blame
 from shardline_router.scheduling.block_pool import BlockPool
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.tables import GONE, Tables
 
 BLOCK = 4
 
@@ -18,8 +19,9 @@ def next_token(context):
 
 
 class Rig:
-    def __init__(self, blocks=12, seats=4, budget=8):
-        self.sizes = blocks, BLOCK, seats, budget
+    def __init__(self, blocks=12, seats=4, budget=8, windows=(0,)):
+        self.windows, self.budget = windows, budget
+        self.sizes = blocks, seats, Tables(BLOCK, budget, windows)
         self.outputs, self.finished = {}, []
         self._boot()
 
@@ -36,7 +38,7 @@ class Rig:
     def send(self):
         if len(self.in_flight) == 2 or not (plan := self.scheduler.schedule()):
             return None
-        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.sizes[3]
+        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.budget
         self.in_flight.append((plan, self._compute(plan)))
         return plan
 
@@ -46,16 +48,22 @@ class Rig:
         for seat, index, block in zip(*[iter(plan.blocks)] * 3, strict=True):
             self.tables[seat, index] = block
 
-        def slot(seat, position):
-            return self.tables[seat, position // BLOCK], position % BLOCK
+        def slot(seat, group, position):
+            return self.tables[
+                seat * len(self.windows) + group, position // BLOCK
+            ], position % BLOCK
 
-        for c in plan.chunks:
-            for position in range(c.start, c.end):
-                self.kv[slot(c.seat, position)] = self.tokens[c.seat][: position + 1]
+        # Groups take turns, as their layers do.
+        for group, window in enumerate(self.windows):
+            for c in plan.chunks:
+                for p in range(c.start, c.end):
+                    self.kv[slot(c.seat, group, p)] = group, self.tokens[c.seat][: p + 1]
+            for c in plan.chunks:
+                for p in range(max(0, c.start + 1 - window) if window else 0, c.end):
+                    assert self.kv[slot(c.seat, group, p)] == (group, self.tokens[c.seat][: p + 1])
         results = []
         for c in plan.chunks:
             own = self.tokens[c.seat]
-            assert all(self.kv[slot(c.seat, p)] == own[: p + 1] for p in range(c.end))
             if c.outputs and c.end == len(own):
                 own.append(next_token(own))
             results.append(own[c.end + 1 - c.outputs : c.end + 1])
@@ -85,7 +93,13 @@ class Rig:
 
     def check_blocks(self):
         pool = self.scheduler.pool
-        held = Counter(block for s in self.scheduler.running for block in s.blocks)
+        held = Counter(
+            block
+            for s in self.scheduler.running
+            for table in s.tables
+            for block in table
+            if block != GONE
+        )
         assert held == pool._users
         everywhere = [*held, *pool._idle, *pool._blank, *range(pool._untouched, pool.size)]
         assert sorted(everywhere) == list(range(pool.size))
@@ -115,12 +129,16 @@ others = st.tuples(
 @settings(max_examples=300)
 @given(
     st.lists(st.one_of(arrivals, others, others), min_size=20, max_size=120),
-    st.integers(8, 20),
+    st.integers(0, 12),
     st.integers(1, 6),
     st.integers(1, 24),
+    st.sampled_from([(0,), (0,), (5,), (0, 1), (0, 6, 6)]),
 )
-def test_no_block_is_lost_no_request_starves_and_no_token_changes(actions, blocks, seats, budget):
-    rig, wanted = Rig(blocks, min(seats, budget), budget), {}
+def test_no_block_is_lost_no_request_starves_and_no_token_changes(
+    actions, spare, seats, budget, windows
+):
+    blocks = Tables(BLOCK, budget, windows).most_blocks(32) + spare
+    rig, wanted = Rig(blocks, min(seats, budget), budget, windows), {}
     for action, *arguments in actions:
         if action == "add":
             wanted[rig.add(*arguments)] = arguments
@@ -171,6 +189,15 @@ def test_a_prefix_that_is_still_being_computed_is_shared():
     assert [s.cached_tokens for s in (first, second, scored)] == [0, 12, 0]
 
 
+def test_a_sliding_group_gives_its_blocks_back_and_a_hit_needs_only_its_window():
+    rig = Rig(blocks=22, budget=4, windows=(0, 6))
+    rig.add([7] * 60, 2)  # 32 blocks, if all were kept
+    rig.drain()
+    second = rig.add([7] * 60 + [8], 1)
+    rig.drain()
+    assert second.cached_tokens == 60 and rig.scheduler.preemptions == 0
+
+
 def test_the_newest_request_is_the_one_preempted():
     rig = Rig(blocks=4)
     old, new = rig.add([1] * 4, 12), rig.add([2] * 4, 12)
@@ -182,11 +209,11 @@ def test_the_least_recently_used_tail_is_evicted_first():
     pool = BlockPool(3)
     blocks = [pool.take() for _ in range(3)]
     for block, key in zip(blocks, [b"a", b"ab", b"c"], strict=True):
-        pool.publish(block, key)
+        pool.publish(block, 0, key)
     pool.release(blocks[:2])
     pool.release(blocks[2:])
     assert pool.take() == blocks[1]
-    assert (pool.lookup([b"a", b"ab"]), pool.lookup([b"c"])) == (blocks[:1], blocks[2:])
+    assert [pool.find(0, key, None) for key in (b"a", b"ab", b"c")] == [blocks[0], None, blocks[2]]
 
 
 def test_only_the_request_that_crashes_alone_is_blamed():

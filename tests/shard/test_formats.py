@@ -1,4 +1,4 @@
-"""GPTQ and AWQ variants, packed here bit by bit with Python's integers."""
+"""Variants of the quantized formats, packed here bit by bit with Python's integers."""
 
 import json
 
@@ -7,20 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from shardline_shard.errors import LoadError
-from shardline_shard.weights.checkpoint import Checkpoint
+from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
+from shardline_shard.weights.folder import Folder
+from support.quantizers import stream
 
 OUTPUTS, INPUTS = 64, 96
-
-
-def stream(rows, bits, subtract=0):
-    words = []
-    for row in rows.tolist():
-        number = sum(value << i * bits for i, value in enumerate(row))
-        words.append(
-            [(number >> at) - subtract & 0xFFFFFFFF for at in range(0, len(row) * bits, 32)]
-        )
-    return torch.tensor(words).to(torch.int32)
 
 
 def random_parts(bits, group, act_order=False):
@@ -52,12 +44,12 @@ def gptq_tensors(bits, group, act_order=False, writer="v2"):
 def opened(folder, tensors, config, extra=None, file="model.safetensors"):
     named = {f"model.proj.{name}": tensor.contiguous() for name, tensor in tensors.items()}
     save_file(named | {"model.norm.weight": torch.ones(4)} | (extra or {}), folder / file)
-    return Checkpoint(folder, Config({"quantization_config": config}, "config.json"), "model.")
+    return Folder(folder, Config({"quantization_config": config}, "config.json"), ["model."])
 
 
 def check(checkpoint, truth):
     for rows, columns in [(range(OUTPUTS), range(INPUTS)), (range(11, 45), range(21, 70))]:
-        weight = checkpoint.matrix("proj", (OUTPUTS, INPUTS), rows, columns, False)
+        weight = checkpoint.matrix(Slice("proj", (OUTPUTS, INPUTS), rows, columns))
         assert torch.equal(weight.dequantize(), truth[rows][:, columns])
 
 
@@ -104,6 +96,49 @@ def test_awq(tmp_path):
     check(opened(tmp_path, tensors, config), truth)
 
 
+def compressed(layout, **weights):
+    groups = {
+        "other": {"targets": ["Linear"], "weights": {"num_bits": 8, "strategy": "channel"}},
+        "own": {"targets": ["re:.*proj$"], "weights": weights, "format": layout},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": groups,
+    }
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("group", "act_order"), [(32, True), (40, False), (-1, False)])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_compressed_integers(tmp_path, bits, group, act_order, symmetric):
+    codes, zeros, scales, groups, truth = random_parts(bits, group, act_order)
+    tensors = {"weight_packed": stream(codes.T, bits), "weight_scale": scales.T}
+    tensors["weight_g_idx"] = groups.int() if act_order else torch.full((INPUTS,), -1).int()
+    if symmetric:
+        truth = (scales.float()[groups] * (codes - 2 ** (bits - 1))).T
+    else:
+        tensors["weight_zero_point"] = stream(zeros, bits).T
+    strategy = "group" if group > 0 else "channel"
+    config = compressed(
+        "pack-quantized", num_bits=bits, symmetric=symmetric, strategy=strategy, group_size=group
+    )
+    check(opened(tmp_path, tensors, config), truth)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "shape", "block"),
+    [("tensor", (1,), None), ("channel", (64, 1), None), ("block", (4, 3), [16, 32])],
+)
+def test_compressed_fp8(tmp_path, strategy, shape, block):
+    weight, scales = torch.randn(OUTPUTS, INPUTS).to(torch.float8_e4m3fn), torch.rand(shape)
+    config = compressed(
+        "float-quantized", num_bits=8, type="float", strategy=strategy, block_structure=block
+    )
+    truth = weight.float() * (torch.kron(scales, torch.ones(block)) if block else scales)
+    check(opened(tmp_path, {"weight": weight, "weight_scale": scales}, config), truth)
+
+
 @pytest.mark.parametrize(
     ("config", "named"),
     [
@@ -117,6 +152,9 @@ def test_awq(tmp_path):
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "llm-awq"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (None, "quantization_config"),
     ],
 )

@@ -24,7 +24,7 @@ def folder(tiny, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.1}, "cannot rotate 3"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_attention_heads": "6"}, "num_attention_heads"),
         ({"num_key_value_heads": 4}, "4 KV heads"),

@@ -1,8 +1,10 @@
 """Odd shapes and settings, for every back end's kernels."""
 
+from dataclasses import replace
+
 import torch
 
-from shardline_shard.ops.interface import Heads
+from shardline_shard.ops.interface import Attention, Heads, Routing
 from shardline_shard.weights.types import QuantizedWeight
 
 
@@ -19,6 +21,18 @@ def quantized(outputs, inputs, bits, group, shuffled=False):
     )
 
 
+def with_offsets(weight):
+    return replace(weight, zeros=(torch.randn(weight.zeros.shape) / 2).half().float())
+
+
+def minifloats(outputs, inputs, bits, group, skipped=0):
+    weight = quantized(outputs, inputs + skipped, bits, group)
+    codes = weight.codes[:, skipped:]
+    codes[codes & 127 == 127] = 0  # NaN
+    scales = weight.scales * (4 if bits == 4 else 2)
+    return QuantizedWeight.of_floats(codes, scales, weight.groups[skipped:], bits)
+
+
 WEIGHTS = {
     "float32": lambda: torch.randn(70, 45),
     "float16": lambda: (torch.randn(131, 96) * torch.logspace(-7, 1, 96)).half(),
@@ -31,7 +45,63 @@ WEIGHTS = {
     "8 bits": lambda: quantized(130, 1216, 8, 64),
     "8 bits, groups of 48": lambda: quantized(5, 144, 8, 48),
     "8 bits, one group": lambda: quantized(20, 77, 8, 77),
+    "4 bits, offsets": lambda: with_offsets(quantized(35, 96, 4, 16)),
+    "8 bits, offsets": lambda: with_offsets(quantized(35, 128, 8, 32)),
+    "fp4": lambda: minifloats(40, 160, 4, 32),
+    "fp4, cut groups": lambda: minifloats(21, 70, 4, 32, skipped=20),
+    "fp8, cut groups": lambda: minifloats(75, 200, 8, 64, skipped=40),
 }
+
+MIXTURES = {
+    "float": (
+        Routing(5, 2, normalized=False),
+        "silu",
+        lambda *shape: torch.randn(shape).half() / 8,
+    ),
+    "act-order": (Routing(3, 3, sigmoid=True), "silu", lambda *s: quantized(*s, 4, 32, True)),
+    "fp4": (Routing(19, 4), "clamped_silu", lambda *shape: minifloats(*shape, 4, 32)),
+    "fp8": (Routing(4, 1, sigmoid=True), "gelu", lambda *shape: minifloats(*shape, 8, 32, 8)),
+}
+
+
+def mixture(ops, name):
+    torch.manual_seed(0)
+    routing, activation, weight = MIXTURES[name]
+    experts = [
+        (
+            ops.matrix([weight(80, 96), weight(80, 96)], torch.randn(160)),
+            ops.matrix([weight(96, 80)], torch.randn(96)),
+        )
+        for _ in range(routing.experts)
+    ]
+    router, bias = torch.randn(routing.experts, 96) / 8, torch.randn(routing.experts)
+    preference = torch.rand(routing.experts).to(ops.device) if routing.sigmoid else None
+    return ops.mixture(routing, router, bias, preference, experts, activation)
+
+
+def attention_variants(heads, device="cpu"):
+    def by_head(*shape):
+        return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+    plain = Attention(heads, heads.size**-0.5)
+    return {
+        "plain": plain,
+        "window, sinks": replace(plain, window=21, sinks=4 * by_head(heads.query)),
+        "window of 1": replace(plain, window=1),
+        "cap, slopes": replace(plain, cap=1.5, slopes=by_head(heads.query) / 4),
+        "scales": replace(plain, kv_scales=by_head(2, heads.kv) / 50 + 0.01),
+    }
+
+
+ATTENTIONS = [
+    ("float16", "window, sinks"),
+    ("float16", "window of 1"),
+    ("float16", "cap, slopes"),
+    ("fp8_e4m3fn", "scales"),
+    ("fp8_e5m2", "plain"),
+    ("int8", "cap, slopes"),
+    ("int4", "window, sinks"),
+]
 
 
 FILTERS = [

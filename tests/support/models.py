@@ -17,6 +17,8 @@ SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
 QUANTIZED = [
     "awq-4bit-g128",
+    "compressed-tensors-fp8-block",
+    "compressed-tensors-w4a16-g128",
     "gptq-3bit-g64",
     "gptq-4bit-g128-sym",
     "gptq-4bit-g32-asym-actorder",

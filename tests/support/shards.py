@@ -26,9 +26,14 @@ class Shards:
             load(folder, kernels=kernels, rank=rank, proportions=(1,) * count, **options)
             for rank in range(count)
         ]
+        self._tables = len(self.models[0].layout.windows)
         vocab = self.models[0].decoder.spec.vocab_size
         sizes = pb.Allocate(
-            blocks=64, seats=1, max_sequence_tokens=1024, max_step_tokens=256, vocab_size=vocab
+            blocks=64 * self._tables,
+            seats=1,
+            max_sequence_tokens=1024,
+            max_step_tokens=256,
+            vocab_size=vocab,
         )
         with tempfile.TemporaryDirectory() as shared:
             self._groups = [
@@ -55,7 +60,9 @@ class Shards:
         """The prompt's scores, then `count` greedy tokens and their logprobs."""
         opening = {
             "admissions": [pb.Admission(tokens=prompt, prompt_length=len(prompt), sampling=GREEDY)],
-            "blocks": [n for index in range(64) for n in (0, index, 63 - index)],
+            "blocks": [
+                n for t in range(self._tables) for i in range(64) for n in (t, i, 64 * t + 63 - i)
+            ],
         }
         size = len(prompt)
         chunks = [(start, min(chunk, size - start)) for start in range(0, size, chunk)]

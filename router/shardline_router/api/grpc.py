@@ -16,7 +16,7 @@ from shardline_router import limits, validation
 from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError, invalid
 from shardline_router.generation import Generation
-from shardline_router.request import Chat, Event, Finish, Input, Request, Token
+from shardline_router.request import Chat, Event, Finish, Gap, Input, Request, Token
 from shardline_router.text.detokenizer import Detokenizer
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -113,6 +113,7 @@ class GenerationService(GenerationServicer):
             dtype=served.info.dtype,
             quantization=served.info.quantization,
             kernels=served.info.kernels,
+            kv_cache_dtype=served.info.kv_cache_dtype,
             vocab_size=served.vocab_size,
             eos_token_ids=sorted(self._tokenizer.eos_ids),
             has_chat_template=self._tokenizer.template is not None,
@@ -131,7 +132,7 @@ class GenerationService(GenerationServicer):
             load=pb.Load(
                 running_requests=running,
                 waiting_requests=engine.open_requests - running,
-                kv_tokens_in_use=sum(s.pool.in_use for s in schedulers) * served.limits.block_size,
+                kv_tokens_in_use=served.limits.tokens_in(sum(s.pool.in_use for s in schedulers)),
                 ready_replicas=len(schedulers),
                 **pool.totals(),
             ),
@@ -167,7 +168,9 @@ def _usage(generation: Generation) -> pb.Usage:
 
 def _input(message: pb.GenerateRequest | pb.TokenizeRequest) -> Input:
     if message.HasField("prompt"):
-        return message.prompt
+        return Gap(message.prompt, message.suffix) if message.HasField("suffix") else message.prompt
+    if message.HasField("suffix"):
+        raise invalid("suffix", "needs `prompt` as the input")
     if message.HasField("token_ids"):
         return list(message.token_ids.ids)
     if not message.HasField("chat"):

@@ -79,5 +79,5 @@ def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:
 def _different_weights(others: str) -> str:
     return (
         f"its weights differ from {others}; "
-        "give every shard the same --model-id, --revision, --dtype and --quantize"
+        "give every shard the same --model-id, --revision, --dtype, --quantize and --kv-cache-dtype"
     )

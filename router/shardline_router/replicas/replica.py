@@ -35,7 +35,7 @@ class Replica:
         limits = served.limits
         self.shards = shards
         self.scheduler: Scheduler[Generation] = Scheduler(
-            limits.blocks, limits.block_size, limits.seats, limits.max_batch_prefill_tokens
+            limits.blocks, limits.seats, limits.tables
         )
         self.in_flight: deque[Plan[Generation]] = deque()
         self.steps = 0

@@ -19,8 +19,8 @@ class BlockPool:
         self._blank: list[int] = []
         self._untouched = 0  # blocks from here up were never used, so they take no memory yet
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, unused, least recent first
-        self._by_key: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._by_key: dict[tuple[int, bytes], int] = {}
+        self._key_of: dict[int, tuple[int, bytes]] = {}
 
     @property
     def in_use(self) -> int:
@@ -30,14 +30,8 @@ class BlockPool:
     def free(self) -> int:
         return self.size - len(self._users)
 
-    def lookup(self, keys: list[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix."""
-        found = []
-        for key in keys:
-            if (block := self._by_key.get(key)) is None:
-                break
-            found.append(block)
-        return found
+    def find(self, group: int, key: bytes, default: int) -> int:
+        return self._by_key.get((group, key), default)
 
     def count_idle(self, blocks: list[int]) -> int:
         return sum(block in self._idle for block in blocks)
@@ -58,9 +52,9 @@ class BlockPool:
         self._users[block] = 1
         return block
 
-    def publish(self, block: int, key: bytes) -> None:
-        if self._by_key.setdefault(key, block) == block:
-            self._key_of[block] = key
+    def publish(self, block: int, group: int, key: bytes) -> None:
+        if self._by_key.setdefault((group, key), block) == block:
+            self._key_of[block] = group, key
 
     def release(self, blocks: list[int]) -> None:
         # Last first, so that a prefix outlives what follows it.

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 from shardline_router.scheduling.block_pool import BlockPool, extend_keys
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.tables import GONE, Tables
 
 S = TypeVar("S", bound=Sequence)
 
@@ -32,7 +33,7 @@ class Chunk(Generic[S]):
 @dataclass(slots=True)
 class Plan(Generic[S]):
     admitted: list[S] = field(default_factory=list)
-    blocks: list[int] = field(default_factory=list)  # triples of seat, index, block
+    blocks: list[int] = field(default_factory=list)  # triples of table, index, block
     chunks: list[Chunk[S]] = field(default_factory=list)
     tokens: int = 0
 
@@ -40,12 +41,13 @@ class Plan(Generic[S]):
 class Scheduler(Generic[S]):
     """Every sequence must fit the pool alone; then the oldest always advances."""
 
-    def __init__(self, blocks: int, block_size: int, seats: int, step_tokens: int) -> None:
+    def __init__(self, blocks: int, seats: int, tables: Tables) -> None:
         self.pool = BlockPool(blocks)
         self.running: list[S] = []  # oldest first
         self.waiting: deque[S] = deque()
         self.preemptions = 0
-        self._block_size, self._step_tokens = block_size, step_tokens
+        self._tables = tables
+        self._block_size, self._step_tokens = tables.block_size, tables.step_tokens
         self._seats = list(reversed(range(seats)))
 
     def __len__(self) -> int:
@@ -72,7 +74,7 @@ class Scheduler(Generic[S]):
         return sequences
 
     def cached_tokens(self, sequence: S) -> int:
-        return len(self._hits(sequence)) * self._block_size
+        return len(self._hits(sequence)[0]) * self._block_size
 
     def schedule(self) -> Plan[S] | None:
         plan: Plan[S] = Plan()
@@ -102,14 +104,16 @@ class Scheduler(Generic[S]):
         end = min(known, start + self._step_tokens - plan.tokens)
         if end == start or known == sequence.max_length:
             return
-        needed = self._blocks_for(end) - len(sequence.blocks)
-        while needed > self.pool.free:
+        self._slide(sequence)
+        needed = self._tables.blocks_for(end) - len(sequence.tables[0])
+        while needed * len(sequence.tables) > self.pool.free:
             if self._preempt_newest() is sequence:
                 return
         assert sequence.seat is not None
         for _ in range(needed):
-            sequence.blocks.append(self.pool.take())
-            plan.blocks += sequence.seat, len(sequence.blocks) - 1, sequence.blocks[-1]
+            for group, table in enumerate(sequence.tables):
+                table.append(self.pool.take())
+                plan.blocks += self._table_number(sequence.seat, group), len(table) - 1, table[-1]
 
         outputs = max(0, end - max(start, sequence.next_output - 1))
         plan.chunks.append(Chunk(sequence, sequence.epoch, sequence.seat, start, end, outputs))
@@ -118,37 +122,55 @@ class Scheduler(Generic[S]):
         sequence.pending += end == known
         self._publish(sequence)
 
+    def _slide(self, sequence: S) -> None:
+        """Gives back the blocks that have left their window."""
+        for group, table in enumerate(sequence.tables):
+            index = self._tables.first_read(group, sequence.computed)
+            while (index := index - 1) >= 0 and table[index] != GONE:
+                self.pool.release([table[index]])
+                table[index] = GONE
+
     def _admit(self, plan: Plan[S]) -> bool:
         sequence = self.waiting[0]
         if not self._seats or (self.running and (sequence.suspect or self.running[0].suspect)):
             return False
-        hits = self._hits(sequence)
+        tables = self._hits(sequence)
+        hits = [block for table in tables for block in table if block != GONE]
         # Blocks are taken as chunks need them, but a start that cannot finish would be wasted.
-        needed = self._blocks_for(sequence.known) - len(hits)
+        needed = self._tables.most_blocks(sequence.known) - len(hits)
         if needed > self.pool.free - self.pool.count_idle(hits):
             return False
         self.pool.share(hits)
         self.running.append(self.waiting.popleft())
-        sequence.seat, sequence.blocks, sequence.published = self._seats.pop(), hits, len(hits)
-        sequence.computed = len(hits) * self._block_size
+        sequence.seat, sequence.tables, sequence.published = (
+            self._seats.pop(),
+            tables,
+            len(tables[0]),
+        )
+        sequence.computed = len(tables[0]) * self._block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         plan.admitted.append(sequence)
-        for index, block in enumerate(hits):
-            plan.blocks += sequence.seat, index, block
+        for group, table in enumerate(tables):
+            number = self._table_number(sequence.seat, group)
+            plan.blocks += [n for i, b in enumerate(table) if b != GONE for n in (number, i, b)]
         return True
 
-    def _hits(self, sequence: S) -> list[int]:
+    def _hits(self, sequence: S) -> list[list[int]]:
         """Cached blocks, up to the first token whose logits are needed."""
         extend_keys(sequence.keys, sequence.tokens, self._block_size)
-        return self.pool.lookup(sequence.keys[: (sequence.next_output - 1) // self._block_size])
+        return self._tables.cached(
+            self.pool, sequence.keys[: (sequence.next_output - 1) // self._block_size]
+        )
 
     def _publish(self, sequence: S) -> None:
         full = min(sequence.computed, len(sequence.tokens)) // self._block_size
         if full > sequence.published:
             extend_keys(sequence.keys, sequence.tokens, self._block_size)
             for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], sequence.keys[index])
+                for group, table in enumerate(sequence.tables):
+                    if table[index] != GONE:
+                        self.pool.publish(table[index], group, sequence.keys[index])
             sequence.published = full
 
     def _isolate_suspect(self) -> None:
@@ -173,12 +195,14 @@ class Scheduler(Generic[S]):
     def _unseat(self, sequence: S) -> None:
         assert sequence.seat is not None
         self._publish(sequence)
-        self.pool.release(sequence.blocks)
+        self.pool.release(
+            [b for row in zip(*sequence.tables, strict=True) for b in row if b != GONE]
+        )
         self.running.remove(sequence)
         self._seats.append(sequence.seat)
-        sequence.seat, sequence.blocks = None, []
+        sequence.seat, sequence.tables = None, []
         sequence.computed = sequence.pending = sequence.published = 0
         sequence.epoch += 1
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
+    def _table_number(self, seat: int, group: int) -> int:
+        return seat * len(self._tables.windows) + group

@@ -12,7 +12,7 @@ class Sequence:
 
         # Only while it runs:
         self.seat: int | None = None
-        self.blocks: list[int] = []
+        self.tables: list[list[int]] = []  # its blocks, for each group of layers
         self.published = 0  # blocks offered to the prefix cache
         self.computed = 0  # tokens whose KV a step, perhaps still in flight, provides
         self.pending = 0  # tokens that steps in flight will sample

@@ -1,12 +1,10 @@
-import hashlib
 import re
 from pathlib import Path
 
-import tokenizers
-
-from shardline_router.errors import StartupError
-from shardline_router.text.chat_template import ChatTemplate
-from shardline_router.text.files import read_settings, read_text
+from shardline_router.errors import invalid
+from shardline_router.text.gguf import from_gguf
+from shardline_router.text.infill import Infill
+from shardline_router.text.vocabulary import from_folder
 
 # Byte-level BPE writes the printable bytes as themselves, and numbers the others from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -16,21 +14,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise StartupError(
-                f"{path} is missing; write it with transformers: "
-                "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-            )
-        source = read_text(path)
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library raises no narrower type
-            raise StartupError(f"{path} is not a tokenizer ({error}); download it again") from None
+    def __init__(self, path: Path) -> None:
+        vocabulary = from_gguf(path) if path.is_file() else from_folder(path)
+        self._inner = vocabulary.tokenizer
         self._inner.no_truncation()
         self._inner.no_padding()
-        self.digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        self.digest = vocabulary.digest
         self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
@@ -38,24 +27,10 @@ class Tokenizer:
         # Decoders trim the start of a text, so a token is decoded after this one.
         self._anchor = self._inner.encode("a", add_special_tokens=False).ids[-1:]
 
-        settings = read_settings(folder / "tokenizer_config.json")
-        named = {
-            name: text
-            for source in (read_settings(folder / "special_tokens_map.json"), settings)
-            for name, value in source.items()
-            if name.endswith("_token")
-            and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
-        }
-        self.template = ChatTemplate.load(folder, settings, named)
-        self._bos = self._id_of(named.get("bos_token"))
-        ends = [self._id_of(named.get("eos_token"))]
-        for name in ("generation_config.json", "config.json"):
-            listed = read_settings(folder / name).get("eos_token_id")
-            ends += listed if isinstance(listed, list) else [listed]
-        self.eos_ids = frozenset(id for id in ends if isinstance(id, int) and id >= 0)
-
-    def _id_of(self, token: str | None) -> int | None:
-        return self._inner.token_to_id(token) if token else None
+        self.template = vocabulary.template
+        self.eos_ids = frozenset(vocabulary.eos_ids)
+        self.infill = Infill.find(self._inner.token_to_id)
+        self._bos = self._inner.token_to_id(vocabulary.bos or "")
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that releases the GIL.
@@ -65,6 +40,25 @@ class Tokenizer:
         if ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[:2] == [1, 0]:
             del ids[0]
         return ids
+
+    def gap(self, prefix: str, suffix: str, add_special_tokens: bool) -> list[int]:
+        if not (marks := self.infill):
+            raise invalid(
+                "suffix", "needs a code model, with fill-in-the-middle tokens; leave it out"
+            )
+        opening = [id for id in self.encode("", add_special_tokens)[:1] if id == self._bos]
+        # SentencePiece would put a space in front, unless the suffix follows something.
+        after = self.encode("☺" + suffix, False)
+        lead = self.encode("☺", False)
+        after = after[len(lead) :] if after[: len(lead)] == lead else self.encode(suffix, False)
+        return [
+            *opening,
+            marks.prefix,
+            *self.encode(prefix, False),
+            marks.suffix,
+            *after,
+            marks.middle,
+        ]
 
     def piece(self, id: int) -> bytes:
         """The bytes that a token adds to a text. They may be only part of a character."""

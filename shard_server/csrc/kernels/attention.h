@@ -4,6 +4,7 @@
 #pragma once
 
 #include "float_tile.h"
+#include "pages.h"
 
 namespace shardline {
 namespace {
@@ -11,45 +12,10 @@ namespace {
 constexpr int kSpan = 128;  // keys per step of the running softmax
 constexpr int kTaskQueries = 48;
 
-// One sequence's pages of one KV head.
-template <class T>
-struct Pages {
-  T* base;
-  const int32_t* table;
-  size_t stride;
-  int width;  // the head size, padded
-
-  Pages(const Attention& op, int seat, int kv_head) : width(round_up(op.head_size, 16)) {
-    base = static_cast<T*>(op.pages) + kv_head * 2 * kPageTokens * width;
-    table = op.block_tables + size_t(seat) * op.table_stride;
-    stride = op.kv_heads * 2 * kPageTokens * width;
-  }
-  T* page(int position) const { return base + table[position / kPageTokens] * stride; }
-  T* key(int position) const { return page(position) + position % kPageTokens; }
-  T* value(int position) const {
-    return page(position) + (kPageTokens + position % kPageTokens) * width;
-  }
-};
-
-template <class T>
-void store_kv(const Attention& op, size_t row, int kv_head) {
-  const Pages<T> pages(op, op.seats[row], kv_head);
-  const int size = op.head_size;
-  const float* key = op.qkv + (row * (op.heads + 2 * op.kv_heads) + op.heads + kv_head) * size;
-  const float* value = key + op.kv_heads * size;
-  T *key_to = pages.key(op.positions[row]), *value_to = pages.value(op.positions[row]);
-  for (int i = 0; i < size; i += kLanes) {
-    T lanes[kLanes];
-    store(lanes, load_some(key + i, size - i));
-    for (int lane = 0; lane < kLanes; ++lane) key_to[(i + lane) * kPageTokens] = lanes[lane];
-    store(value_to + i, load_some(value + i, size - i));
-  }
-}
-
 // One head of one token, with its running softmax.
 struct Query {
-  int position;
-  float peak, mass;
+  int position, earliest;  // the keys that it sees
+  float peak, mass, slope;
 };
 
 // scores[r][j] = q[r] . key[first + j], for j < count and a little past it.
@@ -74,8 +40,16 @@ INLINE void score_span(const Pages<T>& pages, const float* q, int head_size, int
 }
 
 // Turns scores into weights, and returns what the earlier spans' sum must shrink by. A span that
-// is wholly in the query's future changes nothing.
-INLINE float soften(Query& query, float* scores, int first, int count) {
+// the query cannot see changes nothing.
+INLINE float soften(Query& query, float* scores, int first, int count, float cap) {
+  if (cap)
+    for (int j = 0; j < count; j += kLanes) store(scores + j, capped(load(scores + j), cap));
+  if (query.slope)
+    for (int j = 0; j < count; j += kLanes) {
+      const F distance = to_float(lane_index() + (first + j - query.position));
+      store(scores + j, fmadd(distance, splat(query.slope), load(scores + j)));
+    }
+  std::fill_n(scores, std::clamp(query.earliest - first, 0, count), -kInfinity);
   const int visible = query.position + 1 - first;
   for (int j = std::max(visible, 0) / kLanes * kLanes; j < count; j += kLanes)
     store(scores + j, lane_index() + j < visible ? load(scores + j) : splat(-kInfinity));
@@ -102,7 +76,7 @@ INLINE void mix_values(const Pages<T>& pages, const float (*weights)[kSpan], con
     }
   }
   for (int j = 0; j < count; j += kPageTokens) {
-    const T* values[Vectors];
+    const typename Pages<T>::Value* values[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) {
       values[v] = pages.value(first + j) + column + v * kLanes;
     }
@@ -115,11 +89,23 @@ INLINE void mix_values(const Pages<T>& pages, const float (*weights)[kSpan], con
   }
 }
 
+// Multiplies by each key's scale, or with an offset by each value's.
 template <int Rows, class T>
-void attend_span(const Pages<T>& pages, Query* queries, const float* q, float* out, int head_size,
-                 int first, bool cold) {
+INLINE void apply_scales(const Pages<T>& pages, float (*scores)[kSpan], int first, int count,
+                         int offset) {
+  if constexpr (kLevels<T> > 0)
+    for (int j = 0; j < count; j += kLanes) {
+      const F scales = load(pages.scale(first + j) + offset);
+      UNROLL for (int r = 0; r < Rows; ++r) store(scores[r] + j, load(scores[r] + j) * scales);
+    }
+}
+
+template <int Rows, class T>
+void attend_span(const Attention& op, const Pages<T>& pages, Query* queries, const float* q,
+                 float* out, int first, bool cold) {
+  const int head_size = op.head_size;
   constexpr int kVectors = tile_vectors(Rows);
-  const int count = std::min(kSpan, queries[Rows - 1].position + 1 - first);
+  const int count = std::min(kSpan - first % kSpan, queries[Rows - 1].position + 1 - first);
   if (count <= 0) return;
   alignas(64) float scores[Rows][kSpan];
   float shrink[Rows];
@@ -127,7 +113,9 @@ void attend_span(const Pages<T>& pages, Query* queries, const float* q, float* o
     score_span<Rows, true>(pages, q, head_size, first, count, scores);
   else
     score_span<Rows, false>(pages, q, head_size, first, count, scores);
-  for (int r = 0; r < Rows; ++r) shrink[r] = soften(queries[r], scores[r], first, count);
+  apply_scales<Rows>(pages, scores, first, count, 0);
+  for (int r = 0; r < Rows; ++r) shrink[r] = soften(queries[r], scores[r], first, count, op.cap);
+  apply_scales<Rows>(pages, scores, first, count, kPageTokens);
   int column = 0;
   for (; column + kVectors * kLanes <= pages.width; column += kVectors * kLanes)
     mix_values<Rows, kVectors>(pages, scores, shrink, first, count, column, out);
@@ -150,20 +138,27 @@ void attend(const Attention& op, size_t row, int tokens, int kv_head) {
   for (int i = 0; i < count; ++i) {
     const size_t token = row + i / heads, head = first_head + i % heads;
     const float* from = op.qkv + (token * (op.heads + 2 * op.kv_heads) + head) * size;
-    for (int d = 0; d < size; ++d) q[i * width + d] = from[d] * op.scale;
-    queries[i] = {op.positions[token], -kInfinity, 0};
+    for (int d = 0; d < size; ++d) q[i * width + d] = from[d] * (op.scale * pages.key_scale);
+    const int position = op.positions[token];
+    // A sink is a key without a value. Without one the peak is still finite, so that a span which
+    // the query cannot see makes no NaN.
+    queries[i] = {position, op.window ? std::max(0, position + 1 - op.window) : 0,
+                  op.sinks ? op.sinks[head] : -1e30f, op.sinks ? 1.f : 0.f,
+                  op.slopes ? op.slopes[head] : 0};
   }
 
-  for (int first = 0; first <= queries[count - 1].position; first += kSpan)
+  // Pages before the window's may belong to another sequence by now.
+  for (int first = queries[0].earliest / kPageTokens * kPageTokens;
+       first <= queries[count - 1].position; first += kSpan - first % kSpan)
     for (int i = 0; i < count; i += kFloatRows)
       with_constant<kFloatRows>(count - i, [&](auto height) {
-        attend_span<height()>(pages, queries + i, q + i * width, out + i * width, size, first,
+        attend_span<height()>(op, pages, queries + i, q + i * width, out + i * width, first,
                               i == 0);
       });
 
   for (int i = 0; i < count; ++i) {
     float* to = op.out + ((row + i / heads) * op.heads + first_head + i % heads) * size;
-    const float scale = 1 / queries[i].mass;
+    const float scale = pages.value_scale / queries[i].mass;
     for (int d = 0; d < size; ++d) to[d] = out[i * width + d] * scale;
   }
 }
@@ -171,9 +166,7 @@ void attend(const Attention& op, size_t row, int tokens, int kv_head) {
 template <class T>
 void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
   // All keys first: a sequence may read a shared page that another fills in this very step.
-  for_rows(pool, rows, 4 * op.kv_heads * op.head_size, [&](size_t row) {
-    for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) store_kv<T>(op, row, kv_head);
-  });
+  store_pages<T>(pool, op, rows);
 
   int* starts = static_cast<int*>(scratch(Scratch::shared, (rows + 1) * sizeof(int)));
   const int most = std::max(1, kTaskQueries / op.group);
@@ -191,7 +184,20 @@ void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
 }
 
 void attention(ThreadPool& pool, const Attention& op, int rows) {
-  (op.storage == Storage::f32 ? paged_attention<float> : paged_attention<Half>)(pool, op, rows);
+  switch (op.storage) {
+    case Storage::f32:
+      return paged_attention<float>(pool, op, rows);
+    case Storage::e4m3:
+      return paged_attention<E4m3>(pool, op, rows);
+    case Storage::e5m2:
+      return paged_attention<E5m2>(pool, op, rows);
+    case Storage::u8:
+      return paged_attention<Byte>(pool, op, rows);
+    case Storage::u4:
+      return paged_attention<LowNibble>(pool, op, rows);
+    default:
+      return paged_attention<Half>(pool, op, rows);
+  }
 }
 
 }  // namespace

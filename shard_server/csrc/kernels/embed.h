@@ -1,6 +1,7 @@
 // Looks rows up in a packed matrix, so that a tied head and embedding are one copy.
 #pragma once
 
+#include "minifloat.h"
 #include "quantized_panel.h"
 
 namespace shardline {
@@ -13,9 +14,17 @@ void float_row(const Matrix& m, size_t row, float* out) {
   for (int k = 0; k < m.depth; ++k) out[k] = load(at + k * kPanel)[row % kLanes];
 }
 
-template <int Bits>
+void fp8_row(const Matrix& m, size_t row, float* out) {
+  float_row<E4m3>(m, row, out);
+  for (int k = 0; k < m.depth; ++k) {
+    const size_t group = (k + m.group - m.first_group) / m.group;
+    out[k] *= E4m3::kUnit * m.scales[group * round_up(m.outputs, 2 * kPanel) + row];
+  }
+}
+
+template <Storage Kind>
 void quantized_row(const Matrix& m, size_t row, float* out) {
-  using Panel = PackedPanel<Bits, 16>;
+  using Panel = PackedPanel<Kind, 16>;
   const int v = row % kPanel / kLanes, lane = row % kLanes;
   Panel panel(m, row / kPanel);
   for (int first = 0; first < m.depth; first += 16, panel.next()) {
@@ -33,8 +42,10 @@ void embed(ThreadPool& pool, const Embed& op, int rows) {
   const auto look_up = m.storage == Storage::f32    ? float_row<float>
                        : m.storage == Storage::f16  ? float_row<Half>
                        : m.storage == Storage::bf16 ? float_row<Brain>
-                       : m.storage == Storage::u4   ? quantized_row<4>
-                                                    : quantized_row<8>;
+                       : m.storage == Storage::e4m3 ? fp8_row
+                       : m.storage == Storage::e2m1 ? quantized_row<Storage::e2m1>
+                       : m.storage == Storage::u4   ? quantized_row<Storage::u4>
+                                                    : quantized_row<Storage::u8>;
   for_rows(pool, rows, 4 * m.inputs, [&](size_t row) {
     float* out = op.out + row * m.inputs;
     const int id = op.ids[row] - op.first;
@@ -42,6 +53,7 @@ void embed(ThreadPool& pool, const Embed& op, int rows) {
       look_up(m, id, out);
     else
       std::fill_n(out, m.inputs, 0.f);
+    for (int k = 0; k < m.inputs; ++k) out[k] *= m.unit * op.scale;
   });
 }
 

@@ -45,9 +45,12 @@ INLINE void write(void* to, V value) {
 }
 INLINE F splat(float x) { return x - F{}; }
 
+// look_up replaces each byte, under 16, by that entry of a table which repeats every 16 bytes.
+//
 // The dot products add, in each 32-bit lane, four unsigned weight codes times four signed
-// activations. `narrow` takes codes under 16, at most eight times in a row, and its sum may have a
-// form of its own until `total`. `wide` takes whole bytes, from which it subtracts kWideBias.
+// activations. `narrow` takes small codes, as many times in a row as their 16-bit sums fit, and its
+// sum may have a form of its own until `total`. `wide` takes whole bytes, from which it subtracts
+// kWideBias.
 #if defined(ISA_AVX512)
 
 constexpr int kWideBias = 0;
@@ -58,6 +61,12 @@ INLINE I dot_wide(I sum, I codes, I x) {
 INLINE I dot_narrow(I sum, I codes, I x) { return dot_wide(sum, codes, x); }
 INLINE I total(I sum) { return sum; }
 INLINE F from_half(const void* p) { return (F)_mm512_cvtph_ps(read<__m256i>(p)); }
+INLINE Shorts signed_shorts(const void* p) {
+  return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(p));
+}
+INLINE I look_up(I table, I codes) {
+  return (I)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+}
 #if defined(ISA_AVX512_EMULATED)  // SIMDe lacks these
 INLINE I from_shorts(const void* p) { return __builtin_convertvector(read<Shorts>(p), I); }
 INLINE I from_bytes(const void* p) { return __builtin_convertvector(read<Bytes>(p), I); }
@@ -96,6 +105,12 @@ INLINE I from_shorts(const void* p) { return (I)_mm256_cvtepu16_epi32(read<__m12
 INLINE I from_bytes(const void* p) {
   return (I)_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
 }
+INLINE Shorts signed_shorts(const void* p) {
+  return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
+}
+INLINE I look_up(I table, I codes) {
+  return (I)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+}
 INLINE void to_half(void* p, F x) { write(p, _mm256_cvtps_ph(x, 0)); }
 INLINE void to_bytes(void* p, I x) {
   const __m256i low_bytes = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
@@ -121,6 +136,16 @@ INLINE I dot_wide(I sum, I codes, I x) {
 INLINE I from_shorts(const void* p) { return __builtin_convertvector(read<Shorts>(p), I); }
 INLINE I from_bytes(const void* p) { return __builtin_convertvector(read<Bytes>(p), I); }
 INLINE void to_bytes(void* p, I x) { write(p, __builtin_convertvector(x, Bytes)); }
+INLINE Shorts signed_shorts(const void* p) {
+  using Signed = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<Signed>(p), Shorts);
+}
+INLINE I look_up(I table, I codes) {
+  using Sixteen = uint8_t __attribute__((vector_size(16)));
+  Sixteen found;
+  UNROLL for (int i = 0; i < 16; ++i) found[i] = ((Sixteen)table)[((Sixteen)codes)[i]];
+  return (I)found;
+}
 INLINE F from_half(const void* p) {
   const I half = from_shorts(p), size = half & 0x7fff;
   const I normal = (size << 13) + (size >= 0x7c00 ? I{} + (224 << 23) : I{} + (112 << 23));

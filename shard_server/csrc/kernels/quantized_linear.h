@@ -2,6 +2,8 @@
 // block is an exact integer, and blocks are added in order, so tile shapes cannot change a result.
 #pragma once
 
+#include <utility>
+
 #include "quantized_panel.h"
 
 namespace shardline {
@@ -36,7 +38,11 @@ INLINE void quantize_block(const float* x, InputBlock<Block>& out) {
 }
 
 template <int Block>
-void quantize_row(const Matrix& m, const float* x, InputBlock<Block>* out) {
+void quantize_row(const Product& p, int row) {
+  const Matrix& m = *p.weight;
+  const float* x = p.x + size_t(row) * m.inputs;
+  auto* out = static_cast<InputBlock<Block>*>(p.inputs) +
+              size_t(row / kTileRows * kTileRows) * (m.depth / Block) + row % kTileRows;
   for (int k = 0; k < m.depth; k += Block, out += kTileRows) {
     if (!m.gather) {
       quantize_block(x + k, *out);
@@ -53,12 +59,13 @@ template <int Rows, int Block, class Panel>
 __attribute__((noinline)) void quantized_tile(Panel panel, const InputBlock<Block>* x, int blocks,
                                               F (*__restrict sums)[2]) {
   for (int block = 0; block < blocks; ++block, x += kTileRows, panel.next()) {
-    I dots[Rows][2] = {};
+    I dots[Rows][2] = {}, earlier[Rows][2] = {};
     UNROLL for (int quad = 0; quad < Block / 4; ++quad) {
       const I codes[2] = {panel.codes(quad, 0), panel.codes(quad, 1)};
       UNROLL for (int r = 0; r < Rows; ++r) {
         const I inputs = I{} + read<int32_t>(x[r].values + 4 * quad);
         UNROLL for (int v = 0; v < 2; ++v) {
+          if (quad == Panel::kRun) earlier[r][v] = total(std::exchange(dots[r][v], I{}));
           dots[r][v] = Panel::kNarrow ? dot_narrow(dots[r][v], codes[v], inputs)
                                       : dot_wide(dots[r][v], codes[v], inputs);
         }
@@ -67,7 +74,7 @@ __attribute__((noinline)) void quantized_tile(Panel panel, const InputBlock<Bloc
     const Affine weights[2] = {panel.affine(0), panel.affine(1)};
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < 2; ++v) {
-        const F dot = to_float(Panel::kNarrow ? total(dots[r][v]) : dots[r][v]);
+        const F dot = to_float(Panel::kNarrow ? earlier[r][v] + total(dots[r][v]) : dots[r][v]);
         const F offset = fmadd(weights[v].offset, splat(x[r].sum), sums[r][v]);
         sums[r][v] = fmadd(dot, weights[v].scale * x[r].scale, offset);
       }
@@ -76,15 +83,15 @@ __attribute__((noinline)) void quantized_tile(Panel panel, const InputBlock<Bloc
 }
 
 // Decodes as much of the panel as fits the first-level cache, and runs every row over it.
-template <int Bits, int Block>
+template <Storage Kind, int Block>
 void decoded_tiles(const Matrix& m, int panel, const InputBlock<Block>* x, int rows, F (*sums)[2]) {
-  using Packed = PackedPanel<Bits, Block>;
-  using Panel = DecodedPanel<Packed::kNarrow, Block>;
+  using Packed = PackedPanel<Kind, Block>;
+  using Panel = DecodedPanel<Packed, Block>;
   typename Panel::Decoded decoded[20480 / sizeof(typename Panel::Decoded)];
 
   const int blocks = m.depth / Block, tiles = ceil_div(rows, kTileRows);
   const int span = ceil_div(blocks, ceil_div(blocks, std::size(decoded)));
-  const size_t bytes = quantized_panel_bytes(m, Bits);
+  const size_t bytes = quantized_panel_bytes(m);
   const int step = std::min(128, ceil_div(bytes / blocks, tiles));
   Packed packed(m, panel);
   for (int first = 0; first < blocks; first += span) {
@@ -104,40 +111,38 @@ void decoded_tiles(const Matrix& m, int panel, const InputBlock<Block>* x, int r
   }
 }
 
-template <int Bits, int Block>
-void quantized_linear(ThreadPool& pool, const Linear& op, int rows) {
-  constexpr int kBandRows = 128;
-  const Matrix& m = op.weight;
-  const size_t blocks = m.depth / Block;
-  auto* inputs = static_cast<InputBlock<Block>*>(
-      scratch(Scratch::shared, round_up(rows, kTileRows) * blocks * sizeof(InputBlock<Block>)));
-  pool.run(rows * m.depth < 8192 ? 1 : ceil_div(rows, kTileRows), [&](int task) {
-    const size_t first = task * kTileRows;
-    const size_t end = rows * m.depth < 8192 ? rows : std::min<size_t>(rows, first + kTileRows);
-    for (size_t row = first; row < end; ++row)
-      quantize_row(m, op.x + row * m.inputs,
-                   inputs + row / kTileRows * kTileRows * blocks + row % kTileRows);
-  });
+constexpr int kBandRows = 128;
 
-  const auto multiply = [&](int first, int count, int panel) {
-    const InputBlock<Block>* x = inputs + first * blocks;
-    F sums[kBandRows][2];
-    std::memset(sums, 0, count * sizeof sums[0]);
-    if (count > 2 * kTileRows) {
-      decoded_tiles<Bits, Block>(m, panel, x, count, sums);
-    } else {
-      for (int row = 0; row < count; row += kTileRows)
-        with_constant<kTileRows>(count - row, [&](auto height) {
-          quantized_tile<height(), Block>(PackedPanel<Bits, Block>(m, panel), x + row * blocks,
-                                          blocks, sums + row);
-        });
-    }
-    for (int row = 0; row < count; ++row)
-      for (int v = 0; v < 2; ++v)
-        store_output(op, first + row, panel * kPanel + v * kLanes, sums[row][v]);
-  };
-  for_panels(pool, rows, band_rows(rows, kBandRows, kTileRows), ceil_div(m.outputs, kPanel), 1,
-             quantized_panel_bytes(m, Bits), multiply);
+template <Storage Kind, int Block>
+void quantized_panel(const Product& p, int first, int count, int panel) {
+  const Matrix& m = *p.weight;
+  const size_t blocks = m.depth / Block;
+  const auto* x = static_cast<const InputBlock<Block>*>(p.inputs) + first * blocks;
+  F sums[kBandRows][2];
+  std::memset(sums, 0, count * sizeof sums[0]);
+  if (count > 2 * kTileRows) {
+    decoded_tiles<Kind, Block>(m, panel, x, count, sums);
+  } else {
+    for (int row = 0; row < count; row += kTileRows)
+      with_constant<kTileRows>(count - row, [&](auto height) {
+        quantized_tile<height(), Block>(PackedPanel<Kind, Block>(m, panel), x + row * blocks,
+                                        blocks, sums + row);
+      });
+  }
+  for (int row = 0; row < count; ++row)
+    for (int v = 0; v < 2; ++v)
+      store_output(p, first + row, panel * kPanel + v * kLanes, sums[row][v]);
+}
+
+template <Storage Kind, int Block>
+Method quantized_method(const Matrix& m) {
+  return {quantize_row<Block>,
+          quantized_panel<Kind, Block>,
+          m.depth / Block * sizeof(InputBlock<Block>),
+          quantized_panel_bytes(m),
+          kBandRows,
+          kTileRows,
+          1};
 }
 
 }  // namespace

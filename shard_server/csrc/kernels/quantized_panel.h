@@ -6,10 +6,20 @@
 namespace shardline {
 namespace {
 
-constexpr int kHeaderBytes = 3 * kPanel;  // a half-precision scale and a zero point per output
+// For each output: a half-precision scale, then a zero point or a half-precision offset.
+constexpr int header_bytes(const Matrix& m) { return (m.zero_step ? 3 : 4) * kPanel; }
 
-constexpr size_t quantized_panel_bytes(const Matrix& m, int bits) {
-  return size_t(m.depth / m.group) * (kHeaderBytes + m.group * kPanel * bits / 8);
+constexpr size_t quantized_panel_bytes(const Matrix& m) {
+  const int bits = m.storage == Storage::u8 ? 8 : 4;
+  return size_t(m.depth / m.group) * (header_bytes(m) + m.group * kPanel * bits / 8);
+}
+
+// Twice each FP4 value, plus 12.
+INLINE I e2m1_table() {
+  constexpr uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  I table;
+  UNROLL for (int i = 0; i < kLanes; ++i) table[i] = read<int32_t>(kValues + i % 4 * 4);
+  return table;
 }
 
 // weight = scale * code + offset
@@ -18,41 +28,45 @@ struct Affine {
 };
 
 // Reads the stored form. A quad is four consecutive inputs, one byte each, in every lane.
-template <int Bits, int Block>
+template <Storage Kind, int Block>
 class PackedPanel {
  public:
-  static constexpr bool kNarrow = Bits == 4;
+  static constexpr bool kNarrow = Kind != Storage::u8;
+  static constexpr int kRun = Kind == Storage::e2m1 ? 4 : 8;  // quads that a narrow sum holds
   static constexpr int kBias = kNarrow ? 0 : kWideBias;
-  static constexpr int kBlockBytes = Block * kPanel * Bits / 8;
+  static constexpr int kBlockBytes = Block * kPanel / (kNarrow ? 2 : 1);
 
   PackedPanel(const Matrix& m, int panel)
-      : header_(m.data + panel * quantized_panel_bytes(m, Bits)),
-        codes_(header_ + kHeaderBytes),
+      : header_(m.data + panel * quantized_panel_bytes(m)),
+        codes_(header_ + header_bytes(m)),
         group_blocks_(m.group / Block),
         left_(group_blocks_),
         zero_step_(m.zero_step) {}
 
   INLINE I codes(int quad, int v) const {
-    if constexpr (Bits == 8) return read<I>(codes_ + (quad * 2 + v) * sizeof(I));
+    if constexpr (!kNarrow) return read<I>(codes_ + (quad * 2 + v) * sizeof(I));
     const U both = read<U>(codes_ + (quad / 2 * 2 + v) * sizeof(I));
-    return (I)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f);
+    const I codes = (I)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f);
+    return Kind == Storage::e2m1 ? look_up(e2m1_table(), codes) : codes;
   }
 
   INLINE Affine affine(int v) const {
     const F scale = from_half(header_ + v * 2 * kLanes);
+    if (!zero_step_)
+      return {scale, fmadd(scale, splat(kBias), from_half(header_ + 2 * kPanel + v * 2 * kLanes))};
     const F zero = to_float(from_bytes(header_ + 2 * kPanel + v * kLanes));
     return {scale, scale * fmadd(zero, splat(-zero_step_), splat(kBias))};
   }
 
   INLINE void next() {
-    UNROLL for (int line = 0; line < kBlockBytes + kHeaderBytes; line += 64) {
+    UNROLL for (int line = 0; line < kBlockBytes + 4 * kPanel; line += 64) {
       __builtin_prefetch(codes_ + kPrefetchDistance + line);
     }
     codes_ += kBlockBytes;
     if (--left_) return;
     left_ = group_blocks_;
     header_ = codes_;
-    codes_ += kHeaderBytes;
+    codes_ += (zero_step_ ? 3 : 4) * kPanel;
   }
 
  private:
@@ -62,9 +76,10 @@ class PackedPanel {
 };
 
 // Reads blocks that were decoded once for many rows.
-template <bool Narrow, int Block>
+template <class Packed, int Block>
 struct DecodedPanel {
-  static constexpr bool kNarrow = Narrow;
+  static constexpr bool kNarrow = Packed::kNarrow;
+  static constexpr int kRun = Packed::kRun;
   struct Decoded {
     I codes[Block / 4][2];
     Affine affine[2];

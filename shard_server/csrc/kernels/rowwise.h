@@ -1,4 +1,4 @@
-// Norms, activations and RoPE.
+// Norms and activations.
 #pragma once
 
 #include "vector.h"
@@ -52,7 +52,11 @@ void activate_with(ThreadPool& pool, const Activate& op, int rows, Function func
     float* out = op.out + row * width;
     for (int i = 0; i < width; i += kLanes) {
       F value = function(load_some(x + i, width - i));
-      if (op.gated) value *= load_some(x + width + i, width - i);
+      if (op.gated) {
+        const F up = load_some(x + width + i, width - i);
+        value *= op.kind == Activation::clamped_silu ? clamp(up, -7, 7) + 1.f : up;
+      }
+      if (op.gain) value *= load_some(op.gain + i, width - i);
       store_some(out + i, value, width - i);
     }
   });
@@ -68,24 +72,29 @@ void activate(ThreadPool& pool, const Activate& op, int rows) {
       return activate_with(pool, op, rows, [](F x) {
         return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
       });
+    case Activation::clamped_silu:
+      return activate_with(pool, op, rows, [](F x) {
+        x = min(splat(7), x);
+        return times_sigmoid(x, 1.702f * x);
+      });
     case Activation::relu:
       return activate_with(pool, op, rows, [](F x) { return max(F{}, x); });
   }
 }
 
-void rope(ThreadPool& pool, const Rope& op, int rows) {
-  const int half = op.half;
-  for_rows(pool, rows, op.heads * op.head_size, [&](size_t row) {
-    const float* angles = op.table + size_t(op.positions[row]) * 2 * half;
-    for (int head = 0; head < op.heads; ++head) {
-      float* x = op.x + row * op.stride + head * op.head_size;
-      for (int i = 0; i < half; i += kLanes) {
-        const F cos = load_some(angles + i, half - i), sin = load_some(angles + half + i, half - i);
-        const F a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
-        store_some(x + i, a * cos - b * sin, half - i);
-        store_some(x + half + i, b * cos + a * sin, half - i);
-      }
-    }
+void add(ThreadPool& pool, const Add& op, int rows) {
+  for_rows(pool, rows, op.width / 2 + 1, [&](size_t row) {
+    float* x = op.x + row * op.width;
+    const float* y = op.y + row * op.width;
+    for (int i = 0; i < op.width; ++i) x[i] += y[i];
+  });
+}
+
+void soft_cap(ThreadPool& pool, const SoftCap& op, int rows) {
+  for_rows(pool, rows, op.width, [&](size_t row) {
+    float* x = op.x + row * op.width;
+    for (int i = 0; i < op.width; i += kLanes)
+      store_some(x + i, capped(load_some(x + i, op.width - i), op.cap), op.width - i);
   });
 }
 

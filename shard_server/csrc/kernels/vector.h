@@ -94,6 +94,9 @@ INLINE F exp(F x) {
   return x < -87.f ? F{} : y * (F)(((U)shifted + 127) << 23);
 }
 
+// cap * tanh(x / cap)
+INLINE F capped(F x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1.f); }
+
 // Calls body with `count`, 1 to Most, as a constant, so that a tile's loops unroll.
 template <int Most, class Body>
 INLINE void with_constant(int count, const Body& body) {

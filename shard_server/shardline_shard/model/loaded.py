@@ -3,22 +3,37 @@ from typing import Any
 
 import torch
 
+from shardline_shard.model.cache import LayerCache, Layout
 from shardline_shard.model.decoder import Decoder
-from shardline_shard.ops.interface import BLOCK_SIZE
+from shardline_shard.ops.interface import BLOCK_SIZE, KvFormat
 
 
 @dataclass(frozen=True)
 class Model:
     decoder: Decoder[Any]
     dtype: torch.dtype
-    kv_dtype: torch.dtype
+    kv: KvFormat
     quantization: str
     rank: int
     proportions: tuple[float, ...]  # of all the shards
     fingerprint: str  # equal on shards that hold parts of the same model
 
     @property
+    def layout(self) -> Layout:
+        return Layout.of([layer.window for layer in self.decoder.spec.layers])
+
+    @property
     def block_bytes(self) -> int:
         heads = self.decoder.heads
-        values = len(self.decoder.layers) * 2 * heads.kv * (heads.size + -heads.size % 16)
-        return values * BLOCK_SIZE * self.kv_dtype.itemsize
+        return self.layout.depth * BLOCK_SIZE * heads.kv * self.kv.token_bytes(heads.size)
+
+    def cache(self, blocks: int, length: int) -> list[LayerCache]:
+        """For sequences of at most `length` tokens."""
+        ops, layers, layout = self.decoder.ops, self.decoder.spec.layers, self.layout
+        pages = [ops.kv_pages(blocks, self.decoder.heads, self.kv) for _ in range(layout.depth)]
+        ropes = {layer.rope for layer in layers}
+        tables = {rope: rope.table(length).to(ops.device) if rope else None for rope in ropes}
+        return [
+            LayerCache(pages[place], group, tables[layer.rope])
+            for layer, (group, place) in zip(layers, layout.places, strict=True)
+        ]

@@ -1,4 +1,7 @@
+"""Rotary position embeddings, and the ways to stretch them."""
+
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -6,34 +9,101 @@ from torch import Tensor
 
 from shardline_shard.weights.config import Config
 
+_ORIGINAL = "original_max_position_embeddings"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor  # [rotated dimensions / 2]
+    gain: float = 1  # of the cosines and sines
+    long: tuple[int, Tensor] | None = None  # for a context past this length, other frequencies
 
     @classmethod
     def from_config(cls, config: Config, head_size: int) -> "Rope":
-        own = config.section("rope_scaling", "rope_parameters")
-        theta = own.get("rope_theta", config.get("rope_theta", 10000.0))
-        if own.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) != 1:
-            raise config.error("`partial_rotary_factor` is not supported")
-        if head_size % 2:
-            raise config.error(f"RoPE needs an even head size, not {head_size}")
-        frequencies = 1 / theta ** (torch.arange(0, head_size, 2) / head_size)
-        kind = own.find(str, "rope_type", "type") or "default"
-        if kind == "linear":
-            frequencies /= own.get("factor", 1.0)
-        elif kind == "llama3":
-            # Slow waves are stretched, fast ones kept, and those between blended.
-            low, high = own.get("low_freq_factor", 1.0), own.get("high_freq_factor", 4.0)
-            turns = own.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            frequencies *= kept + (1 - kept) / own.get("factor", 1.0)
-        elif kind != "default":
-            raise config.error(f"RoPE scaling {kind!r} is not supported, only linear and llama3")
-        return cls(frequencies)
+        """Settings may be in the rope section, or, in the older spelling, beside it."""
+        section = config.find(dict, "rope_scaling") or config.section("rope_parameters").values
+        own = Config(
+            config.values | {k: v for k, v in section.items() if v is not None}, config.source
+        )
+        rotated = own.size(
+            "rotary_dim", default=int(head_size * own.get("partial_rotary_factor", 1.0))
+        )
+        if rotated % 2 or rotated > head_size:
+            raise config.error(f"RoPE cannot rotate {rotated} of a head's {head_size} dimensions")
+        theta = own.get("rope_theta", 10000.0)
+        if theta <= 1 or own.get("factor", 1.0) <= 0:
+            raise config.error("`rope_theta` must be above 1, and RoPE's `factor` above 0")
+        frequencies = 1 / theta ** (torch.arange(0, rotated, 2) / rotated)
+        if "divisors" in section:
+            frequencies /= torch.tensor(own.numbers("divisors", rotated // 2))
+        kind = Config(section, config.source).find(str, "rope_type", "type") or "default"
+        if kind in ("su", "yarn") and "long_factor" in section:
+            kind = "longrope"  # Phi-3's earlier names for it
+        if kind not in _KINDS:
+            raise config.error(f"RoPE scaling {kind!r} is not supported, only {', '.join(_KINDS)}")
+        return _KINDS[kind](own, frequencies)
 
     def table(self, length: int) -> Tensor:
-        """[position, cosines | sines]"""
-        angles = torch.arange(length)[:, None] * self.frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
+        """[position, cosines | sines], for a server whose context has this length."""
+        frequencies = self.long[1] if self.long and length > self.long[0] else self.frequencies
+        angles = torch.arange(length)[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain
+
+
+def _lengths(config: Config) -> tuple[int, float]:
+    """The context that the model was first trained for, and by how much it was stretched."""
+    original = config.size(_ORIGINAL, "max_position_embeddings")
+    stretched = config.size("max_position_embeddings", default=original)
+    return original, config.get("factor", stretched / original)
+
+
+def _llama3(config: Config, frequencies: Tensor) -> Rope:
+    """Slow waves are stretched, fast ones kept, and those between blended."""
+    low, high = config.get("low_freq_factor", 1.0), config.get("high_freq_factor", 4.0)
+    turns = config.size(_ORIGINAL) * frequencies / (2 * math.pi)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return Rope(frequencies * (kept + (1 - kept) / config.get("factor", 1.0)))
+
+
+def _yarn(config: Config, frequencies: Tensor) -> Rope:
+    """As Llama 3, but blended by dimension, and with sharper attention."""
+    (original, factor), count = _lengths(config), len(frequencies)
+
+    def dimension_with(turns: float) -> float:
+        theta = config.get("rope_theta", 10000.0)
+        return count * math.log(original / (2 * math.pi * turns)) / math.log(theta)
+
+    def sharpness(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, factor))
+
+    low = dimension_with(config.get("beta_fast", 0.0) or 32)
+    high = dimension_with(config.get("beta_slow", 0.0) or 1)
+    if config.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * count - 1)
+    stretched = ((torch.arange(count) - low) / (high - low or 0.001)).clamp(0, 1)
+    over, under = config.get("mscale", 0.0), config.get("mscale_all_dim", 0.0)
+    gain = sharpness(over) / sharpness(under) if over and under else sharpness(1)
+    return Rope(
+        frequencies * (1 - stretched + stretched / factor), config.get("attention_factor", gain)
+    )
+
+
+def _longrope(config: Config, frequencies: Tensor) -> Rope:
+    config.require(long_mscale=None, short_mscale=None)
+    original, factor = _lengths(config)
+    short, long = (
+        frequencies / torch.tensor(config.numbers(key, len(frequencies)))
+        for key in ("short_factor", "long_factor")
+    )
+    gain = math.sqrt(1 + math.log(max(1, factor)) / math.log(max(2, original)))
+    return Rope(short, config.get("attention_factor", gain), (original, long))
+
+
+_KINDS: dict[str, Callable[[Config, Tensor], Rope]] = {
+    "default": lambda _, frequencies: Rope(frequencies),
+    "linear": lambda config, frequencies: Rope(frequencies / config.get("factor", 1.0)),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

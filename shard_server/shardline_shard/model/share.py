@@ -14,7 +14,7 @@ class Share:
     heads: Heads
     queries: range  # outputs of the query projection
     keys: range  # and of the key and the value projections
-    mlp: range
+    proportions: tuple[float, ...]
     vocab_parts: list[range]  # every shard's
 
     @classmethod
@@ -33,9 +33,13 @@ class Share:
             Heads(len(query), len(kv), size, group, skipped=query.start % group),
             queries=range(query.start * size, query.stop * size),
             keys=range(kv.start * size, kv.stop * size),
-            mlp=cut(spec.mlp_size, proportions)[rank],
+            proportions=proportions,
             vocab_parts=cut(spec.vocab_size, proportions),
         )
+
+    def part_of(self, width: int) -> range:
+        """Of an MLP."""
+        return cut(width, self.proportions)[self.rank]
 
 
 def cut(total: int, proportions: tuple[float, ...]) -> list[range]:

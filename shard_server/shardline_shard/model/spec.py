@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from shardline_shard.model.rope import Rope
-from shardline_shard.ops.interface import Activation
+from shardline_shard.ops.interface import Activation, Routing
 from shardline_shard.weights.config import Config
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -17,21 +17,47 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class Names:
-    """Modules in the checkpoint. Those from `attention_norm` on are under `layers`.i."""
+    """Modules in the checkpoint. Those from `attention_norm` on are under `layers`.i.
 
-    prefix: str  # of all but the head; some writers leave it out
+    Where one module is named for several parts, it stacks them in that order.
+    """
+
+    prefixes: tuple[str, ...]  # which some writers leave out
     embedding: str
     final_norm: str
     layers: str
     attention_norm: str
-    qkv: tuple[str, ...]  # three modules, or one that stacks them
+    qkv: tuple[str, str, str]
     attention_out: str
-    mlp_norm: str
-    mlp_in: tuple[str, ...]  # gate and up, or one module
+    mlp_norm: str | None  # without one, the MLP runs beside the attention, on the same input
+    mlp_in: tuple[str, ...]  # gate and up, or only up
     mlp_out: str
+    qk_norms: tuple[str, str] | None = None
+    post_norms: tuple[str, str] | None = None  # of the attention's output, and of the MLP's
+    sinks: str | None = None
+    router: str = ""
+    preference: str | None = None  # a bias that only picks the experts
+    expert_in: tuple[str, ...] = ()  # with {} for the expert's number, or one tensor for all
+    expert_out: str = ""
     head: str = "lm_head"
     positions: str | None = None  # learned position embeddings
     transposed: bool = False  # the layers' float matrices are [inputs, outputs]
+    qkv_by_head: bool = False  # stacked head by head, not part by part
+    experts_interleaved: bool = False  # gate and up take turns, in a tensor [inputs, outputs]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    routing: Routing
+    size: int  # of one expert's MLP
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    scale: float  # of attention scores
+    rope: Rope | None = None
+    window: int = 0
+    mixture: Mixture | None = None
 
 
 @dataclass(frozen=True)
@@ -47,20 +73,23 @@ class Spec:
     heads: int
     kv_heads: int
     head_size: int
-    attention_scales: tuple[float, ...]  # by layer
+    layers: tuple[LayerSpec, ...]
     norm_eps: float
     activation: Activation
-    gated: bool
     tied: bool
-    rope: Rope | None = None
+    other_names: tuple[Names, ...] = ()  # of the same model, as other writers lay it out
     centered_norm: bool = False
+    norm_offset: float = 0  # added to every norm's weight
     norm_bias: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-
-    @property
-    def layers(self) -> int:
-        return len(self.attention_scales)
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False  # also of routers and experts
+    head_bias: bool = False
+    qk_norm_spans_heads: bool = False
+    alibi: bool = False
+    embedding_scale: float = 1
+    score_cap: float = 0
+    logit_cap: float = 0
 
 
 def read_activation(config: Config, key: str, default: str) -> Activation:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeAlias, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from shardline_shard.weights.types import Weight
 
 BLOCK_SIZE = 16  # tokens in a KV page
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_silu"]
 Matrix = TypeVar("Matrix")
 
 
@@ -38,13 +38,82 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class HeadNorm:
+    """An RMSNorm of queries and keys."""
+
+    weight: Tensor  # [(query heads + KV heads) * head size]
+    eps: float
+    widths: tuple[int, int] | None  # of all shards' queries and keys, if it spans all their heads
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Scores are scaled, capped, sloped and masked, in that order."""
+
+    heads: Heads
+    scale: float
+    window: int = 0  # keys that a query sees, its own included; 0 is all
+    cap: float = 0
+    sinks: Tensor | None = None  # [query heads]: the score of a key that has no value
+    slopes: Tensor | None = None  # [query heads]: ALiBi
+    kv_scales: Tensor | None = None  # [keys | values, KV heads], for an FP8 cache
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    """Integers have a scale for each token and head, and levels spaced evenly around zero."""
+
+    name: str  # a float type, fp8_e4m3fn, fp8_e5m2, int8 or int4
+    rotation: int = 0  # the size of a Hadamard matrix, which spreads outliers over a head
+
+    @classmethod
+    def of(cls, name: str, head_size: int) -> "KvFormat":
+        power = head_size & -head_size
+        return cls(name, power if cls(name).levels and power >= 16 else 0)
+
+    @property
+    def levels(self) -> int:
+        return {"int8": 256, "int4": 16}.get(self.name, 0)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.name) if "float" in self.name else torch.uint8
+
+    def token_bytes(self, head_size: int) -> int:
+        """Of one head's key and value."""
+        planes, padded = 1 if self.levels == 16 else 2, head_size + -head_size % 16
+        return planes * padded * self.dtype.itemsize + (8 if self.levels else 0)
+
+
+@dataclass(frozen=True)
+class Pages:
+    """One layer's KV cache, in the back end's own layout."""
+
+    format: KvFormat
+    data: Tensor
+    scales: Tensor | None = None
+    hadamard: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    chosen: int
+    sigmoid: bool = False  # not softmax
+    normalized: bool = True  # the chosen experts' weights sum to 1
+
+
+@dataclass(frozen=True)
 class Batch:
     """Where a step's tokens are. One sequence's tokens are neighbours, in order."""
 
     positions: Tensor  # int32 [rows]
     seats: Tensor  # int32 [rows]
-    block_tables: Tensor  # int32 [all seats, max blocks]
+    block_tables: Tensor  # int32 [all seats, max blocks], or [all seats, groups, max blocks]
     tiles: Tensor | None = None  # for `cuda`: int32 [n, (first row, rows)]; by default one a row
+
+    def of_group(self, group: int) -> "Batch":
+        return replace(self, block_tables=self.block_tables[:, group])
 
 
 class Ops(ABC, Generic[Matrix]):
@@ -73,7 +142,22 @@ class Ops(ABC, Generic[Matrix]):
         """Packs weights that share their input, and whose outputs lie side by side."""
 
     @abstractmethod
-    def kv_pages(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Tensor:
+    def mixture(
+        self,
+        routing: Routing,
+        router: Tensor,
+        bias: Tensor | None,
+        preference: Tensor | None,
+        experts: Sequence[tuple[Matrix, Matrix]],
+        activation: Activation,
+    ) -> Callable[[Tensor], Tensor]:
+        """Gives the forward operation of gated MLPs, each as (up, down), behind a float32 router.
+
+        `preference` is added to the router's scores only to choose.
+        """
+
+    @abstractmethod
+    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
         """One layer's cache. It takes memory only as it is written."""
 
     @abstractmethod
@@ -87,8 +171,8 @@ class Ops(ABC, Generic[Matrix]):
     # Forward
 
     @abstractmethod
-    def embed(self, table: Matrix, ids: Tensor, first: int = 0) -> Tensor:
-        """table[ids - first], or zeros where that is outside the table."""
+    def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
+        """table[ids - first] * scale, or zeros where that is outside the table."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
@@ -97,28 +181,56 @@ class Ops(ABC, Generic[Matrix]):
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         """Adds `delta` to `residual` in place, and gives the sum's norm."""
 
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """For what will be added to the residual, so in its type."""
+        return self.add_norm(x, None, norm)
+
     @abstractmethod
-    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
-        """If gated, x is the gate, then what it multiplies."""
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """In place."""
+
+    @abstractmethod
+    def activate(
+        self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
+    ) -> Tensor:
+        """If gated, x is the gate, then what it multiplies.
+
+        clamped_silu is gpt-oss's: a * sigmoid(1.702 a) * (u + 1), for a <= 7 and -7 <= u <= 7.
+        """
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap), in place."""
+
+    @abstractmethod
+    def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
+        """float32 [rows, queries | keys]: this shard's part of the means over those widths.
+
+        A KV head that several shards hold is counted by the first.
+        """
+
+    @abstractmethod
+    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+        """In place. Without the mean squares of all heads, each head has its own."""
 
     @abstractmethod
     def attention(
         self,
         qkv: Tensor,
-        heads: Heads,
-        scale: float,
-        pages: Tensor,
+        attention: Attention,
+        pages: Pages,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
         """Rotates queries and keys, stores every row's key and value, then attends causally.
 
-        `rope` is [position, cosines | sines]. `qkv` may be overwritten.
+        `rope` is [position, cosines | sines]. `qkv` may be overwritten. No page is read that lies
+        wholly before the window of a sequence's first row.
         """
 
     @abstractmethod
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        """Sums the shards' parts. `x` may be overwritten."""
+    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
+        """Sums the shards' parts, in float32 if exact. `x` may be overwritten."""
 
     # After the forward pass
 

@@ -51,9 +51,9 @@ class GlooGroup(Group):
             thread.join(_POLL.total_seconds())
         self._gloo = joined.result()
 
-    def all_reduce(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor, exact: bool = False) -> None:
         # gloo's own all-reduce sums in an order that depends on the tensor's size.
-        own = as_part(x, self._dtype)
+        own = x.clone() if exact else as_part(x, self._dtype)
         parts = [torch.empty_like(own) for _ in range(self.size)]
         self._wait(self._gloo.allgather([parts], [own]))
         x.copy_(parts[0])

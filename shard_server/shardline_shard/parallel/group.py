@@ -22,8 +22,8 @@ class Group:
     def join(self) -> None:
         """Waits for the others."""
 
-    def all_reduce(self, x: Tensor) -> None:
-        """Sums x over the ranks, in place. All get the same bits."""
+    def all_reduce(self, x: Tensor, exact: bool = False) -> None:
+        """Sums x over the ranks, in place. All get the same bits; `exact` rounds no part."""
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
         """Gives rank 0 everyone's x [rows, widths[rank]], side by side."""

@@ -36,8 +36,8 @@ class NcclGroup(Group):
         return torch.device("cuda", torch.cuda.current_device())
 
     # Here wait() only orders two streams; it does not block the host.
-    def all_reduce(self, x: Tensor) -> None:
-        part = as_part(x, self._dtype)
+    def all_reduce(self, x: Tensor, exact: bool = False) -> None:
+        part = x if exact else as_part(x, self._dtype)
         self._nccl.allreduce([part]).wait()
         if part is not x:
             x.copy_(part)

@@ -36,9 +36,9 @@ class SharedMemoryGroup(Group):
         self.broadcast(torch.zeros(1))
         self.close()  # everyone has mapped it, so now not even SIGKILL leaves a file behind
 
-    def all_reduce(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor, exact: bool = False) -> None:
         assert x.is_contiguous() and x.dtype == torch.float32
-        self.native.all_reduce(x.numpy())
+        self.native.all_reduce(x.numpy(), exact)
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
         if self.rank == 0 and len(self._gathered) < len(x):

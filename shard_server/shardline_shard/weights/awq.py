@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.weights.bits import unpack, words_for
+from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
 from shardline_shard.weights.types import QuantizedWeight
@@ -25,15 +26,16 @@ class Awq:
             if present:
                 raise config.error(f"AWQ with {what} is not supported; use a 4-bit GEMM export")
 
-    def read(
-        self, name: str, shape: tuple[int, int], rows: range, columns: range
-    ) -> QuantizedWeight:
-        files, (outputs, inputs) = self._files, shape
+    def read(self, part: Slice) -> QuantizedWeight:
+        files, name, (outputs, inputs) = self._files, part.module, part.shape
+        rows, columns = part.rows, part.columns
         group_size = self._group_size if self._group_size > 0 else inputs
         count = -(-inputs // group_size)
         words, wanted = words_for(rows, 4)
-        codes = files.read(f"{name}.qweight", (inputs, outputs // 8), columns, words)
-        zeros = files.read(f"{name}.qzeros", (count, outputs // 8), range(count), words)
+        codes = files.read(f"{name}.qweight", (inputs, outputs // 8), columns, words, types=["I32"])
+        zeros = files.read(
+            f"{name}.qzeros", (count, outputs // 8), range(count), words, types=["I32"]
+        )
         scales = files.read(f"{name}.scales", (count, outputs), range(count), rows)
         return QuantizedWeight(
             codes=_in_order(codes)[:, wanted].T,

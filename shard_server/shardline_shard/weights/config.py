@@ -55,5 +55,21 @@ class Config:
     def section(self, *keys: str) -> "Config":
         return Config(self.find(dict, *keys) or {}, self.source)
 
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.find(list, key) or []
+        if len(values) != count or not all(type(v) in (int, float) and v > 0 for v in values):
+            raise self.error(f"`{key}` must be {count} positive numbers")
+        return [float(value) for value in values]
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """transformers leaves out what equals its family's default, but does write a null."""
+        return Config(defaults | self.values, self.source)
+
+    def require(self, **implemented: Any) -> None:
+        """Refuses settings that would change the output, unless they have this one value."""
+        for key, value in implemented.items():
+            if self.values.get(key) not in (None, value):
+                raise self.error(f"`{key}` {self.values[key]!r} is not supported, only {value!r}")
+
     def error(self, message: str) -> LoadError:
         return LoadError(f"{self.source}: {message}")

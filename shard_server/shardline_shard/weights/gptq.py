@@ -4,10 +4,12 @@ import torch
 
 from shardline_shard.errors import LoadError
 from shardline_shard.weights.bits import unpack, words_for
+from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
 from shardline_shard.weights.types import QuantizedWeight
 
+_INTEGERS = ("I32", "I64")
 _ONE_IN_EVERY_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
@@ -36,7 +38,9 @@ class Gptq:
         """Bits and group size, which `dynamic` may set by module."""
         if "gptq_bits" in self._files:
             old = [self._files.entry(key) for key in ("gptq_bits", "gptq_groupsize")]
-            bits, group = (int(self._files.read(entry.key, entry.shape)) for entry in old)
+            bits, group = (
+                int(self._files.read(entry.key, entry.shape, types=_INTEGERS)) for entry in old
+            )
             return bits, group
         module = self._files.entry(f"{name}.qweight").key.removesuffix(".qweight")
         config, dynamic = self._config, self._config.section("dynamic")
@@ -50,10 +54,9 @@ class Gptq:
         group_size = config.find(int, "group_size", "q_group_size")
         return config.size("bits", "w_bit", "wbits"), -1 if group_size is None else group_size
 
-    def read(
-        self, name: str, shape: tuple[int, int], rows: range, columns: range
-    ) -> QuantizedWeight:
-        files, (outputs, inputs) = self._files, shape
+    def read(self, part: Slice) -> QuantizedWeight:
+        files, name, (outputs, inputs) = self._files, part.module, part.shape
+        rows, columns = part.rows, part.columns
         bits, group_size = self._settings(name)
         if bits not in (2, 3, 4, 8):
             raise self._config.error(f"{bits}-bit GPTQ is not supported, only 2, 3, 4 and 8 bits")
@@ -61,12 +64,14 @@ class Gptq:
         count = -(-inputs // group_size)
 
         words, wanted = words_for(columns, bits)
-        packed = files.read(f"{name}.qweight", (-(-inputs * bits // 32), outputs), words, rows)
+        packed = files.read(
+            f"{name}.qweight", (-(-inputs * bits // 32), outputs), words, rows, types=["I32"]
+        )
         codes = unpack(packed.T, bits)[:, wanted]
 
         words, wanted = words_for(rows, bits)
         packed = files.read(
-            f"{name}.qzeros", (count, -(-outputs * bits // 32)), range(count), words
+            f"{name}.qzeros", (count, -(-outputs * bits // 32)), range(count), words, types=["I32"]
         )
         if not self._stores_zero_less_one:
             zeros = unpack(packed, bits)
@@ -77,11 +82,9 @@ class Gptq:
 
         groups = torch.arange(columns.start, columns.stop) // group_size
         if f"{name}.g_idx" in files:
-            groups = files.read(f"{name}.g_idx", (inputs,), columns).long()
+            groups = files.read(f"{name}.g_idx", (inputs,), columns, types=_INTEGERS).long()
             if groups.min() < 0 or groups.max() >= count:
-                raise LoadError(
-                    f"{files.folder}: {name}.g_idx names a group outside 0..{count - 1}"
-                )
+                raise LoadError(f"{files.path}: {name}.g_idx names a group outside 0..{count - 1}")
         scales = files.read(f"{name}.scales", (count, outputs), range(count), rows)
         return QuantizedWeight(
             codes, scales.T.float(), zeros[:, wanted].T, groups, bits=8 if bits == 8 else 4

@@ -1,9 +1,19 @@
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
+
+
+def minifloats(codes: Tensor, bits: int) -> Tensor:
+    """FP4 (e2m1) or FP8 (e4m3fn) codes as float32."""
+    if bits == 8:
+        return codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
+    # Moved into a half-precision number, whose exponent is 14 further from zero.
+    wide = codes.to(torch.int16)
+    return ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float() * 2**14
 
 
 @dataclass(frozen=True)
@@ -15,18 +25,46 @@ class QuantizedWeight:
 
     codes: Tensor  # uint8 [outputs, inputs]
     scales: Tensor  # float32 [outputs, groups]
-    zeros: Tensor  # uint8 [outputs, groups]
+    zeros: Tensor  # uint8 [outputs, groups]; or float32 offsets, which are added after scaling
     groups: Tensor  # int64 [inputs]
     bits: Literal[4, 8]  # narrower codes are widened
     zero_step: float = 1.0
+    floats: bool = False  # the codes are FP4 or FP8, and the zeros are 0
+
+    @classmethod
+    def of_floats(
+        cls, codes: Tensor, scales: Tensor, groups: Tensor, bits: Literal[4, 8]
+    ) -> "QuantizedWeight":
+        zeros = torch.zeros_like(scales, dtype=torch.uint8)
+        return cls(codes, scales, zeros, groups, bits, floats=True)
 
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
 
+    @property
+    def has_offsets(self) -> bool:
+        return self.zeros.is_floating_point()
+
+    def __getitem__(self, rows: Tensor | slice) -> "QuantizedWeight":
+        return replace(
+            self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows]
+        )
+
     def dequantize(self) -> Tensor:
-        zeros = self.zeros.float() * self.zero_step
-        return (self.codes.float() - zeros[:, self.groups]) * self.scales[:, self.groups]
+        values = minifloats(self.codes, self.bits) if self.floats else self.codes.float()
+        scales, zeros = self.scales[:, self.groups], self.zeros[:, self.groups]
+        if self.has_offsets:
+            return values * scales + zeros
+        return (values - zeros.float() * self.zero_step) * scales
+
+    def halved(self) -> tuple[Tensor, Tensor, float]:
+        """Scales and any offsets as float16, in units of a power of two that makes them fit."""
+        floats = [self.scales, self.zeros] if self.has_offsets else [self.scales]
+        peak = max(float(x.abs().max()) for x in floats)
+        unit = 2.0 ** (math.frexp(peak)[1] - 15)
+        zeros = (self.zeros / unit).half() if self.has_offsets else self.zeros
+        return (self.scales / unit).half(), zeros, unit
 
 
 # A float weight is a plain tensor [outputs, inputs].
@@ -54,11 +92,8 @@ def with_biases(weights: list[Weight], bias: Tensor | None) -> list[tuple[Weight
 def _alike(a: Weight, b: Weight) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype
-    return (
-        (a.bits, a.zero_step) == (b.bits, b.zero_step)
-        and a.scales.shape[1] == b.scales.shape[1]
-        and torch.equal(a.groups, b.groups)
-    )
+    kinds = {(w.bits, w.zero_step, w.floats, w.has_offsets, w.scales.shape[1]) for w in (a, b)}
+    return len(kinds) == 1 and torch.equal(a.groups, b.groups)
 
 
 def _stack(run: list[Weight]) -> Weight:

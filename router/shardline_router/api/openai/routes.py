@@ -73,7 +73,7 @@ class OpenAi:
         engine.check_model(body.model)
         engine.check_room(body.n * len(body.inputs()))  # before that many are built
         with _fields_called(token_ids="prompt", top_logprobs="logprobs"):
-            async with engine.generate(body.requests()) as job:
+            async with engine.generate(body.requests(engine.tokenizer.infill is not None)) as job:
                 choices = [CompletionChoice(body, g, engine.tokenizer) for g in job.generations]
                 await self._respond(
                     body, self._head("cmpl", "text_completion"), job, choices, reply

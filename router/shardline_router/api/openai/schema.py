@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import from_json
 
 from shardline_router.errors import Kind, RequestError, excerpt, invalid
-from shardline_router.request import Chat, Input, Request
+from shardline_router.request import Chat, Gap, Input, Request
 
 _SAME_NAME = {
     "add_special_tokens", "min_tokens", "stop_token_ids", "ignore_eos", "skip_special_tokens",
@@ -15,7 +15,7 @@ _SAME_NAME = {
 }  # fmt: skip
 # Ignoring one of these would give an answer to another question.
 _UNSUPPORTED = (
-    "suffix", "structured_outputs", "guided_json", "guided_regex", "guided_choice",
+    "structured_outputs", "guided_json", "guided_regex", "guided_choice",
     "guided_grammar", "functions", "use_beam_search",
 )  # fmt: skip
 
@@ -115,6 +115,7 @@ def _bias(entry: tuple[str, Any]) -> tuple[int, float]:
 class CompletionBody(Body):
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
     max_tokens: int = 16
+    suffix: str | None = None
     echo: bool = False
     logprobs: int | None = None
 
@@ -126,11 +127,17 @@ class CompletionBody(Body):
             else prompt
         )
 
-    def requests(self) -> list[Request]:
+    def requests(self, infills: bool) -> list[Request]:
+        """Editors send an empty suffix to any model, so that counts only where it `infills`."""
         if self.max_tokens == 0 and not self.echo:
             raise invalid("max_tokens", "may be 0 only with `echo`")
+        inputs = self.inputs()
+        if self.suffix is not None and (self.suffix or infills):
+            if self.echo or not all(isinstance(prompt, str) for prompt in inputs):
+                raise invalid("suffix", "needs `prompt` to be text, and `echo` to be false")
+            inputs = [Gap(prompt, self.suffix) for prompt in inputs]
         return self._requests(
-            self.inputs(),
+            inputs,
             max_tokens=self.max_tokens,
             top_logprobs=self.logprobs or 0,
             prompt_logprobs=self.echo and self.logprobs is not None,

@@ -10,14 +10,30 @@ from torch import Tensor
 from shardline_shard.errors import LoadError
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.memory import Arena, mapped
-from shardline_shard.ops.cpu.packing import STORAGE, Packed, pack
+from shardline_shard.ops.cpu.packing import Packed, pack
 from shardline_shard.ops.cpu.recording import Recording
-from shardline_shard.ops.interface import BLOCK_SIZE, Activation, Batch, Heads, Norm, Ops
+from shardline_shard.ops.interface import (
+    BLOCK_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    HeadNorm,
+    Heads,
+    KvFormat,
+    Norm,
+    Ops,
+    Pages,
+    Routing,
+)
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import SAMPLING, SampleBatch, Samples
 from shardline_shard.weights.types import Weight, fuse, with_biases
 
 ISA_VARIABLE = "SHARDLINE_CPU_ISA"
+_KV_STORAGE = {
+    "float32": "f32", "float16": "f16", "fp8_e4m3fn": "e4m3", "fp8_e5m2": "e5m2",
+    "int8": "u8", "int4": "u4",
+}  # fmt: skip
 
 assert (BLOCK_SIZE, SAMPLING.itemsize) == (_kernels.PAGE_TOKENS, _kernels.SAMPLING_BYTES)
 
@@ -55,8 +71,36 @@ class CpuOps(Ops[list[Packed]]):
             for weight, own in with_biases(fuse(parts), bias)
         ]
 
-    def kv_pages(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Tensor:
-        return mapped((blocks, heads.kv, 2, BLOCK_SIZE, heads.size + -heads.size % 16), dtype)
+    def mixture(
+        self,
+        routing: Routing,
+        router: Tensor,
+        bias: Tensor | None,
+        preference: Tensor | None,
+        experts: Sequence[tuple[list[Packed], list[Packed]]],
+        activation: Activation,
+    ) -> Callable[[Tensor], Tensor]:
+        gate, chosen = self.matrix([router], bias), routing.chosen
+        up, down = ([[part.native for part in pair[i]] for pair in experts] for i in (0, 1))
+        width = experts[0][1][0].inputs
+
+        def forward(x: Tensor) -> Tensor:
+            logits, out = self.linear(x, gate), self._recording.buffer(x.shape[1])
+            room = [
+                self._recording.buffer(chosen * n) for n in (1, 1, x.shape[1], 2 * width, width)
+            ]
+            self._recording.keep(experts, preference)
+            self._recording.program.experts(
+                up, down, x, logits, out, _kernels.Activation[activation],
+                routing.sigmoid, routing.normalized, preference, *room,
+            )  # fmt: skip
+            return out
+
+        return forward
+
+    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
+        size = BLOCK_SIZE * format.token_bytes(heads.size)
+        return Pages(format, mapped((blocks, heads.kv, size), torch.uint8))
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         self._recording = recording = Recording(self._device, len(inputs[0]))
@@ -72,20 +116,18 @@ class CpuOps(Ops[list[Packed]]):
 
         return replay
 
-    def embed(self, table: list[Packed], ids: Tensor, first: int = 0) -> Tensor:
+    def embed(self, table: list[Packed], ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         (packed,) = table
         out = self._recording.buffer(packed.inputs)
         self._recording.keep(packed)
-        self._recording.program.embed(packed.native, ids, first, out)
+        self._recording.program.embed(packed.native, ids, first, scale, out)
         return out
 
     def linear(self, x: Tensor, weight: list[Packed]) -> Tensor:
-        widths = [packed.outputs for packed in weight]
-        out = self._recording.buffer(sum(widths))
+        assert x.shape[1] == weight[0].inputs and x.is_contiguous()
+        out = self._recording.buffer(sum(packed.outputs for packed in weight))
         self._recording.keep(weight)
-        for packed, own in zip(weight, out.split(widths, dim=1), strict=True):
-            assert x.shape[1] == packed.inputs and x.is_contiguous()
-            self._recording.program.linear(packed.native, x, own)
+        self._recording.program.linear([packed.native for packed in weight], x, out)
         return out
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
@@ -96,10 +138,35 @@ class CpuOps(Ops[list[Packed]]):
         )
         return out
 
-    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        self._recording.program.add(x, y)
+        return x
+
+    def activate(
+        self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
+    ) -> Tensor:
         out = self._recording.buffer(x.shape[1] // 2 if gated else x.shape[1])
-        self._recording.program.activate(x, out, _kernels.Activation[kind], gated)
+        self._recording.keep(gain)
+        self._recording.program.activate(x, out, _kernels.Activation[kind], gated, gain)
         return out
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        self._recording.program.soft_cap(x, cap)
+        return x
+
+    def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
+        out, size, shared = self._recording.buffer(2), heads.size, bool(heads.skipped)
+        self._recording.program.squares(
+            qkv, out, heads.query * size, (heads.query + shared) * size, (heads.kv - shared) * size,
+            1 / widths[0], 1 / widths[1],
+        )  # fmt: skip
+        return out
+
+    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+        self._recording.keep(norm)
+        self._recording.program.head_norm(
+            qkv, norm.weight, means, heads.query, heads.size, norm.eps
+        )
 
     def rope(self, qkv: Tensor, heads: Heads, positions: Tensor, table: Tensor) -> None:
         self._recording.keep(table)
@@ -108,30 +175,36 @@ class CpuOps(Ops[list[Packed]]):
     def attention(
         self,
         qkv: Tensor,
-        heads: Heads,
-        scale: float,
-        pages: Tensor,
+        attention: Attention,
+        pages: Pages,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
+        heads, program, rotation = attention.heads, self._recording.program, pages.format.rotation
         if rope is not None:
             self.rope(qkv, heads, batch.positions, rope)
+        if rotation:
+            program.hadamard(qkv, rotation)
         out = self._recording.buffer(heads.query * heads.size)
-        self._recording.keep(pages, batch)
-        self._recording.program.attention(
-            qkv, out, pages, STORAGE[pages.dtype],
+        self._recording.keep(attention, pages, batch)
+        program.attention(
+            qkv, out, pages.data, _kernels.Storage[_KV_STORAGE[pages.format.name]],
             batch.positions, batch.seats, batch.block_tables,
-            heads.query, heads.kv, heads.size, heads.group, heads.skipped, scale,
+            heads.query, heads.kv, heads.size, heads.group, heads.skipped,
+            attention.scale, attention.cap, attention.window,
+            attention.sinks, attention.slopes, attention.kv_scales,
         )  # fmt: skip
+        if rotation:
+            program.hadamard(out, rotation)
         return out
 
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
         self._recording.keep(group)
         if group.native is not None:
-            self._recording.program.all_reduce(group.native, x)
+            self._recording.program.all_reduce(group.native, x, exact)
         elif group.size > 1:
             memory = self._recording.memory_of(x)
-            self._recording.call_python(lambda rows: group.all_reduce(memory[:rows]))
+            self._recording.call_python(lambda rows: group.all_reduce(memory[:rows], exact))
         return x
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Samples:

@@ -17,12 +17,16 @@ class Storage(enum.Enum):
     bf16 = 2
     u4 = 3
     u8 = 4
+    e2m1 = 5
+    e4m3 = 6
+    e5m2 = 7
 
 class Activation(enum.Enum):
     silu = 0
     gelu = 1
     gelu_tanh = 2
     relu = 3
+    clamped_silu = 4
 
 class Matrix:
     def __init__(
@@ -35,8 +39,11 @@ class Matrix:
         group: int,
         block: int,
         zero_step: float,
+        unit: float,
         gather: _Array | None,
         bias: _Array | None,
+        scales: _Array | None,
+        first_group: int,
         /,
     ) -> None: ...
 
@@ -63,7 +70,7 @@ class SharedGroup:
     @staticmethod
     def bytes_for(size: int, /) -> int: ...
     def __init__(self, memory: _Array, rank: int, size: int, parts: Storage, /) -> None: ...
-    def all_reduce(self, x: _Array, /) -> None: ...
+    def all_reduce(self, x: _Array, exact: bool, /) -> None: ...
     def gather(self, x: _Array, widths: list[int], out: _Array, /) -> None: ...
     def broadcast(self, x: _Array, /) -> None: ...
     def abort(self) -> None: ...
@@ -71,9 +78,41 @@ class SharedGroup:
 class Program:
     def __init__(self, device: Device, /) -> None: ...
     def run(self, rows: int, /) -> None: ...
-    def all_reduce(self, group: SharedGroup, x: _Array, /) -> None: ...
-    def linear(self, weight: Matrix, x: _Array, out: _Array, /) -> None: ...
-    def embed(self, table: Matrix, ids: _Array, first: int, out: _Array, /) -> None: ...
+    def all_reduce(self, group: SharedGroup, x: _Array, exact: bool, /) -> None: ...
+    def experts(
+        self,
+        up: list[list[Matrix]],
+        down: list[list[Matrix]],
+        x: _Array,
+        logits: _Array,
+        out: _Array,
+        activation: Activation,
+        sigmoid: bool,
+        normalized: bool,
+        preference: _Array | None,
+        /,
+        *room: _Array,
+    ) -> None: ...
+    def add(self, x: _Array, y: _Array, /) -> None: ...
+    def soft_cap(self, x: _Array, cap: float, /) -> None: ...
+    def squares(
+        self, qkv: _Array, out: _Array, queries: int, first_key: int, keys: int, /, *shares: float
+    ) -> None: ...
+    def head_norm(
+        self,
+        qkv: _Array,
+        weight: _Array,
+        means: _Array | None,
+        query_heads: int,
+        head_size: int,
+        eps: float,
+        /,
+    ) -> None: ...
+    def hadamard(self, x: _Array, size: int, /) -> None: ...
+    def linear(self, weight: list[Matrix], x: _Array, out: _Array, /) -> None: ...
+    def embed(
+        self, table: Matrix, ids: _Array, first: int, scale: float, out: _Array, /
+    ) -> None: ...
     def add_norm(
         self,
         residual: _Array,
@@ -85,7 +124,9 @@ class Program:
         centered: bool,
         /,
     ) -> None: ...
-    def activate(self, x: _Array, out: _Array, kind: Activation, gated: bool, /) -> None: ...
+    def activate(
+        self, x: _Array, out: _Array, kind: Activation, gated: bool, gain: _Array | None, /
+    ) -> None: ...
     def rope(
         self, x: _Array, heads: int, head_size: int, positions: _Array, table: _Array, /
     ) -> None: ...
@@ -104,5 +145,10 @@ class Program:
         group: int,
         skipped: int,
         scale: float,
+        cap: float,
+        window: int,
+        sinks: _Array | None,
+        slopes: _Array | None,
+        kv_scales: _Array | None,
         /,
     ) -> None: ...

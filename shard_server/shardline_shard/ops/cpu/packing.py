@@ -3,15 +3,15 @@
 Outputs go in panels as wide as two vector registers, so that a product needs no sum across lanes
 and a thread reads one unbroken stream.
 
-A float panel is [input, output]. A quantized panel is a run of groups, each of them:
+A float or FP8 panel is [input, output]. Any other is a run of groups, each of them:
 
-    float16 scale [output], uint8 zero point [output], codes [word, output, 4 bytes]
+    float16 scale [output], uint8 zero point or float16 offset [output], codes [word, output, 4]
 
 An 8-bit word holds four consecutive inputs. A 4-bit word holds eight: the first four in the low
 halves of its bytes, the next four in the high halves.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -41,16 +41,30 @@ def pack(weight: Weight, bias: Tensor | None, panel: int, arena: Arena) -> Packe
     outputs, inputs = weight.shape
     if bias is not None:
         bias = pad(bias, (0, -outputs % panel))
+    gather = scales = None
+    depth, group, block, first_group, zero_step, unit = inputs, 0, 0, 0, 0.0, 1.0
     if isinstance(weight, Tensor):
-        data, gather = _pack_float(weight, panel, arena), None
-        storage, layout = STORAGE[weight.dtype], (inputs, 0, 0, 0.0)
+        data, storage = _pack_float(weight, panel, arena), STORAGE[weight.dtype]
+    elif weight.floats and weight.bits == 8:
+        data, storage = _pack_float(weight.codes, panel, arena), _kernels.Storage.e4m3
+        sources, counts = weight.groups.unique_consecutive(return_counts=True)
+        scales = pad(weight.scales[:, sources].T, (0, -outputs % (2 * panel))).contiguous()
+        group, first_group = int(counts.max()), int(counts[0])
     else:
-        size, sources, gather = regroup(weight.groups, weight.bits)
-        data = _pack_quantized(weight, size, sources, gather, panel, arena)
-        storage = _kernels.Storage.u4 if weight.bits == 4 else _kernels.Storage.u8
-        layout = (len(sources) * size, size, 16 if size % 32 else 32, weight.zero_step)
-    native = _kernels.Matrix(data, storage, outputs, inputs, *layout, gather, bias)
-    return Packed(native, outputs, inputs, (data, gather, bias))
+        storage = _kernels.Storage["e2m1" if weight.floats else f"u{weight.bits}"]
+        if weight.floats:  # the kernel's table gives twice the value, plus 12
+            weight = replace(weight, scales=weight.scales / 2, zeros=weight.zeros + 12)
+        group, sources, gather = regroup(weight.groups, weight.bits)
+        halves, zeros, unit = weight.halved()
+        weight = replace(weight, scales=halves, zeros=zeros)
+        data = _pack_quantized(weight, sources, gather, panel, arena)
+        depth, block = len(sources) * group, 16 if group % 32 else 32
+        zero_step = 0 if weight.has_offsets else weight.zero_step
+    native = _kernels.Matrix(
+        data, storage, outputs, inputs, depth, group, block, zero_step, unit,
+        gather, bias, scales, first_group,
+    )  # fmt: skip
+    return Packed(native, outputs, inputs, (data, gather, bias, scales))
 
 
 def _pack_float(weight: Tensor, panel: int, arena: Arena) -> Tensor:
@@ -66,7 +80,6 @@ def _pack_float(weight: Tensor, panel: int, arena: Arena) -> Tensor:
 
 def _pack_quantized(
     weight: QuantizedWeight,
-    size: int,
     sources: Tensor,
     gather: Tensor | None,
     panel: int,
@@ -82,9 +95,10 @@ def _pack_quantized(
     words = codes.contiguous().view(-1).view(torch.int32).view(outputs, count, -1)
     if weight.bits == 4:
         words = words[..., ::2] | words[..., 1::2] << 4
-    data = arena.take((-(-outputs // panel), count, (3 + 4 * words.shape[2]) * panel), torch.uint8)
-    scales, zeros, body = data.split([2 * panel, panel, 4 * words.shape[2] * panel], dim=2)
+    sizes = [2 * panel, weight.zeros.itemsize * panel, 4 * words.shape[2] * panel]
+    data = arena.take((-(-outputs // panel), count, sum(sizes)), torch.uint8)
+    scales, zeros, body = data.split(sizes, dim=2)
     scales.view(torch.float16).copy_(panels(weight.scales[:, sources, None])[:, :, 0])
-    zeros.copy_(panels(weight.zeros[:, sources, None])[:, :, 0])
+    zeros.view(weight.zeros.dtype).copy_(panels(weight.zeros[:, sources, None])[:, :, 0])
     body.view(torch.int32).unflatten(2, (-1, panel)).copy_(panels(words))
     return data

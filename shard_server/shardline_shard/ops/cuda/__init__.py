@@ -1,24 +1,33 @@
 """Triton kernels and cuBLAS. Under TRITON_INTERPRET=1 the same code runs on the CPU, slowly."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline_shard.ops.cuda.kernels import attention, quantized, rowwise
-from shardline_shard.ops.cuda.packing import Packed
-from shardline_shard.ops.interface import Activation, Batch, Heads, Norm
+from shardline_shard.errors import LoadError
+from shardline_shard.ops.cuda.kernels import attention as paged
+from shardline_shard.ops.cuda.kernels import experts as grouping
+from shardline_shard.ops.cuda.kernels import pages as paging
+from shardline_shard.ops.cuda.kernels import quantized, rowwise
+from shardline_shard.ops.cuda.packing import Packed, Part, Stack
+from shardline_shard.ops.interface import (
+    Activation,
+    Attention,
+    Batch,
+    HeadNorm,
+    Heads,
+    KvFormat,
+    Norm,
+    Pages,
+    Routing,
+)
 from shardline_shard.ops.reference import EagerOps
+from shardline_shard.ops.reference.pages import rotated
 from shardline_shard.parallel.group import Group
 from shardline_shard.weights.types import Weight, fuse, with_biases
-
-
-@dataclass(frozen=True)
-class Part:
-    weight: Tensor | Packed
-    bias: Tensor | None
 
 
 class CudaOps(EagerOps[list[Part]]):
@@ -47,11 +56,48 @@ class CudaOps(EagerOps[list[Part]]):
             for weight, own in with_biases(fuse(parts), bias)
         ]
 
-    def embed(self, table: list[Part], ids: Tensor, first: int = 0) -> Tensor:
+    def mixture(
+        self,
+        routing: Routing,
+        router: Tensor,
+        bias: Tensor | None,
+        preference: Tensor | None,
+        experts: Sequence[tuple[list[Part], list[Part]]],
+        activation: Activation,
+    ) -> Callable[[Tensor], Tensor]:
+        if len({(len(up), len(down)) for up, down in experts}) > 1:
+            raise LoadError("on a GPU, a layer's experts must all be quantized alike")
+        ups = [Stack.of(parts) for parts in zip(*(up for up, _ in experts), strict=True)]
+        down = Stack.of([part for _, (part,) in experts])
+        router, bias = router.to(self.device), bias if bias is None else bias.to(self.device)
+        numbers = torch.arange(routing.experts, dtype=torch.int32, device=self.device)
+
+        def forward(x: Tensor) -> Tensor:
+            if "experts" in self.fallbacks:
+                views = [([up[e] for up in ups], [down[e]]) for e in range(routing.experts)]
+                return EagerOps.mixture(self, routing, router, bias, preference, views, activation)(
+                    x
+                )
+            ids, weights = grouping.route(F.linear(x.float(), router, bias), routing, preference)
+            ids, order = ids.flatten().sort()
+            ends = torch.searchsorted(ids, numbers, right=True, out_int32=True)
+            raised = [grouping.grouped(x, up, order, ends) for up in ups]
+            y = self.activate(torch.cat(raised, 1) if raised[1:] else raised[0], activation, True)
+            y = grouping.grouped(y, down, order, ends, weights)
+            return y.view(len(x), routing.chosen, -1).sum(1, dtype=torch.float32)
+
+        return forward
+
+    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
+        pages = super().kv_pages(blocks, heads, format)
+        rotation = pages.hadamard
+        return pages if rotation is None else replace(pages, hadamard=rotation.to(self.dtype))
+
+    def embed(self, table: list[Part], ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         weight = table[0].weight
         inside = (ids - first).clamp(0, weight.shape[0] - 1)
         rows = F.embedding(inside, weight) if isinstance(weight, Tensor) else weight.rows(inside)
-        return torch.where((inside == ids - first)[:, None], rows.float(), 0).contiguous()
+        return torch.where((inside == ids - first)[:, None], rows.float() * scale, 0).contiguous()
 
     def linear(self, x: Tensor, weight: list[Part]) -> Tensor:
         self._products += 1
@@ -73,24 +119,34 @@ class CudaOps(EagerOps[list[Part]]):
             return super().add_norm(residual, delta, norm).to(self.dtype)
         return rowwise.add_norm(residual, delta, norm, self.dtype)
 
-    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if "norm" in self.fallbacks:
+            return super().add_norm(x.float(), None, norm)
+        return rowwise.add_norm(x, None, norm, torch.float32)
+
+    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+        run = super().head_norm if "norm" in self.fallbacks else rowwise.head_norm
+        run(qkv, heads, norm, means)
+
+    def activate(
+        self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
+    ) -> Tensor:
         if "activation" in self.fallbacks:
-            return super().activate(x.float(), kind, gated).to(self.dtype)
-        return rowwise.activate(x, kind, gated)
+            return super().activate(x.float(), kind, gated, gain).to(self.dtype)
+        return rowwise.activate(x, kind, gated, gain)
 
     def attention(
         self,
         qkv: Tensor,
-        heads: Heads,
-        scale: float,
-        pages: Tensor,
+        attention: Attention,
+        pages: Pages,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
         if "attention" in self.fallbacks:
-            return super().attention(qkv.float(), heads, scale, pages, batch, rope).to(self.dtype)
-        attention.store(qkv, heads, pages, batch, rope)
-        return attention.attend(qkv, heads, scale, pages, batch, self._processors)
+            return super().attention(qkv.float(), attention, pages, batch, rope).to(self.dtype)
+        qkv = paging.store(qkv, attention, pages, batch, rope)
+        return rotated(paged.attend(qkv, attention, pages, batch, self._processors), pages)
 
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        return x if group.size == 1 else super().all_reduce(x.float(), group)
+    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
+        return x if group.size == 1 else super().all_reduce(x.float(), group, exact)

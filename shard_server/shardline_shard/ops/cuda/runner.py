@@ -24,22 +24,19 @@ class CudaRunner:
         self._decoder, self._group, self._device = decoder, group, ops.device
         self._widths = [len(part) for part in decoder.vocab_parts]
         self._out_width = 2 + 2 * sizes.max_top_logprobs
-        length = sizes.max_sequence_tokens
+        length, groups = sizes.max_sequence_tokens, len(model.layout.windows)
         self.seats = DeviceSeats(
-            sizes.seats, length, sizes.vocab_size, spec.vocab_size, sizes.blocks, ops.device
+            sizes.seats, length, sizes.vocab_size, spec.vocab_size, sizes.blocks, ops.device, groups
         )
-        self.cache = [
-            ops.kv_pages(sizes.blocks + 1, decoder.heads, model.kv_dtype) for _ in decoder.layers
-        ]
-        self._rope = spec.rope.table(length).to(ops.device) if spec.rope else None
+        self.cache = model.cache(sizes.blocks + 1, length)
 
         self.buckets = [size for size in _BUCKETS if size < sizes.seats]
         self.buckets += [size for size in _BUCKETS if size >= sizes.seats][:1]
         # Seats, then positions. Each row starts aligned, which Triton compiles for.
         self._inputs = torch.zeros(2, _BUCKETS[-1], dtype=torch.int32, device=ops.device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        # The reference attention reads its batch on the host, which a graph cannot hold.
-        if ops.device.type == "cuda" and not ops.fallbacks & {"graphs", "attention"}:
+        # The reference kernels among these read their batch on the host, which a graph cannot hold.
+        if ops.device.type == "cuda" and not ops.fallbacks & {"graphs", "attention", "experts"}:
             self._capture()
 
     def _capture(self) -> None:
@@ -106,7 +103,7 @@ class CudaRunner:
     def _hidden(self, seats: Tensor, positions: Tensor, tiles: Tensor | None) -> Tensor:
         batch = Batch(positions, seats, self.seats.block_tables, tiles)
         tokens = self.seats.tokens[seats, positions]
-        return self._decoder.hidden(tokens, batch, self.cache, self._rope, self._group)
+        return self._decoder.hidden(tokens, batch, self.cache, self._group)
 
     def _sample(self, hidden: Tensor, seats: Tensor, positions: Tensor) -> Tensor:
         logits = self._group.gather(self._decoder.logits(hidden), self._widths)

@@ -35,13 +35,15 @@ class DeviceSeats:
         width: int,
         spare_block: int,
         device: torch.device,
+        groups: int = 1,
     ) -> None:
         def table(columns: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(count + 1, columns, dtype=dtype, device=device)
 
         self.spare, self.vocab, self._device = count, vocab, device
         self.tokens = table(max_tokens + 1)
-        self.block_tables = table(-(-max_tokens // BLOCK_SIZE)).fill_(spare_block)
+        blocks = -(-max_tokens // (4 * BLOCK_SIZE)) * 4  # each table starts aligned
+        self.block_tables = table(groups * blocks).fill_(spare_block).view(-1, groups, blocks)
         self.settings = table(_SETTINGS.itemsize // 4)
         self.bias, self.banned = table(width, torch.float32), table(width, torch.int8)
         self.counts = table(width)  # 1 if in the prompt, plus 2 for each time in the reply
@@ -76,8 +78,8 @@ class DeviceSeats:
             self._write(self.counts, seat, counts.astype(np.int32))
 
     def set_blocks(self, triples: list[int]) -> None:
-        seats, indices, blocks = np.array(triples, np.int64).reshape(-1, 3).T
-        places = upload(seats * self.block_tables.shape[1] + indices, self._device)
+        tables, indices, blocks = np.array(triples, np.int64).reshape(-1, 3).T
+        places = upload(tables * self.block_tables.shape[2] + indices, self._device)
         self.block_tables.view(-1).scatter_(
             0, places, upload(blocks.astype(np.int32), self._device)
         )

@@ -12,14 +12,16 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard import warm_up
 from shardline_shard.device import works
 from shardline_shard.errors import LoadError
+from shardline_shard.model.decoder import Mlp
 from shardline_shard.model.loaded import Model
+from shardline_shard.model.rope import Rope
 from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.cuda.kernels import quantized, sample
 from shardline_shard.ops.cuda.kernels.attention import tile_tokens
 from shardline_shard.ops.cuda.packing import Packed
 from shardline_shard.ops.cuda.runner import CudaRunner
 from shardline_shard.ops.cuda.seats import DeviceSeats
-from shardline_shard.ops.interface import BLOCK_SIZE, Batch
+from shardline_shard.ops.interface import BLOCK_SIZE, Attention, Batch
 from shardline_shard.sampling import GREEDY
 from shardline_shard.seats import Seats
 
@@ -31,14 +33,15 @@ log = logging.getLogger(__name__)
 def self_check(model: Model, strict: bool) -> None:
     """Puts what fails in the back end's `fallbacks`, or if strict raises."""
     checks, ops = _Checks(model), model.decoder.ops
-    for name in ("norm", "activation", "linear", "attention", "sampling", "graphs"):
+    coarse = not model.kv.dtype.is_floating_point  # then a last bit can change a key's code
+    for name in ("norm", "activation", "linear", "experts", "attention", "sampling", "graphs"):
         try:
             ours = _run(getattr(checks, name))
             with _falling_back(ops.fallbacks, name):
                 theirs = _run(getattr(checks, name))
             for a, b in zip(ours, theirs, strict=True):
                 error = float(((a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-6)).max())
-                if not error < _TOLERANCE:
+                if not error < _TOLERANCE * (5 if coarse and name == "attention" else 1):
                     raise ArithmeticError(f"its result is off by {error:.2g} of its size")
         except Exception as error:  # a compiler or a driver can fail in any way
             problem = (
@@ -82,19 +85,34 @@ class _Checks:
     def norm(self) -> Iterator[Tensor]:
         residual, delta = (self._random(3, self._spec.hidden_size) for _ in range(2))
         residual = residual.float()
-        yield self._ops.add_norm(residual, delta, self._layer.mlp_norm)
+        yield self._ops.add_norm(residual, delta, self._layer.attention_norm)
         yield residual
+        if norm := self._layer.qk_norm:
+            ops, heads = self._ops, self._decoder.heads
+            qkv = self._random(3, (heads.query + 2 * heads.kv) * heads.size)
+            ops.head_norm(
+                qkv, heads, norm, norm.widths and ops.mean_squares(qkv, heads, norm.widths)
+            )
+            yield qkv
 
     def activation(self) -> Iterator[Tensor]:
-        x = self._random(3, sum(part.weight.shape[0] for part in self._layer.mlp_in))
-        yield self._ops.activate(x, self._spec.activation, self._spec.gated)
+        gated = len(self._spec.names.mlp_in) == 2
+        yield self._ops.activate(self._random(3, 2 * 1031), self._spec.activation, gated)
 
     def linear(self) -> Iterator[Tensor]:
         matrices = [self._decoder.head]
         for layer in self._decoder.layers:
-            matrices += [layer.qkv, layer.attention_out, layer.mlp_in, layer.mlp_out]
+            matrices += [layer.qkv, layer.attention_out]
+            matrices += [layer.mlp.up, layer.mlp.down] if isinstance(layer.mlp, Mlp) else []
         kinds = {
-            (weight.shape, weight.depth, weight.bits, weight.group, part.bias is None): part
+            (
+                weight.shape,
+                weight.depth,
+                weight.bits,
+                weight.group,
+                weight.zero_step,
+                part.bias is None,
+            ): part
             for matrix in matrices
             for part in matrix
             if isinstance(weight := part.weight, Packed)
@@ -103,14 +121,26 @@ class _Checks:
             for rows in (1, 19, 33, quantized.FUSED_ROWS + 1) if self._real else (2,):
                 yield self._ops.linear(self._random(rows, part.weight.shape[1]), [part])
 
+    def experts(self) -> Iterator[Tensor]:
+        mixtures = [x.mlp for x in self._decoder.layers if not isinstance(x.mlp, Mlp)]
+        for mixture in mixtures[:1]:
+            for rows in (1, 33, 600) if self._real else (1,):
+                yield mixture(self._random(rows, self._spec.hidden_size))
+
     def attention(self) -> Iterator[Tensor]:
+        pairs = zip(self._spec.layers, self._decoder.layers, strict=True)
+        for spec, layer in {spec.window: (spec, layer) for spec, layer in pairs}.values():
+            yield from self._attend(layer.attention, spec.rope)
+
+    def _attend(self, attention: Attention, rotation: Rope | None) -> Iterator[Tensor]:
         """Two ragged prompts, then their next tokens, few and many at a time."""
         ops, heads, most = self._ops, self._decoder.heads, tile_tokens(self._decoder.heads)
         long, many = (2100, 300) if self._real else (18, 2)
         blocks = -(-(long + many + 1) // BLOCK_SIZE)
-        pages = ops.kv_pages(2 * blocks, heads, ops.dtype).fill_(torch.nan)
+        pages = ops.kv_pages(2 * blocks, heads, self._model.kv)
+        pages.data.view(torch.uint8).fill_(255)  # NaN
         tables = self._ints(torch.randperm(2 * blocks).view(2, -1).tolist())
-        rope = self._spec.rope.table(long + many + 1).to(ops.device) if self._spec.rope else None
+        rope = rotation.table(long + many + 1).to(ops.device) if rotation else None
         for runs, tiled in [
             ([(0, 0, long)], True),
             ([(1, 0, 3)], True),
@@ -122,7 +152,7 @@ class _Checks:
             tiles = [(at, min(most, len(places) - at)) for at in range(0, len(places), most)]
             batch = Batch(positions, seats, tables, self._ints(tiles) if tiled else None)
             qkv = self._random(len(places), (heads.query + 2 * heads.kv) * heads.size)
-            yield ops.attention(qkv, heads, heads.size**-0.5, pages, batch, rope)
+            yield ops.attention(qkv, attention, pages, batch, rope)
 
     def sampling(self) -> Iterator[Tensor]:
         ops, vocab = self._ops, self._spec.vocab_size
@@ -157,13 +187,14 @@ class _Checks:
     def graphs(self) -> Iterator[Tensor]:
         if not self._real or "sampling" in self._ops.fallbacks:
             return
-        sizes = warm_up.sizes(self._model, seats=4, step_tokens=16, blocks=3)
+        tables = 3 * len(self._model.layout.windows)
+        sizes = warm_up.sizes(self._model, seats=4, step_tokens=16, blocks=tables)
         runner = CudaRunner(self._model, sizes, warm_up.Rehearsal(self._model))
         admissions = [
             pb.Admission(seat=seat, tokens=range(seat, seat + 4), prompt_length=4, sampling=GREEDY)
             for seat in range(3)
         ]
-        blocks = [n for seat in range(3) for n in (seat, 0, seat)]
+        blocks = [n for table in range(tables) for n in (table, 0, table)]
         chunks = [n for seat in range(3) for n in (seat, 0, 4, 1)]
         runner.step(pb.Step(admissions=admissions, blocks=blocks, chunks=chunks))
         for position in (4, 5):

@@ -8,12 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline_shard.ops.interface import BLOCK_SIZE, Activation, Batch, Heads, Norm, Ops
+from shardline_shard.ops.interface import (
+    BLOCK_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    HeadNorm,
+    Heads,
+    KvFormat,
+    Norm,
+    Ops,
+    Pages,
+    Routing,
+)
+from shardline_shard.ops.reference import pages as paging
 from shardline_shard.ops.reference.quantize import quantize_groups
 from shardline_shard.ops.reference.sample import sample
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import SampleBatch, Samples
-from shardline_shard.weights.types import QuantizedWeight, Weight, fuse
+from shardline_shard.weights.types import Weight, fuse
 
 M = TypeVar("M")
 
@@ -22,6 +35,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "clamped_silu": lambda x: x.clamp(max=7) * (1.702 * x.clamp(max=7)).sigmoid(),
 }
 
 
@@ -49,17 +63,11 @@ def _pack(weight: Weight, device: torch.device) -> Weight:
 def _rows(weight: Weight, rows: Tensor | slice) -> Tensor:
     if isinstance(weight, Tensor):
         return weight[rows].float()
-    codes = weight.codes[rows]
+    own = weight[rows]
+    codes = own.codes
     if weight.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
-    return QuantizedWeight(
-        codes[:, : len(weight.groups)],
-        weight.scales[rows],
-        weight.zeros[rows],
-        weight.groups,
-        weight.bits,
-        weight.zero_step,
-    ).dequantize()
+    return replace(own, codes=codes[:, : len(weight.groups)]).dequantize()
 
 
 class EagerOps(Ops[M]):
@@ -79,10 +87,35 @@ class EagerOps(Ops[M]):
     ) -> tuple[Tensor, Tensor, Tensor]:
         return quantize_groups(weights.to(self.device), importance.to(self.device), bits, zero_step)
 
-    def kv_pages(self, blocks: int, heads: Heads, dtype: torch.dtype) -> Tensor:
-        return torch.empty(
-            blocks * BLOCK_SIZE, 2 * heads.kv, heads.size, dtype=dtype, device=self.device
-        )
+    def mixture(
+        self,
+        routing: Routing,
+        router: Tensor,
+        bias: Tensor | None,
+        preference: Tensor | None,
+        experts: Sequence[tuple[M, M]],
+        activation: Activation,
+    ) -> Callable[[Tensor], Tensor]:
+        router, bias = router.to(self.device), bias if bias is None else bias.to(self.device)
+
+        def forward(x: Tensor) -> Tensor:
+            logits = F.linear(x.float(), router, bias)
+            scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+            ids = (scores if preference is None else scores + preference).topk(routing.chosen)[1]
+            weights = scores.gather(1, ids)
+            if routing.normalized:
+                weights /= weights.sum(-1, keepdim=True)
+            out = torch.zeros_like(x, dtype=torch.float32)
+            for expert in ids.unique().tolist():
+                (up, down), (rows, picks) = experts[expert], torch.where(ids == expert)
+                y = self.linear(self.activate(self.linear(x[rows], up), activation, True), down)
+                out[rows] += y * weights[rows, picks, None]
+            return out
+
+        return forward
+
+    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
+        return paging.allocate(blocks, heads, format, self.device)
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
@@ -94,11 +127,36 @@ class EagerOps(Ops[M]):
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
         return x if norm.bias is None else x + norm.bias
 
-    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
-        if not gated:
-            return _ACTIVATIONS[kind](x)
-        gate, up = x.chunk(2, dim=-1)
-        return _ACTIVATIONS[kind](gate) * up
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.add_(y)
+
+    def activate(
+        self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
+    ) -> Tensor:
+        if gated:
+            x, up = x.chunk(2, dim=-1)
+            x = _ACTIVATIONS[kind](x) * (up.clamp(-7, 7) + 1 if kind == "clamped_silu" else up)
+        else:
+            x = _ACTIVATIONS[kind](x)
+        return x if gain is None else x * gain
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.copy_((x.float() / cap).tanh() * cap)
+
+    def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
+        sums = qkv.view(len(qkv), -1, heads.size).float().square().sum(-1)
+        keys = sums[:, heads.query + bool(heads.skipped) : heads.query + heads.kv]
+        return torch.stack([sums[:, : heads.query].sum(1) / widths[0], keys.sum(1) / widths[1]], 1)
+
+    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+        x = qkv.view(len(qkv), -1, heads.size)[:, : heads.query + heads.kv]
+        if means is None:
+            means = x.float().square().mean(-1)
+        else:
+            means = torch.cat(
+                [means[:, :1].expand(-1, heads.query), means[:, 1:].expand(-1, heads.kv)], 1
+            )
+        x.copy_(x * torch.rsqrt(means[..., None] + norm.eps) * norm.weight.view(-1, heads.size))
 
     def rope(self, qkv: Tensor, heads: Heads, positions: Tensor, table: Tensor) -> None:
         x = qkv.view(len(qkv), -1, heads.size)[:, : heads.query + heads.kv, : table.shape[1]]
@@ -109,9 +167,8 @@ class EagerOps(Ops[M]):
     def attention(
         self,
         qkv: Tensor,
-        heads: Heads,
-        scale: float,
-        pages: Tensor,
+        attention: Attention,
+        pages: Pages,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
@@ -119,27 +176,36 @@ class EagerOps(Ops[M]):
             blocks = batch.block_tables[seats, positions // BLOCK_SIZE].long()
             return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
+        heads, window = attention.heads, attention.window or 2**31 - 1
         if rope is not None:
             self.rope(qkv, heads, batch.positions, rope)
-        qkv = qkv.view(len(qkv), -1, heads.size)
-        limit = torch.finfo(pages.dtype).max
-        new = qkv[:, heads.query :].clamp(-limit, limit)
-        pages[slots(batch.seats, batch.positions)] = new.to(pages.dtype)
+        qkv = paging.rotated(qkv, pages).view(len(qkv), -1, heads.size)
+        new = slots(batch.seats, batch.positions)
+        paging.write(pages, new, qkv[:, heads.query :], attention.kv_scales)
 
         kv_head = (torch.arange(heads.query, device=self.device) + heads.skipped) // heads.group
         out = qkv.new_empty(len(qkv), heads.query, heads.size)
         for seat in batch.seats.unique():
             rows = batch.seats == seat
             positions = batch.positions[rows]
-            context = torch.arange(int(positions[-1]) + 1, device=self.device)
-            keys, values = pages[slots(seat, context)].float().chunk(2, dim=1)
+            first = max(0, int(positions[0]) + 1 - window)
+            context = torch.arange(first, int(positions[-1]) + 1, device=self.device)
+            keys, values = paging.read(pages, slots(seat, context), attention.kv_scales).chunk(2, 1)
             scores = torch.einsum("qhd,khd->hqk", qkv[rows, : heads.query], keys[:, kv_head])
-            scores = (scores * scale).masked_fill(context > positions[:, None], -torch.inf)
-            out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values[:, kv_head])
-        return out.flatten(1)
+            scores, distance = scores * attention.scale, positions[:, None] - context
+            if attention.cap:
+                scores = (scores / attention.cap).tanh() * attention.cap
+            if attention.slopes is not None:
+                scores -= attention.slopes[:, None, None] * distance
+            scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+            weights = scores.softmax(-1)
+            if attention.sinks is not None:
+                weights *= (scores.logsumexp(-1) - attention.sinks[:, None]).sigmoid()[..., None]
+            out[rows] = torch.einsum("hqk,khd->qhd", weights, values[:, kv_head])
+        return paging.rotated(out.flatten(1), pages)
 
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        group.all_reduce(x)
+    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
+        group.all_reduce(x, exact)
         return x
 
     def sample(self, logits: Tensor, batch: SampleBatch) -> Samples:
@@ -155,10 +221,10 @@ class ReferenceOps(EagerOps[Matrix]):
             None if bias is None else bias.to(self.device),
         )
 
-    def embed(self, table: Matrix, ids: Tensor, first: int = 0) -> Tensor:
+    def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         (weight,) = table.parts
         inside = (ids - first).clamp(0, weight.shape[0] - 1)
-        return torch.where((inside == ids - first)[:, None], _rows(weight, inside), 0)
+        return torch.where((inside == ids - first)[:, None], _rows(weight, inside) * scale, 0)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         self._products += 1

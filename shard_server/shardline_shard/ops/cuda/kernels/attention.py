@@ -5,17 +5,17 @@ KV head, so each key is read once for all of them. When tiles are too few to fil
 context is split over several programs, and a second kernel merges their parts.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.interface import BLOCK_SIZE, Batch, Heads
+from shardline_shard.ops.cuda.kernels.pages import format_of, read
+from shardline_shard.ops.interface import BLOCK_SIZE, Attention, Batch, Heads, Pages
 
 _MOST_SPLITS = 16
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def tile_tokens(heads: Heads) -> int:
@@ -23,52 +23,10 @@ def tile_tokens(heads: Heads) -> int:
     return max(1, 64 // int(triton.next_power_of_2(heads.group)))
 
 
-def store(qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch, rope: Tensor | None) -> None:
-    """Rotates the queries in place, and writes rotated keys and the values to their pages."""
-    count, half = heads.query + 2 * heads.kv, 0 if rope is None else rope.shape[1] // 2
-    launch(
-        _store, (len(qkv), triton.cdiv(count, 16)), qkv, pages, rope,
-        batch.positions, batch.seats, batch.block_tables, batch.block_tables.stride(0),
-        QUERY=heads.query, KV=heads.kv, SIZE=heads.size, HALF=half,
-        BLOCK_H=16, BLOCK_D=triton.next_power_of_2(heads.size), PAGE=BLOCK_SIZE,
-    )  # fmt: skip
-
-
-@triton.jit(do_not_specialize=["table_stride"])
-def _store(
-    qkv: tl.tensor, pages: tl.tensor, rope: tl.tensor,
-    positions: tl.tensor, seats: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
-    QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row).to(tl.int64)
-    block = tl.load(tables + tl.load(seats + row).to(tl.int64) * table_stride + position // PAGE)
-    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    d = tl.arange(0, BLOCK_D)[None, :]
-    source = qkv + (row * (QUERY + 2 * KV) + head) * SIZE
-    target = pages + ((block.to(tl.int64) * PAGE + position % PAGE) * 2 * KV + head - QUERY) * SIZE
-    cached = (head >= QUERY) & (head < QUERY + 2 * KV)
-
-    rotates = head < QUERY + KV
-    plain = cached & (d < SIZE) & ~(rotates & (d < 2 * HALF))
-    tl.store(target + d, tl.load(source + d, plain, 0.0), plain)
-    if rope is not None:
-        pair = rotates & (d < HALF)
-        cos = tl.load(rope + position * 2 * HALF + d, d < HALF, 0.0)
-        sin = tl.load(rope + position * 2 * HALF + HALF + d, d < HALF, 0.0)
-        a = tl.load(source + d, pair, 0.0).to(tl.float32)
-        b = tl.load(source + HALF + d, pair, 0.0).to(tl.float32)
-        tl.debug_barrier()  # several warps may hold one element; all read before any writes
-        tl.store(source + d, a * cos - b * sin, pair & ~cached)
-        tl.store(source + HALF + d, b * cos + a * sin, pair & ~cached)
-        tl.store(target + d, a * cos - b * sin, pair & cached)
-        tl.store(target + HALF + d, b * cos + a * sin, pair & cached)
-
-
 def attend(
-    qkv: Tensor, heads: Heads, scale: float, pages: Tensor, batch: Batch, processors: int
+    qkv: Tensor, attention: Attention, pages: Pages, batch: Batch, processors: int
 ) -> Tensor:
+    heads = attention.heads
     rows, group = len(qkv), triton.next_power_of_2(heads.group)
     tiles = rows if batch.tiles is None else len(batch.tiles)
     splits = max(1, min(_MOST_SPLITS, 2 * processors // (tiles * heads.kv)))
@@ -79,9 +37,11 @@ def attend(
         parts = qkv.new_empty(rows * heads.query, splits, heads.size, dtype=torch.float32)
         sums = qkv.new_empty(rows * heads.query, splits, dtype=torch.float32)
     launch(
-        _attend, (tiles, heads.kv, splits), qkv, pages, out, parts, sums, batch.tiles,
+        _attend, (tiles, heads.kv, splits), qkv, pages.data, pages.scales, out, parts, sums,
+        batch.tiles,
         batch.positions, batch.seats, batch.block_tables, batch.block_tables.stride(0),
-        scale * math.log2(math.e),
+        attention.scale, attention.sinks, attention.slopes, attention.kv_scales,
+        WINDOW=attention.window, CAP=attention.cap, **format_of(pages),
         QUERY=heads.query, KV=heads.kv, SIZE=heads.size, GROUP=heads.group, SKIPPED=heads.skipped,
         BLOCK_G=group, BLOCK_M=max(group, 16 if batch.tiles is None else 64),
         BLOCK_N=64 if width <= 128 else 32, BLOCK_D=width, PAGE=BLOCK_SIZE, num_stages=3,
@@ -96,9 +56,11 @@ def attend(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
-    qkv: tl.tensor, pages: tl.tensor, out: tl.tensor, parts: tl.tensor, sums: tl.tensor,
-    tiles: tl.tensor, positions: tl.tensor, seats: tl.tensor, tables: tl.tensor,
-    table_stride: tl.tensor, scale: tl.tensor,
+    qkv: tl.tensor, pages: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor,
+    sums: tl.tensor, tiles: tl.tensor, positions: tl.tensor, seats: tl.tensor, tables: tl.tensor,
+    table_stride: tl.tensor, scale: tl.tensor, sinks: tl.tensor, slopes: tl.tensor,
+    fp8_scales: tl.tensor,
+    WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, GROUP: tl.constexpr,
     SKIPPED: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
@@ -118,26 +80,44 @@ def _attend(
     row, inside = (first + token).to(tl.int64), real[:, None] & (d < SIZE)
     q = tl.load(qkv + (row * (QUERY + 2 * KV) + head)[:, None] * SIZE + d, inside, 0.0)
 
-    span = tl.cdiv(tl.cdiv(start + count, splits), BLOCK_N) * BLOCK_N
-    end = tl.minimum(start + count, (split + 1) * span)
+    earliest = tl.maximum(start + 1 - WINDOW, 0) if WINDOW > 0 else start * 0
+    span = tl.cdiv(tl.cdiv(start + count - earliest, splits), BLOCK_N) * BLOCK_N
+    end = tl.minimum(start + count, earliest + (split + 1) * span)
+    if MANTISSA > 0 and fp8_scales is not None:
+        scale *= tl.load(fp8_scales + kv_head)
     # Finite, so that a query which sees no key of its split stays free of NaN.
     peak = tl.full([BLOCK_M], -1e30, tl.float32)
     mass = tl.zeros([BLOCK_M], tl.float32)
     mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    for base in range(split * span, end, BLOCK_N):
+    if sinks is not None:  # a key without a value, which only the first split counts
+        peak = tl.where(split == 0, tl.load(sinks + head, real, 0.0) * _LOG2_E, peak)
+        mass = tl.where(split == 0, 1.0, mass)
+    for base in range(earliest + split * span, end, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
         slot = tl.load(table + n // PAGE, n < end, 0).to(tl.int64) * PAGE + n % PAGE
-        keys = pages + (slot[:, None] * 2 * KV + kv_head) * SIZE + d
-        stored = (n < end)[:, None] & (d < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys, stored, 0.0))) * scale
-        visible = (n < end)[None, :] & (n[None, :] <= (start + token)[:, None])
-        scores = tl.where(visible, scores, float("-inf"))
+        stored, distance = (n < end)[:, None] & (d < SIZE), (start + token)[:, None] - n[None, :]
+        keys = read(pages, slot, kv_head, d, stored, 0, KV, SIZE, LEVELS, MANTISSA)
+        scores = tl.dot(q, tl.trans(keys.to(q.dtype))) * scale
+        if LEVELS > 0:
+            scores *= tl.load(scales + slot * 2 * KV + kv_head, n < end, 0.0)[None, :]
+        if CAP > 0:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        if slopes is not None:
+            scores -= tl.load(slopes + head, real, 0.0)[:, None] * distance
+        visible = (n < end)[None, :] & (distance >= 0)
+        if WINDOW > 0:
+            visible &= distance < WINDOW
+        scores = tl.where(visible, scores * _LOG2_E, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        values = tl.load(keys + KV * SIZE, stored, 0.0)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None])
+        values = read(pages, slot, kv_head, d, stored, 1, KV, SIZE, LEVELS, MANTISSA)
+        if LEVELS > 0:
+            values *= tl.load(scales + (slot * 2 + 1) * KV + kv_head, n < end, 0.0)[:, None]
+        mixed = tl.dot(weights.to(q.dtype), values.to(q.dtype), mixed * shrink[:, None])
         mass = mass * shrink + tl.sum(weights, 1)
         peak = higher
+    if MANTISSA > 0 and fp8_scales is not None:
+        mixed *= tl.load(fp8_scales + KV + kv_head)
 
     mass = tl.where(mass == 0, 1.0, mass)
     at = row * QUERY + head

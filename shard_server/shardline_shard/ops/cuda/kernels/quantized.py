@@ -14,26 +14,31 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.cuda.packing import SLICE, Packed
+from shardline_shard.ops.cuda.kernels.pages import from_minifloat
+from shardline_shard.ops.cuda.packing import SLICE, Packed, Stack
 
 FUSED_ROWS = 64
 _BLOCK_N = 128
 _SLICE = tl.constexpr(SLICE)
 
 
-def linear(x: Tensor, weight: Packed, bias: Tensor | None, processors: int) -> Tensor:
-    x, rows, outputs = weight.arrange(x), len(x), weight.shape[0]
-    tensors = (weight.words, weight.scales, weight.zeros)
-    layout: dict[str, Any] = {
-        "N": outputs,
+def layout_of(weight: Packed | Stack) -> dict[str, Any]:
+    return {
+        "N": weight.shape[0],
         "K": weight.depth,
-        "STRIDE": weight.words.shape[1],
+        "STRIDE": weight.words.shape[-2],
         "BITS": weight.bits,
         "GROUP": weight.group,
         "RUN": math.gcd(weight.group, 32 // weight.bits * SLICE),
         "ZERO_STEP": weight.zero_step,
-        "BLOCK_N": _BLOCK_N,
+        "FLOATS": weight.floats,
     }
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, processors: int) -> Tensor:
+    x, rows, outputs = weight.arrange(x), len(x), weight.shape[0]
+    tensors = (weight.words, weight.scales, weight.zeros, weight.unit)
+    layout = layout_of(weight) | {"BLOCK_N": _BLOCK_N}
     across, steps = triton.cdiv(outputs, _BLOCK_N), len(weight.words)
     if rows > FUSED_ROWS:
         dense = x.new_empty(outputs, weight.depth)
@@ -67,27 +72,35 @@ def _words(words: tl.tensor, step: tl.tensor, n: tl.tensor, K: tl.constexpr, STR
 
 @triton.jit
 def _slice(
-    packed: tl.tensor, scales: tl.tensor, zeros: tl.tensor, step: tl.tensor, n: tl.tensor,
-    FIELD: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr,
-    GROUP: tl.constexpr, RUN: tl.constexpr, ZERO_STEP: tl.constexpr,
+    packed: tl.tensor, scales: tl.tensor, zeros: tl.tensor, unit: tl.tensor, step: tl.tensor,
+    n: tl.tensor, FIELD: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr,
+    GROUP: tl.constexpr, RUN: tl.constexpr, ZERO_STEP: tl.constexpr, FLOATS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Weights as float32 [outputs, _SLICE]; zero past the edges."""
     # RUN inputs in a row share a group. Rounding to that lets the compiler merge their loads.
     k = step * (32 // BITS * _SLICE) + FIELD * _SLICE // RUN * RUN
     at, inside = (k // GROUP).to(tl.int64) * STRIDE + n, n < tl.where(k < K, STRIDE, 0)
-    scale = tl.load(scales + at, inside, 0.0).to(tl.float32)
-    offset = -scale * (tl.load(zeros + at, inside, 0).to(tl.float32) * ZERO_STEP + (1 << BITS))
-    # As the top of a mantissa a code reads 2^BITS + code, which spares a slow conversion.
-    codes = (packed >> FIELD * BITS & (1 << BITS) - 1) << 23 - BITS | 127 + BITS << 23
-    return codes.to(tl.float32, bitcast=True) * scale[:, None] + offset[:, None]
+    scale = tl.load(scales + at, inside, 0.0).to(tl.float32) * unit
+    codes = packed >> FIELD * BITS & (1 << BITS) - 1
+    if FLOATS:
+        return from_minifloat(codes, BITS, 1 if BITS == 4 else 3) * scale[:, None]
+    else:
+        zero = tl.load(zeros + at, inside, 0).to(tl.float32)
+        if ZERO_STEP == 0:
+            offset = zero * unit - scale * (1 << BITS)
+        else:
+            offset = -scale * (zero * ZERO_STEP + (1 << BITS))
+        # As the top of a mantissa a code reads 2^BITS + code, which spares a slow conversion.
+        shifted = (codes << 23 - BITS | 127 + BITS << 23).to(tl.float32, bitcast=True)
+        return shifted * scale[:, None] + offset[:, None]
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _multiply(
-    x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr, STEPS: tl.constexpr,
+    x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, unit: tl.tensor,
+    bias: tl.tensor, out: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr, STEPS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    RUN: tl.constexpr, ZERO_STEP: tl.constexpr, BLOCK_N: tl.constexpr,
+    RUN: tl.constexpr, ZERO_STEP: tl.constexpr, FLOATS: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """The transposed product, as the left operand is the one that may stay in registers."""
     m = tl.arange(0, BLOCK_M)[None, :]
@@ -100,8 +113,9 @@ def _multiply(
             k = (step * (32 // BITS) + field) * _SLICE + tl.arange(0, _SLICE)[:, None]
             inputs = tl.load(x + m * K + k, (m < rows) & (k < K), 0.0)
             weights = _slice(
-                packed, scales, zeros, step, n, field, K, STRIDE, BITS, GROUP, RUN, ZERO_STEP
-            )
+                packed, scales, zeros, unit, step, n, field,
+                K, STRIDE, BITS, GROUP, RUN, ZERO_STEP, FLOATS,
+            )  # fmt: skip
             total = tl.dot(weights.to(inputs.dtype), inputs, total)
     n = n[:, None]
     if bias is not None:
@@ -126,15 +140,16 @@ def _sum_parts(
 
 @triton.jit
 def _dequantize(
-    out: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    out: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, unit: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    RUN: tl.constexpr, ZERO_STEP: tl.constexpr, BLOCK_N: tl.constexpr,
+    RUN: tl.constexpr, ZERO_STEP: tl.constexpr, FLOATS: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     step, n = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     packed = _words(words, step, n, K, STRIDE, BITS)
     for field in tl.static_range(32 // BITS):
         k = (step * (32 // BITS) + field) * _SLICE + tl.arange(0, _SLICE)[None, :]
         weights = _slice(
-            packed, scales, zeros, step, n, field, K, STRIDE, BITS, GROUP, RUN, ZERO_STEP
-        )
+            packed, scales, zeros, unit, step, n, field,
+            K, STRIDE, BITS, GROUP, RUN, ZERO_STEP, FLOATS,
+        )  # fmt: skip
         tl.store(out + n.to(tl.int64)[:, None] * K + k, weights, (n < N)[:, None] & (k < K))

@@ -1,4 +1,4 @@
-"""Residual and norm in one pass, and gated activations."""
+"""Residual and norm in one pass, norms of heads, and gated activations."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.interface import Activation, Norm
+from shardline_shard.ops.interface import Activation, HeadNorm, Heads, Norm
 
 
 def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
@@ -27,7 +27,7 @@ def _add_norm(
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    x = tl.load(residual + at, inside, 0.0)
+    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if delta is not None:
         x += tl.load(delta + at, inside, 0.0).to(tl.float32)
         tl.debug_barrier()  # several warps may hold one element; all read before any writes
@@ -40,17 +40,43 @@ def _add_norm(
     tl.store(out + at, x, inside)
 
 
-def activate(x: Tensor, kind: Activation, gated: bool) -> Tensor:
+def head_norm(qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+    launch(
+        _head_norm, (len(qkv), triton.cdiv(heads.query + heads.kv, 8)), qkv, norm.weight, means,
+        norm.eps, QUERY=heads.query, KV=heads.kv, SIZE=heads.size,
+        BLOCK_H=8, BLOCK_D=triton.next_power_of_2(heads.size),
+    )  # fmt: skip
+
+
+@triton.jit
+def _head_norm(
+    qkv: tl.tensor, weight: tl.tensor, means: tl.tensor, eps: tl.tensor, QUERY: tl.constexpr,
+    KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    d = tl.arange(0, BLOCK_D)[None, :]
+    column, inside = head[:, None] * SIZE + d, (head < QUERY + KV)[:, None] & (d < SIZE)
+    at = qkv + row * ((QUERY + 2 * KV) * SIZE) + column
+    x = tl.load(at, inside, 0.0).to(tl.float32)
+    if means is None:
+        mean = tl.sum(x * x, 1) / SIZE
+    else:
+        mean = tl.load(means + 2 * row + tl.where(head < QUERY, 0, 1))
+    tl.debug_barrier()  # several warps may hold one element; all read before any writes
+    tl.store(at, x * tl.rsqrt(mean + eps)[:, None] * tl.load(weight + column, inside, 0.0), inside)
+
+
+def activate(x: Tensor, kind: Activation, gated: bool, gain: Tensor | None) -> Tensor:
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty(len(x), width)
     grid = (len(x), triton.cdiv(width, 1024))
-    launch(_activate, grid, x, out, WIDTH=width, BLOCK=1024, KIND=kind, GATED=gated)
+    launch(_activate, grid, x, gain, out, WIDTH=width, BLOCK=1024, KIND=kind, GATED=gated)
     return out
 
 
 @triton.jit
 def _activate(
-    source: tl.tensor, out: tl.tensor,
+    source: tl.tensor, gain: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -64,8 +90,16 @@ def _activate(
         x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
     elif KIND == "gelu_tanh":
         x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
+    elif KIND == "clamped_silu":
+        x = tl.minimum(x, 7.0)
+        x *= tl.sigmoid(1.702 * x)
     else:
         x = tl.maximum(x, 0.0)
     if GATED:
-        x *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+        up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+        if KIND == "clamped_silu":
+            up = tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+        x *= up
+    if gain is not None:
+        x *= tl.load(gain + column, inside, 0.0)
     tl.store(out + row * WIDTH + column, x, inside)

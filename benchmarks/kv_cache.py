@@ -1,0 +1,58 @@
+"""Perplexity with each type of KV cache: python benchmarks/kv_cache.py [MODEL]"""
+
+import dataclasses
+import math
+import statistics
+import sys
+
+from shardline import _hub
+from shardline._bench.workloads import Prompts
+from shardline._cli.flags import DEFAULT_MODEL
+from shardline_proto import shard_pb2 as pb
+from shardline_router.text.tokenizer import Tokenizer
+from shardline_shard import machine
+from shardline_shard.load import load
+from shardline_shard.model.loaded import Model
+from shardline_shard.ops.interface import BLOCK_SIZE, KvFormat
+from shardline_shard.parallel.group import Group
+from shardline_shard.runner import Runner
+from shardline_shard.sampling import GREEDY
+
+PASSAGES, LENGTH = 4, 1024
+
+
+def perplexity(model: Model, passages: list[list[int]]) -> float:
+    each, tables = LENGTH // BLOCK_SIZE, len(model.layout.windows)
+    sizes = pb.Allocate(
+        blocks=each * tables,
+        seats=1,
+        max_sequence_tokens=LENGTH,
+        max_step_tokens=LENGTH,
+        vocab_size=model.decoder.spec.vocab_size,
+    )
+    runner, logprobs = Runner(model, sizes, Group()), []
+    for passage in passages:
+        step = pb.Step(
+            admissions=[pb.Admission(tokens=passage, prompt_length=LENGTH, sampling=GREEDY)],
+            blocks=[n for block in range(sizes.blocks) for n in (*divmod(block, each), block)],
+            chunks=[0, 0, LENGTH - 1, LENGTH - 1],
+        )
+        logprobs += runner.step(step).logprobs
+    return math.exp(-statistics.fmean(logprobs))
+
+
+def main(model_id: str = DEFAULT_MODEL) -> None:
+    path = _hub.resolve(model_id, None, weights=True)
+    model = load(path, kernels="cpu", threads=machine.host_share(0, 1)[1])
+    prompts, size = Prompts(Tokenizer(path), seed=0), model.decoder.spec.head_size
+    passages = [prompts.take(LENGTH) for _ in range(PASSAGES)]
+    base = perplexity(model, passages)
+    print(f"{model.kv.name}: {base:.3f}")
+    for name in ("fp8_e4m3fn", "fp8_e5m2", "int8", "int4"):
+        for rotation in (0, KvFormat.of("int8", size).rotation):
+            own = perplexity(dataclasses.replace(model, kv=KvFormat(name, rotation)), passages)
+            print(f"{name}{', rotated' * bool(rotation)}: {own:.3f} ({own / base - 1:+.2%})")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,15 @@
+from shardline_shard.model.families.llama import llama, windowed
+from shardline_shard.model.families.mixture import with_experts
+from shardline_shard.model.spec import Spec
+from shardline_shard.weights.config import Config
+
+
+def mistral(config: Config) -> Spec:
+    config = config.with_defaults(sliding_window=4096)
+    return windowed(llama(config), config)
+
+
+def mixtral(config: Config) -> Spec:
+    config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5)
+    spec = windowed(llama(config), config)
+    return with_experts(spec, config, "block_sparse_moe", ("w1", "w3", "w2"))

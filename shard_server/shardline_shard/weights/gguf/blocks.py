@@ -1,0 +1,103 @@
+"""GGUF's block types, as codes, scales and zero points or offsets. Nothing is quantized again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from shardline_shard.weights.types import QuantizedWeight
+
+# Each takes bytes [blocks, size], and gives codes, scales, and offsets or the one zero point.
+_Unpacked: TypeAlias = tuple[Tensor, Tensor, Tensor | int]
+_PIECE_BYTES = 1 << 22
+
+
+def _half(block: Tensor, at: int) -> Tensor:
+    return block[:, at : at + 2].reshape(-1).clone().view(torch.float16).float()[:, None]
+
+
+def _fields(data: Tensor, bits: int, run: int) -> Tensor:
+    """Each run of bytes gives all its lowest fields, then all its next, and so on."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
+    return torch.flatten(data.reshape(len(data), -1, 1, run) >> shifts & 2**bits - 1, 1)
+
+
+def _five_bits(data: Tensor) -> Tensor:
+    return _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1, 1) << 4
+
+
+def _q2_k(b: Tensor) -> _Unpacked:
+    scales, mins = b[:, :16] & 15, b[:, :16] >> 4
+    return _fields(b[:, 16:80], 2, 32), _half(b, 80) * scales, -_half(b, 82) * mins
+
+
+def _q3_k(b: Tensor) -> _Unpacked:
+    scales = _fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4
+    codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
+    return codes, _half(b, 108) * (scales.float() - 32), 4
+
+
+def _with_six_bit_scales(b: Tensor, codes: Tensor) -> _Unpacked:
+    scales, mins, rest = b[:, 4:16].chunk(3, dim=1)
+    scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], dim=1)
+    mins = torch.cat([mins & 63, rest >> 4 | mins >> 6 << 4], dim=1)
+    return codes, _half(b, 0) * scales, -_half(b, 2) * mins
+
+
+def _q5_k(b: Tensor) -> _Unpacked:
+    return _with_six_bit_scales(b, _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4)
+
+
+def _q6_k(b: Tensor) -> _Unpacked:
+    codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
+    return codes, _half(b, 208) * b[:, 192:208].view(torch.int8), 32
+
+
+@dataclass(frozen=True)
+class BlockType:
+    name: str
+    values: int
+    size: int  # in bytes
+    bits: Literal[4, 8]  # once widened
+    unpack: Callable[[Tensor], _Unpacked]
+
+    def weight(self, rows: Tensor, columns: range) -> QuantizedWeight:
+        """From whole rows of bytes."""
+        first, end = columns.start // self.values, -(-columns.stop // self.values)
+        rows = rows[:, first * self.size : end * self.size]
+        step = max(1, _PIECE_BYTES // rows.shape[1])
+        whole: list[Tensor] = []
+        for at in range(0, len(rows), step):
+            piece = rows[at : at + step]
+            codes, scales, zeros = self.unpack(piece.reshape(-1, self.size))
+            if isinstance(zeros, int):
+                zeros = torch.full(scales.shape, zeros, dtype=torch.uint8)
+            parts = [x.reshape(len(piece), -1) for x in (codes, scales, zeros)]
+            whole = whole or [x.new_empty(len(rows), x.shape[1]) for x in parts]
+            for target, part in zip(whole, parts, strict=True):
+                target[at : at + step] = part
+        codes, scales, zeros = whole
+        skipped, group = columns.start % self.values, codes.shape[1] // scales.shape[1]
+        groups = (torch.arange(len(columns)) + skipped) // group
+        return QuantizedWeight(
+            codes[:, skipped : skipped + len(columns)], scales, zeros, groups, self.bits
+        )
+
+
+# By their numbers in the file.
+BLOCK_TYPES = {
+    2: BlockType("Q4_0", 32, 18, 4, lambda b: (_fields(b[:, 2:], 4, 16), _half(b, 0), 8)),
+    3: BlockType("Q4_1", 32, 20, 4, lambda b: (_fields(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))),
+    6: BlockType("Q5_0", 32, 22, 8, lambda b: (_five_bits(b[:, 2:]), _half(b, 0), 16)),
+    7: BlockType("Q5_1", 32, 24, 8, lambda b: (_five_bits(b[:, 4:]), _half(b, 0), _half(b, 2))),
+    8: BlockType("Q8_0", 32, 34, 8, lambda b: (b[:, 2:] ^ 128, _half(b, 0), 128)),
+    10: BlockType("Q2_K", 256, 84, 4, _q2_k),
+    11: BlockType("Q3_K", 256, 110, 4, _q3_k),
+    12: BlockType(
+        "Q4_K", 256, 144, 4, lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32))
+    ),
+    13: BlockType("Q5_K", 256, 176, 8, _q5_k),
+    14: BlockType("Q6_K", 256, 210, 8, _q6_k),
+}

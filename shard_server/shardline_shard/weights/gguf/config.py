@@ -1,0 +1,96 @@
+"""A GGUF file's metadata, as the config.json of the same model."""
+
+from typing import Any
+
+from shardline_shard.weights.config import Config
+from shardline_shard.weights.files import TensorFiles
+
+_MODEL_TYPES = {
+    "llama": "llama", "phi3": "phi3", "refact": "gpt_refact", "minimax-m2": "minimax_m2",
+    "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe",
+}  # fmt: skip
+_KEYS = {
+    "context_length": "max_position_embeddings n_positions",
+    "embedding_length": "hidden_size n_embd",
+    "block_count": "num_hidden_layers n_layer",
+    "feed_forward_length": "intermediate_size",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "attention.head_count": "num_attention_heads n_head",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps layer_norm_epsilon",
+    "attention.sliding_window": "sliding_window",
+    "rope.dimension_count": "rotary_dim",
+}
+_ROPE_KEYS = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scale_linear": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+# Read below, or implied by the tensors' shapes or the architecture.
+_OTHER_KEYS = {
+    "vocab_size", "attention.value_length", "expert_gating_func", "rope.freq_base",
+    "rope.scaling.attn_factor", "rope.scaling.finetuned", "nextn_predict_layers",
+}  # fmt: skip
+
+
+def model_config(metadata: Config, files: TensorFiles) -> Config:
+    architecture = metadata.get("general.architecture", "")
+    if architecture not in _MODEL_TYPES:
+        raise metadata.error(
+            f"the GGUF architecture {architecture!r} is not supported, only "
+            + ", ".join(_MODEL_TYPES)
+        )
+    own = {
+        key.removeprefix(f"{architecture}."): value
+        for key, value in metadata.values.items()
+        if key.startswith(f"{architecture}.")
+    }
+    for key, value in own.items():
+        harmless = not value or (key == "attention.causal" and value is True)
+        if key not in {*_KEYS, *_ROPE_KEYS, *_OTHER_KEYS} and (not harmless or value is False):
+            raise metadata.error(f"`{architecture}.{key}` is not supported")
+    values = {name: own[key] for key in _KEYS if own.get(key) for name in _KEYS[key].split()}
+    kind = _MODEL_TYPES[architecture]
+    values |= {
+        "model_type": "mixtral" if kind == "llama" and own.get("expert_count") else kind,
+        "vocab_size": files.entry("token_embd.weight").shape[0],
+        "tie_word_embeddings": "output.weight" not in files,
+        "attention_bias": "blk.0.attn_output.bias" in files,
+        "mlp_bias": "blk.0.ffn_down.bias" in files,
+        "norm_topk_prob": True,
+        "rope_parameters": _rope(Config(own, metadata.source), files),
+    }
+    if kind == "phi3" and "attention.sliding_window" not in own:
+        values["sliding_window"] = 2047 if own.get("context_length") == 4096 else None
+    return Config(values, metadata.source)
+
+
+def _rope(own: Config, files: TensorFiles) -> dict[str, Any]:
+    def divisors(name: str) -> list[float]:
+        return files.read(f"{name}.weight", files.entry(f"{name}.weight").shape).tolist()
+
+    rope = {name: own.values[key] for key, name in _ROPE_KEYS.items() if own.values.get(key)}
+    kind = rope.get("rope_type", "linear" if "factor" in rope else "none")
+    rope |= {
+        "rope_type": "default" if kind == "none" else kind,
+        "rope_theta": own.get("rope.freq_base", 10000.0),
+    }
+    gain = own.get("rope.scaling.attn_factor", 1.0)
+    if "rope_factors_long.weight" in files:
+        return rope | {
+            "rope_type": "longrope",
+            "long_factor": divisors("rope_factors_long"),
+            "short_factor": divisors("rope_factors_short"),
+            "attention_factor": gain,
+        }
+    if gain != 1:
+        raise own.error("`rope.scaling.attn_factor` is supported only with LongRoPE")
+    if "rope_freqs.weight" in files:
+        rope["divisors"] = divisors("rope_freqs")
+    return rope

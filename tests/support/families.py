@@ -1,0 +1,154 @@
+"""A small random model of each family, and an oracle for it."""
+
+import json
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file, save_file
+
+from support import models, oracle
+
+WINDOW = 20
+_SIZES = {
+    "vocab_size": 400, "hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 2,
+    "num_attention_heads": 6, "num_key_value_heads": 3, "max_position_embeddings": 2048,
+    "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None,
+}  # fmt: skip
+_BIGCODE = {"n_embd": 96, "n_head": 6, "n_layer": 2, "vocab_size": 400, "eos_token_id": 1}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_GEMMA = {"head_dim": 32, "sliding_window": WINDOW, "query_pre_attn_scalar": 12}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1 + i / 9 for i in range(6)],
+    "long_factor": [1 + i for i in range(6)],
+    "partial_rotary_factor": 0.75,
+}
+SETTINGS = {
+    "mistral": ("Mistral", {"sliding_window": WINDOW}),
+    "mixtral": ("Mixtral", _EXPERTS),
+    "gemma": ("Gemma", {"head_dim": 32}),
+    "gemma2": ("Gemma2", _GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "gemma3": (
+        "Gemma3Text",
+        _GEMMA
+        | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 100.0},
+    ),
+    "phi2": ("Phi", {}),
+    "phi3": (
+        "Phi3",
+        {"sliding_window": WINDOW, "rope_parameters": _LONGROPE}
+        | {"original_max_position_embeddings": 16},
+    ),
+    "starcoder2": ("Starcoder2", {"sliding_window": WINDOW}),
+    "qwen2": (
+        "Qwen2",
+        {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    ),
+    "qwen3": ("Qwen3", {"head_dim": 32, "rope_parameters": _YARN}),
+    "qwen3_moe": (
+        "Qwen3Moe",
+        _EXPERTS | {"moe_intermediate_size": 64, "mlp_only_layers": [0], "num_experts_per_tok": 3},
+    ),
+    "minimax_m2": ("MiniMaxM2", _EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
+    "gpt_oss": ("GptOss", _EXPERTS | {"head_dim": 32, "sliding_window": WINDOW}),
+    "starcoder": ("GPTBigCode", {}),
+    "starcoder, multi-head": ("GPTBigCode", {"multi_query": False}),
+}
+NAMES = [*SETTINGS, "santacoder", "refact"]
+
+
+def write(name, folder, saving=None, **changes):
+    """Gives the oracle."""
+    if name == "refact":
+        return _refact(folder)
+    if name == "santacoder":
+        truth = write("starcoder", folder)
+        _as_santacoder(folder)
+        return truth
+    family, settings = SETTINGS[name]
+    sizes = _BIGCODE | {"bos_token_id": 0} if family == "GPTBigCode" else _SIZES
+    values = json.loads(json.dumps(sizes | settings | changes))  # transformers edits what it gets
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{family}Config")(**values)
+    )
+    for key, tensor in model.state_dict().items():
+        if key.endswith(("sinks", "correction_bias")):
+            tensor.normal_(0, 2 if key.endswith("sinks") else 0.2)
+        elif tensor.ndim == 1 or key.endswith("bias"):
+            centre = not key.endswith("bias") and "Gemma" not in family
+            tensor.normal_(float(centre), 0.2)
+        else:  # gpt-oss's gates must reach their clamp
+            tensor.normal_(0, 0.3 if family == "GptOss" and "gate_up" in key else 0.1)
+    if family == "GptOss":
+        for layer in model.model.layers:
+            layer.mlp.experts.down_proj.data *= 0.1
+    model.half().save_pretrained(folder, **saving or {})
+    models.byte_level_tokenizer(folder)
+    return oracle.load(folder)
+
+
+def rewrite(folder, change):
+    """`change` takes a name and a tensor, and gives the tensors to keep in its place."""
+    path = folder / "model.safetensors"
+    changed = [change(name, tensor) for name, tensor in load_file(path).items()]
+    save_file({k: v.contiguous().clone() for own in changed for k, v in own.items()}, path)
+
+
+def _as_santacoder(folder):
+    def change(name, tensor):
+        parts = {name: tensor}
+        if "c_attn" in name:
+            parts = {name.replace("c_attn", "q_attn"): tensor[:96]}
+            parts[name.replace("c_attn", "kv_attn")] = tensor[96:]
+        return {k: v.t() if ".h." in k else v for k, v in parts.items()}
+
+    rewrite(folder, change)
+    models.edit_json(
+        folder / "config.json",
+        model_type="gpt2",
+        architectures=["GPT2LMHeadCustomModel"],
+        attention_head_type="multiquery",
+    )
+
+
+def _refact(folder):
+    """The oracle is a plain forward pass, from the model's equations."""
+    torch.manual_seed(0)
+    shapes = {"transformer.wte": (400, 96), "ln_f": (96,), "lm_head": (400, 96)}
+    for i in range(2):
+        layer = {
+            "ln_1": (96,), "ln_2": (96,), "attn.q": (96, 96), "attn.kv": (32, 96),
+            "attn.c_proj": (96, 96), "mlp.gate_up_proj": (512, 96), "mlp.c_proj": (96, 256),
+        }  # fmt: skip
+        shapes |= {f"transformer.h.{i}.{name}": shape for name, shape in layer.items()}
+    w = {name: (torch.randn(s) / 10 + (len(s) == 1)).half().float() for name, s in shapes.items()}
+    w["transformer.wte"] = (w["transformer.wte"] + 0.1).half().float()  # so that the mean matters
+    save_file({f"{k}.weight": v.half() for k, v in w.items()}, folder / "model.safetensors")
+    config = {"architectures": ["GPTRefactForCausalLM"], "n_embd": 96, "n_head": 6, "n_layer": 2}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"n_positions": 2048, "vocab_size": 400})
+    )
+    models.byte_level_tokenizer(folder)
+    slopes = 2 ** -torch.tensor([2.0, 4, 6, 8, 1, 3])
+
+    def forward(ids):
+        x, at = w["transformer.wte"][ids[0]], torch.arange(ids.shape[1])
+        bias = (-slopes[:, None, None] * (at[:, None] - at)).masked_fill(
+            at > at[:, None], -torch.inf
+        )
+        for i in range(2):
+            own = {k.removeprefix(f"transformer.h.{i}."): v for k, v in w.items()}
+            a = F.layer_norm(x, (96,), own["ln_1"])
+            q, (k, v) = (a @ own["attn.q"].T).view(-1, 6, 16), (a @ own["attn.kv"].T).chunk(2, 1)
+            mixed = (q.transpose(0, 1) @ k.T / 4 + bias).softmax(-1) @ v
+            x = x + mixed.transpose(0, 1).flatten(1) @ own["attn.c_proj"].T
+            gate, up = (F.layer_norm(x, (96,), own["ln_2"]) @ own["mlp.gate_up_proj"].T).chunk(2, 1)
+            x = x + (F.silu(gate) * up) @ own["mlp.c_proj"].T
+        return SimpleNamespace(logits=(F.layer_norm(x, (96,), w["ln_f"]) @ w["lm_head"].T)[None])
+
+    return forward
