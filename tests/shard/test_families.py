@@ -23,7 +23,7 @@ def family(request, tmp_path_factory):
 
 def check(folder, truth, kernels="reference", count=1, tolerance=0.003, **options):
     oracle.check(
-        truth, PROMPT, Shards(folder, kernels, count, **options).generate(PROMPT, 12, 64), tolerance
+        truth, PROMPT, Shards(folder, kernels, count, **options).generate(PROMPT, 30, 64), tolerance
     )
 
 

@@ -19,7 +19,7 @@ NAMES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K".split()  # noqa: SIM
 
 
 def check(path, truth, kernels="reference", count=2, tolerance=0.003):
-    oracle.check(truth, PROMPT, Shards(path, kernels, count).generate(PROMPT, 12), tolerance)
+    oracle.check(truth, PROMPT, Shards(path, kernels, count).generate(PROMPT, 30), tolerance)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -83,7 +83,7 @@ def write(name, folder, saving=None, **changes):
             centre = not key.endswith("bias") and "Gemma" not in family
             tensor.normal_(float(centre), 0.2)
         else:  # gpt-oss's gates must reach their clamp
-            tensor.normal_(0, 0.3 if family == "GptOss" and "gate_up" in key else 0.1)
+            tensor.normal_(0, 0.3 if family == "GptOss" and "gate_up" in key else 0.07)
     if family == "GptOss":
         for layer in model.model.layers:
             layer.mlp.experts.down_proj.data *= 0.1
