@@ -108,7 +108,7 @@ def kernels(
         starts = rows[:: min(most, tokens)]
         tiles = torch.stack([starts, starts * 0 + min(most, tokens)], 1) if tokens > 1 else None
         batch = Batch(
-            CONTEXT - tokens + rows % tokens, rows // tokens, runner.seats.block_tables, tiles
+            CONTEXT - tokens + rows % tokens, rows // tokens, runner.seats.block_tables[0], tiles
         ).of_group(0)
         qkv = random(len(rows), width)
         yield (

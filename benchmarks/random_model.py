@@ -74,6 +74,7 @@ def random_model(
 ) -> Model:
     spec, ops = read_spec(Config(config, "config")), CudaOps(device, dtype)
     checkpoint = _RandomCheckpoint(ops, bits, group)
-    decoder = Builder(ops, spec, checkpoint, dtype, None, Share.of(spec, 0, (1,))).decoder()
+    share = Share.of(spec, 0, (1,))
+    decoder = Builder(ops, spec, checkpoint, dtype, None, share).decoder()
     cache = KvFormat.of(kv or str(dtype).removeprefix("torch."), spec.head_size)
-    return Model(decoder, dtype, cache, f"{bits} bits" if bits else "", 0, (1,), "")
+    return Model(decoder, dtype, cache, f"{bits} bits" if bits else "", checkpoint, share, "")

@@ -20,14 +20,19 @@ def serving(**flags: Any) -> Iterator[str]:
         yield url
 
 
-def race(workload: str, tokenizer: Path, urls: dict[str, str]) -> dict[str, float]:
+def race(
+    workload: str, tokenizer: Path, urls: dict[str, str], models: dict[str, list[str]] | None = None
+) -> dict[str, float]:
     """Prints and gives the median tokens/s of three turns each, with ratios to the first."""
     own, prompts = WORKLOADS[workload], Prompts(Tokenizer(tokenizer), None)
     speeds: dict[str, list[float]] = {name: [] for name in urls}
     for _ in range(3):
         for name, url in urls.items():
-            speeds[name].append(asyncio.run(measure(url, own, prompts.of(own))).tokens_per_second)
+            turn = asyncio.run(measure(url, own, prompts.of(own), (models or {}).get(name, ())))
+            speeds[name].append(turn.tokens_per_second)
     medians = {name: statistics.median(turns) for name, turns in speeds.items()}
     for name, speed in medians.items():
-        print(f"{workload}, {name}: {speed:.1f} tokens/s, {speed / next(iter(medians.values())):.2f}x")
+        print(
+            f"{workload}, {name}: {speed:.1f} tokens/s, {speed / next(iter(medians.values())):.2f}x"
+        )
     return medians

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Required, Self, TypeAlias, TypedDict, Unpack
 
 import grpc
 
 from shardline_proto import generation_pb2 as pb
 from shardline_proto.generation_pb2_grpc import GenerationStub
 
-__all__ = ["AsyncClient", "Client", "Message", "Options", "ShardlineError"]
+__all__ = ["Adapter", "AsyncClient", "Client", "Message", "Options", "ShardlineError"]
 
 _ADDRESS = "localhost:50051"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
@@ -18,6 +18,15 @@ _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 class Message(TypedDict):
     role: str
     content: str
+
+
+class Adapter(TypedDict, total=False):
+    """AdapterUse in generation.proto."""
+
+    name: Required[str]
+    weight: float
+    first_layer: int
+    last_layer: int
 
 
 _Input: TypeAlias = str | Sequence[int] | Sequence[Message] | pb.Chat
@@ -48,6 +57,9 @@ class Options(TypedDict, total=False):
     top_logprobs: int
     prompt_logprobs: bool
     suffix: str
+    adapters: Sequence[Adapter]
+    freeze_scalings_after: int
+    scalings: bool
 
 
 class ShardlineError(Exception):

@@ -5,7 +5,9 @@ Shardline's public API. Within v1, fields and calls are only ever added.
 
 Status codes:
   INVALID_ARGUMENT    the request can never succeed; the message names the field and the fix
-  NOT_FOUND           `model` is not served here
+  NOT_FOUND           `model` or an adapter is not served here
+  ALREADY_EXISTS      an adapter of that name is loaded
+  UNAUTHENTICATED     the key is missing or wrong
   RESOURCE_EXHAUSTED  the server is full, or the message is too large; if full, retry later
   UNAVAILABLE         the model is loading, or the server is stopping or lost its shards; retry
   INTERNAL            the model could not compute this request
@@ -57,6 +59,139 @@ FINISH_REASON_EOS: FinishReason.ValueType  # 2
 FINISH_REASON_STOP: FinishReason.ValueType  # 3
 """It met one of `stop` or `stop_token_ids`."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
+
+@_typing.final
+class LoadAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    REPLACE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    source: _builtins.str
+    """A path in the server's --adapter-folder, or a Hub id with an optional "@revision"."""
+    replace: _builtins.bool
+    """Whether it may take the name of a loaded adapter."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        source: _builtins.str = ...,
+        replace: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "replace", b"replace", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadAdapterRequest: _TypeAlias = LoadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterRequest: _TypeAlias = UnloadAdapterRequest  # noqa: Y015
+
+@_typing.final
+class UnloadAdapterResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadAdapterResponse: _TypeAlias = UnloadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    MODULES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    kind: _builtins.str
+    """"lora", "xlora" or "control_vector"."""
+    @_builtins.property
+    def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of an X-LoRA: the columns and rows of its scalings. With no modules there is one row, for all."""
+
+    @_builtins.property
+    def modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        experts: _abc.Iterable[_builtins.str] | None = ...,
+        modules: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "kind", b"kind", "modules", b"modules", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
+class AdapterUse(_message.Message):
+    """One adapter of a request. The changes that several make add up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    LAST_LAYER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    weight: _builtins.float
+    """Multiplies its change: a LoRA's share of a blend, or a control vector's strength. Default: 1."""
+    first_layer: _builtins.int
+    """It acts only in these layers, counted from 0. Default: all."""
+    last_layer: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        weight: _builtins.float | None = ...,
+        first_layer: _builtins.int = ...,
+        last_layer: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_last_layer", b"_last_layer", "_weight", b"_weight", "last_layer", b"last_layer", "weight", b"weight"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_layer", b"_last_layer", "_weight", b"_weight", "first_layer", b"first_layer", "last_layer", b"last_layer", "name", b"name", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__last_layer: _TypeAlias = _typing.Literal["last_layer"]  # noqa: Y015
+    _WhichOneofArgType__last_layer: _TypeAlias = _typing.Literal["_last_layer", b"_last_layer"]  # noqa: Y015
+    _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
+    _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__last_layer) -> _WhichOneofReturnType__last_layer | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
+
+Global___AdapterUse: _TypeAlias = AdapterUse  # noqa: Y015
 
 @_typing.final
 class TokenIds(_message.Message):
@@ -190,9 +325,12 @@ class GenerateRequest(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SUFFIX_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    FREEZE_SCALINGS_AFTER_FIELD_NUMBER: _builtins.int
+    SCALINGS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     model: _builtins.str
-    """Empty, or the model id that Info reports."""
+    """Empty, the model id that Info reports, or the name of an adapter."""
     add_special_tokens: _builtins.bool
     """Whether the tokenizer adds its special tokens, such as BOS. Default: true for `prompt`, false
     for `chat`, whose template writes them.
@@ -235,6 +373,12 @@ class GenerateRequest(_message.Message):
     """Also scores the prompt's tokens. Such a request does not read from the prefix cache."""
     suffix: _builtins.str
     """Asks a code model for the text that goes between `prompt` and this."""
+    freeze_scalings_after: _builtins.int
+    """X-LoRA's non-granular mode: after this many tokens of the reply, its scalings stay as they are
+    and the scaling pass is skipped. 0 keeps the prompt's last. Default: never.
+    """
+    scalings: _builtins.bool
+    """Lists the X-LoRA's scalings with each token."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Read as they are: nothing is added."""
@@ -252,6 +396,10 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Token id to a value in [-100, 100] that is added to its logit."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterUse]:
+        """Besides any that `model` names. At most one may be an X-LoRA."""
 
     def __init__(
         self,
@@ -281,13 +429,18 @@ class GenerateRequest(_message.Message):
         top_logprobs: _builtins.int = ...,
         prompt_logprobs: _builtins.bool = ...,
         suffix: _builtins.str | None = ...,
+        adapters: _abc.Iterable[Global___AdapterUse] | None = ...,
+        freeze_scalings_after: _builtins.int | None = ...,
+        scalings: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "max_tokens", b"max_tokens", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "freeze_scalings_after", b"freeze_scalings_after", "input", b"input", "max_tokens", b"max_tokens", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "input", b"input", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "adapters", b"adapters", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "freeze_scalings_after", b"freeze_scalings_after", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "input", b"input", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "scalings", b"scalings", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__freeze_scalings_after: _TypeAlias = _typing.Literal["freeze_scalings_after"]  # noqa: Y015
+    _WhichOneofArgType__freeze_scalings_after: _TypeAlias = _typing.Literal["_freeze_scalings_after", b"_freeze_scalings_after"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
@@ -308,6 +461,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__freeze_scalings_after) -> _WhichOneofReturnType__freeze_scalings_after | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
@@ -339,6 +494,7 @@ class Token(_message.Message):
     SPECIAL_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
+    SCALINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     text: _builtins.str
     """The token alone, for display. Part of a character shows as U+FFFD."""
@@ -353,6 +509,10 @@ class Token(_message.Message):
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """The likeliest tokens at this position, likeliest first."""
 
+    @_builtins.property
+    def scalings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """If asked for: each expert's weight in the pass that gave this token, as [module, expert]."""
+
     def __init__(
         self,
         *,
@@ -362,10 +522,11 @@ class Token(_message.Message):
         special: _builtins.bool = ...,
         logprob: _builtins.float | None = ...,
         top: _abc.Iterable[Global___Token] | None = ...,
+        scalings: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "special", b"special", "text", b"text", "top", b"top", "utf8", b"utf8"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "scalings", b"scalings", "special", b"special", "text", b"text", "top", b"top", "utf8", b"utf8"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
@@ -597,6 +758,7 @@ class InfoResponse(_message.Message):
     COLLECTIVE_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """Shardline's version."""
     model_id: _builtins.str
@@ -627,6 +789,8 @@ class InfoResponse(_message.Message):
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Kernels that failed a shard's self-check, and run as slow, plain torch instead."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
     def __init__(
         self,
         *,
@@ -645,10 +809,11 @@ class InfoResponse(_message.Message):
         collective: _builtins.str = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         kv_cache_dtype: _builtins.str = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "collective", b"collective", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fallbacks", b"fallbacks", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "limits", b"limits", "load", b"load", "model_id", b"model_id", "num_shard", b"num_shard", "quantization", b"quantization", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "collective", b"collective", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fallbacks", b"fallbacks", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "limits", b"limits", "load", b"load", "model_id", b"model_id", "num_shard", b"num_shard", "quantization", b"quantization", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -706,6 +871,7 @@ class Load(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     RECOVERIES_FIELD_NUMBER: _builtins.int
     READY_REPLICAS_FIELD_NUMBER: _builtins.int
+    ADAPTER_SWAPS_FIELD_NUMBER: _builtins.int
     running_requests: _builtins.int
     waiting_requests: _builtins.int
     kv_tokens_in_use: _builtins.int
@@ -716,6 +882,8 @@ class Load(_message.Message):
     recoveries: _builtins.int
     """Times that a replica was lost, and its requests computed again."""
     ready_replicas: _builtins.int
+    adapter_swaps: _builtins.int
+    """Times that an adapter was copied to a device, from the server's start."""
     def __init__(
         self,
         *,
@@ -726,10 +894,11 @@ class Load(_message.Message):
         preemptions: _builtins.int = ...,
         recoveries: _builtins.int = ...,
         ready_replicas: _builtins.int = ...,
+        adapter_swaps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_tokens_in_use", b"kv_tokens_in_use", "preemptions", b"preemptions", "ready_replicas", b"ready_replicas", "recoveries", b"recoveries", "running_requests", b"running_requests", "steps", b"steps", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_swaps", b"adapter_swaps", "kv_tokens_in_use", b"kv_tokens_in_use", "preemptions", b"preemptions", "ready_replicas", b"ready_replicas", "recoveries", b"recoveries", "running_requests", b"running_requests", "steps", b"steps", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -228,3 +228,126 @@ class Generation:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class AdminStub:
+    """Changes which adapters are served. It exists only on a server with an admin key, which each call
+    must carry as the metadata "authorization: Bearer KEY".
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.LoadAdapter = channel.unary_unary(
+                '/shardline.v1.Admin/LoadAdapter',
+                request_serializer=shardline__proto_dot_generation__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_generation__pb2.Adapter.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/shardline.v1.Admin/UnloadAdapter',
+                request_serializer=shardline__proto_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_generation__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServicer:
+    """Changes which adapters are served. It exists only on a server with an admin key, which each call
+    must carry as the metadata "authorization: Bearer KEY".
+    """
+
+    def LoadAdapter(self, request, context):
+        """Returns once every replica can serve it. A refusal changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Requests under way finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=shardline__proto_dot_generation__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=shardline__proto_dot_generation__pb2.Adapter.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=shardline__proto_dot_generation__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=shardline__proto_dot_generation__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'shardline.v1.Admin', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('shardline.v1.Admin', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Admin:
+    """Changes which adapters are served. It exists only on a server with an admin key, which each call
+    must carry as the metadata "authorization: Bearer KEY".
+    """
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Admin/LoadAdapter',
+            shardline__proto_dot_generation__pb2.LoadAdapterRequest.SerializeToString,
+            shardline__proto_dot_generation__pb2.Adapter.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Admin/UnloadAdapter',
+            shardline__proto_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
+            shardline__proto_dot_generation__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -5,7 +5,9 @@ Shardline's public API. Within v1, fields and calls are only ever added.
 
 Status codes:
   INVALID_ARGUMENT    the request can never succeed; the message names the field and the fix
-  NOT_FOUND           `model` is not served here
+  NOT_FOUND           `model` or an adapter is not served here
+  ALREADY_EXISTS      an adapter of that name is loaded
+  UNAUTHENTICATED     the key is missing or wrong
   RESOURCE_EXHAUSTED  the server is full, or the message is too large; if full, retry later
   UNAVAILABLE         the model is loading, or the server is stopping or lost its shards; retry
   INTERNAL            the model could not compute this request
@@ -98,3 +100,52 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         """Describes the model, the limits and the present load."""
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class AdminStub:
+    """Changes which adapters are served. It exists only on a server with an admin key, which each call
+    must carry as the metadata "authorization: Bearer KEY".
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.LoadAdapterRequest, _generation_pb2.Adapter]
+    """Returns once every replica can serve it. A refusal changes nothing."""
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]
+    """Requests under way finish with it."""
+
+@_typing.type_check_only
+class AdminAsyncStub(AdminStub):
+    """Changes which adapters are served. It exists only on a server with an admin key, which each call
+    must carry as the metadata "authorization: Bearer KEY".
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.LoadAdapterRequest, _generation_pb2.Adapter]  # type: ignore[assignment]
+    """Returns once every replica can serve it. A refusal changes nothing."""
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    """Requests under way finish with it."""
+
+class AdminServicer(metaclass=_abc_1.ABCMeta):
+    """Changes which adapters are served. It exists only on a server with an admin key, which each call
+    must carry as the metadata "authorization: Bearer KEY".
+    """
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _generation_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.Adapter, _abc.Awaitable[_generation_pb2.Adapter]]:
+        """Returns once every replica can serve it. A refusal changes nothing."""
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _generation_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.UnloadAdapterResponse, _abc.Awaitable[_generation_pb2.UnloadAdapterResponse]]:
+        """Requests under way finish with it."""
+
+def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -19,6 +19,66 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class AdapterChunk(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    adapter: _builtins.str
+    """An id that is new for each loading."""
+    file: _builtins.str
+    data: _builtins.bytes
+    """To append to the file."""
+    def __init__(
+        self,
+        *,
+        adapter: _builtins.str = ...,
+        file: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "data", b"data", "file", b"file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterChunk: _TypeAlias = AdapterChunk  # noqa: Y015
+
+@_typing.final
+class AdapterInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    ROOM_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    MODULES_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    room: _builtins.int
+    """The most values that it takes on any shard."""
+    @_builtins.property
+    def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in the public Adapter."""
+
+    @_builtins.property
+    def modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        room: _builtins.int = ...,
+        experts: _abc.Iterable[_builtins.str] | None = ...,
+        modules: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "kind", b"kind", "modules", b"modules", "room", b"room"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterInfo: _TypeAlias = AdapterInfo  # noqa: Y015
+
+@_typing.final
 class ShardInfoRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -63,6 +123,8 @@ class ShardInfo(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     WINDOWS_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
     dtype: _builtins.str
@@ -98,6 +160,8 @@ class ShardInfo(_message.Message):
     seats: _builtins.int
     step_tokens: _builtins.int
     kv_cache_dtype: _builtins.str
+    layers: _builtins.int
+    block_bytes: _builtins.int
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """One for each shard of the replica."""
@@ -139,10 +203,12 @@ class ShardInfo(_message.Message):
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         windows: _abc.Iterable[_builtins.int] | None = ...,
         kv_cache_dtype: _builtins.str = ...,
+        layers: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_bytes", b"block_bytes", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -154,6 +220,9 @@ class Command(_message.Message):
 
     ALLOCATE_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    DROP_ADAPTER_FIELD_NUMBER: _builtins.int
+    drop_adapter: _builtins.str
+    """No later step uses this adapter."""
     @_builtins.property
     def allocate(self) -> Global___Allocate: ...
     @_builtins.property
@@ -163,12 +232,13 @@ class Command(_message.Message):
         *,
         allocate: Global___Allocate | None = ...,
         step: Global___Step | None = ...,
+        drop_adapter: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "kind", b"kind", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "kind", b"kind", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -191,6 +261,8 @@ class Allocate(_message.Message):
     PORT_FIELD_NUMBER: _builtins.int
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
+    ADAPTER_VALUES_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     seats: _builtins.int
     """A running sequence has a seat, which holds its tokens, block table and sampling settings."""
@@ -207,6 +279,9 @@ class Allocate(_message.Message):
     """If not, gloo; on GPUs always NCCL. Both meet at hosts[0]:port."""
     port: _builtins.int
     max_top_logprobs: _builtins.int
+    adapter_values: _builtins.int
+    """Room for adapters on the device; 0 if there will be none."""
+    adapter_slots: _builtins.int
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -229,10 +304,12 @@ class Allocate(_message.Message):
         port: _builtins.int = ...,
         max_top_logprobs: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
+        adapter_values: _builtins.int = ...,
+        adapter_slots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "adapter_values", b"adapter_values", "blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,14 +404,22 @@ class Admission(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    FROZEN_AT_FIELD_NUMBER: _builtins.int
+    REPORTS_SCALINGS_FIELD_NUMBER: _builtins.int
     seat: _builtins.int
     prompt_length: _builtins.int
+    frozen_at: _builtins.int
+    """With an X-LoRA: later positions have no scaling pass, and take this one's scalings."""
+    reports_scalings: _builtins.bool
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, and what was generated before a preemption."""
 
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def terms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Term]: ...
     def __init__(
         self,
         *,
@@ -342,14 +427,72 @@ class Admission(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         prompt_length: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
+        terms: _abc.Iterable[Global___Term] | None = ...,
+        frozen_at: _builtins.int = ...,
+        reports_scalings: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "seat", b"seat", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen_at", b"frozen_at", "prompt_length", b"prompt_length", "reports_scalings", b"reports_scalings", "sampling", b"sampling", "seat", b"seat", "terms", b"terms", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Admission: _TypeAlias = Admission  # noqa: Y015
+
+@_typing.final
+class Term(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    LAST_LAYER_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    weight: _builtins.float
+    first_layer: _builtins.int
+    last_layer: _builtins.int
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        weight: _builtins.float = ...,
+        first_layer: _builtins.int = ...,
+        last_layer: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_layer", b"first_layer", "last_layer", b"last_layer", "slot", b"slot", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Term: _TypeAlias = Term  # noqa: Y015
+
+@_typing.final
+class Placement(_message.Message):
+    """Copies an adapter to the device, over whatever was there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    adapter: _builtins.str
+    slot: _builtins.int
+    offset: _builtins.int
+    def __init__(
+        self,
+        *,
+        adapter: _builtins.str = ...,
+        slot: _builtins.int = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "offset", b"offset", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Placement: _TypeAlias = Placement  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
@@ -362,11 +505,14 @@ class Step(_message.Message):
     ADMISSIONS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    PLACEMENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Triples of table (seat * groups + group), index in that table, block."""
+        """Triples of table, index in that table, block. Tables count by [pass, seat, group], where the
+        second pass is X-LoRA's scaling pass.
+        """
 
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -374,16 +520,21 @@ class Step(_message.Message):
         output. An output inside the prompt scores the next token; past it, it samples one.
         """
 
+    @_builtins.property
+    def placements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]:
+        """These come first."""
+
     def __init__(
         self,
         *,
         admissions: _abc.Iterable[Global___Admission] | None = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         chunks: _abc.Iterable[_builtins.int] | None = ...,
+        placements: _abc.Iterable[Global___Placement] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks", b"blocks", "chunks", b"chunks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks", b"blocks", "chunks", b"chunks", "placements", b"placements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -399,6 +550,7 @@ class StepResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SCALINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 where the logits were not finite."""
@@ -411,6 +563,10 @@ class StepResult(_message.Message):
 
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def scalings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """[modules, experts] for each output whose seat reports them, end to end."""
+
     def __init__(
         self,
         *,
@@ -418,10 +574,11 @@ class StepResult(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        scalings: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "scalings", b"scalings", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

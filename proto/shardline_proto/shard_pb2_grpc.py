@@ -44,6 +44,11 @@ class ShardStub:
                 request_serializer=shardline__proto_dot_shard__pb2.Command.SerializeToString,
                 response_deserializer=shardline__proto_dot_shard__pb2.StepResult.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.stream_unary(
+                '/shardline.internal.Shard/LoadAdapter',
+                request_serializer=shardline__proto_dot_shard__pb2.AdapterChunk.SerializeToString,
+                response_deserializer=shardline__proto_dot_shard__pb2.AdapterInfo.FromString,
+                _registered_method=True)
 
 
 class ShardServicer:
@@ -64,6 +69,13 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request_iterator, context):
+        """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=shardline__proto_dot_shard__pb2.Command.FromString,
                     response_serializer=shardline__proto_dot_shard__pb2.StepResult.SerializeToString,
+            ),
+            'LoadAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=shardline__proto_dot_shard__pb2.AdapterChunk.FromString,
+                    response_serializer=shardline__proto_dot_shard__pb2.AdapterInfo.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,6 +149,33 @@ class Shard:
             '/shardline.internal.Shard/Run',
             shardline__proto_dot_shard__pb2.Command.SerializeToString,
             shardline__proto_dot_shard__pb2.StepResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/shardline.internal.Shard/LoadAdapter',
+            shardline__proto_dot_shard__pb2.AdapterChunk.SerializeToString,
+            shardline__proto_dot_shard__pb2.AdapterInfo.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class ShardStub:
     """An Allocate, which every shard answers, then Steps, which rank 0 answers in order. All that a
     shard holds for a router, its link to the other shards too, lives as long as this call.
     """
+    LoadAdapter: _grpc.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]
+    """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -47,6 +49,8 @@ class ShardAsyncStub(ShardStub):
     """An Allocate, which every shard answers, then Steps, which rank 0 answers in order. All that a
     shard holds for a router, its link to the other shards too, lives as long as this call.
     """
+    LoadAdapter: _aio.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]  # type: ignore[assignment]
+    """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -66,5 +70,13 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         """An Allocate, which every shard answers, then Steps, which rank 0 answers in order. All that a
         shard holds for a router, its link to the other shards too, lives as long as this call.
         """
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[_shard_pb2.AdapterChunk],
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.AdapterInfo, _abc.Awaitable[_shard_pb2.AdapterInfo]]:
+        """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from shardline_router import validation
-from shardline_router.errors import Kind, RequestError, excerpt, invalid
+from shardline_router.adapters.mix import Mix
+from shardline_router.errors import Kind, RequestError, invalid
 from shardline_router.generation import Generation, Job
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.pool import Pool
-from shardline_router.request import Gap, Input, Request
+from shardline_router.request import AdapterUse, Gap, Input, Request
 from shardline_router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -46,10 +47,11 @@ class Engine:
     def open_requests(self) -> int:
         return self._arriving + len(self.pool)
 
-    def check_model(self, name: str | None) -> None:
-        if name and name != self.model_id:
-            reason = f"{excerpt(name)} is not served here; use {self.model_id!r}"
-            raise RequestError(Kind.NOT_FOUND, reason, "model")
+    def check_model(self, name: str | None) -> list[AdapterUse]:
+        """Gives the adapter that it names, if any."""
+        if not name or name == self.model_id:
+            return []
+        return [AdapterUse(self.pool.adapters.get(name, "model").name)]
 
     @contextlib.asynccontextmanager
     async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Job]:
@@ -58,24 +60,27 @@ class Engine:
         self.check_room(len(requests))
         for request in requests:
             validation.check_settings(request, served.vocab_size)
+        mixes = [Mix.of(request, self.pool.adapters, served.info.layers) for request in requests]
         job = Job(self.pool.withdraw)
-        self._arriving += len(requests)
-        try:
-            previous = None
-            for request in requests:
-                if request.input is not previous:
-                    prompt = await self.tokenize(request.input, request.add_special_tokens)
-                    previous = request.input
-                validation.check_ids(validation.input_field(request), prompt.ids, served.vocab_size)
-                budget = validation.reply_budget(request, len(prompt.ids), served.limits)
-                Generation(job, request, prompt.ids, budget, self.tokenizer)
-        finally:
-            self._arriving -= len(requests)
-        self.pool.submit(job.generations)
-        try:
-            yield job
-        finally:
-            job.cancel()
+        with self.pool.adapters.holding({own for mix in mixes for own in mix.adapters}):
+            self._arriving += len(requests)
+            try:
+                previous = None
+                for request, mix in zip(requests, mixes, strict=True):
+                    if request.input is not previous:
+                        ids, _ = await self.tokenize(request.input, request.add_special_tokens)
+                        previous = request.input
+                    validation.check_ids(validation.input_field(request), ids, served.vocab_size)
+                    passes = 2 if mix.gated else 1
+                    budget = validation.reply_budget(request, len(ids), served.limits, passes)
+                    Generation(job, request, ids, budget, self.tokenizer, mix)
+            finally:
+                self._arriving -= len(requests)
+            self.pool.submit(job.generations)
+            try:
+                yield job
+            finally:
+                job.cancel()
 
     def check_room(self, count: int) -> None:
         most = self.served.limits.max_concurrent_requests

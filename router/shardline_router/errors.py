@@ -9,6 +9,8 @@ class Kind(enum.Enum):
     INVALID = enum.auto()
     TOO_LARGE = enum.auto()
     NOT_FOUND = enum.auto()
+    CONFLICT = enum.auto()
+    UNAUTHENTICATED = enum.auto()
     OVERLOADED = enum.auto()
     UNAVAILABLE = enum.auto()
     FAILED = enum.auto()

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
 
+from shardline_router.adapters.mix import Mix, frozen_at
 from shardline_router.errors import RequestError
 from shardline_router.request import Event, Finish, Gap, Request, Token
 from shardline_router.scheduling.sequence import Sequence
@@ -54,11 +55,20 @@ class Job:
 
 class Generation(Sequence):
     def __init__(
-        self, job: Job, request: Request, prompt: list[int], budget: int, tokenizer: Tokenizer
+        self,
+        job: Job,
+        request: Request,
+        prompt: list[int],
+        budget: int,
+        tokenizer: Tokenizer,
+        mix: Mix,
     ) -> None:
         # With a budget of 0 the one token is dropped; that is simpler than another kind of step.
         super().__init__(prompt, max(budget, 1), request.prompt_logprobs)
         self.job, self.request, self.choice = job, request, len(job.generations)
+        self.mix, self.adapters, self.salt = mix, mix.adapters, mix.salt
+        if mix.gated:
+            self.passes, self.private_from = 2, frozen_at(request, len(prompt))
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         ends = tokenizer.eos_ids
         if isinstance(request.input, Gap) and tokenizer.infill:

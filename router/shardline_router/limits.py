@@ -16,6 +16,10 @@ MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 4096
 MAX_TEMPERATURE = 1000.0
+MAX_ADAPTERS = 4096  # loaded
+ADAPTER_SLOTS = 256  # on a device at once
+MAX_BLEND = 4
+MAX_ADAPTER_WEIGHT = 1000
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class Limits:
         """Past kv_cache_tokens where layers slide."""
         return _longest(self.max_total_tokens, self.blocks, self.tables)
 
+    @cached_property
+    def longest_with_two_passes(self) -> int:
+        return _longest(self.max_total_tokens, self.blocks, self.tables.for_passes(2))
+
     def tokens_in(self, blocks: int) -> int:
         return -(-blocks * self.tables.block_size // len(self.tables.windows))
 
@@ -46,11 +54,11 @@ class Limits:
     def seats(self) -> int:
         return min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
 
-    def misfit(self, info: pb.ShardInfo) -> str | None:
+    def misfit(self, info: pb.ShardInfo, adapter_bytes: int = 0) -> str | None:
         """Why a shard cannot hold these limits."""
-        if info.block_capacity < self.blocks:
+        if (capacity := block_capacity(info, adapter_bytes)) < self.blocks:
             return (
-                f"its memory holds {self.tokens_in(info.block_capacity)} tokens of KV cache, not "
+                f"its memory holds {self.tokens_in(capacity)} tokens of KV cache, not "
                 f"{self.kv_cache_tokens}; lower --kv-cache-tokens"
             )
         if info.gpu and (
@@ -111,6 +119,12 @@ class LimitFlags:
         return Limits(
             self.max_input_tokens or total - 1, total, self.max_concurrent_requests, blocks, tables
         )
+
+
+def block_capacity(info: pb.ShardInfo, adapter_bytes: int) -> int:
+    """On a GPU adapters take their room at once, and up to 512 MiB more to work in."""
+    taken = adapter_bytes + min(adapter_bytes, 512 << 20) if info.gpu else 0
+    return max(0, info.block_capacity - (taken and -(-taken // info.block_bytes)))
 
 
 def _tokens(blocks: int, tables: Tables) -> int:

@@ -10,8 +10,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardline_proto import generation_pb2
-from shardline_proto.generation_pb2_grpc import add_GenerationServicer_to_server
+from shardline_proto.generation_pb2_grpc import (
+    add_AdminServicer_to_server,
+    add_GenerationServicer_to_server,
+)
 from shardline_proto.link import Address
+from shardline_router.api.admin import Admin
 from shardline_router.api.app import application
 from shardline_router.api.grpc import GenerationService
 from shardline_router.engine import Engine
@@ -59,6 +63,9 @@ class Listeners:
         add_GenerationServicer_to_server(GenerationService(engine), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if engine.pool.adapters.options.admin_key:
+            add_AdminServicer_to_server(Admin(engine.pool.adapters), self._grpc)
+            names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
         reflection.enable_server_reflection(names, self._grpc)
         bound = self._grpc.add_insecure_port(str(Address(self.http.host, grpc_port)))
         self.grpc = Address(self.http.host, bound)

@@ -24,6 +24,13 @@ class Gap(NamedTuple):
 Input: TypeAlias = str | list[int] | Chat | Gap
 
 
+class AdapterUse(NamedTuple):
+    name: str
+    weight: float = 1.0
+    first_layer: int = 0
+    last_layer: int | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     input: Input
@@ -51,6 +58,10 @@ class Request:
     top_logprobs: int = 0
     prompt_logprobs: bool = False
 
+    adapters: Sequence[AdapterUse] = ()
+    freeze_scalings_after: int | None = None
+    scalings: bool = False
+
 
 class Finish(enum.Enum):
     LENGTH = enum.auto()
@@ -62,6 +73,7 @@ class Token(NamedTuple):
     id: int
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
+    scalings: Sequence[float] = ()
 
 
 class Event(NamedTuple):
@@ -77,4 +89,8 @@ class Event(NamedTuple):
     @property
     def size(self) -> int:
         """About how many tokens it lists, which is what rendering it costs."""
-        return sum(1 + len(token.top) for token in (*self.prompt, self.token) if token)
+        return sum(
+            1 + len(token.top) + len(token.scalings) // 16
+            for token in (*self.prompt, self.token)
+            if token
+        )

@@ -33,7 +33,7 @@ class RouterOptions:
 class Router:
     def __init__(self, options: RouterOptions, notify: Notify) -> None:
         tokenizer = Tokenizer(options.model)
-        self._pool = Pool(options.pool, tokenizer, notify)
+        self._pool = Pool(options.pool, options.model_id, tokenizer, notify)
         self.engine = Engine(options.model_id, tokenizer, self._pool)
         self.listeners = Listeners(self.engine, options.hostname, options.port, options.grpc_port)
         self._patience = options.graceful_termination_timeout
@@ -69,6 +69,7 @@ class Router:
             raise (error if isinstance(error, StartupError) else group) from None
         finally:
             await self.listeners.stop(_FLUSH_SECONDS)
+            self._pool.adapters.close()
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
         announced = False

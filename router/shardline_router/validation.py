@@ -11,6 +11,7 @@ from shardline_router.request import Chat, Request
 _RANGES: dict[str, tuple[float, bool, float]] = {
     "max_tokens": (0, True, 2**31 - 1),
     "min_tokens": (0, True, 2**31 - 1),
+    "freeze_scalings_after": (0, True, 2**31 - 1),
     "temperature": (0, True, limits.MAX_TEMPERATURE),
     "top_k": (0, True, 2**31 - 1),
     "top_p": (0, False, 1),
@@ -59,14 +60,16 @@ def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
             )
 
 
-def reply_budget(request: Request, prompt_tokens: int, limits: Limits) -> int:
+def reply_budget(request: Request, prompt_tokens: int, limits: Limits, passes: int = 1) -> int:
     """The most tokens that the reply may have, once the request is known to fit."""
     field = input_field(request)
     if not prompt_tokens:
         raise invalid(field, "is empty; give at least one token")
     room, where = min(
         (limits.max_total_tokens, "the context (--max-total-tokens)"),
-        (limits.longest_in_cache, "the whole KV cache (--kv-cache-tokens)"),
+        (limits.longest_in_cache, "the whole KV cache (--kv-cache-tokens)")
+        if passes == 1
+        else (limits.longest_with_two_passes, "the KV cache, at X-LoRA's two entries a token,"),
         key=lambda bound: bound[0],
     )
     if prompt_tokens >= room:

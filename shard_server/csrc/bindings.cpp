@@ -134,6 +134,30 @@ void bind_program(nb::module_& m) {
                            data<float>(weights), data<float>(sorted), data<float>(raised),
                            data<float>(active)});
            })
+      .def("adapt",
+           [](Program& p, Array y, MaybeArray x, MaybeArray ids, int inputs, int first_id,
+              int layer, int first_module, std::vector<int> edges, Array pool, Array table,
+              Array terms, Array seats, Array weights, Array scalings) {
+             const int pieces = edges.size() - 1;
+             edges.resize(4);
+             p.add(&Kernels::adapt, Adapt{data<float>(y),
+                                          data<float>(x),
+                                          data<int32_t>(ids),
+                                          stride(y),
+                                          inputs,
+                                          first_id,
+                                          layer,
+                                          first_module,
+                                          size(table, 1),
+                                          pieces,
+                                          {edges[0], edges[1], edges[2], edges[3]},
+                                          pool.data(),
+                                          data<int32_t>(table),
+                                          data<int32_t>(terms),
+                                          data<int32_t>(seats),
+                                          data<float>(weights),
+                                          data<float>(scalings)});
+           })
       .def("embed",
            [](Program& p, const Matrix& table, Array ids, int first, float scale, Array out) {
              p.add(&Kernels::embed,
@@ -229,6 +253,7 @@ void bind_group(nb::module_& m) {
 
 NB_MODULE(_kernels, m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("ADAPTER_LIMITS") = nb::make_tuple(kTerms, kMostRank, kMostExperts);
   m.attr("SAMPLING_BYTES") = sizeof(Sampling);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;

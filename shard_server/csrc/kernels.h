@@ -13,6 +13,7 @@
 namespace shardline {
 
 constexpr int kPageTokens = 16;
+constexpr int kTerms = 4, kMostRank = 512, kMostExperts = 16;  // as in ops/adapters.py
 
 enum class Storage { f32, f16, bf16, u4, u8, e2m1, e4m3, e5m2 };
 enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu };
@@ -54,6 +55,18 @@ struct Experts {
   // Room to work in, for [rows * chosen] of 1, 1, hidden, 2 * width and width.
   int32_t* ids;
   float *weights, *sorted, *raised, *active;
+};
+
+// Adds each row's adapters to y. ops/adapters.py describes the arrays; the pool is half precision.
+struct Adapt {
+  float* y;
+  const float* x;  // [rows, inputs]; or null, to look `ids` up, or where there is no matrix
+  const int32_t* ids;
+  int stride, inputs, first_id;
+  int layer, first_module, modules, pieces, edges[4];
+  const void* pool;
+  const int32_t *table, *terms, *seats;
+  const float *weights, *scalings;
 };
 
 // Ids outside [first, first + table.outputs) give zeros: another shard holds them.
@@ -184,6 +197,7 @@ struct Kernels {
   int panel;
   void (*linear)(ThreadPool&, const Linear&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
+  void (*adapt)(ThreadPool&, const Adapt&, int rows);
   void (*embed)(ThreadPool&, const Embed&, int rows);
   void (*add_norm)(ThreadPool&, const AddNorm&, int rows);
   void (*add)(ThreadPool&, const Add&, int rows);

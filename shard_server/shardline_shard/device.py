@@ -1,13 +1,14 @@
 """What differs by device once a model is loaded: its runner, and its room for the KV cache."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard import machine, warm_up
+from shardline_shard.adapters.prepared import Prepared
 from shardline_shard.errors import LoadError
 from shardline_shard.model.loaded import Model
 from shardline_shard.parallel.group import Group
@@ -22,14 +23,16 @@ class Submits(Protocol):
         """Starts a step, and gives what waits for its result."""
 
 
-def runner(model: Model, sizes: pb.Allocate, group: Group) -> Submits:
+def runner(
+    model: Model, sizes: pb.Allocate, group: Group, store: Mapping[str, Prepared] | None = None
+) -> Submits:
     ops = model.decoder.ops
     ops.fallbacks.update(sizes.fallbacks)
     if not ops.name.startswith("cuda") or "sampling" in ops.fallbacks:
-        return Runner(model, sizes, group)
+        return Runner(model, sizes, group, store)
     from shardline_shard.ops.cuda.runner import CudaRunner
 
-    return CudaRunner(model, sizes, group)
+    return CudaRunner(model, sizes, group, store)
 
 
 def enter(model: Model) -> None:

@@ -102,7 +102,7 @@ def load(
         own = chosen == "cuda" or (floats == torch.float32 and not bits)
         kv_cache_dtype = str(floats).removeprefix("torch.") if own else "float16"
     kv = KvFormat.of(kv_cache_dtype, spec.head_size)
-    model = Model(decoder, floats, kv, quantization, rank, proportions, fingerprint)
+    model = Model(decoder, floats, kv, quantization, checkpoint, share, fingerprint)
     if chosen == "cuda":
         from shardline_shard.ops.cuda.self_check import self_check
 

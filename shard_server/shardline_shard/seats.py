@@ -20,7 +20,8 @@ class _Bias:
 class Seats:
     def __init__(self, count: int, max_tokens: int, vocab: int, groups: int = 1) -> None:
         self.tokens = np.zeros((count, max_tokens), np.int32)
-        self.block_tables = np.zeros((count, groups, -(-max_tokens // BLOCK_SIZE)), np.int32)
+        # For the real pass, and for X-LoRA's scaling pass.
+        self.block_tables = np.zeros((2, count, groups, -(-max_tokens // BLOCK_SIZE)), np.int32)
         self.settings = np.zeros(count, SAMPLING)
         self._vocab = vocab
         self._biases: dict[int, _Bias] = {}

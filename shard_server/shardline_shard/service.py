@@ -11,6 +11,7 @@ import grpc
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
 from shardline_proto.shard_pb2_grpc import ShardServicer
+from shardline_shard.errors import LoadError
 from shardline_shard.model.loaded import Model
 from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.parallel.rendezvous import Rendezvous
@@ -45,6 +46,8 @@ class ShardService(ShardServicer):
             vocab_size=spec.vocab_size,
             context_length=spec.context_length,
             block_size=BLOCK_SIZE,
+            block_bytes=model.block_bytes,
+            layers=len(spec.layers),
             windows=model.layout.windows,
             kv_cache_dtype=model.kv.name,
             gpu=model.decoder.ops.device.type == "cuda",
@@ -99,6 +102,17 @@ class ShardService(ShardServicer):
         while not isinstance(reply := session.replies.get(), str):
             yield reply()
         context.abort(grpc.StatusCode.INTERNAL, reply)
+
+    def LoadAdapter(
+        self, chunks: Iterator[pb.AdapterChunk], context: grpc.ServicerContext
+    ) -> pb.AdapterInfo:
+        self._authenticate(context)
+        if (session := self._session) is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves no router")
+        try:
+            return session.adapters.receive(chunks)
+        except LoadError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
 
     def _authenticate(self, context: grpc.ServicerContext) -> None:
         given = dict(context.invocation_metadata()).get(SECRET_HEADER, b"")

@@ -11,6 +11,7 @@ import grpc
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard import device
+from shardline_shard.adapters.store import Store
 from shardline_shard.model.loaded import Model
 from shardline_shard.parallel.group import Group
 
@@ -28,7 +29,8 @@ class Session:
         self.router = plan.router
         self._model, self._group = model, group
         self._ended = False
-        self._steps: SimpleQueue[pb.Step | None] = SimpleQueue()
+        self.adapters = Store(model)
+        self._commands: SimpleQueue[pb.Command | None] = SimpleQueue()
         # What waits for each result, then why they ended.
         self.replies: SimpleQueue[Callable[[], pb.StepResult] | str] = SimpleQueue()
         self._worker = threading.Thread(target=self._work, args=(plan,), daemon=True)
@@ -38,7 +40,7 @@ class Session:
     def _receive(self, commands: Iterator[pb.Command]) -> None:
         with contextlib.suppress(grpc.RpcError):
             for command in commands:
-                self._steps.put(command.step)
+                self._commands.put(command)
         self.close()
 
     def _work(self, plan: pb.Allocate) -> None:
@@ -50,6 +52,7 @@ class Session:
             if not self._ended:
                 log.exception("a step failed")
         self._group.close()
+        self.adapters.clear()
         self.replies.put(reason)
         if not device.works(self._model.decoder.ops.device):
             log.critical("the GPU failed; exiting")
@@ -59,10 +62,15 @@ class Session:
     def _run(self, plan: pb.Allocate) -> None:
         device.enter(self._model)
         self._group.join()
-        runner = device.runner(self._model, plan, self._group)
+        runner = device.runner(
+            self._model, plan, self._group, self.adapters if plan.adapter_values else None
+        )
         self.replies.put(pb.StepResult)
-        while (step := self._steps.get()) is not None and not self._ended:
-            result = runner.submit(step)
+        while (command := self._commands.get()) is not None and not self._ended:
+            if command.drop_adapter:
+                self.adapters.pop(command.drop_adapter, None)
+                continue
+            result = runner.submit(command.step)
             if self._group.rank == 0:
                 self.replies.put(result)
 
@@ -70,7 +78,7 @@ class Session:
         """Returns once the device is free. A device that never frees ends the process."""
         self._ended = True
         self._group.abort()
-        self._steps.put(None)
+        self._commands.put(None)
         while self._worker.is_alive():
             progress = self._model.decoder.ops.progress
             self._worker.join(_STUCK_SECONDS)

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import aiohttp
 
@@ -33,10 +34,12 @@ async def model_name(url: str) -> str:
         raise CommandError(f"{url} does not list a model at /v1/models: {error}") from None
 
 
-async def measure(url: str, workload: Workload, prompts: list[list[int]]) -> Turn:
-    turn, queue = Turn(), iter(prompts)
+async def measure(
+    url: str, workload: Workload, prompts: list[list[int]], models: Sequence[str] = ()
+) -> Turn:
+    """Requests take turns among `models`; by default there is the server's first."""
+    turn, queue = Turn(), zip(prompts, cycle(models or [await model_name(url)]))
     body = {
-        "model": await model_name(url),
         "max_tokens": workload.output_tokens,
         "temperature": workload.temperature,
         "top_p": workload.top_p,
@@ -46,10 +49,10 @@ async def measure(url: str, workload: Workload, prompts: list[list[int]]) -> Tur
     }
 
     async def stream(session: aiohttp.ClientSession) -> None:
-        for prompt in queue:
+        for prompt, model in queue:
             sent = time.perf_counter()
             arrivals = await _request(
-                session, url, body | {"prompt": prompt}, workload.output_tokens
+                session, url, body | {"prompt": prompt, "model": model}, workload.output_tokens
             )
             turn.first_token_seconds.append(arrivals[0] - sent)
             turn.between_token_seconds += [b - a for a, b in pairwise(arrivals)]

@@ -91,6 +91,36 @@ Threads = Annotated[
     flag("Model", "Per shard. Default: one per core of its share.", min=1, max=1024, metavar="N"),
 ]
 
+LoraAdapters = Annotated[
+    str | None,
+    flag("Adapters", "LoRAs and X-LoRAs, as NAME=PATH or a Hub id, with commas between."),
+]
+ControlVectors = Annotated[str | None, flag("Adapters", "GGUF files, listed in the same way.")]
+AdapterMemory = Annotated[
+    float | None,
+    flag(
+        "Adapters",
+        "Their room on each device; the rest are swapped in. Default: 1024, or enough for four.",
+        min=0.01,
+        max=60000,
+        metavar="MIB",
+    ),
+]
+AdminKeyFile = Annotated[
+    Path | None,
+    flag(
+        "Adapters",
+        "Its key turns on loading while serving. Default: $SHARDLINE_ADMIN_KEY.",
+        dir_okay=False,
+    ),
+]
+AdapterFolder = Annotated[
+    Path | None,
+    flag(
+        "Adapters", "All that such loading may read, besides the Hub.", exists=True, file_okay=False
+    ),
+]
+
 Hostname = Annotated[str, flag("Addresses", "Where to listen; 0.0.0.0 is every address.")]
 Port = Annotated[
     int, flag("Addresses", "For HTTP; 0 picks a free one.", min=0, max=65535, metavar="PORT")

@@ -31,6 +31,11 @@ def router(
             "addresses. Default: a lone local shard's socket.",
         ),
     ] = None,
+    lora_adapters: flags.LoraAdapters = None,
+    control_vectors: flags.ControlVectors = None,
+    adapter_memory: flags.AdapterMemory = None,
+    admin_key_file: flags.AdminKeyFile = None,
+    adapter_folder: flags.AdapterFolder = None,
     hostname: flags.Hostname = "127.0.0.1",
     port: flags.Port = flags.PORT,
     grpc_port: flags.GrpcPort = flags.GRPC_PORT,
@@ -62,6 +67,7 @@ def router(
     """Start a router, which waits for its shards."""
     import uvloop
 
+    from shardline_router.adapters.registry import AdapterOptions
     from shardline_router.errors import StartupError
     from shardline_router.limits import LimitFlags
     from shardline_router.replicas.pool import PoolOptions
@@ -86,6 +92,12 @@ def router(
             reduce_dtype=reduce_dtype.value,
             heartbeat_timeout=heartbeat_timeout,
             recovery_timeout=recovery_timeout,
+            adapters=AdapterOptions(
+                values.adapters(lora_adapters, control_vectors),
+                int(adapter_memory * 2**20) if adapter_memory else None,
+                values.secret(admin_key_file, "SHARDLINE_ADMIN_KEY"),
+                adapter_folder,
+            ),
         )
         folder = _hub.resolve(model_id, revision, weights=False)
         name = served_model_name or model_id

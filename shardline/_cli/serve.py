@@ -15,6 +15,11 @@ def serve(
     kv_cache_dtype: flags.KvCacheDtype = flags.KvCacheDtypes.auto,
     kernels: flags.Kernels = flags.BackEnds.auto,
     threads: flags.Threads = None,
+    lora_adapters: flags.LoraAdapters = None,
+    control_vectors: flags.ControlVectors = None,
+    adapter_memory: flags.AdapterMemory = None,
+    admin_key_file: flags.AdminKeyFile = None,
+    adapter_folder: flags.AdapterFolder = None,
     hostname: flags.Hostname = "127.0.0.1",
     port: flags.Port = flags.PORT,
     grpc_port: flags.GrpcPort = flags.GRPC_PORT,
@@ -52,6 +57,11 @@ def serve(
     }
     router = {
         "served_model_name": model_id,
+        "lora_adapters": lora_adapters,
+        "control_vectors": control_vectors,
+        "adapter_memory": adapter_memory,
+        "admin_key_file": admin_key_file,
+        "adapter_folder": adapter_folder,
         "hostname": hostname,
         "port": port,
         "grpc_port": grpc_port,

@@ -54,24 +54,37 @@ def default_socket(rank: int) -> Address:
     return Address(str(folder / f"shard-{rank}"))
 
 
+def adapters(*lists: str | None) -> dict[str, str]:
+    """Names, and their sources. A lone Hub id is its own name, less any @revision."""
+    found: dict[str, str] = {}
+    for entry in (entry.strip() for text in lists for entry in (text or "").split(",")):
+        name, named, source = entry.partition("=")
+        name, source = (name.strip(), source.strip()) if named else (entry.partition("@")[0], entry)
+        if name in found:
+            raise CommandError(f"two adapters are named {name!r}")
+        if entry:
+            found[name] = source
+    return found
+
+
+def secret(file: Path | None, variable: str) -> bytes:
+    value = (_read(file) if file else os.fsencode(os.environ.get(variable, ""))).strip()
+    if len(value) > 1024 or (file and not value):
+        raise CommandError(f"the secret in {file or variable} must have 1 to 1024 bytes")
+    return value
+
+
 def credentials(
     secret_file: Path | None, certificate: Path | None, key: Path | None, authority: Path | None
 ) -> Credentials:
-    secret = (
-        _read(secret_file)
-        if secret_file
-        else os.fsencode(os.environ.get("SHARDLINE_SHARD_SECRET", ""))
-    )
-    secret = secret.strip()
-    if len(secret) > 1024:
-        raise CommandError("the shard secret may have at most 1024 bytes")
+    shared = secret(secret_file, "SHARDLINE_SHARD_SECRET")
     if certificate and key and authority:
-        return Credentials(secret, Tls(_read(certificate), _read(key), _read(authority)))
+        return Credentials(shared, Tls(_read(certificate), _read(key), _read(authority)))
     if certificate or key or authority:
         raise CommandError(
             "mutual TLS needs all of --shard-tls-cert, --shard-tls-key and --shard-tls-ca"
         )
-    return Credentials(secret)
+    return Credentials(shared)
 
 
 def _read(path: Path) -> bytes:

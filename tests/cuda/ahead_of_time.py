@@ -16,7 +16,8 @@ from random_model import LLAMA_8B, MINIMAX, random_model
 from shardline_proto import shard_pb2 as pb
 from shardline_shard import warm_up
 from shardline_shard.ops.cuda.kernels.launch import traced
-from shardline_shard.ops.cuda.runner import CudaRunner
+from shardline_shard.ops.cuda.runner import CudaRunner, Pass
+from shardline_shard.rows import Rows
 
 TYPES = {
     torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
@@ -69,11 +70,13 @@ def specialization(launch):
 
 def launched(model, sizes, steps):
     traced.clear()
-    runner = CudaRunner(model, sizes, warm_up.Rehearsal(model))
+    sizes.MergeFrom(pb.Allocate(adapter_values=1024, adapter_slots=4))
+    runner = CudaRunner(model, sizes, warm_up.Rehearsal(model), {})
     for size in runner.buckets:
         runner.decode(size)
     for step in steps:
         runner.submit(step)
+        runner._run(Rows.of(step), Pass.ADAPTED)
     return dict.fromkeys(map(specialization, traced))
 
 
@@ -86,6 +89,17 @@ def traffic(rng):
         yield pb.Step(
             chunks=[n for seat, c in enumerate(counts) for n in (seat, 7, c, rng.choice([0, 1, c]))]
         )
+
+
+def constants(key):
+    return {name: value for name, kind, value in key[1] if kind == "constexpr"}
+
+
+def multiplies(key):
+    """Whether it has a matrix product, which belongs on the tensor cores."""
+    own = constants(key)
+    thin = "thin" not in own and not own.get("LOOK_UP")
+    return key[0].__name__ in ("_attend", "_multiply", "_grouped", "_shrink", "_expand") and thin
 
 
 def compiled(kernel, parameters, options, capability):
@@ -124,7 +138,9 @@ def main(every, targets):
                 if key not in warm
             ]
             # Unless all are asked for: of each kernel, the variant with the tallest tile.
-            tallest = sorted(warm, key=lambda key: {n: v for n, _, v in key[1]}.get("BLOCK_M", 0))
+            tallest = sorted(
+                warm, key=lambda key: (multiplies(key), constants(key).get("BLOCK_M", 0))
+            )
             few = {key[0]: key for key in tallest if key[0] not in done}
             done.update(few)
             for key in warm if every else few.values():
@@ -132,6 +148,7 @@ def main(every, targets):
                 entry = {
                     "name": key[0].__name__,
                     "target": target,
+                    "multiplies": multiplies(key),
                     "shared": binary.metadata.shared,
                 }
                 report["kernels"].append(

@@ -10,7 +10,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard import device, ops
 from shardline_shard.errors import LoadError
 from shardline_shard.load import load
-from shardline_shard.ops.cuda.kernels import attention, quantized, rowwise, sample
+from shardline_shard.ops.cuda.kernels import adapt, attention, quantized, rowwise, sample
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import GREEDY
 from support import models, oracle, ranked
@@ -146,6 +146,7 @@ def crashing(honest):
         ("norm", rowwise, "add_norm", wrong),
         ("activation", rowwise, "activate", crashing),
         ("linear", quantized, "linear", wrong),
+        ("adapters", adapt, "adapt", crashing),
         ("attention", attention, "attend", wrong),
         ("sampling", sample, "sample", lambda honest: lambda *args: None),
     ],

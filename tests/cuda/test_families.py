@@ -5,13 +5,12 @@ import random
 import pytest
 import torch
 
-from shardline_proto import shard_pb2 as pb
 from shardline_shard import device
 from shardline_shard.load import load
 from shardline_shard.ops.cuda import self_check
 from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import GREEDY
 from support import families, oracle, quantizers
+from support.direct import Direct
 
 PROMPT = random.Random(0).choices(range(400), k=families.WINDOW + 6)
 # Between them, these take every path. The interpreter is slow, so the others need --full.
@@ -28,7 +27,7 @@ CASES = (
     [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.full) for case in CASES],
 )
 def test_prefill_and_decode(tmp_path, dtype, monkeypatch, request, name, method):
-    folder, size = tmp_path / "float", len(PROMPT)
+    folder = tmp_path / "float"
     folder.mkdir()
     truth = families.write(name, folder)
     if method:
@@ -37,21 +36,6 @@ def test_prefill_and_decode(tmp_path, dtype, monkeypatch, request, name, method)
     if not (torch.cuda.is_available() or request.config.getoption("--full", False)):
         monkeypatch.setattr(self_check, "self_check", lambda *_, **__: None)
     model = load(folder, dtype, kernels="cuda")
-    tables = len(model.layout.windows)
-    sizes = pb.Allocate(
-        blocks=2 * tables, seats=1, max_sequence_tokens=32, max_step_tokens=32, vocab_size=400
-    )
-    runner = device.runner(model, sizes, Group())
-    first = pb.Step(
-        admissions=[pb.Admission(tokens=PROMPT, prompt_length=size, sampling=GREEDY)],
-        blocks=[n for block in range(2 * tables) for n in (block // 2, block % 2, block)],
-        chunks=[0, 0, size, size],
-    )
-    results = [
-        runner.submit(s)()
-        for s in (first, *(pb.Step(chunks=[0, size + i, 1, 1]) for i in range(3)))
-    ]
-    tokens = [token for result in results for token in result.tokens]
-    logprobs = [logprob for result in results for logprob in result.logprobs]
-    result = logprobs[: size - 1], tokens[size - 1 :], logprobs[size - 1 :]
-    oracle.check(truth, PROMPT, result, 0.05)
+    driver = Direct(model, 32)
+    runner = device.runner(model, driver.sizes, Group())
+    oracle.check(truth, PROMPT, driver.generate(runner.step, PROMPT, 4), 0.05)

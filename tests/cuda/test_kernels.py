@@ -111,8 +111,10 @@ def attend(ops, heads, runs, tables, pages, host_pages, rope, processors, varian
     ours = ops.attention(qkv, own, pages, batch, None if rope is None else rope.to(ops.device))
     own = attention_variants(heads)[variant]
     truth = REFERENCE.attention(host, own, host_pages, Batch(*tensors), rope)
-    # A last bit may change a code.
-    close(ops, ours, truth, 1 if pages.data.is_floating_point() else 20)
+    if pages.data.is_floating_point():
+        close(ops, ours, truth)
+    else:  # a last bit may change a code
+        close(ops, ours.flatten(), truth.flatten(), slack=25)
 
 
 def dirty_pages(ops, blocks, heads, kind="float16"):

@@ -12,15 +12,14 @@ import torch
 from random_model import LLAMA_8B, MINIMAX, random_model
 from shardline_shard import warm_up
 from shardline_shard.ops.cuda.kernels.launch import traced
-from shardline_shard.ops.cuda.runner import CudaRunner
+from shardline_shard.ops.cuda.runner import CudaRunner, Pass
 
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10}  # the most for one block
-MATRIX_KERNELS = ("_attend", "_multiply", "_grouped")
 KERNELS = {
     "_add_norm", "_activate", "_store", "_attend", "_merge",
     "_multiply", "_sum_parts", "_dequantize", "_sample", "_commit",
-    "_route", "_grouped", "_head_norm", "_store_codes",
+    "_route", "_grouped", "_head_norm", "_store_codes", "_shrink", "_expand",
 }  # fmt: skip
 
 
@@ -30,10 +29,12 @@ KERNELS = {
 def test_what_a_graph_captures_reads_nothing_back(config, bits, kv):
     config = config | {"num_hidden_layers": 2}
     model = random_model(config, torch.device("meta"), torch.bfloat16, bits, kv=kv)
-    runner = CudaRunner(model, warm_up.sizes(model, 256, 4096), warm_up.Rehearsal(model))
+    sizes = warm_up.sizes(model, 256, 4096)
+    sizes.adapter_values = sizes.adapter_slots = 16
+    runner = CudaRunner(model, sizes, warm_up.Rehearsal(model), {})
     for size in runner.buckets:
         traced.clear()
-        assert runner.decode(size).is_meta
+        assert runner.decode(size, Pass.ADAPTED if size % 16 else Pass.PLAIN).is_meta
         assert all(x.is_meta for call in traced for x in call.args if isinstance(x, torch.Tensor))
         assert [call.kernel.__name__ for call in traced[-2:]] == ["_sample", "_commit"]
     # The check can fail: the reference attention does read back.
@@ -67,7 +68,7 @@ def test_kernels_compile_for_both_cards_and_none_after_the_warm_up(variants):
         )
         for kernel in report["kernels"]:
             assert kernel["shared"] <= SHARED_MEMORY[card], kernel
-            assert kernel["tensor_cores"] == (kernel["name"] in MATRIX_KERNELS), kernel
+            assert kernel["tensor_cores"] == kernel["multiplies"], kernel
 
 
 def test_the_benchmark_runs_without_the_routers_packages():

@@ -36,7 +36,11 @@ def test_sliding_layers_and_experts_give_one_answer_under_any_load(tmp_path):
     requests = traffic.requests(8, (60, 120))
     with Server.serve(folder, *flags, "--kv-cache-tokens=256") as server:
         info = server.client.info()
-        assert (info.architecture, info.quantization, info.kv_cache_dtype) == ("gpt_oss", "mxfp4", "int8")
+        assert (info.architecture, info.quantization, info.kv_cache_dtype) == (
+            "gpt_oss",
+            "mxfp4",
+            "int8",
+        )
         check(server, oracle.load(tmp_path / "float"), 0.05)
         alone = traffic.one_by_one(server.client, requests)
         assert traffic.Streams(server.client, requests).finish() == alone
@@ -65,7 +69,10 @@ class Hub(BaseHTTPRequestHandler):
             data = files[name[1]]
             self.server.fetched.add(name[1])
         elif "/tree/" in path:
-            listed = [{"type": "file", "path": n, "size": len(x), "oid": f"{hash(n) % 2**64:040x}"} for n, x in files.items()]
+            listed = [
+                {"type": "file", "path": n, "size": len(x), "oid": f"{hash(n) % 2**64:040x}"}
+                for n, x in files.items()
+            ]
             data = json.dumps(listed).encode()
         else:
             names = [{"rfilename": name} for name in files]
@@ -101,7 +108,10 @@ def test_a_split_gguf_from_the_hub(tiny, tmp_path, hub, server):
     chat = [{"role": "user", "content": models.english()[:300]}]
     with Server.serve("a/b:q8_0", env=hub.env) as ours:
         assert hub.fetched == set(wanted) and len(wanted) == 3
-        assert (ours.client.info().model_id, ours.client.info().quantization) == ("a/b:q8_0", "gguf")
+        assert (ours.client.info().model_id, ours.client.info().quantization) == (
+            "a/b:q8_0",
+            "gguf",
+        )
         assert ours.client.tokenize(chat) == server.client.tokenize(chat)
         check(ours, oracle.cached(tiny), 0.05)
 
@@ -117,13 +127,19 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_downloaded(hub,
 
 def test_fill_in_the_middle(tmp_path, server):
     marks = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"]
-    chains = [["<fim_middle>", "▁b", "<file_sep>", "▁never"], ["▁a", "<fim_prefix>", "<fim_suffix>"]]
+    chains = [
+        ["<fim_middle>", "▁b", "<file_sep>", "▁never"],
+        ["▁a", "<fim_prefix>", "<fim_suffix>"],
+    ]
     tokenizer = models.scripted(tmp_path, chains)
     tokenizer.add_special_tokens([tokenizers.AddedToken(mark) for mark in marks])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     with Server.serve(tmp_path) as code:
         reply = code.client.generate("a", suffix=" c", temperature=0, prompt_logprobs=True)
-        assert "".join(t.text for t in reply.prompt_tokens) == "<s><fim_prefix> a<fim_suffix> c<fim_middle>"
+        assert (
+            "".join(t.text for t in reply.prompt_tokens)
+            == "<s><fim_prefix> a<fim_suffix> c<fim_middle>"
+        )
         assert reply.text == " b"
         body = {"prompt": "a", "suffix": "", "temperature": 0}
         choice = code.http("/v1/completions", body)[1]["choices"][0]

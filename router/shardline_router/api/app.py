@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from shardline_router.api.admin import Admin
 from shardline_router.api.openai.routes import OpenAi, error_body
 from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError
@@ -25,7 +26,14 @@ def application(engine: Engine) -> Starlette:
         body = error_body(RequestError(Kind.INVALID, error.detail), error.status_code)
         return JSONResponse(body, error.status_code, error.headers)
 
+    adapters = engine.pool.adapters
+    admin = Admin(adapters).routes() if adapters.options.admin_key else []
     return Starlette(
-        routes=[*OpenAi(engine).routes(), Route("/health", ready), Route("/health/live", live)],
+        routes=[
+            *OpenAi(engine).routes(),
+            *admin,
+            Route("/health", ready),
+            Route("/health/live", live),
+        ],
         exception_handlers={HTTPException: no_such_route},
     )

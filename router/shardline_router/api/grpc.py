@@ -13,10 +13,11 @@ from pydantic_core import from_json
 from shardline_proto import generation_pb2 as pb
 from shardline_proto.generation_pb2_grpc import GenerationServicer
 from shardline_router import limits, validation
+from shardline_router.adapters.adapter import Adapter
 from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError, invalid
 from shardline_router.generation import Generation
-from shardline_router.request import Chat, Event, Finish, Gap, Input, Request, Token
+from shardline_router.request import AdapterUse, Chat, Event, Finish, Gap, Input, Request, Token
 from shardline_router.text.detokenizer import Detokenizer
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -25,6 +26,8 @@ _CODES = {
     Kind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     Kind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Kind.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Kind.CONFLICT: grpc.StatusCode.ALREADY_EXISTS,
+    Kind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     Kind.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Kind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Kind.FAILED: grpc.StatusCode.INTERNAL,
@@ -38,7 +41,7 @@ _SETTINGS = {field.name for field in dataclasses.fields(Request)}
 
 
 @contextlib.asynccontextmanager
-async def _statuses(context: Context) -> AsyncIterator[None]:
+async def statuses(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
@@ -50,7 +53,7 @@ class GenerationService(GenerationServicer):
         self._engine, self._tokenizer = engine, engine.tokenizer
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with _statuses(context), self._engine.generate([self._request(request)]) as job:
+        async with statuses(context), self._engine.generate([self._request(request)]) as job:
             events = [event async for batch in job.batches() for event in batch]
         size = sum(event.size for event in events)
         return await self._engine.offload(size, lambda: self._whole(events, job.generations[0]))
@@ -68,7 +71,7 @@ class GenerationService(GenerationServicer):
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Writes instead of yielding: a cancelled call then leaves this block at once.
-        async with _statuses(context), self._engine.generate([self._request(request)]) as job:
+        async with statuses(context), self._engine.generate([self._request(request)]) as job:
             async for batch in job.batches():
                 for event in batch:
                     render = functools.partial(self._message, event, job.generations[0])
@@ -87,7 +90,7 @@ class GenerationService(GenerationServicer):
         return reply
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _statuses(context):
+        async with statuses(context):
             self._engine.check_model(request.model)
             special = request.add_special_tokens if request.HasField("add_special_tokens") else None
             ids, text = await self._engine.tokenize(_input(request), special)
@@ -101,7 +104,7 @@ class GenerationService(GenerationServicer):
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
         engine, pool = self._engine, self._engine.pool
-        async with _statuses(context):
+        async with statuses(context):
             served = engine.served
         schedulers = [replica.scheduler for replica in pool.replicas]
         running = sum(len(scheduler.running) for scheduler in schedulers)
@@ -120,6 +123,7 @@ class GenerationService(GenerationServicer):
             num_shard=len(served.info.proportions),
             collective=min(collectives, default=""),
             fallbacks=sorted({name for replica in pool.replicas for name in replica.fallbacks}),
+            adapters=map(describe, pool.adapters.named.values()),
             limits=pb.Limits(
                 max_input_tokens=served.limits.max_input_tokens,
                 max_total_tokens=served.limits.max_total_tokens,
@@ -139,12 +143,24 @@ class GenerationService(GenerationServicer):
         )
 
     def _request(self, message: pb.GenerateRequest) -> Request:
-        self._engine.check_model(message.model)
+        adapters = self._engine.check_model(message.model) + [
+            AdapterUse(
+                use.name,
+                use.weight if use.HasField("weight") else 1.0,
+                use.first_layer,
+                use.last_layer if use.HasField("last_layer") else None,
+            )
+            for use in message.adapters
+        ]
         # Only the fields that are set, so that Request's defaults hold for the rest.
         settings = {
             field.name: value for field, value in message.ListFields() if field.name in _SETTINGS
         }
-        settings |= {"stop": list(message.stop), "logit_bias": dict(message.logit_bias)}
+        settings |= {
+            "stop": list(message.stop),
+            "logit_bias": dict(message.logit_bias),
+            "adapters": adapters,
+        }
         return Request(_input(message), **settings)
 
     def _token(self, token: Token) -> pb.Token:
@@ -155,7 +171,13 @@ class GenerationService(GenerationServicer):
             special=token.id in self._tokenizer.special_ids,
             logprob=token.logprob,
             top=[self._token(Token(*entry)) for entry in token.top],
+            scalings=token.scalings,
         )
+
+
+def describe(adapter: Adapter) -> pb.Adapter:
+    info = adapter.info
+    return pb.Adapter(name=adapter.name, kind=info.kind, experts=info.experts, modules=info.modules)
 
 
 def _usage(generation: Generation) -> pb.Usage:

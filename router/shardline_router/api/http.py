@@ -13,7 +13,9 @@ from shardline_router.limits import MAX_REQUEST_BYTES
 
 STATUSES = {
     Kind.INVALID: 400,
+    Kind.UNAUTHENTICATED: 401,
     Kind.NOT_FOUND: 404,
+    Kind.CONFLICT: 409,
     Kind.TOO_LARGE: 413,
     Kind.OVERLOADED: 429,
     Kind.FAILED: 500,
@@ -63,13 +65,21 @@ ErrorHandler: TypeAlias = Callable[[RequestError, Reply], Awaitable[None]]
 class Endpoint:
     """Reads a bounded body, and cancels the handler as soon as the client goes away."""
 
-    def __init__(self, handle: Handler, on_error: ErrorHandler) -> None:
-        self._handle, self._on_error = handle, on_error
+    def __init__(
+        self,
+        handle: Handler,
+        on_error: ErrorHandler,
+        authenticate: Callable[[str], None] | None = None,
+    ) -> None:
+        self._handle, self._on_error, self._authenticate = handle, on_error, authenticate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = Reply(send)
         try:
-            body = await _read_body(Request(scope, receive))
+            request = Request(scope, receive)
+            if self._authenticate:
+                self._authenticate(request.headers.get("authorization", ""))
+            body = await _read_body(request)
             work = asyncio.create_task(self._handle(body, reply))
             gone = asyncio.ensure_future(receive())
             try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION
 from shardline_router.errors import StartupError
-from shardline_router.limits import LimitFlags, Limits
+from shardline_router.limits import LimitFlags, Limits, block_capacity
 from shardline_router.replicas.shard import Shard
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -19,16 +19,19 @@ class Served:
     info: pb.ShardInfo
     limits: Limits
     vocab_size: int  # ids that both the tokenizer and the model have
+    adapter_bytes: int
 
     @classmethod
-    def settle(cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer) -> "Served":
+    def settle(
+        cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer, adapter_bytes: int
+    ) -> "Served":
         info = shards[0].info
-        capacity = min(shard.info.block_capacity for shard in shards)
+        capacity = min(block_capacity(shard.info, adapter_bytes) for shard in shards)
         limits = flags.resolve(info, capacity)
         for shard in shards:
-            if reason := limits.misfit(shard.info):
+            if reason := limits.misfit(shard.info, adapter_bytes):
                 raise StartupError(f"shard {shard.address} is refused: {reason}")
-        return cls(info, limits, min(info.vocab_size, tokenizer.vocab_size))
+        return cls(info, limits, min(info.vocab_size, tokenizer.vocab_size), adapter_bytes)
 
 
 def objection(
@@ -46,7 +49,7 @@ def objection(
         return "its tokenizer is not the router's; give both the same --model-id and --revision"
     if served and info.fingerprint != served.info.fingerprint:
         return _different_weights("those being served")
-    return served.limits.misfit(info) if served else None
+    return served.limits.misfit(info, served.adapter_bytes) if served else None
 
 
 def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:

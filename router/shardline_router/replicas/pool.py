@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardline_proto.link import Address, Credentials
+from shardline_router.adapters.registry import AdapterOptions, Registry
 from shardline_router.errors import Kind, RequestError
 from shardline_router.generation import Generation
 from shardline_router.limits import LimitFlags
@@ -33,6 +34,7 @@ class PoolOptions:
     reduce_dtype: str
     heartbeat_timeout: float
     recovery_timeout: float
+    adapters: AdapterOptions
 
 
 class Notify(Protocol):
@@ -42,10 +44,13 @@ class Notify(Protocol):
 
 
 class Pool:
-    def __init__(self, options: PoolOptions, tokenizer: Tokenizer, notify: Notify) -> None:
+    def __init__(
+        self, options: PoolOptions, model_id: str, tokenizer: Tokenizer, notify: Notify
+    ) -> None:
         self.served: Served | None = None
         self.replicas: list[Replica] = []  # those that are ready
         self.changed = asyncio.Event()
+        self.adapters = Registry(options.adapters, model_id, lambda: self.replicas)
         self._options, self._tokenizer, self._notify = options, tokenizer, notify
         self._id = secrets.token_hex(8)
         self._past: Counter[str] = Counter()
@@ -72,7 +77,7 @@ class Pool:
     def totals(self) -> Counter[str]:
         totals = self._past.copy()
         for replica in self.replicas:
-            totals.update(steps=replica.steps, preemptions=replica.scheduler.preemptions)
+            totals.update(replica.totals)
         return totals
 
     async def run(self) -> None:
@@ -109,11 +114,13 @@ class Pool:
             generation.job.fail(error)
 
     def _start(self, shards: list[Shard]) -> None:
-        self.served = self.served or Served.settle(shards, self._options.limits, self._tokenizer)
+        self.served = self.served or Served.settle(
+            shards, self._options.limits, self._tokenizer, self.adapters.memory_bytes
+        )
         self._tasks.create_task(self._serve(shards, self.served))
 
     async def _serve(self, shards: list[Shard], served: Served) -> None:
-        replica = Replica(shards, served, self._options.heartbeat_timeout)
+        replica = Replica(shards, served, self.adapters, self._options.heartbeat_timeout)
 
         def on_step() -> None:
             if replica.steps == 1:
@@ -163,9 +170,7 @@ class Pool:
             )
             self._progressed(replica)
         self.replicas.remove(replica)
-        self._past.update(
-            steps=replica.steps, preemptions=replica.scheduler.preemptions, recoveries=1
-        )
+        self._past.update(replica.totals, recoveries=1)
         generations = replica.scheduler.evacuate()
         log.warning(
             "a replica is lost (%s); %d requests will be computed again", lost, len(generations)

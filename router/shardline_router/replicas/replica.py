@@ -10,18 +10,22 @@ from typing import NoReturn, TypeVar
 import grpc
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.errors import Kind, RequestError
+from shardline_router.adapters.adapter import Adapter
+from shardline_router.adapters.registry import Registry
+from shardline_router.errors import Kind, RequestError, StartupError
 from shardline_router.generation import Generation
-from shardline_router.limits import MAX_TOP_LOGPROBS
+from shardline_router.limits import ADAPTER_SLOTS, MAX_TOP_LOGPROBS
 from shardline_router.replicas import wire
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.shard import Shard
+from shardline_router.scheduling.residency import Residency
 from shardline_router.scheduling.scheduler import Plan, Scheduler
 
 T = TypeVar("T")
 
 _STEPS_IN_FLIGHT = 2
 _JOIN_SECONDS = 90
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNKNOWN)
 
 
 class ReplicaLost(Exception):
@@ -31,11 +35,13 @@ class ReplicaLost(Exception):
 
 
 class Replica:
-    def __init__(self, shards: list[Shard], served: Served, heartbeat_timeout: float) -> None:
+    def __init__(
+        self, shards: list[Shard], served: Served, adapters: Registry, heartbeat_timeout: float
+    ) -> None:
         limits = served.limits
         self.shards = shards
         self.scheduler: Scheduler[Generation] = Scheduler(
-            limits.blocks, limits.seats, limits.tables
+            limits.blocks, limits.seats, limits.tables, Residency(adapters.values, ADAPTER_SLOTS)
         )
         self.in_flight: deque[Plan[Generation]] = deque()
         self.steps = 0
@@ -46,6 +52,19 @@ class Replica:
         self._served, self._timeout = served, heartbeat_timeout
         self._calls = [shard.run() for shard in shards]
         self._wake = asyncio.Event()
+        self._adapters = adapters
+        self._held: set[Adapter] = set()
+        self._dropped: list[str] = []
+        self._lacking = False  # a shard did not take an adapter, and did not say why
+
+    @property
+    def totals(self) -> dict[str, int]:
+        own = self.scheduler
+        return {
+            "steps": self.steps,
+            "preemptions": own.preemptions,
+            "adapter_swaps": own.residency.swaps,
+        }
 
     def add(self, generation: Generation) -> None:
         self.scheduler.add(generation)
@@ -53,6 +72,25 @@ class Replica:
 
     def remove(self, generation: Generation) -> None:
         self.scheduler.remove(generation)
+        self._wake.set()
+
+    async def load(self, adapter: Adapter) -> None:
+        self._held.add(adapter)
+        calls = (shard.load_adapter(adapter.chunks()) for shard in self.shards)
+        for answer in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(answer, pb.AdapterInfo):
+                adapter.info = answer
+            elif isinstance(answer, grpc.aio.AioRpcError) and answer.code() in _REFUSALS:
+                adapter.refusal = answer.details()
+            else:
+                self._held.discard(adapter)
+                self._lacking = True
+                self._wake.set()
+
+    def drop(self, adapter: Adapter) -> None:
+        self._held.discard(adapter)
+        self._dropped.append(adapter.id)
+        self.scheduler.residency.forget(adapter.id)
         self._wake.set()
 
     async def run(
@@ -66,6 +104,7 @@ class Replica:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch())
                 await self._allocate(router, reduce_dtype)
+                await self._catch_up()
                 on_ready()
                 tasks.create_task(self._send())
                 for rank in range(1, len(self.shards)):
@@ -94,6 +133,8 @@ class Replica:
             reduce_dtype=reduce_dtype,
             max_top_logprobs=MAX_TOP_LOGPROBS,
             fallbacks=self.fallbacks,
+            adapter_values=self._adapters.values,
+            adapter_slots=ADAPTER_SLOTS,
             shared_memory=self.collective == "shared memory",
             hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
             port=self.shards[0].info.collective_port,
@@ -111,12 +152,37 @@ class Replica:
         except* ReplicaLost as losses:
             raise losses.exceptions[0] from None
 
+    async def _catch_up(self) -> None:
+        """Until the shards hold every adapter, as more may come and go meanwhile."""
+        adapters = self._adapters
+        while adapter := next((own for own in adapters.live if own not in self._held), None):
+            known = bool(adapter.info.kind)
+            with adapters.holding({adapter}):
+                await self.load(adapter)
+            self._check_adapters()
+            reason = adapter.refusal or adapters.misfit([adapter])
+            if reason and known:
+                adapter.refusal = None
+                raise ReplicaLost(f"it refuses the adapter {adapter.name!r}: {reason}")
+            if reason and adapters.named.get(adapter.name) is adapter:
+                raise StartupError(f"the adapter {adapter.name!r} is refused: {reason}")
+        for adapter in self._held.difference(adapters.live):
+            self.drop(adapter)
+
+    def _check_adapters(self) -> None:
+        if self._lacking:
+            raise ReplicaLost("a shard was lost while it read an adapter")
+
     async def _send(self) -> NoReturn:
         while True:
             self._wake.clear()
+            self._check_adapters()
+            while self._dropped:
+                await self._write(pb.Command(drop_adapter=self._dropped.pop()))
             while len(self.in_flight) < _STEPS_IN_FLIGHT and (plan := self.scheduler.schedule()):
                 self.in_flight.append(plan)
-                await self._write(wire.encode(plan, self._served.vocab_size))
+                places = self.scheduler.residency.places
+                await self._write(wire.encode(plan, self._served.vocab_size, places))
             await self._wake.wait()
 
     def _apply(self, result: pb.StepResult) -> None:

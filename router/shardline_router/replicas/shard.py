@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Iterator
 
 import grpc
 
@@ -42,6 +43,9 @@ class Shard:
 
     def run(self) -> "grpc.aio.StreamStreamCall[pb.Command, pb.StepResult]":
         return self._stub.Run(metadata=self._metadata)
+
+    async def load_adapter(self, chunks: Iterator[pb.AdapterChunk]) -> pb.AdapterInfo:
+        return await self._stub.LoadAdapter(chunks, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close(None)

@@ -5,24 +5,39 @@ from collections.abc import Iterator
 from shardline_proto import shard_pb2 as pb
 from shardline_router.generation import Generation
 from shardline_router.request import Token
+from shardline_router.scheduling.residency import Place
 from shardline_router.scheduling.scheduler import Chunk, Plan
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # a temperature's inverse must stay finite
 
 
-def encode(plan: Plan[Generation], vocab_size: int) -> pb.Command:
+def encode(plan: Plan[Generation], vocab_size: int, places: dict[str, Place]) -> pb.Command:
     chunks = [n for c in plan.chunks for n in (c.seat, c.start, c.end - c.start, c.outputs)]
-    admissions = [_admission(generation, vocab_size) for generation in plan.admitted]
-    return pb.Command(step=pb.Step(admissions=admissions, blocks=plan.blocks, chunks=chunks))
+    admissions = [_admission(generation, vocab_size, places) for generation in plan.admitted]
+    placements = [
+        pb.Placement(adapter=id, slot=places[id].slot, offset=places[id].start)
+        for id in plan.placed
+    ]
+    return pb.Command(
+        step=pb.Step(
+            placements=placements, admissions=admissions, blocks=plan.blocks, chunks=chunks
+        )
+    )
 
 
-def _admission(generation: Generation, vocab_size: int) -> pb.Admission:
+def _admission(generation: Generation, vocab_size: int, places: dict[str, Place]) -> pb.Admission:
     request = generation.request
     return pb.Admission(
         seat=generation.seat or 0,
         tokens=generation.tokens,
         prompt_length=generation.prompt_length,
+        terms=[
+            pb.Term(slot=places[adapter.id].slot, weight=weight, first_layer=first, last_layer=last)
+            for adapter, weight, first, last in generation.mix.terms
+        ],
+        frozen_at=generation.private_from,
+        reports_scalings=request.scalings,
         sampling=pb.Sampling(
             seed=generation.seed,
             temperature=request.temperature if request.temperature >= _GREEDY_BELOW else 0,
@@ -49,13 +64,15 @@ def decode(
         (id, max(p, _LOWEST_LOGPROB))
         for id, p in zip(result.top_ids, result.top_logprobs, strict=True)
     ]
-    at = top_at = 0
+    at = top_at = scalings_at = 0
     for chunk in plan.chunks:
         count = min(chunk.sequence.request.top_logprobs, vocab_size)
-        tokens = []
+        tokens, size = [], 0
+        if chunk.sequence.request.scalings and (gated := chunk.sequence.mix.gated):
+            size = len(gated.info.experts) * max(1, len(gated.info.modules))
         for _ in range(chunk.outputs):
-            tokens.append(
-                Token(ids[at], max(logprobs[at], _LOWEST_LOGPROB), tops[top_at : top_at + count])
-            )
-            at, top_at = at + 1, top_at + count
+            scalings = result.scalings[scalings_at : scalings_at + size] if size else ()
+            logprob = max(logprobs[at], _LOWEST_LOGPROB)
+            tokens.append(Token(ids[at], logprob, tops[top_at : top_at + count], scalings))
+            at, top_at, scalings_at = at + 1, top_at + count, scalings_at + size
         yield chunk, tokens

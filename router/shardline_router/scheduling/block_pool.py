@@ -5,11 +5,16 @@ from array import array
 from collections import OrderedDict
 
 
-def extend_keys(keys: list[bytes], tokens: list[int], block_size: int) -> None:
-    """Adds the keys of full blocks that lack one. A key stands for all the tokens up to it."""
+def extend_keys(keys: list[bytes], tokens: list[int], block_size: int, salt: bytes = b"") -> None:
+    """Adds the keys of full blocks that lack one. A key stands for all the tokens up to it,
+    and for the salt."""
     for index in range(len(keys), len(tokens) // block_size):
         own = array("I", tokens[index * block_size : (index + 1) * block_size])
-        keys.append(hashlib.sha256((keys[-1] if keys else b"") + own.tobytes()).digest())
+        keys.append(
+            hashlib.sha256(
+                (keys[-1] if keys else hashlib.sha256(salt).digest()) + own.tobytes()
+            ).digest()
+        )
 
 
 class BlockPool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from shardline_router.scheduling.block_pool import BlockPool, extend_keys
+from shardline_router.scheduling.residency import Residency
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.tables import GONE, Tables
 
@@ -32,6 +33,7 @@ class Chunk(Generic[S]):
 
 @dataclass(slots=True)
 class Plan(Generic[S]):
+    placed: list[str] = field(default_factory=list)  # ids of adapters
     admitted: list[S] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)  # triples of table, index, block
     chunks: list[Chunk[S]] = field(default_factory=list)
@@ -41,12 +43,16 @@ class Plan(Generic[S]):
 class Scheduler(Generic[S]):
     """Every sequence must fit the pool alone; then the oldest always advances."""
 
-    def __init__(self, blocks: int, seats: int, tables: Tables) -> None:
+    def __init__(
+        self, blocks: int, seats: int, tables: Tables, residency: Residency | None = None
+    ) -> None:
         self.pool = BlockPool(blocks)
         self.running: list[S] = []  # oldest first
         self.waiting: deque[S] = deque()
         self.preemptions = 0
-        self._tables = tables
+        self.residency = residency or Residency()
+        self._tables = {passes: tables.for_passes(passes) for passes in (1, 2)}
+        self._seat_count, self._groups = seats, len(tables.windows)
         self._block_size, self._step_tokens = tables.block_size, tables.step_tokens
         self._seats = list(reversed(range(seats)))
 
@@ -105,7 +111,7 @@ class Scheduler(Generic[S]):
         if end == start or known == sequence.max_length:
             return
         self._slide(sequence)
-        needed = self._tables.blocks_for(end) - len(sequence.tables[0])
+        needed = self._tables[1].blocks_for(end) - len(sequence.tables[0])
         while needed * len(sequence.tables) > self.pool.free:
             if self._preempt_newest() is sequence:
                 return
@@ -125,7 +131,7 @@ class Scheduler(Generic[S]):
     def _slide(self, sequence: S) -> None:
         """Gives back the blocks that have left their window."""
         for group, table in enumerate(sequence.tables):
-            index = self._tables.first_read(group, sequence.computed)
+            index = self._tables[sequence.passes].first_read(group, sequence.computed)
             while (index := index - 1) >= 0 and table[index] != GONE:
                 self.pool.release([table[index]])
                 table[index] = GONE
@@ -137,9 +143,12 @@ class Scheduler(Generic[S]):
         tables = self._hits(sequence)
         hits = [block for table in tables for block in table if block != GONE]
         # Blocks are taken as chunks need them, but a start that cannot finish would be wasted.
-        needed = self._tables.most_blocks(sequence.known) - len(hits)
+        needed = self._tables[sequence.passes].most_blocks(sequence.known) - len(hits)
         if needed > self.pool.free - self.pool.count_idle(hits):
             return False
+        if (placed := self.residency.acquire(sequence.adapters)) is None:
+            return False
+        plan.placed += placed
         self.pool.share(hits)
         self.running.append(self.waiting.popleft())
         sequence.seat, sequence.tables, sequence.published = (
@@ -158,15 +167,16 @@ class Scheduler(Generic[S]):
 
     def _hits(self, sequence: S) -> list[list[int]]:
         """Cached blocks, up to the first token whose logits are needed."""
-        extend_keys(sequence.keys, sequence.tokens, self._block_size)
-        return self._tables.cached(
-            self.pool, sequence.keys[: (sequence.next_output - 1) // self._block_size]
-        )
+        extend_keys(sequence.keys, sequence.tokens, self._block_size, sequence.salt)
+        usable = min(sequence.next_output - 1, sequence.private_from) // self._block_size
+        return self._tables[sequence.passes].cached(self.pool, sequence.keys[:usable])
 
     def _publish(self, sequence: S) -> None:
-        full = min(sequence.computed, len(sequence.tokens)) // self._block_size
+        full = (
+            min(sequence.computed, len(sequence.tokens), sequence.private_from) // self._block_size
+        )
         if full > sequence.published:
-            extend_keys(sequence.keys, sequence.tokens, self._block_size)
+            extend_keys(sequence.keys, sequence.tokens, self._block_size, sequence.salt)
             for index in range(sequence.published, full):
                 for group, table in enumerate(sequence.tables):
                     if table[index] != GONE:
@@ -198,6 +208,7 @@ class Scheduler(Generic[S]):
         self.pool.release(
             [b for row in zip(*sequence.tables, strict=True) for b in row if b != GONE]
         )
+        self.residency.release(sequence.adapters)
         self.running.remove(sequence)
         self._seats.append(sequence.seat)
         sequence.seat, sequence.tables = None, []
@@ -205,4 +216,5 @@ class Scheduler(Generic[S]):
         sequence.epoch += 1
 
     def _table_number(self, seat: int, group: int) -> int:
-        return seat * len(self._tables.windows) + group
+        which, own = divmod(group, self._groups)
+        return (which * self._seat_count + seat) * self._groups + own

@@ -1,3 +1,8 @@
+from collections import abc
+
+from shardline_router.scheduling.residency import Sized
+
+
 class Sequence:
     """A prompt and what followed it. All but `tokens` can be thrown away and computed again."""
 
@@ -9,6 +14,12 @@ class Sequence:
         self.next_output = 1 if score_prompt else len(prompt)
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
         self.keys: list[bytes] = []  # of its full blocks
+
+        self.adapters: abc.Sequence[Sized] = ()
+        self.salt = b""  # whatever else than its tokens decides what its blocks hold
+        self.passes = 1
+        # Its tokens from this one on are computed by itself, and for itself alone.
+        self.private_from = self.max_length
 
         # Only while it runs:
         self.seat: int | None = None

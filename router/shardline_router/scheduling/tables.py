@@ -1,7 +1,7 @@
 """Each group of layers has a block table. A sliding group needs only its window's blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardline_router.scheduling.block_pool import BlockPool
 
@@ -13,6 +13,10 @@ class Tables:
     block_size: int
     step_tokens: int
     windows: Sequence[int] = (0,)  # by group; 0 is none
+
+    def for_passes(self, count: int) -> "Tables":
+        """X-LoRA's scaling pass has every group again."""
+        return replace(self, windows=tuple(self.windows) * count)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -1,5 +1,6 @@
 // Compiled once per instruction set. The headers keep everything in an unnamed namespace, so that
 // the linker cannot hand one set's code to another.
+#include "adapt.h"
 #include "attention.h"
 #include "embed.h"
 #include "experts.h"
@@ -18,6 +19,7 @@ const Kernels TABLE = {
     .panel = kPanel,
     .linear = linear,
     .experts = experts,
+    .adapt = adapt,
     .embed = embed,
     .add_norm = add_norm,
     .add = add,

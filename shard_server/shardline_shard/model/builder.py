@@ -11,6 +11,7 @@ from torch import Tensor
 from shardline_shard.model.decoder import Decoder, Layer, Mlp
 from shardline_shard.model.projections import Piece, Projections, whole
 from shardline_shard.model.share import Share
+from shardline_shard.model.sites import Sites
 from shardline_shard.model.spec import Mixture, Names, Spec
 from shardline_shard.ops.interface import Attention, HeadNorm, Matrix, Norm, Ops
 from shardline_shard.ops.quantize import quantize
@@ -57,6 +58,7 @@ class Builder(Generic[Matrix]):
             spec=spec,
             heads=self.share.heads,
             vocab_parts=self.share.vocab_parts,
+            sites=Sites(spec, names, self.share),
             embedding=embedding,
             head=embedding if tied else self._vocab_table(names.head, spec.head_bias),
             positions=self._matrix([positions], False, None) if positions else None,

@@ -7,7 +7,9 @@ from typing import Generic
 from torch import Tensor
 
 from shardline_shard.model.cache import LayerCache
+from shardline_shard.model.sites import LayerSites, Sites
 from shardline_shard.model.spec import Spec
+from shardline_shard.ops.adapters import Site
 from shardline_shard.ops.interface import Attention, Batch, HeadNorm, Heads, Matrix, Norm, Ops
 from shardline_shard.parallel.group import Group
 
@@ -38,6 +40,7 @@ class Decoder(Generic[Matrix]):
     spec: Spec
     heads: Heads  # this shard's
     vocab_parts: list[range]  # every shard's
+    sites: Sites
     embedding: Matrix
     positions: Matrix | None
     layers: list[Layer[Matrix]]
@@ -48,43 +51,57 @@ class Decoder(Generic[Matrix]):
         """Tokens [rows] to hidden states [rows, hidden size]; fills the cache on the way."""
         ops, first = self.ops, self.vocab_parts[group.rank].start
         residual = ops.embed(self.embedding, tokens, first, self.spec.embedding_scale)
-        residual = ops.all_reduce(residual, group)
+        residual = ops.all_reduce(self._adapt(residual, tokens, self.sites.embedding, batch), group)
         delta = None if self.positions is None else ops.embed(self.positions, batch.positions)
-        for layer, own in zip(self.layers, cache, strict=True):
+        for layer, sites, own in zip(self.layers, self.sites.layers, cache, strict=True):
             x = ops.add_norm(residual, delta, layer.attention_norm)
-            delta = self._attention(x, layer, batch, own, group)
+            delta = self._attention(x, layer, sites, batch, own, group)
             if layer.mlp_norm is None:
-                delta = ops.all_reduce(ops.add(delta, self._mlp(x, layer)), group)
-                continue
-            delta = ops.all_reduce(delta, group)
-            delta = ops.norm(delta, layer.post_norms[0]) if layer.post_norms else delta
-
-            x = ops.add_norm(residual, delta, layer.mlp_norm)
-            delta = ops.all_reduce(self._mlp(x, layer), group)
-            delta = ops.norm(delta, layer.post_norms[1]) if layer.post_norms else delta
+                delta = ops.all_reduce(ops.add(delta, self._mlp(x, layer, sites, batch)), group)
+            else:
+                delta = ops.all_reduce(delta, group)
+                delta = ops.norm(delta, layer.post_norms[0]) if layer.post_norms else delta
+                x = ops.add_norm(residual, delta, layer.mlp_norm)
+                delta = ops.all_reduce(self._mlp(x, layer, sites, batch), group)
+                delta = ops.norm(delta, layer.post_norms[1]) if layer.post_norms else delta
+            delta = self._adapt(delta, None, sites.end, batch)
         return ops.add_norm(residual, delta, self.final_norm)
 
+    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """[rows, hidden size] to [rows, this shard's part of the vocabulary]"""
+        logits = self._linear(hidden, self.head, self.sites.head, batch)
+        return self.ops.soft_cap(logits, self.spec.logit_cap) if self.spec.logit_cap else logits
+
     def _attention(
-        self, x: Tensor, layer: Layer[Matrix], batch: Batch, cache: LayerCache, group: Group
+        self,
+        x: Tensor,
+        layer: Layer[Matrix],
+        sites: LayerSites,
+        batch: Batch,
+        cache: LayerCache,
+        group: Group,
     ) -> Tensor:
         ops, heads, norm = self.ops, self.heads, layer.qk_norm
-        x = ops.linear(x, layer.qkv)
+        x = self._linear(x, layer.qkv, sites.qkv, batch)
         if norm:
             means = None
             if norm.widths:
                 means = ops.all_reduce(ops.mean_squares(x, heads, norm.widths), group, exact=True)
             ops.head_norm(x, heads, norm, means)
         x = ops.attention(x, layer.attention, cache.pages, batch.of_group(cache.group), cache.rope)
-        return ops.linear(x, layer.attention_out)
+        return self._linear(x, layer.attention_out, sites.attention_out, batch)
 
-    def _mlp(self, x: Tensor, layer: Layer[Matrix]) -> Tensor:
-        ops, mlp = self.ops, layer.mlp
-        if not isinstance(mlp, Mlp):
+    def _mlp(self, x: Tensor, layer: Layer[Matrix], sites: LayerSites, batch: Batch) -> Tensor:
+        if not isinstance(mlp := layer.mlp, Mlp):
             return mlp(x)
-        x = ops.activate(ops.linear(x, mlp.up), self.spec.activation, mlp.gated, mlp.gain)
-        return ops.linear(x, mlp.down)
+        x = self._linear(x, mlp.up, sites.mlp_in, batch)
+        x = self.ops.activate(x, self.spec.activation, mlp.gated, mlp.gain)
+        return self._linear(x, mlp.down, sites.mlp_out, batch)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden size] to [rows, this shard's part of the vocabulary]"""
-        logits = self.ops.linear(hidden, self.head)
-        return self.ops.soft_cap(logits, self.spec.logit_cap) if self.spec.logit_cap else logits
+    def _linear(self, x: Tensor, weight: Matrix, site: Site, batch: Batch) -> Tensor:
+        return self._adapt(self.ops.linear(x, weight), x, site, batch)
+
+    def _adapt(self, y: Tensor, x: Tensor | None, site: Site, batch: Batch) -> Tensor:
+        if batch.adapters:
+            self.ops.adapt(y, x, site, batch, batch.adapters)
+        return y

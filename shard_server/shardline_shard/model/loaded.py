@@ -5,7 +5,9 @@ import torch
 
 from shardline_shard.model.cache import LayerCache, Layout
 from shardline_shard.model.decoder import Decoder
+from shardline_shard.model.share import Share
 from shardline_shard.ops.interface import BLOCK_SIZE, KvFormat
+from shardline_shard.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -14,9 +16,17 @@ class Model:
     dtype: torch.dtype
     kv: KvFormat
     quantization: str
-    rank: int
-    proportions: tuple[float, ...]  # of all the shards
+    checkpoint: Checkpoint
+    share: Share
     fingerprint: str  # equal on shards that hold parts of the same model
+
+    @property
+    def rank(self) -> int:
+        return self.share.rank
+
+    @property
+    def proportions(self) -> tuple[float, ...]:
+        return self.share.proportions
 
     @property
     def layout(self) -> Layout:

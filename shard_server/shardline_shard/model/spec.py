@@ -42,6 +42,7 @@ class Names:
     head: str = "lm_head"
     positions: str | None = None  # learned position embeddings
     transposed: bool = False  # the layers' float matrices are [inputs, outputs]
+    attention_out_first: bool = False  # transformers creates it before the queries
     qkv_by_head: bool = False  # stacked head by head, not part by part
     experts_interleaved: bool = False  # gate and up take turns, in a tensor [inputs, outputs]
 

@@ -8,6 +8,7 @@ from typing import Generic, Literal, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from shardline_shard.ops.adapters import Adapters, Site
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import SampleBatch, Samples
 from shardline_shard.weights.types import Weight
@@ -111,6 +112,7 @@ class Batch:
     seats: Tensor  # int32 [rows]
     block_tables: Tensor  # int32 [all seats, max blocks], or [all seats, groups, max blocks]
     tiles: Tensor | None = None  # for `cuda`: int32 [n, (first row, rows)]; by default one a row
+    adapters: Adapters | None = None
 
     def of_group(self, group: int) -> "Batch":
         return replace(self, block_tables=self.block_tables[:, group])
@@ -122,12 +124,21 @@ class Ops(ABC, Generic[Matrix]):
     name: str
     device = torch.device("cpu")
     dtype = torch.float32  # of activations
+    adapter_dtype = torch.float32
     fallbacks: set[str]  # kernels that failed their self-check
 
     @property
     @abstractmethod
     def progress(self) -> int:
         """Grows while a step runs, which tells a long step from a hang. Read from any thread."""
+
+    def upload(self, x: Tensor) -> Tensor:
+        """To the device, without waiting for it."""
+        return (
+            x.pin_memory().to(self.device, non_blocking=True)
+            if self.device.type == "cuda"
+            else x.to(self.device)
+        )
 
     # Loading
 
@@ -176,6 +187,12 @@ class Ops(ABC, Generic[Matrix]):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
+
+    @abstractmethod
+    def adapt(
+        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+    ) -> None:
+        """Adds each row's adapters to y, the base's result for x. The embedding's x is ids."""
 
     @abstractmethod
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:

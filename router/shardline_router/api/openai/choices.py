@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
-from shardline_router.generation import Generation
+from shardline_router.generation import Generation, Job
 from shardline_router.request import Event, Finish, Token
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -97,3 +97,15 @@ class ChatChoice:
     def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
         piece = self._tokenizer.piece(id)
         return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(piece)}
+
+
+def scalings(job: Job, events: list[Event]) -> dict[str, Any]:
+    """If asked for, an X-LoRA's for each generated token."""
+    generation = job.generations[events[0].choice]
+    if not (generation.request.scalings and (gated := generation.mix.gated)):
+        return {}
+    info, tokens = gated.info, [event.token for event in events if event.token]
+    rows = [list(zip(*[iter(token.scalings)] * len(info.experts), strict=True)) for token in tokens]
+    return {
+        "scalings": {"experts": list(info.experts), "modules": list(info.modules), "tokens": rows}
+    }

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.routing import Route
 
 from shardline_router.api.http import STATUSES, Endpoint, Reply
-from shardline_router.api.openai.choices import ChatChoice, CompletionChoice
+from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, scalings
 from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
 from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError
@@ -16,6 +16,7 @@ from shardline_router.request import Event
 
 _DONE = b"[DONE]"
 _TYPES = {
+    Kind.UNAUTHENTICATED: "authentication_error",
     Kind.NOT_FOUND: "not_found_error",
     Kind.OVERLOADED: "rate_limit_error",
     Kind.UNAVAILABLE: "service_unavailable_error",
@@ -29,7 +30,7 @@ def error_body(error: RequestError, status: int | None = None) -> dict[str, Any]
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
 
 
-async def _send_error(error: RequestError, reply: Reply) -> None:
+async def send_error(error: RequestError, reply: Reply) -> None:
     if reply.streaming:
         await reply.events([error_body(error), _DONE], last=True)
     else:
@@ -37,7 +38,7 @@ async def _send_error(error: RequestError, reply: Reply) -> None:
 
 
 @contextlib.contextmanager
-def _fields_called(**names: str) -> Iterator[None]:
+def fields_called(**names: str) -> Iterator[None]:
     """Errors name a field as this API spells it."""
     try:
         yield
@@ -53,9 +54,9 @@ class OpenAi:
 
     def routes(self) -> list[Route]:
         return [
-            Route("/v1/models", Endpoint(self._models, _send_error), methods=["GET"]),
-            Route("/v1/completions", Endpoint(self._complete, _send_error), methods=["POST"]),
-            Route("/v1/chat/completions", Endpoint(self._chat, _send_error), methods=["POST"]),
+            Route("/v1/models", Endpoint(self._models, send_error), methods=["GET"]),
+            Route("/v1/completions", Endpoint(self._complete, send_error), methods=["POST"]),
+            Route("/v1/chat/completions", Endpoint(self._chat, send_error), methods=["POST"]),
         ]
 
     async def _models(self, _: bytes, reply: Reply) -> None:
@@ -66,27 +67,35 @@ class OpenAi:
             "owned_by": "shardline",
             "max_model_len": self._engine.served.limits.max_total_tokens,
         }
-        await reply.json({"object": "list", "data": [model]})
+        adapters = [
+            model | {"id": name, "parent": model["id"], "kind": adapter.info.kind}
+            for name, adapter in self._engine.pool.adapters.named.items()
+        ]
+        await reply.json({"object": "list", "data": [model, *adapters]})
 
     async def _complete(self, raw: bytes, reply: Reply) -> None:
         engine, body = self._engine, CompletionBody.parse(raw)
-        engine.check_model(body.model)
+        named = engine.check_model(body.model)
         engine.check_room(body.n * len(body.inputs()))  # before that many are built
-        with _fields_called(token_ids="prompt", top_logprobs="logprobs"):
-            async with engine.generate(body.requests(engine.tokenizer.infill is not None)) as job:
+        with fields_called(token_ids="prompt", top_logprobs="logprobs"):
+            async with engine.generate(
+                body.requests(named, engine.tokenizer.infill is not None)
+            ) as job:
                 choices = [CompletionChoice(body, g, engine.tokenizer) for g in job.generations]
                 await self._respond(
-                    body, self._head("cmpl", "text_completion"), job, choices, reply
+                    body, self._head(body, "cmpl", "text_completion"), job, choices, reply
                 )
 
     async def _chat(self, raw: bytes, reply: Reply) -> None:
         engine, body = self._engine, ChatBody.parse(raw)
-        engine.check_model(body.model)
+        named = engine.check_model(body.model)
         engine.check_room(body.n)
         newer = body.max_completion_tokens is not None
-        with _fields_called(max_tokens="max_completion_tokens" if newer else "max_tokens"):
-            async with engine.generate(body.requests()) as job:
-                head = self._head("chatcmpl", "chat.completion" + (".chunk" if body.stream else ""))
+        with fields_called(max_tokens="max_completion_tokens" if newer else "max_tokens"):
+            async with engine.generate(body.requests(named)) as job:
+                head = self._head(
+                    body, "chatcmpl", "chat.completion" + (".chunk" if body.stream else "")
+                )
                 if body.stream:
                     opening = {
                         "delta": {"role": "assistant", "content": ""},
@@ -100,12 +109,12 @@ class OpenAi:
                     body, head, job, [ChatChoice(body, engine.tokenizer)] * body.n, reply
                 )
 
-    def _head(self, prefix: str, kind: str) -> dict[str, Any]:
+    def _head(self, body: Body, prefix: str, kind: str) -> dict[str, Any]:
         return {
             "id": f"{prefix}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
-            "model": self._engine.model_id,
+            "model": body.model or self._engine.model_id,
         }
 
     async def _respond(
@@ -119,7 +128,8 @@ class OpenAi:
         async def render(groups: list[list[Event]]) -> list[dict[str, Any]]:
             size = sum(event.size for events in groups for event in events)
             return await self._engine.offload(
-                size, lambda: [choices[events[0].choice].render(events) for events in groups]
+                size,
+                lambda: [choices[own[0].choice].render(own) | scalings(job, own) for own in groups],
             )
 
         if body.stream:

@@ -6,12 +6,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import from_json
 
 from shardline_router.errors import Kind, RequestError, excerpt, invalid
-from shardline_router.request import Chat, Gap, Input, Request
+from shardline_router.request import AdapterUse, Chat, Gap, Input, Request
 
 _SAME_NAME = {
     "add_special_tokens", "min_tokens", "stop_token_ids", "ignore_eos", "skip_special_tokens",
     "temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "presence_penalty",
-    "frequency_penalty",
+    "frequency_penalty", "freeze_scalings_after", "scalings",
 }  # fmt: skip
 # Ignoring one of these would give an answer to another question.
 _UNSUPPORTED = (
@@ -23,7 +23,7 @@ Ids = Annotated[list[int], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
-class _Model(BaseModel):
+class Document(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
     @model_validator(mode="before")
@@ -31,12 +31,35 @@ class _Model(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            data = from_json(body)
+        except ValueError as error:
+            raise RequestError(Kind.INVALID, f"the body is not valid JSON: {error}") from None
+        if not isinstance(data, dict):
+            raise RequestError(Kind.INVALID, "the body must be a JSON object")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            # The rest of a location may be the name of a union's member.
+            path = [str(part) for part in first["loc"] if part != "str" and "[" not in str(part)]
+            raise invalid(".".join(path), f"is not valid: {first['msg']}") from None
 
-class StreamOptions(_Model):
+
+class Use(Document):
+    name: str
+    weight: float = 1.0
+    first_layer: int = 0
+    last_layer: int | None = None
+
+
+class StreamOptions(Document):
     include_usage: bool = False
 
 
-class Body(_Model):
+class Body(Document):
     model: str | None = None
     n: int = Field(1, ge=1)
     stream: bool = False
@@ -60,22 +83,14 @@ class Body(_Model):
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    adapters: Annotated[list[Use], Field(fail_fast=True)] = []
+    freeze_scalings_after: int | None = None
+    scalings: bool = False
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            data = from_json(body)
-        except ValueError as error:
-            raise RequestError(Kind.INVALID, f"the body is not valid JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise RequestError(Kind.INVALID, "the body must be a JSON object")
-        try:
-            parsed = cls.model_validate(data)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            # The rest of a location may be the name of a union's member.
-            path = [str(part) for part in first["loc"] if part != "str" and "[" not in str(part)]
-            raise invalid(".".join(path), f"is not valid: {first['msg']}") from None
+        parsed = super().parse(body)
+        data = parsed.model_extra or {}
         for name in _UNSUPPORTED:
             if data.get(name):
                 raise invalid(name, "is not supported; leave it out")
@@ -87,11 +102,15 @@ class Body(_Model):
             raise invalid("response_format", 'supports only the type "text"')
         return parsed
 
-    def _requests(self, inputs: list[Input], **settings: Any) -> list[Request]:
+    def _requests(
+        self, inputs: list[Input], named: list[AdapterUse], **settings: Any
+    ) -> list[Request]:
         """`n` for each input. A seed counts up by choice, or they would all be alike."""
         settings |= self.model_dump(include=_SAME_NAME, exclude_none=True)
         settings |= {
             "stop": [s for s in ([self.stop] if isinstance(self.stop, str) else self.stop) if s],
+            "adapters": named
+            + [AdapterUse(u.name, u.weight, u.first_layer, u.last_layer) for u in self.adapters],
             "include_stop": self.include_stop_str_in_output,
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "logit_bias": dict(map(_bias, self.logit_bias.items())),
@@ -127,7 +146,7 @@ class CompletionBody(Body):
             else prompt
         )
 
-    def requests(self, infills: bool) -> list[Request]:
+    def requests(self, named: list[AdapterUse], infills: bool) -> list[Request]:
         """Editors send an empty suffix to any model, so that counts only where it `infills`."""
         if self.max_tokens == 0 and not self.echo:
             raise invalid("max_tokens", "may be 0 only with `echo`")
@@ -138,13 +157,14 @@ class CompletionBody(Body):
             inputs = [Gap(prompt, self.suffix) for prompt in inputs]
         return self._requests(
             inputs,
+            named,
             max_tokens=self.max_tokens,
             top_logprobs=self.logprobs or 0,
             prompt_logprobs=self.echo and self.logprobs is not None,
         )
 
 
-class Message(_Model):
+class Message(Document):
     role: str
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
 
@@ -167,7 +187,7 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    def requests(self) -> list[Request]:
+    def requests(self, named: list[AdapterUse]) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs `logprobs` to be true")
         newer = self.max_completion_tokens
@@ -179,4 +199,4 @@ class ChatBody(Body):
             self.continue_final_message,
             self.chat_template_kwargs,
         )
-        return self._requests([chat], max_tokens=max_tokens, top_logprobs=self.top_logprobs)
+        return self._requests([chat], named, max_tokens=max_tokens, top_logprobs=self.top_logprobs)

@@ -20,5 +20,10 @@ def phi2(config: Config) -> Spec:
 
 def phi3(config: Config) -> Spec:
     config = config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
-    names = replace(NAMES, qkv=("self_attn.qkv_proj",) * 3, mlp_in=("mlp.gate_up_proj",) * 2)
+    names = replace(
+        NAMES,
+        qkv=("self_attn.qkv_proj",) * 3,
+        mlp_in=("mlp.gate_up_proj",) * 2,
+        attention_out_first=True,
+    )
     return replace(windowed(llama(config), config), names=names)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.errors import LoadError
+from shardline_shard.ops.adapters import MOST_EXPERTS, MOST_RANK, TERMS, Adapters, Site
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.memory import Arena, mapped
 from shardline_shard.ops.cpu.packing import Packed, pack
@@ -36,10 +37,12 @@ _KV_STORAGE = {
 }  # fmt: skip
 
 assert (BLOCK_SIZE, SAMPLING.itemsize) == (_kernels.PAGE_TOKENS, _kernels.SAMPLING_BYTES)
+assert (TERMS, MOST_RANK, MOST_EXPERTS) == _kernels.ADAPTER_LIMITS
 
 
 class CpuOps(Ops[list[Packed]]):
     _recording: Recording  # only during record()
+    adapter_dtype = torch.float16
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         supported = _kernels.instruction_sets()
@@ -129,6 +132,17 @@ class CpuOps(Ops[list[Packed]]):
         self._recording.keep(weight)
         self._recording.program.linear([packed.native for packed in weight], x, out)
         return out
+
+    def adapt(
+        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+    ) -> None:
+        ids = x is not None and not x.is_floating_point()
+        self._recording.keep(batch)
+        self._recording.program.adapt(
+            y, None if ids else x, x if ids else None, site.inputs, site.first_id,
+            site.layer, site.first, site.edges, adapters.pool, adapters.table, adapters.terms,
+            batch.seats, adapters.weights, adapters.scalings,
+        )  # fmt: skip
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         out = self._recording.buffer(residual.shape[1])

@@ -8,6 +8,7 @@ _Array: TypeAlias = Tensor | NDArray[Any]
 
 PAGE_TOKENS: int
 SAMPLING_BYTES: int
+ADAPTER_LIMITS: tuple[int, int, int]
 
 def instruction_sets() -> list[str]: ...
 
@@ -92,6 +93,19 @@ class Program:
         preference: _Array | None,
         /,
         *room: _Array,
+    ) -> None: ...
+    def adapt(
+        self,
+        y: _Array,
+        x: _Array | None,
+        ids: _Array | None,
+        inputs: int,
+        first_id: int,
+        layer: int,
+        first_module: int,
+        edges: list[int],
+        /,
+        *arrays: _Array,
     ) -> None: ...
     def add(self, x: _Array, y: _Array, /) -> None: ...
     def soft_cap(self, x: _Array, cap: float, /) -> None: ...

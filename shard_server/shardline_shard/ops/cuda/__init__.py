@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardline_shard.errors import LoadError
+from shardline_shard.ops.adapters import Adapters, Site
+from shardline_shard.ops.cuda.kernels import adapt as adapting
 from shardline_shard.ops.cuda.kernels import attention as paged
 from shardline_shard.ops.cuda.kernels import experts as grouping
 from shardline_shard.ops.cuda.kernels import pages as paging
@@ -35,7 +37,7 @@ class CudaOps(EagerOps[list[Part]]):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device)
-        self.dtype = dtype
+        self.dtype = self.adapter_dtype = dtype
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             self.name = f"cuda/sm_{properties.major}{properties.minor}"
@@ -113,6 +115,13 @@ class CudaOps(EagerOps[list[Part]]):
         pieces = [slice(at, min(outputs, at + 8192)) for at in range(0, outputs, 8192)]
         y = torch.cat([x.float() @ weight.rows(piece).T for piece in pieces], dim=1)
         return (y if bias is None else y + bias).to(self.dtype)
+
+    def adapt(
+        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+    ) -> None:
+        if "adapters" in self.fallbacks:
+            return super().adapt(y, x, site, batch, adapters)
+        return adapting.adapt(y, x, site, batch, adapters, self._processors)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if "norm" in self.fallbacks:

@@ -1,25 +1,44 @@
 """Runs steps on a GPU. submit() only queues work; nothing in a step waits for the device."""
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.adapters.prepared import Prepared
+from shardline_shard.adapters.resident import Resident
 from shardline_shard.model.loaded import Model
 from shardline_shard.ops.cuda.kernels import attention, sample
 from shardline_shard.ops.cuda.seats import DeviceSeats, staged, upload
 from shardline_shard.ops.interface import Batch
 from shardline_shard.parallel.group import Group
-from shardline_shard.runner import Rows
+from shardline_shard.rows import Chunk, Rows
 
 _HEAD_ROWS = 256  # rows of logits held at once
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+# The reference kernels among these read their batch on the host, which a graph cannot hold.
+_NEEDED_FOR_GRAPHS = {"graphs", "attention", "experts"}
+
+
+class Pass(enum.Enum):
+    """Each has graphs of its own, so that a step without adapters launches nothing for them."""
+
+    PLAIN = enum.auto()
+    ADAPTED = enum.auto()
+    SCALING = enum.auto()  # X-LoRA's, which ends with the hidden states
 
 
 class CudaRunner:
-    def __init__(self, model: Model, sizes: pb.Allocate, group: Group) -> None:
+    def __init__(
+        self,
+        model: Model,
+        sizes: pb.Allocate,
+        group: Group,
+        store: Mapping[str, Prepared] | None = None,
+    ) -> None:
         decoder, spec, ops = model.decoder, model.decoder.spec, model.decoder.ops
         self._decoder, self._group, self._device = decoder, group, ops.device
         self._widths = [len(part) for part in decoder.vocab_parts]
@@ -29,96 +48,124 @@ class CudaRunner:
             sizes.seats, length, sizes.vocab_size, spec.vocab_size, sizes.blocks, ops.device, groups
         )
         self.cache = model.cache(sizes.blocks + 1, length)
+        self._resident = Resident(model, sizes, store) if store is not None else None
 
         self.buckets = [size for size in _BUCKETS if size < sizes.seats]
         self.buckets += [size for size in _BUCKETS if size >= sizes.seats][:1]
         # Seats, then positions. Each row starts aligned, which Triton compiles for.
         self._inputs = torch.zeros(2, _BUCKETS[-1], dtype=torch.int32, device=ops.device)
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        # The reference kernels among these read their batch on the host, which a graph cannot hold.
-        if ops.device.type == "cuda" and not ops.fallbacks & {"graphs", "attention", "experts"}:
-            self._capture()
-
-    def _capture(self) -> None:
         self._inputs[0] = self.seats.spare
+        self._graphs: dict[tuple[Pass, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        if self._resident and ops.device.type != "cpu":
+            # Compiles the adapters' kernels, which the shard's warm-up did not know it would need.
+            self.decode(1, Pass.ADAPTED)
+            self._mixed(Rows([Chunk(self.seats.spare, 0, 1, 1)]), Pass.ADAPTED)
+        if ops.device.type == "cuda" and not ops.fallbacks & _NEEDED_FOR_GRAPHS:
+            self._capture(
+                list(Pass) if self._resident and "adapters" not in ops.fallbacks else [Pass.PLAIN]
+            )
+
+    def _capture(self, passes: list[Pass]) -> None:
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self.buckets):  # the smaller ones then fit in the largest's memory
-            self.decode(size)  # loads kernels and makes cuBLAS's workspace, outside the capture
-            graph = torch.cuda.CUDAGraph()
-            # Other threads, NCCL's watchdog among them, may call CUDA meanwhile.
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                out = self.decode(size)
-            self._graphs[size] = graph, out
+            for kind in passes:
+                self.decode(size, kind)  # loads kernels and makes cuBLAS's workspace, uncaptured
+                graph = torch.cuda.CUDAGraph()
+                # Other threads, NCCL's watchdog among them, may call CUDA meanwhile.
+                with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                    out = self.decode(size, kind)
+                self._graphs[kind, size] = graph, out
 
-    def decode(self, size: int) -> Tensor:
-        """All of a step in which every sequence has one token: what a graph captures."""
-        seats, positions = self._inputs[0, :size], self._inputs[1, :size]
-        return self._sample(self._hidden(seats, positions, None), seats, positions)
+    def decode(self, size: int, kind: Pass = Pass.PLAIN) -> Tensor:
+        """All of a pass in which every sequence has one token: what a graph captures."""
+        batch = self._batch(kind, self._inputs[0, :size], self._inputs[1, :size])
+        hidden = self._hidden(batch)
+        return hidden if kind is Pass.SCALING else self._sample(hidden, batch)
 
     def submit(self, step: pb.Step) -> Callable[[], pb.StepResult]:
         for admission in step.admissions:
             self.seats.admit(admission)
         if step.blocks:
             self.seats.set_blocks(list(step.blocks))
-        rows = Rows.of(step)
-        count = len(rows.seats)
-        if len(rows.wanted) == count == len(step.chunks) // 4 and count <= self.buckets[-1]:
-            outs = [self._padded_decode(rows)[:count]]
-        else:
-            outs = self._mixed(rows, step)
-        return self._collect(outs, [self.seats.top_logprobs[rows.seats[r]] for r in rows.wanted])
+        rows, kind, scalings = Rows.of(step), Pass.PLAIN, []
+        if resident := self._resident:
+            resident.apply(step)
+            scalings = resident.gating.run(rows, lambda own: self._run(own, Pass.SCALING)[0])
+            kind = Pass.ADAPTED if resident.any_in(rows.seats) else kind
+        tops = [self.seats.top_logprobs[rows.seats[r]] for r in rows.wanted]
+        return self._collect(self._run(rows, kind), tops, scalings)
 
     def step(self, step: pb.Step) -> pb.StepResult:
         return self.submit(step)()
 
-    def _padded_decode(self, rows: Rows) -> Tensor:
+    def _run(self, rows: Rows, kind: Pass) -> list[Tensor]:
+        count = len(rows.seats)
+        sampled = kind is Pass.SCALING or len(rows.wanted) == count
+        if not (sampled and count == len(rows.chunks) and count <= self.buckets[-1]):
+            return self._mixed(rows, kind)
         inputs = np.zeros(self._inputs.shape, np.int32)
         inputs[0] = self.seats.spare
-        inputs[:, : len(rows.seats)] = rows.seats, rows.positions
+        inputs[:, :count] = rows.seats, rows.positions
         self._inputs.copy_(staged(inputs, self._device), non_blocking=True)
-        size = next(size for size in self.buckets if size >= len(rows.seats))
-        if size not in self._graphs:
-            return self.decode(size)
-        graph, out = self._graphs[size]
+        size = next(size for size in self.buckets if size >= count)
+        if (kind, size) not in self._graphs:
+            return [self.decode(size, kind)[:count]]
+        graph, out = self._graphs[kind, size]
         graph.replay()
-        return out
+        return [out[:count]]
 
-    def _mixed(self, rows: Rows, step: pb.Step) -> list[Tensor]:
-        most, first = attention.tile_tokens(self._decoder.heads), 0
-        tiles = []
-        for count in step.chunks[2::4]:
-            tiles += [(first + at, min(most, count - at)) for at in range(0, count, most)]
-            first += count
+    def _mixed(self, rows: Rows, kind: Pass) -> list[Tensor]:
+        most = attention.tile_tokens(self._decoder.heads)
+        tiles = [
+            (first + at, min(most, chunk.length - at))
+            for first, chunk in rows.placed()
+            for at in range(0, chunk.length, most)
+        ]
         seats, positions, tile_table = (
             upload(np.array(values, np.int32), self._device)
             for values in (rows.seats, rows.positions, tiles)
         )
-        hidden = self._hidden(seats, positions, tile_table)
+        hidden = self._hidden(self._batch(kind, seats, positions, tile_table))
+        if kind is Pass.SCALING:
+            return [hidden]
         outs = []
         for at in range(0, len(rows.wanted), _HEAD_ROWS):
             picked = upload(np.array(rows.wanted[at : at + _HEAD_ROWS]), self._device)
-            outs.append(self._sample(hidden[picked], seats[picked], positions[picked]))
+            outs.append(
+                self._sample(hidden[picked], self._batch(kind, seats[picked], positions[picked]))
+            )
         return outs
 
-    def _hidden(self, seats: Tensor, positions: Tensor, tiles: Tensor | None) -> Tensor:
-        batch = Batch(positions, seats, self.seats.block_tables, tiles)
-        tokens = self.seats.tokens[seats, positions]
+    def _batch(
+        self, kind: Pass, seats: Tensor, positions: Tensor, tiles: Tensor | None = None
+    ) -> Batch:
+        which = int(kind is Pass.SCALING)
+        adapters = (
+            self._resident.passes[which] if self._resident and kind is not Pass.PLAIN else None
+        )
+        return Batch(positions, seats, self.seats.block_tables[which], tiles, adapters)
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        tokens = self.seats.tokens[batch.seats, batch.positions]
         return self._decoder.hidden(tokens, batch, self.cache, self._group)
 
-    def _sample(self, hidden: Tensor, seats: Tensor, positions: Tensor) -> Tensor:
-        logits = self._group.gather(self._decoder.logits(hidden), self._widths)
-        out = seats.new_zeros(len(seats), self._out_width)
+    def _sample(self, hidden: Tensor, batch: Batch) -> Tensor:
+        logits = self._group.gather(self._decoder.logits(hidden, batch), self._widths)
+        out = batch.seats.new_zeros(len(hidden), self._out_width)
         if logits is not None:
-            sample.sample(logits, self.seats, seats, positions, out)
+            sample.sample(logits, self.seats, batch.seats, batch.positions, out)
         self._group.broadcast(out)
-        sample.commit(out, self.seats, seats, positions)
+        sample.commit(out, self.seats, batch.seats, batch.positions)
         return out
 
-    def _collect(self, outs: list[Tensor], tops: list[int]) -> Callable[[], pb.StepResult]:
+    def _collect(
+        self, outs: list[Tensor], tops: list[int], scalings: list[Tensor]
+    ) -> Callable[[], pb.StepResult]:
         """Starts the copy to the host. Only what this returns waits for it, on another thread."""
         done = None
         if self._device.type == "cuda":
             outs = [out.to("cpu", non_blocking=True) for out in outs]  # into pinned memory
+            scalings = [own.to("cpu", non_blocking=True) for own in scalings]
             done = torch.cuda.Event(blocking=True)
             done.record()
 
@@ -135,6 +182,7 @@ class CudaRunner:
                 logprobs=logprobs[:, 0].tolist(),
                 top_ids=ids[:, 1:][asked].tolist(),
                 top_logprobs=logprobs[:, 1:][asked].tolist(),
+                scalings=torch.cat(scalings).tolist() if scalings else [],
             )
 
         return result

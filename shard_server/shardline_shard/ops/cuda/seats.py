@@ -43,7 +43,10 @@ class DeviceSeats:
         self.spare, self.vocab, self._device = count, vocab, device
         self.tokens = table(max_tokens + 1)
         blocks = -(-max_tokens // (4 * BLOCK_SIZE)) * 4  # each table starts aligned
-        self.block_tables = table(groups * blocks).fill_(spare_block).view(-1, groups, blocks)
+        # For the real pass, and for X-LoRA's scaling pass.
+        self.block_tables = (
+            table(2 * groups * blocks).fill_(spare_block).view(2, -1, groups, blocks)
+        )
         self.settings = table(_SETTINGS.itemsize // 4)
         self.bias, self.banned = table(width, torch.float32), table(width, torch.int8)
         self.counts = table(width)  # 1 if in the prompt, plus 2 for each time in the reply
@@ -79,7 +82,9 @@ class DeviceSeats:
 
     def set_blocks(self, triples: list[int]) -> None:
         tables, indices, blocks = np.array(triples, np.int64).reshape(-1, 3).T
-        places = upload(tables * self.block_tables.shape[2] + indices, self._device)
+        groups, width = self.block_tables.shape[2:]
+        tables += tables // (self.spare * groups) * groups  # the router knows of no spare seat
+        places = upload(tables * width + indices, self._device)
         self.block_tables.view(-1).scatter_(
             0, places, upload(blocks.astype(np.int32), self._device)
         )

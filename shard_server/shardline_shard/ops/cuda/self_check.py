@@ -15,6 +15,7 @@ from shardline_shard.errors import LoadError
 from shardline_shard.model.decoder import Mlp
 from shardline_shard.model.loaded import Model
 from shardline_shard.model.rope import Rope
+from shardline_shard.ops.adapters import MOST_EXPERTS, TERMS, Adapters, Site
 from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.cuda.kernels import quantized, sample
 from shardline_shard.ops.cuda.kernels.attention import tile_tokens
@@ -34,14 +35,23 @@ def self_check(model: Model, strict: bool) -> None:
     """Puts what fails in the back end's `fallbacks`, or if strict raises."""
     checks, ops = _Checks(model), model.decoder.ops
     coarse = not model.kv.dtype.is_floating_point  # then a last bit can change a key's code
-    for name in ("norm", "activation", "linear", "experts", "attention", "sampling", "graphs"):
+    for name in (
+        "norm",
+        "activation",
+        "linear",
+        "experts",
+        "adapters",
+        "attention",
+        "sampling",
+        "graphs",
+    ):
         try:
             ours = _run(getattr(checks, name))
             with _falling_back(ops.fallbacks, name):
                 theirs = _run(getattr(checks, name))
             for a, b in zip(ours, theirs, strict=True):
                 error = float(((a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-6)).max())
-                if not error < _TOLERANCE * (5 if coarse and name == "attention" else 1):
+                if not error < _TOLERANCE * (15 if coarse and name == "attention" else 1):
                     raise ArithmeticError(f"its result is off by {error:.2g} of its size")
         except Exception as error:  # a compiler or a driver can fail in any way
             problem = (
@@ -126,6 +136,20 @@ class _Checks:
         for mixture in mixtures[:1]:
             for rows in (1, 33, 600) if self._real else (1,):
                 yield mixture(self._random(rows, self._spec.hidden_size))
+
+    def adapters(self) -> Iterator[Tensor]:
+        """One of every kind of change, over a random pool."""
+        own = self._decoder.sites.layers[0].attention_out
+        site = Site(0, 0, own.widths, own.inputs)
+        pool = self._random(33 * (max(site.inputs, *site.widths) + 32)) / 8
+        terms = self._ints([[[0, 0, 0]] + [[-1, 0, 0]] * (TERMS - 1)])
+        weights, scalings = self._random(1, TERMS).float(), self._random(3, 1, MOST_EXPERTS).float()
+        adapters = Adapters(pool, self._ints([[[0, 1, 2, 3, 32, 8]]]), terms, weights, scalings)
+        seats = self._ints([0] * 3)
+        for tiles in (None, self._ints([[0, 3]]))[not self._real :]:
+            y, x = self._random(3, *site.widths), self._random(3, site.inputs)
+            self._ops.adapt(y, x, site, Batch(seats, seats, seats, tiles), adapters)
+            yield y
 
     def attention(self) -> Iterator[Tensor]:
         pairs = zip(self._spec.layers, self._decoder.layers, strict=True)

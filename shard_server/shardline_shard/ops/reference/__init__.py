@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardline_shard.ops.adapters import Adapters, Site
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
     Activation,
@@ -22,6 +23,7 @@ from shardline_shard.ops.interface import (
     Routing,
 )
 from shardline_shard.ops.reference import pages as paging
+from shardline_shard.ops.reference.adapt import adapt
 from shardline_shard.ops.reference.quantize import quantize_groups
 from shardline_shard.ops.reference.sample import sample
 from shardline_shard.parallel.group import Group
@@ -119,6 +121,11 @@ class EagerOps(Ops[M]):
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
+
+    def adapt(
+        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+    ) -> None:
+        adapt(y, x, site, batch.seats, adapters)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if delta is not None:

@@ -57,8 +57,14 @@ def model_config(metadata: Config, files: TensorFiles) -> Config:
             raise metadata.error(f"`{architecture}.{key}` is not supported")
     values = {name: own[key] for key in _KEYS if own.get(key) for name in _KEYS[key].split()}
     kind = _MODEL_TYPES[architecture]
+    if kind == "llama" and "num_local_experts" in values:
+        kind = "mixtral"
+    elif kind == "llama" and "sliding_window" in values:
+        kind = "mistral"
+    elif kind != "phi3" and "sliding_window" in values:
+        raise metadata.error(f"`{architecture}.attention.sliding_window` is not supported")
     values |= {
-        "model_type": "mixtral" if kind == "llama" and own.get("expert_count") else kind,
+        "model_type": kind,
         "vocab_size": files.entry("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in files,
         "attention_bias": "blk.0.attn_output.bias" in files,

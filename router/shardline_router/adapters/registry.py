@@ -1,0 +1,145 @@
+"""The adapters by name, and those without one that requests still use."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from shardline_router import limits
+from shardline_router.adapters import sources
+from shardline_router.adapters.adapter import Adapter
+from shardline_router.errors import Kind, RequestError, StartupError, excerpt, invalid
+
+_NAME = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
+_DEFAULT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class AdapterOptions:
+    listed: Mapping[str, str] = field(default_factory=dict)  # name to source
+    memory_bytes: int | None = None
+    admin_key: bytes = b""
+    folder: Path | None = None  # all that the admin API may read, besides the Hub
+
+
+class Holder(Protocol):
+    async def load(self, adapter: Adapter) -> None:
+        """Sets the adapter's `info` or `refusal`, unless the replica is lost."""
+
+    def drop(self, adapter: Adapter) -> None: ...
+
+
+class Registry:
+    def __init__(
+        self, options: AdapterOptions, base_name: str, replicas: Callable[[], Sequence[Holder]]
+    ) -> None:
+        self.options, self._base_name, self._replicas = options, base_name, replicas
+        self.named: dict[str, Adapter] = {}
+        self._changing = asyncio.Lock()
+        for name, source in options.listed.items():
+            try:
+                self._check_name(name)
+                self.named[name] = Adapter(name, sources.find(source, anywhere=True))
+            except RequestError as error:
+                raise StartupError(f"the adapter name {name!r} {error.reason}") from None
+            except (sources.SourceError, OSError) as error:
+                raise StartupError(f"the adapter {name}={source} {error}") from None
+        self.live = list(self.named.values())  # what every ready replica must hold
+        largest = max((adapter.file_bytes for adapter in self.live), default=0)
+        wanted = options.memory_bytes or max(_DEFAULT_BYTES, 4 * largest)
+        self.memory_bytes = wanted if self.live or options.admin_key else 0
+
+    @property
+    def values(self) -> int:
+        """That the memory holds, at 16 bits each."""
+        return self.memory_bytes // 2
+
+    def misfit(self, adapters: Sequence[Adapter]) -> str | None:
+        if (room := sum(adapter.room for adapter in adapters)) <= self.values:
+            return None
+        return (
+            f"needs {room / 2**19:,.1f} MiB, but --adapter-memory is {self.values / 2**19:,.1f}; "
+            "raise it"
+        )
+
+    def get(self, name: str, field: str) -> Adapter:
+        if name not in self.named:
+            known = ", ".join([self._base_name, *self.named])
+            raise RequestError(
+                Kind.NOT_FOUND, f"{excerpt(name)} is not served here; use {excerpt(known)}", field
+            )
+        return self.named[name]
+
+    @contextlib.contextmanager
+    def holding(self, adapters: set[Adapter]) -> Iterator[None]:
+        for adapter in adapters:
+            adapter.users += 1
+        try:
+            yield
+        finally:
+            for adapter in adapters:
+                adapter.users -= 1
+                self._drop_if_unused(adapter)
+
+    async def load(self, name: str, source: str, replace: bool) -> Adapter:
+        self._check_name(name)
+        async with self._changing:
+            if name in self.named and not replace:
+                raise RequestError(
+                    Kind.CONFLICT, f"{name!r} is loaded already; ask to replace it", "name"
+                )
+            if name not in self.named and len(self.named) >= limits.MAX_ADAPTERS:
+                raise RequestError(
+                    Kind.OVERLOADED, f"{limits.MAX_ADAPTERS} adapters are loaded; unload one"
+                )
+            adapter = await asyncio.to_thread(self._fetch, name, source)
+            self.live.append(adapter)
+            with self.holding({adapter}):
+                await asyncio.gather(*(replica.load(adapter) for replica in self._replicas()))
+                if reason := adapter.refusal or self.misfit([adapter]):
+                    raise invalid("source", f"is refused: {reason}")
+                if not adapter.info.kind:
+                    raise RequestError(Kind.UNAVAILABLE, "no replica is ready; try again shortly")
+                if name in self.named:
+                    self.unload(name)
+                self.named[name] = adapter
+        return adapter
+
+    def unload(self, name: str) -> None:
+        self.get(name, "name")
+        self._drop_if_unused(self.named.pop(name))
+
+    def close(self) -> None:
+        for adapter in self.live:
+            adapter.close()
+
+    def _fetch(self, name: str, source: str) -> Adapter:
+        try:
+            files = sources.find(source, self.options.folder)
+            if sum(path.stat().st_size for path in files.values()) > (
+                most := 8 * self.memory_bytes + 2**24
+            ):
+                raise sources.SourceError(f"has more than {most} bytes; raise --adapter-memory")
+            return Adapter(name, files)
+        except sources.SourceError as error:
+            raise invalid("source", f"{excerpt(source)} {error}") from None
+        except OSError as error:
+            raise invalid(
+                "source", f"{excerpt(source)} cannot be copied: {error.strerror}"
+            ) from None
+
+    def _check_name(self, name: str) -> None:
+        if not _NAME.fullmatch(name) or name == self._base_name:
+            raise invalid(
+                "name", "must be 1 to 128 letters, digits or ._:/@+-, and not the model's own"
+            )
+
+    def _drop_if_unused(self, adapter: Adapter) -> None:
+        if not adapter.users and self.named.get(adapter.name) is not adapter:
+            self.live.remove(adapter)
+            for replica in self._replicas():
+                replica.drop(adapter)
+            adapter.close()
