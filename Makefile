@@ -13,7 +13,7 @@ serve: install
 	exec $(BIN)/shardline serve --model-id $(MODEL) $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n2 --dist loadfile $(ARGS)
 
 # Installs nothing: it uses $(PYTHON)'s own torch, Triton, transformers and pytest.
 gpu-check: export PYTHONPATH := proto:shard_server

@@ -12,6 +12,9 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make gpu-check` is what tests a GPU
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_grad_enabled(False)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # idle threads spin, on the core of another worker
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the same for numpy, in every process started from here
 
 
 def pytest_addoption(parser):

@@ -15,6 +15,7 @@ from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import GREEDY
 from support import models, oracle, ranked
 
+LONG = [] if torch.cuda.is_available() else pytest.mark.full
 PROMPTS = [random.Random(n).choices(range(400), k=n) for n in (21, 5, 9)]
 SIZES = pb.Allocate(
     blocks=8,
@@ -75,7 +76,9 @@ def check(model, folder, tolerance):
         )
 
 
-@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 0.05), ("int8", 0.05), ("int4", 0.3)])
+@pytest.mark.parametrize(
+    ("quantize", "tolerance"), [(None, 0.05), pytest.param("int8", 0.05, marks=LONG), ("int4", 0.3)]
+)
 def test_llama(llama, dtype, quantize, tolerance):
     model = load(llama, dtype, quantize, "cuda")
     assert model.decoder.ops.name.startswith("cuda/")
@@ -143,12 +146,12 @@ def crashing(honest):
 @pytest.mark.parametrize(
     ("name", "module", "function", "fault"),
     [
-        ("norm", rowwise, "add_norm", wrong),
-        ("activation", rowwise, "activate", crashing),
+        pytest.param("norm", rowwise, "add_norm", wrong, marks=LONG),
+        pytest.param("activation", rowwise, "activate", crashing, marks=LONG),
         ("linear", quantized, "linear", wrong),
-        ("adapters", adapt, "adapt", crashing),
-        ("attention", attention, "attend", wrong),
-        ("sampling", sample, "sample", lambda honest: lambda *args: None),
+        pytest.param("adapters", adapt, "adapt", crashing, marks=LONG),
+        pytest.param("attention", attention, "attend", wrong, marks=LONG),
+        pytest.param("sampling", sample, "sample", lambda honest: lambda *args: None, marks=LONG),
     ],
 )
 def test_a_kernel_that_fails_its_self_check(

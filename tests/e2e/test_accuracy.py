@@ -31,9 +31,8 @@ def prompt_of(server, topic="assignment"):
             case
             in {
                 (models.GPT2, "cpu", 1),
-                (models.SMOL_135M, "reference", 1),
+                (models.GPT2, "reference", 1),
                 (models.SMOL_135M, "cpu", 2),
-                (models.SMOL_360M, "cpu", 1),
             }
         ),
         [
@@ -51,10 +50,9 @@ def test_real_models(name, kernels, shards):
     oracle.check(oracle.cached(models.hub(name)), prompt, result, TOLERANCE[kernels])
 
 
-def test_int4_is_no_further_from_the_float_model_than_q4_0(request):
-    topics = ["assignment", "execmodel", "objects"][
-        : 3 if request.config.getoption("--full") else 1
-    ]
+@pytest.mark.full
+def test_int4_is_no_further_from_the_float_model_than_q4_0():
+    topics = ["assignment", "execmodel", "objects"]
     with Server.serve(models.SMOL_360M, "--quantize=int4") as server:
         prompts = [prompt_of(server, topic) for topic in topics]
         ours = [score for p in prompts for score in oracle.through(server.client)(p, 1)[0]]

@@ -1,11 +1,9 @@
 """Adapters through a real server: in one batch, swapped, loaded, unloaded and through a crash."""
 
 import contextlib
-import functools
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -21,10 +19,6 @@ from support.server import SLOW, Server, run, wait_for
 
 PROMPT = list(range(2, 52))
 KEY = [("authorization", "Bearer open sesame")]
-
-
-def using(client, **options):
-    return oracle.through(SimpleNamespace(generate=functools.partial(client.generate, **options)))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +41,7 @@ def test_reference_adapters_in_one_batch_with_the_base(flags, tolerance):
     with Server.serve(folders["base"][0], f"--lora-adapters={listed}", *flags) as server:
 
         def check(name):
-            generate = using(server.client, model=name.replace("base", ""))
+            generate = oracle.through(server.client, model=name.replace("base", ""))
             oracle.check_cases(folders[name][1], generate, tolerance)
 
         with ThreadPoolExecutor(3) as threads:
@@ -105,8 +99,10 @@ def test_each_kind_agrees_with_its_oracle(served, zoo):
             },
         ),
     ]:
-        oracle.check(zoo[1][name], PROMPT, using(served.client, **options)(PROMPT, 12), 0.003)
-    result = using(served.client, model="x", freeze_scalings_after=3)(PROMPT, 12)
+        oracle.check(
+            zoo[1][name], PROMPT, oracle.through(served.client, **options)(PROMPT, 12), 0.003
+        )
+    result = oracle.through(served.client, model="x", freeze_scalings_after=3)(PROMPT, 12)
     oracle.check(adapters.frozen(zoo[1]["peft"], len(PROMPT) + 2), PROMPT, result, 0.003)
 
 

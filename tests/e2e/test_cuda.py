@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import models, oracle, traffic
+from support import adapters, models, oracle, traffic
 from support.server import Server, run
 from support.shards import Shards
 
@@ -12,23 +12,13 @@ pytest.importorskip("triton")
 
 FLAGS = "--kernels=cuda", "--dtype=float16"
 ENV = {"TRITON_INTERPRET": "1"}
-QUICK = ("gptq-4bit-g32-asym-actorder",)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in QUICK else pytest.mark.full)
-        for name in ["base", *models.QUANTIZED]
-    ],
-)
-def test_reference_checkpoints(name, request):
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["base", *models.QUANTIZED])
+def test_reference_checkpoints(name):
     folder, cases = models.reference_checkpoint(name)
-    count = len(cases[0]["greedy_ids"]) if request.config.getoption("--full") else 3
-    cases = [
-        case | {key: case[key][:count] for key in ("greedy_ids", "greedy_margins")}
-        for case in cases
-    ]
+    count = len(cases[0]["greedy_ids"])
     with Server.serve(folder, *FLAGS, env=ENV) as server, ThreadPoolExecutor(len(cases)) as threads:
         info, generate = server.client.info(), oracle.through(server.client)
         assert (info.kernels, info.fallbacks) == ("cuda/interpreter", [])
@@ -53,6 +43,21 @@ def test_two_shards_under_mixed_traffic_and_preemption(tiny):
         truth = oracle.logprobs(oracle.cached(tiny), request["input"] + [t.id for t in tokens])
         assert oracle.distance([t.logprob for t in tokens], truth[-6:]) < 0.05
         assert {len(token.top) for token in tokens} == {request["top_logprobs"]}
+
+
+@pytest.mark.full
+def test_a_lora_and_an_xlora_on_two_shards(tmp_path):
+    base, prompt = models.llama(tmp_path / "base"), list(range(2, 11))
+    truths = {
+        "a": adapters.lora(base, tmp_path / "a"),
+        "x": adapters.xlora(base, tmp_path / "x", [["v_proj", "down_proj"], ["o_proj"]])[1],
+    }
+    listed = ",".join(f"{name}={tmp_path / name}" for name in truths)
+    with Server.serve(
+        base, *FLAGS, "--num-shard=2", f"--lora-adapters={listed}", env=ENV
+    ) as server:
+        for name, truth in truths.items():
+            oracle.check(truth, prompt, oracle.through(server.client, model=name)(prompt, 3), 0.05)
 
 
 def test_a_kernel_that_fails_on_one_shard_is_replaced_on_all_and_reported(tiny):

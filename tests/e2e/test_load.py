@@ -32,6 +32,7 @@ def test_same_output_alone_in_a_crowd_after_a_prefix_hit_and_through_preemption(
         server.wait_idle()
 
 
+@pytest.mark.full
 def test_same_output_on_a_real_model():
     requests = traffic.requests(16, max_tokens=24)
     with Server.serve(models.SMOL_135M, "--quantize=int4", "--kv-cache-tokens=768") as server:

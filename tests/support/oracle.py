@@ -54,12 +54,17 @@ def check_cases(cases, generate, tolerance):
                 break
 
 
-def through(client):
+def through(client, **options):
     """A `generate` for the checks above."""
 
     def generate(prompt, count):
         reply = client.generate(
-            prompt, max_tokens=count, temperature=0, ignore_eos=True, prompt_logprobs=True
+            prompt,
+            max_tokens=count,
+            temperature=0,
+            ignore_eos=True,
+            prompt_logprobs=True,
+            **options,
         )
         scores = [token.logprob for token in reply.prompt_tokens[1:]]
         return scores, [t.id for t in reply.tokens], [t.logprob for t in reply.tokens]

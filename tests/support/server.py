@@ -2,8 +2,10 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -21,15 +23,15 @@ __all__ = ["HANG_ONCE", "KILL", "LONG_STEP", "RAISE", "SLOW"]
 
 ROOT = Path(__file__).parents[2]
 SHARDLINE = str(Path(sys.executable).with_name("shardline"))
-_ports_given = set()
+# A range for each worker, below the ports that the system hands to outgoing connections.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.cycle(random.Random().sample(range(11000 + _WORKER, 32000, 64), 300))
 
 
 def free_port():
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            if (port := probe.getsockname()[1]) not in _ports_given:
-                _ports_given.add(port)
-                return port
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", next(_ports))) as s:
+            return s.getsockname()[1]
 
 
 def wait_for(condition, seconds=60):
