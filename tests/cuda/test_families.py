@@ -13,13 +13,14 @@ from support import families, oracle, quantizers
 from support.direct import Direct
 
 PROMPT = random.Random(0).choices(range(400), k=families.WINDOW + 6)
-# Between them, these take every path. The interpreter is slow, so the others need --full.
-QUICK = [("gemma2", None), ("refact", None), ("gpt_oss", "mxfp4"), ("minimax_m2", "fp8")]
-CASES = (
-    [(name, None) for name in families.NAMES]
-    + QUICK[2:]
-    + [("mixtral", "gptq"), ("starcoder", "awq")]
-)
+# The interpreter is slow, so the others need --full.
+QUICK = [("gemma2", None), ("refact", None), ("gpt_oss", "mxfp4")]
+CASES = [(name, None) for name in families.NAMES] + [
+    ("gpt_oss", "mxfp4"),
+    ("minimax_m2", "fp8"),
+    ("mixtral", "gptq"),
+    ("starcoder", "awq"),
+]
 
 
 @pytest.mark.parametrize(

@@ -254,6 +254,7 @@ def network(stack):
     return hosts, lambda i, state: ip("-n", switch, "link", "set", f"port{i}", state)
 
 
+@pytest.mark.full
 def test_three_hosts_serve_through_a_cut_and_restored_link(network, start, stack, tmp_path):
     hosts, set_link = network
 

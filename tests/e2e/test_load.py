@@ -15,7 +15,13 @@ from support.server import LONG_STEP, SLOW, Server, wait_for
 
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--quantize=int4"], ["--quantize=int4", "--num-shard=2"]], ids=str
+    "flags",
+    [
+        [],
+        pytest.param(["--quantize=int4"], marks=pytest.mark.full),
+        ["--quantize=int4", "--num-shard=2"],
+    ],
+    ids=str,
 )
 def test_same_output_alone_in_a_crowd_after_a_prefix_hit_and_through_preemption(tiny, flags):
     requests = traffic.requests(16, max_tokens=100)
