@@ -7,6 +7,9 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find shard_serv
 GPU_TESTS := $(foreach t,kernels engine,gpu-test-$(t).fp16 gpu-test-$(t).bf16)
 CPP := $(filter %.h %.cpp,$(SOURCES))
 
+# Modules are compiled when first imported: compiling them all would add minutes to the install.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test gpu-check install lint format proto clean
 
 serve: install
