@@ -71,8 +71,7 @@ class Engine:
                         ids, _ = await self.tokenize(request.input, request.add_special_tokens)
                         previous = request.input
                     validation.check_ids(validation.input_field(request), ids, served.vocab_size)
-                    passes = 2 if mix.gated else 1
-                    budget = validation.reply_budget(request, len(ids), served.limits, passes)
+                    budget = validation.reply_budget(request, len(ids), served.limits, mix.passes)
                     Generation(job, request, ids, budget, self.tokenizer, mix)
             finally:
                 self._arriving -= len(requests)

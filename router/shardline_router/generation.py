@@ -66,9 +66,9 @@ class Generation(Sequence):
         # With a budget of 0 the one token is dropped; that is simpler than another kind of step.
         super().__init__(prompt, max(budget, 1), request.prompt_logprobs)
         self.job, self.request, self.choice = job, request, len(job.generations)
-        self.mix, self.adapters, self.salt = mix, mix.adapters, mix.salt
+        self.mix, self.adapters, self.salt, self.passes = mix, mix.adapters, mix.salt, mix.passes
         if mix.gated:
-            self.passes, self.private_from = 2, frozen_at(request, len(prompt))
+            self.private_from = frozen_at(request, len(prompt))
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         ends = tokenizer.eos_ids
         if isinstance(request.input, Gap) and tokenizer.infill:

@@ -14,8 +14,8 @@ from shardline_shard.ops.cuda.kernels import adapt, attention, quantized, rowwis
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import GREEDY
 from support import models, oracle, ranked
+from support.cases import LONG
 
-LONG = [] if torch.cuda.is_available() else pytest.mark.full
 PROMPTS = [random.Random(n).choices(range(400), k=n) for n in (21, 5, 9)]
 SIZES = pb.Allocate(
     blocks=8,

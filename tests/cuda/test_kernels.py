@@ -9,10 +9,18 @@ from shardline_shard.ops.cuda.seats import DeviceSeats
 from shardline_shard.ops.interface import Batch, HeadNorm, Heads, KvFormat, Norm
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.seats import Seats
-from support.cases import ATTENTIONS, FILTERS, HEADS, MIXTURES, WEIGHTS, attention_variants, mixture
+from support.cases import (
+    ATTENTIONS,
+    FILTERS,
+    HEADS,
+    LONG,
+    MIXTURES,
+    WEIGHTS,
+    attention_variants,
+    mixture,
+)
 
 REFERENCE = ReferenceOps()
-LONG = [] if torch.cuda.is_available() else pytest.mark.full
 
 
 def random(ops, *shape):

@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
 from shardline_shard.ops.interface import Attention, Heads, Routing
 from shardline_shard.weights.types import QuantizedWeight
+
+# For a case that is slow only in the interpreter.
+LONG = [] if torch.cuda.is_available() else pytest.mark.full
 
 
 def quantized(outputs, inputs, bits, group, shuffled=False):

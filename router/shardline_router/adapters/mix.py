@@ -58,6 +58,10 @@ class Mix:
         return list(dict.fromkeys(term.adapter for term in self.terms))
 
     @property
+    def passes(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
     def salt(self) -> bytes:
         """Stands for all that it changes in the KV cache."""
         spelled = [(term.adapter.id, *term[1:]) for term in self.terms]

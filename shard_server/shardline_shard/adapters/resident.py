@@ -10,12 +10,13 @@ from shardline_shard.adapters.gating import Gating
 from shardline_shard.adapters.prepared import Prepared
 from shardline_shard.model.loaded import Model
 from shardline_shard.ops.adapters import FIELDS, MOST_EXPERTS, TERMS, UNIT, Adapters
+from shardline_shard.ops.transfer import upload
 
 
 class Resident:
     def __init__(self, model: Model, sizes: pb.Allocate, store: Mapping[str, Prepared]) -> None:
         ops, modules, seats = model.decoder.ops, len(model.decoder.sites.pieces), sizes.seats + 1
-        self._store, self._upload = store, ops.upload
+        self._store, self._device = store, ops.device
         self._slots: dict[int, Prepared] = {}
         self._users: set[int] = set()  # seats
 
@@ -42,7 +43,7 @@ class Resident:
             real.pool[placement.offset :][: len(adapter.values)].copy_(adapter.values)
             table = adapter.table.clone()
             table[:, :4] += (table[:, :4] >= 0) * (placement.offset // UNIT)
-            real.table[placement.slot] = self._upload(table)
+            real.table[placement.slot] = upload(table, self._device)
             self.gating.place(placement.slot, adapter.gate)
         for admission in step.admissions:
             seat, terms = admission.seat, admission.terms
@@ -61,4 +62,5 @@ class Resident:
             real.weights[seat] = self._padded([term.weight for term in terms], 0, torch.float32)
 
     def _padded(self, values: Sequence[object], fill: object, dtype: torch.dtype) -> Tensor:
-        return self._upload(torch.tensor([*values, *[fill] * (TERMS - len(values))], dtype=dtype))
+        padded = torch.tensor([*values, *[fill] * (TERMS - len(values))], dtype=dtype)
+        return upload(padded, self._device)

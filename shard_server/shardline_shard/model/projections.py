@@ -1,6 +1,6 @@
 """Where in a checkpoint one shard finds each of a layer's matrices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -67,10 +67,7 @@ class Projections:
         modules = tuple(name.format(index) for name in names.expert_in)
         among = None if "{}" in names.expert_out else (index, mixture.routing.experts)
         up, down = (
-            [
-                Piece(p.module, p.shape, p.rows, p.columns, names.experts_interleaved, among)
-                for p in own
-            ]
+            [replace(p, transposed=names.experts_interleaved, expert=among) for p in own]
             for own in (
                 self._from_hidden(modules, [part] * 2, int(names.experts_interleaved)),
                 [self._to_hidden(names.expert_out.format(index), *part)],

@@ -1,6 +1,6 @@
 """Numbers the modules that an adapter can change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardline_shard.model.projections import Piece, Projections, whole
 from shardline_shard.model.share import Share
@@ -23,9 +23,7 @@ class Sites:
         vocab, size = share.vocab_parts[share.rank], spec.hidden_size
         # As if it were a matrix from one-hot tokens.
         table = whole(names.embedding, size, spec.vocab_size)
-        self.embedding = self._site(
-            0, [Piece(table.module, table.shape, table.rows, vocab)], vocab.start
-        )
+        self.embedding = self._site(0, [replace(table, columns=vocab)], vocab.start)
         self.layers = []
         for layer, kind in enumerate(spec.layers):
             own = Projections(spec, names, share, layer)

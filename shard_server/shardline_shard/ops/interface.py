@@ -132,14 +132,6 @@ class Ops(ABC, Generic[Matrix]):
     def progress(self) -> int:
         """Grows while a step runs, which tells a long step from a hang. Read from any thread."""
 
-    def upload(self, x: Tensor) -> Tensor:
-        """To the device, without waiting for it."""
-        return (
-            x.pin_memory().to(self.device, non_blocking=True)
-            if self.device.type == "cuda"
-            else x.to(self.device)
-        )
-
     # Loading
 
     @abstractmethod

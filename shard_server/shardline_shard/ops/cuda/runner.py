@@ -12,8 +12,9 @@ from shardline_shard.adapters.prepared import Prepared
 from shardline_shard.adapters.resident import Resident
 from shardline_shard.model.loaded import Model
 from shardline_shard.ops.cuda.kernels import attention, sample
-from shardline_shard.ops.cuda.seats import DeviceSeats, staged, upload
+from shardline_shard.ops.cuda.seats import DeviceSeats
 from shardline_shard.ops.interface import Batch
+from shardline_shard.ops.transfer import staged, upload
 from shardline_shard.parallel.group import Group
 from shardline_shard.rows import Chunk, Rows
 

@@ -7,21 +7,12 @@ from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.interface import BLOCK_SIZE
+from shardline_shard.ops.transfer import staged, upload
 from shardline_shard.sampling import SAMPLING
 from shardline_shard.seats import settings_of
 
 _SETTINGS = np.dtype([*SAMPLING.descr, ("biased", np.int32), ("banned_until", np.int32)])
 FIELDS = {name: field[1] // 4 for name, field in (_SETTINGS.fields or {}).items()}
-
-
-def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Without waiting. torch keeps the pinned staging buffer until the copy has run."""
-    return staged(array, device).to(device, non_blocking=True)
-
-
-def staged(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    host = torch.from_numpy(array)
-    return host.pin_memory() if device.type == "cuda" else host
 
 
 class DeviceSeats:

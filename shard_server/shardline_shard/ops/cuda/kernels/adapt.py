@@ -17,7 +17,7 @@ from shardline_shard.ops.interface import Batch
 
 _BLOCK_N = 128
 _TERMS, _RANK, _EXPERTS = map(tl.constexpr, (layout.TERMS, layout.MOST_RANK, layout.MOST_EXPERTS))
-_NUMBERS = ["layer", "first_module", "modules", "first_id", "splits"]
+_NUMBERS = ["layer", "first_module", "modules", "rows"]
 
 
 def adapt(
@@ -70,7 +70,7 @@ def _field(
     return tl.load(table + (slot * modules + module) * 6 + FIELD, active, -1)
 
 
-@triton.jit(do_not_specialize=[*_NUMBERS[:4], "rows"])
+@triton.jit(do_not_specialize=[*_NUMBERS, "first_id"])
 def _shrink(
     x: tl.tensor, thin: tl.tensor, pool: tl.tensor, table: tl.tensor, terms: tl.tensor,
     seats: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
@@ -100,7 +100,7 @@ def _shrink(
             tl.store(thin + at + first + r, total, real)
 
 
-@triton.jit(do_not_specialize=[*_NUMBERS[:3], "splits", "rows"])
+@triton.jit(do_not_specialize=[*_NUMBERS, "splits"])
 def _expand(
     y: tl.tensor, thin: tl.tensor, pool: tl.tensor, table: tl.tensor, terms: tl.tensor,
     seats: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,

@@ -39,6 +39,18 @@ def store(
     return qkv
 
 
+@triton.jit
+def _place(
+    positions: tl.tensor, seats: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
+    PAGE: tl.constexpr,
+) -> Any:  # fmt: skip
+    """This program's row, its position, and its slot in the cache."""
+    row = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + row).to(tl.int64)
+    block = tl.load(tables + tl.load(seats + row).to(tl.int64) * table_stride + position // PAGE)
+    return row, position, block.to(tl.int64) * PAGE + position % PAGE
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _store(
     qkv: tl.tensor, pages: tl.tensor, rope: tl.tensor,
@@ -47,16 +59,13 @@ def _store(
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies RoPE, in place to what does not go to a page."""
-    row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row).to(tl.int64)
-    block = tl.load(tables + tl.load(seats + row).to(tl.int64) * table_stride + position // PAGE)
+    row, position, slot = _place(positions, seats, tables, table_stride, PAGE)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     d = tl.arange(0, BLOCK_D)[None, :]
     source = qkv + (row * (QUERY + 2 * KV) + head) * SIZE
     target, rotates = source, head < QUERY + KV
     if pages is not None:
         cached = (head >= QUERY) & (head < QUERY + 2 * KV)
-        slot = block.to(tl.int64) * PAGE + position % PAGE
         target = tl.where(cached, pages + (slot * 2 * KV + head - QUERY) * SIZE, source)
         plain = cached & (d < SIZE) & ~(rotates & (d < 2 * HALF))
         tl.store(target + d, tl.load(source + d, plain, 0.0), plain)
@@ -78,10 +87,7 @@ def _store_codes(
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
     PAGE: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + row).to(tl.int64)
-    block = tl.load(tables + tl.load(seats + row).to(tl.int64) * table_stride + position // PAGE)
-    slot = block.to(tl.int64) * PAGE + position % PAGE
+    row, _, slot = _place(positions, seats, tables, table_stride, PAGE)
     side, d = tl.arange(0, 2)[:, None], tl.arange(0, BLOCK_D)
     head, inside = tl.program_id(1) + side * KV, (d < SIZE)[None, :]
     x = tl.load(qkv + (row * (QUERY + 2 * KV) + QUERY + head) * SIZE + d[None, :], inside, 0.0)
