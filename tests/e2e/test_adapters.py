@@ -115,7 +115,7 @@ def test_one_answer_through_swaps_preemption_and_a_crash(served):
         {"model": "c"},
         {"model": "x", "freeze_scalings_after": 4, "adapters": [{"name": "calm"}]},
     ]
-    requests = [own | uses[i % 6] for i, own in enumerate(traffic.requests(12, max_tokens=60))]
+    requests = [own | uses[i % 6] for i, own in enumerate(traffic.requests(12, max_tokens=180))]
     alone, before = traffic.one_by_one(served.client, requests), served.load
     assert traffic.Streams(served.client, requests).finish() == alone
     assert served.load.preemptions > before.preemptions

@@ -12,13 +12,23 @@ pytest.importorskip("triton")
 
 FLAGS = "--kernels=cuda", "--dtype=float16"
 ENV = {"TRITON_INTERPRET": "1"}
+QUICK = ("base", "gptq-4bit-g32-asym-actorder", "awq-4bit-g128")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["base", *models.QUANTIZED])
-def test_reference_checkpoints(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.full)
+        for name in ["base", *models.QUANTIZED]
+    ],
+)
+def test_reference_checkpoints(name, request):
     folder, cases = models.reference_checkpoint(name)
-    count = len(cases[0]["greedy_ids"])
+    count = len(cases[0]["greedy_ids"]) if request.config.getoption("--full") else 3
+    cases = [
+        case | {key: case[key][:count] for key in ("greedy_ids", "greedy_margins")}
+        for case in cases
+    ]
     with Server.serve(folder, *FLAGS, env=ENV) as server, ThreadPoolExecutor(len(cases)) as threads:
         info, generate = server.client.info(), oracle.through(server.client)
         assert (info.kernels, info.fallbacks) == ("cuda/interpreter", [])

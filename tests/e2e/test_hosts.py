@@ -120,7 +120,8 @@ def test_a_shard_serves_one_router_then_frees_everything_for_the_next(start):
     pool, before = first.client.info().limits.kv_cache_tokens * 2 * 2 * 2 * 32 * 2, mapped()
     second.popen.send_signal(signal.SIGSTOP)
     first.popen.kill()
-    wait_for(lambda: mapped() <= before - 0.9 * pool)
+    unseen = 2 * 2**21  # each layer's first huge page is a mapping of its own, too small to count
+    wait_for(lambda: mapped() <= before - (pool - unseen))
     second.popen.send_signal(signal.SIGCONT)
     second.wait_ready()
     assert second.client.generate([5] * 4000, seed=1, max_tokens=4) == reply
