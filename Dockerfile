@@ -1,4 +1,5 @@
-# Two images: `--target router`, which has neither torch nor C++, and `--target shard`.
+# Three images: `--target router`, which has neither torch nor C++; `--target shard`; and by
+# default all-in-one, which takes the place of TGI's.
 FROM python:3.11-slim-bookworm AS base
 ENV PATH=/opt/shardline/bin:$PATH HF_HOME=/data
 RUN useradd --uid 1000 --create-home shardline && install -d -o shardline /data /run/shardline
@@ -34,3 +35,13 @@ COPY --from=shard-build /opt/shardline /opt/shardline
 USER 1000
 ENTRYPOINT ["shardline"]
 CMD ["shard"]
+
+# As root, like TGI's image: its users' model volumes belong to root.
+FROM shard AS all-in-one
+USER 0
+RUN printf '#!/bin/sh\nexec shardline serve "$@"\n' > /usr/local/bin/text-generation-launcher \
+    && chmod +x /usr/local/bin/text-generation-launcher
+ENV PORT=80 SHARDLINE_FALLBACK_HOSTNAME=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 80 50051
+ENTRYPOINT ["shardline", "serve"]
+CMD ["--json-output"]

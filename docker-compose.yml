@@ -7,6 +7,7 @@ x-common: &common
   environment:
     HF_HOME: /data
     HF_TOKEN:
+    SHARDLINE_API_KEY:
   volumes:
     - models:/data
     - link:/run/shardline
@@ -35,14 +36,13 @@ services:
       - &model --model-id=${MODEL_ID:-HuggingFaceTB/SmolLM2-360M-Instruct}
       - --shards=unix:/run/shardline/shard-0,unix:/run/shardline/shard-1
       - --hostname=0.0.0.0
-      - --port=${HTTP_PORT:-3000}
-      - --grpc-port=${GRPC_PORT:-50051}
+      - --otlp-endpoint=${OTLP_ENDPOINT:-}
     ports:
-      - ${PUBLISH_ON:-127.0.0.1}:${HTTP_PORT:-3000}:${HTTP_PORT:-3000}
-      - ${PUBLISH_ON:-127.0.0.1}:${GRPC_PORT:-50051}:${GRPC_PORT:-50051}
+      - ${PUBLISH_ON:-127.0.0.1}:${HTTP_PORT:-3000}:3000
+      - ${PUBLISH_ON:-127.0.0.1}:${GRPC_PORT:-50051}:50051
     healthcheck:
       <<: *health
-      test: [CMD, shardline, health, "--router=127.0.0.1:${HTTP_PORT:-3000}"]
+      test: [CMD, shardline, health, "--router=127.0.0.1:3000"]
     # They may start in any order; this makes the router stop first, and drain while they run.
     depends_on: [shard-0, shard-1]
     stop_grace_period: 100s
@@ -74,6 +74,34 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, shardline, health, "--shard=unix:/run/shardline/shard-1"]
+
+  # OTLP_ENDPOINT=jaeger:4317 docker compose --profile monitoring up
+  # They have no passwords, so they stay on loopback whatever PUBLISH_ON says.
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes: ["./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro"]
+    ports: ["127.0.0.1:9090:9090"]
+
+  jaeger:
+    profiles: [monitoring]
+    image: jaegertracing/jaeger:2.10.0
+    ports: ["127.0.0.1:16686:16686"]
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/shardline/dashboard.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+    volumes:
+      - ./deploy/monitoring/datasources.yml:/etc/grafana/provisioning/datasources/shardline.yml:ro
+      - ./deploy/monitoring/dashboards.yml:/etc/grafana/provisioning/dashboards/shardline.yml:ro
+      - ./deploy/monitoring/dashboard.json:/etc/shardline/dashboard.json:ro
+    ports: ["127.0.0.1:3001:3000"]
 
 volumes:
   models:

@@ -1,6 +1,7 @@
 """From a model id to a folder, or to a GGUF file."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -126,7 +127,8 @@ def _download(
 ) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
-    (utils.disable_progress_bars if quiet else utils.enable_progress_bars)()
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        (utils.disable_progress_bars if quiet else utils.enable_progress_bars)()
     try:
         return Path(
             snapshot_download(

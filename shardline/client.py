@@ -29,7 +29,7 @@ class Adapter(TypedDict, total=False):
     last_layer: int
 
 
-_Input: TypeAlias = str | Sequence[int] | Sequence[Message] | pb.Chat
+_Input: TypeAlias = str | Sequence[int] | Sequence[Message] | pb.Chat | pb.Inputs
 
 
 class Options(TypedDict, total=False):
@@ -60,6 +60,13 @@ class Options(TypedDict, total=False):
     adapters: Sequence[Adapter]
     freeze_scalings_after: int
     scalings: bool
+    constraint: pb.Constraint | Mapping[str, Any]
+    n: int
+    best_of: int
+    priority: int
+    truncate: int
+    relative_frequency: bool
+    processed_logprobs: bool
 
 
 class ShardlineError(Exception):
@@ -72,23 +79,35 @@ class ShardlineError(Exception):
 
 
 class Client:
-    """Input is text, token ids or chat messages. `timeout` is the whole call's, in seconds."""
+    """Input is text, token ids or chat messages. `timeout` is the whole call's, in seconds.
+    `tls` is True to trust the system's authorities, or the PEM of the one to trust."""
 
-    def __init__(self, address: str = _ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = _ADDRESS, *, api_key: str | None = None, tls: bool | bytes = False
+    ) -> None:
+        self._metadata = _metadata(api_key)
+        self._channel = (
+            grpc.secure_channel(address, _trust(tls), _CHANNEL_OPTIONS)
+            if tls
+            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        )
         self._stub = GenerationStub(self._channel)
 
     def generate(
         self, input: _Input, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         with _errors():
-            return self._stub.Generate(_generate(input, options), timeout=timeout)
+            return self._stub.Generate(
+                _generate(input, options), timeout=timeout, metadata=self._metadata
+            )
 
     def stream(
         self, input: _Input, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateStreamResponse, None, None]:
         """One message per token. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_generate(input, options), timeout=timeout)
+        call = self._stub.GenerateStream(
+            _generate(input, options), timeout=timeout, metadata=self._metadata
+        )
         try:
             with _errors():
                 yield from call
@@ -100,11 +119,11 @@ class Client:
     ) -> pb.TokenizeResponse:
         request = pb.TokenizeRequest(**_input(input), add_special_tokens=add_special_tokens)
         with _errors():
-            return self._stub.Tokenize(request, timeout=timeout)
+            return self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)
 
     def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
         with _errors():
-            return self._stub.Info(pb.InfoRequest(), timeout=timeout)
+            return self._stub.Info(pb.InfoRequest(), timeout=timeout, metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()
@@ -119,20 +138,31 @@ class Client:
 class AsyncClient:
     """As Client, for asyncio. Create it inside the running loop."""
 
-    def __init__(self, address: str = _ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = _ADDRESS, *, api_key: str | None = None, tls: bool | bytes = False
+    ) -> None:
+        self._metadata = _metadata(api_key)
+        self._channel = (
+            grpc.aio.secure_channel(address, _trust(tls), _CHANNEL_OPTIONS)
+            if tls
+            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        )
         self._stub = GenerationStub(self._channel)
 
     async def generate(
         self, input: _Input, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         with _errors():
-            return await self._stub.Generate(_generate(input, options), timeout=timeout)
+            return await self._stub.Generate(
+                _generate(input, options), timeout=timeout, metadata=self._metadata
+            )
 
     async def stream(
         self, input: _Input, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
-        call = self._stub.GenerateStream(_generate(input, options), timeout=timeout)
+        call = self._stub.GenerateStream(
+            _generate(input, options), timeout=timeout, metadata=self._metadata
+        )
         try:
             with _errors():
                 async for reply in call:
@@ -145,11 +175,11 @@ class AsyncClient:
     ) -> pb.TokenizeResponse:
         request = pb.TokenizeRequest(**_input(input), add_special_tokens=add_special_tokens)
         with _errors():
-            return await self._stub.Tokenize(request, timeout=timeout)
+            return await self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)
 
     async def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
         with _errors():
-            return await self._stub.Info(pb.InfoRequest(), timeout=timeout)
+            return await self._stub.Info(pb.InfoRequest(), timeout=timeout, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close(None)
@@ -159,6 +189,14 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+
+def _trust(tls: bool | bytes) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None)
 
 
 @contextlib.contextmanager
@@ -181,6 +219,8 @@ def _input(input: _Input) -> dict[str, Any]:
         return {"prompt": input}
     if isinstance(input, pb.Chat):
         return {"chat": input}
+    if isinstance(input, pb.Inputs):
+        return {"inputs": input}
     if len(input) and isinstance(input[0], Mapping):
         return {"chat": {"messages": input}}
     return {"token_ids": {"ids": input}}

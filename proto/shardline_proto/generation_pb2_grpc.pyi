@@ -13,6 +13,9 @@ Status codes:
   INTERNAL            the model could not compute this request
   DEADLINE_EXCEEDED, CANCELLED  as the caller asked; the work stops within two steps
 
+Metadata: "authorization: Bearer KEY" where the server has a key; "traceparent" to continue a
+trace; "x-request-id" to name the call in the logs. The reply's metadata has the request id.
+
 The server also offers reflection, and grpc.health.v1.Health: "" and "shardline.v1.Generation"
 report readiness, "liveness" that the router runs.
 """

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 SECRET_HEADER = "shardline-secret-bin"
 
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [

@@ -221,28 +221,91 @@ class Command(_message.Message):
     ALLOCATE_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     DROP_ADAPTER_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
+    DEPARTURE_FIELD_NUMBER: _builtins.int
     drop_adapter: _builtins.str
     """No later step uses this adapter."""
     @_builtins.property
     def allocate(self) -> Global___Allocate: ...
     @_builtins.property
     def step(self) -> Global___Step: ...
+    @_builtins.property
+    def masks(self) -> Global___Masks: ...
+    @_builtins.property
+    def departure(self) -> Global___Departure: ...
     def __init__(
         self,
         *,
         allocate: Global___Allocate | None = ...,
         step: Global___Step | None = ...,
         drop_adapter: _builtins.str = ...,
+        masks: Global___Masks | None = ...,
+        departure: Global___Departure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "departure", b"departure", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "departure", b"departure", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "departure"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class Masks(_message.Message):
+    """The tokens that grammars allow. One follows each masked step, perhaps after the next step: it
+    depends on the last step's result, and is needed only once the forward pass is done.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEATS_FIELD_NUMBER: _builtins.int
+    BITS_FIELD_NUMBER: _builtins.int
+    bits: _builtins.bytes
+    """For each seat, a bit for each id under vocab_size, lowest first, padded to 32."""
+    @_builtins.property
+    def seats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        seats: _abc.Iterable[_builtins.int] | None = ...,
+        bits: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "seats", b"seats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Masks: _TypeAlias = Masks  # noqa: Y015
+
+@_typing.final
+class Departure(_message.Message):
+    """A traced sequence has left its seat. The shard reports its part under these W3C traceparents."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEAT_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    DECODE_FIELD_NUMBER: _builtins.int
+    seat: _builtins.int
+    prefill: _builtins.str
+    decode: _builtins.str
+    def __init__(
+        self,
+        *,
+        seat: _builtins.int = ...,
+        prefill: _builtins.str = ...,
+        decode: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill", "seat", b"seat"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Departure: _TypeAlias = Departure  # noqa: Y015
 
 @_typing.final
 class Allocate(_message.Message):
@@ -263,6 +326,8 @@ class Allocate(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     ADAPTER_VALUES_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    OTLP_ENDPOINT_FIELD_NUMBER: _builtins.int
+    OTLP_SERVICE_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     seats: _builtins.int
     """A running sequence has a seat, which holds its tokens, block table and sampling settings."""
@@ -282,6 +347,9 @@ class Allocate(_message.Message):
     adapter_values: _builtins.int
     """Room for adapters on the device; 0 if there will be none."""
     adapter_slots: _builtins.int
+    otlp_endpoint: _builtins.str
+    """Where spans go; empty for nowhere."""
+    otlp_service: _builtins.str
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -306,10 +374,12 @@ class Allocate(_message.Message):
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         adapter_values: _builtins.int = ...,
         adapter_slots: _builtins.int = ...,
+        otlp_endpoint: _builtins.str = ...,
+        otlp_service: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "adapter_values", b"adapter_values", "blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "adapter_values", b"adapter_values", "blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -352,6 +422,8 @@ class Sampling(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     STOP_IDS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    RELATIVE_FREQUENCY_FIELD_NUMBER: _builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     temperature: _builtins.float
     top_k: _builtins.int
@@ -363,6 +435,9 @@ class Sampling(_message.Message):
     frequency_penalty: _builtins.float
     top_logprobs: _builtins.int
     min_tokens: _builtins.int
+    relative_frequency: _builtins.bool
+    """As in the public GenerateRequest."""
+    processed_logprobs: _builtins.bool
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
@@ -385,10 +460,12 @@ class Sampling(_message.Message):
         top_logprobs: _builtins.int = ...,
         stop_ids: _abc.Iterable[_builtins.int] | None = ...,
         min_tokens: _builtins.int = ...,
+        relative_frequency: _builtins.bool = ...,
+        processed_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_ids", b"stop_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "relative_frequency", b"relative_frequency", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_ids", b"stop_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -407,11 +484,13 @@ class Admission(_message.Message):
     TERMS_FIELD_NUMBER: _builtins.int
     FROZEN_AT_FIELD_NUMBER: _builtins.int
     REPORTS_SCALINGS_FIELD_NUMBER: _builtins.int
+    TRACED_FIELD_NUMBER: _builtins.int
     seat: _builtins.int
     prompt_length: _builtins.int
     frozen_at: _builtins.int
     """With an X-LoRA: later positions have no scaling pass, and take this one's scalings."""
     reports_scalings: _builtins.bool
+    traced: _builtins.bool
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, and what was generated before a preemption."""
@@ -430,10 +509,11 @@ class Admission(_message.Message):
         terms: _abc.Iterable[Global___Term] | None = ...,
         frozen_at: _builtins.int = ...,
         reports_scalings: _builtins.bool = ...,
+        traced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen_at", b"frozen_at", "prompt_length", b"prompt_length", "reports_scalings", b"reports_scalings", "sampling", b"sampling", "seat", b"seat", "terms", b"terms", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen_at", b"frozen_at", "prompt_length", b"prompt_length", "reports_scalings", b"reports_scalings", "sampling", b"sampling", "seat", b"seat", "terms", b"terms", "tokens", b"tokens", "traced", b"traced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -506,6 +586,9 @@ class Step(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     PLACEMENTS_FIELD_NUMBER: _builtins.int
+    MASKED_FIELD_NUMBER: _builtins.int
+    masked: _builtins.bool
+    """Rank 0 waits for a Masks before it samples."""
     @_builtins.property
     def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
     @_builtins.property
@@ -531,10 +614,11 @@ class Step(_message.Message):
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         chunks: _abc.Iterable[_builtins.int] | None = ...,
         placements: _abc.Iterable[Global___Placement] | None = ...,
+        masked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks", b"blocks", "chunks", b"chunks", "placements", b"placements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks", b"blocks", "chunks", b"chunks", "masked", b"masked", "placements", b"placements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -551,6 +635,9 @@ class StepResult(_message.Message):
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCALINGS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    seconds: _builtins.float
+    """From the step's start in the shard to this result."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 where the logits were not finite."""
@@ -575,10 +662,11 @@ class StepResult(_message.Message):
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         scalings: _abc.Iterable[_builtins.float] | None = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "scalings", b"scalings", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,6 @@
+import contextlib
 import enum
+from collections.abc import Iterator
 
 
 class StartupError(Exception):
@@ -23,9 +25,24 @@ class RequestError(Exception):
         super().__init__(f"`{field}` {reason}" if field else reason)
         self.kind, self.reason, self.field = kind, reason, field
 
+    @property
+    def of_template(self) -> bool:
+        return self.field == "messages" and "template" in self.reason
+
 
 def invalid(field: str, reason: str) -> RequestError:
     return RequestError(Kind.INVALID, reason, field)
+
+
+@contextlib.contextmanager
+def fields_called(**names: str) -> Iterator[None]:
+    """Errors name a field as an API spells it."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(
+            error.kind, error.reason, names.get(error.field or "", error.field)
+        ) from None
 
 
 def excerpt(value: object) -> str:

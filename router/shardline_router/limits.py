@@ -8,12 +8,13 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import StartupError
 from shardline_router.scheduling.tables import Tables
 
-MAX_REQUEST_BYTES = 4 << 20
-MAX_STOPS = 32
+MAX_HEADER_BYTES = 64 << 10
+MAX_CHAT_CHARACTERS = 8 << 20
+MAX_GRAMMAR_CHARACTERS = 256 << 10
+MAX_TOOLS = 128
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
-MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 4096
 MAX_TEMPERATURE = 1000.0
 MAX_ADAPTERS = 4096  # loaded
@@ -23,12 +24,26 @@ MAX_ADAPTER_WEIGHT = 1000
 
 
 @dataclass(frozen=True)
+class Caps:
+    """The limits whose defaults differ by API. These are OpenAI's and gRPC's."""
+
+    max_stop_sequences: int = 32
+    max_top_n_tokens: int = 20
+    max_best_of: int = 2**31 - 1  # so only --max-concurrent-requests bounds these two
+    max_client_batch_size: int = 2**31 - 1
+
+
+TGI_CAPS = Caps(max_stop_sequences=4, max_top_n_tokens=5, max_best_of=2)
+
+
+@dataclass(frozen=True)
 class Limits:
     max_input_tokens: int
     max_total_tokens: int
     max_concurrent_requests: int
     blocks: int
     tables: Tables
+    max_batch_size: int | None = None
 
     @property
     def max_batch_prefill_tokens(self) -> int:
@@ -52,7 +67,8 @@ class Limits:
 
     @property
     def seats(self) -> int:
-        return min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
+        most = min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
+        return min(most, self.max_batch_size or most)
 
     def misfit(self, info: pb.ShardInfo, adapter_bytes: int = 0) -> str | None:
         """Why a shard cannot hold these limits."""
@@ -79,6 +95,7 @@ class LimitFlags:
     max_batch_prefill_tokens: int | None = None
     max_concurrent_requests: int = 128
     kv_cache_tokens: int | None = None
+    max_batch_size: int | None = None
 
     def resolve(self, info: pb.ShardInfo, block_capacity: int) -> Limits:
         """Fills in what was left open, from the model's context and the shards' memory."""
@@ -116,9 +133,8 @@ class LimitFlags:
                 f"--max-input-tokens is {self.max_input_tokens}, but must be below "
                 f"--max-total-tokens, which is {total}"
             )
-        return Limits(
-            self.max_input_tokens or total - 1, total, self.max_concurrent_requests, blocks, tables
-        )
+        longest_input, most = self.max_input_tokens or total - 1, self.max_concurrent_requests
+        return Limits(longest_input, total, most, blocks, tables, self.max_batch_size)
 
 
 def block_capacity(info: pb.ShardInfo, adapter_bytes: int) -> int:

@@ -1,8 +1,11 @@
 """The router's two ports."""
 
 import asyncio
+import math
 import os
 import socket
+import ssl
+from pathlib import Path
 
 import grpc
 import uvicorn
@@ -17,15 +20,15 @@ from shardline_proto.generation_pb2_grpc import (
 from shardline_proto.link import Address
 from shardline_router.api.admin import Admin
 from shardline_router.api.app import application
-from shardline_router.api.grpc import GenerationService
+from shardline_router.api.connection import Connection
+from shardline_router.api.grpc.service import GenerationService
+from shardline_router.api.options import ApiOptions
 from shardline_router.engine import Engine
 from shardline_router.errors import StartupError
-from shardline_router.limits import MAX_REQUEST_BYTES
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.max_send_message_length", -1),
 ]
 
@@ -45,29 +48,57 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
         ) from None
 
 
+def _tls(certificate: Path, key: Path) -> tuple[ssl.SSLContext, grpc.ServerCredentials]:
+    try:
+        pems = [path.read_bytes().removeprefix(b"\xef\xbb\xbf") for path in (key, certificate)]
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(certificate, key, password="")  # or it would prompt for one
+    except OSError as error:
+        raise StartupError(
+            f"--tls-cert {certificate} and --tls-key {key} must be a PEM certificate and its "
+            f"unencrypted key ({error})"
+        ) from None
+    return context, grpc.ssl_server_credentials([(pems[0], pems[1])])
+
+
 class Listeners:
-    def __init__(self, engine: Engine, host: str, port: int, grpc_port: int) -> None:
-        self._socket = bind(host, port, "--port")
+    def __init__(self, engine: Engine, options: ApiOptions) -> None:
+        host, grpc_port, idle = options.hostname, options.grpc_port, options.idle_seconds
+        context, credentials = _tls(*options.tls) if options.tls else (None, None)
+        self.scheme = "https" if context else "http"
+        self._socket = bind(host, options.port, "--port")
         self.http = Address(*self._socket.getsockname()[:2])
         config = uvicorn.Config(
-            application(engine), lifespan="off", log_config=None, log_level="warning",
-            access_log=False, server_header=False, ws="none", timeout_keep_alive=75,
+            application(engine, options), http=Connection, lifespan="off", log_config=None,
+            log_level="error", access_log=False, server_header=False, ws="none",
+            timeout_keep_alive=math.ceil(idle),
         )  # fmt: skip
         config.load()
+        config.ssl = context
         self._uvicorn = uvicorn.Server(config)
         self._uvicorn.lifespan = config.lifespan_class(config)
 
         bind(host, grpc_port, "--grpc-port").close()  # gRPC would not say why it failed
-        self._grpc = grpc.aio.server(options=_OPTIONS)
+        limits = [
+            ("grpc.max_receive_message_length", options.max_request_bytes),
+            ("grpc.max_connection_idle_ms", int(1000 * idle)),
+            ("grpc.server_handshake_timeout_ms", int(1000 * idle)),
+        ]
+        self._grpc = grpc.aio.server(options=_OPTIONS + limits)
         self._health = health.aio.HealthServicer()
-        add_GenerationServicer_to_server(GenerationService(engine), self._grpc)
+        add_GenerationServicer_to_server(GenerationService(engine, options), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         if engine.pool.adapters.options.admin_key:
-            add_AdminServicer_to_server(Admin(engine.pool.adapters), self._grpc)
+            add_AdminServicer_to_server(Admin(engine), self._grpc)
             names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
         reflection.enable_server_reflection(names, self._grpc)
-        bound = self._grpc.add_insecure_port(str(Address(self.http.host, grpc_port)))
+        address = str(Address(self.http.host, grpc_port))
+        bound = (
+            self._grpc.add_secure_port(address, credentials)
+            if credentials
+            else self._grpc.add_insecure_port(address)
+        )
         self.grpc = Address(self.http.host, bound)
 
     async def start(self) -> None:

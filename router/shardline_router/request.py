@@ -1,9 +1,34 @@
 """What every API turns a call into, and what it gets back. generation.proto explains the fields."""
 
+import contextlib
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from pydantic_core import from_json
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] | None = None
+
+    @property
+    def schema(self) -> Mapping[str, Any]:
+        """For its arguments. No function expects one that it does not list."""
+        given = self.parameters or {"properties": {}}
+        closed = {"additionalProperties": False} if "properties" in given else {}
+        return {"type": "object", **closed, **given}
+
+
+class ToolChoice(enum.Enum):
+    AUTO = enum.auto()
+    NONE = enum.auto()
+    REQUIRED = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -12,6 +37,40 @@ class Chat:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice | str = ToolChoice.AUTO  # or a tool's name
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+
+    @property
+    def usable_tools(self) -> Sequence[Tool]:
+        if isinstance(self.tool_choice, str):
+            return [tool for tool in self.tools if tool.name == self.tool_choice]
+        return () if self.tool_choice is ToolChoice.NONE else self.tools
+
+
+def message(
+    role: str,
+    content: str,
+    calls: Sequence[tuple[str, str, str | dict[str, Any]]],
+    reasoning: str | None,
+    tool_call_id: str | None,
+) -> dict[str, Any]:
+    """As templates expect it. They test whether a key is there, so empty ones are left out."""
+    more = {
+        "tool_calls": [_past_call(*call) for call in calls],
+        "reasoning_content": reasoning,
+        "tool_call_id": tool_call_id,
+    }
+    own = {"role": "system" if role == "developer" else role, "content": content}
+    return own | {key: value for key, value in more.items() if value}
+
+
+def _past_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):
+            arguments = from_json(arguments or "{}")
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class Gap(NamedTuple):
@@ -22,6 +81,7 @@ class Gap(NamedTuple):
 
 
 Input: TypeAlias = str | list[int] | Chat | Gap
+ConstraintKind: TypeAlias = Literal["json_schema", "regex", "choice", "grammar"]
 
 
 class AdapterUse(NamedTuple):
@@ -31,12 +91,21 @@ class AdapterUse(NamedTuple):
     last_layer: int | None = None
 
 
+class Constraint(NamedTuple):
+    kind: ConstraintKind
+    value: Any  # a schema as a dict, a list of choices, or text
+
+
 @dataclass(frozen=True)
 class Request:
     input: Input
     add_special_tokens: bool | None = None
+    truncate: int | None = None
+    priority: int = 0
+    constraint: Constraint | None = None
 
     max_tokens: int | None = None
+    tokens_assured: int | None = None  # if this many fit, max_tokens may pass the context
     min_tokens: int = 0
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -52,21 +121,44 @@ class Request:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    relative_frequency: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
 
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    processed_logprobs: bool = False
 
     adapters: Sequence[AdapterUse] = ()
     freeze_scalings_after: int | None = None
     scalings: bool = False
 
 
+def choices(
+    inputs: Iterable[Input], count: int, seed: int | None = None, **settings: Any
+) -> list[Request]:
+    """`count` for each input. A seed counts up by choice, or they would all be alike."""
+    return [
+        Request(input, seed=None if seed is None else seed + i, **settings)
+        for input in inputs
+        for i in range(count)
+    ]
+
+
 class Finish(enum.Enum):
     LENGTH = enum.auto()
     EOS = enum.auto()
     STOP = enum.auto()
+    TOOL_CALLS = enum.auto()
+
+
+class CallPiece(NamedTuple):
+    """A tool call, or more of its arguments. Only a call's first piece has an id and a name."""
+
+    number: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
 
 
 class Token(NamedTuple):
@@ -85,6 +177,8 @@ class Event(NamedTuple):
     offset: int  # where the token starts in the reply's text
     prompt: Sequence[Token]  # in the first event, if asked for
     finish: Finish | None
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
 
     @property
     def size(self) -> int:
@@ -94,3 +188,28 @@ class Event(NamedTuple):
             for token in (*self.prompt, self.token)
             if token
         )
+
+
+def joined_calls(events: Iterable[Event]) -> list[CallPiece]:
+    """One piece for each call."""
+    pieces = groupby((piece for event in events for piece in event.calls), lambda p: p.number)
+    return [
+        own[0]._replace(arguments="".join(piece.arguments for piece in own))
+        for own in (list(group) for _, group in pieces)
+    ]
+
+
+def best_first(replies: list[list[Event]], best_of: int, n: int) -> list[list[Event]]:
+    """Of each `best_of` replies in turn, the `n` likeliest. Where all stay, so does their order."""
+    if best_of == n:
+        return replies
+    return [
+        events
+        for first in range(0, len(replies), best_of)
+        for events in sorted(replies[first : first + best_of], key=loss)[:n]
+    ]
+
+
+def loss(events: list[Event]) -> float:
+    """Minus the mean logprob."""
+    return -sum(event.token.logprob or 0 for event in events if event.token) / len(events)

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardline_router.engine import Engine
+from shardline_router.api.options import ApiOptions
+from shardline_router.engine import Engine, EngineOptions
 from shardline_router.errors import StartupError
 from shardline_router.listeners import Listeners
 from shardline_router.replicas.pool import Notify, Pool, PoolOptions
+from shardline_router.telemetry.calls import Telemetry, TraceOptions
 from shardline_router.text.tokenizer import Tokenizer
 
 _FLUSH_SECONDS = 2
@@ -23,19 +25,22 @@ log = logging.getLogger(__name__)
 class RouterOptions:
     model_id: str
     model: Path  # a folder, or a GGUF file
-    hostname: str
-    port: int
-    grpc_port: int
+    tokenizer_settings: Path | None
+    tool_format: str | None
     graceful_termination_timeout: float
+    api: ApiOptions
+    engine: EngineOptions
     pool: PoolOptions
+    traces: TraceOptions
 
 
 class Router:
     def __init__(self, options: RouterOptions, notify: Notify) -> None:
-        tokenizer = Tokenizer(options.model)
-        self._pool = Pool(options.pool, options.model_id, tokenizer, notify)
-        self.engine = Engine(options.model_id, tokenizer, self._pool)
-        self.listeners = Listeners(self.engine, options.hostname, options.port, options.grpc_port)
+        tokenizer = Tokenizer(options.model, options.tokenizer_settings, options.tool_format)
+        telemetry = Telemetry(options.model_id, options.traces)
+        self._pool = Pool(options.pool, options.model_id, tokenizer, telemetry, notify)
+        self.engine = Engine(options.model_id, tokenizer, self._pool, telemetry, options.engine)
+        self.listeners = Listeners(self.engine, options.api)
         self._patience = options.graceful_termination_timeout
         self._deadline = 0.0
         self._reason = "the server is stopping"
@@ -70,6 +75,8 @@ class Router:
         finally:
             await self.listeners.stop(_FLUSH_SECONDS)
             self._pool.adapters.close()
+            self.engine.compiler.close()
+            self.engine.telemetry.close()
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
         announced = False

@@ -1,11 +1,12 @@
 """Nothing that these checks refuse reaches a shard."""
 
+import re
 from collections.abc import Collection
 
 from shardline_router import limits
 from shardline_router.errors import excerpt, invalid
-from shardline_router.limits import Limits
-from shardline_router.request import Chat, Request
+from shardline_router.limits import Caps, Limits
+from shardline_router.request import Chat, Request, ToolChoice
 
 # Field: lowest, whether that itself is allowed, highest.
 _RANGES: dict[str, tuple[float, bool, float]] = {
@@ -20,10 +21,11 @@ _RANGES: dict[str, tuple[float, bool, float]] = {
     "repetition_penalty": (0, False, 100),
     "presence_penalty": (-2, True, 2),
     "frequency_penalty": (-2, True, 2),
-    "top_logprobs": (0, True, limits.MAX_TOP_LOGPROBS),
+    "truncate": (1, True, 2**31 - 1),
+    "priority": (-(2**31), True, 2**31 - 1),
 }
+_TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _COUNTS = {
-    "stop": limits.MAX_STOPS,
     "stop_token_ids": limits.MAX_STOP_TOKEN_IDS,
     "logit_bias": limits.MAX_LOGIT_BIASES,
 }
@@ -33,14 +35,15 @@ def input_field(request: Request) -> str:
     return {Chat: "messages", list: "token_ids"}.get(type(request.input), "prompt")
 
 
-def check_settings(request: Request, vocab_size: int) -> None:
-    for name, (low, closed, high) in _RANGES.items():
+def check_settings(request: Request, vocab_size: int, caps: Caps) -> None:
+    ranges = _RANGES | {"top_logprobs": (0, True, caps.max_top_n_tokens)}
+    for name, (low, closed, high) in ranges.items():
         value = getattr(request, name)
         # Written so that NaN fails.
         if value is not None and not ((value >= low if closed else value > low) and value <= high):
             bound = "at least" if closed else "above"
             raise invalid(name, f"must be {bound} {low} and at most {high}, not {excerpt(value)}")
-    for name, most in _COUNTS.items():
+    for name, most in (_COUNTS | {"stop": caps.max_stop_sequences}).items():
         if (count := len(getattr(request, name))) > most:
             raise invalid(name, f"may have at most {most} entries, not {count}")
     if not all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop):
@@ -50,6 +53,38 @@ def check_settings(request: Request, vocab_size: int) -> None:
     for bias in request.logit_bias.values():
         if not -100 <= bias <= 100:
             raise invalid("logit_bias", f"values must be from -100 to 100, not {bias}")
+
+
+def check_tools(chat: Chat) -> None:
+    names = [tool.name for tool in chat.tools]
+    if len(names) > limits.MAX_TOOLS:
+        raise invalid("tools", f"may have at most {limits.MAX_TOOLS} entries, not {len(names)}")
+    for name in names:
+        if not _TOOL_NAME.fullmatch(name) or names.count(name) > 1:
+            raise invalid(
+                "tools",
+                f"need names that differ, of 1 to 128 letters, digits and _.-, not {excerpt(name)}",
+            )
+    if chat.tool_choice is ToolChoice.REQUIRED and not names:
+        raise invalid("tool_choice", "requires a call, but `tools` is empty")
+    if isinstance(chat.tool_choice, str) and chat.tool_choice not in names:
+        raise invalid("tool_choice", f"names {excerpt(chat.tool_choice)}, which is not in `tools`")
+
+
+def check_choices(inputs: int, n: int, best_of: int, streams: bool, caps: Caps) -> None:
+    if not 0 < inputs <= caps.max_client_batch_size:
+        most = caps.max_client_batch_size
+        raise invalid("inputs", f"has {inputs} prompts; give 1 to {most} (--max-client-batch-size)")
+    if n < 1:
+        raise invalid("n", f"must be at least 1, not {excerpt(n)}")
+    if not n <= best_of <= max(n, caps.max_best_of):
+        raise invalid(
+            "best_of",
+            f"must be at least {excerpt(n)} and at most {caps.max_best_of} (--max-best-of), "
+            f"not {excerpt(best_of)}",
+        )
+    if best_of > n and streams:
+        raise invalid("best_of", "cannot be streamed, as the best is known only at the end")
 
 
 def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
@@ -84,6 +119,8 @@ def reply_budget(request: Request, prompt_tokens: int, limits: Limits, passes: i
             f"{limits.max_input_tokens}; shorten it",
         )
     budget = room - prompt_tokens if request.max_tokens is None else request.max_tokens
+    if request.tokens_assured and prompt_tokens + request.tokens_assured <= room:
+        budget = min(budget, room - prompt_tokens)
     if prompt_tokens + budget > room:
         raise invalid(
             "max_tokens",

@@ -87,15 +87,15 @@ void bind_device(nb::module_& m) {
            })
       .def("sample",
            [](Device& d, Array logits, int vocab, Array seats, Array positions, Array settings,
-              Array history, Array bias_starts, Array bias_ids, Array bias_values, Array tokens,
-              Array logprobs, Array top_ids, Array top_logprobs) {
+              Array history, Array bias_starts, Array bias_ids, Array bias_values, Array mask_of,
+              Array masks, Array tokens, Array logprobs, Array top_ids, Array top_logprobs) {
              const Sample op{
-                 data<float>(logits),     size(logits, 1),          vocab,
-                 data<int32_t>(seats),    data<int32_t>(positions), data<Sampling>(settings),
-                 data<int32_t>(history),  size(history, 1),         data<int32_t>(bias_starts),
-                 data<int32_t>(bias_ids), data<float>(bias_values), data<int32_t>(tokens),
-                 data<float>(logprobs),   data<int32_t>(top_ids),   data<float>(top_logprobs),
-                 size(top_ids, 1)};
+                 data<float>(logits),     size(logits, 1),           vocab,
+                 data<int32_t>(seats),    data<int32_t>(positions),  data<Sampling>(settings),
+                 data<int32_t>(history),  size(history, 1),          data<int32_t>(bias_starts),
+                 data<int32_t>(bias_ids), data<float>(bias_values),  data<int32_t>(mask_of),
+                 data<uint32_t>(masks),   data<int32_t>(tokens),     data<float>(logprobs),
+                 data<int32_t>(top_ids),  data<float>(top_logprobs), size(top_ids, 1)};
              d.run([&] { d.kernels.sample(d.pool, op, size(logits, 0)); });
            });
 }

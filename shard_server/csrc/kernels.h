@@ -162,7 +162,7 @@ struct Sampling {
   uint64_t seed;
   float temperature, top_p, min_p, typical_p;
   float repetition_penalty, presence_penalty, frequency_penalty;
-  int32_t top_k, top_logprobs, prompt_length;
+  int32_t top_k, top_logprobs, prompt_length, relative_frequency, processed_logprobs;
 };
 
 // Row i chooses the token at positions[i] of seat seats[i]; inside the prompt it only scores it.
@@ -175,7 +175,9 @@ struct Sample {
   int history_stride;
   const int32_t *bias_starts, *bias_ids;  // row i owns [bias_starts[i], bias_starts[i + 1])
   const float* bias_values;
-  int32_t* tokens;  // -1 where the logits are not finite
+  const int32_t* mask_of;  // by row: which of `masks`, or -1
+  const uint32_t* masks;   // [any, vocab / 32 rounded up]: a bit for each id that may be chosen
+  int32_t* tokens;         // -1 where the logits are not finite
   float* logprobs;
   int32_t* top_ids;  // [rows, top_stride]
   float* top_logprobs;

@@ -13,13 +13,14 @@ from shardline_shard.errors import LoadError
 from shardline_shard.model.loaded import Model
 from shardline_shard.parallel.group import Group
 from shardline_shard.runner import Runner
+from shardline_shard.sampling import AwaitMasks
 
 _MARGIN_BYTES = 512 << 20  # for the allocator's fragments
 _NCCL_BYTES = 1 << 30  # NCCL takes its buffers only when a router forms the group
 
 
 class Submits(Protocol):
-    def submit(self, step: pb.Step) -> Callable[[], pb.StepResult]:
+    def submit(self, step: pb.Step, masks: AwaitMasks = ...) -> Callable[[], pb.StepResult]:
         """Starts a step, and gives what waits for its result."""
 
 

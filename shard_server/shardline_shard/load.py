@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
@@ -27,6 +28,8 @@ from shardline_shard.weights.gguf.files import read_metadata
 
 _BITS: dict[str | None, Literal[4, 8]] = {"int4": 4, "int8": 8}
 
+log = logging.getLogger(__name__)
+
 
 def check_config(folder: Path) -> None:
     """All that can be refused before the weights are downloaded."""
@@ -42,6 +45,20 @@ def open_checkpoint(path: Path) -> tuple[Config, Spec, Checkpoint]:
     config = Config.read(path / "config.json")
     spec = read_spec(config)
     return config, spec, Folder(path, config, spec.names.prefixes)
+
+
+def _stretched(config: Config, spec: Spec, factor: float) -> Config:
+    """With linear RoPE scaling in place of the checkpoint's own."""
+    if not any(layer.rope for layer in spec.layers):
+        raise LoadError(f"--rope-scaling needs RoPE, which {spec.architecture} does not have")
+    nested = "text_config" in config.values
+    own = config.section("text_config") if nested else config
+    linear = {"rope_type": "linear", "factor": factor}
+    values = own.values | {
+        "rope_scaling": own.section("rope_parameters").values | linear,
+        "max_position_embeddings": int(spec.context_length * factor),
+    }
+    return Config(config.values | {"text_config": values} if nested else values, config.source)
 
 
 def tokenizer_digest(path: Path) -> str:
@@ -63,12 +80,19 @@ def load(
     progress: Callable[[range], Iterable[int]] = iter,
     device_index: int = 0,
     kv_cache_dtype: str = "auto",
+    rope_factor: float | None = None,
 ) -> Model:
     config, spec, checkpoint = open_checkpoint(path)
+    if rope_factor:
+        config = _stretched(config, spec, rope_factor)
+        spec = read_spec(config)
     chosen, device = ops.choose(kernels, dtype, device_index)
     floats: torch.dtype = checkpoint.stored_dtype() if dtype == "auto" else getattr(torch, dtype)
     if chosen == "cuda" and dtype == "auto" and floats == torch.float32:
         floats = torch.float16
+    if quantize == "fp8" and not checkpoint.quantization:
+        log.warning("--quantize fp8 on float weights runs as int8, which has the same size")
+        quantize = "int8"
     stored, bits = checkpoint.quantization, _BITS.get(quantize)
     if quantize and quantize != stored and (stored or not bits):
         raise LoadError(

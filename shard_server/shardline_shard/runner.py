@@ -14,7 +14,7 @@ from shardline_shard.model.loaded import Model
 from shardline_shard.ops.interface import Batch
 from shardline_shard.parallel.group import Group
 from shardline_shard.rows import Rows
-from shardline_shard.sampling import SampleBatch, Samples
+from shardline_shard.sampling import AwaitMasks, SampleBatch, Samples
 from shardline_shard.seats import Seats
 
 _HEAD_ROWS = 64  # rows of logits held at once
@@ -60,11 +60,11 @@ class Runner:
         self._picked_seats = np.zeros(_HEAD_ROWS, np.int32)
         self._logits = ops.record(head, self._picked, torch.from_numpy(self._picked_seats))
 
-    def submit(self, step: pb.Step) -> Callable[[], pb.StepResult]:
-        result = self.step(step)
+    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> Callable[[], pb.StepResult]:
+        result = self.step(step, masks)
         return lambda: result
 
-    def step(self, step: pb.Step) -> pb.StepResult:
+    def step(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> pb.StepResult:
         table = self._seats
         for admission in step.admissions:
             table.admit(admission)
@@ -78,6 +78,7 @@ class Runner:
             for scalings in self._resident.gating.run(rows, partial(self._hidden, 1)):
                 result.scalings.extend(scalings.tolist())
         hidden = self._hidden(0, rows)
+        table.set_masks(masks())
         for first in range(0, len(rows.wanted), _HEAD_ROWS):
             own = rows.wanted[first : first + _HEAD_ROWS]
             self._picked[: len(own)] = hidden[own]

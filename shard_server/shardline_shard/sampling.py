@@ -1,5 +1,6 @@
 """What a back end's sampler reads and writes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,6 +13,8 @@ GREEDY = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
+# Waits for a step's masks. A runner calls it once, as late as it can.
+AwaitMasks: TypeAlias = Callable[[], pb.Masks]
 
 # Mirrors Sampling in csrc/kernels.h.
 SAMPLING = np.dtype(
@@ -27,6 +30,8 @@ SAMPLING = np.dtype(
         ("top_k", np.int32),
         ("top_logprobs", np.int32),
         ("prompt_length", np.int32),
+        ("relative_frequency", np.int32),
+        ("processed_logprobs", np.int32),
     ]
 )
 
@@ -43,6 +48,8 @@ class SampleBatch:
     bias_starts: Ints  # [rows + 1]: row i's part of the next two
     bias_ids: Ints
     bias_values: Floats
+    mask_of: Ints  # [rows]: which of `masks`, or -1
+    masks: Ints  # [any, words]: a bit for each id that may be chosen
 
 
 @dataclass(slots=True)
@@ -61,3 +68,8 @@ class Samples:
             np.zeros((rows, top), np.int32),
             np.zeros((rows, top), np.float32),
         )
+
+
+def mask_words(masks: pb.Masks, vocab: int) -> Ints:
+    """[seats, words]"""
+    return np.frombuffer(bytearray(masks.bits), np.int32).reshape(-1, -(-vocab // 32))

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.interface import BLOCK_SIZE
-from shardline_shard.sampling import SAMPLING, Ints, SampleBatch
+from shardline_shard.sampling import SAMPLING, Ints, SampleBatch, mask_words
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class Seats:
         self.settings = np.zeros(count, SAMPLING)
         self._vocab = vocab
         self._biases: dict[int, _Bias] = {}
+        self.set_masks(pb.Masks())
+
+    def set_masks(self, masks: pb.Masks) -> None:
+        """In place of all the last ones."""
+        self._mask_of = {seat: index for index, seat in enumerate(masks.seats)}
+        self._masks = mask_words(masks, self._vocab)
 
     def admit(self, admission: pb.Admission) -> None:
         seat, sampling = admission.seat, admission.sampling
@@ -55,6 +61,8 @@ class Seats:
             _ints(starts),
             _ints(ids),
             np.array(values, np.float32),
+            _ints([self._mask_of.get(seat, -1) for seat in seats]),
+            self._masks,
         )
 
 

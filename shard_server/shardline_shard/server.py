@@ -50,6 +50,8 @@ class ShardOptions:
     seats: int
     step_tokens: int | None
     cuda_memory_fraction: float
+    cuda_graphs: bool
+    rope_factor: float | None
 
 
 def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> grpc.Server:
@@ -67,7 +69,10 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
     model = load(
         options.model, options.dtype, options.quantize, options.kernels, options.threads,
         options.rank, options.proportions, progress, options.index, options.kv_cache_dtype,
+        options.rope_factor,
     )  # fmt: skip
+    if not options.cuda_graphs and model.decoder.ops.device.type == "cuda":
+        model.decoder.ops.fallbacks.add("graphs")
     step_tokens = options.step_tokens or _STEP_TOKENS[model.decoder.ops.device.type]
     service = ShardService(
         model,

@@ -4,8 +4,11 @@ import contextlib
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -14,6 +17,9 @@ from shardline_shard import device
 from shardline_shard.adapters.store import Store
 from shardline_shard.model.loaded import Model
 from shardline_shard.parallel.group import Group
+
+if TYPE_CHECKING:
+    from shardline_shard.spans import Spans
 
 _STUCK_SECONDS = 30
 
@@ -31,6 +37,8 @@ class Session:
         self._ended = False
         self.adapters = Store(model)
         self._commands: SimpleQueue[pb.Command | None] = SimpleQueue()
+        self._masks: SimpleQueue[pb.Masks | None] = SimpleQueue()
+        self._spans: Spans | None = None
         # What waits for each result, then why they ended.
         self.replies: SimpleQueue[Callable[[], pb.StepResult] | str] = SimpleQueue()
         self._worker = threading.Thread(target=self._work, args=(plan,), daemon=True)
@@ -40,7 +48,10 @@ class Session:
     def _receive(self, commands: Iterator[pb.Command]) -> None:
         with contextlib.suppress(grpc.RpcError):
             for command in commands:
-                self._commands.put(command)
+                if not command.HasField("masks"):
+                    self._commands.put(command)
+                elif self._group.rank == 0:
+                    self._masks.put(command.masks)
         self.close()
 
     def _work(self, plan: pb.Allocate) -> None:
@@ -53,6 +64,8 @@ class Session:
                 log.exception("a step failed")
         self._group.close()
         self.adapters.clear()
+        if self._spans:
+            self._spans.close()
         self.replies.put(reason)
         if not device.works(self._model.decoder.ops.device):
             log.critical("the GPU failed; exiting")
@@ -65,23 +78,47 @@ class Session:
         runner = device.runner(
             self._model, plan, self._group, self.adapters if plan.adapter_values else None
         )
+        if plan.otlp_endpoint:
+            from shardline_shard.spans import Spans
+
+            self._spans = Spans(plan, self._group.rank)
         self.replies.put(pb.StepResult)
         while (command := self._commands.get()) is not None and not self._ended:
             if command.drop_adapter:
                 self.adapters.pop(command.drop_adapter, None)
-                continue
-            result = runner.submit(command.step)
-            if self._group.rank == 0:
-                self.replies.put(result)
+            elif command.HasField("step"):
+                self._step(runner, command.step)
+            elif self._spans:
+                self._spans.report(command.departure)
+
+    def _step(self, runner: device.Submits, step: pb.Step) -> None:
+        leads, start = self._group.rank == 0, time.time_ns()
+        result = runner.submit(step, self._next_masks if leads and step.masked else pb.Masks)
+        if leads:
+            self.replies.put(partial(_timed, result, start))
+        if self._spans:
+            self._spans.count(step, start, time.time_ns())
+
+    def _next_masks(self) -> pb.Masks:
+        if (masks := self._masks.get()) is None:
+            raise ConnectionError("the router has gone")
+        return masks
 
     def close(self) -> None:
         """Returns once the device is free. A device that never frees ends the process."""
         self._ended = True
         self._group.abort()
         self._commands.put(None)
+        self._masks.put(None)
         while self._worker.is_alive():
             progress = self._model.decoder.ops.progress
             self._worker.join(_STUCK_SECONDS)
             if self._worker.is_alive() and progress == self._model.decoder.ops.progress:
                 log.critical("a step has been stuck for %d s; exiting", _STUCK_SECONDS)
                 os._exit(1)
+
+
+def _timed(wait: Callable[[], pb.StepResult], start: int) -> pb.StepResult:
+    result = wait()
+    result.seconds = (time.time_ns() - start) / 1e9
+    return result

@@ -8,15 +8,17 @@ from typing import Annotated
 
 import typer
 
+from shardline._cli import logs
 from shardline._cli.bench import bench
 from shardline._cli.health import health
 from shardline._cli.router import router
 from shardline._cli.serve import serve
 from shardline._cli.shard import shard
+from shardline._cli.talk import chat, generate
 from shardline._errors import CommandError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, router, shard, health, bench):
+for command in (serve, chat, generate, router, shard, health, bench):
     app.command()(command)
 
 
@@ -47,10 +49,11 @@ def main() -> None:
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }.items():
         os.environ.setdefault(name, value)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    for package in ("shardline", "shardline_router", "shardline_shard"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logs.configure()
     try:
         app(prog_name="shardline")
     except CommandError as error:
+        if logs.in_json():
+            logging.getLogger(__name__).critical("%s", error)
+            sys.exit(1)
         sys.exit(f"error: {error}")

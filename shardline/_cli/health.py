@@ -1,20 +1,25 @@
 import asyncio
 import http.client
+import ssl
 from typing import Annotated
 
 import grpc
 import typer
 
 from shardline._cli import flags, values
+from shardline._cli.grouping import grouped
+from shardline._cli.groups import Link
 from shardline._errors import CommandError
 from shardline_proto.link import Address, Credentials
 
 _SECONDS = 5
 
 
+@grouped()
 def health(
+    link: Link,
     router: Annotated[
-        str, typer.Option(help="The router's HTTP address.")
+        str, typer.Option(help="The router's HTTP address; put https:// before it for TLS.")
     ] = f"127.0.0.1:{flags.PORT}",
     live: Annotated[
         bool, typer.Option("--live", help="Ask whether the router runs, not whether it is ready.")
@@ -22,25 +27,26 @@ def health(
     shard: Annotated[
         str | None, typer.Option(help="Ask this shard instead: HOST:PORT or unix:PATH.")
     ] = None,
-    shard_secret_file: flags.SecretFile = None,
-    shard_tls_cert: flags.TlsCert = None,
-    shard_tls_key: flags.TlsKey = None,
-    shard_tls_ca: flags.TlsCa = None,
 ) -> None:
     """Exit with status 0 if a router or a shard is ready; for health checks."""
     if shard:
-        credentials = values.credentials(
-            shard_secret_file, shard_tls_cert, shard_tls_key, shard_tls_ca
-        )
-        asyncio.run(_ask_shard(values.address("--shard", shard), credentials))
+        asyncio.run(_ask_shard(values.address("--shard", shard), values.credentials(link)))
     else:
-        _ask_router(values.address("--router", router), "/health/live" if live else "/health")
+        scheme, _, rest = router.rpartition("://")
+        path = "/health/live" if live else "/health"
+        _ask_router(values.address("--router", rest), path, scheme == "https")
     print("ok")
 
 
-def _ask_router(address: Address, path: str) -> None:
+def _ask_router(address: Address, path: str, tls: bool) -> None:
+    connection = http.client.HTTPConnection(address.host, address.port, timeout=_SECONDS)
+    if tls:  # unverified: the certificate is for its public name, and nothing secret is sent
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(
+            address.host, address.port, timeout=_SECONDS, context=context
+        )
     try:
-        connection = http.client.HTTPConnection(address.host, address.port, timeout=_SECONDS)
         connection.request("GET", path)
         reply = connection.getresponse()
     except (OSError, http.client.HTTPException) as error:

@@ -5,9 +5,10 @@ import shlex
 import signal
 from typing import TYPE_CHECKING, Annotated
 
-from shardline import _hub
-from shardline._cli import flags, values
+from shardline._cli import flags, logs, values
 from shardline._cli.flags import flag
+from shardline._cli.grouping import grouped
+from shardline._cli.groups import Common, ForRouter, Link
 from shardline._launcher.parent import Parent
 from shardline_proto.link import Address
 
@@ -17,12 +18,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@grouped()
 def router(
-    model_id: flags.ModelId = flags.DEFAULT_MODEL,
-    revision: flags.Revision = None,
-    served_model_name: Annotated[
-        str | None, flag("Model", "What clients call the model. Default: --model-id.")
-    ] = None,
+    common: Common,
+    own: ForRouter,
+    link: Link,
     shards: Annotated[
         str | None,
         flag(
@@ -31,80 +31,26 @@ def router(
             "addresses. Default: a lone local shard's socket.",
         ),
     ] = None,
-    lora_adapters: flags.LoraAdapters = None,
-    control_vectors: flags.ControlVectors = None,
-    adapter_memory: flags.AdapterMemory = None,
-    admin_key_file: flags.AdminKeyFile = None,
-    adapter_folder: flags.AdapterFolder = None,
-    hostname: flags.Hostname = "127.0.0.1",
-    port: flags.Port = flags.PORT,
-    grpc_port: flags.GrpcPort = flags.GRPC_PORT,
-    max_total_tokens: flags.MaxTotalTokens = None,
-    max_input_tokens: flags.MaxInputTokens = None,
-    max_batch_prefill_tokens: flags.MaxBatchPrefillTokens = None,
-    max_concurrent_requests: flags.MaxConcurrentRequests = flags.CONCURRENT_REQUESTS,
-    kv_cache_tokens: flags.KvCacheTokens = None,
     num_shard: Annotated[
-        int,
-        flag(
-            "Sharding",
-            "Without --shards: how many local shards to look for.",
-            min=1,
-            max=1024,
-            metavar="N",
-        ),
+        int, flags.count("Sharding", "Without --shards: how many local shards to look for.", 1024)
     ] = 1,
-    reduce_dtype: flags.ReduceDtype = flags.ReduceDtypes.float32,
-    heartbeat_timeout: flags.HeartbeatTimeout = flags.HEARTBEAT_TIMEOUT,
-    recovery_timeout: flags.RecoveryTimeout = flags.RECOVERY_TIMEOUT,
-    graceful_termination_timeout: flags.TerminationTimeout = flags.TERMINATION_TIMEOUT,
-    shard_secret_file: flags.SecretFile = None,
-    shard_tls_cert: flags.TlsCert = None,
-    shard_tls_key: flags.TlsKey = None,
-    shard_tls_ca: flags.TlsCa = None,
     parent_fd: flags.ParentFd = None,
 ) -> None:
     """Start a router, which waits for its shards."""
     import uvloop
 
-    from shardline_router.adapters.registry import AdapterOptions
+    from shardline._cli.router_options import router_options
     from shardline_router.errors import StartupError
-    from shardline_router.limits import LimitFlags
-    from shardline_router.replicas.pool import PoolOptions
-    from shardline_router.server import RouterOptions
 
+    logs.configure(common.json_output)
     parent = None if parent_fd is None else Parent(parent_fd)
     with values.reported(parent, StartupError):
-        pool = PoolOptions(
-            shards=[values.address("--shards", text) for text in shards.split(",")]
+        addresses = (
+            [values.address("--shards", text) for text in shards.split(",")]
             if shards
-            else [values.default_socket(rank) for rank in range(num_shard)],
-            credentials=values.credentials(
-                shard_secret_file, shard_tls_cert, shard_tls_key, shard_tls_ca
-            ),
-            limits=LimitFlags(
-                max_input_tokens,
-                max_total_tokens,
-                max_batch_prefill_tokens,
-                max_concurrent_requests,
-                kv_cache_tokens,
-            ),
-            reduce_dtype=reduce_dtype.value,
-            heartbeat_timeout=heartbeat_timeout,
-            recovery_timeout=recovery_timeout,
-            adapters=AdapterOptions(
-                values.adapters(lora_adapters, control_vectors),
-                int(adapter_memory * 2**20) if adapter_memory else None,
-                values.secret(admin_key_file, "SHARDLINE_ADMIN_KEY"),
-                adapter_folder,
-            ),
+            else [values.default_socket(rank) for rank in range(num_shard)]
         )
-        folder = _hub.resolve(model_id, revision, weights=False)
-        name = served_model_name or model_id
-        options = RouterOptions(
-            name, folder, hostname, port, grpc_port, graceful_termination_timeout, pool
-        )
-        uvloop.run(_run(options, parent))
+        uvloop.run(_run(router_options(common, own, link, addresses), parent))
 
 
 async def _run(options: "RouterOptions", parent: Parent | None) -> None:
@@ -119,16 +65,21 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
         parent.on_stop = lambda reason: loop.call_soon_threadsafe(server.stop, reason)
     else:
         shards = ", ".join(map(str, options.pool.shards))
-        log.info("listening on http://%s; waiting for %s", server.listeners.http, shards)
+        own = server.listeners
+        log.info("listening on %s://%s; waiting for %s", own.scheme, own.http, shards)
 
     def on_ready() -> None:
         notify("ready")
-        print(_banner(server), flush=True)
+        if logs.in_json():
+            where = {"http": str(server.listeners.http), "grpc": str(server.listeners.grpc)}
+            log.info("serving %s", options.model_id, extra={"fields": where})
+        else:
+            print(_banner(server, bool(options.api.key)), flush=True)
 
     await server.run(on_ready)
 
 
-def _banner(server: "Router") -> str:
+def _banner(server: "Router", keyed: bool) -> str:
     engine, listeners = server.engine, server.listeners
     info, limits = engine.served.info, engine.served.limits
     if engine.tokenizer.template:
@@ -140,11 +91,12 @@ def _banner(server: "Router") -> str:
         route, body = "completions", {"prompt": "Hello", "max_tokens": 64}
     http, devices = listeners.http, f"{len(info.proportions)} x {info.kernels}"
     local = Address("localhost", http.port) if http.host in ("0.0.0.0", "::") else http
+    scheme, key = listeners.scheme, ' -H "authorization: Bearer $KEY"' * keyed
     return f"""
 Serving {engine.model_id}: {info.quantization or info.dtype} on {devices}
   context {limits.max_total_tokens} tokens, KV cache {limits.kv_cache_tokens} tokens
-  HTTP  http://{http}
+  HTTP  {scheme}://{http}, with /playground and /docs
   gRPC  {listeners.grpc}
 Try:
-  curl http://{local}/v1/{route} -d {shlex.quote(json.dumps(body))}
+  curl {scheme}://{local}/v1/{route}{key} -d {shlex.quote(json.dumps(body))}
 """

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from shardline._cli.groups import ForShards, Link, RopeScalings
 from shardline._errors import CommandError
 from shardline._launcher.parent import Parent
 from shardline_proto.link import Address, Credentials, Tls
@@ -68,18 +69,34 @@ def adapters(*lists: str | None) -> dict[str, str]:
 
 
 def secret(file: Path | None, variable: str) -> bytes:
-    value = (_read(file) if file else os.fsencode(os.environ.get(variable, ""))).strip()
+    value = (read(file) if file else os.fsencode(os.environ.get(variable, ""))).strip()
     if len(value) > 1024 or (file and not value):
         raise CommandError(f"the secret in {file or variable} must have 1 to 1024 bytes")
     return value
 
 
-def credentials(
-    secret_file: Path | None, certificate: Path | None, key: Path | None, authority: Path | None
-) -> Credentials:
-    shared = secret(secret_file, "SHARDLINE_SHARD_SECRET")
+def api_key(given: str | None) -> bytes:
+    """Empty for none. An empty flag is likely an unset variable, and must not open the door."""
+    key = (os.environ.get("SHARDLINE_API_KEY", "") if given is None else given).strip()
+    if (key or given is not None) and not re.fullmatch(r"[ -~]{1,1024}", key):
+        raise CommandError("--api-key must have 1 to 1024 printable ASCII characters")
+    return key.encode()
+
+
+def rope_factor(own: ForShards) -> float | None:
+    if own.rope_scaling is RopeScalings.dynamic:
+        raise CommandError(
+            "--rope-scaling dynamic would make a token depend on the length of what follows it; "
+            "use linear"
+        )
+    return own.rope_factor or (own.rope_scaling and 1.0) or None
+
+
+def credentials(link: Link) -> Credentials:
+    shared = secret(link.shard_secret_file, "SHARDLINE_SHARD_SECRET")
+    certificate, key, authority = link.shard_tls_cert, link.shard_tls_key, link.shard_tls_ca
     if certificate and key and authority:
-        return Credentials(shared, Tls(_read(certificate), _read(key), _read(authority)))
+        return Credentials(shared, Tls(read(certificate), read(key), read(authority)))
     if certificate or key or authority:
         raise CommandError(
             "mutual TLS needs all of --shard-tls-cert, --shard-tls-key and --shard-tls-ca"
@@ -87,7 +104,7 @@ def credentials(
     return Credentials(shared)
 
 
-def _read(path: Path) -> bytes:
+def read(path: Path) -> bytes:
     try:
         return path.read_bytes().removeprefix(b"\xef\xbb\xbf")
     except OSError as error:

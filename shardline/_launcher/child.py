@@ -12,7 +12,10 @@ from typing import Any, Self
 
 def command_line(command: str, flags: Mapping[str, object]) -> list[str]:
     given = [
-        f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None
+        f"--{name.replace('_', '-')}" + ("" if own is True else f"={own}")
+        for name, value in flags.items()
+        for own in (value if isinstance(value, list) else [value])
+        if own is not None and own is not False
     ]
     # -P: a folder named like one of our packages in the working directory must not be imported.
     return [sys.executable, "-P", "-m", "shardline", command, *given]

@@ -105,6 +105,16 @@ def test_penalties_count_the_tokens_that_the_device_fed_back(llama):
     assert [token for token, _ in outputs[-5:]] == [5, 6, 5, 6, 5]
 
 
+def test_a_mask_holds_for_its_own_step_and_seat(llama):
+    runner, steps = started(load(llama, kernels="cuda"))
+    for step in steps:
+        runner.step(step)
+    only = pb.Masks(seats=[1], bits=(1 << 77).to_bytes(-(-SIZES.vocab_size // 32) * 4, "little"))
+    first, second = decoding(2)
+    masked, free = runner.submit(first, lambda: only)().tokens, runner.step(second).tokens
+    assert masked[1] == 77 and 77 not in (masked[0], masked[2], *free)
+
+
 def test_padding_rows_write_to_no_live_page_and_no_live_seat(llama):
     runner, steps = started(load(llama, kernels="cuda"))
     cache = runner.cache[0].pages.data.zero_()

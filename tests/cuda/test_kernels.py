@@ -9,6 +9,7 @@ from shardline_shard.ops.cuda.seats import DeviceSeats
 from shardline_shard.ops.interface import Batch, HeadNorm, Heads, KvFormat, Norm
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.seats import Seats
+from support import cases
 from support.cases import (
     ATTENTIONS,
     FILTERS,
@@ -174,7 +175,7 @@ def test_pages_past_two_to_the_31_elements(ops):
     )
 
 
-def draw(ops, logits, vocab, position=8, **settings):
+def draw(ops, logits, vocab, position=8, masks=None, **settings):
     rows, width = logits.shape
     host, device = Seats(rows, 16, vocab), DeviceSeats(rows, 16, vocab, width, 0, ops.device)
     settings = {"temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1} | settings
@@ -186,6 +187,8 @@ def draw(ops, logits, vocab, position=8, **settings):
                     seat=seat, tokens=[3, 4, 5, 7, 7, 7, 9, 3], prompt_length=3, sampling=sampling
                 )
             )
+    for table in (host, device):
+        table.set_masks(masks or pb.Masks())
     seats = torch.arange(rows, dtype=torch.int32, device=ops.device)
     out, logits = seats.new_zeros(rows, 6), logits.to(ops.dtype)
     sample.sample(logits.to(ops.device), device, seats, seats * 0 + position - 1, out)
@@ -214,6 +217,14 @@ def test_sampling(ops, settings):
     logits = torch.randn(6, 4500) * 3
     logits[:, [3, 4, 7, 9]] = 11
     draw(ops, logits, 4490, **settings)
+
+
+@pytest.mark.parametrize("settings", cases.TGI_SAMPLING, ids=str)
+def test_masks_and_processed_logprobs(ops, settings):
+    logits = torch.randn(4, 1001)
+    logits[:, [3, 4, 7, 9]] = torch.tensor([4, 4.25, 4.5, 4.75])
+    masks, allowed = cases.random_masks(4, 990)
+    assert allowed[range(4), draw(ops, logits, 990, masks=masks, **settings)].all()
 
 
 def test_broken_logits_fail_their_own_row(ops):

@@ -31,9 +31,24 @@ def test_the_gpu_override_gives_each_shard_one_device():
     assert {port["host_ip"] for port in services["router"]["ports"]} == {"127.0.0.1"}
 
 
+def test_the_monitoring_profile_fits_together():
+    services = compose("docker-compose.yml", COMPOSE_PROFILES="monitoring")["services"]
+    ports = {
+        f"{name}:{p['target']}" for name, own in services.items() for p in own.get("ports", ())
+    }
+    mounted = [v["source"] for name in ("prometheus", "grafana") for v in services[name]["volumes"]]
+    settings = "".join(Path(path).read_text() for path in mounted if path.endswith(".yml"))
+    assert (
+        ports
+        > set(re.findall(r"[a-z]+:\d+", settings))
+        == {"router:3000", "prometheus:9090", "jaeger:16686"}
+    )
+    assert "grafana" not in compose("docker-compose.yml")["services"]
+
+
 def test_the_compose_stack_serves_the_default_model_and_survives_a_restart(stack):
     ports = {"HTTP_PORT": str(free_port()), "GRPC_PORT": str(free_port())}
-    config = json.dumps(compose("docker-compose.yml", **ports))
+    config = json.dumps(compose("docker-compose.yml")).replace(":3000", ":" + ports["HTTP_PORT"])
     volumes = {
         "/run/shardline": stack.enter_context(tempfile.TemporaryDirectory()),
         '"/data': '"' + os.environ.get("HF_HOME", f"{Path.home()}/.cache/huggingface"),
@@ -41,6 +56,12 @@ def test_the_compose_stack_serves_the_default_model_and_survives_a_restart(stack
     for inside, outside in volumes.items():
         config = config.replace(inside, outside)
     services = json.loads(config)["services"]
+    services["router"]["command"] += [
+        "--port",
+        ports["HTTP_PORT"],
+        "--grpc-port",
+        ports["GRPC_PORT"],
+    ]
 
     def up(name):
         env = {key: value for key, value in services[name]["environment"].items() if value}

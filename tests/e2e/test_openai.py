@@ -4,6 +4,7 @@ import json
 import openai
 import pytest
 
+from shardline_proto import generation_pb2 as pb
 from support import oracle
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -115,6 +116,33 @@ def test_choices_are_ordered_by_prompt_then_n(api, server):
     assert both.choices[2].text == second.choices[0].text != both.choices[3].text
 
 
+def test_best_of_and_lists_of_prompts_here_and_over_grpc(api, server):
+    options = {"model": server.model, "prompt": ["one", "two"], "logprobs": 0, **EXTRA}
+    every = api.completions.create(n=4, **options).choices
+    wanted = [
+        choice.text
+        for own in (every[:4], every[4:])
+        for choice in sorted(own, key=lambda c: -sum(c.logprobs.token_logprobs))[:2]
+    ]
+    best = api.completions.create(n=2, best_of=4, **options)
+    assert [(c.index, c.text) for c in best.choices] == list(enumerate(wanted))
+    assert best.usage.completion_tokens == 8 * 12
+
+    inputs = pb.Inputs(inputs=[{"prompt": "one"}, {"prompt": "two"}])
+    options = {"seed": 5, "max_tokens": 12, "ignore_eos": True}
+    reply = server.client.generate(inputs, n=2, best_of=4, **options)
+    assert [choice.text for choice in (reply, *reply.other_choices)] == wanted
+    texts = [""] * 8
+    for message in server.client.stream(inputs, n=4, **options):
+        texts[message.choice] += message.text
+    assert texts == [choice.text for choice in every]
+
+
+def test_choices_share_their_prompts_pages(server):
+    reply = server.client.generate(list(range(399, 299, -1)), n=2, best_of=2, max_tokens=1)
+    assert [own.usage.cached_tokens for own in (reply, *reply.other_choices)] == [0, 96]
+
+
 def test_nulls_unknown_keys_content_parts_and_a_byte_order_mark(server):
     plain = {"messages": CHAT, "seed": -1, "max_tokens": 5}
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}], "name": None}]
@@ -151,7 +179,10 @@ def test_nulls_unknown_keys_content_parts_and_a_byte_order_mark(server):
         ("stop", 3),
         ("suffix", "x"),
         ("tools", [{"type": "function"}]),
-        ("response_format", {"type": "json_object"}),
+        ("guided_regex", "("),
+        ("response_format", {"type": "json_schema"}),
+        ("best_of", 2),
+        ("priority", 2**31),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -169,6 +200,12 @@ def test_a_bad_field_is_named(server, param, value):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"function": {"name": "a"}}], "tool_choice": "b"}, "tool_choice"),
+        ({"tools": [{"function": {"name": 'a"'}}]}, "tools"),
+        ({"tools": [{"function": {"name": "a"}}] * 2}, "tools"),
+        ({"tools": [{"function": {}}]}, "tools.0.function.name"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
     ],
 )

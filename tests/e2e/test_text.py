@@ -90,6 +90,20 @@ def test_stop_token_ids_and_min_tokens(pieces, server):
     assert pieces("Good", stop="o", min_tokens=3) == [" morning", " to", " y"]
 
 
+def test_tgi_stops_inside_a_token_and_at_a_special_one_and_keeps_the_stop(server):
+    def generate(prompt, **parameters):
+        body = {"inputs": prompt, "parameters": parameters | {"details": True}}
+        reply = server.http("/generate", body)[1]
+        texts = [token["text"] for token in reply["details"]["tokens"]]
+        return reply["generated_text"], texts, reply["details"]["finish_reason"]
+
+    assert generate("fruit", stop=["an"]) == (" ban", [" ban"], "stop_sequence")
+    assert generate("Good", stop=["g to y"])[:2] == (" morning to y", [" morning", " to", " y"])
+    assert generate("Good", stop=["g to y"], max_new_tokens=3)[2] == "length"
+    text, pieces, reason = generate("Japan")
+    assert (text, pieces[:3], pieces[-1], reason) == ("日本🙂", ["", "", "日"], "</s>", "eos_token")
+
+
 def test_finish_reasons(server):
     cases = [
         ({}, "EOS", "stop"),

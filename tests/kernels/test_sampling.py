@@ -7,12 +7,12 @@ from transformers import generation
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.seats import Seats
-from support.cases import FILTERS
+from support.cases import FILTERS, TGI_SAMPLING, random_masks
 
 PROMPT, REPLY = [3, 4, 5], [7, 7, 7, 9, 3]
 
 
-def draw(ops, logits, vocab=None, position=8, **settings):
+def draw(ops, logits, vocab=None, position=8, masks=None, **settings):
     """Row i has seed i."""
     rows = len(logits)
     seats = Seats(rows, 16, vocab or logits.shape[1])
@@ -22,6 +22,7 @@ def draw(ops, logits, vocab=None, position=8, **settings):
         seats.admit(
             pb.Admission(seat=seat, tokens=PROMPT + REPLY, prompt_length=3, sampling=sampling)
         )
+    seats.set_masks(masks or pb.Masks())
     return ops.sample(logits.contiguous(), seats.sample_batch(list(range(rows)), [position] * rows))
 
 
@@ -72,6 +73,21 @@ def test_same_tokens_and_logprobs_as_the_reference(cpu, settings):
     np.testing.assert_allclose(
         ours.logprobs, logits.log_softmax(-1)[range(40), ours.tokens], atol=1e-5
     )
+
+
+@pytest.mark.parametrize("settings", TGI_SAMPLING, ids=str)
+def test_masks_and_processed_logprobs(cpu, settings):
+    torch.manual_seed(0)
+    logits = torch.randn(12, 1001) * 3
+    logits[:, PROMPT + REPLY] = 9
+    masks, allowed = random_masks(12, 990)
+    ours, theirs = (
+        draw(ops, logits, 990, masks=masks, top_logprobs=2, **settings)
+        for ops in (cpu, ReferenceOps())
+    )
+    assert ours.tokens.tolist() == theirs.tokens.tolist() and allowed[range(12), ours.tokens].all()
+    np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
+    np.testing.assert_allclose(ours.top_logprobs, theirs.top_logprobs, atol=1e-5)
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -29,8 +29,9 @@ class Rig:
         self.scheduler = Scheduler(*self.sizes)
         self.in_flight, self.kv, self.tokens, self.tables = deque(), {}, {}, {}
 
-    def add(self, prompt, new_tokens, score=False):
+    def add(self, prompt, new_tokens, score=False, priority=0):
         sequence = Sequence(prompt, new_tokens, score)
+        sequence.priority = priority
         self.scheduler.add(sequence)
         self.outputs[sequence] = []
         return sequence
@@ -120,7 +121,7 @@ prompts = st.builds(
     st.integers(0, 12),
     st.lists(st.integers(0, 1), min_size=1, max_size=8),
 )
-arrivals = st.tuples(st.just("add"), prompts, st.integers(1, 12), st.booleans())
+arrivals = st.tuples(st.just("add"), prompts, st.integers(1, 12), st.booleans(), st.integers(-1, 1))
 others = st.tuples(
     st.sampled_from(["send"] * 6 + ["receive"] * 4 + ["cancel", "crash"]), st.integers(0, 9)
 )
@@ -153,7 +154,7 @@ def test_no_block_is_lost_no_request_starves_and_no_token_changes(
         rig.check_blocks()
     rig.drain()
     assert rig.scheduler.pool.in_use == 0
-    for sequence, (prompt, new_tokens, score) in wanted.items():
+    for sequence, (prompt, new_tokens, score, _) in wanted.items():
         truth = list(prompt)
         for _ in range(new_tokens):
             truth.append(next_token(truth))
@@ -169,6 +170,17 @@ def test_a_long_request_finishes_under_endless_short_ones():
         rig.send()
         rig.receive()
     assert long in rig.finished
+
+
+def test_an_urgent_request_goes_first_and_pauses_only_less_urgent_ones():
+    rig = Rig(blocks=40, seats=2)
+    low, usual = rig.add([1] * 4, 20, priority=1), rig.add([2] * 4, 20)
+    rig.send()
+    later, urgent = rig.add([3] * 4, 20), rig.add([4] * 4, 5, priority=-1)
+    rig.receive()
+    assert [chunk.sequence for chunk in rig.send().chunks] == [urgent, usual]
+    rig.drain()
+    assert rig.finished == [urgent, usual, later, low] and rig.scheduler.preemptions == 1
 
 
 def test_two_steps_are_in_flight_and_decoding_goes_before_prefill():

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.interface import Attention, Heads, Routing
 from shardline_shard.weights.types import QuantizedWeight
 
@@ -128,3 +130,18 @@ HEADS = [
     Heads(4, 3, 16, 2, skipped=1),
     Heads(50, 1, 8, 50),
 ]
+
+
+TGI_SAMPLING = [
+    {"relative_frequency": True, "frequency_penalty": 2, "processed_logprobs": True} | more
+    for more in ({"temperature": 0}, {"temperature": 0.7, "top_k": 9, "top_p": 0.95})
+]
+
+
+def random_masks(seats, vocab):
+    """Sparse and dense ones, for all seats but the first; and what they allow."""
+    rng, padded = np.random.default_rng(0), -(-vocab // 32) * 32
+    allowed = rng.random((seats, padded)) < np.geomspace(0.99, 0.01, seats)[:, None]
+    allowed[0] = True
+    bits = np.packbits(allowed[:0:-1], axis=1, bitorder="little").tobytes()
+    return pb.Masks(seats=range(seats - 1, 0, -1), bits=bits), allowed

@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -92,13 +93,15 @@ class Process:
 class Server(Process):
     """`serve` or `router`."""
 
-    def __init__(self, command, model, *flags, host="127.0.0.1", **options):
+    def __init__(self, command, model, *flags, host="127.0.0.1", key=None, trust=None, **options):
+        """`key` and `trust`, a certificate's path, are only what its clients use."""
+        self.key, self.trust = key, trust
         self.model, self.host = str(model), host
         self.port, self.grpc_port = free_port(), free_port()
         self.url, self.address = f"http://{host}:{self.port}", f"{host}:{self.grpc_port}"
         ports = f"--port={self.port}", f"--grpc-port={self.grpc_port}"
         super().__init__(command, f"--model-id={model}", *ports, *flags, **options)
-        self.client = Client(self.address)
+        self.client = Client(self.address, api_key=key, tls=trust and trust.read_bytes())
 
     @classmethod
     def serve(cls, model, *flags, **options):
@@ -115,15 +118,31 @@ class Server(Process):
         super().__exit__()
 
     def connect(self):
+        if self.trust:
+            context = ssl.create_default_context(cafile=self.trust)
+            return http.client.HTTPSConnection(self.host, self.port, timeout=120, context=context)
         return http.client.HTTPConnection(self.host, self.port, timeout=120)
 
     def http(self, path, body=None):
         """The status, and the body's JSON if it has any."""
+        status, _, text = self.fetch(path, body)
+        return status, json.loads(text or "null")
+
+    def fetch(self, path, body=None, method=None, **headers):
+        """The status, the headers and the text."""
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        if self.key:
+            headers.setdefault("authorization", f"Bearer {self.key}")
         with contextlib.closing(self.connect()) as connection:
             data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-            connection.request("GET" if body is None else "POST", path, data)
+            connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
             reply = connection.getresponse()
-            return reply.status, json.loads(reply.read() or "null")
+            return reply.status, reply.headers, reply.read().decode()
+
+    def metrics(self):
+        lines = self.fetch("/metrics")[2].splitlines()
+        pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in pairs}
 
     def health(self, path="/health"):
         assert self.popen.poll() is None, self.log

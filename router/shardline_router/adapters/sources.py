@@ -19,6 +19,8 @@ def find(source: str, within: Path | None = None, anywhere: bool = False) -> dic
     """Files by name. A local source must be `within` that folder, unless it may be `anywhere`."""
     try:
         local = Path(source).expanduser() if anywhere else within and within / source
+        if anywhere and local and not local.exists():
+            local = Path(source.rpartition("@")[0] or source)  # TGI allows a path a revision
         if local and local.exists():
             fence = None if anywhere else within
             return _files(_fenced(local, fence), fence)

@@ -1,22 +1,66 @@
 """The HTTP application."""
 
+import functools
+from importlib.resources import files
+from typing import Any
+
+import jinja2
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
+from shardline_router.api import openapi
 from shardline_router.api.admin import Admin
+from shardline_router.api.http import Endpoint
 from shardline_router.api.openai.routes import OpenAi, error_body
+from shardline_router.api.options import ApiOptions
+from shardline_router.api.tgi.routes import Tgi
 from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError
 
+_PAGES = files(__package__) / "pages"
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
+_FILES = {
+    "/playground": ("playground.html", "text/html"),
+    "/playground.js": ("playground.js", "text/javascript"),
+    "/style.css": ("style.css", "text/css"),
+}
 
-def application(engine: Engine) -> Starlette:
-    async def ready(_: Request) -> Response:
-        if reason := engine.unready:
-            return JSONResponse(error_body(RequestError(Kind.UNAVAILABLE, reason)), 503)
-        return Response()
+
+def application(engine: Engine, options: ApiOptions) -> ASGIApp:
+    keys = {"API": options.key, "admin": engine.pool.adapters.options.admin_key}
+    openai = OpenAi(engine)
+    operations = openai.operations() + Tgi(engine, options, openai).operations()
+    operations += Admin(engine).operations() if keys["admin"] else []
+
+    @functools.cache
+    def document() -> dict[str, Any]:
+        return openapi.document(operations, bool(options.key))
+
+    @functools.cache
+    def docs_page() -> str:
+        source = (_PAGES / "docs.html").read_text("utf-8")
+        return jinja2.Environment(autoescape=True).from_string(source).render(document())
+
+    # Starlette runs the plain functions in a thread.
+    def spec(_: Request) -> Response:
+        return JSONResponse(document())
+
+    def docs(_: Request) -> Response:
+        return Response(docs_page(), 200, _PAGE_HEADERS, "text/html")
+
+    def file(name: str, kind: str, _: Request) -> Response:
+        return Response((_PAGES / name).read_bytes(), 200, _PAGE_HEADERS, kind)
+
+    async def metrics(_: Request) -> Response:
+        return Response(engine.telemetry.metrics.render(), media_type="text/plain; version=0.0.4")
 
     async def live(_: Request) -> Response:
         return Response()
@@ -26,14 +70,23 @@ def application(engine: Engine) -> Starlette:
         body = error_body(RequestError(Kind.INVALID, error.detail), error.status_code)
         return JSONResponse(body, error.status_code, error.headers)
 
-    adapters = engine.pool.adapters
-    admin = Admin(adapters).routes() if adapters.options.admin_key else []
-    return Starlette(
+    app = Starlette(
         routes=[
-            *OpenAi(engine).routes(),
-            *admin,
-            Route("/health", ready),
+            *(
+                Route(
+                    own.path, Endpoint(own, options, keys, engine.telemetry), methods=[own.method]
+                )
+                for own in operations
+            ),
             Route("/health/live", live),
+            Route("/metrics", metrics),
+            Route("/openapi.json", spec),
+            Route("/api-doc/openapi.json", spec),  # where TGI has it
+            Route("/docs", docs),
+            *(Route(path, functools.partial(file, *own)) for path, own in _FILES.items()),
         ],
         exception_handlers={HTTPException: no_such_route},
     )
+    if not options.cors_origins:
+        return app
+    return CORSMiddleware(app, options.cors_origins, ["GET", "POST"], ["*"], expose_headers=["*"])

@@ -1,15 +1,18 @@
 """What all HTTP routes share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from shardline_router.api.options import ApiOptions, check_key
 from shardline_router.errors import Kind, RequestError
-from shardline_router.limits import MAX_REQUEST_BYTES
+from shardline_router.telemetry.calls import Call, Telemetry
 
 STATUSES = {
     Kind.INVALID: 400,
@@ -21,39 +24,47 @@ STATUSES = {
     Kind.FAILED: 500,
     Kind.UNAVAILABLE: 503,
 }
+_STATUS_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class Reply:
     """Either one JSON document, or a stream of server-sent events."""
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    call: Call  # only for a POST
+
+    def __init__(self, send: Send, on_error: "ErrorHandler") -> None:
+        self._send, self.on_error = send, on_error
+        self.headers: dict[str, str] = {}
         self.streaming = False
 
     async def json(self, document: object, status: int = 200) -> None:
-        body = to_json(document)
-        headers = {"content-type": "application/json", "content-length": str(len(body))}
-        await self._start(status, headers | ({"retry-after": "1"} if status in (429, 503) else {}))
+        """None gives an empty body."""
+        body = b"" if document is None else to_json(document)
+        kind = {"content-type": "application/json"} if body else {}
+        await self._start(status, kind | {"content-length": str(len(body))})
         await self._send({"type": "http.response.body", "body": body})
 
     async def events(self, documents: list[Any], last: bool = False) -> None:
         """Sends each as JSON, or if it is bytes as it is."""
         if not self.streaming:
             self.streaming = True
-            await self._start(
-                200,
-                {
-                    "content-type": "text/event-stream",
-                    "cache-control": "no-cache",
-                    "x-accel-buffering": "no",
-                },
-            )
+            await self._start(200, _STREAM_HEADERS)
         lines = [b"data: %b\n\n" % (d if isinstance(d, bytes) else to_json(d)) for d in documents]
         await self._send(
             {"type": "http.response.body", "body": b"".join(lines), "more_body": not last}
         )
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
+        headers = headers | _STATUS_HEADERS.get(status, {}) | self.headers
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
@@ -62,45 +73,84 @@ Handler: TypeAlias = Callable[[bytes, Reply], Coroutine[None, None, None]]
 ErrorHandler: TypeAlias = Callable[[RequestError, Reply], Awaitable[None]]
 
 
+@dataclass(frozen=True)
+class Dialect:
+    """How one API reports errors."""
+
+    name: str
+    send_error: ErrorHandler
+    error_shape: Any
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A route, and what the OpenAPI document says of it."""
+
+    method: str
+    path: str
+    summary: str
+    handle: Handler
+    dialect: Dialect
+    body: Any = None
+    reply: Any = None
+    event: Any = None  # if it can stream
+    generates: bool = False
+    key: str | None = "API"  # or "admin"; None leaves it open
+
+
 class Endpoint:
-    """Reads a bounded body, and cancels the handler as soon as the client goes away."""
+    """Checks the key, reads a bounded body, and cancels the handler if the client goes away."""
 
     def __init__(
         self,
-        handle: Handler,
-        on_error: ErrorHandler,
-        authenticate: Callable[[str], None] | None = None,
+        operation: Operation,
+        options: ApiOptions,
+        keys: Mapping[str, bytes],
+        telemetry: Telemetry,
     ) -> None:
-        self._handle, self._on_error, self._authenticate = handle, on_error, authenticate
+        self._operation, self._keys, self._telemetry = operation, keys, telemetry
+        self._most = options.max_request_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = Reply(send)
+        operation, request = self._operation, Request(scope, receive)
+        reply = Reply(send, operation.dialect.send_error)
         try:
-            request = Request(scope, receive)
-            if self._authenticate:
-                self._authenticate(request.headers.get("authorization", ""))
-            body = await _read_body(request)
-            work = asyncio.create_task(self._handle(body, reply))
-            gone = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-                if work.done():
-                    work.result()
-            finally:
-                work.cancel()
-                gone.cancel()
+            with contextlib.ExitStack() as stack:
+                if operation.method == "POST":
+                    route = f"POST {operation.path}"
+                    call = self._telemetry.call(route, request.headers, operation.generates)
+                    reply.call = stack.enter_context(call)
+                    reply.headers["x-request-id"] = reply.call.id
+                if operation.key:
+                    header = request.headers.get("authorization", "")
+                    check_key(header, self._keys[operation.key], operation.key)
+                await self._race(operation.handle(await self._read(request), reply), receive)
         except RequestError as error:
-            await self._on_error(error, reply)
-        except ClientDisconnect:
+            await reply.on_error(error, reply)
+        except ConnectionAbortedError:
             pass
 
+    async def _race(self, handling: Coroutine[None, None, None], receive: Receive) -> None:
+        work, gone = asyncio.create_task(handling), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ConnectionAbortedError
+            work.result()
+        finally:
+            work.cancel()
+            gone.cancel()
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_REQUEST_BYTES:
-            raise RequestError(
-                Kind.TOO_LARGE, f"the body may have at most {MAX_REQUEST_BYTES} bytes"
-            )
-    return bytes(body).removeprefix(b"\xef\xbb\xbf")
+    async def _read(self, request: Request) -> bytes:
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > self._most:
+                    raise RequestError(
+                        Kind.TOO_LARGE,
+                        f"the body may have at most {self._most} bytes (--payload-limit)",
+                    )
+        except ClientDisconnect:
+            raise ConnectionAbortedError from None
+        return bytes(body).removeprefix(b"\xef\xbb\xbf")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import Address, Credentials
 from shardline_router.adapters.registry import AdapterOptions, Registry
 from shardline_router.errors import Kind, RequestError
@@ -18,6 +19,7 @@ from shardline_router.replicas.discovery import Discovery
 from shardline_router.replicas.handshake import Served, objection
 from shardline_router.replicas.replica import Replica, ReplicaLost
 from shardline_router.replicas.shard import Shard
+from shardline_router.telemetry.calls import Telemetry
 from shardline_router.text.tokenizer import Tokenizer
 
 # A cached prefix draws a request to a busier replica if it saves this much per request there.
@@ -35,6 +37,7 @@ class PoolOptions:
     heartbeat_timeout: float
     recovery_timeout: float
     adapters: AdapterOptions
+    max_top_logprobs: int
 
 
 class Notify(Protocol):
@@ -45,7 +48,12 @@ class Notify(Protocol):
 
 class Pool:
     def __init__(
-        self, options: PoolOptions, model_id: str, tokenizer: Tokenizer, notify: Notify
+        self,
+        options: PoolOptions,
+        model_id: str,
+        tokenizer: Tokenizer,
+        telemetry: Telemetry,
+        notify: Notify,
     ) -> None:
         self.served: Served | None = None
         self.replicas: list[Replica] = []  # those that are ready
@@ -53,6 +61,14 @@ class Pool:
         self.adapters = Registry(options.adapters, model_id, lambda: self.replicas)
         self._options, self._tokenizer, self._notify = options, tokenizer, notify
         self._id = secrets.token_hex(8)
+        self._metrics = telemetry.metrics
+        self._settings = pb.Allocate(
+            router=self._id,
+            reduce_dtype=options.reduce_dtype,
+            max_top_logprobs=options.max_top_logprobs,
+            otlp_endpoint=telemetry.options.endpoint or "",
+            otlp_service=f"{telemetry.options.service}-shard",
+        )
         self._past: Counter[str] = Counter()
         self._stranded: list[Generation] = []  # while no replica is ready
         self._deadline: asyncio.TimerHandle | None = None
@@ -87,11 +103,15 @@ class Pool:
     def submit(self, generations: Iterable[Generation]) -> None:
         if self._refusal:
             raise self._refusal
+        if not self.replicas:
+            self._stranded += generations
+            return
+        previous = None
         for generation in generations:
-            if self.replicas:
-                self._best_for(generation).add(generation)
-            else:
-                self._stranded.append(generation)
+            # Choices stay together, to share their prompt's pages.
+            if not (previous and generation.sibling and generation.job is previous.job):
+                replica = self._best_for(generation)
+            replica.add(previous := generation)
 
     def _best_for(self, generation: Generation) -> Replica:
         def cost(replica: Replica) -> int:
@@ -114,22 +134,24 @@ class Pool:
             generation.job.fail(error)
 
     def _start(self, shards: list[Shard]) -> None:
-        self.served = self.served or Served.settle(
-            shards, self._options.limits, self._tokenizer, self.adapters.memory_bytes
-        )
+        if self.served is None:
+            self.served = Served.settle(
+                shards, self._options.limits, self._tokenizer, self.adapters.memory_bytes
+            )
+            self._metrics.settle(self.served.limits)
         self._tasks.create_task(self._serve(shards, self.served))
 
     async def _serve(self, shards: list[Shard], served: Served) -> None:
-        replica = Replica(shards, served, self.adapters, self._options.heartbeat_timeout)
+        replica = Replica(
+            shards, served, self.adapters, self._options.heartbeat_timeout, self._metrics
+        )
 
         def on_step() -> None:
             if replica.steps == 1:
                 self._progressed(replica)
 
         try:
-            lost = await replica.run(
-                self._id, self._options.reduce_dtype, lambda: self._enlist(replica, served), on_step
-            )
+            lost = await replica.run(self._settings, lambda: self._enlist(replica, served), on_step)
             was_ready = replica in self.replicas
             if was_ready:
                 self._recover(replica, lost)

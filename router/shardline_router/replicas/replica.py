@@ -14,12 +14,14 @@ from shardline_router.adapters.adapter import Adapter
 from shardline_router.adapters.registry import Registry
 from shardline_router.errors import Kind, RequestError, StartupError
 from shardline_router.generation import Generation
-from shardline_router.limits import ADAPTER_SLOTS, MAX_TOP_LOGPROBS
-from shardline_router.replicas import wire
+from shardline_router.limits import ADAPTER_SLOTS
+from shardline_router.replicas import masks, wire
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.shard import Shard
+from shardline_router.replicas.watcher import Watcher
 from shardline_router.scheduling.residency import Residency
 from shardline_router.scheduling.scheduler import Plan, Scheduler
+from shardline_router.telemetry.metrics import Metrics
 
 T = TypeVar("T")
 
@@ -36,7 +38,12 @@ class ReplicaLost(Exception):
 
 class Replica:
     def __init__(
-        self, shards: list[Shard], served: Served, adapters: Registry, heartbeat_timeout: float
+        self,
+        shards: list[Shard],
+        served: Served,
+        adapters: Registry,
+        heartbeat_timeout: float,
+        metrics: Metrics,
     ) -> None:
         limits = served.limits
         self.shards = shards
@@ -52,6 +59,9 @@ class Replica:
         self._served, self._timeout = served, heartbeat_timeout
         self._calls = [shard.run() for shard in shards]
         self._wake = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._masks_due: asyncio.Queue[Plan[Generation]] = asyncio.Queue()
+        self._watcher = Watcher(metrics)
         self._adapters = adapters
         self._held: set[Adapter] = set()
         self._dropped: list[str] = []
@@ -94,19 +104,17 @@ class Replica:
         self._wake.set()
 
     async def run(
-        self,
-        router: str,
-        reduce_dtype: str,
-        on_ready: Callable[[], None],
-        on_step: Callable[[], None],
+        self, settings: pb.Allocate, on_ready: Callable[[], None], on_step: Callable[[], None]
     ) -> ReplicaLost:
+        """`settings` has the fields that are the same for every replica."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._watch())
-                await self._allocate(router, reduce_dtype)
+                await self._allocate(settings)
                 await self._catch_up()
                 on_ready()
                 tasks.create_task(self._send())
+                tasks.create_task(self._send_masks())
                 for rank in range(1, len(self.shards)):
                     tasks.create_task(self._read(rank))  # they say nothing more, unless they fail
                 while True:
@@ -118,9 +126,10 @@ class Replica:
             for call in self._calls:
                 call.cancel()
         assert isinstance(lost, ReplicaLost)
+        self._watcher.lost()
         return lost
 
-    async def _allocate(self, router: str, reduce_dtype: str) -> None:
+    async def _allocate(self, settings: pb.Allocate) -> None:
         limits = self._served.limits
         plan = pb.Allocate(
             blocks=limits.blocks,
@@ -128,10 +137,7 @@ class Replica:
             max_sequence_tokens=limits.max_total_tokens,
             max_step_tokens=limits.max_batch_prefill_tokens,
             vocab_size=self._served.vocab_size,
-            router=router,
             session=secrets.token_hex(16),
-            reduce_dtype=reduce_dtype,
-            max_top_logprobs=MAX_TOP_LOGPROBS,
             fallbacks=self.fallbacks,
             adapter_values=self._adapters.values,
             adapter_slots=ADAPTER_SLOTS,
@@ -139,6 +145,7 @@ class Replica:
             hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
             port=self.shards[0].info.collective_port,
         )
+        plan.MergeFrom(settings)
         try:
             async with asyncio.timeout(_JOIN_SECONDS), asyncio.TaskGroup() as tasks:
                 await self._write(pb.Command(allocate=plan))
@@ -179,13 +186,36 @@ class Replica:
             self._check_adapters()
             while self._dropped:
                 await self._write(pb.Command(drop_adapter=self._dropped.pop()))
-            while len(self.in_flight) < _STEPS_IN_FLIGHT and (plan := self.scheduler.schedule()):
-                self.in_flight.append(plan)
-                places = self.scheduler.residency.places
-                await self._write(wire.encode(plan, self._served.vocab_size, places))
+            while len(self.in_flight) < _STEPS_IN_FLIGHT and (commands := self._plan()):
+                for command in commands:
+                    await self._write(command)
             await self._wake.wait()
 
+    def _plan(self) -> list[pb.Command]:
+        start = time.monotonic()
+        plan = self.scheduler.schedule()
+        commands, planned = self._watcher.departures(), time.monotonic()
+        if plan:
+            places = self.scheduler.residency.places
+            commands.append(wire.encode(plan, self._served.vocab_size, places))
+            self._watcher.sending(plan, planned - start, time.monotonic() - planned)
+            self.in_flight.append(plan)
+            if len(self.in_flight) == 1:
+                self._now_first(plan)
+        return commands
+
+    def _now_first(self, plan: Plan[Generation]) -> None:
+        """Every token before this step's is known, so its masks can be."""
+        if masks.guided(plan):
+            self._masks_due.put_nowait(plan)
+
+    async def _send_masks(self) -> NoReturn:
+        while True:
+            computed = await masks.compute(await self._masks_due.get(), self._served.vocab_size)
+            await self._write(pb.Command(masks=computed), shards=1)
+
     def _apply(self, result: pb.StepResult) -> None:
+        arrived, generated = time.monotonic(), 0
         self.steps += 1
         self._wake.set()
         for chunk, tokens in wire.decode(self.in_flight.popleft(), result, self._served.vocab_size):
@@ -203,8 +233,12 @@ class Replica:
             self.scheduler.confirm(chunk, ids)
             for position, token in enumerate(tokens, chunk.end + 1 - len(tokens)):
                 generation.receive(position, token)
+            generated += bool(tokens) and chunk.end >= generation.prompt_length
             if generation.ended:
                 self.scheduler.remove(generation)
+        if self.in_flight:
+            self._now_first(self.in_flight[0])
+        self._watcher.applied(result, arrived, generated)
 
     async def _watch(self) -> NoReturn:
         """A step may take any time, as long as every shard answers and some kernel finishes."""
@@ -220,12 +254,13 @@ class Replica:
             elif time.monotonic() - last_moved >= self._timeout:
                 raise ReplicaLost(f"a step made no progress for {self._timeout:g} s", self.shards)
 
-    async def _write(self, command: pb.Command) -> None:
-        for shard, call in zip(self.shards, self._calls, strict=True):
-            try:
-                await self._call(shard, call.write(command))
-            except asyncio.InvalidStateError:
-                raise ReplicaLost(f"shard {shard.address}: {await call.details()}") from None
+    async def _write(self, command: pb.Command, shards: int | None = None) -> None:
+        async with self._writing:  # gRPC takes one at a time
+            for shard, call in zip(self.shards[:shards], self._calls, strict=False):
+                try:
+                    await self._call(shard, call.write(command))
+                except asyncio.InvalidStateError:
+                    raise ReplicaLost(f"shard {shard.address}: {await call.details()}") from None
 
     async def _read(self, rank: int) -> pb.StepResult:
         result = await self._call(self.shards[rank], self._calls[rank].read())

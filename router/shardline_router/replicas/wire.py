@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.generation import Generation
-from shardline_router.request import Token
+from shardline_router.replicas.masks import guided
+from shardline_router.request import LOWEST_LOGPROB, Token
 from shardline_router.scheduling.residency import Place
 from shardline_router.scheduling.scheduler import Chunk, Plan
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # a temperature's inverse must stay finite
 
 
@@ -21,7 +21,11 @@ def encode(plan: Plan[Generation], vocab_size: int, places: dict[str, Place]) ->
     ]
     return pb.Command(
         step=pb.Step(
-            placements=placements, admissions=admissions, blocks=plan.blocks, chunks=chunks
+            placements=placements,
+            admissions=admissions,
+            blocks=plan.blocks,
+            chunks=chunks,
+            masked=bool(guided(plan)),
         )
     )
 
@@ -38,6 +42,7 @@ def _admission(generation: Generation, vocab_size: int, places: dict[str, Place]
         ],
         frozen_at=generation.private_from,
         reports_scalings=request.scalings,
+        traced=generation.timeline.traced,
         sampling=pb.Sampling(
             seed=generation.seed,
             temperature=request.temperature if request.temperature >= _GREEDY_BELOW else 0,
@@ -51,7 +56,9 @@ def _admission(generation: Generation, vocab_size: int, places: dict[str, Place]
             logit_bias=request.logit_bias,
             top_logprobs=min(request.top_logprobs, vocab_size),
             stop_ids=[id for id in generation.stop_ids if id < vocab_size],
-            min_tokens=request.min_tokens,
+            min_tokens=0 if generation.guide else request.min_tokens,  # its masks see to that
+            relative_frequency=request.relative_frequency,
+            processed_logprobs=request.processed_logprobs,
         ),
     )
 
@@ -61,7 +68,7 @@ def decode(
 ) -> Iterator[tuple[Chunk[Generation], list[Token]]]:
     ids, logprobs = list(result.tokens), list(result.logprobs)
     tops = [
-        (id, max(p, _LOWEST_LOGPROB))
+        (id, max(p, LOWEST_LOGPROB))
         for id, p in zip(result.top_ids, result.top_logprobs, strict=True)
     ]
     at = top_at = scalings_at = 0
@@ -72,7 +79,7 @@ def decode(
             size = len(gated.info.experts) * max(1, len(gated.info.modules))
         for _ in range(chunk.outputs):
             scalings = result.scalings[scalings_at : scalings_at + size] if size else ()
-            logprob = max(logprobs[at], _LOWEST_LOGPROB)
+            logprob = max(logprobs[at], LOWEST_LOGPROB)
             tokens.append(Token(ids[at], logprob, tops[top_at : top_at + count], scalings))
             at, top_at, scalings_at = at + 1, top_at + count, scalings_at + size
         yield chunk, tokens

@@ -1,12 +1,15 @@
-"""One token budget per step, spent on what sequences know but have not computed, oldest first.
+"""One token budget per step, spent on what sequences know but have not computed: by priority,
+then oldest first.
 
 Shards run steps in order, and within a step store all keys before reading any. So a block can be
 shared as soon as the step that fills it is planned, and taken back while steps that use it are
 still in flight.
 """
 
+from bisect import insort_left, insort_right
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from shardline_router.scheduling.block_pool import BlockPool, extend_keys
@@ -15,6 +18,7 @@ from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.tables import GONE, Tables
 
 S = TypeVar("S", bound=Sequence)
+_PRIORITY = attrgetter("priority")
 
 
 @dataclass(slots=True)
@@ -41,13 +45,13 @@ class Plan(Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """Every sequence must fit the pool alone; then the oldest always advances."""
+    """Every sequence must fit the pool alone; then the first always advances."""
 
     def __init__(
         self, blocks: int, seats: int, tables: Tables, residency: Residency | None = None
     ) -> None:
         self.pool = BlockPool(blocks)
-        self.running: list[S] = []  # oldest first
+        self.running: list[S] = []  # both by priority, then oldest first
         self.waiting: deque[S] = deque()
         self.preemptions = 0
         self.residency = residency or Residency()
@@ -63,7 +67,7 @@ class Scheduler(Generic[S]):
         return sequence in self.running or sequence in self.waiting
 
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        insort_right(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: S) -> None:
         if sequence.seat is None:
@@ -87,12 +91,28 @@ class Scheduler(Generic[S]):
         self._isolate_suspect()
         preemptions = self.preemptions
         for sequence in list(self.running):
+            if self.waiting and self.waiting[0].priority < sequence.priority:
+                self._overtake(sequence, plan)
             if sequence.seat is not None:
                 self._advance(sequence, plan)
         if self.preemptions == preemptions:
             while self.waiting and plan.tokens < self._step_tokens and self._admit(plan):
-                self._advance(self.running[-1], plan)
+                self._advance(plan.admitted[-1], plan)
         return plan if plan.chunks else None
+
+    def _overtake(self, rival: S, plan: Plan[S]) -> None:
+        """Starts the more urgent sequences, in the room of those that are not yet in the plan."""
+        while (
+            rival.seat is not None
+            and not rival.suspect
+            and plan.tokens < self._step_tokens
+            and self.waiting
+            and self.waiting[0].priority < rival.priority
+        ):
+            if self._admit(plan):
+                self._advance(plan.admitted[-1], plan)
+            else:
+                self._preempt_last()
 
     def confirm(self, chunk: Chunk[S], tokens: list[int]) -> None:
         """Takes a current chunk's outputs."""
@@ -113,7 +133,7 @@ class Scheduler(Generic[S]):
         self._slide(sequence)
         needed = self._tables[1].blocks_for(end) - len(sequence.tables[0])
         while needed * len(sequence.tables) > self.pool.free:
-            if self._preempt_newest() is sequence:
+            if self._preempt_last() is sequence:
                 return
         assert sequence.seat is not None
         for _ in range(needed):
@@ -150,7 +170,7 @@ class Scheduler(Generic[S]):
             return False
         plan.placed += placed
         self.pool.share(hits)
-        self.running.append(self.waiting.popleft())
+        insort_right(self.running, self.waiting.popleft(), key=_PRIORITY)
         sequence.seat, sequence.tables, sequence.published = (
             self._seats.pop(),
             tables,
@@ -189,16 +209,17 @@ class Scheduler(Generic[S]):
             and self.waiting[0].suspect
             and self.running
             and not self.running[0].suspect
+            and self.waiting[0].priority <= self.running[0].priority
         ):
             suspect = self.waiting.popleft()
             while self.running:
-                self._preempt_newest()
+                self._preempt_last()
             self.waiting.appendleft(suspect)
 
-    def _preempt_newest(self) -> S:
+    def _preempt_last(self) -> S:
         victim = self.running[-1]
         self._unseat(victim)
-        self.waiting.appendleft(victim)
+        insort_left(self.waiting, victim, key=_PRIORITY)
         self.preemptions += 1
         return victim
 

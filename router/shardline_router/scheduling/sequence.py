@@ -15,6 +15,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
         self.keys: list[bytes] = []  # of its full blocks
 
+        self.priority = 0  # the lowest goes first
         self.adapters: abc.Sequence[Sized] = ()
         self.salt = b""  # whatever else than its tokens decides what its blocks hold
         self.passes = 1

@@ -1,6 +1,7 @@
 """Chat templates, in a sandbox, with the helpers that transformers gives them."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,9 +12,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardline_router.errors import StartupError, excerpt, invalid
-from shardline_router.limits import MAX_MESSAGES, MAX_REQUEST_BYTES
-from shardline_router.request import Chat
+from shardline_router.limits import MAX_CHAT_CHARACTERS, MAX_MESSAGES
+from shardline_router.request import Chat, ToolChoice
 from shardline_router.text.files import read_settings, read_text
+from shardline_router.text.tools.prompting import as_text
 
 
 class _GenerationTag(Extension):
@@ -36,7 +38,11 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], for_tools: str | None = None
+    ) -> None:
+        self.source = for_tools or source
+        self._knows_tools = re.search(r"\btools\b", self.source) is not None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -45,22 +51,34 @@ class ChatTemplate:
             "raise_exception": _raise_exception,
             "strftime_now": lambda layout: datetime.now().strftime(layout),
         }
-        self._template = environment.from_string(source, globals=helpers | special_tokens)
+        self._plain = self._for_tools = environment.from_string(source, helpers | special_tokens)
+        if for_tools:
+            self._for_tools = environment.from_string(for_tools, helpers | special_tokens)
 
     @classmethod
     def load(
-        cls, folder: Path, settings: dict[str, Any], special_tokens: dict[str, str]
+        cls,
+        folder: Path,
+        settings: dict[str, Any],
+        special_tokens: dict[str, str],
+        override: Path | None = None,
     ) -> "ChatTemplate | None":
-        if (path := folder / "chat_template.jinja").is_file():
-            source: Any = read_text(path)
+        """`override` is where the settings came from, if not from the folder."""
+        source: Any
+        if override and (source := settings.get("chat_template")):
+            path = override
+        elif (path := folder / "chat_template.jinja").is_file():
+            source = read_text(path)
         elif (path := folder / "chat_template.json").is_file():
             source = read_settings(path).get("chat_template")
         else:
             path, source = folder / "tokenizer_config.json", settings.get("chat_template")
         try:
+            named = {"default": source}
             if isinstance(source, list):
-                source = {entry["name"]: entry["template"] for entry in source}.get("default")
-            return cls(source, special_tokens) if source else None
+                named = {entry["name"]: entry["template"] for entry in source}
+            source = named.get("default")
+            return cls(source, special_tokens, named.get("tool_use")) if source else None
         except (jinja2.TemplateError, KeyError, TypeError) as error:
             raise StartupError(f"{path}: the chat template is broken: {error}") from None
 
@@ -70,8 +88,13 @@ class ChatTemplate:
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message", "needs `add_generation_prompt` false or unset")
         opens = not chat.continue_final_message and chat.add_generation_prompt is not False
+        messages, tools = chat.messages, _described(chat)
         variables = {"tools": None, "documents": None, **chat.variables}
-        variables |= {"messages": chat.messages, "add_generation_prompt": opens}
+        if not self._knows_tools and (tools or any(m.get("tool_calls") for m in messages)):
+            messages = as_text(messages, tools)
+        elif tools:
+            variables["tools"] = tools
+        variables |= {"messages": messages, "add_generation_prompt": opens}
         try:
             text = self._render(variables)
         except Exception as error:  # a template can fail in any way on values it did not expect
@@ -86,11 +109,19 @@ class ChatTemplate:
 
     def _render(self, variables: dict[str, Any]) -> str:
         parts, size = [], 0
-        for part in self._template.generate(variables):
+        for part in (self._for_tools if variables["tools"] else self._plain).generate(variables):
             parts.append(part)
-            if (size := size + len(part)) > 2 * MAX_REQUEST_BYTES:
-                raise ValueError(f"the prompt passed {2 * MAX_REQUEST_BYTES} characters")
+            if (size := size + len(part)) > MAX_CHAT_CHARACTERS:
+                raise ValueError(f"the prompt passed {MAX_CHAT_CHARACTERS} characters")
         return "".join(parts)
+
+
+def _described(chat: Chat) -> list[dict[str, Any]]:
+    none = {"type": "object", "properties": {}}
+    return [
+        {"type": "function", "function": tool._asdict() | {"parameters": tool.parameters or none}}
+        for tool in (() if chat.tool_choice is ToolChoice.NONE else chat.tools)
+    ]
 
 
 def _cut_after(text: str, content: str) -> str:

@@ -7,25 +7,30 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self._stops, self._include = stops, include
         self._held = ""
+        self._sent = 0  # of the held text: a stop string that is kept need not wait
 
     def push(self, text: str) -> tuple[str, bool]:
         """Gives the text that can be sent, and whether a stop string ended it."""
-        text, self._held = self._held + text, ""
+        text, sent, self._held = self._held + text, self._sent, ""
         # The first to be complete wins, so the result does not depend on where tokens end.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
-            return text[: end if self._include else start], True
-        cut = min((_overlap_start(text, stop) for stop in self._stops), default=len(text))
+            return text[sent : end if self._include else start], True
+        cut = min((overlap_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
+        if self._include:
+            self._sent = len(self._held)
+            return text[sent:], False
         return text[:cut], False
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return held
+        return "" if self._include else held
 
 
-def _overlap_start(text: str, stop: str) -> int:
+def overlap_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` starts that `stop` begins with."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -1,9 +1,14 @@
 import re
+from collections.abc import Iterable
+from itertools import accumulate
 from pathlib import Path
 
-from shardline_router.errors import invalid
+from tokenizers import decoders
+
+from shardline_router.errors import StartupError, invalid
 from shardline_router.text.gguf import from_gguf
 from shardline_router.text.infill import Infill
+from shardline_router.text.tools import choose_format
 from shardline_router.text.vocabulary import from_folder
 
 # Byte-level BPE writes the printable bytes as themselves, and numbers the others from U+0100.
@@ -14,8 +19,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        vocabulary = from_gguf(path) if path.is_file() else from_folder(path)
+    def __init__(
+        self, path: Path, settings: Path | None = None, tool_format: str | None = None
+    ) -> None:
+        """`settings` replaces the model's tokenizer_config.json."""
+        if settings and path.is_file():
+            raise StartupError("--tokenizer-config-path needs a model folder, not a GGUF file")
+        vocabulary = from_gguf(path) if path.is_file() else from_folder(path, settings)
         self._inner = vocabulary.tokenizer
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -28,6 +38,7 @@ class Tokenizer:
         self._anchor = self._inner.encode("a", add_special_tokens=False).ids[-1:]
 
         self.template = vocabulary.template
+        self.tool_format = choose_format(self.template.source if self.template else "", tool_format)
         self.eos_ids = frozenset(vocabulary.eos_ids)
         self.infill = Infill.find(self._inner.token_to_id)
         self._bos = self._inner.token_to_id(vocabulary.bos or "")
@@ -47,17 +58,48 @@ class Tokenizer:
                 "suffix", "needs a code model, with fill-in-the-middle tokens; leave it out"
             )
         opening = [id for id in self.encode("", add_special_tokens)[:1] if id == self._bos]
-        # SentencePiece would put a space in front, unless the suffix follows something.
-        after = self.encode("☺" + suffix, False)
-        lead = self.encode("☺", False)
-        after = after[len(lead) :] if after[: len(lead)] == lead else self.encode(suffix, False)
         return [
             *opening,
             marks.prefix,
             *self.encode(prefix, False),
             marks.suffix,
-            *after,
+            *self.continuation(suffix),
             marks.middle,
+        ]
+
+    def continuation(self, text: str) -> list[int]:
+        """SentencePiece would put a space in front, unless the text follows something."""
+        ids, lead = self.encode("☺" + text, False), self.encode("☺", False)
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, False)
+
+    def spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+        """Each token, and where in the text's UTF-8 it starts and stops."""
+        (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        at = list(accumulate((len(character.encode()) for character in text), initial=0))
+        pairs = zip(encoding.ids, encoding.offsets, strict=True)
+        return [(id, at[start], at[stop]) for id, (start, stop) in pairs]
+
+    def last(self, ids: list[int], count: int) -> list[int]:
+        """A model that was trained with a BOS needs it still."""
+        if len(ids) > count > 1 and ids[0] == self._bos:
+            return ids[:1] + ids[1 - count :]
+        return ids[-count:]
+
+    def special_among(self, texts: Iterable[str]) -> dict[str, int]:
+        ids = ((text, self._inner.token_to_id(text)) for text in texts)
+        return {text: id for text, id in ids if id in self.special_ids}
+
+    def all_pieces(self) -> list[bytes]:
+        added, plain = self._inner.get_added_tokens_decoder(), self._inner.decoder
+        names = map(self._inner.id_to_token, range(self.vocab_size))
+        return [
+            bytes(map(_BYTE_OF.__getitem__, name))  # much faster than decoding it
+            if isinstance(plain, decoders.ByteLevel)
+            and name
+            and id not in added
+            and _BYTE_OF.keys() >= set(name)
+            else self._pieces.get(id) or self._decode_piece(id)
+            for id, name in enumerate(names)
         ]
 
     def piece(self, id: int) -> bytes:

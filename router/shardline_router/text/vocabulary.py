@@ -20,7 +20,7 @@ class Vocabulary:
     eos_ids: list[int]
 
 
-def from_folder(folder: Path) -> Vocabulary:
+def from_folder(folder: Path, settings_path: Path | None = None) -> Vocabulary:
     path = folder / "tokenizer.json"
     if not path.is_file():
         raise StartupError(
@@ -33,7 +33,7 @@ def from_folder(folder: Path) -> Vocabulary:
     except Exception as error:  # the library raises no narrower type
         raise StartupError(f"{path} is not a tokenizer ({error}); download it again") from None
 
-    settings = read_settings(folder / "tokenizer_config.json")
+    settings = read_settings(settings_path or folder / "tokenizer_config.json")
     named = {
         name: text
         for source in (read_settings(folder / "special_tokens_map.json"), settings)
@@ -48,7 +48,7 @@ def from_folder(folder: Path) -> Vocabulary:
     return Vocabulary(
         tokenizer,
         hashlib.sha256(path.read_bytes()).hexdigest(),
-        ChatTemplate.load(folder, settings, named),
+        ChatTemplate.load(folder, settings, named, settings_path),
         named.get("bos_token"),
         [id for id in ends if isinstance(id, int) and id >= 0],
     )

@@ -2,6 +2,8 @@
 // survivors in the order of their ids. ops/reference/sample.py states the same rules plainly.
 #pragma once
 
+#include <bit>
+
 #include "vector.h"
 
 namespace shardline {
@@ -124,6 +126,10 @@ struct Survivors {
     for (int i = 0; i < count; ++i) list[i].key = -std::abs(list[i].key - mean);
     keep_mass(share * sum);
   }
+  void write_logs(float* x, int vocab) const {
+    std::fill_n(x, vocab, -kInfinity);
+    for (int i = 0; i < count; ++i) x[list[i].id] = std::log(list[i].weight);
+  }
   int draw(double point) const {
     point *= mass();
     int i = 0;
@@ -136,18 +142,29 @@ struct Survivors {
 void penalize(const Sampling& s, const int32_t* history, int length, float* x, int32_t* counts) {
   if (s.repetition_penalty == 1 && s.presence_penalty == 0 && s.frequency_penalty == 0) return;
   for (int i = 0; i < length; ++i) counts[history[i]] = 0;
-  for (int i = s.prompt_length; i < length; ++i) ++counts[history[i]];
+  for (int i = s.relative_frequency ? 0 : s.prompt_length; i < length; ++i) ++counts[history[i]];
+  const float each = s.relative_frequency ? s.frequency_penalty / length : s.frequency_penalty;
   for (int i = 0; i < length; ++i) {
     const int id = history[i], count = counts[id];
     if (count < 0) continue;
     counts[id] = -1;
     x[id] = x[id] < 0 ? x[id] * s.repetition_penalty : x[id] / s.repetition_penalty;
-    if (count) x[id] -= s.presence_penalty + s.frequency_penalty * count;
+    if (count) x[id] -= s.presence_penalty + each * count;
+  }
+}
+
+void forbid(const uint32_t* allowed, int vocab, float* x) {
+  for (int first = 0; first < vocab; first += 32) {
+    const int count = std::min(32, vocab - first);
+    uint32_t banned = ~allowed[first / 32];
+    if (banned == ~0u) std::fill_n(x + first, count, -kInfinity), banned = 0;
+    for (int i; banned && (i = std::countr_zero(banned)) < count; banned &= banned - 1)
+      x[first + i] = -kInfinity;
   }
 }
 
 int choose(const Sampling& s, const float* x, int vocab, int position, float* weights,
-           Survivors survivors) {
+           Survivors& survivors) {
   const float peak = peak_of(x, vocab);
   if (!std::isfinite(peak)) return -1;
   if (s.temperature == 0) {
@@ -182,16 +199,11 @@ void sample_row(const Sample& op, size_t row) {
   float* weights = x + room;
   Candidate* candidates = reinterpret_cast<Candidate*>(weights + room);
 
-  const float peak = peak_of(raw, op.width);
-  const float log_mass = std::log(mass_of(raw, op.width, peak, 1, nullptr));
+  const float* scores = raw;  // what the logprobs are taken from
+  float peak = peak_of(raw, op.width);
+  float log_mass = std::log(mass_of(raw, op.width, peak, 1, nullptr));
   op.tokens[row] = -1;
   if (!std::isfinite(log_mass)) return;
-
-  if (s.top_logprobs) largest(raw, op.vocab, s.top_logprobs, candidates);
-  for (int i = 0; i < s.top_logprobs; ++i) {
-    op.top_ids[row * op.top_stride + i] = candidates[i].id;
-    op.top_logprobs[row * op.top_stride + i] = candidates[i].key - peak - log_mass;
-  }
 
   int token;
   if (position < s.prompt_length) {
@@ -201,10 +213,25 @@ void sample_row(const Sample& op, size_t row) {
     for (int i = op.bias_starts[row]; i < op.bias_starts[row + 1]; ++i)
       x[op.bias_ids[i]] += op.bias_values[i];
     penalize(s, history, position, x, reinterpret_cast<int32_t*>(candidates));
-    token = choose(s, x, op.vocab, position, weights, {candidates, candidates + room});
+    if (op.mask_of[row] >= 0)
+      forbid(op.masks + size_t(op.mask_of[row]) * ((op.vocab + 31) / 32), op.vocab, x);
+    Survivors survivors{candidates, candidates + room};
+    token = choose(s, x, op.vocab, position, weights, survivors);
+    if (token < 0) return;
+    if (s.processed_logprobs) {
+      if (s.temperature != 0) survivors.write_logs(x, op.vocab);
+      scores = x;
+      peak = peak_of(x, op.vocab);
+      log_mass = std::log(mass_of(x, op.vocab, peak, 1, nullptr));
+    }
   }
   op.tokens[row] = token;
-  if (token >= 0) op.logprobs[row] = raw[token] - peak - log_mass;
+  op.logprobs[row] = scores[token] - peak - log_mass;
+  if (s.top_logprobs) largest(scores, op.vocab, s.top_logprobs, candidates);
+  for (int i = 0; i < s.top_logprobs; ++i) {
+    op.top_ids[row * op.top_stride + i] = candidates[i].id;
+    op.top_logprobs[row * op.top_stride + i] = candidates[i].key - peak - log_mass;
+  }
 }
 
 void sample(ThreadPool& pool, const Sample& op, int rows) {

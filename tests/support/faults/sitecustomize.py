@@ -15,8 +15,8 @@ if "shard" in sys.orig_argv:
     link.PROTOCOL_VERSION += int(os.environ.get("FAULT_PROTOCOL", 0))
     honest_step = Runner.step
 
-    def step(self, message):
-        result = honest_step(self, message)
+    def step(self, message, *masks):
+        result = honest_step(self, message, *masks)
         seeds = set(self._seats.settings["seed"][list(message.chunks[::4])].tolist())
         if KILL in seeds:
             os.kill(os.getpid(), signal.SIGKILL)

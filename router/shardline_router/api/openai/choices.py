@@ -5,11 +5,17 @@ from typing import Any
 
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
 from shardline_router.generation import Generation, Job
-from shardline_router.request import Event, Finish, Token
+from shardline_router.request import CallPiece, Event, Finish, Token, joined_calls
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
 
-_REASONS = {None: None, Finish.LENGTH: "length", Finish.EOS: "stop", Finish.STOP: "stop"}
+_REASONS = {
+    None: None,
+    Finish.LENGTH: "length",
+    Finish.EOS: "stop",
+    Finish.STOP: "stop",
+    Finish.TOOL_CALLS: "tool_calls",
+}
 
 
 class CompletionChoice:
@@ -72,16 +78,20 @@ class ChatChoice:
         self._body, self._tokenizer = body, tokenizer
 
     def render(self, events: list[Event]) -> dict[str, Any]:
-        message = {"content": "".join([event.text for event in events])}
+        streams, finish = self._body.stream, events[-1].finish
+        message: dict[str, Any] = {"content": "".join([event.text for event in events])}
+        if reasoning := "".join([event.reasoning for event in events]):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients differ
+        if calls := joined_calls(events):
+            message["tool_calls"] = [_call(piece, streams) for piece in calls]
+            message["content"] = message["content"] or None
+        if finish is Finish.TOOL_CALLS and isinstance(self._body.choice, str):
+            finish = Finish.STOP  # as OpenAI ends the call of a named tool
         return {
             "index": events[0].choice,
-            **(
-                {"delta": message}
-                if self._body.stream
-                else {"message": {"role": "assistant"} | message}
-            ),
+            **({"delta": message} if streams else {"message": {"role": "assistant"} | message}),
             "logprobs": self._logprobs(events) if self._body.logprobs else None,
-            "finish_reason": _REASONS[events[-1].finish],
+            "finish_reason": _REASONS[finish],
         }
 
     def _logprobs(self, events: list[Event]) -> dict[str, Any]:
@@ -97,6 +107,14 @@ class ChatChoice:
     def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
         piece = self._tokenizer.piece(id)
         return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(piece)}
+
+
+def _call(piece: CallPiece, streams: bool) -> dict[str, Any]:
+    index = {"index": piece.number} if streams else {}
+    if piece.name is None:
+        return {**index, "function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {**index, "id": piece.id, "type": "function", "function": function}
 
 
 def scalings(job: Job, events: list[Event]) -> dict[str, Any]:

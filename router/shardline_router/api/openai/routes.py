@@ -1,20 +1,19 @@
-import contextlib
-import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from starlette.routing import Route
-
-from shardline_router.api.http import STATUSES, Endpoint, Reply
+from shardline_router import validation
+from shardline_router.api.http import STATUSES, Dialect, Operation, Reply
+from shardline_router.api.openai import shapes
 from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, scalings
 from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
 from shardline_router.engine import Engine
-from shardline_router.errors import Kind, RequestError
+from shardline_router.errors import Kind, RequestError, fields_called
 from shardline_router.generation import Job
-from shardline_router.request import Event
+from shardline_router.request import AdapterUse, Event, best_first
 
 _DONE = b"[DONE]"
+_TGI_NAMES = ("tgi", "dummy")  # what TGI's clients call any model
 _TYPES = {
     Kind.UNAUTHENTICATED: "authentication_error",
     Kind.NOT_FOUND: "not_found_error",
@@ -30,34 +29,35 @@ def error_body(error: RequestError, status: int | None = None) -> dict[str, Any]
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
 
 
-async def send_error(error: RequestError, reply: Reply) -> None:
+async def _send_error(error: RequestError, reply: Reply) -> None:
     if reply.streaming:
         await reply.events([error_body(error), _DONE], last=True)
     else:
         await reply.json(error_body(error), STATUSES[error.kind])
 
 
-@contextlib.contextmanager
-def fields_called(**names: str) -> Iterator[None]:
-    """Errors name a field as this API spells it."""
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(
-            error.kind, error.reason, names.get(error.field or "", error.field)
-        ) from None
+OPENAI = Dialect("OpenAI", _send_error, shapes.OpenAiError)
 
 
 class OpenAi:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._started = engine, int(time.time())
 
-    def routes(self) -> list[Route]:
+    def operations(self) -> list[Operation]:
         return [
-            Route("/v1/models", Endpoint(self._models, send_error), methods=["GET"]),
-            Route("/v1/completions", Endpoint(self._complete, send_error), methods=["POST"]),
-            Route("/v1/chat/completions", Endpoint(self._chat, send_error), methods=["POST"]),
-        ]
+            Operation(
+                "POST", "/v1/chat/completions", "Answers a chat.", self.chat, OPENAI,
+                ChatBody, shapes.ChatCompletion, shapes.ChatCompletion, generates=True,
+            ),
+            Operation(
+                "POST", "/v1/completions", "Continues prompts.", self.complete, OPENAI,
+                CompletionBody, shapes.Completion, shapes.Completion, generates=True,
+            ),
+            Operation(
+                "GET", "/v1/models", "Lists the model and its adapters.", self._models, OPENAI,
+                reply=shapes.Models,
+            ),
+        ]  # fmt: skip
 
     async def _models(self, _: bytes, reply: Reply) -> None:
         model = {
@@ -73,29 +73,24 @@ class OpenAi:
         ]
         await reply.json({"object": "list", "data": [model, *adapters]})
 
-    async def _complete(self, raw: bytes, reply: Reply) -> None:
+    async def complete(self, raw: bytes, reply: Reply) -> None:
         engine, body = self._engine, CompletionBody.parse(raw)
-        named = engine.check_model(body.model)
-        engine.check_room(body.n * len(body.inputs()))  # before that many are built
-        with fields_called(token_ids="prompt", top_logprobs="logprobs"):
-            async with engine.generate(
-                body.requests(named, engine.tokenizer.infill is not None)
-            ) as job:
+        names = {"token_ids": "prompt", "inputs": "prompt", "top_logprobs": "logprobs"}
+        with fields_called(**names, constraint=body.constraint()[0]):
+            named = self._check(body, len(body.inputs()))
+            requests = body.requests(named, engine.tokenizer.infill is not None)
+            async with engine.generate(requests, reply.call) as job:
                 choices = [CompletionChoice(body, g, engine.tokenizer) for g in job.generations]
-                await self._respond(
-                    body, self._head(body, "cmpl", "text_completion"), job, choices, reply
-                )
+                head = self._head(body, f"cmpl-{reply.call.id}", "text_completion")
+                await self._respond(body, head, job, choices, reply)
 
-    async def _chat(self, raw: bytes, reply: Reply) -> None:
+    async def chat(self, raw: bytes, reply: Reply) -> None:
         engine, body = self._engine, ChatBody.parse(raw)
-        named = engine.check_model(body.model)
-        engine.check_room(body.n)
-        newer = body.max_completion_tokens is not None
-        with fields_called(max_tokens="max_completion_tokens" if newer else "max_tokens"):
-            async with engine.generate(body.requests(named)) as job:
-                head = self._head(
-                    body, "chatcmpl", "chat.completion" + (".chunk" if body.stream else "")
-                )
+        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        with fields_called(max_tokens=limit, constraint=body.constraint()[0]):
+            async with engine.generate(body.requests(self._check(body, 1)), reply.call) as job:
+                kind = "chat.completion" + ".chunk" * body.stream
+                head = self._head(body, f"chatcmpl-{reply.call.id}", kind)
                 if body.stream:
                     opening = {
                         "delta": {"role": "assistant", "content": ""},
@@ -105,17 +100,22 @@ class OpenAi:
                     await reply.events(
                         [head | {"choices": [{"index": i} | opening]} for i in range(body.n)]
                     )
-                await self._respond(
-                    body, head, job, [ChatChoice(body, engine.tokenizer)] * body.n, reply
-                )
+                choices = [ChatChoice(body, engine.tokenizer)] * body.candidates
+                await self._respond(body, head, job, choices, reply)
 
-    def _head(self, body: Body, prefix: str, kind: str) -> dict[str, Any]:
-        return {
-            "id": f"{prefix}-{secrets.token_hex(12)}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": body.model or self._engine.model_id,
-        }
+    def _check(self, body: Body, prompts: int) -> list[AdapterUse]:
+        """Before that many requests are built. Gives the adapter that `model` names."""
+        engine = self._engine
+        alias = body.model in _TGI_NAMES and body.model not in engine.pool.adapters.named
+        named = engine.check_model(None if alias else body.model)
+        validation.check_choices(prompts, body.n, body.candidates, body.stream, engine.caps)
+        engine.check_room(prompts * body.candidates)
+        return named
+
+    def _head(self, body: Body, id: str, kind: str) -> dict[str, Any]:
+        named = body.model in self._engine.pool.adapters.named
+        model = body.model if named else self._engine.model_id
+        return {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
     async def _respond(
         self,
@@ -141,15 +141,13 @@ class OpenAi:
                 [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
             )
             return
-        events: list[list[Event]] = [[] for _ in choices]
-        async for batch in job.batches():
-            for event in batch:
-                events[event.choice].append(event)
-        await reply.json(head | {"choices": await render(events), "usage": _usage(body, job)})
+        rendered = await render(best_first(await job.replies(), body.candidates, body.n))
+        numbered = [choice | {"index": index} for index, choice in enumerate(rendered)]
+        await reply.json(head | {"choices": numbered, "usage": _usage(body, job)})
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:
-    firsts = job.generations[:: body.n]  # a prompt counts once, however many choices it has
+    firsts = job.generations[:: body.candidates]  # a prompt counts once, whatever its choices
     prompt = sum(generation.prompt_length for generation in firsts)
     completion = sum(generation.completion_tokens for generation in job.generations)
     return {

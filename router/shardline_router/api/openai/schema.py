@@ -1,51 +1,28 @@
-"""Request bodies. Unknown keys are ignored, and null means unset; ranges are checked later."""
+"""Request bodies, and the requests that they stand for."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import AliasChoices, Field
 
-from shardline_router.errors import Kind, RequestError, excerpt, invalid
-from shardline_router.request import AdapterUse, Chat, Gap, Input, Request
+from shardline_router import request
+from shardline_router.api.document import Document, Format, List, about, schema_constraint
+from shardline_router.errors import excerpt, invalid
+from shardline_router.request import AdapterUse, Chat, Constraint, Gap, Input, Request, ToolChoice
 
 _SAME_NAME = {
     "add_special_tokens", "min_tokens", "stop_token_ids", "ignore_eos", "skip_special_tokens",
     "temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "presence_penalty",
-    "frequency_penalty", "freeze_scalings_after", "scalings",
+    "frequency_penalty", "freeze_scalings_after", "scalings", "priority", "seed",
 }  # fmt: skip
 # Ignoring one of these would give an answer to another question.
-_UNSUPPORTED = (
-    "structured_outputs", "guided_json", "guided_regex", "guided_choice",
-    "guided_grammar", "functions", "use_beam_search",
-)  # fmt: skip
-
-Ids = Annotated[list[int], Field(fail_fast=True)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
-
-
-class Document(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            data = from_json(body)
-        except ValueError as error:
-            raise RequestError(Kind.INVALID, f"the body is not valid JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise RequestError(Kind.INVALID, "the body must be a JSON object")
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            # The rest of a location may be the name of a union's member.
-            path = [str(part) for part in first["loc"] if part != "str" and "[" not in str(part)]
-            raise invalid(".".join(path), f"is not valid: {first['msg']}") from None
+_UNSUPPORTED = {"functions": "use `tools`", "use_beam_search": "use `best_of`"}
+_CONSTRAINTS: dict[str, request.ConstraintKind] = {
+    "json": "json_schema",
+    "regex": "regex",
+    "choice": "choice",
+    "grammar": "grammar",
+}
+_TOOL_CHOICES = {"auto": ToolChoice.AUTO, "none": ToolChoice.NONE, "required": ToolChoice.REQUIRED}
 
 
 class Use(Document):
@@ -59,53 +36,88 @@ class StreamOptions(Document):
     include_usage: bool = False
 
 
+class StructuredOutputs(Document):
+    """Exactly one of these."""
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: List[str] | None = None
+    grammar: str | None = about("Lark or GBNF.")
+
+
 class Body(Document):
-    model: str | None = None
-    n: int = Field(1, ge=1)
+    model: str | None = about("The model's id, or an adapter's name.")
+    n: int = about("Choices for each prompt.", 1)
+    best_of: int | None = about("Generates this many, and gives the `n` likeliest.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: dict[str, Any] = {}
+    priority: int | None = about("A lower number runs first. Default: 0.")
+    response_format: Format | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: List[str] | None = None
+    guided_grammar: str | None = None
     max_tokens: int | None = None
-    min_tokens: int | None = None
-    stop: str | Texts = []
-    stop_token_ids: Ids | None = None
+    min_tokens: int | None = about("Only max_tokens ends a reply that is shorter.")
+    stop: str | List[str] = about("Cut from the text.", [])
+    stop_token_ids: List[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
-    temperature: float | None = None
-    top_k: int = 0
+    temperature: float | None = about("0 is greedy. Default: 1.")
+    top_k: int = about("0 and -1 keep all tokens.", 0)
     top_p: float | None = None
-    min_p: float | None = None
+    min_p: float | None = about("A fraction of the likeliest token's probability.")
     typical_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, Any] = {}
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    adapters: Annotated[list[Use], Field(fail_fast=True)] = []
-    freeze_scalings_after: int | None = None
-    scalings: bool = False
+    logit_bias: dict[str, Any] = about("Token ids, to numbers from -100 to 100.", {})
+    seed: int | None = about("Choice i has this plus i.", ge=-(2**63), lt=2**64)
+    adapters: List[Use] = about("A blend, besides any that `model` names.", [])
+    freeze_scalings_after: int | None = about("X-LoRA: its scalings stay after this many tokens.")
+    scalings: bool = about("X-LoRA: lists its scalings.", False)
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         parsed = super().parse(body)
-        data = parsed.model_extra or {}
-        for name in _UNSUPPORTED:
-            if data.get(name):
-                raise invalid(name, "is not supported; leave it out")
-        if data.get("tools") and data.get("tool_choice") != "none":
-            raise invalid("tools", "are not supported; leave them out")
-        if data.get("best_of") not in (None, 1, parsed.n):
-            raise invalid("best_of", "is not supported; use `n`")
-        if parsed.response_format.get("type", "text") != "text":
-            raise invalid("response_format", 'supports only the type "text"')
+        for name, instead in _UNSUPPORTED.items():
+            if (parsed.model_extra or {}).get(name):
+                raise invalid(name, f"is not supported; {instead}")
         return parsed
+
+    @property
+    def candidates(self) -> int:
+        """Generated for each prompt."""
+        return self.n if self.best_of is None else self.best_of
+
+    def constraint(self) -> tuple[str, Constraint | None]:
+        """After the field that it came from."""
+        found = []
+        if self.response_format and (own := self.response_format.constraint("response_format")):
+            found.append(("response_format", own))
+        outputs = (
+            self.structured_outputs.model_dump(by_alias=True) if self.structured_outputs else {}
+        )
+        for name, kind in _CONSTRAINTS.items():
+            older = f"guided_{name}"
+            given = {"structured_outputs": outputs.get(name), older: getattr(self, older)}
+            found += [
+                (field, schema_constraint(own, field) if name == "json" else Constraint(kind, own))
+                for field, own in given.items()
+                if own is not None
+            ]
+        if len(found) > 1:
+            raise invalid(found[1][0], f"is a second constraint, beside `{found[0][0]}`; give one")
+        if self.structured_outputs and not found:
+            raise invalid("structured_outputs", f"needs one of {', '.join(_CONSTRAINTS)}")
+        return found[0] if found else ("constraint", None)
 
     def _requests(
         self, inputs: list[Input], named: list[AdapterUse], **settings: Any
     ) -> list[Request]:
-        """`n` for each input. A seed counts up by choice, or they would all be alike."""
         settings |= self.model_dump(include=_SAME_NAME, exclude_none=True)
         settings |= {
             "stop": [s for s in ([self.stop] if isinstance(self.stop, str) else self.stop) if s],
@@ -114,12 +126,9 @@ class Body(Document):
             "include_stop": self.include_stop_str_in_output,
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "logit_bias": dict(map(_bias, self.logit_bias.items())),
+            "constraint": self.constraint()[1],
         }
-        return [
-            Request(input, seed=None if self.seed is None else self.seed + i, **settings)
-            for input in inputs
-            for i in range(self.n)
-        ]
+        return request.choices(inputs, self.candidates, **settings)
 
 
 def _bias(entry: tuple[str, Any]) -> tuple[int, float]:
@@ -132,11 +141,11 @@ def _bias(entry: tuple[str, Any]) -> tuple[int, float]:
 
 
 class CompletionBody(Body):
-    prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
-    max_tokens: int = 16
-    suffix: str | None = None
+    prompt: str | List[int] | List[str] | List[List[int]]
+    max_tokens: int = about("May be 0 with `echo`.", 16)
+    suffix: str | None = about("For a code model: the text after the gap.")
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: int | None = about("How many of the likeliest tokens to list.")
 
     def inputs(self) -> list[Any]:
         prompt = self.prompt
@@ -150,6 +159,8 @@ class CompletionBody(Body):
         """Editors send an empty suffix to any model, so that counts only where it `infills`."""
         if self.max_tokens == 0 and not self.echo:
             raise invalid("max_tokens", "may be 0 only with `echo`")
+        if (self.model_extra or {}).get("tools"):
+            raise invalid("tools", "need a chat; use /v1/chat/completions")
         inputs = self.inputs()
         if self.suffix is not None and (self.suffix or infills):
             if self.echo or not all(isinstance(prompt, str) for prompt in inputs):
@@ -164,9 +175,35 @@ class CompletionBody(Body):
         )
 
 
+class Function(Document):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = Field(
+        None, validation_alias=AliasChoices("parameters", "arguments")
+    )
+
+
+class Tool(Document):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(Document):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class PastCall(Document):
+    id: str = ""
+    function: CalledFunction
+
+
 class Message(Document):
     role: str
-    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = ""
+    content: str | List[dict[str, Any]] = about('Text, or parts of the type "text".', "")
+    tool_calls: List[PastCall] = []  # noqa: RUF012 - pydantic copies it
+    tool_call_id: str | None = None
+    reasoning: str | None = None
 
     def for_template(self) -> dict[str, Any]:
         content = self.content
@@ -174,18 +211,47 @@ class Message(Document):
             if not all(p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
                 raise invalid("messages", 'may only have content parts of the type "text"')
             content = "\n".join(part["text"] for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return (self.model_extra or {}) | {"role": role, "content": content}
+        calls = [(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        return (self.model_extra or {}) | request.message(
+            self.role, content, calls, self.reasoning, self.tool_call_id
+        )
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(fail_fast=True)]
-    max_completion_tokens: int | None = None
+    messages: List[Message]
+    max_completion_tokens: int | None = about("Default: the rest of the context.")
     logprobs: bool = False
     top_logprobs: int = 0
-    chat_template_kwargs: dict[str, Any] = {}
+    tools: List[Tool] = []  # noqa: RUF012
+    tool_choice: str | Tool = about('"auto", "none", "required", or one tool.', "auto")
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = about("Passed to the chat template.")
+    separate_reasoning: bool = about("If false, reasoning stays in `content`.", True)
+    chat_template_kwargs: dict[str, Any] = about("More variables for the template.", {})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+    @property
+    def choice(self) -> ToolChoice | str:
+        """TGI also takes a tool's bare name."""
+        choice = self.tool_choice
+        return (
+            _TOOL_CHOICES.get(choice, choice) if isinstance(choice, str) else choice.function.name
+        )
+
+    def chat(self) -> Chat:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        functions = (tool.function for tool in self.tools)
+        return Chat(
+            [message.for_template() for message in self.messages],
+            self.add_generation_prompt,
+            self.continue_final_message,
+            effort | self.chat_template_kwargs,
+            [request.Tool(own.name, own.description, own.parameters) for own in functions],
+            self.choice,
+            self.parallel_tool_calls,
+            self.separate_reasoning,
+        )
 
     def requests(self, named: list[AdapterUse]) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
@@ -193,10 +259,6 @@ class ChatBody(Body):
         newer = self.max_completion_tokens
         if (max_tokens := self.max_tokens if newer is None else newer) == 0:
             raise invalid("max_tokens", "must be at least 1")
-        chat = Chat(
-            [message.for_template() for message in self.messages],
-            self.add_generation_prompt,
-            self.continue_final_message,
-            self.chat_template_kwargs,
+        return self._requests(
+            [self.chat()], named, max_tokens=max_tokens, top_logprobs=self.top_logprobs
         )
-        return self._requests([chat], named, max_tokens=max_tokens, top_logprobs=self.top_logprobs)

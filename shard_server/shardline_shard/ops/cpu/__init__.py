@@ -226,7 +226,7 @@ class CpuOps(Ops[list[Packed]]):
         self._device.sample(
             logits.numpy(), batch.vocab,
             batch.seats, batch.positions, batch.settings.view(np.uint8), batch.history,
-            batch.bias_starts, batch.bias_ids, batch.bias_values,
+            batch.bias_starts, batch.bias_ids, batch.bias_values, batch.mask_of, batch.masks,
             out.tokens, out.logprobs, out.top_ids, out.top_logprobs,
         )  # fmt: skip
         return out

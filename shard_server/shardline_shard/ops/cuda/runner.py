@@ -17,6 +17,7 @@ from shardline_shard.ops.interface import Batch
 from shardline_shard.ops.transfer import staged, upload
 from shardline_shard.parallel.group import Group
 from shardline_shard.rows import Chunk, Rows
+from shardline_shard.sampling import AwaitMasks
 
 _HEAD_ROWS = 256  # rows of logits held at once
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
@@ -56,7 +57,8 @@ class CudaRunner:
         # Seats, then positions. Each row starts aligned, which Triton compiles for.
         self._inputs = torch.zeros(2, _BUCKETS[-1], dtype=torch.int32, device=ops.device)
         self._inputs[0] = self.seats.spare
-        self._graphs: dict[tuple[Pass, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        # The forward pass, then sampling: a step's masks arrive between the two.
+        self._graphs: dict[tuple[Pass, int], list[tuple[torch.cuda.CUDAGraph, Tensor]]] = {}
         if self._resident and ops.device.type != "cpu":
             # Compiles the adapters' kernels, which the shard's warm-up did not know it would need.
             self.decode(1, Pass.ADAPTED)
@@ -68,22 +70,33 @@ class CudaRunner:
 
     def _capture(self, passes: list[Pass]) -> None:
         pool = torch.cuda.graph_pool_handle()
+
+        def captured(
+            work: Callable[..., Tensor], *inputs: object
+        ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+            graph = torch.cuda.CUDAGraph()
+            # Other threads, NCCL's watchdog among them, may call CUDA meanwhile.
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                return graph, work(*inputs)
+
         for size in reversed(self.buckets):  # the smaller ones then fit in the largest's memory
             for kind in passes:
                 self.decode(size, kind)  # loads kernels and makes cuBLAS's workspace, uncaptured
-                graph = torch.cuda.CUDAGraph()
-                # Other threads, NCCL's watchdog among them, may call CUDA meanwhile.
-                with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                    out = self.decode(size, kind)
-                self._graphs[kind, size] = graph, out
+                batch = self._batch(kind, self._inputs[0, :size], self._inputs[1, :size])
+                self._graphs[kind, size] = parts = [captured(self._hidden, batch)]
+                if kind is not Pass.SCALING:
+                    parts.append(captured(self._sample, parts[0][1], batch))
 
-    def decode(self, size: int, kind: Pass = Pass.PLAIN) -> Tensor:
-        """All of a pass in which every sequence has one token: what a graph captures."""
+    def decode(self, size: int, kind: Pass = Pass.PLAIN, masks: AwaitMasks = pb.Masks) -> Tensor:
+        """All of a pass in which every sequence has one token: what the graphs capture."""
         batch = self._batch(kind, self._inputs[0, :size], self._inputs[1, :size])
         hidden = self._hidden(batch)
-        return hidden if kind is Pass.SCALING else self._sample(hidden, batch)
+        if kind is Pass.SCALING:
+            return hidden
+        self.seats.set_masks(masks())
+        return self._sample(hidden, batch)
 
-    def submit(self, step: pb.Step) -> Callable[[], pb.StepResult]:
+    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> Callable[[], pb.StepResult]:
         for admission in step.admissions:
             self.seats.admit(admission)
         if step.blocks:
@@ -94,28 +107,31 @@ class CudaRunner:
             scalings = resident.gating.run(rows, lambda own: self._run(own, Pass.SCALING)[0])
             kind = Pass.ADAPTED if resident.any_in(rows.seats) else kind
         tops = [self.seats.top_logprobs[rows.seats[r]] for r in rows.wanted]
-        return self._collect(self._run(rows, kind), tops, scalings)
+        return self._collect(self._run(rows, kind, masks), tops, scalings)
 
     def step(self, step: pb.Step) -> pb.StepResult:
         return self.submit(step)()
 
-    def _run(self, rows: Rows, kind: Pass) -> list[Tensor]:
+    def _run(self, rows: Rows, kind: Pass, masks: AwaitMasks = pb.Masks) -> list[Tensor]:
         count = len(rows.seats)
         sampled = kind is Pass.SCALING or len(rows.wanted) == count
         if not (sampled and count == len(rows.chunks) and count <= self.buckets[-1]):
-            return self._mixed(rows, kind)
+            return self._mixed(rows, kind, masks)
         inputs = np.zeros(self._inputs.shape, np.int32)
         inputs[0] = self.seats.spare
         inputs[:, :count] = rows.seats, rows.positions
         self._inputs.copy_(staged(inputs, self._device), non_blocking=True)
         size = next(size for size in self.buckets if size >= count)
         if (kind, size) not in self._graphs:
-            return [self.decode(size, kind)[:count]]
-        graph, out = self._graphs[kind, size]
-        graph.replay()
-        return [out[:count]]
+            return [self.decode(size, kind, masks)[:count]]
+        parts = self._graphs[kind, size]
+        parts[0][0].replay()
+        if kind is not Pass.SCALING:
+            self.seats.set_masks(masks())
+            parts[1][0].replay()
+        return [parts[-1][1][:count]]
 
-    def _mixed(self, rows: Rows, kind: Pass) -> list[Tensor]:
+    def _mixed(self, rows: Rows, kind: Pass, masks: AwaitMasks = pb.Masks) -> list[Tensor]:
         most = attention.tile_tokens(self._decoder.heads)
         tiles = [
             (first + at, min(most, chunk.length - at))
@@ -129,6 +145,7 @@ class CudaRunner:
         hidden = self._hidden(self._batch(kind, seats, positions, tile_table))
         if kind is Pass.SCALING:
             return [hidden]
+        self.seats.set_masks(masks())
         outs = []
         for at in range(0, len(rows.wanted), _HEAD_ROWS):
             picked = upload(np.array(rows.wanted[at : at + _HEAD_ROWS]), self._device)

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.ops.transfer import staged, upload
-from shardline_shard.sampling import SAMPLING
+from shardline_shard.sampling import SAMPLING, mask_words
 from shardline_shard.seats import settings_of
 
 _SETTINGS = np.dtype([*SAMPLING.descr, ("biased", np.int32), ("banned_until", np.int32)])
@@ -40,7 +40,9 @@ class DeviceSeats:
         )
         self.settings = table(_SETTINGS.itemsize // 4)
         self.bias, self.banned = table(width, torch.float32), table(width, torch.int8)
-        self.counts = table(width)  # 1 if in the prompt, plus 2 for each time in the reply
+        self.counts = table(width)  # 1 if in the prompt, plus 2 for each time that counts
+        self.forbidden = table(-(-vocab // 32))  # a bit for each id
+        self._masked = False
         self.top_logprobs = [0] * count
         idle = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
         self._write(
@@ -67,9 +69,20 @@ class DeviceSeats:
             or sampling.presence_penalty
             or sampling.frequency_penalty
         ):
-            counts = 2 * np.bincount(tokens[admission.prompt_length :], minlength=width)
+            first = 0 if sampling.relative_frequency else admission.prompt_length
+            counts = 2 * np.bincount(tokens[first:], minlength=width)
             counts[tokens[: admission.prompt_length]] |= 1
             self._write(self.counts, seat, counts.astype(np.int32))
+
+    def set_masks(self, masks: pb.Masks) -> None:
+        """In place of all the last ones."""
+        if self._masked:
+            self.forbidden.zero_()
+        self._masked = bool(masks.seats)
+        if self._masked:
+            seats = upload(np.array(masks.seats, np.int64), self._device)
+            words = upload(~mask_words(masks, self.vocab), self._device)
+            self.forbidden.index_copy_(0, seats, words)
 
     def set_blocks(self, triples: list[int]) -> None:
         tables, indices, blocks = np.array(triples, np.int64).reshape(-1, 3).T

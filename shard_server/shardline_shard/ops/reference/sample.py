@@ -1,5 +1,6 @@
 """The sampling rules, one row at a time."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,12 +28,7 @@ def sample(logits: Tensor, batch: SampleBatch) -> Samples:
         if logprobs.isnan().any():
             out.tokens[row] = -1
             continue
-        if count := settings["top_logprobs"]:
-            top = logits[row, : batch.vocab].argsort(descending=True, stable=True)[:count]
-            out.top_ids[row, :count], out.top_logprobs[row, :count] = (
-                top.numpy(),
-                logprobs[top].numpy(),
-            )
+        scores = logits[row, : batch.vocab]
         if position < settings["prompt_length"]:
             token = int(batch.history[seat, position])
         else:
@@ -40,7 +36,16 @@ def sample(logits: Tensor, batch: SampleBatch) -> Samples:
             own = slice(batch.bias_starts[row], batch.bias_starts[row + 1])
             x.index_add_(0, torch.tensor(batch.bias_ids[own]), torch.tensor(batch.bias_values[own]))
             x = _penalize(x, torch.tensor(batch.history[seat, :position]).long(), settings)
-            token = _choose(x, settings, uniform(settings["seed"], position))
+            if (mask := batch.mask_of[row]) >= 0:
+                allowed = np.unpackbits(batch.masks[mask].view(np.uint8), bitorder="little")
+                x[torch.from_numpy(allowed[: batch.vocab] == 0)] = -torch.inf
+            token, final = _choose(x, settings, uniform(settings["seed"], position))
+            if settings["processed_logprobs"]:
+                scores, logprobs = final, final.log_softmax(-1)
+        if count := settings["top_logprobs"]:
+            top = scores.argsort(descending=True, stable=True)[:count]
+            out.top_ids[row, :count] = top.numpy()
+            out.top_logprobs[row, :count] = logprobs[top].numpy()
         out.tokens[row], out.logprobs[row] = token, logprobs[token].item()
     return out
 
@@ -48,17 +53,18 @@ def sample(logits: Tensor, batch: SampleBatch) -> Samples:
 def _penalize(x: Tensor, history: Tensor, settings: dict[str, float]) -> Tensor:
     seen, penalty = x[history], settings["repetition_penalty"]
     x[history] = torch.where(seen < 0, seen * penalty, seen / penalty)
-    counts = history[int(settings["prompt_length"]) :].bincount(minlength=len(x))
-    return x - (
-        settings["presence_penalty"] * (counts > 0) + settings["frequency_penalty"] * counts
-    )
+    relative = settings["relative_frequency"]
+    counts = history[0 if relative else int(settings["prompt_length"]) :].bincount(minlength=len(x))
+    each = settings["frequency_penalty"] / (len(history) if relative else 1)
+    return x - (settings["presence_penalty"] * (counts > 0) + each * counts)
 
 
-def _choose(x: Tensor, settings: dict[str, float], point: float) -> int:
+def _choose(x: Tensor, settings: dict[str, float], point: float) -> tuple[int, Tensor]:
+    """Also gives the logits that it chose from in the end."""
     if not x.max().isfinite():
-        return -1
+        return -1, x
     if settings["temperature"] == 0:
-        return int(x.argmax())
+        return int(x.argmax()), x
     weights = ((x - x.max()) / settings["temperature"]).exp().double()
     if 0 < settings["top_k"] < len(x):
         weights *= weights >= weights.topk(int(settings["top_k"])).values[-1]
@@ -70,7 +76,7 @@ def _choose(x: Tensor, settings: dict[str, float], point: float) -> int:
         distance = (p.log() - torch.xlogy(p, p).sum()).abs()
         weights = _keep_share(weights, -distance, settings["typical_p"])
     running = weights.cumsum(0)
-    return int(torch.searchsorted(running, point * running[-1], right=True))
+    return int(torch.searchsorted(running, point * running[-1], right=True)), weights.log()
 
 
 def _keep_share(weights: Tensor, keys: Tensor, share: float) -> Tensor:

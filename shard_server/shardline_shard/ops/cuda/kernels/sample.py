@@ -20,10 +20,13 @@ _SEED, _TEMPERATURE, _TOP_P, _MIN_P, _TYPICAL_P, _REPETITION, _PRESENCE, _FREQUE
         "repetition_penalty", "presence_penalty", "frequency_penalty",
     )
 )  # fmt: skip
-_TOP_K, _TOP_LOGPROBS, _PROMPT_LENGTH, _BIASED, _BANNED_UNTIL = (
+_TOP_K, _TOP_LOGPROBS, _PROMPT_LENGTH, _RELATIVE, _PROCESSED, _BIASED, _BANNED_UNTIL = (
     tl.constexpr(FIELDS[name])
-    for name in ("top_k", "top_logprobs", "prompt_length", "biased", "banned_until")
-)
+    for name in (
+        "top_k", "top_logprobs", "prompt_length", "relative_frequency", "processed_logprobs",
+        "biased", "banned_until",
+    )
+)  # fmt: skip
 _WORDS = tl.constexpr(len(FIELDS) + 1)
 
 
@@ -34,8 +37,9 @@ def sample(
     scratch, width = logits.new_empty(logits.shape, dtype=torch.float32), logits.shape[1]
     launch(
         _sample, (len(logits),), logits, scratch, seats, positions, table.settings, table.tokens,
-        table.bias, table.banned, table.counts, out, table.tokens.stride(0), out.stride(0),
-        table.vocab, WIDTH=width, BLOCK=min(_BLOCK, triton.next_power_of_2(width)), num_warps=16,
+        table.bias, table.banned, table.counts, table.forbidden, out, table.tokens.stride(0),
+        out.stride(0), table.vocab,
+        WIDTH=width, BLOCK=min(_BLOCK, triton.next_power_of_2(width)), num_warps=16,
     )  # fmt: skip
 
 
@@ -189,23 +193,59 @@ def _draw(
     return tl.max(chosen)
 
 
+@triton.jit
+def _finalize(
+    x: tl.tensor, vocab: tl.tensor, token: tl.tensor, drawn: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Turns the weights that a draw leaves into logits again, and gives their normalizer."""
+    peak = tl.where(drawn, 0.0, tl.load(x + token))
+    masses = tl.zeros([BLOCK], tl.float32)
+    for base in range(0, vocab, BLOCK):
+        id = base + tl.arange(0, BLOCK)
+        value = tl.load(x + id, id < vocab, float("-inf"))
+        logs = tl.where(value > 0, tl.log(tl.maximum(value, 1e-37)), float("-inf"))
+        value = tl.where(drawn, logs, value)
+        tl.debug_barrier()
+        tl.store(x + id, value, id < vocab)
+        masses += tl.exp(value - peak)
+    tl.debug_barrier()
+    return peak + tl.log(tl.sum(masses))
+
+
+@triton.jit
+def _report(
+    x: tl.tensor, vocab: tl.tensor, normalizer: tl.tensor, token: tl.tensor, settings: tl.tensor,
+    out: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    logprob = tl.load(x + tl.maximum(token, 0)).to(tl.float32) - normalizer
+    tl.store(out, token)
+    tl.store(out + 1, logprob.to(tl.int32, bitcast=True))
+    value, last = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
+    for rank in range(tl.load(settings + _TOP_LOGPROBS)):
+        value, last = _best_after(x, vocab, value, last, BLOCK)
+        tl.store(out + 2 + 2 * rank, last)
+        tl.store(out + 3 + 2 * rank, (value - normalizer).to(tl.int32, bitcast=True))
+
+
 @triton.jit(do_not_specialize=["history_stride", "out_stride", "vocab"])
 def _sample(
     logits: tl.tensor, scratch: tl.tensor, seats: tl.tensor, positions: tl.tensor,
     settings: tl.tensor, history: tl.tensor, bias: tl.tensor, banned: tl.tensor, counts: tl.tensor,
-    out: tl.tensor, history_stride: tl.tensor, out_stride: tl.tensor, vocab: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    forbidden: tl.tensor, out: tl.tensor, history_stride: tl.tensor, out_stride: tl.tensor,
+    vocab: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row) + 1
     logits += row * WIDTH
     scratch += row * WIDTH
     settings += seat * _WORDS
+    forbidden += seat * ((vocab + 31) // 32)
     out += row * out_stride
 
     # One pass: the raw logits' normalizer, and the logits with bias and penalties.
     repetition = _setting(settings, _REPETITION)
     presence, frequency = _setting(settings, _PRESENCE), _setting(settings, _FREQUENCY)
+    frequency /= tl.where(tl.load(settings + _RELATIVE) != 0, position, 1).to(tl.float32)
     # How much of each of the seat's tables to read: all, or nothing.
     penalized = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), WIDTH, 0)
     biased = tl.where(tl.load(settings + _BIASED) != 0, WIDTH, 0)
@@ -223,18 +263,13 @@ def _sample(
         count = tl.load(counts + own, id < penalized, 0)
         x = tl.where(count > 0, tl.where(x < 0, x * repetition, x / repetition), x)
         x -= tl.where(count > 1, presence + frequency * (count >> 1).to(tl.float32), 0.0)
-        tl.store(scratch + id, x, inside)
+        word = tl.load(forbidden + id // 32, id < vocab, 0)
+        tl.store(scratch + id, tl.where((word >> (id % 32)) & 1 != 0, float("-inf"), x), inside)
     tl.debug_barrier()
     peak = tl.max(peaks)
     normalizer = peak + tl.log(tl.sum(masses * tl.exp(peaks - peak)))
 
     highest, nobody = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
-    value, last = highest, nobody
-    for rank in range(tl.load(settings + _TOP_LOGPROBS)):
-        value, last = _best_after(logits, vocab, value, last, BLOCK)
-        tl.store(out + 2 + 2 * rank, last)
-        tl.store(out + 3 + 2 * rank, (value - normalizer).to(tl.int32, bitcast=True))
-
     token = nobody
     if tl.abs(normalizer) < highest:
         if position < tl.load(settings + _PROMPT_LENGTH):
@@ -245,6 +280,9 @@ def _sample(
                 token = likeliest
                 if _setting(settings, _TEMPERATURE) > 0:
                     token = _draw(scratch, vocab, best, settings, position, BLOCK)
-    logprob = tl.load(logits + tl.maximum(token, 0)).to(tl.float32) - normalizer
-    tl.store(out, token)
-    tl.store(out + 1, logprob.to(tl.int32, bitcast=True))
+    generated = (token >= 0) & (position >= tl.load(settings + _PROMPT_LENGTH))
+    if generated & (tl.load(settings + _PROCESSED) != 0):
+        final = _finalize(scratch, vocab, token, _setting(settings, _TEMPERATURE) > 0, BLOCK)
+        _report(scratch, vocab, final, token, settings, out, BLOCK)
+    else:
+        _report(logits, vocab, normalizer, token, settings, out, BLOCK)

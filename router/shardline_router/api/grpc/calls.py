@@ -1,0 +1,66 @@
+"""What every call goes through: its key, its telemetry and its status."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, TypeAlias
+
+import grpc
+
+from shardline_router.api.options import check_key
+from shardline_router.errors import Kind, RequestError
+from shardline_router.telemetry.calls import Call, Telemetry
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_CODES = {
+    Kind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    Kind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Kind.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Kind.CONFLICT: grpc.StatusCode.ALREADY_EXISTS,
+    Kind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Kind.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Kind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    Kind.FAILED: grpc.StatusCode.INTERNAL,
+}
+_MESSAGE_BYTES = 2000  # escaped, it must fit the 8 KiB that clients allow a trailer
+
+
+class Calls:
+    def __init__(self, telemetry: Telemetry, key: bytes, which: str = "API") -> None:
+        self._telemetry, self._key, self._which = telemetry, key, which
+
+    @contextlib.asynccontextmanager
+    async def unlogged(self, context: Context) -> AsyncIterator[None]:
+        try:
+            self._authenticate(context)
+            yield
+        except RequestError as error:
+            await _abort(context, error)
+
+    @contextlib.asynccontextmanager
+    async def of(
+        self, context: Context, method: str, generates: bool = False
+    ) -> AsyncIterator[Call]:
+        try:
+            with self._telemetry.call(
+                f"shardline.v1.{method}", _headers(context), generates
+            ) as call:
+                context.set_trailing_metadata((("x-request-id", call.id),))
+                self._authenticate(context)
+                yield call
+        except RequestError as error:
+            await _abort(context, error)
+        except ConnectionAbortedError as error:
+            await context.abort(grpc.StatusCode.CANCELLED, str(error))
+
+    def _authenticate(self, context: Context) -> None:
+        check_key(_headers(context).get("authorization", ""), self._key, self._which)
+
+
+def _headers(context: Context) -> dict[str, str]:
+    return {name: str(value) for name, value in context.invocation_metadata() or ()}
+
+
+async def _abort(context: Context, error: RequestError) -> None:
+    message = str(error).encode()[:_MESSAGE_BYTES].decode(errors="ignore")
+    await context.abort(_CODES[error.kind], message)

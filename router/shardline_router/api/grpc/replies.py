@@ -1,0 +1,94 @@
+"""From events to messages."""
+
+from collections.abc import Iterable
+
+from shardline_proto import generation_pb2 as pb
+from shardline_router.adapters.adapter import Adapter
+from shardline_router.generation import Generation, Job
+from shardline_router.request import CallPiece, Event, Finish, Token, joined_calls
+from shardline_router.text.detokenizer import Detokenizer
+from shardline_router.text.tokenizer import Tokenizer
+
+_REASONS = {
+    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
+    Finish.EOS: pb.FINISH_REASON_EOS,
+    Finish.STOP: pb.FINISH_REASON_STOP,
+    Finish.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
+}
+
+
+class Writer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def whole(self, job: Job, replies: list[list[Event]]) -> pb.GenerateResponse:
+        first, *others = (self._choice(own, job.generations[own[0].choice]) for own in replies)
+        first.other_choices.extend(others)
+        return first
+
+    def _choice(self, events: list[Event], generation: Generation) -> pb.GenerateResponse:
+        assert events[-1].finish
+        return pb.GenerateResponse(
+            text="".join(event.text for event in events),
+            tokens=[self._token(event.token) for event in events if event.token],
+            prompt_tokens=map(self._token, events[0].prompt),
+            finish_reason=_REASONS[events[-1].finish],
+            usage=_usage(generation),
+            seed=generation.seed,
+            reasoning="".join(event.reasoning for event in events),
+            tool_calls=_calls(joined_calls(events)),
+        )
+
+    def message(self, job: Job, event: Event) -> pb.GenerateStreamResponse:
+        reply = pb.GenerateStreamResponse(
+            text=event.text,
+            token=self._token(event.token) if event.token else None,
+            prompt_tokens=map(self._token, event.prompt),
+            reasoning=event.reasoning,
+            tool_calls=_calls(event.calls),
+            choice=event.choice,
+        )
+        if event.finish:
+            generation = job.generations[event.choice]
+            reply.finish_reason = _REASONS[event.finish]
+            reply.usage.CopyFrom(_usage(generation))
+            reply.seed = generation.seed
+        return reply
+
+    def tokenized(self, ids: list[int], text: str | None) -> pb.TokenizeResponse:
+        if text is None:
+            text = "".join(map(Detokenizer(self._tokenizer, (), skip_special=False).push, ids))
+        return pb.TokenizeResponse(tokens=(self._token(Token(id)) for id in ids), text=text)
+
+    def _token(self, token: Token) -> pb.Token:
+        return pb.Token(
+            id=token.id,
+            text=self._tokenizer.display(token.id),
+            utf8=self._tokenizer.piece(token.id),
+            special=token.id in self._tokenizer.special_ids,
+            logprob=token.logprob,
+            top=[self._token(Token(*entry)) for entry in token.top],
+            scalings=token.scalings,
+        )
+
+
+def describe(adapter: Adapter) -> pb.Adapter:
+    info = adapter.info
+    return pb.Adapter(name=adapter.name, kind=info.kind, experts=info.experts, modules=info.modules)
+
+
+def _calls(pieces: Iterable[CallPiece]) -> list[pb.ToolCall]:
+    return [
+        pb.ToolCall(
+            id=own.id or "", name=own.name or "", arguments_json=own.arguments, index=own.number
+        )
+        for own in pieces
+    ]
+
+
+def _usage(generation: Generation) -> pb.Usage:
+    return pb.Usage(
+        prompt_tokens=generation.prompt_length,
+        completion_tokens=generation.completion_tokens,
+        cached_tokens=generation.cached_tokens or 0,
+    )

@@ -1,0 +1,111 @@
+"""The replies, for the OpenAPI document. A test holds the server to them."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # the one that pydantic reads on Python 3.11
+
+Reason = Literal["stop", "length", "tool_calls"] | None
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[str, int]
+
+
+class _Head(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: NotRequired[Usage]
+
+
+class TextLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    text_offset: list[int]
+    top_logprobs: list[dict[str, float] | None]
+
+
+class TextChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Reason
+    scalings: NotRequired[dict[str, Any]]
+
+
+class Completion(_Head):
+    choices: list[TextChoice]
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: NotRequired[list["TokenLogprob"]]
+
+
+class FunctionCall(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCall(TypedDict, total=False):
+    """In a stream, only a call's first piece has `id`, `type` and a name."""
+
+    index: int
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class AssistantMessage(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+
+
+class ChatChoice(TypedDict):
+    """A reply has `message`, and a stream `delta`."""
+
+    index: int
+    message: NotRequired[AssistantMessage]
+    delta: NotRequired[AssistantMessage]
+    logprobs: dict[str, list[TokenLogprob]] | None
+    finish_reason: Reason
+    scalings: NotRequired[dict[str, Any]]
+
+
+class ChatCompletion(_Head):
+    choices: list[ChatChoice]
+
+
+class Model(TypedDict):
+    id: str
+    object: str
+    created: int
+    owned_by: str
+    max_model_len: int
+    parent: NotRequired[str]
+    kind: NotRequired[str]
+
+
+class Models(TypedDict):
+    object: str
+    data: list[Model]
+
+
+class Problem(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class OpenAiError(TypedDict):
+    error: Problem

@@ -1,0 +1,33 @@
+"""How the public ports behave."""
+
+import hmac
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shardline_router.errors import Kind, RequestError
+from shardline_router.limits import Caps
+
+
+@dataclass(frozen=True)
+class ApiOptions:
+    hostname: str
+    port: int
+    grpc_port: int
+    key: bytes = field(repr=False)  # empty for none
+    tls: tuple[Path, Path] | None  # certificate and key
+    cors_origins: Sequence[str]
+    max_request_bytes: int
+    idle_seconds: float
+    tgi_caps: Caps
+    prefill_logprobs: bool
+    model_sha: str | None
+
+
+def check_key(header: str, key: bytes, which: str = "API") -> None:
+    scheme, _, given = header.partition(" ")
+    matches = hmac.compare_digest(given.strip().encode("latin-1", "replace"), key)
+    if key and not (scheme.lower() == "bearer" and matches):
+        raise RequestError(
+            Kind.UNAUTHENTICATED, f"send the {which} key, as `authorization: Bearer KEY`"
+        )

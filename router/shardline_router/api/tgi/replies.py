@@ -1,0 +1,93 @@
+"""Turns events into TGI's JSON."""
+
+from shardline_router.api.tgi import shapes
+from shardline_router.api.tgi.schema import GenerateBody
+from shardline_router.generation import Generation
+from shardline_router.request import LOWEST_LOGPROB, Event, Finish
+from shardline_router.text.tokenizer import Tokenizer
+
+
+class Writer:
+    def __init__(
+        self, body: GenerateBody, generations: list[Generation], tokenizer: Tokenizer, full: bool
+    ) -> None:
+        """`full` is return_full_text's default."""
+        self._own, self._generations, self._tokenizer = body.parameters, generations, tokenizer
+        wanted = self._own.return_full_text
+        self._opening = body.inputs if (full if wanted is None else wanted) else ""
+        self._streamed: list[Event] = []
+
+    def whole(self, replies: list[list[Event]]) -> shapes.Generated:
+        """The best comes first."""
+        best, *others = replies
+        result: shapes.Generated = {"generated_text": self._text(best)}
+        if self._own.details or self._own.decoder_input_details:
+            result["details"] = self._details(best)
+            if others:
+                result["details"]["best_of_sequences"] = [
+                    {**self._details(own), "generated_text": self._text(own)} for own in others
+                ]
+        return result
+
+    def event(self, event: Event) -> shapes.StreamEvent:
+        self._streamed.append(event)
+        result: shapes.StreamEvent = {
+            "index": len(self._streamed),
+            "token": self._token(event),
+            "generated_text": self._text(self._streamed) if event.finish else None,
+            "details": None,
+        }
+        if self._own.top_n_tokens:
+            result["top_tokens"] = self._top(event)
+        if event.finish and self._own.details:
+            length = self._generations[0].prompt_length
+            result["details"] = {**self._ending(event), "input_length": length}
+        return result
+
+    def _text(self, events: list[Event]) -> str:
+        special = self._tokenizer.special_ids
+        return self._opening + "".join(
+            event.text for event in events if event.token and event.token.id not in special
+        )
+
+    def _ending(self, last: Event) -> shapes._Ending:
+        generation = self._generations[last.choice]
+        reason: shapes.Reason = "eos_token" if last.finish is Finish.EOS else "stop_sequence"
+        return {
+            "finish_reason": "length"
+            if generation.completion_tokens == generation.budget
+            else reason,
+            "generated_tokens": generation.completion_tokens,
+            "seed": generation.seed if self._own.samples else None,
+        }
+
+    def _details(self, events: list[Event]) -> shapes.Details:
+        display = self._tokenizer.display
+        details: shapes.Details = {
+            **self._ending(events[-1]),  # type: ignore[typeddict-item]
+            "prefill": [
+                {"id": token.id, "text": display(token.id), "logprob": token.logprob}
+                for token in events[0].prompt
+            ],
+            "tokens": list(map(self._token, events)),
+        }
+        if self._own.top_n_tokens:
+            details["top_tokens"] = list(map(self._top, events))
+        return details
+
+    def _token(self, event: Event) -> shapes.Token:
+        assert event.token
+        return self._entry(event.token.id, event.text, event.token.logprob)
+
+    def _top(self, event: Event) -> list[shapes.Token]:
+        """Without those that a filter or a grammar removed."""
+        assert event.token
+        return [
+            self._entry(id, self._tokenizer.display(id), logprob)
+            for id, logprob in event.token.top
+            if logprob > LOWEST_LOGPROB
+        ]
+
+    def _entry(self, id: int, text: str, logprob: float | None) -> shapes.Token:
+        special = id in self._tokenizer.special_ids
+        return {"id": id, "text": text, "logprob": logprob, "special": special}

@@ -1,0 +1,76 @@
+"""Writes llguidance's grammars. Each method gives an expression in its Lark."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from shardline_router.errors import invalid
+from shardline_router.request import Constraint
+
+# Bounded, or a model can spend its whole reply on white space.
+_JSON_STYLE = {"whitespace_pattern": r"(\x20|\x0A{1,2}[\x20\x09]{0,32})"}
+
+
+class Source:
+    def __init__(self, special: Mapping[str, int]) -> None:
+        """`special` has the marks that are special tokens, which no text matches."""
+        self._special = special
+        self._rules: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+
+    def text(self, text: str) -> str:
+        marks = "|".join(map(re.escape, self._special)) or "(?!)"
+        return " ".join(
+            f"<[{self._special[part]}]>" if part in self._special else _literal(part)
+            for part in re.split(f"({marks})", text)
+            if part
+        )
+
+    def through(self, mark: str) -> str:
+        """Any text, and then this mark."""
+        reaching = "(?s:.*)" + regex_to_lark(re.escape(mark))
+        if mark in self._special:
+            # Not spelled out in the text either, where a parser would take it for the token.
+            name = f"TEXT{len(self._rules)}"
+            self._rules.append(f"{name}: /(?s:.*)/ & ~/{reaching}(?s:.*)/")
+            return f"{name} {self.text(mark)}"
+        return self._rule(f"/{reaching}/", "[lazy]")
+
+    def one_of(self, expressions: list[str]) -> str:
+        return self._rule(" | ".join(expressions))
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self._part(json_schema={"x-guidance": _JSON_STYLE, **schema})
+
+    def constraint(self, constraint: Constraint) -> str:
+        kind, value = constraint
+        if kind == "json_schema":
+            return self.json(value)
+        if kind == "grammar":
+            return self._part(lark_or_gbnf=value)
+        if kind == "regex":
+            return self._part(lark_grammar=f"start: /{regex_to_lark(value, 'd') or '(?:)'}/")
+        if not value:
+            raise invalid("constraint", "needs at least one choice")
+        return self._part(lark_grammar="start: ANY\nANY: " + " | ".join(map(_literal, value)))
+
+    def finish(self, start: str) -> str:
+        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._parts]}, ensure_ascii=False)
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def _part(self, **grammar: Any) -> str:
+        name = f"part{len(self._parts)}"
+        self._parts.append({"name": name, **grammar})
+        return f"@{name}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,1 @@
+"""Metrics, traces and logs. None of them holds a user's text."""

@@ -1,0 +1,155 @@
+"""One API call, as its log line, its metrics and its root span tell it."""
+
+import contextlib
+import logging
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from shardline_proto import tracing
+from shardline_router.errors import Kind, RequestError
+from shardline_router.request import Chat
+from shardline_router.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from shardline_router.generation import Generation
+
+_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_TGI_FAILURES = {
+    Kind.OVERLOADED: "overloaded",
+    Kind.FAILED: "generation",
+    Kind.UNAVAILABLE: "incomplete",
+}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    endpoint: str | None = None
+    service: str = "shardline"
+
+
+class Call:
+    def __init__(self, telemetry: "Telemetry", route: str, headers: Mapping[str, str]) -> None:
+        given = headers.get("x-request-id", "")
+        self.id = given if _ID.fullmatch(given) else secrets.token_hex(12)
+        self.route, self.started = route, time.monotonic()
+        self.metrics, self.tracer = telemetry.metrics, telemetry.tracer
+        self.generations: list[Generation] = []
+        self.span: trace.Span = trace.INVALID_SPAN
+        if self.tracer:
+            parent = TraceContextTextMapPropagator().extract(headers)
+            self.span = self.tracer.start_span(route, parent, trace.SpanKind.SERVER)
+
+    def durations(self) -> dict[str, float]:
+        """Of a call that was answered, in seconds."""
+        lines = [generation.timeline for generation in self.generations]
+        queued, started = max(own.queued for own in lines), min(own.started for own in lines)
+        inference = max(own.last_token for own in lines) - started
+        tokens = max(generation.completion_tokens for generation in self.generations)
+        return {
+            "": time.monotonic() - self.started,
+            "validation_": queued - self.started,
+            "queue_": max(0.0, started - queued),
+            "inference_": inference,
+            "mean_time_per_token_": inference / max(tokens, 1),
+        }
+
+
+class Telemetry:
+    def __init__(self, model_id: str, options: TraceOptions) -> None:
+        self.metrics, self.options, self._model_id = Metrics(), options, model_id
+        self._provider = options.endpoint and tracing.provider(options.endpoint, options.service)
+        self.tracer = self._provider.get_tracer("shardline") if self._provider else None
+
+    def close(self) -> None:
+        if self._provider:
+            self._provider.shutdown()
+
+    @contextlib.contextmanager
+    def call(self, route: str, headers: Mapping[str, str], generates: bool) -> Iterator[Call]:
+        call, outcome, failure = Call(self, route, headers), "cancelled", "dropped"
+        self.metrics.requests.inc(generates)
+        try:
+            yield call
+            outcome, failure = "ok", ""
+        except RequestError as error:
+            # Not its message, which may quote the request.
+            outcome = error.kind.name.lower()
+            failure = (
+                "template" if error.of_template else _TGI_FAILURES.get(error.kind, "validation")
+            )
+            raise
+        except ConnectionAbortedError:
+            raise
+        except Exception:
+            outcome, failure = "failed", "generation"
+            raise
+        finally:
+            if generates and failure:
+                self.metrics.failures.labels(failure).inc()
+            elif call.generations:
+                self._count(call)
+            self._report(call, outcome)
+
+    def _count(self, call: Call) -> None:
+        metrics = self.metrics
+        metrics.successes.inc()
+        for part, seconds in call.durations().items():
+            metrics.durations[part].observe(seconds)
+        for generation in call.generations:
+            metrics.lengths["input_length"].observe(generation.prompt_length)
+            metrics.lengths["generated_tokens"].observe(generation.completion_tokens)
+            metrics.lengths["max_new_tokens"].observe(generation.budget)
+            metrics.skipped.observe(0)
+
+    def _report(self, call: Call, outcome: str) -> None:
+        fields: dict[str, Any] = {"request_id": call.id, "route": call.route, "outcome": outcome}
+        fields["seconds"] = round(time.monotonic() - call.started, 4)
+        if own := call.generations:
+            fields["prompt_tokens"] = sum(g.prompt_length for g in own if not g.sibling)
+            fields["generated_tokens"] = sum(g.completion_tokens for g in own)
+            if first := min((t for g in own if (t := g.timeline.first_token)), default=0):
+                fields["first_token_seconds"] = round(first - call.started, 4)
+        if call.span.is_recording():
+            fields["trace_id"] = trace.format_trace_id(call.span.get_span_context().trace_id)
+            call.span.set_attributes(self._attributes(call, fields))
+            if outcome != "ok":
+                call.span.set_attribute("error.type", outcome)
+            if outcome in ("failed", "unavailable"):
+                call.span.set_status(trace.StatusCode.ERROR)
+            call.span.end()
+        log.info("request", extra={"fields": fields})
+
+    def _attributes(self, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
+        """By OpenTelemetry's conventions for generative AI."""
+        attributes = {"gen_ai.provider.name": "shardline", "gen_ai.response.id": call.id}
+        if not call.generations:
+            return attributes
+        first = call.generations[0]
+        request = first.request
+        settings = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
+        return attributes | {
+            "gen_ai.operation.name": "chat"
+            if isinstance(request.input, Chat)
+            else "text_completion",
+            "gen_ai.request.model": "+".join(use.name for use in request.adapters)
+            or self._model_id,
+            "gen_ai.response.model": self._model_id,
+            "gen_ai.request.max_tokens": first.budget,
+            "gen_ai.request.seed": first.seed - (first.seed >> 63 << 64),  # OTLP's are signed
+            "gen_ai.request.choice.count": len(call.generations),
+            **{f"gen_ai.request.{name}": getattr(request, name) for name in settings},
+            "gen_ai.response.finish_reasons": [
+                g.finish.name.lower() if g.finish else "error" for g in call.generations
+            ],
+            "gen_ai.usage.input_tokens": fields["prompt_tokens"],
+            "gen_ai.usage.output_tokens": fields["generated_tokens"],
+        }

@@ -1,0 +1,120 @@
+"""Prometheus metrics: TGI's under its names and buckets, and more under `shardline_`."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from shardline_router.limits import Limits
+
+_SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
+_LONG_SECONDS = [0.001 * 1.5**power for power in range(33)]
+_TGI_COUNTER = re.compile(rb"^((?:# \w+ )?tgi_\w+)_total\b", re.MULTILINE)
+_METHODS = ("prefill", "decode")
+
+# Read at each scrape: the name, its key in the pool's load, and what it is.
+_GAUGES = [
+    ("tgi_queue_size", "waiting_requests", "Requests that wait."),
+    ("tgi_batch_current_size", "running_requests", "Requests that run."),
+    ("tgi_batch_current_max_tokens", "promised_tokens", "The most that those may grow to."),
+    ("tgi_batch_max_total_tokens", "kv_tokens", "Tokens that the KV caches hold."),
+    ("shardline_kv_tokens_in_use", "kv_tokens_in_use", "Of those, held by running requests."),
+    ("shardline_kv_usage_ratio", "kv_usage", "The same, as a share."),
+    ("shardline_ready_replicas", "ready_replicas", "Replicas that serve."),
+]
+_TOTALS = [
+    ("shardline_preemptions", "preemptions", "Times that a running request was paused."),
+    ("shardline_recoveries", "recoveries", "Times that a replica was lost."),
+    ("shardline_adapter_swaps", "adapter_swaps", "Times that an adapter was copied to a device."),
+]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+        count, time = self._counter, self._histogram
+
+        self.requests = count("tgi_request_count", "Calls that ask for text.")
+        self.successes = count("tgi_request_success", "Those that were answered.")
+        self.failures = count("tgi_request_failure", "Those that were not.", "err")
+        self.durations = {
+            part: time(f"tgi_request_{part}duration", f"Seconds {meaning}.", _SECONDS)
+            for part, meaning in {
+                "": "from a call to its end",
+                "validation_": "to check and tokenize",
+                "queue_": "before the first step",
+                "inference_": "from the first step to the last token",
+                "mean_time_per_token_": "of inference for each token",
+            }.items()
+        }
+        self.skipped = time("tgi_request_skipped_tokens", "Drafts accepted.", range(64))
+
+        self.steps = count("tgi_batch_inference_count", "Steps sent.", "method")
+        self.finished_steps = count("tgi_batch_inference_success", "Steps finished.", "method")
+        self.lost_steps = count("tgi_batch_inference_failure", "Steps lost.", "method")
+        self.joins = count("tgi_batch_concat", "Times that requests joined others.", "reason")
+        self.step_durations = {
+            part: time(f"tgi_batch_{part}_duration", f"Seconds {meaning}.", _SECONDS, "method")
+            for part, meaning in {
+                "inference": "from the last step's end, or this one's start, to its result",
+                "forward": "that a step took in the shard",
+                "decode": "to turn its tokens into text",
+                "filter": "to plan it",
+                "concat": "to encode it, where requests joined",
+            }.items()
+        }
+        for method in _METHODS:
+            for metric in (self.steps, self.finished_steps, self.lost_steps):
+                metric.labels(method)
+        self.admitted = time("tgi_batch_next_size", "Requests started at once.", range(1, 1025))
+
+        self.first_token = time(
+            "shardline_time_to_first_token_seconds",
+            "From a call to its first token.",
+            _LONG_SECONDS,
+        )
+        self.between_tokens = time(
+            "shardline_time_between_tokens_seconds", "From one token to the next.", _LONG_SECONDS
+        )
+        self.prompt_tokens = count("shardline_prompt_tokens", "Of requests that started.")
+        self.prefix_hits = count("shardline_prefix_hit_tokens", "Of those, found in the cache.")
+        self.generated_tokens = count("shardline_generated_tokens", "Tokens generated.")
+        self.lengths: dict[str, prometheus.Histogram] = {}
+
+    def settle(self, limits: Limits) -> None:
+        """These buckets depend on the model."""
+        for name, most, meaning in (
+            ("input_length", limits.max_input_tokens, "Tokens in a prompt."),
+            ("generated_tokens", limits.max_total_tokens, "Tokens in a reply."),
+            ("max_new_tokens", limits.max_total_tokens, "Tokens that a reply might have had."),
+        ):
+            buckets = [most * step / 100 for step in range(1, 101)]
+            self.lengths[name] = self._histogram(f"tgi_request_{name}", meaning, buckets)
+
+    def watch(self, load: Callable[[], Mapping[str, float]]) -> None:
+        self._registry.register(_Load(load))
+
+    def render(self) -> bytes:
+        """TGI's counters lack the suffix that the library insists on."""
+        return _TGI_COUNTER.sub(rb"\1", prometheus.generate_latest(self._registry))
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(name, meaning, labels, registry=self._registry)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: Sequence[float], *labels: str
+    ) -> prometheus.Histogram:
+        return prometheus.Histogram(name, meaning, labels, buckets=buckets, registry=self._registry)
+
+
+class _Load:
+    def __init__(self, load: Callable[[], Mapping[str, float]]) -> None:
+        self._load = load
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._load()
+        yield from (GaugeMetricFamily(name, text, load[key]) for name, key, text in _GAUGES)
+        yield from (CounterMetricFamily(name, text, load[key]) for name, key, text in _TOTALS)

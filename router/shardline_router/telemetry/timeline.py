@@ -1,0 +1,61 @@
+"""When one generation waited, read its prompt and decoded."""
+
+import time
+
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from shardline_router.telemetry.calls import Call
+
+
+class Timeline:
+    def __init__(self, call: Call) -> None:
+        self._call, self._metrics = call, call.metrics
+        self.queued = time.monotonic()
+        self.started = self.first_token = self.last_token = 0.0
+        self.traced = call.span.is_recording()
+        self._span: trace.Span = trace.INVALID_SPAN
+        self._seated_in = ""
+        self._enter("queue")
+
+    def seated(self, prompt_tokens: int, cached_tokens: int) -> None:
+        if self.started:
+            self._span.add_event("resumed")  # after a preemption or a recovery
+        else:
+            self.started = time.monotonic()
+            self._metrics.prompt_tokens.inc(prompt_tokens)
+            self._metrics.prefix_hits.inc(cached_tokens)
+            self._enter("prefill")
+            self._span.set_attribute("shardline.cached_tokens", cached_tokens)
+        self._seated_in = self._traceparent()
+
+    def token(self, last: bool) -> None:
+        now = time.monotonic()
+        if self.first_token:
+            self._metrics.between_tokens.observe(now - self.last_token)
+        else:
+            self.first_token = now
+            self._metrics.first_token.observe(now - self._call.started)
+            if not last:
+                self._enter("decode")
+        self.last_token = now
+
+    def parents(self) -> tuple[str, str]:
+        """For a shard's spans of the present seat: prefill, then decode."""
+        return self._seated_in, self._traceparent()
+
+    def end(self) -> None:
+        if self._span.is_recording():
+            self._span.end()
+
+    def _enter(self, phase: str) -> None:
+        if self.traced and self._call.tracer:
+            self.end()
+            parent = trace.set_span_in_context(self._call.span)
+            self._span = self._call.tracer.start_span(phase, parent)
+
+    def _traceparent(self) -> str:
+        carrier: dict[str, str] = {}
+        if self.traced:
+            TraceContextTextMapPropagator().inject(carrier, trace.set_span_in_context(self._span))
+        return carrier.get("traceparent", "")

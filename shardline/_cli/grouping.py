@@ -1,0 +1,47 @@
+"""Lets a command take its flags as dataclasses, so that commands can share and forward them."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, get_args
+
+Command = Callable[..., None]
+
+
+def grouped(variables: Mapping[str, list[str]] | None = None) -> Callable[[Command], Command]:
+    """`variables` has, by flag, the environment variables that also set it."""
+
+    def decorate(command: Command) -> Command:
+        groups: dict[str, Any] = {}
+        parameters: list[inspect.Parameter] = []
+        for own in inspect.signature(command).parameters.values():
+            if isinstance(own.annotation, type) and dataclasses.is_dataclass(own.annotation):
+                groups[own.name] = own.annotation
+                parameters += inspect.signature(own.annotation).parameters.values()
+            else:
+                parameters.append(own)
+        parameters = [_reading(own, (variables or {}).get(own.name)) for own in parameters]
+
+        @functools.wraps(command)
+        def flat(**values: Any) -> None:
+            for name, group in groups.items():
+                fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+                values[name] = group(**fields)
+            command(**values)
+
+        flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        flat.__annotations__ = {own.name: own.annotation for own in parameters}
+        return flat
+
+    return decorate
+
+
+def _reading(parameter: inspect.Parameter, variables: list[str] | None) -> inspect.Parameter:
+    if variables:
+        kind, option = get_args(parameter.annotation)
+        option = copy.copy(option)
+        option.envvar, option.show_envvar = variables, False
+        parameter = parameter.replace(annotation=Annotated[kind, option])
+    return parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)

@@ -1,0 +1,47 @@
+"""Logs, as lines of text or of JSON. A record's `fields` become keys."""
+
+import json
+import logging
+import os
+from datetime import UTC, datetime
+
+_LEVELS = {"trace": 10, "debug": 10, "info": 20, "warn": 30, "warning": 30, "error": 40, "off": 50}
+_OURS = ("shardline", "shardline_router", "shardline_shard")
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
+        return f"{self.formatTime(record)} {record.levelname} {record.message}{fields}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat(),
+            "level": record.levelname,
+            "target": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def configure(as_json: bool = False) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if as_json else _Text())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(as_json)
+    if as_json:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    # TGI's may be a Rust filter, such as "warn,text_generation_router=debug".
+    words = [word.strip().lower() for word in os.environ.get("LOG_LEVEL", "").split(",")]
+    words += [word.rpartition("=")[2] for word in words]
+    for package in _OURS:
+        logging.getLogger(package).setLevel(next((_LEVELS[w] for w in words if w in _LEVELS), 20))
+
+
+def in_json() -> bool:
+    return any(isinstance(own.formatter, _Json) for own in logging.getLogger().handlers)

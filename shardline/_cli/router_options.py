@@ -1,0 +1,93 @@
+"""From the router's flags to its options."""
+
+import contextlib
+import dataclasses
+import re
+from urllib.parse import urlsplit
+
+from shardline import _hub
+from shardline._cli import values
+from shardline._cli.groups import Common, ForRouter, Link
+from shardline._errors import CommandError
+from shardline_proto.link import Address
+from shardline_router.adapters.registry import AdapterOptions
+from shardline_router.api.options import ApiOptions
+from shardline_router.engine import EngineOptions
+from shardline_router.limits import TGI_CAPS, Caps, LimitFlags
+from shardline_router.replicas.pool import PoolOptions
+from shardline_router.server import RouterOptions
+from shardline_router.telemetry.calls import TraceOptions
+
+
+def router_options(
+    common: Common, own: ForRouter, link: Link, shards: list[Address]
+) -> RouterOptions:
+    if bool(own.tls_cert) != bool(own.tls_key):
+        raise CommandError("TLS needs both --tls-cert and --tls-key")
+    given = {
+        field.name: value
+        for field in dataclasses.fields(Caps)
+        if (value := getattr(own, field.name)) is not None
+    }
+    caps = Caps(**given)
+    pool = PoolOptions(
+        shards=shards,
+        credentials=values.credentials(link),
+        limits=LimitFlags(
+            own.max_input_tokens,
+            own.max_total_tokens,
+            common.max_batch_prefill_tokens,
+            common.max_concurrent_requests,
+            own.kv_cache_tokens,
+            own.max_batch_size,
+        ),
+        reduce_dtype=own.reduce_dtype.value,
+        heartbeat_timeout=common.heartbeat_timeout,
+        recovery_timeout=own.recovery_timeout,
+        adapters=AdapterOptions(
+            values.adapters(own.lora_adapters, own.control_vectors),
+            int(own.adapter_memory * 2**20) if own.adapter_memory else None,
+            values.secret(own.admin_key_file, "SHARDLINE_ADMIN_KEY"),
+            own.adapter_folder,
+        ),
+        max_top_logprobs=caps.max_top_n_tokens,
+    )
+    model = _hub.resolve(common.model_id, common.revision, weights=False)
+    origins = (part.strip() for text in own.cors_allow_origin or () for part in text.split(","))
+    api = ApiOptions(
+        hostname=own.hostname or "127.0.0.1",
+        port=own.port,
+        grpc_port=own.grpc_port,
+        key=values.api_key(own.api_key),
+        tls=(own.tls_cert, own.tls_key) if own.tls_cert and own.tls_key else None,
+        cors_origins=[origin.rstrip("/").lower() for origin in origins if origin],
+        max_request_bytes=own.payload_limit,
+        idle_seconds=own.idle_timeout,
+        tgi_caps=dataclasses.replace(TGI_CAPS, **given),
+        prefill_logprobs=own.enable_prefill_logprobs,
+        model_sha=model.name if re.fullmatch("[0-9a-f]{40}", model.name) else None,
+    )
+    return RouterOptions(
+        model_id=own.served_model_name or common.model_id,
+        model=model,
+        tokenizer_settings=own.tokenizer_config_path,
+        tool_format=own.tool_format,
+        graceful_termination_timeout=own.graceful_termination_timeout,
+        api=api,
+        engine=EngineOptions(
+            caps, not own.no_prefix_caching, not own.disable_grammar_support, own.grammar_timeout
+        ),
+        pool=pool,
+        traces=TraceOptions(_endpoint(own.otlp_endpoint), own.otlp_service_name),
+    )
+
+
+def _endpoint(text: str | None) -> str | None:
+    if not text:
+        return None
+    url = text if "://" in text else f"http://{text}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise CommandError(f"--otlp-endpoint must be HOST:PORT or an http(s) URL, not {text!r}")

@@ -1,0 +1,192 @@
+"""Tool calls and reasoning in each format, on a model that says what it is told to."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from shardline_proto import generation_pb2 as pb
+from support import models, schemas
+from support.server import Process, Server
+
+WEATHER = schemas.closed(
+    ["city", "days"],
+    city={"type": "string", "enum": ["Oslo", "São Paulo"]},
+    days={"type": "integer", "minimum": 1, "maximum": 9},
+    code={"type": "string", "pattern": "^[0-9]{2}$"},
+)
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": WEATHER}},
+    {"type": "function", "function": {"name": "now"}},
+]
+SPECIAL = [
+    "<think>", "</think>", "<tool_call>", "<|python_tag|>", "<|eom_id|>", "[TOOL_CALLS]", "[ARGS]",
+    "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>",
+]  # fmt: skip
+ARGUMENTS = '{"city":"Oslo",', '"days":2}'
+# By name: what marks its template, how the prompt ends, and the tokens from the prompt's last on.
+FORMATS = {
+    "hermes": ("<tool_call> </think>", "a hermes", [
+        "▁hermes", "<think>", "Hm.", "</think>", "<tool_call>",
+        '{"name":"weather","arguments":' + ARGUMENTS[0], ARGUMENTS[1] + "}</tool_",
+        'call>\n<tool_call>{"name":"now"}</tool_call>', "</s>",
+    ]),
+    "llama3": ("ipython", "a llama", [
+        "▁llama", "<|python_tag|>", '{"name":"weather","parameters":' + ARGUMENTS[0],
+        ARGUMENTS[1] + '};{"name":"now"}', "<|eom_id|>",
+    ]),
+    "mistral": ("[TOOL_CALLS] [ARGS]", "a mistral", [
+        "▁mistral", "[TOOL_CALLS]", "weather", "[ARGS]", ARGUMENTS[0],
+        ARGUMENTS[1] + "[TOOL_CALLS]now[ARGS]{}", "</s>",
+    ]),
+    "minimax-m2": ("<minimax:tool_call> </think>", "a<think>\n", [
+        "<0x0A>", "Hm.\n", "</think>\n\n<minimax:", 'tool_call><invoke name="weather">',
+        '<parameter name="city">Os', 'lo</parameter><parameter name="days">2</parameter>',
+        '</invoke><invoke name="now"></invoke></minimax:tool_call>', "</s>",
+    ]),
+    "gpt-oss": ("<|channel|>", "a<|start|>assistant", [
+        "assistant", "<|channel|>", "analysis", "<|message|>", "Hm", ".", "<|end|>", "<|start|>",
+        "assistant to=functions.weather<|message|>" + ARGUMENTS[0], ARGUMENTS[1], "<|call|>",
+    ]),
+}  # fmt: skip
+REASONS = ("hermes", "minimax-m2", "gpt-oss")
+
+
+@pytest.fixture(scope="module")
+def shard(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tools")
+    tokenizer = models.scripted(folder, [own[2] for own in FORMATS.values()])
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with Process("shard", f"--model-id={folder}", f"--listen=unix:{folder}/s"):
+        yield folder
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def server(request, shard):
+    marks, ending, _ = FORMATS[request.param]
+    template = (
+        f"{{# {marks} #}}{{{{ tools | tojson }}}}{{{{ messages[:-1] | tojson }}}}"
+        "{{ messages[-1].content }}"
+    )
+    settings = shard / "other.json"
+    settings.write_text(json.dumps({"chat_template": template}), "utf-8-sig")
+    flags = f"--shards=unix:{shard}/s", f"--tokenizer-config-path={settings}"
+    with Server("router", shard, *flags) as router:
+        router.wait_ready()
+        router.format, router.chat = request.param, [{"role": "user", "content": ending}]
+        assert router.client.info().tool_format == request.param
+        yield router
+
+
+@pytest.fixture
+def ask(server):
+    """One choice, which the stream helper must put together the same."""
+
+    def calls_of(message):
+        return [
+            (c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()
+        ]
+
+    def run(**options):
+        options |= {"model": "dummy", "messages": server.chat, "max_tokens": 2000}
+        choice = api.chat.completions.create(**options).choices[0]
+        with api.chat.completions.stream(**options) as stream:
+            streamed = stream.get_final_completion().choices[0]
+        for own in (choice, streamed):
+            ids = [call.id for call in own.message.tool_calls or ()]
+            assert len(set(ids)) == len(ids)
+            assert server.format != "mistral" or all(len(id) == 9 for id in ids)
+        one, other = (
+            (m.content or "", getattr(m, "reasoning", ""), calls_of(m), own.finish_reason)
+            for own in (choice, streamed)
+            for m in [own.message]
+        )
+        assert one == other
+        return one
+
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as api:
+        yield run
+
+
+def test_auto(server, ask):
+    calls = [("weather", {"city": "Oslo", "days": 2}), ("now", {})]
+    calls = calls[:1] if server.format == "gpt-oss" else calls
+    reasoning = "Hm." * (server.format in REASONS)
+    assert ask(tools=TOOLS, temperature=0) == ("", reasoning, calls, "tool_calls")
+    assert ask(tools=TOOLS, temperature=0, parallel_tool_calls=False)[2] == calls[:1]
+    assert ask(tools=TOOLS, temperature=0, tool_choice="none")[2:] == ([], "stop")
+
+    tools = [pb.Tool(name="weather", parameters_json=json.dumps(WEATHER)), pb.Tool(name="now")]
+    chat = pb.Chat(messages=server.chat, tools=tools)
+    reply = server.client.generate(chat, temperature=0)
+    assert [(c.name, json.loads(c.arguments_json)) for c in reply.tool_calls] == calls
+    assert (reply.reasoning, reply.finish_reason) == (reasoning, pb.FINISH_REASON_TOOL_CALLS)
+    pieces = [c for m in server.client.stream(chat, temperature=0) for c in m.tool_calls]
+    first = [piece for piece in pieces if piece.index == 0]
+    assert [piece.name for piece in first] == ["weather"] + [""] * (len(first) - 1)
+    assert len(first) > 1
+    assert "".join(piece.arguments_json for piece in first) == reply.tool_calls[0].arguments_json
+
+
+def test_a_required_or_named_call_fits_its_schema(server, ask):
+    known = {"weather": WEATHER, "now": schemas.closed([])}
+    flat = {"temperature": 50, "tools": TOOLS}  # so that only the grammar decides
+    if server.format in REASONS:
+        flat["logit_bias"] = {
+            server.client.tokenize(end).tokens[-1].id: 100 for end in ("</think>", "<|end|>")
+        }
+        flat["temperature"] = 12
+    for seed in range(3):
+        text, _, calls, finish = ask(tool_choice="required", seed=seed, **flat)
+        assert (text, finish) == ("", "tool_calls")
+        for name, arguments in calls:
+            jsonschema.validate(arguments, known[name])
+    named = {"type": "function", "function": {"name": "weather"}}
+    *_, ((name, arguments),), finish = ask(tool_choice=named, seed=1, **flat)
+    jsonschema.validate(arguments, WEATHER)
+    assert (name, finish) == ("weather", "stop")
+    chat = pb.Chat(messages=server.chat, tools=[pb.Tool(name="now")], required_tool="now")
+    (call,) = server.client.generate(chat, logit_bias=flat.get("logit_bias", {})).tool_calls
+    assert (call.name, json.loads(call.arguments_json)) == ("now", {})
+
+
+def test_a_model_may_reason_before_a_structured_answer(server, ask):
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": WEATHER}}
+    end = server.client.tokenize("</think>").tokens[-1].id
+    bias = {end: 30} if server.format == "minimax-m2" else {}
+    text, reasoning, _, finish = ask(response_format=wanted, seed=0, logit_bias=bias)
+    jsonschema.validate(json.loads(text), WEATHER)
+    assert (reasoning, finish) == ("Hm." * (server.format in REASONS), "stop")
+
+
+def test_the_template_sees_tools_and_past_calls(server):
+    call = {"id": "c1", "type": "function", "function": {"name": "now", "arguments": '{"a": 1}'}}
+    past = [
+        {"role": "assistant", "content": None, "tool_calls": [call], "reasoning": "Hm."},
+        {"role": "tool", "content": "noon", "tool_call_id": "c1"},
+    ]
+    body = {"messages": past + server.chat, "tools": TOOLS[1:]}
+    text = server.http("/chat_tokenize", body)[1]["templated_text"]
+    for part in (
+        '"arguments": {"a": 1}',
+        '"tool_call_id": "c1"',
+        '"reasoning_content": "Hm."',
+        '[{"type": "function", "function": {"name": "now"',
+    ):
+        assert part in text
+    past[0] = {"role": "assistant", "reasoning": "Hm."}
+    past[0]["tool_calls"] = [{"id": "c1", "name": "now", "arguments_json": '{"a": 1}'}]
+    chat = pb.Chat(messages=past + server.chat, tools=[pb.Tool(name="now")])
+    assert server.client.tokenize(chat).text == text
+
+
+@pytest.mark.full
+def test_a_real_model_whose_template_knows_no_tools():
+    with Server.serve(models.SMOL_360M) as server:
+        messages = [{"role": "user", "content": "What is the weather in Oslo for 3 days?"}]
+        body = {"messages": messages, "tools": TOOLS, "tool_choice": "required", "temperature": 0}
+        reply = server.http("/v1/chat/completions", body | {"parallel_tool_calls": False})[1]
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"])["city"] == "Oslo"

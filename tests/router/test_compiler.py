@@ -1,0 +1,59 @@
+import asyncio
+import json
+
+import pytest
+
+from shardline_router.errors import RequestError
+from shardline_router.grammar.compiler import Compiler
+from shardline_router.grammar.source import Source
+from shardline_router.request import Constraint
+from shardline_router.text.tokenizer import Tokenizer
+from support import models
+
+
+def source(kind, value):
+    own = Source({})
+    return own.finish(own.constraint(Constraint(kind, value)))
+
+
+def test_a_slow_grammar_holds_no_other_up_and_ends_at_the_limit(tiny):
+    rules = "".join(f'r{i} ::= "a" r{i + 1} r{i + 1}\n' for i in range(5000))
+    slow = source("grammar", f'root ::= r0\n{rules}r5000 ::= "b"')
+
+    async def race():
+        compiler = Compiler(Tokenizer(tiny), True, 60)
+        waiting = asyncio.create_task(compiler.compile(slow))
+        await asyncio.sleep(0)
+        quick = await compiler.compile(source("regex", "a"))
+        assert not waiting.done() and await compiler.compile(source("regex", "a")) is quick
+        waiting.cancel()
+        compiler.close()
+        with pytest.raises(RequestError, match=r"more than 0\.01 s"):
+            await Compiler(Tokenizer(tiny), True, 0.01).compile(slow)
+        with pytest.raises(RequestError, match="--disable-grammar-support"):
+            await Compiler(Tokenizer(tiny), False, 1).compile(slow)
+
+    asyncio.run(race())
+
+
+@pytest.mark.parametrize("kind", ["byte level", "sentencepiece", "real"])
+def test_forced_text_is_spelled_exactly(tiny, tmp_path, kind):
+    models.sentencepiece_tokenizer(tmp_path, ["▁a", "ab"])
+    folder = {"byte level": tiny, "sentencepiece": tmp_path}.get(kind) or models.hub(
+        models.SMOL_135M
+    )
+    tokenizer, text = Tokenizer(folder), json.dumps("ab  a</s><|im_end|>\t▁ÿ🙂", ensure_ascii=False)
+    assert tokenizer.all_pieces() == list(map(tokenizer.piece, range(tokenizer.vocab_size)))
+
+    async def spell():
+        compiler = Compiler(tokenizer, True, 60)
+        matcher, ids = await compiler.compile(source("choice", [text])), []
+        compiler.close()
+        while not matcher.is_stopped():
+            ids.append(matcher.compute_logit_bias().index(200))
+            matcher.consume_token(ids[-1])
+        return ids
+
+    ids = asyncio.run(spell())
+    assert b"".join(map(tokenizer.piece, ids)).decode() == text
+    assert tokenizer.special_ids.isdisjoint(ids)
