@@ -21,6 +21,7 @@ from shardline_proto.link import Address
 from shardline_router.api.admin import Admin
 from shardline_router.api.app import application
 from shardline_router.api.connection import Connection
+from shardline_router.api.grpc.calls import Parsing
 from shardline_router.api.grpc.service import GenerationService
 from shardline_router.api.options import ApiOptions
 from shardline_router.engine import Engine
@@ -84,7 +85,7 @@ class Listeners:
             ("grpc.max_connection_idle_ms", int(1000 * idle)),
             ("grpc.server_handshake_timeout_ms", int(1000 * idle)),
         ]
-        self._grpc = grpc.aio.server(options=_OPTIONS + limits)
+        self._grpc = grpc.aio.server(interceptors=[Parsing()], options=_OPTIONS + limits)
         self._health = health.aio.HealthServicer()
         add_GenerationServicer_to_server(GenerationService(engine, options), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)

@@ -46,6 +46,7 @@ def main() -> None:
         "HF_HUB_VERBOSITY": "error",
         "TOKENIZERS_PARALLELISM": "false",
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool, which nothing here uses
+        "GRPC_VERBOSITY": "NONE",  # its own lines are not JSON, and any stranger can cause them
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }.items():
         os.environ.setdefault(name, value)

@@ -101,3 +101,22 @@ def test_lm_eval(tools, smol, tmp_path):
     ids = [token.id for token in smol.client.tokenize("The capital of France is Tokyo").tokens]
     truth = oracle.logprobs(oracle.cached(models.hub(smol.model)), ids)[-1]
     assert float(samples[0]["filtered_resps"][1][0]) == pytest.approx(float(truth), abs=0.02)
+
+
+@pytest.mark.full
+def test_guidellm(tools, smol, tmp_path):
+    subprocess.run(
+        [
+            f"{tools}/guidellm", "run", "--disable-progress",
+            "--backend", f"kind=openai_http,target={smol.url}",
+            "--profile", "kind=concurrent,streams=4", "--constraint", "kind=max_requests,count=8",
+            "--data", "kind=synthetic_text,prompt_tokens=32,output_tokens=16",
+            "--output", f"kind=json,path={tmp_path}/report.json",
+        ],
+        check=True,
+        cwd=tmp_path,
+    )  # fmt: skip
+    (benchmark,) = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
+    metrics = benchmark["metrics"]
+    assert (metrics["request_totals"]["successful"], metrics["request_totals"]["errored"]) == (8, 0)
+    assert metrics["output_token_count"]["successful"]["mean"] == 16

@@ -32,18 +32,33 @@ async def one_request(server, session, client, rng):
             async with contextlib.aclosing(
                 client.stream(prompt, top_logprobs=5, **options)
             ) as stream:
-                async for message in stream:
-                    if habit != "reads":
-                        return await misbehave()
+                messages = [await anext(stream)]
+                if habit != "reads":
+                    return await misbehave()
+                *_, message = messages + [own async for own in stream]
         except ShardlineError as error:
             assert error.code.name == "RESOURCE_EXHAUSTED", error
             return "refused"
         assert message.finish_reason and (schema or message.usage.completion_tokens == count)
         return "answered"
-    path, body, end = rng.choice([
-        ("/v1/completions", {"prompt": prompt, "stream": True, "logprobs": 5, "guided_json": schema or None} | options, "[DONE]"),
-        ("/generate_stream", {"inputs": str(prompt)[:200], "parameters": {"max_new_tokens": count, "details": True}}, "finish_reason"),
-    ])  # fmt: skip
+    path, body, end = rng.choice(
+        [
+            (
+                "/v1/completions",
+                {"prompt": prompt, "stream": True, "logprobs": 5, "guided_json": schema or None}
+                | options,
+                "[DONE]",
+            ),
+            (
+                "/generate_stream",
+                {
+                    "inputs": str(prompt)[:200],
+                    "parameters": {"max_new_tokens": count, "details": True},
+                },
+                "finish_reason",
+            ),
+        ]
+    )
     async with session.post(server.url + path, json=body) as reply:
         if reply.status == 200 and habit != "reads":
             return await misbehave()

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardline import ShardlineError
-from support import models, traffic
+from support import models, oracle, traffic
 from support.server import SLOW, Process, Server, gone, run, wait_for
 
 
@@ -77,6 +77,39 @@ def test_a_taken_port(folder, flag):
 )
 def test_flags_that_cannot_hold(folder, flag, words):
     fails(f"--model-id={folder}", flag, words=words)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--rope-scaling=dynamic"], "use linear"),
+        (["--quantize=exl2"], "choose from"),
+        (["--sharded=false", "--num-shard=2"], "--sharded"),
+        (["--api-key="], "--api-key"),
+        (["--tls-cert=/dev/null", "--tls-key=/dev/null"], "PEM"),
+        (["--otlp-endpoint=ftp://a"], "--otlp-endpoint"),
+    ],
+    ids=str,
+)
+def test_tgi_and_security_flags_that_cannot_hold(tiny, flags, words):
+    ended = run("serve", f"--model-id={tiny}", "--port=0", "--grpc-port=0", *flags)
+    assert ended.returncode == 1 and words in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_tgis_rope_factor_and_quantizers_and_a_containers_hostname(tiny, folder):
+    linear = {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}
+    models.edit_json(folder / "config.json", rope_parameters=linear)
+    flags = "--rope-scaling=linear", "--rope-factor=2", "--quantize=eetq"
+    with Server.serve(tiny, *flags, env={"HOSTNAME": "0f3a9c"}) as server:
+        info, prompt = server.client.info(), list(range(2, 200))
+        assert (info.limits.max_total_tokens, info.quantization) == (8192, "int8")
+        scored = server.client.generate(prompt, max_tokens=0, prompt_logprobs=True).prompt_tokens
+        assert "http://127.0.0.1" in server.log
+    near, far = (
+        oracle.distance([t.logprob for t in scored[1:]], oracle.logprobs(oracle.cached(at), prompt))
+        for at in (folder, tiny)
+    )
+    assert near < 0.05 < far
 
 
 def test_more_shards_than_query_heads(tmp_path):

@@ -10,10 +10,13 @@ from shardline_router.api.http import Operation
 
 
 def document(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:
+    def event(own: Operation) -> Any:
+        return own.event and own.event | own.dialect.error_shape
+
     shapes = {
         shape
         for own in operations
-        for shape in (own.body, own.reply, own.event, own.dialect.error_shape)
+        for shape in (own.body, own.reply, event(own), own.dialect.error_shape)
         if shape
     }
     found, definitions = TypeAdapter.json_schemas(
@@ -36,7 +39,7 @@ def document(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:
             "summary": own.summary,
             "tags": [own.dialect.name],
             "responses": {
-                "200": answer | {"content": content(json=own.reply, events=own.event)},
+                "200": answer | {"content": content(json=own.reply, events=event(own))},
                 "default": {
                     "description": "An error.",
                     "content": content(json=own.dialect.error_shape),

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from shardline_router.api.options import check_key
 from shardline_router.errors import Kind, RequestError
@@ -55,6 +56,25 @@ class Calls:
 
     def _authenticate(self, context: Context) -> None:
         check_key(_headers(context).get("authorization", ""), self._key, self._which)
+
+
+class Parsing(grpc.aio.ServerInterceptor):
+    """gRPC would answer a corrupt message with UNKNOWN, and log a traceback."""
+
+    async def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
+        handler = await continuation(details)
+        if not handler or not details.method.startswith("/shardline."):
+            return handler
+        kind = "unary_stream" if handler.response_streaming else "unary_unary"
+
+        async def parsed(data: bytes, context: Context) -> Any:
+            try:
+                request = handler.request_deserializer(data)
+            except DecodeError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            return await getattr(handler, kind)(request, context)
+
+        return handler._replace(request_deserializer=None, **{kind: parsed})
 
 
 def _headers(context: Context) -> dict[str, str]:

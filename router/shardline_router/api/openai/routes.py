@@ -1,5 +1,6 @@
 import time
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 from shardline_router import validation
@@ -12,6 +13,7 @@ from shardline_router.errors import Kind, RequestError, fields_called
 from shardline_router.generation import Job
 from shardline_router.request import AdapterUse, Event, best_first
 
+_FINGERPRINT = f"shardline-{version('shardline')}"
 _DONE = b"[DONE]"
 _TGI_NAMES = ("tgi", "dummy")  # what TGI's clients call any model
 _TYPES = {
@@ -115,7 +117,13 @@ class OpenAi:
     def _head(self, body: Body, id: str, kind: str) -> dict[str, Any]:
         named = body.model in self._engine.pool.adapters.named
         model = body.model if named else self._engine.model_id
-        return {"id": id, "object": kind, "created": int(time.time()), "model": model}
+        return {
+            "id": id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": _FINGERPRINT,
+        }
 
     async def _respond(
         self,

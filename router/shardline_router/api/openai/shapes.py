@@ -19,6 +19,7 @@ class _Head(TypedDict):
     object: str
     created: int
     model: str
+    system_fingerprint: str
     usage: NotRequired[Usage]
 
 

@@ -78,7 +78,8 @@ class Tgi:
             Operation(
                 "POST", "/invocations", "SageMaker's: /, a chat or a completion, by the body.",
                 self._invoke, Dialect("TGI", _send_error, shapes.TgiError | OPENAI.error_shape),
-                CompatBody | ChatBody | CompletionBody, either, event, generates=True,
+                CompatBody | ChatBody | CompletionBody, either,
+                event | openai_shapes.ChatCompletion | openai_shapes.Completion, generates=True,
             ),
             Operation(
                 "POST", "/tokenize", "Gives a prompt's tokens, with UTF-8 offsets.", self._tokenize,
