@@ -46,6 +46,7 @@ async def measure(
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
+        **workload.fields,
     }
 
     async def stream(session: aiohttp.ClientSession) -> None:

@@ -1,5 +1,6 @@
 import random
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 
 from shardline_router.text.tokenizer import Tokenizer
@@ -15,6 +16,7 @@ class Workload:
     shared_tokens: int = 0
     temperature: float = 0
     top_p: float = 1
+    fields: Mapping[str, object] = field(default_factory=dict)  # more for each request
 
     @property
     def counts_input(self) -> bool:

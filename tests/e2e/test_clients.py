@@ -23,7 +23,7 @@ try:
 except t.errors.ValidationError:
     print(json.dumps([
         whole.generated_text, events[-1].generated_text, whole.details.finish_reason.value,
-        len(best.details.best_of_sequences), chat.usage.completion_tokens,
+        len(best.details.best_of_sequences), chat.usage["completion_tokens"],
     ]))
 """
 

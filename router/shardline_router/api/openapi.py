@@ -24,22 +24,21 @@ def document(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:
         ref_template="#/components/schemas/{model}",
     )
 
-    def content(**kinds: Any) -> dict[str, Any]:
-        types = {"json": "application/json", "events": "text/event-stream"}
-        return {
-            types[kind]: {"schema": found[shape, "validation"]}
-            for kind, shape in kinds.items()
-            if shape
-        }
+    def content(json: Any, events: Any = None) -> dict[str, Any]:
+        types = {"application/json": {"schema": found[json, "validation"]}} if json else {}
+        if events:
+            data = {"type": "string", "contentMediaType": "application/json"}
+            fields = {"data": data | {"contentSchema": found[events, "validation"]}}
+            types["text/event-stream"] = {"schema": {"type": "object", "properties": fields}}
+        return types
 
     paths: dict[str, dict[str, Any]] = {}
     for own in operations:
-        answer = {"description": "A stream has one of these in each event." if own.event else "OK"}
         entry: dict[str, Any] = {
             "summary": own.summary,
             "tags": [own.dialect.name],
             "responses": {
-                "200": answer | {"content": content(json=own.reply, events=event(own))},
+                "200": {"description": "OK", "content": content(json=own.reply, events=event(own))},
                 "default": {
                     "description": "An error.",
                     "content": content(json=own.dialect.error_shape),
