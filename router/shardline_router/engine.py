@@ -25,6 +25,7 @@ from shardline_router.text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 _INLINE_SIZE, _HUGE_SIZE = 2000, 100_000
+BYTES_A_UNIT = 16  # of a request to parse, as a size for offload()
 _MAX_TOKENIZING = 128
 
 

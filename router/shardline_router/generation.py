@@ -10,6 +10,7 @@ from llguidance import LLMatcher
 from shardline_router.adapters.mix import Mix, frozen_at
 from shardline_router.errors import RequestError
 from shardline_router.grammar.guide import Guide
+from shardline_router.limits import MASK_SECONDS_SAVED
 from shardline_router.request import CallPiece, Event, Finish, Gap, Request, Token
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.shape import Shape
@@ -24,6 +25,7 @@ class Job:
 
     def __init__(self, withdraw: Callable[["Generation"], None]) -> None:
         self.generations: list[Generation] = []
+        self.mask_seconds = MASK_SECONDS_SAVED  # what it has left
         self._withdraw = withdraw
         self._events: list[Event] = []
         self._error: RequestError | None = None

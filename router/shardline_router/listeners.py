@@ -85,7 +85,7 @@ class Listeners:
             ("grpc.max_connection_idle_ms", int(1000 * idle)),
             ("grpc.server_handshake_timeout_ms", int(1000 * idle)),
         ]
-        self._grpc = grpc.aio.server(interceptors=[Parsing()], options=_OPTIONS + limits)
+        self._grpc = grpc.aio.server(interceptors=[Parsing(idle)], options=_OPTIONS + limits)
         self._health = health.aio.HealthServicer()
         add_GenerationServicer_to_server(GenerationService(engine, options), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)

@@ -57,8 +57,6 @@ def check_settings(request: Request, vocab_size: int, caps: Caps) -> None:
 
 def check_tools(chat: Chat) -> None:
     names = [tool.name for tool in chat.tools]
-    if len(names) > limits.MAX_TOOLS:
-        raise invalid("tools", f"may have at most {limits.MAX_TOOLS} entries, not {len(names)}")
     for name in names:
         if not _TOOL_NAME.fullmatch(name) or names.count(name) > 1:
             raise invalid(

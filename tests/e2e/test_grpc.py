@@ -201,6 +201,7 @@ def test_neither_the_client_nor_the_router_loads_torch(server):
     loaded = {
         child.cmdline()[4]: any("libtorch" in area.path for area in child.memory_maps())
         for child in server.children()
+        if "shardline" in child.cmdline()
     }
     assert loaded == {"router": False, "shard": True}
 
@@ -209,4 +210,4 @@ def test_the_public_names_are_documented_and_options_match_the_proto():
     docs = (ROOT / "docs/api.md").read_text()
     assert all(f"`{name}`" in docs for name in shardline.__all__)
     fields = {field.name for field in pb.GenerateRequest.DESCRIPTOR.fields}
-    assert set(shardline.Options.__annotations__) == fields - {"prompt", "token_ids", "chat"}
+    assert set(shardline.Options.__annotations__) == fields - {"prompt", "token_ids", "chat", "inputs"}

@@ -8,6 +8,7 @@ import re
 import socket
 import ssl
 import subprocess
+import threading
 import time
 
 import grpc
@@ -194,6 +195,19 @@ def test_idle_connections_and_huge_headers_are_cut_off(server, stack):
     ):
         ends.append(own.makefile("rb").read()[9:12])
     assert ends == [b"", b"", b"", b"200", b"400"]
+
+
+def test_endless_trailers_and_a_call_without_a_message(server, channel):
+    with contextlib.closing(server.connect()) as connection:
+        connection.send(b"POST /chat_tokenize HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\n")
+        connection.send(b"a: b\r\n" * 11000)
+        assert b"Headers may have" in connection.sock.makefile("rb").read()
+    never = threading.Event()
+    with pytest.raises(grpc.RpcError, match="no message came"):
+        channel.stream_unary("/shardline.v1.Generation/Generate")(
+            iter(never.wait, True), timeout=60
+        )
+    never.set()
 
 
 def test_a_reader_that_stalls_is_dropped(server, channel, stack):

@@ -122,6 +122,13 @@ def test_a_bad_one_is_refused_with_the_compilers_reason(server, constraint, word
     assert server.client.generate("a", constraint={"regex": "ok"}).text == "ok"
 
 
+def test_a_small_grammar_may_force_gigabytes_of_text(server):
+    rules = "".join(f"r{i}: {f'r{i + 1} ' * 10}\n" for i in range(7))
+    grammar = f'%llguidance {{"no_forcing": false}}\nstart: r0\n{rules}r7: "{"ab " * 1000}"'
+    reply = server.client.generate("a", constraint={"grammar": grammar}, max_tokens=20, timeout=60)
+    assert len(reply.text) >= 20 and ("ab " * 60).startswith(reply.text)
+
+
 def test_a_grammar_that_fails_midway_fails_only_its_request(server):
     plain = traffic.requests(3)
     others = traffic.Streams(server.client, plain)

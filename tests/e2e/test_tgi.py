@@ -140,6 +140,11 @@ def test_grammars_here_and_on_v1(server, grammar):
         ("inputs", {"inputs": "x" * 5000}),
         ("watermark", {"watermark": True}),
         ("temperature", {"temperature": float("inf")}),
+        ("temperature", {"temperature": 0}),
+        ("temperature", {"temperature": float("nan")}),
+        ("top_k", {"top_k": 0}),
+        ("max_new_tokens", {"max_new_tokens": 0}),
+        ("best_of", {"best_of": 0}),
         ("top_p", {"top_p": 1.5}),
         ("stop", {"stop": list("abcde")}),
         ("top_n_tokens", {"top_n_tokens": 6}),
@@ -161,9 +166,8 @@ def test_a_refusal_is_a_422_or_a_streams_only_event(server, field, parameters):
 
 
 def test_other_errors(server):
-    for value in (0, -1, float("nan"), "hot"):
-        status, _, error = post(server, "/generate", temperature=value)
-        assert status == 422 and "parameters.temperature" in error["error"]
+    status, _, error = post(server, "/generate", temperature="hot")
+    assert status == 422 and "parameters.temperature" in error["error"]
     assert "stream" in post(server, "/generate_stream", decoder_input_details=True)[2][0]["error"]
     assert server.http("/generate", b"{")[0] == 400
     chat = {"messages": [{"role": "judge", "content": "a"}]}

@@ -1,13 +1,18 @@
 import asyncio
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from shardline_router.errors import RequestError
+from shardline_router.generation import Job
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.grammar.source import Source
-from shardline_router.request import Constraint
+from shardline_router.replicas import masks
+from shardline_router.request import Constraint, Tool
 from shardline_router.text.tokenizer import Tokenizer
+from shardline_router.text.tools.minimax import MiniMax
 from support import models
 
 
@@ -34,6 +39,23 @@ def test_a_slow_grammar_holds_no_other_up_and_ends_at_the_limit(tiny):
             await Compiler(Tokenizer(tiny), False, 1).compile(slow)
 
     asyncio.run(race())
+
+
+def test_shared_definitions_count_each_time_that_they_are_copied():
+    schema = {
+        "properties": {f"p{i}": {} for i in range(9999)},
+        "$defs": {"a": {"title": "x" * 10**5}},
+    }
+    with pytest.raises(RequestError, match="too long a grammar"):
+        MiniMax("").calls_grammar(Source({}), [Tool("f", parameters=schema)], False)
+
+
+def test_a_call_whose_masks_are_slow_runs_out_of_time(monkeypatch):
+    monkeypatch.setattr(masks.time, "thread_time", itertools.count(step=0.3).__next__)
+    guide, job = SimpleNamespace(mask=lambda *_: b"1"), Job(None)
+    own = SimpleNamespace(guide=guide, job=job, tokens=[], stop_ids=())
+    *given, refusal = (masks._mask(own, 0, 8) for _ in range(5))
+    assert given == [b"1"] * 4 and "10 ms" in str(refusal)
 
 
 @pytest.mark.parametrize("kind", ["byte level", "sentencepiece", "real"])

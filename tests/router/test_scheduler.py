@@ -183,6 +183,15 @@ def test_an_urgent_request_goes_first_and_pauses_only_less_urgent_ones():
     assert rig.finished == [urgent, usual, later, low] and rig.scheduler.preemptions == 1
 
 
+def test_an_urgent_request_takes_the_only_seat_at_once():
+    rig = Rig(seats=1)
+    rig.add([1] * 4, 5)
+    rig.send()
+    rig.receive()
+    urgent = rig.add([2] * 4, 5, priority=-1)
+    assert rig.send().admitted == [urgent]
+
+
 def test_two_steps_are_in_flight_and_decoding_goes_before_prefill():
     rig = Rig(budget=8)
     short, long = rig.add([1, 2], 5), rig.add([3] * 20, 1)

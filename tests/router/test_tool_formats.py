@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardline_router.errors import RequestError
 from shardline_router.request import Chat, Request, Tool, joined_calls
 from shardline_router.shape import Shape
 from shardline_router.text.chat_template import ChatTemplate
@@ -91,3 +92,10 @@ def test_a_template_that_knows_no_tools_gets_them_as_text():
     assert '"name": "find"' in first and first.endswith("When?")
     assert [call.name for call in split("hermes", "", [called])[2]] == ["now", "now"]
     assert "one" in answered and "two" in answered
+
+
+def test_indenting_a_deep_schema_stops_at_the_limit():
+    deep = json.loads("[" * 150 + ",".join("0" * 10**6) + "]" * 150)
+    chat = Chat([{"role": "user", "content": ""}], tools=[Tool("f", parameters={"a": deep})])
+    with pytest.raises(RequestError, match="passed 8388608 characters"):
+        ChatTemplate("{{ tools | tojson(indent=4) | length }}", {}).render(chat)

@@ -7,10 +7,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from shardline_router.limits import MAX_HEADER_BYTES
 
+_SLICE = MAX_HEADER_BYTES // 4
+
 
 class Connection(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
-    _header_bytes: int | None = 0  # None while a body is read
+    _header_bytes = 0  # since the last piece of a body, so trailers count too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -21,14 +23,13 @@ class Connection(HttpToolsProtocol):
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
-        while self._header_bytes is not None and data and not self.transport.is_closing():
-            if (room := MAX_HEADER_BYTES - self._header_bytes) <= 0:
-                return self.send_400_response(f"Headers may have {MAX_HEADER_BYTES} bytes.")
-            self._header_bytes += min(room, len(data))
-            super().data_received(data[:room])
-            data = data[room:]
-        if data and not self.transport.is_closing():
-            super().data_received(data)
+        for at in range(0, len(data), _SLICE):
+            if self.transport.is_closing():
+                return
+            self._header_bytes += min(_SLICE, len(data) - at)
+            super().data_received(data[at : at + _SLICE])
+            if self._header_bytes >= MAX_HEADER_BYTES:
+                self.send_400_response(f"Headers may have {MAX_HEADER_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -36,9 +37,9 @@ class Connection(HttpToolsProtocol):
             self._stop_timer()
         self._review()
 
-    def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        super().on_headers_complete()
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._header_bytes = 0

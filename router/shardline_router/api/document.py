@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from shardline_router.engine import BYTES_A_UNIT, Engine
 from shardline_router.errors import Kind, RequestError, invalid
 from shardline_router.request import Constraint
 
@@ -34,6 +35,10 @@ class Document(BaseModel):
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+    @classmethod
+    async def read(cls, body: bytes, engine: Engine) -> Self:
+        return await engine.offload(len(body) // BYTES_A_UNIT, lambda: cls.parse(body))
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

@@ -13,7 +13,6 @@ from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from shardline_router import limits
 from shardline_router.errors import invalid
 from shardline_router.grammar import trial
 from shardline_router.grammar.guide import refusal
@@ -29,20 +28,15 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.tokens = tokenizer, tokenizer.all_pieces()
-        self.eos_token_id = min(tokenizer.eos_ids)
+        self.tokens, self.eos_token_id = tokenizer.all_pieces(), min(tokenizer.eos_ids)
         self.special_token_ids = sorted(tokenizer.special_ids | tokenizer.eos_ids)
-        self._special = frozenset(self.special_token_ids)
         ends = [id for id in sorted(tokenizer.eos_ids) if id < len(self.tokens)]
         self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=ends)
         self.tokens.clear()
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens for text that a grammar forces. They must spell exactly that text."""
-        ids = self._tokenizer.continuation(data.decode())
-        if b"".join(map(self._tokenizer.piece, ids)) == data and self._special.isdisjoint(ids):
-            return ids
-        return self.compiled.greedy_tokenize(data.decode()) if hasattr(self, "compiled") else []
+        """Would tokenize forced text, which our grammars turn off."""
+        return []
 
 
 class Compiler:
@@ -65,12 +59,6 @@ class Compiler:
         """The result is shared; use a copy."""
         if self._vocabulary is None:
             raise invalid("constraint", f"needs a grammar, but {self._lack}")
-        if len(source) > limits.MAX_GRAMMAR_CHARACTERS:
-            raise invalid(
-                "constraint",
-                f"makes a grammar of {len(source)} characters, but the limit is "
-                f"{limits.MAX_GRAMMAR_CHARACTERS}",
-            )
         async with self._compiling.setdefault(source, asyncio.Lock()):
             if (matcher := self._cache.pop(source, None)) is None:
                 async with self._turns:

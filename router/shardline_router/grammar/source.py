@@ -8,10 +8,14 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from shardline_router.errors import invalid
+from shardline_router.limits import MAX_GRAMMAR_CHARACTERS
 from shardline_router.request import Constraint
 
 # Bounded, or a model can spend its whole reply on white space.
 _JSON_STYLE = {"whitespace_pattern": r"(\x20|\x0A{1,2}[\x20\x09]{0,32})"}
+
+# Or each mask would tokenize all the text that the grammar forces next, which has no bound.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class Source:
@@ -19,7 +23,8 @@ class Source:
         """`special` has the marks that are special tokens, which no text matches."""
         self._special = special
         self._rules: list[str] = []
-        self._parts: list[dict[str, Any]] = []
+        self._parts: list[str] = []
+        self._size = 0
 
     def text(self, text: str) -> str:
         marks = "|".join(map(re.escape, self._special)) or "(?!)"
@@ -58,8 +63,18 @@ class Source:
         return self._part(lark_grammar="start: ANY\nANY: " + " | ".join(map(_literal, value)))
 
     def finish(self, start: str) -> str:
-        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *self._parts]}, ensure_ascii=False)
+        rules = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
+        return f'{{"grammars": [{", ".join([self._counted(lark_grammar=rules), *self._parts])}]}}'
+
+    def _counted(self, **grammar: Any) -> str:
+        text = json.dumps(grammar, ensure_ascii=False)
+        self._size += len(text)
+        if self._size > MAX_GRAMMAR_CHARACTERS:
+            raise invalid(
+                "constraint",
+                f"makes too long a grammar; the limit is {MAX_GRAMMAR_CHARACTERS} characters",
+            )
+        return text
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule{len(self._rules)}"
@@ -68,7 +83,7 @@ class Source:
 
     def _part(self, **grammar: Any) -> str:
         name = f"part{len(self._parts)}"
-        self._parts.append({"name": name, **grammar})
+        self._parts.append(self._counted(name=name, **grammar))
         return f"@{name}"
 
 

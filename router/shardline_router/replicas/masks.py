@@ -1,11 +1,13 @@
 """A step's grammar masks, computed while the shard runs its forward pass."""
 
 import asyncio
+import time
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import RequestError
 from shardline_router.generation import Generation
-from shardline_router.grammar.guide import THREAD
+from shardline_router.grammar.guide import THREAD, refusal
+from shardline_router.limits import MASK_SECONDS_EARNED, MASK_SECONDS_SAVED
 from shardline_router.scheduling.scheduler import Chunk, Plan
 
 
@@ -23,11 +25,7 @@ async def compute(plan: Plan[Generation], vocab_size: int) -> pb.Masks:
     chunks = [chunk for chunk in guided(plan) if chunk.current]
 
     def work() -> list[bytes | RequestError]:
-        return [
-            own.guide.mask(own.tokens, chunk.end, own.stop_ids, vocab_size)
-            for chunk in chunks
-            if (own := chunk.sequence).guide
-        ]
+        return [_mask(chunk.sequence, chunk.end, vocab_size) for chunk in chunks]
 
     seats, masks = [], []
     results = await asyncio.get_running_loop().run_in_executor(THREAD, work)
@@ -38,3 +36,14 @@ async def compute(plan: Plan[Generation], vocab_size: int) -> pb.Masks:
             seats.append(chunk.seat)
             masks.append(result)
     return pb.Masks(seats=seats, bits=b"".join(masks))
+
+
+def _mask(own: Generation, position: int, vocab_size: int) -> bytes | RequestError:
+    assert own.guide
+    if own.job.mask_seconds < 0:
+        return refusal(f"its masks take more than {1000 * MASK_SECONDS_EARNED:g} ms each")
+    start = time.thread_time()
+    mask = own.guide.mask(own.tokens, position, own.stop_ids, vocab_size)
+    left = own.job.mask_seconds + MASK_SECONDS_EARNED - (time.thread_time() - start)
+    own.job.mask_seconds = min(left, MASK_SECONDS_SAVED)
+    return mask

@@ -61,6 +61,7 @@ class Replica:
         self._wake = asyncio.Event()
         self._writing = asyncio.Lock()
         self._masks_due: asyncio.Queue[Plan[Generation]] = asyncio.Queue()
+        self._masking = False  # so it is the router that a step waits for
         self._watcher = Watcher(metrics)
         self._adapters = adapters
         self._held: set[Adapter] = set()
@@ -211,7 +212,10 @@ class Replica:
 
     async def _send_masks(self) -> NoReturn:
         while True:
-            computed = await masks.compute(await self._masks_due.get(), self._served.vocab_size)
+            plan = await self._masks_due.get()
+            self._masking = True
+            computed = await masks.compute(plan, self._served.vocab_size)
+            self._masking = False
             await self._write(pb.Command(masks=computed), shards=1)
 
     def _apply(self, result: pb.StepResult) -> None:
@@ -248,8 +252,8 @@ class Replica:
             infos = await asyncio.gather(
                 *(self._call(shard, shard.refresh(self._timeout)) for shard in self.shards)
             )
-            seen = (self.steps, [info.progress for info in infos])
-            if seen != last_seen or not self.in_flight:
+            seen = (self.steps, self._masking, [info.progress for info in infos])
+            if seen != last_seen or self._masking or not self.in_flight:
                 last_seen, last_moved = (seen if self.in_flight else None), time.monotonic()
             elif time.monotonic() - last_moved >= self._timeout:
                 raise ReplicaLost(f"a step made no progress for {self._timeout:g} s", self.shards)

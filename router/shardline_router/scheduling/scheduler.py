@@ -95,7 +95,7 @@ class Scheduler(Generic[S]):
                 self._overtake(sequence, plan)
             if sequence.seat is not None:
                 self._advance(sequence, plan)
-        if self.preemptions == preemptions:
+        if self.preemptions == preemptions or not self.running:
             while self.waiting and plan.tokens < self._step_tokens and self._admit(plan):
                 self._advance(plan.admitted[-1], plan)
         return plan if plan.chunks else None

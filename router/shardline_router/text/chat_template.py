@@ -1,7 +1,9 @@
 """Chat templates, in a sandbox, with the helpers that transformers gives them."""
 
+import io
 import json
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -34,7 +36,19 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike jinja's own, leaves HTML and the order of keys alone."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    if options.get("indent") is None:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    # Indenting can make a deep value hundreds of times longer.
+    return _bounded(json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value))
+
+
+def _bounded(parts: Iterable[str]) -> str:
+    text = io.StringIO()
+    for part in parts:
+        text.write(part)
+        if text.tell() > MAX_CHAT_CHARACTERS:
+            raise ValueError(f"the prompt passed {MAX_CHAT_CHARACTERS} characters")
+    return text.getvalue()
 
 
 class ChatTemplate:
@@ -96,7 +110,9 @@ class ChatTemplate:
             variables["tools"] = tools
         variables |= {"messages": messages, "add_generation_prompt": opens}
         try:
-            text = self._render(variables)
+            text = _bounded(
+                (self._for_tools if variables["tools"] else self._plain).generate(variables)
+            )
         except Exception as error:  # a template can fail in any way on values it did not expect
             raise invalid(
                 "messages", f"were refused by the chat template: {excerpt(str(error))}"
@@ -106,14 +122,6 @@ class ChatTemplate:
             if chat.continue_final_message
             else text
         )
-
-    def _render(self, variables: dict[str, Any]) -> str:
-        parts, size = [], 0
-        for part in (self._for_tools if variables["tools"] else self._plain).generate(variables):
-            parts.append(part)
-            if (size := size + len(part)) > MAX_CHAT_CHARACTERS:
-                raise ValueError(f"the prompt passed {MAX_CHAT_CHARACTERS} characters")
-        return "".join(parts)
 
 
 def _described(chat: Chat) -> list[dict[str, Any]]:

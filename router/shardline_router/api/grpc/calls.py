@@ -1,5 +1,6 @@
 """What every call goes through: its key, its telemetry and its status."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
@@ -59,22 +60,32 @@ class Calls:
 
 
 class Parsing(grpc.aio.ServerInterceptor):
-    """gRPC would answer a corrupt message with UNKNOWN, and log a traceback."""
+    """Reads each call's message. gRPC would wait for it for ever, and answer a corrupt one with
+    UNKNOWN and a traceback."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
 
     async def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
         handler = await continuation(details)
         if not handler or not details.method.startswith("/shardline."):
             return handler
-        kind = "unary_stream" if handler.response_streaming else "unary_unary"
 
-        async def parsed(data: bytes, context: Context) -> Any:
+        async def parsed(_: object, context: Context) -> Any:
             try:
+                async with asyncio.timeout(self._seconds):
+                    data = await context.read()
+                if not isinstance(data, bytes):
+                    raise DecodeError("the call has no message")
                 request = handler.request_deserializer(data)
             except DecodeError as error:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-            return await getattr(handler, kind)(request, context)
+            except TimeoutError:
+                await context.abort(grpc.StatusCode.CANCELLED, "no message came (--idle-timeout)")
+            return await (handler.unary_stream or handler.unary_unary)(request, context)
 
-        return handler._replace(request_deserializer=None, **{kind: parsed})
+        kind = "stream_stream" if handler.response_streaming else "stream_unary"
+        return handler._replace(request_streaming=True, request_deserializer=None, **{kind: parsed})
 
 
 def _headers(context: Context) -> dict[str, str]:

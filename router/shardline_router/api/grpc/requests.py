@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from shardline_proto import generation_pb2 as pb
-from shardline_router import request
+from shardline_router import limits, request
 from shardline_router.api.document import json_object, schema_constraint
 from shardline_router.errors import invalid
 from shardline_router.request import AdapterUse, Chat, Constraint, Gap, Input, Request, ToolChoice
@@ -68,6 +68,9 @@ def _constraint(message: pb.Constraint) -> Constraint | None:
 
 
 def _chat(chat: pb.Chat) -> Chat:
+    for field, most in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS)):
+        if len(getattr(chat, field)) > most:
+            raise invalid(field, f"may have at most {most} entries")
     if chat.tool_choice not in _TOOL_CHOICES:
         raise invalid("tool_choice", f"has the unknown value {chat.tool_choice}")
     return Chat(

@@ -9,7 +9,7 @@ from shardline_router.api.grpc import requests
 from shardline_router.api.grpc.calls import Calls, Context
 from shardline_router.api.grpc.replies import Writer, describe
 from shardline_router.api.options import ApiOptions
-from shardline_router.engine import Engine
+from shardline_router.engine import BYTES_A_UNIT, Engine
 from shardline_router.request import Request, best_first
 
 
@@ -21,7 +21,7 @@ class GenerationService(GenerationServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with (
             self._calls.of(context, "Generation/Generate", generates=True) as call,
-            self._engine.generate(self._requests(request, streams=False), call) as job,
+            self._engine.generate(await self._requests(request, streams=False), call) as job,
         ):
             _, n, best_of = requests.counts(request)
             replies = best_first(await job.replies(), best_of, n)
@@ -32,7 +32,7 @@ class GenerationService(GenerationServicer):
         # Writes instead of yielding: a cancelled call then leaves this block at once.
         async with (
             self._calls.of(context, "Generation/GenerateStream", generates=True) as call,
-            self._engine.generate(self._requests(request, streams=True), call) as job,
+            self._engine.generate(await self._requests(request, streams=True), call) as job,
         ):
             async for batch in job.batches():
                 for event in batch:
@@ -46,20 +46,23 @@ class GenerationService(GenerationServicer):
         except TimeoutError:
             raise ConnectionAbortedError("the stream was not read (--idle-timeout)") from None
 
-    def _requests(self, message: pb.GenerateRequest, streams: bool) -> list[Request]:
+    async def _requests(self, message: pb.GenerateRequest, streams: bool) -> list[Request]:
         named = self._engine.check_model(message.model)
         inputs, n, best_of = requests.counts(message)
         validation.check_choices(inputs, n, best_of, streams, self._engine.caps)
         self._engine.check_room(inputs * best_of)
-        return requests.requests(message, named)
+        size = message.ByteSize() // BYTES_A_UNIT
+        return await self._engine.offload(size, lambda: requests.requests(message, named))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         engine = self._engine
         async with self._calls.of(context, "Generation/Tokenize"):
             engine.check_model(request.model)
             special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-            input = requests.input(request, request.suffix if request.HasField("suffix") else None)
+            suffix = request.suffix if request.HasField("suffix") else None
             with engine.tokenizing():
+                size = request.ByteSize() // BYTES_A_UNIT
+                input = await engine.offload(size, lambda: requests.input(request, suffix))
                 ids, text = await engine.tokenize(input, special)
                 validation.check_ids("token_ids", ids, engine.tokenizer.vocab_size)
                 return await engine.offload(len(ids), lambda: self._writer.tokenized(ids, text))

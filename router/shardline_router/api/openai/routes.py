@@ -8,7 +8,7 @@ from shardline_router.api.http import STATUSES, Dialect, Operation, Reply
 from shardline_router.api.openai import shapes
 from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, scalings
 from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
-from shardline_router.engine import Engine
+from shardline_router.engine import BYTES_A_UNIT, Engine
 from shardline_router.errors import Kind, RequestError, fields_called
 from shardline_router.generation import Job
 from shardline_router.request import AdapterUse, Event, best_first
@@ -76,7 +76,7 @@ class OpenAi:
         await reply.json({"object": "list", "data": [model, *adapters]})
 
     async def complete(self, raw: bytes, reply: Reply) -> None:
-        engine, body = self._engine, CompletionBody.parse(raw)
+        engine, body = self._engine, await CompletionBody.read(raw, self._engine)
         names = {"token_ids": "prompt", "inputs": "prompt", "top_logprobs": "logprobs"}
         with fields_called(**names, constraint=body.constraint()[0]):
             named = self._check(body, len(body.inputs()))
@@ -87,10 +87,12 @@ class OpenAi:
                 await self._respond(body, head, job, choices, reply)
 
     async def chat(self, raw: bytes, reply: Reply) -> None:
-        engine, body = self._engine, ChatBody.parse(raw)
+        engine, body = self._engine, await ChatBody.read(raw, self._engine)
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         with fields_called(max_tokens=limit, constraint=body.constraint()[0]):
-            async with engine.generate(body.requests(self._check(body, 1)), reply.call) as job:
+            named = self._check(body, 1)
+            requests = await engine.offload(len(raw) // BYTES_A_UNIT, lambda: body.requests(named))
+            async with engine.generate(requests, reply.call) as job:
                 kind = "chat.completion" + ".chunk" * body.stream
                 head = self._head(body, f"chatcmpl-{reply.call.id}", kind)
                 if body.stream:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field
 
-from shardline_router import request
+from shardline_router import limits, request
 from shardline_router.api.document import Document, Format, List, about, schema_constraint
 from shardline_router.errors import excerpt, invalid
 from shardline_router.request import AdapterUse, Chat, Constraint, Gap, Input, Request, ToolChoice
@@ -76,7 +76,9 @@ class Body(Document):
     frequency_penalty: float | None = None
     logit_bias: dict[str, Any] = about("Token ids, to numbers from -100 to 100.", {})
     seed: int | None = about("Choice i has this plus i.", ge=-(2**63), lt=2**64)
-    adapters: List[Use] = about("A blend, besides any that `model` names.", [])
+    adapters: List[Use] = about(
+        "A blend, besides any that `model` names.", [], max_length=limits.MAX_BLEND
+    )
     freeze_scalings_after: int | None = about("X-LoRA: its scalings stay after this many tokens.")
     scalings: bool = about("X-LoRA: lists its scalings.", False)
 
@@ -201,7 +203,7 @@ class PastCall(Document):
 class Message(Document):
     role: str
     content: str | List[dict[str, Any]] = about('Text, or parts of the type "text".', "")
-    tool_calls: List[PastCall] = []  # noqa: RUF012 - pydantic copies it
+    tool_calls: List[PastCall] = Field([], max_length=limits.MAX_TOOLS)
     tool_call_id: str | None = None
     reasoning: str | None = None
 
@@ -218,11 +220,11 @@ class Message(Document):
 
 
 class ChatBody(Body):
-    messages: List[Message]
+    messages: List[Message] = Field(max_length=limits.MAX_MESSAGES)
     max_completion_tokens: int | None = about("Default: the rest of the context.")
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: List[Tool] = []  # noqa: RUF012
+    tools: List[Tool] = Field([], max_length=limits.MAX_TOOLS)
     tool_choice: str | Tool = about('"auto", "none", "required", or one tool.', "auto")
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = about("Passed to the chat template.")

@@ -12,7 +12,7 @@ from shardline_router.api.options import ApiOptions
 from shardline_router.api.tgi import shapes
 from shardline_router.api.tgi.replies import Writer
 from shardline_router.api.tgi.schema import FIELDS, CompatBody, GenerateBody
-from shardline_router.engine import Engine
+from shardline_router.engine import BYTES_A_UNIT, Engine
 from shardline_router.errors import Kind, RequestError, fields_called, invalid
 from shardline_router.request import loss
 
@@ -100,13 +100,13 @@ class Tgi:
         ]  # fmt: skip
 
     async def _generate(self, raw: bytes, reply: Reply) -> None:
-        await self._run(GenerateBody.parse(raw), reply, streams=False)
+        await self._run(await GenerateBody.read(raw, self._engine), reply, streams=False)
 
     async def _generate_stream(self, raw: bytes, reply: Reply) -> None:
-        await self._run(GenerateBody.parse(raw), reply, streams=True)
+        await self._run(await GenerateBody.read(raw, self._engine), reply, streams=True)
 
     async def _compat(self, raw: bytes, reply: Reply) -> None:
-        body = CompatBody.parse(raw)
+        body = await CompatBody.read(raw, self._engine)
         await self._run(body, reply, body.stream, compat=True)
 
     async def _invoke(self, raw: bytes, reply: Reply) -> None:
@@ -151,13 +151,15 @@ class Tgi:
 
     async def _tokenize(self, raw: bytes, reply: Reply) -> None:
         with self._engine.tokenizing():
-            tokens = await self._placed(GenerateBody.parse(raw).inputs, True)
+            tokens = await self._placed((await GenerateBody.read(raw, self._engine)).inputs, True)
         await reply.json(tokens)
 
     async def _chat_tokenize(self, raw: bytes, reply: Reply) -> None:
         with self._engine.tokenizing():
-            body = ChatBody.parse(raw)
-            text = await self._engine.render(body.chat())
+            body = await ChatBody.read(raw, self._engine)
+            text = await self._engine.render(
+                await self._engine.offload(len(raw) // BYTES_A_UNIT, body.chat)
+            )
             tokens = await self._placed(text, bool(body.add_special_tokens))
         await reply.json({"tokenize_response": tokens, "templated_text": text})
 

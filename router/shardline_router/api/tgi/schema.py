@@ -23,17 +23,17 @@ _TOKENS_ASSURED = 1024
 
 class Parameters(Document):
     do_sample: bool = about("Also implied by temperature, top_k, top_p and typical_p.", False)
-    temperature: float | None = about("Default: 1.", gt=0)
-    top_k: int | None = about("Keeps this many tokens.", gt=0)
+    temperature: float | None = about("Default: 1.")
+    top_k: int | None = about("Keeps this many tokens.")
     top_p: float | None = None
     typical_p: float | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = about("Times a token's share of the prompt and reply.")
-    max_new_tokens: int | None = about("Default: the rest of the context.", gt=0)
+    max_new_tokens: int | None = about("Default: the rest of the context.")
     stop: List[str] = about("Kept in the text.", [])
     truncate: int | None = about("Keeps this many of the prompt's last tokens.")
     seed: int | None = about("Default: random.", ge=0, lt=2**64)
-    best_of: int = about("Gives the likeliest of this many.", 1, gt=0)
+    best_of: int = about("Gives the likeliest of this many.", 1)
     top_n_tokens: int = 0
     details: bool = False
     decoder_input_details: bool = about("Scores the prompt; see --enable-prefill-logprobs.", False)
@@ -58,6 +58,9 @@ class GenerateBody(Document):
         own = self.parameters
         if not self.inputs:
             raise invalid("inputs", "cannot be empty")
+        for name in ("temperature", "top_k", "max_new_tokens"):
+            if (value := getattr(own, name)) is not None and not value > 0:
+                raise invalid(name, "must be above 0")
         if own.watermark:
             raise invalid("watermark", "is not supported; leave it out")
         if streams and own.decoder_input_details:
