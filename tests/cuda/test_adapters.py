@@ -7,9 +7,9 @@ import torch
 
 from shardline_shard import device
 from shardline_shard.load import load
-from shardline_shard.ops.cuda import self_check
 from shardline_shard.parallel.group import Group
 from support import models, oracle
+from support.cases import long
 from support.direct import Direct
 
 pytest.importorskip("peft")
@@ -19,9 +19,7 @@ PROMPT = random.Random(0).choices(range(400), k=9)
 
 
 @pytest.fixture
-def base(tmp_path, monkeypatch):
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(self_check, "self_check", lambda *_, **__: None)
+def base(tmp_path):
     return models.llama(tmp_path / "base", hidden_size=96, intermediate_size=136)
 
 
@@ -45,6 +43,7 @@ def test_dora_the_embedding_the_head_and_a_control_vector(base, dtype, tmp_path)
     check(base, dtype, truth, [tmp_path / "a", tmp_path / "b", (tmp_path / "v.gguf", 0.5)])
 
 
+@long
 def test_xlora_that_freezes(base, dtype, tmp_path):
     targets = [["v_proj", "down_proj"], ["v_proj"], ["o_proj"]]
     _, model = adapters.xlora(base, tmp_path / "x", targets, xlora_depth=2, scaling_pass_value=0.3)

@@ -77,7 +77,8 @@ def check(model, folder, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "tolerance"), [(None, 0.05), pytest.param("int8", 0.05, marks=LONG), ("int4", 0.3)]
+    ("quantize", "tolerance"),
+    [(None, 0.05), pytest.param("int8", 0.05, marks=LONG), pytest.param("int4", 0.3, marks=LONG)],
 )
 def test_llama(llama, dtype, quantize, tolerance):
     model = load(llama, dtype, quantize, "cuda")

@@ -3,11 +3,9 @@
 import random
 
 import pytest
-import torch
 
 from shardline_shard import device
 from shardline_shard.load import load
-from shardline_shard.ops.cuda import self_check
 from shardline_shard.parallel.group import Group
 from support import families, oracle, quantizers
 from support.direct import Direct
@@ -27,15 +25,13 @@ CASES = [(name, None) for name in families.NAMES] + [
     ("name", "method"),
     [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.full) for case in CASES],
 )
-def test_prefill_and_decode(tmp_path, dtype, monkeypatch, request, name, method):
+def test_prefill_and_decode(tmp_path, dtype, name, method):
     folder = tmp_path / "float"
     folder.mkdir()
     truth = families.write(name, folder)
     if method:
         folder = quantizers.quantize(method, folder, tmp_path / "quantized")
         truth = oracle.load(tmp_path / "float")
-    if not (torch.cuda.is_available() or request.config.getoption("--full", False)):
-        monkeypatch.setattr(self_check, "self_check", lambda *_, **__: None)
     model = load(folder, dtype, kernels="cuda")
     driver = Direct(model, 32)
     runner = device.runner(model, driver.sizes, Group())

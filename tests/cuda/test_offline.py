@@ -71,6 +71,7 @@ def test_kernels_compile_for_both_cards_and_none_after_the_warm_up(variants):
             assert kernel["tensor_cores"] == kernel["multiplies"], kernel
 
 
+@pytest.mark.full
 def test_the_benchmark_runs_without_the_routers_packages():
     code = (
         "import runpy, sys; sys.modules.update(dict.fromkeys(['grpc', 'grpc_tools', "

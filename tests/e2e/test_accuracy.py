@@ -31,7 +31,6 @@ def prompt_of(server, topic="assignment"):
             case
             in {
                 (models.GPT2, "cpu", 1),
-                (models.GPT2, "reference", 1),
                 (models.SMOL_135M, "cpu", 2),
             }
         ),
@@ -105,8 +104,17 @@ def test_reference_checkpoints(name, kernels, shards):
             {"num_shard": 3, "collective": "gloo"},
             0.003,
         ),
-        (["--num-shard=6", "--dtype=bfloat16"], {"num_shard": 6, "dtype": "bfloat16"}, 0.05),
-        (["--quantize=int8"], {"quantization": "int8"}, 0.05),
+        pytest.param(
+            ["--num-shard=6", "--dtype=bfloat16"],
+            {"num_shard": 6, "dtype": "bfloat16"},
+            0.05,
+            marks=pytest.mark.full,
+        ),
+        (
+            ["--quantize=int8", "--dtype=bfloat16"],
+            {"quantization": "int8", "dtype": "bfloat16"},
+            0.05,
+        ),
     ],
     ids=str,
 )

@@ -48,6 +48,8 @@ def test_two_shards_under_mixed_traffic_and_preemption(tiny):
     with Server.serve(tiny, *FLAGS, "--num-shard=2", "--kv-cache-tokens=64", env=ENV) as server:
         streams = traffic.Streams(server.client, requests).finish()
         assert server.load.preemptions > 0
+        guided = server.client.generate("a", constraint={"regex": "[<>]{2}"}, max_tokens=4)
+        assert len(guided.text) == 2 and set(guided.text) <= set("<>")
     for request, stream in zip(requests, streams, strict=True):
         tokens = [token for _, token, _ in stream]
         truth = oracle.logprobs(oracle.cached(tiny), request["input"] + [t.id for t in tokens])

@@ -210,4 +210,9 @@ def test_the_public_names_are_documented_and_options_match_the_proto():
     docs = (ROOT / "docs/api.md").read_text()
     assert all(f"`{name}`" in docs for name in shardline.__all__)
     fields = {field.name for field in pb.GenerateRequest.DESCRIPTOR.fields}
-    assert set(shardline.Options.__annotations__) == fields - {"prompt", "token_ids", "chat", "inputs"}
+    assert set(shardline.Options.__annotations__) == fields - {
+        "prompt",
+        "token_ids",
+        "chat",
+        "inputs",
+    }

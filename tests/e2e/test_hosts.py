@@ -64,7 +64,8 @@ def test_with_no_flags_they_meet_on_a_private_socket(stack, tiny):
     assert shard.popen.wait(30) == 0
 
 
-@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.full  # the compose test has a short version
+@pytest.mark.parametrize("rank", [0, 1])
 def test_the_survivor_rejoins_a_shard_that_something_else_restarts(start, rank):
     at, requests = addresses(2), traffic.requests(4, max_tokens=400)
 

@@ -17,15 +17,15 @@ from support.server import LONG_STEP, SLOW, Server, wait_for
 @pytest.mark.parametrize(
     "flags",
     [
-        [],
-        pytest.param(["--quantize=int4"], marks=pytest.mark.full),
-        ["--quantize=int4", "--num-shard=2"],
+        pytest.param([], marks=pytest.mark.full),
+        ["--quantize=int4"],
+        pytest.param(["--quantize=int4", "--num-shard=2"], marks=pytest.mark.full),
     ],
     ids=str,
 )
 def test_same_output_alone_in_a_crowd_after_a_prefix_hit_and_through_preemption(tiny, flags):
     requests = traffic.requests(16, max_tokens=100)
-    with Server.serve(tiny, *flags) as server:
+    with Server.serve(tiny, *flags, "--threads=2") as server:
         alone = traffic.one_by_one(server.client, requests)
         hit = list(server.client.stream(**requests[0]))
         assert hit[-1].usage.cached_tokens >= 16 and traffic.trace(hit) == alone[0]

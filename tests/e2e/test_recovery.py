@@ -76,7 +76,9 @@ def test_a_step_that_hangs_in_a_shard_that_still_answers(tiny, tmp_path):
         assert gone(shard) and "no progress" in server.log
 
 
-@pytest.mark.parametrize("poison", [KILL, RAISE], ids=["kills", "raises"])
+@pytest.mark.parametrize(
+    "poison", [KILL, pytest.param(RAISE, marks=pytest.mark.full)], ids=["kills", "raises"]
+)
 def test_a_request_that_brings_shards_down_is_the_only_one_to_fail(tiny, poison):
     requests = traffic.requests(6, max_tokens=1500)
     with Server.serve(tiny, faults=True) as server:

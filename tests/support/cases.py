@@ -12,6 +12,7 @@ from shardline_shard.weights.types import QuantizedWeight
 
 # For a case that is slow only in the interpreter.
 LONG = [] if torch.cuda.is_available() else pytest.mark.full
+long = LONG or (lambda test: test)
 
 
 def quantized(outputs, inputs, bits, group, shuffled=False):

@@ -100,6 +100,8 @@ class Server(Process):
         self.port, self.grpc_port = free_port(), free_port()
         self.url, self.address = f"http://{host}:{self.port}", f"{host}:{self.grpc_port}"
         ports = f"--port={self.port}", f"--grpc-port={self.grpc_port}"
+        if command == "serve" and "PYTEST_XDIST_WORKER" in os.environ:
+            flags = "--threads=1", *flags  # a second one would spin, on another worker's core
         super().__init__(command, f"--model-id={model}", *ports, *flags, **options)
         self.client = Client(self.address, api_key=key, tls=trust and trust.read_bytes())
 
