@@ -113,7 +113,7 @@ def test_a_mask_holds_for_its_own_step_and_seat(llama):
     only = pb.Masks(seats=[1], bits=(1 << 77).to_bytes(-(-SIZES.vocab_size // 32) * 4, "little"))
     first, second = decoding(2)
     masked, free = runner.submit(first, lambda: only)().tokens, runner.step(second).tokens
-    assert masked[1] == 77 and 77 not in (masked[0], masked[2], *free)
+    assert masked[0] == 77 and 77 not in (*masked[1:], *free)  # seat 1 has the first row
 
 
 def test_padding_rows_write_to_no_live_page_and_no_live_seat(llama):

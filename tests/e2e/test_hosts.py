@@ -14,6 +14,7 @@ import pytest
 
 from shardline import ShardlineError
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import PROTOCOL_VERSION
 from shardline_proto.shard_pb2_grpc import ShardStub
 from support import models, traffic
 from support.server import SHARDLINE, SLOW, Process, Server, free_port, run, wait_for
@@ -207,7 +208,7 @@ def test_mismatched_shards_are_refused_at_the_handshake(start, tiny, tmp_path):
     start.shard(at[2], "--replica-name=b", faults=True, env=SECRET | {"FAULT_PROTOCOL": "1"})
     start.shard(at[3], "--replica-name=c", model=retokenized)
     router = start.router(at)
-    refused(router, "weights differ from its peers", "protocol version 2", "tokenizer")
+    refused(router, "weights differ from its peers", f"version {PROTOCOL_VERSION + 1}", "tokenizer")
     start.shard(at[4], "--num-shard=2", "--rank=1")
     router.wait_ready()
     wait_for(

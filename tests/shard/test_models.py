@@ -62,8 +62,16 @@ def test_quantized_while_loading(folder, kernels, count, quantize, tolerance):
     oracle.check(oracle.cached(folder), PROMPT, result, tolerance)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 4])
-@pytest.mark.parametrize("kernels", TOLERANCE)
+@pytest.mark.parametrize(
+    ("kernels", "count"),
+    [
+        pytest.param(
+            kernels, n, marks=pytest.mark.full if (kernels, n % 2) == ("reference", 0) else []
+        )
+        for kernels in TOLERANCE
+        for n in (1, 2, 3, 4)
+    ],
+)
 @pytest.mark.parametrize("name", ["base", *models.QUANTIZED])
 def test_reference_checkpoints(name, kernels, count):
     folder, cases = models.reference_checkpoint(name)
