@@ -1,6 +1,8 @@
 """The router's life: start, serve, drain, stop."""
 
 import asyncio
+import contextlib
+import ctypes
 import gc
 import logging
 import time
@@ -60,6 +62,8 @@ class Router:
     async def run(self, on_ready: Callable[[], None]) -> None:
         await self.listeners.start()
         gc.freeze()
+        with contextlib.suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what reading the vocabulary freed
         try:
             async with asyncio.TaskGroup() as tasks:
                 replicas = tasks.create_task(self._pool.run())
