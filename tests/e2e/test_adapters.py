@@ -136,6 +136,18 @@ def test_no_block_is_shared_between_adapters(served):
     assert [cached(**use) for use in uses * 2] == [0] * 4 + [32] * 4
 
 
+def test_tgis_adapter_id(served):
+    def first(**parameters):
+        body = {
+            "inputs": "the list",
+            "parameters": {"max_new_tokens": 1, "details": True} | parameters,
+        }
+        return served.http("/generate", body)[1]["details"]["tokens"][0]["logprob"]
+
+    truth = served.client.generate("the list", model="a", max_tokens=1, temperature=0).tokens[0]
+    assert first(adapter_id="a") == pytest.approx(truth.logprob, abs=1e-4) != first()
+
+
 def test_openai_lists_them_and_shows_which_expert_spoke(served, zoo):
     client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none")
     listed = {model.id: getattr(model, "kind", None) for model in client.models.list()}

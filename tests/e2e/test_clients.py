@@ -17,7 +17,7 @@ import json, sys, text_generation as t
 client = t.Client(sys.argv[1], timeout=120)
 whole, events = client.generate("the list"), list(client.generate_stream("the list"))
 best = client.generate("a", do_sample=True, best_of=2, top_n_tokens=2)
-chat = client.chat([t.types.Message(role="user", content="a")], max_tokens=3)
+chat = client.chat([t.types.Message(role="user", content="a")], max_tokens=3, seed=1)
 try:
     client.generate("a", watermark=True)
 except t.errors.ValidationError:

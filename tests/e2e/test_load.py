@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -75,14 +76,19 @@ def open_request(server, api, streaming, **settings):
         with contextlib.closing(server.connect()) as connection:
             connection.connect()
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-            connection.request(
-                "POST", "/v1/completions", json.dumps(settings | {"stream": streaming})
-            )
+            path = "/v1/completions"
+            if api == "tgi":
+                grammar = {"type": "regex", "value": "a{4000}"}  # it has no ignore_eos
+                path, settings = (
+                    "/",
+                    {"inputs": "x", "parameters": {"seed": SLOW, "grammar": grammar}},
+                )
+            connection.request("POST", path, json.dumps(settings | {"stream": streaming}))
             yield
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("api", ["grpc", "http"])
+@pytest.mark.parametrize("api", ["grpc", "http", "tgi"])
 def test_work_stops_within_two_steps_when_the_client_goes_away(server, api, streaming):
     server.wait_idle()
     with open_request(server, api, streaming):
@@ -104,6 +110,14 @@ def test_a_queued_request_is_dropped_when_its_client_goes_away(server, api, stre
         wait_for(lambda: server.load.waiting_requests == 0)
         assert server.load.running_requests == 1
     server.wait_idle()
+
+
+def test_the_server_answers_while_it_tokenizes_a_huge_prompt(server):
+    with ThreadPoolExecutor(1) as thread:
+        huge = thread.submit(server.http, "/generate", {"inputs": "the list " * 400_000})
+        # It is refused as soon as it is tokenized, so only meanwhile does it count as waiting.
+        wait_for(lambda: server.load.waiting_requests == 1)
+        assert huge.result()[0] == 422
 
 
 def test_a_full_server_refuses_at_once_and_recovers(server):

@@ -96,13 +96,17 @@ def test_tgi_and_security_flags_that_cannot_hold(tiny, flags, words):
     assert ended.returncode == 1 and words in ended.stderr and "Traceback" not in ended.stderr
 
 
-def test_tgis_rope_factor_and_quantizers_and_a_containers_hostname(tiny, folder):
+def test_more_of_tgis_flags_and_a_containers_hostname(tiny, folder):
     linear = {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}
     models.edit_json(folder / "config.json", rope_parameters=linear)
     flags = "--rope-scaling=linear", "--rope-factor=2", "--quantize=eetq"
+    flags += "--tool-format=mistral", "--disable-grammar-support"
     with Server.serve(tiny, *flags, env={"HOSTNAME": "0f3a9c"}) as server:
         info, prompt = server.client.info(), list(range(2, 200))
         assert (info.limits.max_total_tokens, info.quantization) == (8192, "int8")
+        assert info.tool_format == "mistral"
+        refusal = server.http("/v1/completions", {"prompt": "a", "guided_regex": "a"})[1]
+        assert "--disable-grammar-support" in refusal["error"]["message"]
         scored = server.client.generate(prompt, max_tokens=0, prompt_logprobs=True).prompt_tokens
         assert "http://127.0.0.1" in server.log
     near, far = (
