@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from shardline_proto import generation_pb2 as pb
 
-SIZES = pytest.mark.parametrize("count", [12, pytest.param(500, marks=pytest.mark.full)])
+SIZES = pytest.mark.parametrize(
+    "count", [12, pytest.param(500, marks=[pytest.mark.full, pytest.mark.timeout(1800)])]
+)
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
 CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
