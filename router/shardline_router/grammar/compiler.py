@@ -30,9 +30,6 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokens, self.eos_token_id = tokenizer.all_pieces(), min(tokenizer.eos_ids)
         self.special_token_ids = sorted(tokenizer.special_ids | tokenizer.eos_ids)
-        ends = [id for id in sorted(tokenizer.eos_ids) if id < len(self.tokens)]
-        self.compiled = LLTokenizer(TokenizerWrapper(self), eos_token=ends)
-        self.tokens.clear()
 
     def __call__(self, data: bytes) -> list[int]:
         """Would tokenize forced text, which our grammars turn off."""
@@ -42,9 +39,12 @@ class _Vocabulary:
 class Compiler:
     def __init__(self, tokenizer: Tokenizer, enabled: bool, seconds: float) -> None:
         self._vocabulary, self._lack = None, "the server runs with --disable-grammar-support"
-        if enabled and any(id < tokenizer.vocab_size for id in tokenizer.eos_ids):
+        ends = [id for id in sorted(tokenizer.eos_ids) if id < tokenizer.vocab_size]
+        if enabled and ends:
             # Now, because llguidance holds the GIL for it.
-            self._vocabulary = _Vocabulary(tokenizer).compiled
+            plain = _Vocabulary(tokenizer)
+            self._vocabulary = LLTokenizer(TokenizerWrapper(plain), eos_token=ends)
+            plain.tokens.clear()  # llguidance has its own copy
         elif enabled:
             self._lack = "the model has no end-of-sequence token"
         self._seconds = seconds

@@ -67,7 +67,7 @@ class Source:
         return f'{{"grammars": [{", ".join([self._counted(lark_grammar=rules), *self._parts])}]}}'
 
     def _counted(self, **grammar: Any) -> str:
-        text = json.dumps(grammar, ensure_ascii=False)
+        text = dumps(grammar)
         self._size += len(text)
         if self._size > MAX_GRAMMAR_CHARACTERS:
             raise invalid(
@@ -87,5 +87,10 @@ class Source:
         return f"@{name}"
 
 
+def dumps(value: Any) -> str:
+    """JSON as models write it, with only ASCII's own escapes."""
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return dumps(text).replace("\x7f", "\\u007f")

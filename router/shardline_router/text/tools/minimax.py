@@ -1,13 +1,12 @@
 """MiniMax-M2, which writes each argument as an element, and strings without quotes."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
 from shardline_router.errors import excerpt, invalid
-from shardline_router.grammar.source import Source
+from shardline_router.grammar.source import Source, dumps
 from shardline_router.request import Tool
 from shardline_router.text.tools.format import Format, repeated
 from shardline_router.text.tools.parts import Parts
@@ -30,7 +29,7 @@ class MiniMax(Format):
                 known = next((_properties(tool) for tool in tools if tool.name == name), {})
                 before = "{"
                 while key := (yield from _opening(reader, "parameter")):
-                    parts.arguments(f"{before}{_dumps(key)}: ")
+                    parts.arguments(f"{before}{dumps(key)}: ")
                     yield from _read_value(reader, parts, known.get(key))
                     before = ", "
                 if (yield from reader.take("</invoke>")):
@@ -54,7 +53,7 @@ def _opening(reader: Reader, element: str) -> Reading[str | None]:
 def _read_value(reader: Reader, parts: Parts, schema: Any) -> Reading[None]:
     if _is_bare(schema):
         parts.arguments('"')
-        yield from reader.until(lambda text: parts.arguments(_dumps(text)[1:-1]), "</parameter>")
+        yield from reader.until(lambda text: parts.arguments(dumps(text)[1:-1]), "</parameter>")
         parts.arguments('"')
         return
     text, _ = yield from reader.collect("</parameter>")
@@ -64,7 +63,7 @@ def _read_value(reader: Reader, parts: Parts, schema: Any) -> Reading[None]:
         value = text
     kinds = _kinds(schema)
     textual = "string" in kinds and kinds <= {"string", "null"}
-    parts.arguments(_dumps(text if textual and not isinstance(value, str | None) else value))
+    parts.arguments(dumps(text if textual and not isinstance(value, str | None) else value))
 
 
 def _invoke_grammar(source: Source, tool: Tool) -> str:
@@ -114,7 +113,3 @@ def _kinds(schema: Any) -> set[str]:
         return {kind for option in options for kind in _kinds(option) or {"any"}}
     named = schema.get("type", [])
     return set(map(str, named if isinstance(named, list) else [named]))
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -1,7 +1,8 @@
 """Tools, for a chat template that knows nothing of them: they become text, as Hermes has it."""
 
-import json
 from typing import Any
+
+from shardline_router.grammar.source import dumps
 
 _INSTRUCTION = """You can call these functions:
 <tools>
@@ -25,7 +26,7 @@ def as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list
                 turns[-1][1].extend(texts)  # many templates insist on turns that alternate
                 continue
         for call in message.get("tool_calls", ()):
-            texts.append(f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>")
+            texts.append(f"<tool_call>\n{dumps(call['function'])}\n</tool_call>")
         turns.append((message, texts))
     plain = [
         message
@@ -34,10 +35,6 @@ def as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list
         for message, texts in turns
     ]
     if tools:  # in the first message, as some templates refuse a system role
-        listed = "\n".join(map(_dumps, tools))
+        listed = "\n".join(map(dumps, tools))
         plain[0]["content"] = _INSTRUCTION.format(listed) + plain[0]["content"]
     return plain
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
