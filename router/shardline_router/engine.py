@@ -21,10 +21,11 @@ from shardline_router.shape import Shape
 from shardline_router.telemetry.calls import Call, Telemetry
 from shardline_router.telemetry.timeline import Timeline
 from shardline_router.text.tokenizer import Tokenizer
+from shardline_router.turns import Turns
 
 T = TypeVar("T")
 
-_INLINE_SIZE, _HUGE_SIZE = 2000, 100_000
+INLINE_SIZE, _HUGE_SIZE = 2000, 100_000
 BYTES_A_UNIT = 16  # of a request to parse, as a size for offload()
 _MAX_TOKENIZING = 128
 
@@ -57,6 +58,7 @@ class Engine:
         self.compiler = Compiler(tokenizer, options.grammars, options.compile_seconds)
         self._prefix_caching = options.prefix_caching
         self._huge_work = ThreadPoolExecutor(1)
+        self._turns = Turns()
         self._arriving = 0  # accepted, but still being tokenized or compiled
         self._tokenizing = 0
         telemetry.metrics.watch(self.load)
@@ -154,7 +156,7 @@ class Engine:
                 for request in requests:
                     if id(request.input) not in starts:
                         starts[id(request.input)] = await self._start(request, mix)
-            job = Job(self.pool.withdraw)
+            job = Job(self.pool.withdraw, self._turns)
             private = b"" if self._prefix_caching else secrets.token_bytes(16)
             for request in requests:
                 start = starts[id(request.input)]
@@ -204,7 +206,7 @@ class Engine:
 
     async def offload(self, size: int, work: Callable[[], T]) -> T:
         """Runs work on `size` characters or tokens where it holds up nothing much smaller."""
-        if size <= _INLINE_SIZE:
+        if size <= INLINE_SIZE:
             return work()
         threads = self._huge_work if size > _HUGE_SIZE else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)

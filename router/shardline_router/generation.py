@@ -11,34 +11,43 @@ from shardline_router.adapters.mix import Mix, frozen_at
 from shardline_router.errors import RequestError
 from shardline_router.grammar.guide import Guide
 from shardline_router.limits import MASK_SECONDS_SAVED
-from shardline_router.request import CallPiece, Event, Finish, Gap, Request, Token
+from shardline_router.request import Event, Finish, Gap, Request, Token
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.shape import Shape
 from shardline_router.telemetry.timeline import Timeline
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.stops import StopStrings
 from shardline_router.text.tokenizer import Tokenizer
+from shardline_router.turns import Turns
 
 
 class Job:
     """The generations of one API call. Events queue here, so a slow reader holds nobody up."""
 
-    def __init__(self, withdraw: Callable[["Generation"], None]) -> None:
+    def __init__(self, withdraw: Callable[["Generation"], None], turns: Turns) -> None:
         self.generations: list[Generation] = []
         self.mask_seconds = MASK_SECONDS_SAVED  # what it has left
-        self._withdraw = withdraw
+        self._withdraw, self._turns = withdraw, turns
         self._events: list[Event] = []
         self._error: RequestError | None = None
-        self._news = asyncio.Event()
+        self._finished = 0
+        self._reader: asyncio.Future[None] | None = None  # while it waits
 
     def put(self, event: Event) -> None:
         self._events.append(event)
-        self._news.set()
+        if event.finish:
+            self._finished += 1
+        self._wake()
 
     def fail(self, error: RequestError) -> None:
         self._error = error
-        self._news.set()
+        self._wake()
         self.cancel()
+
+    def _wake(self) -> None:
+        if self._reader:
+            self._turns.wake(self._reader)
+            self._reader = None
 
     def cancel(self) -> None:
         for generation in self.generations:
@@ -56,17 +65,16 @@ class Job:
 
     async def batches(self) -> AsyncIterator[list[Event]]:
         """Whatever came since the last batch, until every generation has finished."""
-        unfinished = len(self.generations)
-        while unfinished:
+        loop = asyncio.get_running_loop()
+        while self._events or self._finished < len(self.generations):
             if self._events:
                 events, self._events = self._events, []
-                unfinished -= sum(event.finish is not None for event in events)
                 yield events
             elif self._error:
                 raise self._error
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._reader = loop.create_future()
+                await self._reader
 
 
 class Start(NamedTuple):
@@ -118,18 +126,18 @@ class Generation(Sequence):
             return
         offset = self._offset
         text, finish = self._advance(token.id) if self.budget else ("", Finish.LENGTH)
-        reasoning, calls = "", list[CallPiece]()
+        event = Event(self.choice, text, token if self.budget else None, offset, (), finish)
         if self._splitter:
-            text, reasoning, calls = self._splitter.push(text, finish is not None)
+            event.text, event.reasoning, event.calls = self._splitter.push(text, finish is not None)
             if finish is Finish.EOS and self._splitter.called:
-                finish = Finish.TOOL_CALLS
-        scores, self._scores = self._scores, []
+                event.finish = Finish.TOOL_CALLS
+        if self._scores:
+            event.prompt, self._scores = self._scores, []
         self.timeline.token(finish is not None)
         if finish:
-            self.finish = finish
+            self.finish = event.finish
             self.end()
-        shown = token if self.budget else None
-        self.job.put(Event(self.choice, text, shown, offset, scores, finish, reasoning, calls))
+        self.job.put(event)
 
     def end(self) -> None:
         self.ended = True

@@ -161,14 +161,16 @@ class CallPiece(NamedTuple):
     name: str | None = None
 
 
-class Token(NamedTuple):
+@dataclass(slots=True)
+class Token:
     id: int
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
     scalings: Sequence[float] = ()
 
 
-class Event(NamedTuple):
+@dataclass(slots=True)
+class Event:
     """One generated token. A request with max_tokens 0 has one event, without a token."""
 
     choice: int  # which of the job's requests
@@ -183,11 +185,11 @@ class Event(NamedTuple):
     @property
     def size(self) -> int:
         """About how many tokens it lists, which is what rendering it costs."""
-        return sum(
-            1 + len(token.top) + len(token.scalings) // 16
-            for token in (*self.prompt, self.token)
-            if token
-        )
+        size = 0
+        for token in (*self.prompt, self.token):
+            if token:
+                size += 1 + len(token.top) + len(token.scalings) // 16
+        return size
 
 
 def joined_calls(events: Iterable[Event]) -> list[CallPiece]:

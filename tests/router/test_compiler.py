@@ -52,7 +52,7 @@ def test_shared_definitions_count_each_time_that_they_are_copied():
 
 def test_a_call_whose_masks_are_slow_runs_out_of_time(monkeypatch):
     monkeypatch.setattr(masks.time, "thread_time", itertools.count(step=0.3).__next__)
-    guide, job = SimpleNamespace(mask=lambda *_: b"1"), Job(None)
+    guide, job = SimpleNamespace(mask=lambda *_: b"1"), Job(None, None)
     own = SimpleNamespace(guide=guide, job=job, tokens=[], stop_ids=())
     *given, refusal = (masks._mask(own, 0, 8) for _ in range(5))
     assert given == [b"1"] * 4 and "10 ms" in str(refusal)

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from shardline_router.api import openapi
 from shardline_router.api.admin import Admin
-from shardline_router.api.http import Endpoint
+from shardline_router.api.http import Endpoint, with_direct_bodies
 from shardline_router.api.openai.routes import OpenAi, error_body
 from shardline_router.api.options import ApiOptions
 from shardline_router.api.tgi.routes import Tgi
@@ -70,7 +70,7 @@ def application(engine: Engine, options: ApiOptions) -> ASGIApp:
         body = error_body(RequestError(Kind.INVALID, error.detail), error.status_code)
         return JSONResponse(body, error.status_code, error.headers)
 
-    app = Starlette(
+    app: ASGIApp = Starlette(
         routes=[
             *(
                 Route(
@@ -87,6 +87,6 @@ def application(engine: Engine, options: ApiOptions) -> ASGIApp:
         ],
         exception_handlers={HTTPException: no_such_route},
     )
-    if not options.cors_origins:
-        return app
-    return CORSMiddleware(app, options.cors_origins, ["GET", "POST"], ["*"], expose_headers=["*"])
+    if origins := options.cors_origins:
+        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=["*"])
+    return with_direct_bodies(app)

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardline_router.api.options import ApiOptions, check_key
 from shardline_router.errors import Kind, RequestError
@@ -34,6 +34,17 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+_SEND_BODY = "shardline.send_body"
+
+
+def with_direct_bodies(app: ASGIApp) -> ASGIApp:
+    """Lets a Reply's body skip the middleware, which reads only headers but slows every token."""
+
+    async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_SEND_BODY] = send
+        await app(scope, receive, send)
+
+    return outermost
 
 
 class Reply:
@@ -41,8 +52,8 @@ class Reply:
 
     call: Call  # only for a POST
 
-    def __init__(self, send: Send, on_error: "ErrorHandler") -> None:
-        self._send, self.on_error = send, on_error
+    def __init__(self, send: Send, send_body: Send, on_error: "ErrorHandler") -> None:
+        self._send, self._send_body, self.on_error = send, send_body, on_error
         self.headers: dict[str, str] = {}
         self.streaming = False
 
@@ -51,17 +62,18 @@ class Reply:
         body = b"" if document is None else to_json(document)
         kind = {"content-type": "application/json"} if body else {}
         await self._start(status, kind | {"content-length": str(len(body))})
-        await self._send({"type": "http.response.body", "body": body})
+        await self._send_body({"type": "http.response.body", "body": body})
 
-    async def events(self, documents: list[Any], last: bool = False) -> None:
+    async def events(self, documents: Iterable[Any], last: bool = False) -> None:
         """Sends each as JSON, or if it is bytes as it is."""
         if not self.streaming:
             self.streaming = True
             await self._start(200, _STREAM_HEADERS)
-        lines = [b"data: %b\n\n" % (d if isinstance(d, bytes) else to_json(d)) for d in documents]
-        await self._send(
-            {"type": "http.response.body", "body": b"".join(lines), "more_body": not last}
-        )
+        lines: list[bytes] = []
+        for own in documents:
+            lines += b"data: ", own if isinstance(own, bytes) else to_json(own), b"\n\n"
+        body = b"".join(lines)
+        await self._send_body({"type": "http.response.body", "body": body, "more_body": not last})
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         headers = headers | _STATUS_HEADERS.get(status, {}) | self.headers
@@ -113,7 +125,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         operation, request = self._operation, Request(scope, receive)
-        reply = Reply(send, operation.dialect.send_error)
+        reply = Reply(send, scope[_SEND_BODY], operation.dialect.send_error)
         try:
             with contextlib.ExitStack() as stack:
                 if operation.method == "POST":

@@ -17,17 +17,20 @@ class Detokenizer:
         """`marks` are special tokens that are never skipped."""
         self._tokenizer, self._marks = tokenizer, marks
         self._hidden = tokenizer.special_ids if skip_special else frozenset()
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._opening = not after
         # A prompt of ids may end inside a character.
-        self._utf8.decode(b"".join(map(tokenizer.piece, after[-3:])))
+        ending = b"".join(map(tokenizer.piece, after[-3:]))
+        self._partial = ending[codecs.utf_8_decode(ending, "replace")[1] :]
 
     def drop_partial_character(self) -> None:
-        self._utf8.reset()
+        self._partial = b""
 
     def push(self, id: int) -> str:
         if id in self._hidden and id not in self._marks:
             return ""
         piece = self._tokenizer.opening_piece(id) if self._opening else self._tokenizer.piece(id)
         self._opening = self._opening and id in self._tokenizer.special_ids
-        return self._utf8.decode(piece)
+        data = self._partial + piece
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._partial = data[used:]
+        return text

@@ -43,11 +43,12 @@ class Writer:
         reply = pb.GenerateStreamResponse(
             text=event.text,
             token=self._token(event.token) if event.token else None,
-            prompt_tokens=map(self._token, event.prompt),
             reasoning=event.reasoning,
-            tool_calls=_calls(event.calls),
             choice=event.choice,
         )
+        if event.prompt or event.calls:  # a repeated field is slow to set, even to nothing
+            reply.prompt_tokens.extend(map(self._token, event.prompt))
+            reply.tool_calls.extend(_calls(event.calls))
         if event.finish:
             generation = job.generations[event.choice]
             reply.finish_reason = _REASONS[event.finish]
@@ -67,8 +68,8 @@ class Writer:
             utf8=self._tokenizer.piece(token.id),
             special=token.id in self._tokenizer.special_ids,
             logprob=token.logprob,
-            top=[self._token(Token(*entry)) for entry in token.top],
-            scalings=token.scalings,
+            top=[self._token(Token(*entry)) for entry in token.top] or None,
+            scalings=token.scalings or None,
         )
 
 

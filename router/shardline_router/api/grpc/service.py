@@ -1,4 +1,3 @@
-import asyncio
 import functools
 from importlib.metadata import version
 
@@ -8,6 +7,7 @@ from shardline_router import validation
 from shardline_router.api.grpc import requests
 from shardline_router.api.grpc.calls import Calls, Context
 from shardline_router.api.grpc.replies import Writer, describe
+from shardline_router.api.grpc.stream import writing
 from shardline_router.api.options import ApiOptions
 from shardline_router.engine import BYTES_A_UNIT, Engine
 from shardline_router.request import Request, best_first
@@ -33,18 +33,12 @@ class GenerationService(GenerationServicer):
         async with (
             self._calls.of(context, "Generation/GenerateStream", generates=True) as call,
             self._engine.generate(await self._requests(request, streams=True), call) as job,
+            writing(context, self._options.idle_seconds) as write,
         ):
             async for batch in job.batches():
                 for event in batch:
                     render = functools.partial(self._writer.message, job, event)
-                    await self._write(context, await self._engine.offload(event.size, render))
-
-    async def _write(self, context: Context, message: pb.GenerateStreamResponse) -> None:
-        try:
-            async with asyncio.timeout(self._options.idle_seconds):
-                await context.write(message)
-        except TimeoutError:
-            raise ConnectionAbortedError("the stream was not read (--idle-timeout)") from None
+                    await write(await self._engine.offload(event.size, render))
 
     async def _requests(self, message: pb.GenerateRequest, streams: bool) -> list[Request]:
         named = self._engine.check_model(message.model)

@@ -20,7 +20,7 @@ _REASONS = {
 
 class CompletionChoice:
     def __init__(self, body: CompletionBody, generation: Generation, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer = body, tokenizer
+        self._tokenizer, self.logprobs = tokenizer, body.logprobs is not None
         self._echo, self._prompt_offsets = "", [0]
         prompt = generation.request.input
         if body.echo:
@@ -42,7 +42,7 @@ class CompletionChoice:
         return {
             "index": events[0].choice,
             "text": echo + "".join([event.text for event in events]),
-            "logprobs": None if self._body.logprobs is None else self._logprobs(events),
+            "logprobs": self._logprobs(events) if self.logprobs else None,
             "finish_reason": _REASONS[events[-1].finish],
         }
 
@@ -75,7 +75,7 @@ class CompletionChoice:
 
 class ChatChoice:
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
-        self._body, self._tokenizer = body, tokenizer
+        self._body, self._tokenizer, self.logprobs = body, tokenizer, bool(body.logprobs)
 
     def render(self, events: list[Event]) -> dict[str, Any]:
         streams, finish = self._body.stream, events[-1].finish
@@ -90,7 +90,7 @@ class ChatChoice:
         return {
             "index": events[0].choice,
             **({"delta": message} if streams else {"message": {"role": "assistant"} | message}),
-            "logprobs": self._logprobs(events) if self._body.logprobs else None,
+            "logprobs": self._logprobs(events) if self.logprobs else None,
             "finish_reason": _REASONS[finish],
         }
 

@@ -1,5 +1,6 @@
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -7,8 +8,9 @@ from shardline_router import validation
 from shardline_router.api.http import STATUSES, Dialect, Operation, Reply
 from shardline_router.api.openai import shapes
 from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, scalings
+from shardline_router.api.openai.chunks import Chunks
 from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
-from shardline_router.engine import BYTES_A_UNIT, Engine
+from shardline_router.engine import BYTES_A_UNIT, INLINE_SIZE, Engine
 from shardline_router.errors import Kind, RequestError, fields_called
 from shardline_router.generation import Job
 from shardline_router.request import AdapterUse, Event, best_first
@@ -135,23 +137,27 @@ class OpenAi:
         choices: Sequence[CompletionChoice | ChatChoice],
         reply: Reply,
     ) -> None:
-        async def render(groups: list[list[Event]]) -> list[dict[str, Any]]:
-            size = sum(event.size for events in groups for event in events)
-            return await self._engine.offload(
-                size,
-                lambda: [choices[own[0].choice].render(own) | scalings(job, own) for own in groups],
-            )
+        def render(events: list[Event]) -> dict[str, Any]:
+            return choices[events[0].choice].render(events) | scalings(job, events)
 
+        offload = self._engine.offload
         if body.stream:
+            detailed = choices[0].logprobs or job.generations[0].request.scalings
+            chunks = Chunks(lambda event: head | {"choices": [render([event])]}, detailed)
             async for batch in job.batches():
-                rendered = await render([[event] for event in batch])
-                await reply.events([head | {"choices": [choice]} for choice in rendered])
+                encoded: Iterable[bytes] = map(chunks.encode, batch)
+                if detailed or len(batch) > INLINE_SIZE:
+                    size = sum(event.size for event in batch)
+                    encoded = await offload(size, functools.partial(list, encoded))
+                await reply.events(encoded)
             usage = [head | {"choices": [], "usage": _usage(body, job)}]
             await reply.events(
                 [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
             )
             return
-        rendered = await render(best_first(await job.replies(), body.candidates, body.n))
+        replies = best_first(await job.replies(), body.candidates, body.n)
+        size = sum(event.size for events in replies for event in events)
+        rendered = await offload(size, lambda: list(map(render, replies)))
         numbered = [choice | {"index": index} for index, choice in enumerate(rendered)]
         await reply.json(head | {"choices": numbered, "usage": _usage(body, job)})
 

@@ -135,7 +135,7 @@ class Tgi:
                 writer = Writer(body, job.generations, engine.tokenizer, compat)
                 if streams:
                     async for batch in job.batches():
-                        await reply.events(list(map(writer.event, batch)), bool(batch[-1].finish))
+                        await reply.events(map(writer.event, batch), bool(batch[-1].finish))
                     return
                 replies = sorted(await job.replies(), key=loss)
         size = sum(event.size for events in replies for event in events)

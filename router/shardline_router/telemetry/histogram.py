@@ -1,0 +1,34 @@
+"""A histogram that is cheap enough for every token. The library's walks its buckets and takes two
+locks; this one needs none, as only the event loop uses it."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+
+class Histogram:
+    def __init__(self, name: str, meaning: str, buckets: Sequence[float], *labels: str) -> None:
+        self._name, self._meaning, self._labels = name, meaning, labels
+        self._bounds = [float(bound) for bound in buckets]
+        self._counts, self._sum = [0] * (len(buckets) + 1), 0.0
+        self._series: dict[tuple[str, ...], Histogram] = {} if labels else {(): self}
+
+    def labels(self, *values: str) -> "Histogram":
+        if values not in self._series:
+            self._series[values] = Histogram(self._name, self._meaning, self._bounds)
+        return self._series[values]
+
+    def observe(self, amount: float) -> None:
+        self._counts[bisect_left(self._bounds, amount)] += 1
+        self._sum += amount
+
+    def collect(self) -> Iterator[Metric]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
+        names = [*map(floatToGoString, self._bounds), "+Inf"]
+        for values, own in self._series.items():
+            buckets = list(zip(names, accumulate(own._counts), strict=True))
+            family.add_metric(values, buckets, own._sum)
+        yield family

@@ -1,0 +1,81 @@
+"""The short cuts that a streamed token takes, each against the plain way."""
+
+import asyncio
+from types import SimpleNamespace
+
+import prometheus_client as prometheus
+import pytest
+from pydantic_core import to_json
+
+from shardline_router.api.openai.choices import ChatChoice, CompletionChoice
+from shardline_router.api.openai.chunks import Chunks
+from shardline_router.api.openai.schema import ChatBody, CompletionBody
+from shardline_router.generation import Job
+from shardline_router.request import CallPiece, Event, Finish, Request, Token
+from shardline_router.telemetry.histogram import Histogram
+from shardline_router.turns import AT_ONCE, Turns
+
+
+def event(text="", choice=0, finish=None, **more):
+    return Event(choice, text, Token(7, -0.5), 0, (), finish, **more)
+
+
+def chat():
+    return ChatChoice(ChatBody(messages=[{"role": "user", "content": "a"}], stream=True), None)
+
+
+def echoing():
+    generation = SimpleNamespace(request=Request("a"), tokens=[7], prompt_length=1)
+    tokenizer = SimpleNamespace(
+        special_ids=(), display=lambda _: "a", piece=lambda _: b"a", opening_piece=lambda _: b"a"
+    )
+    return CompletionChoice(CompletionBody(prompt="a", echo=True), generation, tokenizer)
+
+
+@pytest.mark.parametrize("kind", [chat, echoing])
+def test_a_chunk_from_a_template_has_the_same_bytes(kind):
+    def renderer():
+        choices = [kind(), kind()]
+        return lambda own: {"model": "\0", "choices": [choices[own.choice].render([own])]}
+
+    texts = ["first", "", '"\\', "\0", "\n\ndata: ", "%s{}", "é\u2028😀"]
+    events = [event(text, choice) for text in texts for choice in (0, 1)]
+    events += [event(reasoning="so"), event(calls=[CallPiece(0, "{")]), event("b")]
+    events += [event("c", finish=Finish.EOS)]
+    expected = list(map(to_json, map(renderer(), events)))
+    assert list(map(Chunks(renderer(), detailed=False).encode, events)) == expected
+
+
+@pytest.mark.parametrize("labels", [(), ("method",)])
+def test_a_histogram_reads_like_the_librarys(labels):
+    prometheus.disable_created_metrics()
+    ours = Histogram("name", "Meaning.", [0, 0.5, 3], *labels)
+    theirs = prometheus.Histogram("name", "Meaning.", labels, buckets=[0, 0.5, 3], registry=None)
+    for histogram in (ours, theirs):
+        for value, amount in zip("abaabab", [0, 0.25, 0.5, 0.75, 3, 4, 1e9], strict=True):
+            (histogram.labels(value) if labels else histogram).observe(amount)
+    assert prometheus.generate_latest(ours) == prometheus.generate_latest(theirs)
+
+
+def test_streams_take_turns_and_later_tokens_join_those_that_wait():
+    async def run():
+        turns, seen = Turns(), []
+        jobs = [Job(None, turns) for _ in range(3 * AT_ONCE)]
+
+        async def read(number, job):
+            job.generations.append(None)
+            seen.append((number, len(await anext(job.batches()))))
+
+        readers = [asyncio.create_task(read(*own)) for own in enumerate(jobs)]
+        await asyncio.sleep(0)
+        for job in jobs:
+            job.put(event())
+        readers.pop(AT_ONCE).cancel()  # while it waits for its turn
+        await asyncio.sleep(0)
+        for job in jobs:
+            job.put(event())
+        await asyncio.wait_for(asyncio.gather(*readers), 10)
+        return seen
+
+    later = range(AT_ONCE + 1, 3 * AT_ONCE)
+    assert asyncio.run(run()) == [(n, 1) for n in range(AT_ONCE)] + [(n, 2) for n in later]
