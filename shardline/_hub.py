@@ -65,6 +65,14 @@ def resolve(model_id: str, revision: str | None, weights: bool) -> Path:
     )
 
 
+def resolve_draft(model_id: str | None) -> Path | None:
+    try:
+        return resolve(model_id, None, weights=True) if model_id else None
+    except CommandError as error:
+        reason = str(error).removeprefix("--model-id ")
+        raise CommandError(f"--draft-model {reason}") from None
+
+
 def _check_config(folder: Path) -> None:
     """In a process of its own, which takes torch's memory with it."""
     command = [sys.executable, "-P", "-c", _CHECK, str(folder)]

@@ -125,6 +125,7 @@ class ShardInfo(_message.Message):
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    DRAFT_CONTEXT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
     dtype: _builtins.str
@@ -162,6 +163,8 @@ class ShardInfo(_message.Message):
     kv_cache_dtype: _builtins.str
     layers: _builtins.int
     block_bytes: _builtins.int
+    draft_context: _builtins.int
+    """The longest sequence that its draft model reads; 0 without one."""
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """One for each shard of the replica."""
@@ -205,10 +208,11 @@ class ShardInfo(_message.Message):
         kv_cache_dtype: _builtins.str = ...,
         layers: _builtins.int = ...,
         block_bytes: _builtins.int = ...,
+        draft_context: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_bytes", b"block_bytes", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_bytes", b"block_bytes", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -328,6 +332,8 @@ class Allocate(_message.Message):
     ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
     OTLP_ENDPOINT_FIELD_NUMBER: _builtins.int
     OTLP_SERVICE_FIELD_NUMBER: _builtins.int
+    LANES_FIELD_NUMBER: _builtins.int
+    LANE_TOKENS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     seats: _builtins.int
     """A running sequence has a seat, which holds its tokens, block table and sampling settings."""
@@ -350,6 +356,9 @@ class Allocate(_message.Message):
     otlp_endpoint: _builtins.str
     """Where spans go; empty for nowhere."""
     otlp_service: _builtins.str
+    lanes: _builtins.int
+    """The draft model's KV cache: how many sequences, and of what length. 0 if it is not used."""
+    lane_tokens: _builtins.int
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -376,10 +385,12 @@ class Allocate(_message.Message):
         adapter_slots: _builtins.int = ...,
         otlp_endpoint: _builtins.str = ...,
         otlp_service: _builtins.str = ...,
+        lanes: _builtins.int = ...,
+        lane_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "adapter_values", b"adapter_values", "blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "adapter_values", b"adapter_values", "blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "lane_tokens", b"lane_tokens", "lanes", b"lanes", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -575,6 +586,74 @@ class Placement(_message.Message):
 Global___Placement: _TypeAlias = Placement  # noqa: Y015
 
 @_typing.final
+class Draft(_message.Message):
+    """Guesses, which go into a seat before the forward pass. What the step samples replaces them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEAT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    seat: _builtins.int
+    start: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        seat: _builtins.int = ...,
+        start: _builtins.int = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seat", b"seat", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Draft: _TypeAlias = Draft  # noqa: Y015
+
+@_typing.final
+class Reading(_message.Message):
+    """The draft model reads `tokens` into a lane, then guesses a Draft for the positions after them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LANE_FIELD_NUMBER: _builtins.int
+    SEAT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    ADMISSION_FIELD_NUMBER: _builtins.int
+    lane: _builtins.int
+    seat: _builtins.int
+    start: _builtins.int
+    guesses: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def admission(self) -> Global___Admission:
+        """If `start` is 0: the sequence's prompt_length and sampling."""
+
+    def __init__(
+        self,
+        *,
+        lane: _builtins.int = ...,
+        seat: _builtins.int = ...,
+        start: _builtins.int = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        guesses: _builtins.int = ...,
+        admission: Global___Admission | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "guesses", b"guesses", "lane", b"lane", "seat", b"seat", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reading: _TypeAlias = Reading  # noqa: Y015
+
+@_typing.final
 class Step(_message.Message):
     """Only what changed: the shard appends the tokens that it samples to the seat itself, so a step can
     be sent before the last one's result is known.
@@ -587,6 +666,8 @@ class Step(_message.Message):
     CHUNKS_FIELD_NUMBER: _builtins.int
     PLACEMENTS_FIELD_NUMBER: _builtins.int
     MASKED_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    READINGS_FIELD_NUMBER: _builtins.int
     masked: _builtins.bool
     """Rank 0 waits for a Masks before it samples."""
     @_builtins.property
@@ -607,6 +688,12 @@ class Step(_message.Message):
     def placements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]:
         """These come first."""
 
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Draft]:
+        """Their rows count in `chunks`, each with an output."""
+
+    @_builtins.property
+    def readings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]: ...
     def __init__(
         self,
         *,
@@ -615,10 +702,12 @@ class Step(_message.Message):
         chunks: _abc.Iterable[_builtins.int] | None = ...,
         placements: _abc.Iterable[Global___Placement] | None = ...,
         masked: _builtins.bool = ...,
+        drafts: _abc.Iterable[Global___Draft] | None = ...,
+        readings: _abc.Iterable[Global___Reading] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks", b"blocks", "chunks", b"chunks", "masked", b"masked", "placements", b"placements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks", b"blocks", "chunks", b"chunks", "drafts", b"drafts", "masked", b"masked", "placements", b"placements", "readings", b"readings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -636,8 +725,11 @@ class StepResult(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCALINGS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    DRAFT_SECONDS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
-    """From the step's start in the shard to this result."""
+    """From the step's start in the shard, or the last result if that came later, to this result."""
+    draft_seconds: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 where the logits were not finite."""
@@ -654,6 +746,10 @@ class StepResult(_message.Message):
     def scalings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """[modules, experts] for each output whose seat reports them, end to end."""
 
+    @_builtins.property
+    def guesses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each reading's, end to end, and the part of `seconds` that they took."""
+
     def __init__(
         self,
         *,
@@ -663,10 +759,12 @@ class StepResult(_message.Message):
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         scalings: _abc.Iterable[_builtins.float] | None = ...,
         seconds: _builtins.float = ...,
+        guesses: _abc.Iterable[_builtins.int] | None = ...,
+        draft_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "guesses", b"guesses", "logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

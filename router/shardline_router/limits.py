@@ -46,6 +46,7 @@ class Limits:
     blocks: int
     tables: Tables
     max_batch_size: int | None = None
+    speculate: int | None = None  # the longest draft
 
     @property
     def max_batch_prefill_tokens(self) -> int:
@@ -98,6 +99,7 @@ class LimitFlags:
     max_concurrent_requests: int = 128
     kv_cache_tokens: int | None = None
     max_batch_size: int | None = None
+    speculate: int | None = None
 
     def resolve(self, info: pb.ShardInfo, block_capacity: int) -> Limits:
         """Fills in what was left open, from the model's context and the shards' memory."""
@@ -136,7 +138,9 @@ class LimitFlags:
                 f"--max-total-tokens, which is {total}"
             )
         longest_input, most = self.max_input_tokens or total - 1, self.max_concurrent_requests
-        return Limits(longest_input, total, most, blocks, tables, self.max_batch_size)
+        return Limits(
+            longest_input, total, most, blocks, tables, self.max_batch_size, self.speculate
+        )
 
 
 def block_capacity(info: pb.ShardInfo, adapter_bytes: int) -> int:

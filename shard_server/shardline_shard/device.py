@@ -1,27 +1,24 @@
 """What differs by device once a model is loaded: its runner, and its room for the KV cache."""
 
 import gc
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Mapping
 
 import torch
 
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import DRAFT_LANES, DRAFT_TOKENS
 from shardline_shard import machine, warm_up
 from shardline_shard.adapters.prepared import Prepared
+from shardline_shard.drafting import Drafter, lane_sizes
 from shardline_shard.errors import LoadError
 from shardline_shard.model.loaded import Model
+from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.parallel.group import Group
 from shardline_shard.runner import Runner
-from shardline_shard.sampling import AwaitMasks
+from shardline_shard.sampling import Submits
 
 _MARGIN_BYTES = 512 << 20  # for the allocator's fragments
 _NCCL_BYTES = 1 << 30  # NCCL takes its buffers only when a router forms the group
-
-
-class Submits(Protocol):
-    def submit(self, step: pb.Step, masks: AwaitMasks = ...) -> Callable[[], pb.StepResult]:
-        """Starts a step, and gives what waits for its result."""
 
 
 def runner(
@@ -34,6 +31,11 @@ def runner(
     from shardline_shard.ops.cuda.runner import CudaRunner
 
     return CudaRunner(model, sizes, group, store)
+
+
+def drafter(draft: Model, sizes: pb.Allocate) -> Drafter:
+    own = lane_sizes(draft, sizes)
+    return Drafter(runner(draft, own, Group()), own)
 
 
 def enter(model: Model) -> None:
@@ -57,17 +59,25 @@ def release() -> None:
 
 
 def kv_bytes(
-    model: Model, seats: int, step_tokens: int, neighbours: int, cuda_fraction: float
+    model: Model,
+    seats: int,
+    step_tokens: int,
+    neighbours: int,
+    cuda_fraction: float,
+    draft: Model | None = None,
 ) -> int:
     """On a GPU, what is left after the largest steps have really run."""
     device = model.decoder.ops.device
+    lanes = 0
+    if draft:  # each lane may end in a part of a block
+        lanes = (DRAFT_TOKENS // BLOCK_SIZE + DRAFT_LANES) * draft.block_bytes
+        lanes *= len(draft.layout.windows)
     if device.type != "cuda":
-        return machine.free_memory() * 9 // 10 // neighbours
-    sizes = warm_up.sizes(model, seats, step_tokens)
+        return max(0, machine.free_memory() * 9 // 10 // neighbours - lanes)
     try:
-        rehearsal = runner(model, sizes, warm_up.Rehearsal(model))
-        for step in warm_up.steps(sizes):
-            rehearsal.submit(step)()
+        rehearsals = [_rehearse(model, seats, step_tokens)]
+        if draft:
+            rehearsals.append(_rehearse(draft, DRAFT_LANES, step_tokens))
     except torch.OutOfMemoryError:
         raise LoadError(
             f"the GPU has too little memory for a step of {step_tokens} tokens; "
@@ -75,8 +85,16 @@ def kv_bytes(
         ) from None
     # torch still holds all that the largest step needed, beside the seats and the graphs.
     free, total = torch.cuda.mem_get_info(device)
-    del rehearsal
+    del rehearsals
     release()
     margin = _MARGIN_BYTES + _NCCL_BYTES * (len(model.proportions) > 1)
     sharers = -(-neighbours // torch.cuda.device_count())
-    return max(0, int(free - (1 - cuda_fraction) * total) - margin) // sharers
+    return max(0, (int(free - (1 - cuda_fraction) * total) - margin) // sharers - lanes)
+
+
+def _rehearse(model: Model, seats: int, step_tokens: int) -> Submits:
+    sizes = warm_up.sizes(model, seats, step_tokens)
+    rehearsal = runner(model, sizes, warm_up.Rehearsal(model))
+    for step in warm_up.steps(sizes):
+        rehearsal.submit(step)()
+    return rehearsal

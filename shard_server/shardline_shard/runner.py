@@ -68,6 +68,8 @@ class Runner:
         table = self._seats
         for admission in step.admissions:
             table.admit(admission)
+        for draft in step.drafts:
+            table.tokens[draft.seat, draft.start : draft.start + len(draft.tokens)] = draft.tokens
         tables = table.block_tables.reshape(-1, table.block_tables.shape[-1])
         for number, index, block in zip(*[iter(step.blocks)] * 3, strict=True):
             tables[number, index] = block

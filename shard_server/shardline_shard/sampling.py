@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,12 @@ Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
 # Waits for a step's masks. A runner calls it once, as late as it can.
 AwaitMasks: TypeAlias = Callable[[], pb.Masks]
+
+
+class Submits(Protocol):
+    def submit(self, step: pb.Step, masks: AwaitMasks = ...) -> Callable[[], pb.StepResult]:
+        """Starts a step, and gives what waits for its result."""
+
 
 # Mirrors Sampling in csrc/kernels.h.
 SAMPLING = np.dtype(

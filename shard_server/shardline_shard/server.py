@@ -13,6 +13,7 @@ import grpc
 from shardline_proto.link import CHANNEL_OPTIONS, Address, Credentials
 from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
 from shardline_shard import device
+from shardline_shard.draft_model import check_draft, load_draft
 from shardline_shard.errors import LoadError
 from shardline_shard.load import load, tokenizer_digest
 from shardline_shard.parallel.rendezvous import Rendezvous
@@ -33,6 +34,7 @@ _OPTIONS = [
 @dataclass(frozen=True)
 class ShardOptions:
     model: Path  # a folder, or a GGUF file
+    draft_model: Path | None  # the same; only for rank 0
     listen: Address
     credentials: Credentials
     dtype: str
@@ -66,21 +68,36 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
     host = options.collective_host or ("" if host in ("0.0.0.0", "::") else host)
     rendezvous = Rendezvous(options.rank, len(options.proportions), host, options.shared_folder)
 
+    if options.draft_model:
+        check_draft(options.draft_model, options.model)
     model = load(
         options.model, options.dtype, options.quantize, options.kernels, options.threads,
         options.rank, options.proportions, progress, options.index, options.kv_cache_dtype,
         options.rope_factor,
     )  # fmt: skip
-    if not options.cuda_graphs and model.decoder.ops.device.type == "cuda":
-        model.decoder.ops.fallbacks.add("graphs")
+    draft = None
+    if options.draft_model:
+        draft = load_draft(
+            options.draft_model, options.dtype, options.quantize, options.kernels,
+            options.threads, options.index,
+        )  # fmt: skip
+    for own in (model, draft):
+        if own and not options.cuda_graphs and own.decoder.ops.device.type == "cuda":
+            own.decoder.ops.fallbacks.add("graphs")
     step_tokens = options.step_tokens or _STEP_TOKENS[model.decoder.ops.device.type]
     service = ShardService(
         model,
+        draft,
         rendezvous,
         replica=options.replica,
         tokenizer_digest=tokenizer_digest(options.model),
         kv_bytes=device.kv_bytes(
-            model, options.seats, step_tokens, options.neighbours, options.cuda_memory_fraction
+            model,
+            options.seats,
+            step_tokens,
+            options.neighbours,
+            options.cuda_memory_fraction,
+            draft,
         ),
         seats=options.seats,
         step_tokens=step_tokens,

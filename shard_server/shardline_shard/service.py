@@ -17,6 +17,8 @@ from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.parallel.rendezvous import Rendezvous
 from shardline_shard.session import Session
 
+_DRAFT_CONTEXT = 8192
+
 log = logging.getLogger(__name__)
 
 
@@ -24,6 +26,7 @@ class ShardService(ShardServicer):
     def __init__(
         self,
         model: Model,
+        draft: Model | None,
         rendezvous: Rendezvous,
         *,
         replica: str,
@@ -34,6 +37,7 @@ class ShardService(ShardServicer):
         secret: bytes,
     ) -> None:
         self._model, self._rendezvous, self._secret = model, rendezvous, secret
+        self._draft = draft
         self._session: Session | None = None
         self._lock = threading.Lock()
         spec = model.decoder.spec
@@ -47,6 +51,7 @@ class ShardService(ShardServicer):
             context_length=spec.context_length,
             block_size=BLOCK_SIZE,
             block_bytes=model.block_bytes,
+            draft_context=min(draft.decoder.spec.context_length, _DRAFT_CONTEXT) if draft else 0,
             layers=len(spec.layers),
             windows=model.layout.windows,
             kv_cache_dtype=model.kv.name,
@@ -69,9 +74,8 @@ class ShardService(ShardServicer):
     def Info(self, request: pb.ShardInfoRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         self._authenticate(context)
         session = self._session
-        info = pb.ShardInfo(
-            router=session.router if session else "", progress=self._model.decoder.ops.progress
-        )
+        progress = sum(own.decoder.ops.progress for own in (self._model, self._draft) if own)
+        info = pb.ShardInfo(router=session.router if session else "", progress=progress)
         info.MergeFrom(self._info)
         return info
 
@@ -88,7 +92,7 @@ class ShardService(ShardServicer):
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves another router")
                 old.close()
             group = self._rendezvous.group(plan, self._model.decoder.ops.device)
-            self._session = session = Session(self._model, plan, group, commands)
+            self._session = session = Session(self._model, self._draft, plan, group, commands)
 
         def release() -> None:
             session.close()

@@ -15,8 +15,10 @@ import grpc
 from shardline_proto import shard_pb2 as pb
 from shardline_shard import device
 from shardline_shard.adapters.store import Store
+from shardline_shard.drafting import Drafting
 from shardline_shard.model.loaded import Model
 from shardline_shard.parallel.group import Group
+from shardline_shard.sampling import Submits
 
 if TYPE_CHECKING:
     from shardline_shard.spans import Spans
@@ -30,10 +32,16 @@ class Session:
     """Receives, computes and sends on three threads, so that the next step never waits for gRPC."""
 
     def __init__(
-        self, model: Model, plan: pb.Allocate, group: Group, commands: Iterator[pb.Command]
+        self,
+        model: Model,
+        draft: Model | None,
+        plan: pb.Allocate,
+        group: Group,
+        commands: Iterator[pb.Command],
     ) -> None:
         self.router = plan.router
-        self._model, self._group = model, group
+        self._model, self._draft, self._group = model, draft, group
+        self._last_result = 0
         self._ended = False
         self.adapters = Store(model)
         self._commands: SimpleQueue[pb.Command | None] = SimpleQueue()
@@ -78,6 +86,9 @@ class Session:
         runner = device.runner(
             self._model, plan, self._group, self.adapters if plan.adapter_values else None
         )
+        if plan.lanes:
+            drafter = device.drafter(self._draft, plan) if self._draft else None
+            runner = Drafting(runner, drafter, self._group)
         if plan.otlp_endpoint:
             from shardline_shard.spans import Spans
 
@@ -91,13 +102,20 @@ class Session:
             elif self._spans:
                 self._spans.report(command.departure)
 
-    def _step(self, runner: device.Submits, step: pb.Step) -> None:
+    def _step(self, runner: Submits, step: pb.Step) -> None:
         leads, start = self._group.rank == 0, time.time_ns()
         result = runner.submit(step, self._next_masks if leads and step.masked else pb.Masks)
         if leads:
-            self.replies.put(partial(_timed, result, start))
+            self.replies.put(partial(self._timed, result, start))
         if self._spans:
             self._spans.count(step, start, time.time_ns())
+
+    def _timed(self, wait: Callable[[], pb.StepResult], start: int) -> pb.StepResult:
+        result = wait()
+        # On a GPU a step is queued while the last one still runs.
+        start, self._last_result = max(start, self._last_result), time.time_ns()
+        result.seconds = (self._last_result - start) / 1e9
+        return result
 
     def _next_masks(self) -> pb.Masks:
         if (masks := self._masks.get()) is None:
@@ -116,9 +134,3 @@ class Session:
             if self._worker.is_alive() and progress == self._model.decoder.ops.progress:
                 log.critical("a step has been stuck for %d s; exiting", _STUCK_SECONDS)
                 os._exit(1)
-
-
-def _timed(wait: Callable[[], pb.StepResult], start: int) -> pb.StepResult:
-    result = wait()
-    result.seconds = (time.time_ns() - start) / 1e9
-    return result

@@ -72,6 +72,9 @@ class Common:
 
 @dataclass(frozen=True)
 class ForShards:
+    draft_model: Annotated[str | None, flag(
+        "Model", "A smaller model with the same tokenizer, to guess tokens. Named as --model-id.",
+    )] = None
     dtype: Annotated[Dtypes, flag(
         "Model", "The type of float weights; auto keeps the checkpoint's.",
     )] = Dtypes.auto
@@ -120,6 +123,10 @@ class ForRouter:
     )] = None
     tool_format: Annotated[ToolFormats | None, flag(
         "Model", "How it writes tool calls. Default: as its chat template does.",
+    )] = None
+    speculate: Annotated[int | None, count(
+        "Model", "The most tokens to guess ahead in a step. Default: 0, or 8 with a draft model.",
+        32, least=0,
     )] = None
 
     lora_adapters: Annotated[str | None, flag(

@@ -40,6 +40,7 @@ def router_options(
             common.max_concurrent_requests,
             own.kv_cache_tokens,
             own.max_batch_size,
+            own.speculate,
         ),
         reduce_dtype=own.reduce_dtype.value,
         heartbeat_timeout=common.heartbeat_timeout,

@@ -7,6 +7,7 @@ from shardline._cli import flags, logs, tgi, values
 from shardline._cli.flags import count, flag
 from shardline._cli.grouping import grouped
 from shardline._cli.groups import BackEnds, Common, ForRouter, ForShards
+from shardline._errors import CommandError
 from shardline._launcher.gpus import visible_gpus
 from shardline._launcher.supervisor import Launch, supervise
 
@@ -38,10 +39,14 @@ def serve(
     size = len(values.proportions(num_shard, weights))
     if for_router.api_key is not None:  # not as a flag, which any user of the host could read
         os.environ["SHARDLINE_API_KEY"] = values.api_key(for_router.api_key).decode()
+    if for_shards.draft_model and for_router.speculate == 0:
+        raise CommandError("--draft-model does nothing with --speculate 0; leave one of them out")
 
+    draft = _hub.resolve_draft(for_shards.draft_model)
     folder = _hub.resolve(common.model_id, common.revision, weights=True)
     both = asdict(common) | {"model_id": folder, "revision": None}
     name = for_router.served_model_name or common.model_id
     router = both | asdict(for_router) | {"served_model_name": name, "api_key": None}
     shard = both | asdict(for_shards) | {"num_shard": size, "quantize": quantization}
+    shard["draft_model"] = draft
     supervise(Launch(router, shard, size, replicas, max_restarts, common.heartbeat_timeout))

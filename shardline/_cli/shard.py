@@ -82,6 +82,7 @@ def shard(
 
         options = ShardOptions(
             model=_hub.resolve(common.model_id, common.revision, weights=True),
+            draft_model=None if rank else _hub.resolve_draft(own.draft_model),
             listen=address,
             credentials=credentials,
             dtype=own.dtype.value,

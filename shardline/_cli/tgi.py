@@ -50,7 +50,6 @@ class Spellings:
 class Ignored:
     """None of these changes an answer."""
 
-    speculate: _Ignored = None
     validation_workers: _Ignored = None
     waiting_served_ratio: _Ignored = None
     max_waiting_tokens: _Ignored = None

@@ -106,6 +106,20 @@ def test_penalties_count_the_tokens_that_the_device_fed_back(llama):
     assert [token for token, _ in outputs[-5:]] == [5, 6, 5, 6, 5]
 
 
+def test_a_draft_is_checked_in_the_decoding_pass_and_a_wrong_guess_leaves_no_trace(llama):
+    model = load(llama, kernels="cuda")
+    runner, steps = started(model)
+    truth = [runner.step(step) for step in steps]
+    truth = [truth[1].tokens[0], *(runner.step(step).tokens[0] for step in decoding(3))]
+    runner, steps = started(model)
+    for step in steps:
+        runner.step(step)
+    runner._mixed = None
+    draft = pb.Draft(seat=1, start=7, tokens=[truth[1], truth[2] ^ 1])
+    assert runner.step(pb.Step(chunks=[1, 6, 3, 3], drafts=[draft])).tokens[:2] == truth[1:3]
+    assert runner.step(pb.Step(chunks=[1, 8, 1, 1])).tokens == truth[3:]
+
+
 def test_a_mask_holds_for_its_own_step_and_seat(llama):
     runner, steps = started(load(llama, kernels="cuda"))
     for step in steps:

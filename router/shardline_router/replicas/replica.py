@@ -15,7 +15,7 @@ from shardline_router.adapters.registry import Registry
 from shardline_router.errors import Kind, RequestError, StartupError
 from shardline_router.generation import Generation
 from shardline_router.limits import ADAPTER_SLOTS
-from shardline_router.replicas import masks, wire
+from shardline_router.replicas import masks, speculation, wire
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.shard import Shard
 from shardline_router.replicas.watcher import Watcher
@@ -50,6 +50,8 @@ class Replica:
         self.scheduler: Scheduler[Generation] = Scheduler(
             limits.blocks, limits.seats, limits.tables, Residency(adapters.values, ADAPTER_SLOTS)
         )
+        self._speculator = speculation.speculator(self.scheduler, limits, shards[0].info)
+        self._last_result = 0.0
         self.in_flight: deque[Plan[Generation]] = deque()
         self.steps = 0
         hosts = {shard.info.shared_memory for shard in shards}
@@ -78,6 +80,7 @@ class Replica:
         }
 
     def add(self, generation: Generation) -> None:
+        generation.may_draft = speculation.may_draft(generation, self.shards[0].info)
         self.scheduler.add(generation)
         self._wake.set()
 
@@ -147,6 +150,8 @@ class Replica:
             port=self.shards[0].info.collective_port,
         )
         plan.MergeFrom(settings)
+        if self._speculator and (lanes := self._speculator.lanes):
+            plan.lanes, plan.lane_tokens = lanes.count, lanes.length
         try:
             async with asyncio.timeout(_JOIN_SECONDS), asyncio.TaskGroup() as tasks:
                 await self._write(pb.Command(allocate=plan))
@@ -193,8 +198,8 @@ class Replica:
             await self._wake.wait()
 
     def _plan(self) -> list[pb.Command]:
-        start = time.monotonic()
-        plan = self.scheduler.schedule()
+        start, speculator = time.monotonic(), self._speculator
+        plan = speculator.schedule(self.in_flight) if speculator else self.scheduler.schedule()
         commands, planned = self._watcher.departures(), time.monotonic()
         if plan:
             places = self.scheduler.residency.places
@@ -219,14 +224,19 @@ class Replica:
             await self._write(pb.Command(masks=computed), shards=1)
 
     def _apply(self, result: pb.StepResult) -> None:
-        arrived, generated = time.monotonic(), 0
+        arrived, generated, accepted = time.monotonic(), 0, 0
+        plan, speculator = self.in_flight.popleft(), self._speculator
         self.steps += 1
         self._wake.set()
-        for chunk, tokens in wire.decode(self.in_flight.popleft(), result, self._served.vocab_size):
+        for chunk, tokens in wire.decode(plan, result, self._served.vocab_size):
             generation = chunk.sequence
-            if not chunk.current:
+            if chunk.epoch != generation.epoch:
                 continue
             ids = [token.id for token in tokens]
+            if chunk.draft and speculator:
+                if not (held := speculator.verify(plan, chunk, ids)):
+                    continue
+                del ids[held:], tokens[held:]
             if -1 in ids:
                 generation.job.fail(
                     RequestError(
@@ -237,12 +247,21 @@ class Replica:
             self.scheduler.confirm(chunk, ids)
             for position, token in enumerate(tokens, chunk.end + 1 - len(tokens)):
                 generation.receive(position, token)
+                if generation.ended:
+                    self.scheduler.remove(generation)
+                    break
             generated += bool(tokens) and chunk.end >= generation.prompt_length
-            if generation.ended:
-                self.scheduler.remove(generation)
+            if chunk.draft:
+                own = position - (chunk.end + 1 - len(tokens))  # fewer if the reply ended
+                generation.accepted += own
+                accepted += own
         if self.in_flight:
             self._now_first(self.in_flight[0])
-        self._watcher.applied(result, arrived, generated)
+        if speculator:
+            interval, self._last_result = arrived - self._last_result, arrived
+            speculator.learn(plan, result.seconds, result.draft_seconds, interval)
+            self._watcher.verified(plan.drafted, accepted)
+        self._watcher.applied(result, arrived, generated + accepted)
 
     async def _watch(self) -> NoReturn:
         """A step may take any time, as long as every shard answers and some kernel finishes."""

@@ -54,6 +54,10 @@ class Watcher:
         durations["decode"].labels(method).observe(time.monotonic() - arrived)
         self._last_result = arrived
 
+    def verified(self, drafted: int, accepted: int) -> None:
+        self._metrics.drafted_tokens.inc(drafted)
+        self._metrics.accepted_tokens.inc(accepted)
+
     def lost(self) -> None:
         for method, _ in self._in_flight:
             self._metrics.lost_steps.labels(method).inc()

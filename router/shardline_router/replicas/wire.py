@@ -7,7 +7,7 @@ from shardline_router.generation import Generation
 from shardline_router.replicas.masks import guided
 from shardline_router.request import LOWEST_LOGPROB, Token
 from shardline_router.scheduling.residency import Place
-from shardline_router.scheduling.scheduler import Chunk, Plan
+from shardline_router.scheduling.scheduler import Chunk, Plan, Reading
 
 _GREEDY_BELOW = 1e-5  # a temperature's inverse must stay finite
 
@@ -26,8 +26,34 @@ def encode(plan: Plan[Generation], vocab_size: int, places: dict[str, Place]) ->
             blocks=plan.blocks,
             chunks=chunks,
             masked=bool(guided(plan)),
+            drafts=_drafts(plan) if plan.drafted else (),
+            readings=[_reading(reading, vocab_size) for reading in plan.readings],
         )
     )
+
+
+def _drafts(plan: Plan[Generation]) -> list[pb.Draft]:
+    by_model = {reading.chunk.seat for reading in plan.readings}
+    return [
+        pb.Draft(seat=chunk.seat, start=chunk.end - len(chunk.draft), tokens=chunk.draft)
+        for chunk in plan.chunks
+        if chunk.draft and chunk.seat not in by_model
+    ]
+
+
+def _reading(reading: Reading[Generation], vocab_size: int) -> pb.Reading:
+    chunk, generation = reading.chunk, reading.chunk.sequence
+    own = pb.Reading(
+        lane=reading.lane,
+        seat=chunk.seat,
+        start=reading.start,
+        tokens=generation.tokens[reading.start : reading.end],
+        guesses=len(chunk.draft),
+    )
+    if not reading.start:
+        own.admission.prompt_length = generation.prompt_length
+        own.admission.sampling.CopyFrom(_sampling(generation, vocab_size))
+    return own
 
 
 def _admission(generation: Generation, vocab_size: int, places: dict[str, Place]) -> pb.Admission:
@@ -43,35 +69,49 @@ def _admission(generation: Generation, vocab_size: int, places: dict[str, Place]
         frozen_at=generation.private_from,
         reports_scalings=request.scalings,
         traced=generation.timeline.traced,
-        sampling=pb.Sampling(
-            seed=generation.seed,
-            temperature=request.temperature if request.temperature >= _GREEDY_BELOW else 0,
-            top_k=request.top_k,
-            top_p=max(request.top_p, 1e-30),
-            min_p=request.min_p,
-            typical_p=max(request.typical_p, 1e-30),
-            repetition_penalty=max(request.repetition_penalty, 1e-30),
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            logit_bias=request.logit_bias,
-            top_logprobs=min(request.top_logprobs, vocab_size),
-            stop_ids=[id for id in generation.stop_ids if id < vocab_size],
-            min_tokens=0 if generation.guide else request.min_tokens,  # its masks see to that
-            relative_frequency=request.relative_frequency,
-            processed_logprobs=request.processed_logprobs,
-        ),
+        sampling=_sampling(generation, vocab_size),
+    )
+
+
+def _sampling(generation: Generation, vocab_size: int) -> pb.Sampling:
+    request = generation.request
+    return pb.Sampling(
+        seed=generation.seed,
+        temperature=request.temperature if request.temperature >= _GREEDY_BELOW else 0,
+        top_k=request.top_k,
+        top_p=max(request.top_p, 1e-30),
+        min_p=request.min_p,
+        typical_p=max(request.typical_p, 1e-30),
+        repetition_penalty=max(request.repetition_penalty, 1e-30),
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        logit_bias=request.logit_bias,
+        top_logprobs=min(request.top_logprobs, vocab_size),
+        stop_ids=[id for id in generation.stop_ids if id < vocab_size],
+        min_tokens=0 if generation.guide else request.min_tokens,  # its masks see to that
+        relative_frequency=request.relative_frequency,
+        processed_logprobs=request.processed_logprobs,
     )
 
 
 def decode(
     plan: Plan[Generation], result: pb.StepResult, vocab_size: int
 ) -> Iterator[tuple[Chunk[Generation], list[Token]]]:
+    """Also fills in the drafts that the draft model guessed."""
+    guesses = iter(result.guesses)
+    for reading in plan.readings:
+        reading.chunk.draft = [next(guesses) for _ in reading.chunk.draft]
     ids, logprobs = list(result.tokens), list(result.logprobs)
     tops = [
         (id, max(p, LOWEST_LOGPROB))
         for id, p in zip(result.top_ids, result.top_logprobs, strict=True)
     ]
     at = top_at = scalings_at = 0
+    if not (tops or result.scalings):  # as in most steps
+        plain = [Token(id, max(p, LOWEST_LOGPROB)) for id, p in zip(ids, logprobs, strict=True)]
+        for chunk in plan.chunks:
+            yield chunk, plain[at : (at := at + chunk.outputs)]
+        return
     for chunk in plan.chunks:
         count = min(chunk.sequence.request.top_logprobs, vocab_size)
         tokens, size = [], 0

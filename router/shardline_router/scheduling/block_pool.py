@@ -61,6 +61,12 @@ class BlockPool:
         if self._by_key.setdefault((group, key), block) == block:
             self._key_of[block] = group, key
 
+    def withdraw(self, blocks: list[int]) -> None:
+        """Takes blocks that are in use out of the prefix cache."""
+        for block in blocks:
+            if key := self._key_of.pop(block, None):
+                del self._by_key[key]
+
     def release(self, blocks: list[int]) -> None:
         # Last first, so that a prefix outlives what follows it.
         for block in reversed(blocks):

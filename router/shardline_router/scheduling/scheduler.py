@@ -7,7 +7,7 @@ still in flight.
 """
 
 from bisect import insort_left, insort_right
-from collections import deque
+from collections import abc, deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -29,10 +29,21 @@ class Chunk(Generic[S]):
     start: int
     end: int
     outputs: int  # for the positions just after its last `outputs` tokens
+    draft: abc.Sequence[int] = ()  # guesses, which are its last tokens until some are accepted
 
     @property
     def current(self) -> bool:
         return self.epoch == self.sequence.epoch
+
+
+@dataclass(slots=True)
+class Reading(Generic[S]):
+    """Tokens for the draft model, which then guesses the chunk's draft, if that has one."""
+
+    chunk: Chunk[S]
+    lane: int
+    start: int
+    end: int
 
 
 @dataclass(slots=True)
@@ -41,7 +52,9 @@ class Plan(Generic[S]):
     admitted: list[S] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)  # triples of table, index, block
     chunks: list[Chunk[S]] = field(default_factory=list)
+    readings: list[Reading[S]] = field(default_factory=list)
     tokens: int = 0
+    drafted: int = 0  # of those
 
 
 class Scheduler(Generic[S]):
@@ -57,7 +70,8 @@ class Scheduler(Generic[S]):
         self.residency = residency or Residency()
         self._tables = {passes: tables.for_passes(passes) for passes in (1, 2)}
         self._seat_count, self._groups = seats, len(tables.windows)
-        self._block_size, self._step_tokens = tables.block_size, tables.step_tokens
+        self._block_size, self.step_tokens = tables.block_size, tables.step_tokens
+        self._slides = any(tables.windows)
         self._seats = list(reversed(range(seats)))
 
     def __len__(self) -> int:
@@ -96,7 +110,7 @@ class Scheduler(Generic[S]):
             if sequence.seat is not None:
                 self._advance(sequence, plan)
         if self.preemptions == preemptions or not self.running:
-            while self.waiting and plan.tokens < self._step_tokens and self._admit(plan):
+            while self.waiting and plan.tokens < self.step_tokens and self._admit(plan):
                 self._advance(plan.admitted[-1], plan)
         return plan if plan.chunks else None
 
@@ -105,7 +119,7 @@ class Scheduler(Generic[S]):
         while (
             rival.seat is not None
             and not rival.suspect
-            and plan.tokens < self._step_tokens
+            and plan.tokens < self.step_tokens
             and self.waiting
             and self.waiting[0].priority < rival.priority
         ):
@@ -125,21 +139,57 @@ class Scheduler(Generic[S]):
                 sequence.tokens.append(tokens[-1])
                 sequence.pending -= 1
 
+    def extend(self, plan: Plan[S], chunk: Chunk[S], draft: list[int]) -> None:
+        """Adds as much of a draft as the step and the free blocks have room for. The chunk must
+        end with its sequence's last confirmed token, and get no successor until `accept`."""
+        sequence = chunk.sequence
+        held = len(sequence.tables[0])
+        room = (held + self.pool.free // len(sequence.tables)) * self._block_size - chunk.end
+        chunk.draft = draft[: min(room, self.step_tokens - plan.tokens)]
+        count = len(chunk.draft)
+        chunk.end += count
+        chunk.outputs += count
+        plan.tokens += count
+        plan.drafted += count
+        self._grow(sequence, self._tables[1].blocks_for(chunk.end) - held, plan)
+
+    def accept(self, chunk: Chunk[S], count: int) -> None:
+        """Keeps that much of a current chunk's draft. Only now does it count as computed, so a
+        block with a wrong guess in it is never published."""
+        sequence = chunk.sequence
+        sequence.tokens += chunk.draft[:count]
+        sequence.computed = chunk.end = len(sequence.tokens)
+        self._trim(sequence)
+
+    def undo(self, chunk: Chunk[S]) -> None:
+        """In place of `accept` and `confirm`: a later step computes it again, without its draft."""
+        sequence = chunk.sequence
+        sequence.computed, sequence.pending = chunk.start, 0
+        sequence.published = min(sequence.published, chunk.start // self._block_size)
+        for table in sequence.tables:
+            self.pool.withdraw(table[sequence.published :])
+        self._trim(sequence)
+
+    def _trim(self, sequence: S) -> None:
+        kept = self._tables[1].blocks_for(sequence.computed)
+        for table in sequence.tables:
+            self.pool.release(table[kept:])
+            del table[kept:]
+
     def _advance(self, sequence: S, plan: Plan[S]) -> None:
         start, known = sequence.computed, sequence.known
-        end = min(known, start + self._step_tokens - plan.tokens)
+        end = min(known, start + self.step_tokens - plan.tokens)
         if end == start or known == sequence.max_length:
             return
-        self._slide(sequence)
+        if self._slides:
+            self._slide(sequence)
         needed = self._tables[1].blocks_for(end) - len(sequence.tables[0])
         while needed * len(sequence.tables) > self.pool.free:
             if self._preempt_last() is sequence:
                 return
         assert sequence.seat is not None
-        for _ in range(needed):
-            for group, table in enumerate(sequence.tables):
-                table.append(self.pool.take())
-                plan.blocks += self._table_number(sequence.seat, group), len(table) - 1, table[-1]
+        if needed:
+            self._grow(sequence, needed, plan)
 
         outputs = max(0, end - max(start, sequence.next_output - 1))
         plan.chunks.append(Chunk(sequence, sequence.epoch, sequence.seat, start, end, outputs))
@@ -147,6 +197,13 @@ class Scheduler(Generic[S]):
         sequence.computed = end
         sequence.pending += end == known
         self._publish(sequence)
+
+    def _grow(self, sequence: S, blocks: int, plan: Plan[S]) -> None:
+        assert sequence.seat is not None
+        for _ in range(blocks):
+            for group, table in enumerate(sequence.tables):
+                table.append(self.pool.take())
+                plan.blocks += self._table_number(sequence.seat, group), len(table) - 1, table[-1]
 
     def _slide(self, sequence: S) -> None:
         """Gives back the blocks that have left their window."""

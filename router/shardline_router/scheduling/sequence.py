@@ -1,5 +1,6 @@
 from collections import abc
 
+from shardline_router.scheduling.ngrams import Ngrams
 from shardline_router.scheduling.residency import Sized
 
 
@@ -21,6 +22,10 @@ class Sequence:
         self.passes = 1
         # Its tokens from this one on are computed by itself, and for itself alone.
         self.private_from = self.max_length
+
+        self.may_draft = True
+        self.ngrams: Ngrams | None = None  # from when it first might draft
+        self.accepted = 0  # drafted tokens that are part of its reply
 
         # Only while it runs:
         self.seat: int | None = None

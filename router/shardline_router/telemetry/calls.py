@@ -108,7 +108,7 @@ class Telemetry:
             metrics.lengths["input_length"].observe(generation.prompt_length)
             metrics.lengths["generated_tokens"].observe(generation.completion_tokens)
             metrics.lengths["max_new_tokens"].observe(generation.budget)
-            metrics.skipped.observe(0)
+            metrics.skipped.observe(generation.accepted)
 
     def _report(self, call: Call, outcome: str) -> None:
         fields: dict[str, Any] = {"request_id": call.id, "route": call.route, "outcome": outcome}

@@ -82,6 +82,8 @@ class Metrics:
         self.prompt_tokens = count("shardline_prompt_tokens", "Of requests that started.")
         self.prefix_hits = count("shardline_prefix_hit_tokens", "Of those, found in the cache.")
         self.generated_tokens = count("shardline_generated_tokens", "Tokens generated.")
+        self.drafted_tokens = count("shardline_drafted_tokens", "Guesses that steps checked.")
+        self.accepted_tokens = count("shardline_accepted_tokens", "Of those, part of a reply.")
         self.lengths: dict[str, prometheus.Histogram] = {}
 
     def settle(self, limits: Limits) -> None:

@@ -27,6 +27,9 @@ if "shard" in sys.orig_argv:
             time.sleep(1000)
         if SLOW in seeds:
             time.sleep(0.25)
+        # Makes drafts pay on a tiny model. A draft model's runner has no more seats than lanes.
+        if len(self._seats.settings) > link.DRAFT_LANES:
+            time.sleep(float(os.environ.get("FAULT_STEP_SECONDS", 0)))
         end = time.monotonic() + 5
         while LONG_STEP in seeds and time.monotonic() < end:
             self._logits(1)

@@ -99,6 +99,8 @@ class CudaRunner:
     def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> Callable[[], pb.StepResult]:
         for admission in step.admissions:
             self.seats.admit(admission)
+        if step.drafts:
+            self.seats.set_drafts(list(step.drafts))
         if step.blocks:
             self.seats.set_blocks(list(step.blocks))
         rows, kind, scalings = Rows.of(step), Pass.PLAIN, []
@@ -107,15 +109,18 @@ class CudaRunner:
             scalings = resident.gating.run(rows, lambda own: self._run(own, Pass.SCALING)[0])
             kind = Pass.ADAPTED if resident.any_in(rows.seats) else kind
         tops = [self.seats.top_logprobs[rows.seats[r]] for r in rows.wanted]
-        return self._collect(self._run(rows, kind, masks), tops, scalings)
+        return self._collect(self._run(rows, kind, masks, bool(step.drafts)), tops, scalings)
 
     def step(self, step: pb.Step) -> pb.StepResult:
         return self.submit(step)()
 
-    def _run(self, rows: Rows, kind: Pass, masks: AwaitMasks = pb.Masks) -> list[Tensor]:
+    def _run(
+        self, rows: Rows, kind: Pass, masks: AwaitMasks = pb.Masks, drafted: bool = False
+    ) -> list[Tensor]:
         count = len(rows.seats)
         sampled = kind is Pass.SCALING or len(rows.wanted) == count
-        if not (sampled and count == len(rows.chunks) and count <= self.buckets[-1]):
+        # A draft's few rows go through the graphs too, each as if it were a sequence.
+        if not (sampled and (drafted or count == len(rows.chunks)) and count <= self.buckets[-1]):
             return self._mixed(rows, kind, masks)
         inputs = np.zeros(self._inputs.shape, np.int32)
         inputs[0] = self.seats.spare

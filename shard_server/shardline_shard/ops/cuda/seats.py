@@ -74,6 +74,15 @@ class DeviceSeats:
             counts[tokens[: admission.prompt_length]] |= 1
             self._write(self.counts, seat, counts.astype(np.int32))
 
+    def set_drafts(self, drafts: list[pb.Draft]) -> None:
+        """`counts` does not follow them, so the router drafts for no seat that has penalties."""
+        width = self.tokens.shape[1]
+        places = [d.seat * width + d.start + i for d in drafts for i in range(len(d.tokens))]
+        tokens = np.array([token for draft in drafts for token in draft.tokens], np.int32)
+        self.tokens.view(-1).scatter_(
+            0, upload(np.array(places, np.int64), self._device), upload(tokens, self._device)
+        )
+
     def set_masks(self, masks: pb.Masks) -> None:
         """In place of all the last ones."""
         if self._masked:

@@ -1,0 +1,101 @@
+"""What speculation gains on one stream, and what it costs where it cannot help."""
+
+import argparse
+import asyncio
+import contextlib
+import re
+import statistics
+import urllib.request
+from dataclasses import replace
+
+from serving import serving
+from shardline import _hub
+from shardline._bench.load import measure
+from shardline._bench.workloads import WORKLOADS, Prompts
+from shardline._cli.flags import DEFAULT_MODEL
+from shardline_router.text.tokenizer import Tokenizer
+
+_SERVERS = {
+    "off": {},
+    "n-grams": {"speculate": 8},
+    "draft model": {"draft_model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+}
+_CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+_COPY = "Repeat this text exactly, word for word:\n\n{}"
+_EDIT = "Rename the variable `total` to `amount` in this code. Reply with the code only.\n\n{}"
+_CODE = """```python
+def invoice(orders, tax_rate, discount):
+    total = 0
+    for order in orders:
+        if order.cancelled or order.quantity <= 0:
+            continue
+        total += order.price * order.quantity
+    if discount is not None:
+        total -= discount.value_for(orders)
+    shipping = max(order.weight for order in orders) * RATE_PER_KILO
+    logger.info("billing %d orders", len(orders))
+    return round(total * (1 + tax_rate) + shipping, 2)
+```"""
+
+
+def _counts(url: str) -> list[float]:
+    """Drafted, then accepted."""
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        pattern = r"^shardline_(?:drafted|accepted)_tokens_total (.*)"
+        return [float(n) for n in re.findall(pattern, reply.read().decode(), re.MULTILINE)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=3)
+    turns = parser.parse_args().turns
+    tokenizer = Tokenizer(_hub.resolve(DEFAULT_MODEL, None, weights=False))
+    prompts, single = Prompts(tokenizer, 0), replace(WORKLOADS["single"], requests=1)
+    sampled = replace(single, temperature=1, fields={"seed": 1})
+
+    def chat(text: str) -> list[int]:
+        return tokenizer.encode(_CHAT.format(text), add_special_tokens=False)
+
+    def excerpt() -> str:
+        return b"".join(map(tokenizer.piece, prompts.take(140))).decode(errors="ignore")
+
+    cases = {
+        "copy": (single, lambda: chat(_COPY.format(excerpt()))),
+        "edit": (single, lambda: chat(_EDIT.format(_CODE))),
+        "single": (single, lambda: prompts.take(32)),
+        "sampled": (sampled, lambda: prompts.take(32)),
+    }
+    with contextlib.ExitStack() as stack:
+        urls = {
+            side: stack.enter_context(serving(quantize="int4", no_prefix_caching=True, **flags))
+            for side, flags in _SERVERS.items()
+        }
+        for url in urls.values():
+            asyncio.run(measure(url, replace(single, output_tokens=16), prompts.of(single)))
+        for name, (workload, prompt) in cases.items():
+            before = {side: _counts(url) for side, url in urls.items()}
+            speeds: dict[str, list[float]] = {side: [] for side in urls}
+            decoding: dict[str, list[float]] = {side: [] for side in urls}
+            for turn in range(turns):
+                same = [prompt()]
+                for side, url in list(urls.items())[:: -1 if turn % 2 else 1]:
+                    result = asyncio.run(measure(url, workload, same))
+                    speeds[side].append(speed := result.tokens_per_second)
+                    seconds = workload.output_tokens / speed - result.first_token_seconds[0]
+                    decoding[side].append(1 / seconds)
+            for side, url in urls.items():
+                whole, decode = (
+                    statistics.median(a / b for a, b in zip(own[side], own["off"], strict=True))
+                    for own in (speeds, decoding)
+                )
+                drafted, accepted = (a - b for a, b in zip(_counts(url), before[side], strict=True))
+                print(
+                    f"{name}, {side}: {statistics.median(speeds[side]):.1f} tokens/s, "
+                    f"{whole:.2f}x; {decode:.2f}x after the first token; "
+                    f"{accepted:.0f} of {drafted:.0f} guesses accepted",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Streams have the same bits with speculation as without."""
+
+import pytest
+
+from support import adapters, families, models, oracle, traffic
+from support.server import Server, run, wait_for
+
+SLOW_STEPS = {"faults": True, "env": {"FAULT_STEP_SECONDS": "0.004"}}
+SMALL = "--kv-cache-tokens=256", "--max-total-tokens=200"
+
+
+def repetitive(**more):
+    """A bias makes even a random model repeat itself, with a surprise now and then."""
+    requests = traffic.requests(8, (20, 60), max_tokens=60)
+    for index, request in enumerate(requests):
+        request |= {"logit_bias": {70 + index: 24, 90: 21}, "frequency_penalty": 0.02} | more
+    requests[0] |= {"temperature": 0, "logit_bias": {}, "frequency_penalty": 0}
+    requests[1] |= {"temperature": 0, "repetition_penalty": 1.05, "presence_penalty": 0.5}
+    requests[2] |= {"stop_token_ids": [72], "min_tokens": 23}
+    requests[3] |= {"logit_bias": {66: 100}, "stop": ["a" * 29]}
+    requests[4] |= {"constraint": {"regex": "[ab]{40}"}}
+    return requests
+
+
+def counts(server):
+    metrics = server.metrics()
+    return [metrics[f"shardline_{name}_tokens_total"] for name in ("drafted", "accepted")]
+
+
+def check(plain, server, requests):
+    """Alone, then all at once in too small a cache, then through the loss of a shard."""
+    truth = traffic.Streams(plain.client, requests).finish()
+    assert traffic.one_by_one(server.client, requests) == truth
+    drafted, accepted = counts(server)
+    metrics = server.metrics()
+    assert 60 < accepted < drafted and metrics["tgi_request_skipped_tokens_sum"] == accepted
+    assert metrics["shardline_generated_tokens_total"] == sum(map(len, truth))
+
+    streams = traffic.Streams(server.client, requests * 2)
+    wait_for(lambda: counts(server)[1] > accepted + 20)
+    server.shards()[-1].kill()
+    assert streams.finish() == truth * 2
+    assert server.load.preemptions and server.load.recoveries == 1
+    server.wait_idle()
+    return truth
+
+
+def test_ngrams(server, tiny):
+    with Server.serve(tiny, "--speculate=6", *SMALL, **SLOW_STEPS) as speculating:
+        truth = check(server, speculating, repetitive())
+    assert [len(stream) for stream in truth[2:4]] == [24, 29]  # both stops were reached
+    assert counts(server) == [0, 0]
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(server, tiny):
+    requests = traffic.requests(6, (20, 300), max_tokens=30)
+    flags = f"--draft-model={tiny}", "--max-batch-prefill-tokens=64"
+    with Server.serve(tiny, *flags, **SLOW_STEPS) as speculating:
+        truth = traffic.Streams(server.client, requests).finish()
+        assert traffic.one_by_one(speculating.client, requests) == truth
+        assert traffic.Streams(speculating.client, requests).finish() == truth
+        drafted, accepted = counts(speculating)
+    assert drafted == accepted > 10
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["gemma2", "mistral"])
+@pytest.mark.parametrize("draft", [False, True], ids=["n-grams", "draft model"])
+def test_sliding_windows_on_two_shards(tmp_path, stack, family, draft):
+    families.write(family, model := tmp_path / "model", final_logit_softcapping=None)
+    families.write("gemma3", tmp_path / "draft", vocab_size=416)
+    flag = f"--draft-model={tmp_path / 'draft'}" if draft else "--speculate=32"
+    plain = stack.enter_context(Server.serve(model, "--num-shard=2"))
+    with Server.serve(model, "--num-shard=2", flag, *SMALL, **SLOW_STEPS) as speculating:
+        check(plain, speculating, repetitive())
+
+
+@pytest.mark.full
+def test_a_lora_drafts_and_an_xlora_does_not(tmp_path, stack):
+    base = models.llama(tmp_path / "base")
+    adapters.lora(base, tmp_path / "a")
+    adapters.xlora(base, tmp_path / "x", [["v_proj", "down_proj"], ["o_proj"]])
+    listed = f"--lora-adapters=a={tmp_path / 'a'},x={tmp_path / 'x'}"
+    plain = stack.enter_context(Server.serve(base, listed))
+    with Server.serve(base, listed, "--speculate=4", **SLOW_STEPS) as speculating:
+        for name in "xa":
+            assert counts(speculating) == [0, 0]
+            requests = repetitive(model=name)
+            truth = traffic.Streams(plain.client, requests).finish()
+            assert traffic.one_by_one(speculating.client, requests) == truth
+        assert counts(speculating)[1] > 60
+        requests += repetitive(model="x")
+        truth = traffic.Streams(plain.client, requests).finish()
+        assert traffic.Streams(speculating.client, requests).finish() == truth
+
+
+@pytest.mark.full
+def test_the_cuda_back_end_in_the_interpreter(tiny):
+    pytest.importorskip("triton")
+    flags = "--kernels=cuda", "--dtype=float16", f"--draft-model={tiny}"
+    with Server.serve(tiny, *flags, env={"TRITON_INTERPRET": "1"}) as server:
+        server.client.generate([5, 6, 7], max_tokens=8, ignore_eos=True, frequency_penalty=1)
+        assert counts(server) == [0, 0]
+        result = oracle.through(server.client)([5, 6, 7], 16)
+        assert counts(server)[1] > 4
+    oracle.check(oracle.cached(tiny), [5, 6, 7], result, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--draft-model=/nowhere"], "--draft-model /nowhere: there is no such folder"),
+        (["--draft-model=.", "--speculate=0"], "--draft-model does nothing with --speculate 0"),
+    ],
+)
+def test_bad_flags_are_refused(tiny, flags, reason):
+    done = run("serve", f"--model-id={tiny}", *flags)
+    assert done.returncode == 1 and f"error: {reason}" in done.stderr

@@ -1,0 +1,52 @@
+"""Drafts in the CPU runner."""
+
+import pytest
+import torch
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.draft_model import check_draft
+from shardline_shard.errors import LoadError
+from shardline_shard.load import load
+from shardline_shard.parallel.group import Group
+from shardline_shard.runner import Runner
+from shardline_shard.sampling import GREEDY
+from support import families, models
+
+POISON = 399
+
+
+@pytest.mark.parametrize("kv", ["auto", "int8"])
+def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_again(tmp_path, kv):
+    def poisoned(name, tensor):
+        if "embed_tokens" in name:
+            tensor[POISON] = torch.inf
+        return {name: tensor}
+
+    families.rewrite(models.llama(tmp_path), poisoned)
+    model = load(tmp_path, kernels="cpu", kv_cache_dtype=kv)
+    sizes = pb.Allocate(
+        blocks=1, seats=1, max_sequence_tokens=16, max_step_tokens=16, vocab_size=POISON
+    )
+
+    def decode(draft):
+        runner = Runner(model, sizes, Group())
+        admission = pb.Admission(tokens=[5, 6, 7], prompt_length=3, sampling=GREEDY)
+        runner.step(pb.Step(admissions=[admission], chunks=[0, 0, 3, 1]))
+        if draft:
+            step = pb.Step(chunks=[0, 3, 4, 4], drafts=[pb.Draft(start=4, tokens=draft)])
+            assert runner.step(step).tokens[1:] == [-1] * 3
+        results = [runner.step(pb.Step(chunks=[0, start, 1, 1])) for start in (3, 4)]
+        return [(own.tokens[0], own.logprobs[0]) for own in results]
+
+    assert decode([POISON] * 3) == decode([])
+
+
+def test_a_draft_model_needs_the_same_tokens(tiny, tmp_path):
+    with pytest.raises(LoadError, match="--draft-model needs the tokenizers"):
+        check_draft(tmp_path, tiny)
+    models.byte_level_tokenizer(tmp_path)
+    models.edit_json(tmp_path / "tokenizer.json")  # other bytes, the same tokens
+    check_draft(tmp_path, tiny)
+    models.sentencepiece_tokenizer(tmp_path, ["a"])
+    with pytest.raises(LoadError, match="--draft-model has another tokenizer"):
+        check_draft(tmp_path, tiny)
