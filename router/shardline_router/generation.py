@@ -110,7 +110,8 @@ class Generation(Sequence):
         self.completion_tokens = 0
         self.ended, self.budget = False, budget
         self.finish: Finish | None = None
-        self.guide = grammar and Guide(grammar, len(prompt), len(prompt) + request.min_tokens)
+        earliest_end = len(prompt) + request.min_tokens
+        self.guide = Guide(grammar, len(prompt), earliest_end) if grammar else None
         self._splitter = shape.splitter()
         self._scores = [Token(prompt[0])] if request.prompt_logprobs else []
         self._detokenizer = Detokenizer(tokenizer, prompt, request.skip_special_tokens, shape.marks)

@@ -7,7 +7,7 @@ between two turns, and a stream's tokens then share a write, which is most of th
 import asyncio
 from collections import deque
 
-AT_ONCE = 32
+AT_ONCE = 64  # fewer would save little more, and make a busy router's streams jerkier
 
 
 class Turns:
