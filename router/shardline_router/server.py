@@ -62,6 +62,7 @@ class Router:
     async def run(self, on_ready: Callable[[], None]) -> None:
         await self.listeners.start()
         gc.freeze()
+        gc.set_threshold(10_000)  # above what a full step makes and soon frees
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what reading the vocabulary freed
         try:

@@ -7,6 +7,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from shardline_router.limits import Limits
+from shardline_router.telemetry.histogram import Histogram
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _LONG_SECONDS = [0.001 * 1.5**power for power in range(33)]
@@ -84,7 +85,7 @@ class Metrics:
         self.generated_tokens = count("shardline_generated_tokens", "Tokens generated.")
         self.drafted_tokens = count("shardline_drafted_tokens", "Guesses that steps checked.")
         self.accepted_tokens = count("shardline_accepted_tokens", "Of those, part of a reply.")
-        self.lengths: dict[str, prometheus.Histogram] = {}
+        self.lengths: dict[str, Histogram] = {}
 
     def settle(self, limits: Limits) -> None:
         """These buckets depend on the model."""
@@ -108,8 +109,10 @@ class Metrics:
 
     def _histogram(
         self, name: str, meaning: str, buckets: Sequence[float], *labels: str
-    ) -> prometheus.Histogram:
-        return prometheus.Histogram(name, meaning, labels, buckets=buckets, registry=self._registry)
+    ) -> Histogram:
+        histogram = Histogram(name, meaning, buckets, *labels)
+        self._registry.register(histogram)
+        return histogram
 
 
 class _Load:
