@@ -24,3 +24,14 @@ def unpack(words: Tensor, bits: int) -> Tensor:
         data = triples[:, 0] | triples[:, 1] << 8 | triples[:, 2] << 16
     fields = [(data >> shift) & (2**bits - 1) for shift in range(0, math.lcm(bits, 8), bits)]
     return torch.stack([field.to(torch.uint8) for field in fields], dim=-1).view(rows, -1)
+
+
+def pack(values: Tensor, bits: int) -> Tensor:
+    """The inverse of `unpack`, for rows that fill whole words."""
+    per_run, run_bytes = math.lcm(bits, 8) // bits, math.lcm(bits, 8) // 8
+    runs = values.reshape(-1, per_run)
+    number = torch.zeros(len(runs), dtype=torch.int32, device=values.device)
+    for index in range(per_run):
+        number |= runs[:, index].int() << index * bits
+    data = torch.stack([(number >> 8 * byte).to(torch.uint8) for byte in range(run_bytes)], dim=1)
+    return data.view(len(values), -1).view(torch.int32)

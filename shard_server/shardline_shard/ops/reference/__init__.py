@@ -101,12 +101,7 @@ class EagerOps(Ops[M]):
         router, bias = router.to(self.device), bias if bias is None else bias.to(self.device)
 
         def forward(x: Tensor) -> Tensor:
-            logits = F.linear(x.float(), router, bias)
-            scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-            ids = (scores if preference is None else scores + preference).topk(routing.chosen)[1]
-            weights = scores.gather(1, ids)
-            if routing.normalized:
-                weights /= weights.sum(-1, keepdim=True)
+            ids, weights = self.route(F.linear(x.float(), router, bias), routing, preference)
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert in ids.unique().tolist():
                 (up, down), (rows, picks) = experts[expert], torch.where(ids == expert)
@@ -115,6 +110,15 @@ class EagerOps(Ops[M]):
             return out
 
         return forward
+
+    def route(
+        self, logits: Tensor, routing: Routing, preference: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's experts, and their weights."""
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        ids = (scores if preference is None else scores + preference).topk(routing.chosen)[1]
+        weights = scores.gather(1, ids)
+        return ids, weights / weights.sum(-1, keepdim=True) if routing.normalized else weights
 
     def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
         return paging.allocate(blocks, heads, format, self.device)

@@ -1,0 +1,1 @@
+"""Writes a GPTQ checkpoint from a float one, calibrated on passages of tokens."""

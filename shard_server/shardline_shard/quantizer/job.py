@@ -1,0 +1,125 @@
+"""One model's way from floats to GPTQ, with all that can be refused first."""
+
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from shardline_shard import machine
+from shardline_shard.errors import LoadError
+from shardline_shard.load import open_checkpoint
+from shardline_shard.model.builder import Builder
+from shardline_shard.model.share import Share
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.quantizer import export
+from shardline_shard.quantizer.calibration import Calibration
+from shardline_shard.quantizer.solver import Grid
+from shardline_shard.weights.config import Config
+from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.folder import quantized_format
+from shardline_shard.weights.types import QuantizedWeight
+
+
+def check_float(folder: Path, files: TensorFiles | None = None) -> None:
+    """Without `files`, as far as the configs tell."""
+    config = Config.read(folder / "config.json")
+    if stored := quantized_format(config, files or TensorFiles(folder, [])):
+        raise LoadError(
+            f"{folder} already holds {stored.name} weights; give the float model they came from"
+        )
+
+
+class Job:
+    def __init__(self, source: Path, grid: Grid, device: torch.device) -> None:
+        self._source, self._grid, self._device = source, grid, device
+        self._config, self.spec, checkpoint = open_checkpoint(source)
+        self._files, spec = checkpoint.files, self.spec
+        check_float(source, self._files)
+        share = Share.of(spec, 0, (1,))
+        Builder(ReferenceOps(), spec, checkpoint, torch.float32, None, share, True).decoder()
+        self._calibration = Calibration(spec, checkpoint, grid, device)
+        self._modules = self._calibration.modules
+        unit = 32 // math.gcd(grid.bits, 32)
+        for module, piece in self._modules.items():
+            if piece.expert:
+                raise LoadError(
+                    f"{source} keeps all of a layer's experts in one tensor, {module}, for which "
+                    "GPTQ has no layout; serve it with --quantize int4 instead"
+                )
+            if any(width % unit for width in piece.shape):
+                raise LoadError(
+                    f"{source}: {module} has shape {list(piece.shape)}, but {grid.bits}-bit GPTQ "
+                    f"packs multiples of {unit}; try other --bits, or serve it with --quantize int4"
+                )
+        weights = {f"{module}.weight" for module in self._modules}
+        self._kept = [name for name in self._files.entries if name not in weights]
+        self.weights = sum(math.prod(piece.shape) for piece in self._modules.values())
+
+    def run(
+        self,
+        passages: list[list[int]],
+        target: Path,
+        advance: Callable[[int], None] = lambda _: None,
+        file_bytes: int = 10**9,
+    ) -> None:
+        """Passages are equally long. `advance` hears how many more of `weights` are done."""
+        tokens = torch.tensor(passages)
+        if (highest := int(tokens.max())) >= self.spec.vocab_size:
+            raise LoadError(
+                f"{self._source}: the tokenizer gives id {highest}, but the model has only "
+                f"{self.spec.vocab_size} tokens; restore its own tokenizer.json"
+            )
+        self._check_room(tokens.numel(), target)
+        export.write_settings(self._source, self._config, self._grid, target)
+        files = export.WeightFiles(target, file_bytes)
+
+        def emit(module: str, weight: QuantizedWeight) -> None:
+            stem = self._key(f"{module}.weight").removesuffix("weight")
+            for name, tensor in export.packed(weight, self._grid).items():
+                files.add(stem + name, tensor)
+            advance(weight.codes.numel())
+
+        try:
+            for name in self._kept:
+                entry = self._files.entry(name)
+                with safe_open(entry.file, "pt") as opened:
+                    files.add(self._key(name), opened.get_tensor(entry.key))
+            with torch.inference_mode():
+                self._calibration.run(tokens, emit)
+            files.finish()
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        except torch.OutOfMemoryError:
+            raise LoadError("the GPU ran out of memory; lower --tokens, or pass --cpu") from None
+
+    def _key(self, name: str) -> str:
+        """GPT-2's own file leaves out a prefix that loaders of GPTQ need."""
+        names, entries = self.spec.names, self._files.entries
+        first = f"{next(iter(self._modules))}.weight"
+        bare = entries[first].key == first and not name.startswith(f"{names.head}.")
+        return names.prefixes[-1] + name if bare else entries[name].key
+
+    def _check_room(self, tokens: int, target: Path) -> None:
+        spec, shapes = self.spec, [piece.shape for piece in self._modules.values()]
+        # Both models' activations, and the solver's copies of a matrix and of its Hessian.
+        widest = max(2 * max(map(max, shapes)), 4 * spec.heads * spec.head_size)
+        solver = max(6 * inputs**2 + 12 * inputs * outputs for outputs, inputs in shapes)
+        needed = 4 * (2 * tokens * (widest + 6 * spec.hidden_size) + solver)
+        on_gpu = self._device.type == "cuda"
+        free = torch.cuda.mem_get_info(self._device)[0] if on_gpu else machine.free_memory()
+        if needed > free:
+            raise LoadError(
+                f"calibrating on {tokens:,} tokens needs about {needed / 1e6:,.0f} MB of memory "
+                f"and {free / 1e6:,.0f} MB is free; lower --tokens{', or pass --cpu' * on_gpu}"
+            )
+        bits, size = self._grid.bits, self._grid.group_size
+        needed = int(self.weights * (bits + max(0, (16 + bits) / size)) / 8)
+        needed += sum(self._files.entry(name).size for name in self._kept)
+        if needed > (free := shutil.disk_usage(target).free):
+            raise LoadError(
+                f"the checkpoint needs {needed / 1e6:,.0f} MB and the disk of --output has "
+                f"{free / 1e6:,.0f} MB free; free some, or choose another"
+            )

@@ -1,0 +1,200 @@
+"""`shardline quantize`, and what it writes in a real server and in gptqmodel."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+
+import quantize as benchmark
+from shardline._errors import CommandError
+from shardline._quantize.output import staged
+from shardline._quantize.text import passages, read
+from shardline_router.text.tokenizer import Tokenizer
+from support import families, models, oracle
+from support.server import ROOT, Process, Server, run, wait_for
+from support.shards import Shards
+
+TEXT = topics["assignment"]
+
+
+@pytest.fixture
+def text(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("text") / "notes.txt").write_text(TEXT)
+    return path
+
+
+def command(model, text, output, *flags):
+    own = f"--model-id={model}", f"--text={text}", f"--output={output}", "--threads=1"
+    return "quantize", *own, *flags
+
+
+def quantize(model, text, output, *flags):
+    result = run(*command(model, text, output, *flags))
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_its_checkpoint_serves_and_is_closer_than_int4(tmp_path, text):
+    source, output = models.llama(tmp_path / "float"), tmp_path / "new folder/gptq"
+    wanted = contents(source).keys() | {"quantize_config.json"}
+    for name in ("modeling_llama.py", "pytorch_model.bin"):
+        (source / name).write_text("raise SystemExit")
+    result = quantize(source, text, output)
+    assert "100% done" in result.stderr and f"serve --model-id '{output}'" in result.stdout
+    assert contents(output).keys() == wanted and list(output.parent.iterdir()) == [output]
+    assert len({file.stat().st_mode for file in output.iterdir()}) == 1
+
+    with Server.serve(output) as server:
+        assert server.client.info().quantization == "gptq"
+        chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+        assert server.http("/v1/chat/completions", chat)[0] == 200
+        prompt = [token.id for token in server.client.tokenize(topics["objects"]).tokens][:512]
+        scores = oracle.through(server.client)(prompt, 1)[0]
+    truth = oracle.logprobs(oracle.load(source), prompt)
+    plain = Shards(source, quantize="int4", threads=1).generate(prompt, 1)[0]
+    assert oracle.distance(scores, truth) < 0.8 * oracle.distance(plain, truth)
+
+
+@pytest.mark.full
+def test_the_same_text_gives_the_same_bytes_also_in_an_empty_folder(tmp_path, tiny, text):
+    quantize(tiny, text, tmp_path / "first")
+    (tmp_path / "second").mkdir()
+    text.write_text(TEXT, "utf-8-sig", newline="\r\n")
+    quantize(tiny, text, tmp_path / "second")
+    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.full)]
+)
+def test_an_interruption_leaves_nothing(tmp_path, tiny, text, number):
+    text.write_text(TEXT * 30)
+    with Process(*command(tiny, text, tmp_path / "gptq", "--tokens=65536")) as process:
+        wait_for(lambda: any(tmp_path.glob("*/config.json")))
+        process.popen.send_signal(number)
+        assert process.popen.wait(60) != 0
+        assert "Traceback" not in process.log
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--text=missing.txt"], "cannot read --text missing.txt"),
+        (["--bits=5"], "--bits must be"),
+        (["--model-id=org/name:Q4_0"], "is GGUF"),
+        (["--passage-tokens=16384"], "notes.txt, and at least 16,384 are needed"),
+    ],
+)
+def test_errors_are_one_line_and_leave_nothing(tmp_path, tiny, text, flags, message):
+    result = run(*command(tiny, text, tmp_path / "gptq", *flags))
+    assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_files_in_the_output_folder_are_never_replaced(tmp_path, exists):
+    output = tmp_path / "out"
+    if exists:
+        output.mkdir()
+    with pytest.raises(CommandError, match=r"it is in .*partial-"), staged(output) as stage:
+        (stage / "config.json").write_text("new")
+        output.mkdir(exist_ok=True)
+        (output / "config.json").write_text("theirs")
+    with pytest.raises(CommandError, match="already holds"), staged(output):
+        pass
+    assert (output / "config.json").read_text() == "theirs"
+    assert (stage / "config.json").read_text() == "new"
+
+
+def test_text_and_chats_become_passages(tmp_path):
+    models.sentencepiece_tokenizer(tmp_path, [])
+    tokenizer, path = Tokenizer(tmp_path), tmp_path / "data.JSONL"
+    records = [{"text": f"note {i}\u2028é"} for i in range(200)]
+    records += [{"messages": [{"role": "user", "content": f"chat {i}"}]} for i in range(200)]
+    lines = [json.dumps(record, ensure_ascii=False) for record in records]
+
+    path.write_text("\n".join(lines))
+    found = passages(read(path), tokenizer, 2100, 128)
+    assert [(len(own), own[0]) for own in found] == [(128, 0)] * 16  # 0 is the BOS
+    first = b"".join(map(tokenizer.piece, found[0]))
+    assert b"note" in first and b"[user]" in first
+    path.write_text("\n\n".join(["", *lines, " "]), "utf-8-sig", newline="\r\n")
+    assert passages(read(path), tokenizer, 2100, 128) == found
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", b" \n", "a.txt is empty"),
+        ("a.txt", b"Too little.", r"tokens in .*a\.txt, and at least 2,048"),
+        ("a.txt", "café".encode("latin-1"), "a.txt is not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "a.txt is not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text"', "a.jsonl, line 3 is not valid JSON"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1 is not valid JSON"),
+        ("a.jsonl", b'{"prompt": "a"}', "line 1 has no text"),
+        ("a.jsonl", b'{"messages": [{"role": "x", "content": ""}]}', "line 1: .*no such role"),
+    ],
+)
+def test_bad_text(tmp_path, tiny, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(CommandError, match=message):
+        passages(read(tmp_path / name), Tokenizer(tiny), 4096, 512)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
+    """$GPTQMODEL_PYTHON may name an interpreter that has it, which saves the install."""
+    if not (python := os.environ.get("GPTQMODEL_PYTHON")):
+        subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+        python = tmp_path / "venv/bin/python"
+        for wanted in ("torch==2.13.0", "gptqmodel==7.6.0"):
+            subprocess.run([python, "-m", "pip", "install", "-q", wanted], check=True)
+
+    gpt2 = models.gpt2(tmp_path / "gpt2", n_embd=96, n_head=6)
+    families.rewrite(gpt2, lambda name, x: {name.removeprefix("transformer."): x})  # as on the Hub
+    cases = [(tiny, flags) for flags in ([], ["--symmetric"], ["--group-size=128"])]
+    cases += [(tiny, [f"--bits={bits}"]) for bits in (2, 3)]
+    cases += [(tiny, ["--bits=8", "--group-size=-1"]), (gpt2, [])]
+    for name in ("phi3", "gemma2", "mixtral", "qwen3_moe"):
+        families.write(name, tmp_path / name, num_key_value_heads=2)
+        cases.append((tmp_path / name, []))
+    folders = [tmp_path / str(index) for index in range(len(cases))]
+    for (source, flags), folder in zip(cases, folders, strict=True):
+        quantize(source, text, folder, *flags)
+
+    prompt = list(range(2, 152))
+    switches = ["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "TORCHDYNAMO_DISABLE"]
+    script = Path(ROOT, "tests/support/gptqmodel_scores.py")
+    subprocess.run(
+        [python, "-P", script, json.dumps(prompt), *folders],
+        check=True,
+        cwd=tmp_path,
+        env=os.environ | dict.fromkeys(switches, "1"),
+    )
+    distances = [
+        oracle.distance(
+            Shards(folder, "reference").generate(prompt, 1)[0],
+            json.loads((folder / "scores.json").read_text()),
+        )
+        for folder in folders
+    ]
+    print("distances:", [f"{distance:.4f}" for distance in distances])
+    assert max(distances) < 0.005
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_a_real_model_is_a_fifth_closer_than_with_int4(tmp_path):
+    for found in benchmark.main(str(tmp_path), models.SMOL_135M, "--tokens=8192").values():
+        assert max(found["GPTQ"], found["GPTQ, 8-bit tables"]) < 0.8 * found["int4"]
