@@ -17,7 +17,7 @@ from shardline_router.text.tokenizer import Tokenizer
 
 _SERVERS = {
     "off": {},
-    "n-grams": {"speculate": 8},
+    "n-grams": {"speculate": 16},
     "draft model": {"draft_model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
 }
 _CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -57,7 +57,7 @@ def main() -> None:
         return tokenizer.encode(_CHAT.format(text), add_special_tokens=False)
 
     def excerpt() -> str:
-        return b"".join(map(tokenizer.piece, prompts.take(140))).decode(errors="ignore")
+        return b"".join(map(tokenizer.piece, prompts.take(128))).decode(errors="ignore")
 
     cases = {
         "copy": (single, lambda: chat(_COPY.format(excerpt()))),

@@ -19,7 +19,7 @@ from shardline_shard.load import load, tokenizer_digest
 from shardline_shard.parallel.rendezvous import Rendezvous
 from shardline_shard.service import ShardService
 
-_STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+STEP_TOKENS = {"cpu": 256, "cuda": 4096}
 _OPTIONS = [
     *CHANNEL_OPTIONS,
     ("grpc.so_reuseport", 0),
@@ -84,7 +84,7 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
     for own in (model, draft):
         if own and not options.cuda_graphs and own.decoder.ops.device.type == "cuda":
             own.decoder.ops.fallbacks.add("graphs")
-    step_tokens = options.step_tokens or _STEP_TOKENS[model.decoder.ops.device.type]
+    step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
     service = ShardService(
         model,
         draft,

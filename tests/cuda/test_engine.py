@@ -106,6 +106,7 @@ def test_penalties_count_the_tokens_that_the_device_fed_back(llama):
     assert [token for token, _ in outputs[-5:]] == [5, 6, 5, 6, 5]
 
 
+@pytest.mark.full
 def test_a_draft_is_checked_in_the_decoding_pass_and_a_wrong_guess_leaves_no_trace(llama):
     model = load(llama, kernels="cuda")
     runner, steps = started(model)

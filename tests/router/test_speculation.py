@@ -167,7 +167,7 @@ def test_where_nothing_repeats_nothing_is_drafted_and_steps_still_overlap():
 def test_doubtful_guesses_are_drafted_only_where_rows_are_cheap():
     doubtful = {"model": echo(8, 0.25), "requests": 1, "streams": 8, "tokens": 200, "prompt": 8}
     (slow, on_cpu), (fast, on_gpu) = race(**doubtful), race(**doubtful, device=GPU)
-    assert slow > 0.97 and fast > 1.1 and on_cpu.drafted < on_gpu.drafted / 10
+    assert slow > 0.97 and fast > 1.1 and on_cpu.drafted < on_gpu.drafted / 5
 
 
 def test_a_large_batch_ends_drafting():

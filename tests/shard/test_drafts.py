@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.draft_model import check_draft
+from shardline_shard.draft_model import check_draft, load_draft
 from shardline_shard.errors import LoadError
 from shardline_shard.load import load
 from shardline_shard.parallel.group import Group
 from shardline_shard.runner import Runner
 from shardline_shard.sampling import GREEDY
-from support import families, models
+from support import families, gguf_files, models
 
 POISON = 399
 
@@ -39,6 +39,13 @@ def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_
         return [(own.tokens[0], own.logprobs[0]) for own in results]
 
     assert decode([POISON] * 3) == decode([])
+
+
+def test_a_quantized_gguf_may_draft_for_a_folder_that_is_quantized_at_loading(tiny, tmp_path):
+    path = gguf_files.write(tiny, tmp_path / "draft.gguf", "llama", "Q8_0")
+    check_draft(path, tiny)
+    assert load_draft(path, "auto", "int4", "cpu", 1, 0).quantization != "int4"
+    assert load_draft(tiny, "auto", "int4", "cpu", 1, 0).quantization == "int4"
 
 
 def test_a_draft_model_needs_the_same_tokens(tiny, tmp_path):

@@ -10,7 +10,7 @@ _SURE = 8  # a match this long is followed without a look for a better one
 _MOST_SCORED = 64
 # Matches of about the same length share their odds, which start from these.
 _KINDS = [0, 0, 0, 1, 2, 2, 3, 3, *[4] * 8, 5]
-_FIRST_CHANCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
+_FIRST_CHANCES = (0.2, 0.35, 0.5, 0.7, 0.85, 0.95)
 
 
 class Ngrams:

@@ -16,6 +16,7 @@ from shardline_router.scheduling.scheduler import Chunk, Plan, S, Scheduler
 
 _INDEXED_PER_STEP = 2048  # tokens, over all sequences
 _MARGIN = 1.02  # a smaller gain is within the error of the estimates
+_HOPELESS = 0.9  # where a guess must be likelier than this, none is looked for
 _HORIZON = 256  # tokens within which the draft model must earn back its reading of a prompt
 # Only drafting shows what the draft model is worth, so it gets short trials out of this share.
 _TRIAL_SHARE, _TRIAL_STEPS, _TRIAL_DRAFT = 0.01, 6, 2
@@ -86,7 +87,9 @@ class Speculator(Generic[S]):
     def _choose(self, sequences: abc.Iterable[S], rows: int) -> tuple[list[S], _Choice]:
         """For a step that has `rows` without drafts."""
         seconds = self._cost(rows)
-        if not (seconds and 0 < rows < self._scheduler.step_tokens):
+        # A less likely row gives fewer tokens for its time than the step does already.
+        least = self._cost.row * rows / seconds if seconds else 1
+        if least > _HOPELESS or not 0 < rows < self._scheduler.step_tokens:
             return [], _Choice(0, {})
         candidates = [
             own
@@ -95,8 +98,6 @@ class Speculator(Generic[S]):
             and not own.strikes
             and own.prompt_length < len(own.tokens) < own.max_length - 1
         ]
-        # A less likely row gives fewer tokens for its time than the step does already.
-        least = self._cost.row * rows / seconds
         chances = []
         for own in candidates:
             own.ngrams = own.ngrams or Ngrams(own.max_length)
