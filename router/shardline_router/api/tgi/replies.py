@@ -15,7 +15,7 @@ class Writer:
         self._own, self._generations, self._tokenizer = body.parameters, generations, tokenizer
         wanted = self._own.return_full_text
         self._opening = body.inputs if (full if wanted is None else wanted) else ""
-        self._streamed: list[Event] = []
+        self._streamed: list[str] = []  # each token's part of generated_text
 
     def whole(self, replies: list[list[Event]]) -> shapes.Generated:
         """The best comes first."""
@@ -30,11 +30,12 @@ class Writer:
         return result
 
     def event(self, event: Event) -> shapes.StreamEvent:
-        self._streamed.append(event)
+        token = self._token(event)
+        self._streamed.append("" if token["special"] else event.text)
         result: shapes.StreamEvent = {
             "index": len(self._streamed),
-            "token": self._token(event),
-            "generated_text": self._text(self._streamed) if event.finish else None,
+            "token": token,
+            "generated_text": self._opening + "".join(self._streamed) if event.finish else None,
             "details": None,
         }
         if self._own.top_n_tokens:
