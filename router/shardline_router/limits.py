@@ -47,6 +47,7 @@ class Limits:
     tables: Tables
     max_batch_size: int | None = None
     speculate: int | None = None  # the longest draft
+    step_seconds: float = 0  # of a step that reads a prompt beside streams; 0 is any
 
     @property
     def max_batch_prefill_tokens(self) -> int:
@@ -100,6 +101,7 @@ class LimitFlags:
     kv_cache_tokens: int | None = None
     max_batch_size: int | None = None
     speculate: int | None = None
+    step_seconds: float = 0
 
     def resolve(self, info: pb.ShardInfo, block_capacity: int) -> Limits:
         """Fills in what was left open, from the model's context and the shards' memory."""
@@ -139,7 +141,14 @@ class LimitFlags:
             )
         longest_input, most = self.max_input_tokens or total - 1, self.max_concurrent_requests
         return Limits(
-            longest_input, total, most, blocks, tables, self.max_batch_size, self.speculate
+            longest_input,
+            total,
+            most,
+            blocks,
+            tables,
+            self.max_batch_size,
+            self.speculate,
+            self.step_seconds,
         )
 
 

@@ -182,6 +182,9 @@ class ForRouter:
     max_batch_size: Annotated[int | None, count(
         "Limits", "Requests that run at once in a replica. Default: as many as fit.",
     )] = None
+    step_seconds: Annotated[float, seconds(
+        "Limits", "While others stream, prompts are read in steps about this long; 0 is any.",
+    )] = 0.25
     max_client_batch_size: Annotated[int | None, count(
         "Limits", "Prompts in one request. Default: --max-concurrent-requests.",
     )] = None

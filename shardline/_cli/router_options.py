@@ -41,6 +41,7 @@ def router_options(
             own.kv_cache_tokens,
             own.max_batch_size,
             own.speculate,
+            own.step_seconds,
         ),
         reduce_dtype=own.reduce_dtype.value,
         heartbeat_timeout=common.heartbeat_timeout,

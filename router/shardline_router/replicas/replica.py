@@ -19,6 +19,7 @@ from shardline_router.replicas import masks, speculation, wire
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.shard import Shard
 from shardline_router.replicas.watcher import Watcher
+from shardline_router.scheduling.pace import Pace
 from shardline_router.scheduling.residency import Residency
 from shardline_router.scheduling.scheduler import Plan, Scheduler
 from shardline_router.telemetry.metrics import Metrics
@@ -48,7 +49,11 @@ class Replica:
         limits = served.limits
         self.shards = shards
         self.scheduler: Scheduler[Generation] = Scheduler(
-            limits.blocks, limits.seats, limits.tables, Residency(adapters.values, ADAPTER_SLOTS)
+            limits.blocks,
+            limits.seats,
+            limits.tables,
+            Residency(adapters.values, ADAPTER_SLOTS),
+            Pace(limits.step_seconds),
         )
         self._speculator = speculation.speculator(self.scheduler, limits, shards[0].info)
         self._last_result = 0.0
@@ -257,6 +262,8 @@ class Replica:
                 accepted += own
         if self.in_flight:
             self._now_first(self.in_flight[0])
+        if plan.prompt_room is not None:
+            self.scheduler.pace.learn(plan.tokens, result.seconds)
         if speculator:
             interval, self._last_result = arrived - self._last_result, arrived
             speculator.learn(plan, result.seconds, result.draft_seconds, interval)

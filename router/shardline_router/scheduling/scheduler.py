@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from shardline_router.scheduling.block_pool import BlockPool, extend_keys
+from shardline_router.scheduling.pace import Pace
 from shardline_router.scheduling.residency import Residency
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.tables import GONE, Tables
@@ -55,19 +56,26 @@ class Plan(Generic[S]):
     readings: list[Reading[S]] = field(default_factory=list)
     tokens: int = 0
     drafted: int = 0  # of those
+    prompt_room: int | None = None  # tokens left for chunks longer than one, once there is any
 
 
 class Scheduler(Generic[S]):
     """Every sequence must fit the pool alone; then the first always advances."""
 
     def __init__(
-        self, blocks: int, seats: int, tables: Tables, residency: Residency | None = None
+        self,
+        blocks: int,
+        seats: int,
+        tables: Tables,
+        residency: Residency | None = None,
+        pace: Pace | None = None,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.running: list[S] = []  # both by priority, then oldest first
         self.waiting: deque[S] = deque()
         self.preemptions = 0
         self.residency = residency or Residency()
+        self.pace = pace or Pace()
         self._tables = {passes: tables.for_passes(passes) for passes in (1, 2)}
         self._seat_count, self._groups = seats, len(tables.windows)
         self._block_size, self.step_tokens = tables.block_size, tables.step_tokens
@@ -110,16 +118,19 @@ class Scheduler(Generic[S]):
             if sequence.seat is not None:
                 self._advance(sequence, plan)
         if self.preemptions == preemptions or not self.running:
-            while self.waiting and plan.tokens < self.step_tokens and self._admit(plan):
+            while self.waiting and self._has_room(plan) and self._admit(plan):
                 self._advance(plan.admitted[-1], plan)
         return plan if plan.chunks else None
+
+    def _has_room(self, plan: Plan[S]) -> bool:
+        return plan.tokens < self.step_tokens and plan.prompt_room != 0
 
     def _overtake(self, rival: S, plan: Plan[S]) -> None:
         """Starts the more urgent sequences, in the room of those that are not yet in the plan."""
         while (
             rival.seat is not None
             and not rival.suspect
-            and plan.tokens < self.step_tokens
+            and self._has_room(plan)
             and self.waiting
             and self.waiting[0].priority < rival.priority
         ):
@@ -179,6 +190,12 @@ class Scheduler(Generic[S]):
     def _advance(self, sequence: S, plan: Plan[S]) -> None:
         start, known = sequence.computed, sequence.known
         end = min(known, start + self.step_tokens - plan.tokens)
+        if known - start > 1:
+            if plan.prompt_room is None:
+                streams = sum(own.streaming for own in self.running)
+                plan.prompt_room = self.pace.prompt_tokens(streams, self.step_tokens)
+            end = min(end, start + plan.prompt_room)
+            plan.prompt_room -= end - start
         if end == start or known == sequence.max_length:
             return
         if self._slides:

@@ -44,6 +44,11 @@ class Sequence:
         return len(self.tokens) + self.pending
 
     @property
+    def streaming(self) -> bool:
+        """Whether someone waits for its next token, and not for its first."""
+        return self.known > self.prompt_length and self.max_length > self.prompt_length + 1
+
+    @property
     def suspect(self) -> bool:
         """Whether it has to run alone, to show that it is not what kills shards."""
         return self.strikes >= 2
