@@ -11,7 +11,7 @@ find_package(Threads REQUIRED)
 
 set(CSRC shard_server/csrc)
 nanobind_add_module(_kernels NOMINSIZE ${CSRC}/bindings.cpp ${CSRC}/dispatch.cpp
-                    ${CSRC}/shared_group.cpp ${CSRC}/thread_pool.cpp)
+                    ${CSRC}/shared_group.cpp ${CSRC}/thread_pool.cpp ${CSRC}/work.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 # Add these lowest first: of a library function that several instantiate, the linker keeps the
@@ -35,7 +35,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_kernels(avx512_emulated ${AVX2} -O1 -isystem ${SIMDE_INCLUDE})
     target_compile_definitions(_kernels PRIVATE SHARDLINE_HAS_EMULATION)
   endif()
-  add_kernels(avx512 ${AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
+  add_kernels(avx512 ${AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512vnni
+              -Wno-maybe-uninitialized -Wno-uninitialized)  # GCC 12 says that of its own intrinsics
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _kernels LIBRARY DESTINATION shardline_shard/ops/cpu)

@@ -6,10 +6,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <functional>
 #include <stdexcept>
 
-#include "kernels.h"
+#include "program.h"
 #include "shared_group.h"
 
 namespace nb = nanobind;
@@ -37,40 +36,40 @@ const Kernels& find_kernels(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
-struct Device {
-  const Kernels& kernels;
-  ThreadPool pool;
-  std::atomic<uint64_t> progress{0};  // kernel calls so far
+using Released = nb::call_guard<nb::gil_scoped_release>;
 
-  Device(const std::string& isa, int threads) : kernels(find_kernels(isa)), pool(threads) {}
-
-  template <class Body>
-  void run(const Body& body) {
-    nb::gil_scoped_release released;
-    ThreadPool::Awake awake(pool);
-    body();
-  }
-};
-
-// A list of kernel calls over fixed buffers, replayed for any number of rows.
-struct Program {
-  Device& device;
-  std::vector<std::function<void(int)>> calls;
-
-  explicit Program(Device& on) : device(on) {}
-
-  template <class Op>
-  void add(void (*Kernels::*kernel)(ThreadPool&, const Op&, int), const Op& op) {
-    calls.push_back(
-        [run = device.kernels.*kernel, &pool = device.pool, op](int rows) { run(pool, op, rows); });
-  }
-};
+// One call, outside any recording.
+template <class Op>
+void run_once(Device& device, const std::string& name,
+              void (*Kernels::*kernel)(ThreadPool&, const Op&, int), const Op& op, int rows) {
+  nb::gil_scoped_release released;
+  Program program(device);
+  program.add(name, kernel, op);
+  program.run(rows);
+}
 
 void bind_device(nb::module_& m) {
   nb::class_<Device>(m, "Device")
-      .def(nb::init<const std::string&, int>())
+      .def("__init__", [](Device* self, const std::string& isa,
+                          int threads) { new (self) Device(find_kernels(isa), threads); })
       .def_prop_ro("panel", [](const Device& d) { return d.kernels.panel; })
+      .def_prop_ro("threads", [](const Device& d) { return d.pool.size(); })
       .def_prop_ro("progress", [](const Device& d) { return d.progress.load(); })
+      .def("start_profile", [](Device& d) { d.costs.emplace(); })
+      .def("end_profile",
+           [](Device& d) {
+             nb::dict costs;
+             for (const auto& [name, c] : d.costs.value())
+               costs[name.c_str()] =
+                   nb::make_tuple(c.seconds, c.work.bytes, c.work.integers, c.work.floats);
+             d.costs.reset();
+             return costs;
+           })
+      .def("probe",
+           [](Device& d, Probe::Kind kind, Array memory, int streams, int tasks) {
+             run_once(d, "probe", &Kernels::probe, Probe{kind, data<uint8_t>(memory), streams},
+                      tasks);
+           })
       .def("quantize",
            [](Device& d, Array weights, Array importance, int bits, float zero_step, Array codes,
               Array zeros, Array scales) {
@@ -83,7 +82,7 @@ void bind_device(nb::module_& m) {
                                data<uint8_t>(codes),
                                data<uint8_t>(zeros),
                                data<float>(scales)};
-             d.run([&] { d.kernels.quantize(d.pool, op, size(weights, 0)); });
+             run_once(d, "quantize", &Kernels::quantize, op, size(weights, 0));
            })
       .def("sample",
            [](Device& d, Array logits, int vocab, Array seats, Array positions, Array settings,
@@ -96,38 +95,27 @@ void bind_device(nb::module_& m) {
                  data<int32_t>(bias_ids), data<float>(bias_values),  data<int32_t>(mask_of),
                  data<uint32_t>(masks),   data<int32_t>(tokens),     data<float>(logprobs),
                  data<int32_t>(top_ids),  data<float>(top_logprobs), size(top_ids, 1)};
-             d.run([&] { d.kernels.sample(d.pool, op, size(logits, 0)); });
+             run_once(d, "sample", &Kernels::sample, op, size(logits, 0));
            });
 }
 
 void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
-      .def("run",
-           [](Program& p, int rows) {
-             p.device.run([&] {
-               for (const auto& call : p.calls) {
-                 call(rows);
-                 p.device.progress.fetch_add(1, std::memory_order_relaxed);
-               }
-             });
-           })
+      .def("run", &Program::run, Released())
       .def("all_reduce",
            [](Program& p, SharedGroup& group, Array x, bool exact) {
-             p.calls.push_back([&group, at = data<float>(x), width = x.shape(1), exact](int rows) {
-               group.all_reduce(at, rows * width, exact);
-             });
+             p.add("all_reduce", [&group, at = data<float>(x), width = x.shape(1),
+                                  exact](int rows) { group.all_reduce(at, rows * width, exact); });
            })
-      .def("linear",
-           [](Program& p, const Parts& weight, Array x, Array out) {
-             p.add(&Kernels::linear, Linear{weight, data<float>(x), data<float>(out)});
-           })
+      .def("linear", [](Program& p, const Parts& weight, Array x,
+                        Array out) { p.add(Linear{weight, data<float>(x), data<float>(out), {}}); })
       .def("experts",
            [](Program& p, const std::vector<Parts>& up, const std::vector<Parts>& down, Array x,
               Array logits, Array out, Activation activation, bool sigmoid, bool normalized,
               MaybeArray preference, Array ids, Array weights, Array sorted, Array raised,
               Array active) {
-             p.add(&Kernels::experts,
+             p.add("experts", &Kernels::experts,
                    Experts{up, down, data<float>(x), data<float>(logits), data<float>(out),
                            size(x, 1), down[0][0].inputs, size(ids, 1), activation, sigmoid,
                            normalized, data<float>(preference), data<int32_t>(ids),
@@ -140,69 +128,72 @@ void bind_program(nb::module_& m) {
               Array terms, Array seats, Array weights, Array scalings) {
              const int pieces = edges.size() - 1;
              edges.resize(4);
-             p.add(&Kernels::adapt, Adapt{data<float>(y),
-                                          data<float>(x),
-                                          data<int32_t>(ids),
-                                          stride(y),
-                                          inputs,
-                                          first_id,
-                                          layer,
-                                          first_module,
-                                          size(table, 1),
-                                          pieces,
-                                          {edges[0], edges[1], edges[2], edges[3]},
-                                          pool.data(),
-                                          data<int32_t>(table),
-                                          data<int32_t>(terms),
-                                          data<int32_t>(seats),
-                                          data<float>(weights),
-                                          data<float>(scalings)});
+             p.add("adapt", &Kernels::adapt,
+                   Adapt{data<float>(y),
+                         data<float>(x),
+                         data<int32_t>(ids),
+                         stride(y),
+                         inputs,
+                         first_id,
+                         layer,
+                         first_module,
+                         size(table, 1),
+                         pieces,
+                         {edges[0], edges[1], edges[2], edges[3]},
+                         pool.data(),
+                         data<int32_t>(table),
+                         data<int32_t>(terms),
+                         data<int32_t>(seats),
+                         data<float>(weights),
+                         data<float>(scalings)});
            })
       .def("embed",
            [](Program& p, const Matrix& table, Array ids, int first, float scale, Array out) {
-             p.add(&Kernels::embed,
+             p.add("embed", &Kernels::embed,
                    Embed{table, data<int32_t>(ids), first, scale, data<float>(out)});
            })
       .def("add",
            [](Program& p, Array x, Array y) {
-             p.add(&Kernels::add, Add{data<float>(x), data<float>(y), size(x, 1)});
+             p.add("add", &Kernels::add, Add{data<float>(x), data<float>(y), size(x, 1)});
            })
       .def("soft_cap",
            [](Program& p, Array x, float cap) {
-             p.add(&Kernels::soft_cap, SoftCap{data<float>(x), size(x, 1), cap});
+             p.add("soft_cap", &Kernels::soft_cap, SoftCap{data<float>(x), size(x, 1), cap});
            })
       .def("squares",
            [](Program& p, Array qkv, Array out, int queries, int first_key, int keys,
               float query_share, float key_share) {
-             p.add(&Kernels::squares, Squares{data<float>(qkv), data<float>(out), stride(qkv),
-                                              queries, first_key, keys, query_share, key_share});
+             p.add("squares", &Kernels::squares,
+                   Squares{data<float>(qkv), data<float>(out), stride(qkv), queries, first_key,
+                           keys, query_share, key_share});
            })
       .def("head_norm",
            [](Program& p, Array qkv, Array weight, MaybeArray means, int query_heads, int head_size,
               float eps) {
-             p.add(&Kernels::head_norm,
+             p.add("head_norm", &Kernels::head_norm,
                    HeadNorm{data<float>(qkv), data<float>(weight), data<float>(means), stride(qkv),
                             size(weight, 0) / head_size, query_heads, head_size, eps});
            })
       .def("hadamard",
            [](Program& p, Array x, int run) {
-             p.add(&Kernels::hadamard, Hadamard{data<float>(x), size(x, 1), run});
+             p.add("hadamard", &Kernels::hadamard, Hadamard{data<float>(x), size(x, 1), run});
            })
       .def("add_norm",
            [](Program& p, Array residual, MaybeArray delta, Array weight, MaybeArray bias,
               Array out, float eps, bool centered) {
-             p.add(&Kernels::add_norm,
+             p.add("add_norm", &Kernels::add_norm,
                    AddNorm{data<float>(residual), data<float>(delta), data<float>(weight),
                            data<float>(bias), data<float>(out), size(residual, 1), eps, centered});
            })
       .def("activate",
            [](Program& p, Array x, Array out, Activation kind, bool gated, MaybeArray gain) {
-             p.add(&Kernels::activate, Activate{data<float>(x), data<float>(out), size(out, 1),
-                                                kind, gated, data<float>(gain)});
+             p.add("activate", &Kernels::activate,
+                   Activate{data<float>(x), data<float>(out), size(out, 1), kind, gated,
+                            data<float>(gain)});
            })
       .def("rope",
            [](Program& p, Array x, int heads, int head_size, Array positions, Array table) {
-             p.add(&Kernels::rope,
+             p.add("rope", &Kernels::rope,
                    Rope{data<float>(x), stride(x), heads, head_size, size(table, 1) / 2,
                         data<int32_t>(positions), data<float>(table)});
            })
@@ -211,17 +202,30 @@ void bind_program(nb::module_& m) {
               Array seats, Array block_tables, int heads, int kv_heads, int head_size, int group,
               int skipped, float scale, float cap, int window, MaybeArray sinks, MaybeArray slopes,
               MaybeArray kv_scales) {
-             p.add(&Kernels::attention,
-                   Attention{data<float>(qkv), data<float>(out), pages.data(), storage,
-                             data<int32_t>(positions), data<int32_t>(seats),
-                             data<int32_t>(block_tables), stride(block_tables), heads, kv_heads,
-                             head_size, group, skipped, scale, cap, window, data<float>(sinks),
-                             data<float>(slopes), data<float>(kv_scales)});
+             p.add(Attention{data<float>(qkv),
+                             data<float>(out),
+                             pages.data(),
+                             storage,
+                             data<int32_t>(positions),
+                             data<int32_t>(seats),
+                             data<int32_t>(block_tables),
+                             stride(block_tables),
+                             heads,
+                             kv_heads,
+                             head_size,
+                             group,
+                             skipped,
+                             scale,
+                             cap,
+                             window,
+                             data<float>(sinks),
+                             data<float>(slopes),
+                             data<float>(kv_scales),
+                             {}});
            });
 }
 
 void bind_group(nb::module_& m) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
   nb::exception<GroupAborted>(m, "GroupAborted");
   nb::class_<SharedGroup>(m, "SharedGroup")
       .def_static("bytes_for", &SharedGroup::bytes_for)
@@ -255,6 +259,7 @@ NB_MODULE(_kernels, m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("ADAPTER_LIMITS") = nb::make_tuple(kTerms, kMostRank, kMostExperts);
   m.attr("SAMPLING_BYTES") = sizeof(Sampling);
+  m.attr("PROBE_SIZE") = kProbeSize;
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
@@ -275,6 +280,10 @@ NB_MODULE(_kernels, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
       .value("clamped_silu", Activation::clamped_silu);
+  nb::enum_<Probe::Kind>(m, "Probe")
+      .value("read", Probe::read)
+      .value("integers", Probe::integers)
+      .value("floats", Probe::floats);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs,
                           int depth, int group, int block, float zero_step, float unit,

@@ -1,8 +1,13 @@
 #include "kernels.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace shardline {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_emulated;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_avx512_emulated,
+    kernels_neon;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -12,6 +17,10 @@ std::vector<const Kernels*> supported_kernels() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
     found.push_back(&kernels_avx512);
   if (avx2) found.push_back(&kernels_avx2);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&kernels_neon);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&kernels_neon);  // every Mac with an Arm processor has the dot product
 #endif
   found.push_back(&kernels_portable);
 #ifdef SHARDLINE_HAS_EMULATION

@@ -5,7 +5,7 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <optional>
 #include <vector>
 
 #include "thread_pool.h"
@@ -36,12 +36,6 @@ struct Matrix {
 
 // Matrices that share their input, and whose outputs lie side by side.
 using Parts = std::vector<Matrix>;
-
-struct Linear {
-  Parts weight;
-  const float* x;
-  float* out;
-};
 
 // Each row goes through its `chosen` best experts, whose results are weighted and summed.
 struct Experts {
@@ -104,6 +98,19 @@ struct Activate {
   const float* gain;  // [width], or null
 };
 
+// At most one of these writes a product's input, as part of that product.
+struct Source {
+  std::optional<AddNorm> norm;
+  std::optional<Activate> activation;
+};
+
+struct Linear {
+  Parts weight;
+  const float* x;
+  float* out;
+  Source source;
+};
+
 // x = cap * tanh(x / cap)
 struct SoftCap {
   float* x;
@@ -155,7 +162,12 @@ struct Attention {
   int window;                   // keys that a query sees, its own included; 0 is all
   const float *sinks, *slopes;  // by query head, or null
   const float* kv_scales;       // for FP8: [keys | values, KV head], or null
+  std::optional<Rope> rope;     // applied first
 };
+
+inline int earliest_key(const Attention& op, int row) {
+  return op.window && op.positions[row] >= op.window ? op.positions[row] + 1 - op.window : 0;
+}
 
 // Mirrors SAMPLING in sampling.py.
 struct Sampling {
@@ -194,6 +206,15 @@ struct Quantize {
   float* scales;  // exact in half precision
 };
 
+// Loops that do nothing but what limits the kernels. A task reads kProbeSize bytes of `memory`, as
+// `streams` streams, or does as many multiply-adds.
+constexpr size_t kProbeSize = 3 << 20;
+struct Probe {
+  enum Kind { read, integers, floats } kind;
+  const uint8_t* memory;
+  int streams;
+};
+
 struct Kernels {
   const char* name;
   int panel;
@@ -212,6 +233,7 @@ struct Kernels {
   void (*attention)(ThreadPool&, const Attention&, int rows);
   void (*sample)(ThreadPool&, const Sample&, int rows);
   void (*quantize)(ThreadPool&, const Quantize&, int groups);
+  void (*probe)(ThreadPool&, const Probe&, int tasks);
   void (*write_part)(const float* x, int count, Storage, void* part);
   void (*add_part)(const void* part, int count, Storage, bool first, float* sum);
 };

@@ -52,3 +52,37 @@ def print_table(rows: list[dict[str, Any]]) -> None:
             ratio = [f"{row['ratio']:.2f}x"] if raced and side == "server" else []
             table.add_row(row["workload"], side, f"{own['tokens_per_second']:.1f}", *times, *ratio)
     Console().print(table)
+
+
+def print_profile(profile: dict[str, Any]) -> None:
+    console, limits = Console(highlight=False, markup=False), profile["limits_per_second"]
+    console.print(
+        f"{profile['kernels']} on {profile['threads']} threads can read "
+        f"{limits['bytes'] / 1e9:.1f} GB/s, and multiply at {2 * limits['integers'] / 1e9:.0f} "
+        f"Gop/s in int8 and {2 * limits['floats'] / 1e9:.0f} in float32."
+    )
+    for row in profile["workloads"]:
+        speed, limit = row["tokens_per_second"], row["limit_tokens_per_second"]
+        console.print(
+            f"\n{row['workload']}: {speed:.1f} tokens/s without a router, "
+            f"{speed / limit:.0%} of the limit of {limit:.1f}"
+        )
+        for steps in row["steps"]:
+            console.print(_operations_table(steps))
+
+
+def _operations_table(steps: dict[str, Any]) -> Table:
+    table = Table(f"mean of {steps['count']} {steps['kind']} steps", box=box.SIMPLE_HEAD)
+    for title in ("ms", "of step", "GB/s", "Gop/s", "of limit"):
+        table.add_column(title, justify="right")
+    total = sum(own["seconds"] for own in steps["operations"].values())
+    for name, own in steps["operations"].items():
+        seconds = own["seconds"]
+        rates = [
+            f"{own['bytes'] / seconds / 1e9:.1f}",
+            f"{2 * (own['integers'] + own['floats']) / seconds / 1e9:.0f}",
+            f"{own['limit_seconds'] / seconds:.0%}",
+        ]
+        shown = rates if own["limit_seconds"] else []
+        table.add_row(name, f"{1000 * seconds:.2f}", f"{seconds / total:.1%}", *shown)
+    return table

@@ -3,6 +3,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 
+from shardline._errors import CommandError
 from shardline_router.text.tokenizer import Tokenizer
 
 
@@ -23,6 +24,14 @@ class Workload:
         """Whether its speed is in prompt tokens, not generated ones."""
         return self.output_tokens == 1
 
+    @property
+    def length(self) -> int:
+        return self.shared_tokens + self.own_tokens + self.output_tokens
+
+    @property
+    def counted_tokens(self) -> int:
+        return self.requests * (self.length - 1 if self.counts_input else self.output_tokens)
+
 
 WORKLOADS = {
     workload.name: workload
@@ -33,6 +42,13 @@ WORKLOADS = {
         Workload("shared16", 16, 32, 32, 64, shared_tokens=1024, temperature=0.8, top_p=0.95),
     )
 }
+
+
+def named(text: str) -> list[Workload]:
+    names = [name.strip().lower() for name in text.split(",")]
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise CommandError(f"--workloads has {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    return [WORKLOADS[name] for name in names]
 
 
 class Prompts:

@@ -11,6 +11,7 @@ import typer
 from shardline._cli import logs
 from shardline._cli.bench import bench
 from shardline._cli.health import health
+from shardline._cli.profile import profile
 from shardline._cli.quantize import quantize
 from shardline._cli.router import router
 from shardline._cli.serve import serve
@@ -19,7 +20,7 @@ from shardline._cli.talk import chat, generate
 from shardline._errors import CommandError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate, router, shard, health, bench, quantize):
+for command in (serve, chat, generate, router, shard, health, bench, profile, quantize):
     app.command()(command)
 
 

@@ -8,15 +8,17 @@ from shardline._cli import flags
 from shardline._cli.flags import flag
 from shardline._errors import CommandError
 
+WORKLOAD_NAMES = "single,prefill,chat16,shared16"
+Workloads = Annotated[str, typer.Option(help="With commas between.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+
 
 def bench(
     url: Annotated[
         str | None,
         typer.Option(help="Any OpenAI-style server. Default: start Shardline with --model-id."),
     ] = None,
-    workloads: Annotated[
-        str, typer.Option(help="With commas between.")
-    ] = "single,prefill,chat16,shared16",
+    workloads: Workloads = WORKLOAD_NAMES,
     turns: Annotated[
         int, typer.Option(min=1, help="Runs of each workload; the median counts.")
     ] = 3,
@@ -24,7 +26,7 @@ def bench(
         int | None,
         typer.Option(help="Picks the prompts. Default: random, so that no cache knows them."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: AsJson = False,
     model_id: Annotated[
         str | None,
         flag("Model", "Also the tokenizer. Default: the server's model, or SmolLM2-360M."),
@@ -52,11 +54,9 @@ def bench(
     """Measure a server's speed, or race it against another."""
     from shardline._bench import report
     from shardline._bench.race import Race, run
-    from shardline._bench.workloads import WORKLOADS
+    from shardline._bench.workloads import named
 
-    names = [name.strip().lower() for name in workloads.split(",")]
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise CommandError(f"--workloads has {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    chosen = named(workloads)
     if bool(llama_server) != bool(gguf) or (llama_server and peer_url):
         raise CommandError("to race, give either --peer-url, or --llama-server with --gguf")
     race = Race(
@@ -67,7 +67,7 @@ def bench(
         peer_url=peer_url,
         llama_server=(llama_server, gguf) if llama_server and gguf else None,
     )
-    rows = run(race, [WORKLOADS[name] for name in names], turns, seed)
+    rows = run(race, chosen, turns, seed)
     if as_json:
         print(json.dumps(rows, indent=2))
     else:

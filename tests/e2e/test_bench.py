@@ -1,7 +1,9 @@
 import json
 
 import pytest
+from pytest import approx
 
+from shardline._bench import report
 from shardline._bench.workloads import WORKLOADS, Prompts
 from shardline_router.text.tokenizer import Tokenizer
 from support.server import SHARDLINE, free_port, run
@@ -53,3 +55,18 @@ def test_prompts_are_english_and_share_only_what_they_should(tiny):
 def test_errors(flag, word):
     done = run("bench", f"--url=127.0.0.1:{free_port()}", flag)
     assert done.returncode == 1 and done.stderr.startswith("error: ") and word in done.stderr
+
+
+def test_a_profile_counts_each_operations_work(tiny, capsys):
+    done = run("profile", f"--model-id={tiny}", "--workloads=single", "--threads=1", "--json")
+    profile = json.loads(done.stdout)
+    ((single,), config) = profile["workloads"], json.loads((tiny / "config.json").read_text())
+    prompt, decode = single["steps"]
+    assert (prompt["count"], decode["count"]) == (3, 3 * 127)
+    hidden, vocab, layers = (config[k] for k in ("hidden_size", "vocab_size", "num_hidden_layers"))
+    assert decode["operations"][f"linear {hidden} to {vocab}"]["floats"] == approx(hidden * vocab)
+    # Its tokens see 33 to 159 keys, and as many values.
+    assert decode["operations"]["attention"]["floats"] == approx(layers * 2 * 96 * hidden)
+    assert min(profile["limits_per_second"].values()) > 0
+    report.print_profile(profile)
+    assert "mean of 381 decode steps" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Batch, KvFormat
 from shardline_shard.ops.reference import ReferenceOps
 from support.cases import ATTENTIONS, HEADS, attention_variants
@@ -84,3 +85,40 @@ def test_values_past_half_precision_saturate(cpu):
     torch.testing.assert_close(
         attend(cpu, HEADS[1], "float16", inputs, 300).unique().mean(), torch.tensor(65504.0)
     )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_splits_and_shared_prefixes_change_no_bit(cpu, dtype):
+    """Thirteen sequences with 530 tokens in common, but for one that shares only 300."""
+    torch.manual_seed(0)
+    heads, lengths = HEADS[0], [530 + 9 * n for n in range(12)] + [700]
+    attention, width = attention_variants(heads)["plain"], (heads.query + 2 * heads.kv) * heads.size
+    inputs, tables = torch.randn(13, 700, width), torch.arange(13 * 44).view(13, 44).int()
+    for seat in range(1, 13):
+        shared = (300 if seat == 5 else 530) // 16
+        tables[seat, :shared], inputs[seat, : 16 * shared] = (
+            tables[0, :shared],
+            inputs[0, : 16 * shared],
+        )
+    pages = cpu.kv_pages(13 * 44, heads, KvFormat.of(dtype, heads.size))
+
+    def run(ops, rows, pages=pages):
+        seats, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
+        batch = Batch(positions, seats, tables)
+        qkv = inputs[seats.long(), positions.long()]
+        return ops.record(lambda x: ops.attention(x, attention, pages, batch), qkv)(
+            len(qkv)
+        ).clone()
+
+    own = [(s, p) for s, n in enumerate(lengths) for p in range(288 if s else 0, n)]
+    own = [(s, p) for s, p in own if s in (0, 5) or p >= 528]
+    last = [(seat, length - 1) for seat, length in enumerate(lengths)]
+    expected = run(cpu, own)[[own.index(row) for row in last]]
+    reference = ReferenceOps()
+    truth = run(reference, own, reference.kv_pages(13 * 44, heads, pages.format))
+    assert (expected - truth[[own.index(row) for row in last]]).norm() < 1e-3 * expected.norm()
+    # One thread takes them as teams, and many threads in parts.
+    for threads in (1, 8):
+        ops = CpuOps(threads, cpu.name.removeprefix("cpu/"))
+        assert torch.equal(run(ops, last), expected)
+        assert torch.equal(run(ops, last[-1:]), expected[-1:])

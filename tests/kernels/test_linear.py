@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from shardline_shard.ops.cpu import CpuOps
+from shardline_shard.ops.interface import Norm
 from shardline_shard.ops.quantize import quantize
 from shardline_shard.ops.reference import ReferenceOps
 from support.cases import WEIGHTS, quantized
@@ -34,6 +35,34 @@ def test_int8_activations_cost_under_one_percent(cpu, weight):
     x = torch.randn(9, weight.shape[1])
     truth = product(REFERENCE, [weight], None, x)
     assert (product(cpu, [weight], None, x) - truth).norm() < 0.01 * truth.norm()
+
+
+def test_an_outlier_costs_the_other_blocks_little(cpu):
+    torch.manual_seed(0)
+    weight, x = quantized(32, 256, 4, 32), torch.randn(5, 256)
+    weight.scales[:, 0], x[:, 3] = 0, 30_000
+    truth = product(REFERENCE, [weight], None, x)
+    assert (product(cpu, [weight], None, x) - truth).norm() < 0.01 * truth.norm()
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_product_that_takes_in_its_norm_or_activation_has_the_same_bits(cpu, rows):
+    torch.manual_seed(0)
+    parts = [quantized(64, 128, 4, 32), quantized(64, 128, 8, 32, True), torch.randn(128, 128)]
+    up, down = cpu.matrix(parts), cpu.matrix([torch.randn(16, 128).bfloat16()])
+    norm, x = Norm(torch.rand(128), None, 1e-5, False), torch.randn(rows, 128)
+
+    def run(between):
+        def forward(x, zeros):
+            y = cpu.linear(between(cpu.add_norm(x, None, norm), zeros), up)
+            return cpu.linear(between(cpu.activate(y, "silu", True), zeros), down)
+
+        with cpu.profile() as costs:
+            return cpu.record(forward, x, torch.zeros_like(x))(rows).clone(), costs
+
+    (fused, calls), (apart, more) = run(lambda x, _: x), run(cpu.add)
+    assert torch.equal(fused, apart)
+    assert set(more) - set(calls) == {"add", "add_norm", "activate"}
 
 
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(cpu, weight):

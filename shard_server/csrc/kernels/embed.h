@@ -9,9 +9,9 @@ namespace {
 
 template <class T>
 void float_row(const Matrix& m, size_t row, float* out) {
-  const T* at = reinterpret_cast<const T*>(m.data) + row / kPanel * m.depth * kPanel +
-                row % kPanel / kLanes * kLanes;
-  for (int k = 0; k < m.depth; ++k) out[k] = load(at + k * kPanel)[row % kLanes];
+  const T* at = reinterpret_cast<const T*>(m.data) + row / kPanel * m.depth * kPanel;
+  for (int k = 0; k < m.depth; ++k)
+    out[k] = load(at + k * kPanel, row % kPanel / kLanes)[row % kLanes];
 }
 
 void fp8_row(const Matrix& m, size_t row, float* out) {
@@ -41,7 +41,7 @@ void embed(ThreadPool& pool, const Embed& op, int rows) {
   const Matrix& m = op.table;
   const auto look_up = m.storage == Storage::f32    ? float_row<float>
                        : m.storage == Storage::f16  ? float_row<Half>
-                       : m.storage == Storage::bf16 ? float_row<Brain>
+                       : m.storage == Storage::bf16 ? float_row<BrainPair>
                        : m.storage == Storage::e4m3 ? fp8_row
                        : m.storage == Storage::e2m1 ? quantized_row<Storage::e2m1>
                        : m.storage == Storage::u4   ? quantized_row<Storage::u4>

@@ -54,16 +54,16 @@ void experts(ThreadPool& pool, const Experts& op, int rows) {
   });
 
   const auto grouped = [&](const std::vector<Parts>& weights, const float* x, size_t inputs,
-                           float* out, size_t outputs) {
+                           float* out, size_t outputs, const Source& source) {
     Products products(2 * count);  // gate and up may be of two types
     for (int e = 0, start = 0; e < count; start = ends[e++])
       if (ends[e] > start)
         products.add(weights[e], x + start * inputs, out + start * outputs, ends[e] - start);
-    products.run(pool);
+    products.run(pool, source);
   };
-  grouped(op.up, op.sorted, hidden, op.raised, 2 * width);
-  activate(pool, {op.raised, op.active, op.width, op.activation, true, nullptr}, picks);
-  grouped(op.down, op.active, width, op.sorted, hidden);
+  grouped(op.up, op.sorted, hidden, op.raised, 2 * width, {});
+  const Activate activation{op.raised, op.active, op.width, op.activation, true, nullptr};
+  grouped(op.down, op.active, width, op.sorted, hidden, {{}, activation});
 
   for_rows(pool, rows, op.chosen * hidden / 2 + 1, [&](size_t row) {
     for (int i = 0; i < op.hidden; i += kLanes) {

@@ -14,13 +14,11 @@ void float_panels(const Product& p, int row, int panel) {
   const size_t depth = p.weight->depth;
   const T* weights = reinterpret_cast<const T*>(p.weight->data) + panel * depth * kPanel;
   for (int first = 0; first < 4; first += kVectors) {
-    const T* columns[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      columns[v] = weights + (first + v) / 2 * depth * kPanel + v % 2 * kLanes;
-    }
+    const T* columns[kVectors / 2];
+    UNROLL for (int i = 0; i < kVectors / 2; ++i) columns[i] =
+        weights + (first / 2 + i) * depth * kPanel;
     F sums[Rows][kVectors] = {};
-    float_tile<Rows, kVectors, true>(sums, p.x + row * depth, depth, columns, kPanel, depth,
-                                     kPrefetchDistance / 2);
+    float_tile<true>(sums, p.x + row * depth, depth, columns, kPanel, depth, kPrefetchDistance / 2);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         store_output(p, row + r, panel * kPanel + (first + v) * kLanes, sums[r][v]);

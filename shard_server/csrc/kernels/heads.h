@@ -39,20 +39,22 @@ void head_norm(ThreadPool& pool, const HeadNorm& op, int rows) {
   });
 }
 
-void rope(ThreadPool& pool, const Rope& op, int rows) {
+void rope_row(const Rope& op, size_t row) {
   const int half = op.half;
-  for_rows(pool, rows, op.heads * op.head_size, [&](size_t row) {
-    const float* angles = op.table + size_t(op.positions[row]) * 2 * half;
-    for (int head = 0; head < op.heads; ++head) {
-      float* x = op.x + row * op.stride + head * op.head_size;
-      for (int i = 0; i < half; i += kLanes) {
-        const F cos = load_some(angles + i, half - i), sin = load_some(angles + half + i, half - i);
-        const F a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
-        store_some(x + i, a * cos - b * sin, half - i);
-        store_some(x + half + i, b * cos + a * sin, half - i);
-      }
+  const float* angles = op.table + size_t(op.positions[row]) * 2 * half;
+  for (int head = 0; head < op.heads; ++head) {
+    float* x = op.x + row * op.stride + head * op.head_size;
+    for (int i = 0; i < half; i += kLanes) {
+      const F cos = load_some(angles + i, half - i), sin = load_some(angles + half + i, half - i);
+      const F a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
+      store_some(x + i, a * cos - b * sin, half - i);
+      store_some(x + half + i, b * cos + a * sin, half - i);
     }
-  });
+  }
+}
+
+void rope(ThreadPool& pool, const Rope& op, int rows) {
+  for_rows(pool, rows, op.heads * op.head_size, [&](size_t row) { rope_row(op, row); });
 }
 
 void hadamard(ThreadPool& pool, const Hadamard& op, int rows) {

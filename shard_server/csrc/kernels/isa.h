@@ -11,10 +11,17 @@
 #define ISA_AVX512
 #elif defined(ISA_AVX512) || defined(ISA_AVX2)
 #include <immintrin.h>
+#elif defined(ISA_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define OUTLINE __attribute__((noinline))
+#if defined(ISA_AVX512_EMULATED)  // which would take minutes to compile
+#define UNROLL
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace shardline {
 namespace {
@@ -23,6 +30,8 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(ISA_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(ISA_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -44,6 +53,17 @@ INLINE void write(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 INLINE F splat(float x) { return x - F{}; }
+
+// Four consecutive activations, as the dot products take them.
+#if defined(ISA_NEON)
+struct Quad {
+  int8x16_t four;
+  int lane;
+};
+INLINE Quad quad_of(const int8_t* x, int quad) { return {vld1q_s8(x + quad / 4 * 16), quad % 4}; }
+#else
+INLINE I quad_of(const int8_t* x, int quad) { return I{} + read<int32_t>(x + 4 * quad); }
+#endif
 
 // look_up replaces each byte, under 16, by that entry of a table which repeats every 16 bytes.
 //
@@ -114,8 +134,38 @@ INLINE I look_up(I table, I codes) {
 INLINE void to_half(void* p, F x) { write(p, _mm256_cvtps_ph(x, 0)); }
 INLINE void to_bytes(void* p, I x) {
   const __m256i low_bytes = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-  write(p, _mm256_permutevar8x32_epi32(low_bytes, (__m256i)I{0, 4})[0]);
+  write(p, _mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes),
+                              _mm256_extracti128_si256(low_bytes, 1))[0]);
 }
+
+#elif defined(ISA_NEON)
+
+constexpr int kWideBias = 128;
+INLINE F fmadd(F a, F b, F c) {
+  return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+INLINE I total(I sum) { return sum; }
+INLINE I dot_narrow(I sum, I codes, Quad x) {
+  const int32x4_t s = (int32x4_t)sum;
+  const int8x16_t w = (int8x16_t)codes;
+  return (I)(x.lane == 0   ? vdotq_laneq_s32(s, w, x.four, 0)
+             : x.lane == 1 ? vdotq_laneq_s32(s, w, x.four, 1)
+             : x.lane == 2 ? vdotq_laneq_s32(s, w, x.four, 2)
+                           : vdotq_laneq_s32(s, w, x.four, 3));
+}
+INLINE I dot_wide(I sum, I codes, Quad x) {
+  return dot_narrow(sum, (I)((U)codes ^ 0x80808080u), x);
+}
+INLINE F from_half(const void* p) { return (F)vcvt_f32_f16(read<float16x4_t>(p)); }
+INLINE I from_shorts(const void* p) { return (I)vmovl_u16(read<uint16x4_t>(p)); }
+INLINE uint8x8_t four_bytes(const void* p) { return (uint8x8_t)vdup_n_u32(read<uint32_t>(p)); }
+INLINE I from_bytes(const void* p) { return (I)vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(p)))); }
+INLINE Shorts signed_shorts(const void* p) {
+  return (Shorts)vget_low_s16(vmovl_s8((int8x8_t)four_bytes(p)));
+}
+INLINE I look_up(I table, I codes) { return (I)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
+INLINE void to_half(void* p, F x) { write(p, vcvt_f16_f32((float32x4_t)x)); }
+INLINE void to_bytes(void* p, I x) { write(p, look_up(x, I{} + 0x0c080400)[0]); }
 
 #else
 
@@ -162,6 +212,23 @@ INLINE void to_half(void* p, F x) {
 }
 
 #endif
+
+// A whole number to multiply dot products by. AVX2 does that for free as it totals a narrow sum.
+struct Multiple {
+  static constexpr float kMost = 32767;
+  float value;
+#if defined(ISA_AVX2)
+  int32_t twice;
+  explicit Multiple(float whole)
+      : value(whole), twice((_mm_cvtt_ss2si(_mm_set_ss(whole)) & 0x7fff) * 0x10001) {}
+  INLINE F times_total(I sum) const {
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi32(twice)));
+  }
+#else
+  explicit Multiple(float whole) : value(whole) {}
+  INLINE F times_total(I sum) const { return __builtin_convertvector(total(sum), F) * value; }
+#endif
+};
 
 }  // namespace
 }  // namespace shardline

@@ -5,6 +5,7 @@
 // integer types end with a float scale for each key, and one for each value.
 #pragma once
 
+#include "heads.h"
 #include "minifloat.h"
 
 namespace shardline {
@@ -34,7 +35,9 @@ constexpr bool kFp8 = std::is_same_v<T, E4m3> || std::is_same_v<T, E5m2>;
 // One sequence's pages of one KV head. T is the type of its keys.
 template <class T>
 struct Pages {
+  using Key = T;
   using Value = std::conditional_t<std::is_same_v<T, LowNibble>, HighNibble, T>;
+  static constexpr bool scaled = kLevels<T> > 0, kCold = true;
   static constexpr int kPlanes = std::is_same_v<T, Value> ? 2 : 1;
 
   char* base;
@@ -66,6 +69,42 @@ struct Pages {
     return reinterpret_cast<float*>(page(position) + kPlanes * kPageTokens * width) +
            position % kPageTokens;
   }
+};
+
+// Some pages of any type as floats, converted once for many queries.
+struct WidePages {
+  using Key = float;
+  using Value = float;
+  static constexpr bool kCold = false;
+
+  float* data;
+  int first, width;
+  bool scaled;
+
+  static size_t page_floats(int width) { return 2 * kPageTokens * (width + 1); }
+
+  template <class T>
+  WidePages(const Pages<T>& pages, int first, int end, float* room)
+      : data(room), first(first), width(pages.width), scaled(pages.scaled) {
+    const int size = kPageTokens * width;
+    for (int at = first; at < end; at += kPageTokens, room += page_floats(width)) {
+      const T *keys = pages.key(at),
+              *next = pages.key(at + kPageTokens < end ? at + kPageTokens : at);
+      const auto* values = pages.value(at);
+      for (int i = 0; i < size; i += kLanes) {
+        __builtin_prefetch(next + Pages<T>::kPlanes * i);
+        store(room + i, load(keys + i));
+        store(room + size + i, load(values + i));
+      }
+      if (scaled) std::copy_n(pages.scale(at), 2 * kPageTokens, room + 2 * size);
+    }
+  }
+  const float* key(int position) const {
+    return data + (position - first) / kPageTokens * page_floats(width) + position % kPageTokens;
+  }
+  // Of a page's first token.
+  const float* value(int position) const { return key(position) + kPageTokens * width; }
+  const float* scale(int position) const { return key(position) + 2 * kPageTokens * width; }
 };
 
 // Writes x [size] to every `step`th place from `to`, and gives the scale that it used.
@@ -125,8 +164,10 @@ void store_pages(ThreadPool& pool, const Attention& op, int rows) {
   };
   for_rows(pool, rows, 4 * op.kv_heads * op.head_size, [&](int first) {
     if (!opens(first)) return;
-    for (int row = first; row == first || (row < rows && !opens(row)); ++row)
+    for (int row = first; row == first || (row < rows && !opens(row)); ++row) {
+      if (op.rope) rope_row(*op.rope, row);
       for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) store_kv<T>(op, row, kv_head);
+    }
   });
 }
 

@@ -6,6 +6,7 @@
 #include "float_linear.h"
 #include "fp8_linear.h"
 #include "quantized_linear.h"
+#include "rowwise.h"
 
 namespace shardline {
 namespace {
@@ -18,7 +19,7 @@ Method method_for(const Matrix& m) {
     case Storage::f16:
       return float_method<Half>(m);
     case Storage::bf16:
-      return float_method<Brain>(m);
+      return float_method<BrainPair>(m);
     case Storage::e4m3:
       return fp8_method(m);
     case Storage::u4:
@@ -37,6 +38,7 @@ struct Cut {
   int band, panels, each, across;  // rows in a band; panels in all, and in a task; tasks in a band
   int tiles_end, tasks_end;        // these count on from the product before
   size_t inputs_at;
+  bool prepares;
 };
 
 // The product that a task belongs to, and the task's number within it.
@@ -45,12 +47,15 @@ INLINE std::pair<int, int> locate(const Cut* cuts, int count, int Cut::* end, in
   return {int(cut - cuts), task - (cut == cuts ? 0 : cut[-1].*end)};
 }
 
+bool same_rows(const Product& a, const Product& b) { return a.x == b.x && a.rows == b.rows; }
+
 bool same_inputs(const Product& a, const Product& b) {
   const Matrix &m = *a.weight, &n = *b.weight;
-  return a.x == b.x && a.rows == b.rows && m.block == n.block && !m.gather && !n.gather;
+  return same_rows(a, b) && m.block == n.block && !m.gather && !n.gather;
 }
 
-void multiply(ThreadPool& pool, std::span<Product> products) {
+// `source` writes the products' rows of x, which count on from one product to the next.
+void multiply(ThreadPool& pool, std::span<Product> products, const Source& source) {
   const int count = products.size();
   Cut* cuts = static_cast<Cut*>(scratch(Scratch::cuts, count * sizeof(Cut)));
   size_t bytes = 0, values = 0;
@@ -61,11 +66,11 @@ void multiply(ThreadPool& pool, std::span<Product> products) {
     const Method& method = cut.method = method_for(*p.weight);
     const bool reused = i && same_inputs(p, products[i - 1]);
     cut.inputs_at = reused ? cuts[i - 1].inputs_at : bytes;
-    if (method.prepare && !reused) {
-      bytes += round_up(p.rows, kTileRows) * method.row_bytes;
-      tiles += ceil_div(p.rows, kTileRows);
-      values += size_t(p.rows) * p.weight->depth;
-    }
+    cut.prepares = method.prepare && !reused;
+    if (cut.prepares) bytes += round_up(p.rows, kTileRows) * method.row_bytes;
+    if (!i || !same_rows(p, products[i - 1])) tiles += ceil_div(p.rows, kTileRows);
+    values +=
+        size_t(p.rows) * p.weight->depth * (cut.prepares + (source.norm || source.activation));
     cut.band = round_up(ceil_div(p.rows, ceil_div(p.rows, method.band)), method.tile);
     cut.panels = round_up(ceil_div(p.weight->outputs, kPanel), method.step);
     const size_t work = method.panel_bytes * ceil_div(p.rows, 8);
@@ -77,13 +82,20 @@ void multiply(ThreadPool& pool, std::span<Product> products) {
   char* inputs = static_cast<char*>(scratch(Scratch::shared, bytes));
   for (int i = 0; i < count; ++i) products[i].inputs = inputs + cuts[i].inputs_at;
 
+  // A row is quantized as soon as it is written: it is still in the cache, and a barrier is saved.
   const auto prepare = [&](int tile) {
-    const auto [i, own] = locate(cuts, count, &Cut::tiles_end, tile);
-    const int end = std::min(products[i].rows, (own + 1) * kTileRows);
-    for (int row = own * kTileRows; row < end; ++row) cuts[i].method.prepare(products[i], row);
+    const auto [first, own] = locate(cuts, count, &Cut::tiles_end, tile);
+    const Product& p = products[first];
+    const size_t before = (p.x - products[0].x) / p.weight->inputs;
+    for (int row = own * kTileRows; row < std::min(p.rows, (own + 1) * kTileRows); ++row) {
+      if (source.norm) write_row(*source.norm, before + row);
+      if (source.activation) write_row(*source.activation, before + row);
+      for (int i = first; i < count && same_rows(products[i], p); ++i)
+        if (cuts[i].prepares) cuts[i].method.prepare(products[i], row);
+    }
   };
   if (values < 8192)
-    for (int tile = 0; tile < tiles; ++tile) prepare(tile);
+    for (int tile = 0; values && tile < tiles; ++tile) prepare(tile);
   else
     pool.run(tiles, prepare);
 
@@ -113,7 +125,7 @@ class Products {
       out += part.outputs;
     }
   }
-  void run(ThreadPool& pool) { multiply(pool, {list_, count_}); }
+  void run(ThreadPool& pool, const Source& source) { multiply(pool, {list_, count_}, source); }
 
  private:
   Product* list_;
@@ -123,7 +135,7 @@ class Products {
 void linear(ThreadPool& pool, const Linear& op, int rows) {
   Products products(op.weight.size());
   products.add(op.weight, op.x, op.out, rows);
-  products.run(pool);
+  products.run(pool, op.source);
 }
 
 }  // namespace

@@ -6,29 +6,31 @@
 namespace shardline {
 namespace {
 
-void add_norm(ThreadPool& pool, const AddNorm& op, int rows) {
+void write_row(const AddNorm op, size_t row) {
   const int width = op.width;
-  for_rows(pool, rows, width, [&](size_t row) {
-    float* x = op.residual + row * width;
-    F sums{}, squares{};
-    for (int i = 0; i < width; i += kLanes) {
-      F value = load_some(x + i, width - i);
-      if (op.delta) value += load_some(op.delta + row * width + i, width - i);
-      store_some(x + i, value, width - i);
-      sums += value;
-    }
-    const float mean = op.centered ? sum_lanes(sums) / width : 0;
-    for (int i = 0; i < width; i += kLanes) {
-      const F value = load_some(x + i, width - i, mean) - mean;
-      squares = fmadd(value, value, squares);
-    }
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + op.eps);
-    for (int i = 0; i < width; i += kLanes) {
-      F value = (load_some(x + i, width - i) - mean) * scale * load_some(op.weight + i, width - i);
-      if (op.bias) value += load_some(op.bias + i, width - i);
-      store_some(op.out + row * width + i, value, width - i);
-    }
-  });
+  float* x = op.residual + row * width;
+  F sums{}, squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    F value = load_some(x + i, width - i);
+    if (op.delta) value += load_some(op.delta + row * width + i, width - i);
+    store_some(x + i, value, width - i);
+    sums += value;
+  }
+  const float mean = op.centered ? sum_lanes(sums) / width : 0;
+  for (int i = 0; i < width; i += kLanes) {
+    const F value = load_some(x + i, width - i, mean) - mean;
+    squares = fmadd(value, value, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + op.eps);
+  for (int i = 0; i < width; i += kLanes) {
+    F value = (load_some(x + i, width - i) - mean) * scale * load_some(op.weight + i, width - i);
+    if (op.bias) value += load_some(op.bias + i, width - i);
+    store_some(op.out + row * width + i, value, width - i);
+  }
+}
+
+void add_norm(ThreadPool& pool, const AddNorm& op, int rows) {
+  for_rows(pool, rows, op.width, [&](size_t row) { write_row(op, row); });
 }
 
 INLINE F times_sigmoid(F x, F of) { return x / (1.f + exp(-of)); }
@@ -45,41 +47,42 @@ INLINE F gelu(F x) {
 }
 
 template <class Function>
-void activate_with(ThreadPool& pool, const Activate& op, int rows, Function function) {
+void activate_with(const Activate op, size_t row, Function function) {
   const int width = op.width;
-  for_rows(pool, rows, 2 * width, [&](size_t row) {
-    const float* x = op.x + row * width * (op.gated ? 2 : 1);
-    float* out = op.out + row * width;
-    for (int i = 0; i < width; i += kLanes) {
-      F value = function(load_some(x + i, width - i));
-      if (op.gated) {
-        const F up = load_some(x + width + i, width - i);
-        value *= op.kind == Activation::clamped_silu ? clamp(up, -7, 7) + 1.f : up;
-      }
-      if (op.gain) value *= load_some(op.gain + i, width - i);
-      store_some(out + i, value, width - i);
+  const float* x = op.x + row * width * (op.gated ? 2 : 1);
+  float* out = op.out + row * width;
+  for (int i = 0; i < width; i += kLanes) {
+    F value = function(load_some(x + i, width - i));
+    if (op.gated) {
+      const F up = load_some(x + width + i, width - i);
+      value *= op.kind == Activation::clamped_silu ? clamp(up, -7, 7) + 1.f : up;
     }
-  });
+    if (op.gain) value *= load_some(op.gain + i, width - i);
+    store_some(out + i, value, width - i);
+  }
 }
 
-void activate(ThreadPool& pool, const Activate& op, int rows) {
+void write_row(const Activate& op, size_t row) {
   switch (op.kind) {
     case Activation::silu:
-      return activate_with(pool, op, rows, [](F x) { return times_sigmoid(x, x); });
+      return activate_with(op, row, [](F x) { return times_sigmoid(x, x); });
     case Activation::gelu:
-      return activate_with(pool, op, rows, [](F x) { return gelu(x); });
+      return activate_with(op, row, [](F x) { return gelu(x); });
     case Activation::gelu_tanh:
-      return activate_with(pool, op, rows, [](F x) {
-        return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
-      });
+      return activate_with(
+          op, row, [](F x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
     case Activation::clamped_silu:
-      return activate_with(pool, op, rows, [](F x) {
+      return activate_with(op, row, [](F x) {
         x = min(splat(7), x);
         return times_sigmoid(x, 1.702f * x);
       });
     case Activation::relu:
-      return activate_with(pool, op, rows, [](F x) { return max(F{}, x); });
+      return activate_with(op, row, [](F x) { return max(F{}, x); });
   }
+}
+
+void activate(ThreadPool& pool, const Activate& op, int rows) {
+  for_rows(pool, rows, 2 * op.width, [&](size_t row) { write_row(op, row); });
 }
 
 void add(ThreadPool& pool, const Add& op, int rows) {

@@ -6,6 +6,7 @@
 #include "experts.h"
 #include "heads.h"
 #include "parts.h"
+#include "probe.h"
 #include "products.h"
 #include "quantize.h"
 #include "rowwise.h"
@@ -32,6 +33,7 @@ const Kernels TABLE = {
     .attention = attention,
     .sample = sample,
     .quantize = quantize,
+    .probe = probe,
     .write_part = write_part,
     .add_part = add_part,
 };

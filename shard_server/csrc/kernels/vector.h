@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <type_traits>
 
@@ -20,6 +21,10 @@ struct Half {
 struct Brain {
   uint16_t bits;
 };
+// Two vectors' bfloat16 values, in the low and the high halves of the same lanes.
+struct BrainPair {
+  uint16_t bits;
+};
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -27,9 +32,22 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 INLINE F load(const float* p) { return read<F>(p); }
 INLINE F load(const Half* p) { return from_half(p); }
 INLINE F load(const Brain* p) { return (F)((U)from_shorts(p) << 16); }
+// Vector v of those that lie side by side from p.
+template <class T>
+INLINE F load(const T* p, int v) {
+  if constexpr (std::is_same_v<T, BrainPair>)
+    return (F)(v ? read<U>(p) & 0xffff0000u : read<U>(p) << 16);
+  else
+    return load(p + v * kLanes);
+}
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
+#if defined(ISA_AVX2)  // beside a constant, the compiler would compare and then blend
+INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
+#else
 INLINE F max(F a, F b) { return a > b ? a : b; }
 INLINE F min(F a, F b) { return a < b ? a : b; }
+#endif
 INLINE F abs(F x) { return (F)((I)x & 0x7fffffff); }
 // A NaN stays one.
 INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
@@ -61,24 +79,30 @@ INLINE I lane_index() {
   return index;
 }
 
+constexpr auto kSum = [](auto a, auto b) { return a + b; };
+constexpr auto kMax = [](auto a, auto b) { return a > b ? a : b; };
+
 // Folds the lanes in halves, down to four.
-template <class Fold>
-INLINE float reduce(F x, Fold fold) {
-  using Four = float __attribute__((vector_size(16)));
-  Four parts[kLanes / 4];
-  std::memcpy(parts, &x, sizeof x);
-  UNROLL for (int n = kLanes / 8; n > 0; n /= 2) {
-    UNROLL for (int i = 0; i < n; ++i) parts[i] = fold(parts[i], parts[i + n]);
-  }
-  const Four two = fold(parts[0], __builtin_shufflevector(parts[0], parts[0], 2, 3, 0, 1));
-  return fold(two[0], two[1]);
+template <class V, class Fold>
+INLINE auto fold_to_four(V x, Fold fold) {
+  if constexpr (sizeof x == 64)
+    return fold_to_four(fold(__builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7),
+                             __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15)),
+                        fold);
+  else if constexpr (sizeof x == 32)
+    return fold(__builtin_shufflevector(x, x, 0, 1, 2, 3),
+                __builtin_shufflevector(x, x, 4, 5, 6, 7));
+  else
+    return x;
 }
-INLINE float sum_lanes(F x) {
-  return reduce(x, [](auto a, auto b) { return a + b; });
+template <class V, class Fold>
+INLINE auto reduce(V x, Fold fold) {
+  const auto four = fold_to_four(x, fold);
+  const auto two = fold(four, __builtin_shufflevector(four, four, 2, 3, 0, 1));
+  return fold(two, __builtin_shufflevector(two, two, 1, 0, 3, 2))[0];
 }
-INLINE float max_lanes(F x) {
-  return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
-}
+INLINE float sum_lanes(F x) { return reduce(x, kSum); }
+INLINE float max_lanes(F x) { return reduce(x, kMax); }
 
 // Adding this leaves a small number's nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
@@ -92,6 +116,17 @@ INLINE F exp(F x) {
   F y = splat(1.f / 720);
   UNROLL for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) y = fmadd(y, r, splat(c));
   return x < -87.f ? F{} : y * (F)(((U)shifted + 127) << 23);
+}
+
+// 2^x for x <= 0, in half the operations of exp. Within 3e-7; exactly 1 at 0, and 0 from -127 down.
+INLINE F exp2_below_zero(F x) {
+  x = max(splat(-127), x);
+  const F shifted = x + (kRounder + 127), r = x - (shifted - (kRounder + 127));
+  F y = splat(1.32647272e-3f);
+  UNROLL for (float c : {9.67151266e-3f, 5.55073374e-2f, 0.240222421f, 0.693146978f, 1.f}) {
+    y = fmadd(y, r, splat(c));
+  }
+  return y * (F)((U)shifted << 23);
 }
 
 // cap * tanh(x / cap)

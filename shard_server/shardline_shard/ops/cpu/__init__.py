@@ -1,7 +1,8 @@
 """The C++ kernels of `csrc`."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from shardline_shard.errors import LoadError
 from shardline_shard.ops.adapters import MOST_EXPERTS, MOST_RANK, TERMS, Adapters, Site
 from shardline_shard.ops.cpu import _kernels
+from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.cpu.memory import Arena, mapped
 from shardline_shard.ops.cpu.packing import Packed, pack
 from shardline_shard.ops.cpu.recording import Recording
@@ -59,6 +61,19 @@ class CpuOps(Ops[list[Packed]]):
     @property
     def progress(self) -> int:
         return self._device.progress
+
+    def limits(self) -> Limits:
+        return Limits.of(self._device)
+
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[dict[str, Cost]]:
+        """What it gives is filled, by operation, when the block ends."""
+        costs: dict[str, Cost] = {}
+        self._device.start_profile()
+        try:
+            yield costs
+        finally:
+            costs.update({name: Cost(*own) for name, own in self._device.end_profile().items()})
 
     def quantize_groups(
         self, weights: Tensor, importance: Tensor, bits: int, zero_step: float

@@ -8,6 +8,7 @@ _Array: TypeAlias = Tensor | NDArray[Any]
 
 PAGE_TOKENS: int
 SAMPLING_BYTES: int
+PROBE_SIZE: int
 ADAPTER_LIMITS: tuple[int, int, int]
 
 def instruction_sets() -> list[str]: ...
@@ -28,6 +29,11 @@ class Activation(enum.Enum):
     gelu_tanh = 2
     relu = 3
     clamped_silu = 4
+
+class Probe(enum.Enum):
+    read = 0
+    integers = 1
+    floats = 2
 
 class Matrix:
     def __init__(
@@ -50,8 +56,12 @@ class Matrix:
 
 class Device:
     panel: int
+    threads: int
     progress: int
     def __init__(self, isa: str, threads: int, /) -> None: ...
+    def start_profile(self) -> None: ...
+    def end_profile(self) -> dict[str, tuple[float, float, float, float]]: ...
+    def probe(self, kind: Probe, memory: _Array, streams: int, tasks: int, /) -> None: ...
     def quantize(
         self,
         weights: _Array,

@@ -3,7 +3,8 @@
 Outputs go in panels as wide as two vector registers, so that a product needs no sum across lanes
 and a thread reads one unbroken stream.
 
-A float or FP8 panel is [input, output]. Any other is a run of groups, each of them:
+A float or FP8 panel is [input, output]. In bfloat16 the two vectors' outputs alternate, so that a
+shift widens one and a mask the other. Any other panel is a run of groups, each of them:
 
     float16 scale [output], uint8 zero point or float16 offset [output], codes [word, output, 4]
 
@@ -72,9 +73,16 @@ def _pack_float(weight: Tensor, panel: int, arena: Arena) -> Tensor:
     whole, rest = divmod(outputs, panel)
     # The kernel takes panels two at a time.
     data = arena.take((-(-outputs // (2 * panel)) * 2, inputs, panel), weight.dtype)
-    data[:whole] = weight[: whole * panel].unflatten(0, (whole, panel)).transpose(1, 2)
+    # As [panel, vector, lane, input].
+    if weight.dtype == torch.bfloat16:
+        target = data.unflatten(2, (-1, 2)).permute(0, 3, 2, 1)
+    else:
+        target = data.unflatten(2, (2, -1)).permute(0, 2, 3, 1)
+    target[:whole] = weight[: whole * panel].reshape(target[:whole].shape)
     if rest:
-        data[whole, :, :rest] = weight[whole * panel :].T
+        last = weight.new_zeros(panel, inputs)
+        last[:rest] = weight[whole * panel :]
+        target[whole] = last.view(target.shape[1:])
     return data
 
 

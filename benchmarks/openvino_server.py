@@ -1,0 +1,78 @@
+"""OpenVINO GenAI behind just enough of the OpenAI API for `shardline bench --peer-url`.
+
+Run it in an environment of its own, with openvino-genai, starlette and uvicorn:
+python benchmarks/openvino_server.py MODEL.gguf PORT THREADS
+"""
+
+import asyncio
+import itertools
+import json
+import queue
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+sys.modules["openvino_telemetry"] = None  # OpenVINO then takes a stub that sends nothing
+
+import numpy as np  # noqa: E402
+import openvino as ov  # noqa: E402
+import openvino_genai as genai  # noqa: E402
+import uvicorn  # noqa: E402
+from starlette.applications import Starlette  # noqa: E402
+from starlette.requests import Request  # noqa: E402
+from starlette.responses import JSONResponse, StreamingResponse  # noqa: E402
+from starlette.routing import Route  # noqa: E402
+
+Deliver = Callable[[list[int]], object]
+arrivals: queue.SimpleQueue[tuple[dict[str, Any], Deliver]] = queue.SimpleQueue()
+
+
+def work(pipeline: genai.ContinuousBatchingPipeline) -> None:
+    running, numbers = [], itertools.count()
+    while True:
+        while not running or not arrivals.empty():
+            body, deliver = arrivals.get()
+            config = genai.GenerationConfig(max_new_tokens=body["max_tokens"], ignore_eos=True)
+            if body["temperature"]:
+                config.do_sample = True
+                config.temperature, config.top_p = body["temperature"], body["top_p"]
+            prompt = ov.Tensor(np.array([body["prompt"]], np.int64))
+            running.append((pipeline.add_request(next(numbers), prompt, config), deliver))
+        pipeline.step()
+        for handle, deliver in running:
+            while handle.can_read():
+                deliver([id for output in handle.read().values() for id in output.generated_ids])
+        running = [own for own in running if own[0].get_status() == genai.GenerationStatus.RUNNING]
+
+
+async def completions(request: Request) -> StreamingResponse:
+    body, tokens, loop = await request.json(), asyncio.Queue(), asyncio.get_running_loop()
+    arrivals.put((body, lambda ids: loop.call_soon_threadsafe(tokens.put_nowait, ids)))
+
+    async def events() -> AsyncIterator[str]:
+        sent = 0
+        while sent < body["max_tokens"]:
+            for id in await tokens.get():  # not even detokenized, which is in its favour
+                sent += 1
+                yield f"data: {json.dumps({'choices': [{'text': str(id)}]})}\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream")
+
+
+async def models(_: Request) -> JSONResponse:
+    return JSONResponse({"data": [{"id": "openvino"}]})
+
+
+def main(gguf: str, port: str, threads: str) -> None:
+    scheduling = genai.SchedulerConfig()
+    scheduling.enable_prefix_caching, scheduling.cache_size = True, 2
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": int(threads)}
+    pipeline = genai.ContinuousBatchingPipeline(gguf, scheduling, "CPU", settings)
+    threading.Thread(target=work, args=(pipeline,), daemon=True).start()
+    routes = [Route("/v1/completions", completions, methods=["POST"]), Route("/v1/models", models)]
+    uvicorn.run(Starlette(routes=routes), host="127.0.0.1", port=int(port), log_level="warning")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

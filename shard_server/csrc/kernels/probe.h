@@ -1,0 +1,50 @@
+// Measures the machine: how fast it reads memory, and multiplies what is already in registers.
+#pragma once
+
+#include "vector.h"
+
+namespace shardline {
+namespace {
+
+// The compiler must have the value in a register here, and knows nothing of it afterwards.
+template <class V>
+INLINE void opaque(V& x) {
+#if defined(ISA_AVX512_EMULATED) || !(defined(__x86_64__) || defined(__aarch64__))
+  asm volatile("" : "+m"(x));
+#elif defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+w"(x));
+#endif
+}
+
+template <class V, class Step>
+void multiply_adds(int each, const Step& step) {
+  constexpr int kChains = kRegisters / 2 + 4;
+  V sums[kChains] = {}, x{};
+  for (size_t done = 0; done < kProbeSize; done += kChains * each) {
+    UNROLL for (V& sum : sums) opaque(x), sum = step(sum, x);
+  }
+  UNROLL for (V& sum : sums) opaque(sum);
+}
+
+void read_streams(const uint8_t* memory, int streams) {
+  const size_t each = kProbeSize / streams;
+  I seen{};
+  for (size_t at = 0; at < each; at += 64)
+    for (int stream = 0; stream < streams; ++stream) seen ^= read<I>(memory + stream * each + at);
+  opaque(seen);
+}
+
+void probe(ThreadPool& pool, const Probe& op, int tasks) {
+  pool.run(tasks, [&](int task) {
+    if (op.kind == Probe::read) return read_streams(op.memory + task * kProbeSize, op.streams);
+    if (op.kind == Probe::floats)
+      return multiply_adds<F>(kLanes, [](F sum, F x) { return fmadd(x, x, sum); });
+    const auto inputs = quad_of(reinterpret_cast<const int8_t*>(op.memory), 0);
+    multiply_adds<I>(4 * kLanes, [&](I sum, I codes) { return dot_narrow(sum, codes, inputs); });
+  });
+}
+
+}  // namespace
+}  // namespace shardline

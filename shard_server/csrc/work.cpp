@@ -1,0 +1,72 @@
+#include "work.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+namespace shardline {
+namespace {
+
+double bytes_of(Storage storage) {
+  switch (storage) {
+    case Storage::f32:
+      return 4;
+    case Storage::f16:
+    case Storage::bf16:
+      return 2;
+    case Storage::u4:
+    case Storage::e2m1:
+      return 0.5;
+    default:
+      return 1;
+  }
+}
+
+void add(Work& work, const Parts& parts, double reads, double rows) {
+  for (const Matrix& m : parts) {
+    const double size = double(m.outputs) * m.inputs;
+    const double header = m.block ? (m.zero_step ? 3.0 : 4.0) / m.group : 0;
+    work.bytes += reads * size * (bytes_of(m.storage) + header);
+    (m.block ? work.integers : work.floats) += rows * size;
+  }
+}
+
+}  // namespace
+
+Work work_of(const Linear& op, int rows) {
+  Work work;
+  add(work, op.weight, 1, rows);
+  return work;
+}
+
+// As if rows chose their experts at random.
+Work work_of(const Experts& op, int rows) {
+  const double count = op.up.size(), used = count * (1 - std::pow(1 - op.chosen / count, rows));
+  Work work;
+  add(work, op.up[0], used, rows * op.chosen);
+  add(work, op.down[0], used, rows * op.chosen);
+  return work;
+}
+
+// A page that sequences share is read once.
+Work work_of(const Attention& op, int rows) {
+  Work work;
+  std::unordered_set<int> pages;
+  for (int row = 0; row < rows; ++row) {
+    const int first = earliest_key(op, row), last = op.positions[row];
+    const int32_t* table = op.block_tables + size_t(op.seats[row]) * op.table_stride;
+    const bool follows = row && op.seats[row] == op.seats[row - 1];
+    pages.insert(table + (follows ? last : first) / kPageTokens, table + last / kPageTokens + 1);
+    work.floats += 2.0 * (last + 1 - first) * op.heads * op.head_size;
+  }
+  work.bytes = 2.0 * pages.size() * kPageTokens * op.kv_heads * op.head_size * bytes_of(op.storage);
+  return work;
+}
+
+std::string name_of(const Linear& op) {
+  int outputs = 0;
+  for (const Matrix& m : op.weight) outputs += m.outputs;
+  return "linear " + std::to_string(op.weight[0].inputs) + " to " + std::to_string(outputs);
+}
+
+}  // namespace shardline
