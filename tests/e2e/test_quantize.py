@@ -20,6 +20,10 @@ from support.server import ROOT, Process, Server, run, wait_for
 from support.shards import Shards
 
 TEXT = topics["assignment"]
+IN_GPTQMODEL = [
+    "mistral", "mixtral", "gemma", "gemma2", "gemma3", "phi2", "phi3", "starcoder", "starcoder2",
+    "qwen2", "qwen3", "qwen3_moe",
+]  # fmt: skip
 
 
 @pytest.fixture
@@ -166,8 +170,9 @@ def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
     cases = [(tiny, flags) for flags in ([], ["--symmetric"], ["--group-size=128"])]
     cases += [(tiny, [f"--bits={bits}"]) for bits in (2, 3)]
     cases += [(tiny, ["--bits=8", "--group-size=-1"]), (gpt2, [])]
-    for name in ("phi3", "gemma2", "mixtral", "qwen3_moe"):
-        families.write(name, tmp_path / name, num_key_value_heads=2)
+    for name in IN_GPTQMODEL:
+        changes = {"qwen3_moe": {"mlp_only_layers": []}, "qwen2": {"vocab_size": 416}}  # for a pad
+        families.write(name, tmp_path / name, **changes.get(name, {}))
         cases.append((tmp_path / name, []))
     folders = [tmp_path / str(index) for index in range(len(cases))]
     for (source, flags), folder in zip(cases, folders, strict=True):
@@ -190,7 +195,7 @@ def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
         for folder in folders
     ]
     print("distances:", [f"{distance:.4f}" for distance in distances])
-    assert max(distances) < 0.005
+    assert all(distance < 0.005 for distance in distances)
 
 
 @pytest.mark.full

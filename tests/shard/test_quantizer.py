@@ -39,7 +39,7 @@ def distance(folder, truth, **options):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name in ("qwen3_moe", "santacoder") else pytest.mark.full)
+        pytest.param(name, marks=[] if name in ("phi3", "santacoder") else pytest.mark.full)
         for name in families.NAMES
         if name not in ("gpt_oss", "starcoder, multi-head")
     ]
@@ -59,10 +59,11 @@ def test_experts_that_no_token_chose_are_rounded(tmp_path):
     truth = families.write("mixtral", tmp_path / "float")
     folder = quantize(tmp_path / "float", tmp_path / "gptq", Grid(8, 32, False), shape=(1, 1))
     keys = load_file(folder / "model.safetensors")
-    assert sum("experts" in key and key.endswith("qweight") for key in keys) == 2 * 5 * 3
+    assert sum("mlp.experts" in key and key.endswith("qweight") for key in keys) == 2 * 5 * 3
     assert distance(folder, truth) < 0.02
 
 
+@pytest.mark.full
 def test_more_bits_are_closer(tmp_path, tiny):
     grids = [Grid(2, 16, False), Grid(3, 128, True), Grid(4, 32, False), Grid(8, -1, True)]
     found = [

@@ -45,6 +45,7 @@ class Names:
     attention_out_first: bool = False  # transformers creates it before the queries
     qkv_by_head: bool = False  # stacked head by head, not part by part
     experts_interleaved: bool = False  # gate and up take turns, in a tensor [inputs, outputs]
+    for_gptq: bool = False  # the only layout that GPTQModel loads, and so the one to write
 
 
 @dataclass(frozen=True)

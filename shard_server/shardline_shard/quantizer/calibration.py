@@ -4,7 +4,7 @@ Every activation holds the tokens twice: first in the float model, then in the q
 matrix is fitted to the inputs that it will really get, and makes up for the errors before it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor
 from shardline_shard.errors import LoadError
 from shardline_shard.model.builder import Builder
 from shardline_shard.model.cache import LayerCache
-from shardline_shard.model.projections import Piece
+from shardline_shard.model.projections import Piece, Projections
 from shardline_shard.model.share import Share
-from shardline_shard.model.spec import Spec
+from shardline_shard.model.spec import Names, Spec
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
     Activation,
@@ -60,6 +60,17 @@ class _Builder(Builder[Matrix]):
         return matrix
 
 
+def _matrices(spec: Spec, names: Names) -> Iterator[list[Piece]]:
+    for index, layer in enumerate(spec.layers):
+        own = Projections(spec, names, Share.of(spec, 0, (1,)), index)
+        yield from (own.qkv, own.attention_out)
+        if layer.mixture:
+            for expert in range(layer.mixture.routing.experts):
+                yield from own.expert(expert)
+        else:
+            yield from (own.mlp_in, own.mlp_out)
+
+
 class Calibration(ReferenceOps):
     def __init__(
         self, spec: Spec, checkpoint: Checkpoint, grid: Grid, device: torch.device
@@ -68,13 +79,15 @@ class Calibration(ReferenceOps):
         self._checkpoint, self._grid = checkpoint, grid
         self.waiting: dict[int, _Unread] = {}
         share = Share.of(spec, 0, (1,))
-        self._decoder = _Builder(
-            self, spec, checkpoint, checkpoint.stored_dtype(), None, share
-        ).decoder()
+        builder = _Builder(self, spec, checkpoint, checkpoint.stored_dtype(), None, share)
+        self._decoder, self.names = builder.decoder(), builder.names
+        self.new_names = next((own for own in spec.other_names if own.for_gptq), self.names)
+        pairs = zip(_matrices(spec, self.names), _matrices(spec, self.new_names), strict=True)
+        self._new_pieces = {old[0].module: new for old, new in pairs}
         self.modules = {p.module: p for matrix in self.waiting.values() for p in matrix.pieces}
 
     def run(self, passages: Tensor, emit: Callable[[str, QuantizedWeight], None]) -> None:
-        """`passages` is [count, length] token ids, and `emit` gets each of `modules` once."""
+        """`passages` is [count, length] token ids, and `emit` gets modules by their `new_names`."""
         decoder, (count, length) = self._decoder, passages.shape
         self._emit, self._length = emit, length
         blocks = torch.arange(-(-length // BLOCK_SIZE), device=self.device)
@@ -117,12 +130,13 @@ class Calibration(ReferenceOps):
                 "are not finite; download the model again"
             )
         quantized = solve(moments, self._grid)
-        self._emit_modules(pieces, quantized)
+        self._emit_modules(self._new_pieces[pieces[0].module], quantized)
         torch.mm(x[half:], quantized.dequantize().T, out=y[half:])
         return y if weight.bias is None else y.add_(weight.bias)
 
     def _read(self, piece: Piece) -> Tensor:
-        whole = Slice(piece.module, piece.shape, *map(range, piece.shape), piece.transposed)
+        rows, columns = map(range, piece.shape)
+        whole = Slice(piece.module, piece.shape, rows, columns, piece.transposed)
         weight = self._checkpoint.matrix(whole)
         assert isinstance(weight, Tensor)
         return weight[piece.rows]

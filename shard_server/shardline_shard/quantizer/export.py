@@ -73,7 +73,8 @@ class WeightFiles:
 
     def finish(self) -> None:
         self._flush()
-        count, places = len(self._written), {}
+        count = len(self._written)
+        places: dict[str, str] = {}
         for index, keys in enumerate(self._written):
             name = f"model-{index + 1:05}-of-{count:05}" if count > 1 else "model"
             file = (self._folder / str(index)).rename(self._folder / f"{name}.safetensors")

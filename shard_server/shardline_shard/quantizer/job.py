@@ -56,6 +56,9 @@ class Job:
                 )
         weights = {f"{module}.weight" for module in self._modules}
         self._kept = [name for name in self._files.entries if name not in weights]
+        # GPT-2's own file leaves out a prefix that loaders of GPTQ need.
+        found = self._files.entry(first := min(weights)).key.removesuffix(first)
+        self._bare, self._prefix = not found, found or spec.names.prefixes[-1]
         self.weights = sum(math.prod(piece.shape) for piece in self._modules.values())
 
     def run(
@@ -77,9 +80,8 @@ class Job:
         files = export.WeightFiles(target, file_bytes)
 
         def emit(module: str, weight: QuantizedWeight) -> None:
-            stem = self._key(f"{module}.weight").removesuffix("weight")
             for name, tensor in export.packed(weight, self._grid).items():
-                files.add(stem + name, tensor)
+                files.add(f"{self._prefix}{module}.{name}", tensor)
             advance(weight.codes.numel())
 
         try:
@@ -96,11 +98,12 @@ class Job:
             raise LoadError("the GPU ran out of memory; lower --tokens, or pass --cpu") from None
 
     def _key(self, name: str) -> str:
-        """GPT-2's own file leaves out a prefix that loaders of GPTQ need."""
-        names, entries = self.spec.names, self._files.entries
-        first = f"{next(iter(self._modules))}.weight"
-        bare = entries[first].key == first and not name.startswith(f"{names.head}.")
-        return names.prefixes[-1] + name if bare else entries[name].key
+        """A float tensor's key in the new files."""
+        old, new = self._calibration.names, self._calibration.new_names
+        if name.startswith(f"{old.layers}."):
+            return self._prefix + name.replace(f".{old.router}.", f".{new.router}.")
+        key = self._files.entry(name).key
+        return self._prefix + key if self._bare and not name.startswith(f"{old.head}.") else key
 
     def _check_room(self, tokens: int, target: Path) -> None:
         spec, shapes = self.spec, [piece.shape for piece in self._modules.values()]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from shardline_shard.model.families.llama import llama, windowed
 from shardline_shard.model.families.mixture import with_experts
 from shardline_shard.model.spec import Spec
@@ -12,4 +14,6 @@ def mistral(config: Config) -> Spec:
 def mixtral(config: Config) -> Spec:
     config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5)
     spec = windowed(llama(config), config)
-    return with_experts(spec, config, "block_sparse_moe", ("w1", "w3", "w2"))
+    renamed = with_experts(spec, config, "mlp", ("gate_proj", "up_proj", "down_proj")).names
+    spec = with_experts(spec, config, "block_sparse_moe", ("w1", "w3", "w2"))
+    return replace(spec, other_names=(*spec.other_names, replace(renamed, for_gptq=True)))

@@ -26,4 +26,5 @@ def phi3(config: Config) -> Spec:
         mlp_in=("mlp.gate_up_proj",) * 2,
         attention_out_first=True,
     )
-    return replace(windowed(llama(config), config), names=names)
+    apart = replace(names, mlp_in=NAMES.mlp_in, for_gptq=True)
+    return replace(windowed(llama(config), config), names=names, other_names=(apart,))
