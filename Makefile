@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTO_OUT ?= proto
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find shard_server/csrc -type f)
 GPU_TESTS := $(foreach t,kernels engine,gpu-test-$(t).fp16 gpu-test-$(t).bf16)
-CPP := $(filter %.h %.cpp,$(SOURCES))
+CPP := $(filter %.h %.cpp,$(SOURCES)) $(wildcard tests/kernels/*.cpp)
 
 # Modules are compiled when first imported: compiling them all would add minutes to the install.
 unexport PYTHONDONTWRITEBYTECODE

@@ -19,7 +19,11 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
 class Turn:
     tokens_per_second: float = 0
     first_token_seconds: list[float] = field(default_factory=list)
-    between_token_seconds: list[float] = field(default_factory=list)
+    arrivals: list[list[float]] = field(default_factory=list)  # of each request's tokens
+
+    @property
+    def between_token_seconds(self) -> list[float]:
+        return [b - a for own in self.arrivals for a, b in pairwise(own)]
 
 
 async def model_name(url: str) -> str:
@@ -35,10 +39,15 @@ async def model_name(url: str) -> str:
 
 
 async def measure(
-    url: str, workload: Workload, prompts: list[list[int]], models: Sequence[str] = ()
+    url: str,
+    workload: Workload,
+    prompts: list[list[int]],
+    models: Sequence[str] = (),
+    turn: Turn | None = None,
 ) -> Turn:
-    """Requests take turns among `models`; by default there is the server's first."""
-    turn, queue = Turn(), zip(prompts, cycle(models or [await model_name(url)]))
+    """Requests take turns among `models`; by default there is the server's first. A `turn` that
+    is given fills as the tokens come."""
+    turn, queue = turn or Turn(), zip(prompts, cycle(models or [await model_name(url)]))
     body = {
         "max_tokens": workload.output_tokens,
         "temperature": workload.temperature,
@@ -51,12 +60,10 @@ async def measure(
 
     async def stream(session: aiohttp.ClientSession) -> None:
         for prompt, model in queue:
-            sent = time.perf_counter()
-            arrivals = await _request(
-                session, url, body | {"prompt": prompt, "model": model}, workload.output_tokens
-            )
+            sent, own = time.perf_counter(), body | {"prompt": prompt, "model": model}
+            turn.arrivals.append(arrivals := list[float]())
+            await _request(session, url, own, workload.output_tokens, arrivals)
             turn.first_token_seconds.append(arrivals[0] - sent)
-            turn.between_token_seconds += [b - a for a, b in pairwise(arrivals)]
 
     # A connection each: llama-server closes them after a stream without saying so.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
@@ -77,10 +84,13 @@ async def measure(
 
 
 async def _request(
-    session: aiohttp.ClientSession, url: str, body: dict[str, object], wanted: int
-) -> list[float]:
-    """When each token arrived."""
-    arrivals, generated = [], None
+    session: aiohttp.ClientSession,
+    url: str,
+    body: dict[str, object],
+    wanted: int,
+    arrivals: list[float],
+) -> None:
+    generated = None
     async with session.post(f"{url}/v1/completions", json=body) as reply:
         if reply.status != 200:
             raise CommandError(f"status {reply.status}: {(await reply.text())[:500]}")
@@ -97,4 +107,4 @@ async def _request(
         raise CommandError(
             f"{generated or len(arrivals)} tokens came, not {wanted}; does it honour ignore_eos?"
         )
-    return arrivals[:wanted]  # some servers close with an event that has no token
+    del arrivals[wanted:]  # some servers close with an event that has no token

@@ -81,13 +81,16 @@ def _steps(
         step = pb.Step(
             admissions=[
                 pb.Admission(
-                    seat=s.seat or 0, tokens=s.tokens, prompt_length=s.prompt_length, sampling=sampling
+                    seat=s.seat or 0,
+                    tokens=s.tokens,
+                    prompt_length=s.prompt_length,
+                    sampling=sampling,
                 )
                 for s in plan.admitted
             ],
             blocks=plan.blocks,
             chunks=[n for c in plan.chunks for n in (c.seat, c.start, c.end - c.start, c.outputs)],
-        )  # fmt: skip
+        )
         with ops.profile() as costs:
             start = time.perf_counter()
             tokens = iter(runner.step(step).tokens)

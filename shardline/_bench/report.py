@@ -17,8 +17,8 @@ def summarize(workload: Workload, results: dict[str, list[Turn]]) -> dict[str, A
         row[side] = {
             "tokens_per_second": statistics.median(speeds),
             "turns": speeds,
-            "first_token_ms": _percentiles([s for turn in turns for s in turn.first_token_seconds]),
-            "between_tokens_ms": _percentiles(
+            "first_token_ms": percentiles([s for turn in turns for s in turn.first_token_seconds]),
+            "between_tokens_ms": percentiles(
                 [s for turn in turns for s in turn.between_token_seconds]
             ),
         }
@@ -27,7 +27,7 @@ def summarize(workload: Workload, results: dict[str, list[Turn]]) -> dict[str, A
     return row
 
 
-def _percentiles(seconds: list[float]) -> dict[str, float] | None:
+def percentiles(seconds: list[float]) -> dict[str, float] | None:
     """By nearest rank."""
     if not seconds:
         return None

@@ -43,6 +43,8 @@ class PackedPanel {
         left_(group_blocks_),
         zero_step_(m.zero_step) {}
 
+  const uint8_t* place() const { return codes_; }
+
   INLINE I codes(int quad, int v) const {
     if constexpr (!kNarrow) return read<I>(codes_ + (quad * 2 + v) * sizeof(I));
     const U both = read<U>(codes_ + (quad / 2 * 2 + v) * sizeof(I));
@@ -75,16 +77,28 @@ class PackedPanel {
   float zero_step_;
 };
 
-// Reads blocks that were decoded once for many rows.
+template <int Block>
+struct Decoded {
+  I codes[Block / 4][2];
+  Affine affine[2];
+};
+
+// Reads the stored form, and leaves it decoded for the tiles that follow. A tile is bound by its
+// multiplies, so the stores cost it nothing.
+template <class Packed, int Block>
+struct DecodingPanel : Packed {
+  Decoded<Block>* at;
+
+  INLINE I codes(int quad, int v) const { return at->codes[quad][v] = Packed::codes(quad, v); }
+  INLINE Affine affine(int v) const { return at->affine[v] = Packed::affine(v); }
+  INLINE void next() { ++at, Packed::next(); }
+};
+
 template <class Packed, int Block>
 struct DecodedPanel {
   static constexpr bool kNarrow = Packed::kNarrow;
   static constexpr int kRun = Packed::kRun;
-  struct Decoded {
-    I codes[Block / 4][2];
-    Affine affine[2];
-  };
-  const Decoded* at;
+  const Decoded<Block>* at;
   const uint8_t* upcoming;  // stored weights to fetch meanwhile
   int upcoming_step;
 

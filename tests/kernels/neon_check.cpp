@@ -1,0 +1,168 @@
+// Gives the NEON kernels and the portable ones the same bytes, as both have panels of 8, and prints
+// how far apart their results are.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "kernels.h"
+
+using namespace shardline;
+using Floats = std::vector<float>;
+using Bytes = std::vector<uint8_t>;
+
+namespace {
+
+std::mt19937 generator;
+ThreadPool pool(3);
+
+Floats normal(size_t count) {
+  Floats x(count);
+  for (float& value : x) value = std::normal_distribution<float>()(generator);
+  return x;
+}
+
+// Any bits under 0x40 in every byte are a small finite number, in every float type.
+void append(Bytes& bytes, size_t count, int mask) {
+  while (count--) bytes.push_back(generator() & mask);
+}
+
+template <class Run>
+void compare(const std::string& name, const Run& run) {
+  const auto sets = supported_kernels();
+  const Floats ours = run(*sets.front()), theirs = run(*sets.back());
+  double miss = 0, size = 0;
+  for (size_t i = 0; i < ours.size(); ++i)
+    miss += std::pow(ours[i] - theirs[i], 2), size += std::pow(theirs[i], 2);
+  std::printf("%s: %g\n", name.c_str(), std::sqrt(miss / size));
+}
+
+void products(Storage storage, int group, float zero_step) {
+  constexpr int kOutputs = 45, kPadded = 48, kInputs = 1280, kRows = 23;
+  const bool quantized =
+      storage == Storage::u4 || storage == Storage::u8 || storage == Storage::e2m1;
+  Bytes data;
+  for (int i = 0; quantized && i < kPadded / 8 * kInputs / group; ++i) {
+    append(data, 16, 0x3f);
+    zero_step ? append(data, 8, 0xff) : append(data, 16, 0xbf);
+    append(data, group * (storage == Storage::u8 ? 8 : 4), 0xff);
+  }
+  if (!quantized) append(data, 4 * kPadded * kInputs, 0xbf);
+  const Floats x = normal(kRows * kInputs), bias = normal(kPadded),
+               scales = normal(kPadded * kInputs);
+  const Matrix m{data.data(),
+                 storage,
+                 kOutputs,
+                 kInputs,
+                 kInputs,
+                 group,
+                 quantized ? std::min(group, 32) : 0,
+                 zero_step,
+                 1,
+                 nullptr,
+                 bias.data(),
+                 scales.data(),
+                 group};
+  const auto product = [&](const Kernels& kernels, int each) {
+    Floats out(kRows * kOutputs);
+    for (int row = 0; row < kRows; row += each)
+      kernels.linear(pool, {{m}, &x[row * kInputs], &out[row * kOutputs], {}},
+                     std::min(each, kRows - row));
+    return out;
+  };
+  const std::string name =
+      std::to_string(int(storage)) + "/" + std::to_string(group) + "/" + std::to_string(zero_step);
+  compare("linear " + name, [&](const Kernels& kernels) {
+    const Floats whole = product(kernels, kRows);
+    for (int each : {1, 2, 3, 4, 5, 6})
+      if (product(kernels, each) != whole)
+        std::printf("linear %s changes in batches of %d: inf\n", name.c_str(), each);
+    return whole;
+  });
+  compare("embed " + name, [&](const Kernels& kernels) {
+    const int32_t ids[] = {0, 5, 13, 44};
+    Floats out(4 * kInputs);
+    kernels.embed(pool, {m, ids, 0, 1, out.data()}, 4);
+    return out;
+  });
+}
+
+void attention(Storage storage) {
+  constexpr int kTokens = 300, kSize = 64, kWidth = 10 * kSize;
+  Floats qkv = normal(kTokens * kWidth);
+  std::vector<int32_t> positions(kTokens), seats(kTokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  const auto attend = [&](const Kernels& kernels, int each) {
+    Floats out(kTokens * 6 * kSize), pages(20 * kPageTokens * 4 * kSize);
+    for (int row = 0; row < kTokens; row += each)
+      kernels.attention(
+          pool,
+          {&qkv[row * kWidth], &out[row * 6 * kSize], pages.data(), storage, &positions[row],
+           seats.data(), positions.data(), 0, 6, 2, kSize, 3, 0, 0.125f},
+          each);
+    return out;
+  };
+  const std::string name = "attention " + std::to_string(int(storage));
+  compare(name, [&](const Kernels& kernels) {
+    const Floats whole = attend(kernels, kTokens);
+    if (attend(kernels, 1) != whole) std::printf("%s changes with chunking: inf\n", name.c_str());
+    return whole;
+  });
+}
+
+void rows() {
+  const Floats x = normal(8 * 200), weight = normal(200);
+  for (int kind = 0; kind <= int(Activation::clamped_silu); ++kind)
+    compare("activate " + std::to_string(kind), [&](const Kernels& kernels) {
+      Floats out(8 * 100);
+      kernels.activate(pool, {x.data(), out.data(), 100, Activation(kind), true, nullptr}, 8);
+      return out;
+    });
+  compare("add_norm", [&](const Kernels& kernels) {
+    Floats residual = x, out(x.size());
+    kernels.add_norm(
+        pool, {residual.data(), x.data(), weight.data(), nullptr, out.data(), 200, 1e-5f, true}, 8);
+    return out;
+  });
+  compare("quantize", [&](const Kernels& kernels) {
+    Floats scales(25), importance(64, 1);
+    Bytes codes(x.size()), zeros(25);
+    kernels.quantize(
+        pool, {x.data(), importance.data(), 1, 64, 8, 1, codes.data(), zeros.data(), scales.data()},
+        25);
+    Floats weights(x.size());
+    for (size_t i = 0; i < x.size(); ++i) weights[i] = scales[i / 64] * (codes[i] - zeros[i / 64]);
+    return weights;
+  });
+  compare("sample", [&](const Kernels& kernels) {
+    const Sampling settings{7, 0.8f, 0.9f, 0, 1, 1};
+    const int32_t none[9] = {}, positions[] = {0, 1, 2, 3, 4, 5, 6, 7},
+                  masks[] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    int32_t tokens[8];
+    Floats logprobs(8);
+    kernels.sample(pool,
+                   {x.data(), 200, 200, none, positions, &settings, none, 0, none, nullptr, nullptr,
+                    masks, nullptr, tokens, logprobs.data()},
+                   8);
+    return logprobs;
+  });
+}
+
+}  // namespace
+
+int main(int count, char**) {
+  for (const Kernels* kernels : supported_kernels()) std::printf("%s ", kernels->name);
+  std::puts("");
+  if (count > 1) return 0;
+  for (Storage storage : {Storage::f32, Storage::f16, Storage::bf16, Storage::e4m3})
+    products(storage, 128, 0);
+  for (Storage storage : {Storage::u4, Storage::u8, Storage::e2m1})
+    for (int group : {16, 32, 128})
+      for (float zero_step : {0.f, 1.f / 16}) products(storage, group, zero_step);
+  for (Storage storage :
+       {Storage::f32, Storage::f16, Storage::e4m3, Storage::e5m2, Storage::u8, Storage::u4})
+    attention(storage);
+  rows();
+}
