@@ -62,7 +62,10 @@ class Program {
   }
 
   void run(int rows) const {
-    ThreadPool::Awake awake(device_.pool);
+    const struct Rest {  // also when a collective throws
+      ThreadPool& pool;
+      ~Rest() { pool.rest(); }
+    } rest{device_.pool};
     for (const Call& call : calls_) {
       device_.costs ? profile(call, rows) : call.run(rows);
       device_.progress.fetch_add(1, std::memory_order_relaxed);

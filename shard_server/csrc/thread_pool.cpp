@@ -17,16 +17,6 @@ ThreadPool::~ThreadPool() {
   for (auto& worker : workers_) worker.join();
 }
 
-ThreadPool::Awake::Awake(ThreadPool& pool) : pool_(pool) {
-  {
-    std::lock_guard lock(pool.mutex_);
-    pool.awake_ = true;
-  }
-  pool.wake_.notify_all();
-}
-
-ThreadPool::Awake::~Awake() { pool_.awake_ = false; }
-
 void ThreadPool::dispatch(int tasks, Call call, const void* body) {
   call_ = call;
   body_ = body;
@@ -36,6 +26,12 @@ void ThreadPool::dispatch(int tasks, Call call, const void* body) {
     queues_[i].range.store(begin | end << 32, std::memory_order_release);
   }
   job_.fetch_add(1, std::memory_order_release);
+  if (!awake_.load(std::memory_order_relaxed)) {
+    std::unique_lock lock(mutex_);
+    awake_ = true;
+    lock.unlock();
+    wake_.notify_all();
+  }
   drain(0);
   for (unsigned turn = 1; unfinished_.load(std::memory_order_acquire); ++turn) relax(turn);
 }

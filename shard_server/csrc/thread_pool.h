@@ -31,15 +31,8 @@ class ThreadPool {
     dispatch(tasks, [](const void* b, int task) { (*static_cast<const Body*>(b))(task); }, &body);
   }
 
-  // While one of these lives, workers spin between jobs; otherwise they sleep.
-  class Awake {
-   public:
-    explicit Awake(ThreadPool& pool);
-    ~Awake();
-
-   private:
-    ThreadPool& pool_;
-  };
+  // Workers wake for the first job that needs them, and then spin between jobs until this.
+  void rest() { awake_ = false; }
 
  private:
   using Call = void (*)(const void*, int);

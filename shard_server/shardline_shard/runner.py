@@ -57,6 +57,9 @@ class Runner:
             for which in range(2 if self._resident else 1)
         ]
         self._picked = torch.zeros(_HEAD_ROWS, spec.hidden_size, dtype=ops.dtype, device=ops.device)
+        # numpy picks rows in a fraction of torch's time.
+        on_host = ops.device.type == "cpu" and ops.dtype == torch.float32
+        self._host_picked = self._picked.numpy() if on_host else None
         self._picked_seats = np.zeros(_HEAD_ROWS, np.int32)
         self._logits = ops.record(head, self._picked, torch.from_numpy(self._picked_seats))
 
@@ -83,7 +86,10 @@ class Runner:
         table.set_masks(masks())
         for first in range(0, len(rows.wanted), _HEAD_ROWS):
             own = rows.wanted[first : first + _HEAD_ROWS]
-            self._picked[: len(own)] = hidden[own]
+            if self._host_picked is not None:
+                self._host_picked[: len(own)] = hidden.numpy()[own]
+            else:
+                self._picked[: len(own)] = hidden[own]
             self._sample([rows.seats[r] for r in own], [rows.positions[r] + 1 for r in own], result)
         return result
 
@@ -103,7 +109,8 @@ class Runner:
             _report(batch, samples, result)
             # The step in flight reads a token even where this one failed.
             np.maximum(samples.tokens, 0, out=tokens)
-        self._group.broadcast(torch.from_numpy(tokens))
+        if self._group.size > 1:
+            self._group.broadcast(torch.from_numpy(tokens))
         self._seats.tokens[seats, positions] = tokens
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -128,9 +129,12 @@ class CpuOps(Ops[list[Packed]]):
         finally:
             del self._recording
 
+        # A step leaves the caches cold, where even a slice takes torch tens of microseconds.
+        first = cache(lambda rows: out[:rows])
+
         def replay(rows: int) -> Tensor:
             recording.replay(rows)
-            return out[:rows]
+            return first(rows)
 
         return replay
 
