@@ -100,7 +100,7 @@ def main(folder: str, model_id: str = DEFAULT_MODEL, *flags: str) -> dict[str, d
         "int4": int4,
         "int4, float tables": with_tables(int4, gptq),
         "GPTQ": gptq,
-        "GPTQ, 8-bit tables": with_tables(gptq, int4),
+        "GPTQ, 8-bit tables": load(Path(folder), quantize="int8", kernels="cpu"),
     }
     exact, scorers = scorer(floats), {name: scorer(model) for name, model in models.items()}
     results: dict[str, dict[str, float]] = {}

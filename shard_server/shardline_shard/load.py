@@ -94,7 +94,8 @@ def load(
         log.warning("--quantize fp8 on float weights runs as int8, which has the same size")
         quantize = "int8"
     stored, bits = checkpoint.quantization, _BITS.get(quantize)
-    if quantize and quantize != stored and (stored or not bits):
+    # int8 also suits what a quantizer left in floats, which is mostly the embedding and the head.
+    if quantize not in (None, stored, "int8") and (stored or not bits):
         raise LoadError(
             f"--quantize {quantize} does not fit {path}, which holds {stored or 'float'} "
             "weights; leave the flag out"
@@ -116,7 +117,7 @@ def load(
     decoder = Builder(backend, spec, checkpoint, floats, bits, share).decoder(progress)
     machine.release_freed_memory()
 
-    quantization = quantize or stored
+    quantization = f"{stored} and int8" if stored and bits else quantize or stored
     settings = json.dumps(
         [config.values, str(floats), quantization, kv_cache_dtype], sort_keys=True
     )

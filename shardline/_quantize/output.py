@@ -24,7 +24,7 @@ def staged(output: Path) -> Iterator[Path]:
             shutil.rmtree(stage, ignore_errors=True)
             raise
     except OSError as error:
-        raise CommandError(f"cannot write --output {output}: {error.strerror or error}") from None
+        raise CommandError(f"cannot fill --output {output}: {error}") from None  # names the file
 
     try:
         if not inside:

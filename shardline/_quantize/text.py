@@ -53,10 +53,14 @@ def _record(path: Path, number: int, line: str) -> Document:
         case {"text": str(text)}:
             return Document(path, number, text)
         case {"messages": list(messages)} if all(
-            isinstance(message, dict) and isinstance(message.get("content", 0), str | None)
+            isinstance(message, dict)
+            and isinstance(message.get("role"), str)
+            and isinstance(message.get("content"), str | None)
             for message in messages
         ):
-            return Document(path, number, messages)
+            # Exports of a dataset give every message every key.
+            given = ({k: v for k, v in own.items() if v is not None} for own in messages)
+            return Document(path, number, [{"content": ""} | own for own in given])
     raise CommandError(f"{where} has no text; {_RECORD}")
 
 
@@ -94,6 +98,8 @@ def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[str]:
             text = tokenizer.template.render(Chat(text, add_generation_prompt=False))
         except RequestError as error:
             raise CommandError(f"{where}: {error}") from None
+        except (LookupError, TypeError, AttributeError):
+            raise CommandError(f"{where}: write tool calls as OpenAI's API does") from None
     start = 0
     while start < len(text):
         # At the end of a line, if one is near.

@@ -57,8 +57,8 @@ def test_its_checkpoint_serves_and_is_closer_than_int4(tmp_path, text):
     assert contents(output).keys() == wanted and list(output.parent.iterdir()) == [output]
     assert len({file.stat().st_mode for file in output.iterdir()}) == 1
 
-    with Server.serve(output) as server:
-        assert server.client.info().quantization == "gptq"
+    with Server.serve(output, "--quantize=int8") as server:  # so that both have an 8-bit head
+        assert server.client.info().quantization == "gptq and int8"
         chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
         assert server.http("/v1/chat/completions", chat)[0] == 200
         prompt = [token.id for token in server.client.tokenize(topics["objects"]).tokens][:512]
@@ -125,6 +125,9 @@ def test_text_and_chats_become_passages(tmp_path):
     tokenizer, path = Tokenizer(tmp_path), tmp_path / "data.JSONL"
     records = [{"text": f"note {i}\u2028é"} for i in range(200)]
     records += [{"messages": [{"role": "user", "content": f"chat {i}"}]} for i in range(200)]
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    asked = {"role": "user", "content": "Call it", "tool_calls": None}
+    records += [{"messages": [asked, {"role": "assistant", "tool_calls": [call]}]}]
     lines = [json.dumps(record, ensure_ascii=False) for record in records]
 
     path.write_text("\n".join(lines))
@@ -147,6 +150,8 @@ def test_text_and_chats_become_passages(tmp_path):
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1 is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}', "line 1 has no text"),
         ("a.jsonl", b'{"messages": [{"role": "x", "content": ""}]}', "line 1: .*no such role"),
+        ("a.jsonl", b'{"messages": [{"content": "a"}]}', "line 1 has no text"),
+        ("a.jsonl", b'{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "line 1: .*tool"),
     ],
 )
 def test_bad_text(tmp_path, tiny, name, data, message):

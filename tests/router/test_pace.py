@@ -39,3 +39,15 @@ def test_without_streams_or_a_limit_steps_are_full(streams, seconds):
 def test_a_slow_machine_still_reads_prompts(streams, read):
     steps = steps_while_reading(streams, seconds=0.2, row_seconds=1)
     assert {tokens for _, tokens in steps} == {streams + read}
+
+
+def test_a_sequence_that_is_computed_again_is_no_stream_to_itself():
+    rig = Rig(blocks=200, budget=256)
+    sequence = rig.add([7] * 500, 10)
+    while len(sequence.tokens) < 503:
+        rig.send()
+        rig.receive()
+    rig.crash()
+    rig.scheduler.pace = Pace(0.1)
+    rig.scheduler.pace.learn(1, 1)
+    assert rig.send().tokens == 256

@@ -7,6 +7,8 @@ import pytest
 from shardline_router.scheduling.estimates import Cost
 from shardline_router.scheduling.lanes import Lanes
 from shardline_router.scheduling.ngrams import Ngrams
+from shardline_router.scheduling.scheduler import Chunk, Plan
+from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.speculator import Speculator
 from shardline_router.scheduling.tables import Tables
 from support.rig import BLOCK, Rig
@@ -178,6 +180,20 @@ def test_a_good_draft_model_pays_and_a_bad_one_is_only_tried_now_and_then():
     assert race(echo(40, 1), agreement=0.9)[0] > 1.4
     gain, rig = race(echo(40, 1), requests=12, agreement=0.1)
     assert gain > 0.98 and 12 < rig.drafted < 100
+
+
+def test_a_trial_ends_with_a_reply_that_is_too_short_for_it():
+    _, rig = race(echo(40, 1), requests=5, prompt=1000, tokens=4, agreement=0.9)
+    assert 0 < rig.read <= 1000
+
+
+def test_a_running_sequence_keeps_its_lane_before_one_that_ended():
+    lanes, plan = Lanes(2, 100), Plan()
+    old, ended, new = sequences = [Sequence([1, 2, 3], 5) for _ in range(3)]
+    old.seat = new.seat = 0
+    for own in sequences:
+        lanes.read(plan, Chunk(own, 0, 0, 0, 3, 1), 10, [own])
+    assert [lanes.unread(own) for own in (old, ended, new)] == [0, 3, 0]
 
 
 def test_a_draft_takes_only_free_blocks_and_gives_them_back():

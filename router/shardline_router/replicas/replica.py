@@ -263,7 +263,7 @@ class Replica:
         if self.in_flight:
             self._now_first(self.in_flight[0])
         if plan.prompt_room is not None:
-            self.scheduler.pace.learn(plan.tokens, result.seconds)
+            self.scheduler.pace.learn(plan.tokens, result.seconds - result.draft_seconds)
         if speculator:
             interval, self._last_result = arrived - self._last_result, arrived
             speculator.learn(plan, result.seconds, result.draft_seconds, interval)

@@ -31,12 +31,14 @@ class Lanes(Generic[S]):
         return len(sequence.tokens) - (lane.read if lane else 0)
 
     def read(self, plan: Plan[S], chunk: Chunk[S], most: int, keep: list[S]) -> int:
-        """Plans to read up to `most` unread tokens, in a lane that is none of `keep`'s."""
+        """Plans to read up to `most` unread tokens, in a lane that is none of `keep`'s, and
+        rather that of a sequence which no longer runs."""
         sequence = chunk.sequence
         if not (lane := self._held.get(sequence)):
             number = len(self._held)
             if number == self.count:
-                number = self._held.pop(next(s for s in self._held if s not in keep)).number
+                others = (own for own in self._held if own not in keep)
+                number = self._held.pop(min(others, key=lambda own: own.seat is not None)).number
             lane = self._held[sequence] = _Lane(number, Odds(self._odds.chance, 8))
         start = min(lane.read, len(sequence.tokens) - 1)  # after a preemption it may have read all
         lane.read = min(len(sequence.tokens), start + most)

@@ -14,7 +14,7 @@ class Pace:
         self._rows = inf
 
     def learn(self, rows: int, seconds: float) -> None:
-        if self._seconds and seconds:
+        if self._seconds and seconds > 0:
             self._rows = rows * self._seconds / seconds // _TILE_ROWS * _TILE_ROWS
 
     def prompt_tokens(self, streams: int, most: int) -> int:

@@ -45,8 +45,9 @@ class Sequence:
 
     @property
     def streaming(self) -> bool:
-        """Whether someone waits for its next token, and not for its first."""
-        return self.known > self.prompt_length and self.max_length > self.prompt_length + 1
+        """Whether every step gives it a token: not its prompt's, nor one that it had before."""
+        known = self.known
+        return self.prompt_length < known < self.max_length and known - self.computed <= 1
 
     @property
     def suspect(self) -> bool:

@@ -35,6 +35,7 @@ class Speculator(Generic[S]):
         self._wait = 0.0  # seconds that the shards idle after a step that was alone in flight
         self._allowance = inf  # seconds saved up for a trial
         self._trial = 0  # steps left of it
+        self._tried: S | None = None  # whose reading it has paid for
 
     def schedule(self, in_flight: abc.Sequence[Plan[S]]) -> Plan[S] | None:
         """In the scheduler's place. Gives nothing while it is better to wait for a result."""
@@ -140,11 +141,13 @@ class Speculator(Generic[S]):
             for index, own in enumerate(candidates)
             if len(own.tokens) + self._most <= lanes.length
         ][: lanes.count]
+        if not any(own is self._tried for _, own in fitting):
+            self._trial, self._tried = 0, None
         for index, own in fitting:
-            if index not in best.counts:
+            if index not in best.counts and (not self._trial or own is self._tried):
                 guessing = _TRIAL_STEPS * _TRIAL_DRAFT * (lanes.cost(1) + self._cost.row)
                 if self._allowance >= lanes.cost.row * lanes.unread(own) + guessing:
-                    self._allowance, self._trial = 0, _TRIAL_STEPS
+                    self._allowance, self._trial, self._tried = 0, _TRIAL_STEPS, own
                 if self._trial:
                     counts = best.counts | {index: min(_TRIAL_DRAFT, self._room(own))}
                     return _Choice(inf, counts, {index})
