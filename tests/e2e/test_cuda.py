@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 FLAGS = "--kernels=cuda", "--dtype=float16"
 ENV = {"TRITON_INTERPRET": "1"}
-QUICK = ("base", "gptq-4bit-g32-asym-actorder", "awq-4bit-g128")
+QUICK = ("gptq-4bit-g32-asym-actorder",)  # each takes the interpreter a minute
 
 
 @pytest.mark.parametrize(
