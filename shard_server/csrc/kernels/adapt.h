@@ -34,7 +34,7 @@ void shrink(const Adapt& op, const Change& change, size_t row, float (*thin)[kMo
     UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = change.down + first * depth + v * kLanes;
     F sums[Rows][kVectors] = {};
     if (op.x) {
-      float_tile<true>(sums, op.x + row * depth, depth, columns, 16, depth, 1024);
+      float_tile(sums, op.x + row * depth, depth, columns, 16, depth, 1024);
     } else {
       for (int r = 0; r < Rows; ++r)
         if (const size_t id = op.ids[row + r] - op.first_id; id < depth)
@@ -58,7 +58,7 @@ void expand(const Change& change, const float (*thin)[kMostRank], float* y, size
       columns[v] = change.up + size_t(column / 32) * change.rank * 32 + column % 32 + v * kLanes;
     }
     F sums[Rows][kVectors] = {};
-    float_tile<true>(sums, thin[0], kMostRank, columns, 32, change.rank, 1024);
+    float_tile(sums, thin[0], kMostRank, columns, 32, change.rank, 1024);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         float* at = y + r * stride + column + v * kLanes;

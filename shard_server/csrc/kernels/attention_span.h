@@ -20,7 +20,7 @@ struct Query {
 template <int Rows, class P>
 INLINE void score_span(const P& pages, const float* q, int head_size, int first, int count,
                        float (*scores)[kSpan]) {
-  constexpr int kVectors = tile_vectors(Rows);
+  constexpr int kVectors = tile_vectors(Rows), kPages = ceil_div(kVectors * kLanes, kPageTokens);
   const int last = (count - 1) / kLanes * kLanes;
   for (int j = 0; j < count; j += kVectors * kLanes) {
     const typename P::Key* keys[kVectors];
@@ -28,9 +28,18 @@ INLINE void score_span(const P& pages, const float* q, int head_size, int first,
       keys[v] = pages.key(first + std::min(j + v * kLanes, last));
     }
     F sums[Rows][kVectors] = {};
-    // A page's values lie right after its keys, and are needed next.
-    float_tile<P::kCold>(sums, q, pages.width, keys, kPageTokens, head_size,
-                         sizeof(typename P::Key) * kPageTokens * pages.width);
+    // The next keys, or after the last of them the first values.
+    const void* next[kPages];
+    UNROLL for (int i = 0; i < kPages; ++i) {
+      const int at = j + (kPages + i) * kPageTokens;
+      next[i] = pages.value(first + (i * kPageTokens < count ? i * kPageTokens : 0));
+      if (at < count) next[i] = pages.key(first + at);
+    }
+    float_tile(sums, q, pages.width, keys, kPageTokens, head_size, [&](size_t k) PREFETCHES {
+      constexpr size_t kBytes = sizeof(typename P::Key) * kPageTokens;
+      if constexpr (P::kCold)
+        UNROLL for (const void* page : next) prefetch<kBytes>(page, k * kBytes);
+    });
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) store(scores[r] + j + v * kLanes, sums[r][v]);
     }
@@ -87,9 +96,17 @@ INLINE void mix_values(const P& pages, const float (*weights)[kSpan], const floa
       sums[r][v] = load(out + r * pages.width + column + v * kLanes) * shrink[r];
     }
   }
+  const int after = column + Vectors * kLanes < pages.width ? column + Vectors * kLanes : column;
   for (int j = 0; j < count; j += kPageTokens) {
     const typename P::Value* values[] = {pages.value(first + j) + column};
-    float_tile(sums, weights[0] + j, kSpan, values, pages.width, std::min(kPageTokens, count - j));
+    // Two pages on; past the last, the next columns of the first ones.
+    const int at = j + 2 * kPageTokens, again = at - round_up(count, kPageTokens);
+    const auto* next = at < count ? pages.value(first + at) + column
+                                  : pages.value(first + (again < count ? again : 0)) + after;
+    const int depth = std::min(kPageTokens, count - j);
+    float_tile(sums, weights[0] + j, kSpan, values, pages.width, depth, [&](size_t k) PREFETCHES {
+      if constexpr (P::kCold) prefetch<sizeof *next * Vectors * kLanes>(next + k * pages.width);
+    });
   }
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) {

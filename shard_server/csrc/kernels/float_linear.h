@@ -18,7 +18,7 @@ void float_panels(const Product& p, int row, int panel) {
     UNROLL for (int i = 0; i < kVectors / 2; ++i) columns[i] =
         weights + (first / 2 + i) * depth * kPanel;
     F sums[Rows][kVectors] = {};
-    float_tile<true>(sums, p.x + row * depth, depth, columns, kPanel, depth, kPrefetchDistance / 2);
+    float_tile(sums, p.x + row * depth, depth, columns, kPanel, depth, kPrefetchDistance / 2);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         store_output(p, row + r, panel * kPanel + (first + v) * kLanes, sums[r][v]);

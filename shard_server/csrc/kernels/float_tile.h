@@ -11,20 +11,29 @@ constexpr int kFloatRows = 6;
 // The most vectors across that leave registers for the operands.
 constexpr int tile_vectors(int rows) { return rows * 5 < kRegisters ? 4 : 2; }
 
+// For a lambda that only prefetches, whose calls GCC would drop as having no effect.
+#define PREFETCHES __attribute__((always_inline))
+
+template <size_t Bytes>
+INLINE void prefetch(const void* from, ptrdiff_t ahead = 0) {
+  UNROLL for (size_t line = 0; line < Bytes; line += 64) {
+    __builtin_prefetch(static_cast<const char*>(from) + ahead + line);
+  }
+}
+
 // sums[r][v] += a[r][k] * b[v][k], for k in order, where each of `b` points at an equal share of
-// the vectors, side by side. May prefetch `ahead` bytes past b.
-template <bool Prefetch = false, int Rows, int Vectors, int Streams, class T>
+// the vectors, side by side. `fetch` is how many bytes past b to prefetch, or does that for a k.
+template <int Rows, int Vectors, int Streams, class T, class Fetch>
 INLINE void float_tile(F (&sums)[Rows][Vectors], const float* a, size_t a_stride,
-                       const T* const (&b)[Streams], size_t b_stride, int depth,
-                       ptrdiff_t ahead = 0) {
+                       const T* const (&b)[Streams], size_t b_stride, int depth, Fetch fetch) {
   constexpr int kEach = Vectors / Streams;
   _Pragma("GCC unroll 2") for (size_t k = 0; k < size_t(depth); ++k) {
-    if constexpr (Prefetch) {
+    if constexpr (std::is_integral_v<Fetch>) {
       UNROLL for (const T* stream : b) {
-        UNROLL for (size_t line = 0; line < sizeof(T) * kLanes * kEach; line += 64) {
-          __builtin_prefetch(reinterpret_cast<const char*>(stream + k * b_stride) + ahead + line);
-        }
+        prefetch<sizeof(T) * kLanes * kEach>(stream + k * b_stride, fetch);
       }
+    } else {
+      fetch(k);
     }
     // Hold the shorter side in registers.
     if constexpr (Rows < Vectors) {

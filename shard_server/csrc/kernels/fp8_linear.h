@@ -17,14 +17,15 @@ void fp8_panels(const Product& p, int row, int panel) {
   for (int first = 0; first < 4; first += kVectors) {
     const int column = panel * kPanel + first * kLanes;
     const float* scales = m.scales + column;
-    F totals[Rows][kVectors] = {};
+    F totals[Rows][kVectors];
+    clear<Rows>(totals);
     for (int k = 0, end = m.first_group; k < m.depth; k = end, end += m.group, scales += padded) {
       const E4m3* columns[kVectors / 2];
       UNROLL for (int i = 0; i < kVectors / 2; ++i) columns[i] =
           weights + ((first / 2 + i) * depth + k) * kPanel;
       F sums[Rows][kVectors] = {};
-      float_tile<true>(sums, p.x + row * depth + k, depth, columns, kPanel,
-                       std::min(end, m.depth) - k, kPrefetchDistance / 2);
+      float_tile(sums, p.x + row * depth + k, depth, columns, kPanel, std::min(end, m.depth) - k,
+                 kPrefetchDistance / 2);
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           totals[r][v] = fmadd(sums[r][v], load(scales + v * kLanes), totals[r][v]);

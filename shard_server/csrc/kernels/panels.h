@@ -26,6 +26,12 @@ struct Method {
   int step;                       // panels that run() takes at once
 };
 
+// Not by memset, which becomes an instruction that takes some hundred cycles to start.
+template <int Rows, int Vectors>
+INLINE void clear(F (*sums)[Vectors]) {
+  UNROLL for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = F{};
+}
+
 INLINE void store_output(const Product& p, size_t row, int column, F sum) {
   const Matrix& m = *p.weight;
   if (column >= m.outputs) return;

@@ -64,7 +64,7 @@ void quantized_panel(const Product& p, int first_row, int rows, int panel) {
   F sums[kBandRows][2];
   const auto tile = [&](auto height, const auto& weights, int row, int first, int count) {
     constexpr int Rows = height;
-    if (!first) std::memset(sums + row, 0, Rows * sizeof sums[0]);
+    if (!first) clear<Rows>(sums + row);
     const auto rest = quantized_tile<Rows, Block>(weights, x + row * blocks + first * kTileRows,
                                                   count, sums + row);
     if (first + count == blocks)
