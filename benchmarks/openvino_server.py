@@ -5,12 +5,11 @@ python benchmarks/openvino_server.py MODEL.gguf PORT THREADS
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
-import queue
 import sys
-import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then takes a stub that sends nothing
@@ -24,31 +23,35 @@ from starlette.requests import Request  # noqa: E402
 from starlette.responses import JSONResponse, StreamingResponse  # noqa: E402
 from starlette.routing import Route  # noqa: E402
 
-Deliver = Callable[[list[int]], object]
-arrivals: queue.SimpleQueue[tuple[dict[str, Any], Deliver]] = queue.SimpleQueue()
+arrivals: asyncio.Queue[tuple[dict[str, Any], asyncio.Queue[list[int]]]] = asyncio.Queue()
 
 
-def work(pipeline: genai.ContinuousBatchingPipeline) -> None:
+async def work(pipeline: genai.ContinuousBatchingPipeline) -> None:
+    """Steps on the event loop: from a thread, they kept requests and tokens waiting."""
     running, numbers = [], itertools.count()
     while True:
         while not running or not arrivals.empty():
-            body, deliver = arrivals.get()
+            body, tokens = await arrivals.get()
             config = genai.GenerationConfig(max_new_tokens=body["max_tokens"], ignore_eos=True)
             if body["temperature"]:
                 config.do_sample = True
                 config.temperature, config.top_p = body["temperature"], body["top_p"]
             prompt = ov.Tensor(np.array([body["prompt"]], np.int64))
-            running.append((pipeline.add_request(next(numbers), prompt, config), deliver))
+            running.append((pipeline.add_request(next(numbers), prompt, config), tokens))
         pipeline.step()
-        for handle, deliver in running:
+        for handle, tokens in running:
             while handle.can_read():
-                deliver([id for output in handle.read().values() for id in output.generated_ids])
+                tokens.put_nowait(
+                    [id for out in handle.read().values() for id in out.generated_ids]
+                )
         running = [own for own in running if own[0].get_status() == genai.GenerationStatus.RUNNING]
+        for _ in range(10):  # turns enough to send the tokens and to take a new connection
+            await asyncio.sleep(0)
 
 
 async def completions(request: Request) -> StreamingResponse:
-    body, tokens, loop = await request.json(), asyncio.Queue(), asyncio.get_running_loop()
-    arrivals.put((body, lambda ids: loop.call_soon_threadsafe(tokens.put_nowait, ids)))
+    body, tokens = await request.json(), asyncio.Queue()
+    arrivals.put_nowait((body, tokens))
 
     async def events() -> AsyncIterator[str]:
         sent = 0
@@ -69,9 +72,16 @@ def main(gguf: str, port: str, threads: str) -> None:
     scheduling.enable_prefix_caching, scheduling.cache_size = True, 2
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": int(threads)}
     pipeline = genai.ContinuousBatchingPipeline(gguf, scheduling, "CPU", settings)
-    threading.Thread(target=work, args=(pipeline,), daemon=True).start()
+
+    @contextlib.asynccontextmanager
+    async def working(_: Starlette) -> AsyncIterator[None]:
+        task = asyncio.create_task(work(pipeline))
+        yield
+        task.cancel()
+
     routes = [Route("/v1/completions", completions, methods=["POST"]), Route("/v1/models", models)]
-    uvicorn.run(Starlette(routes=routes), host="127.0.0.1", port=int(port), log_level="warning")
+    app = Starlette(routes=routes, lifespan=working)
+    uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="warning")
 
 
 if __name__ == "__main__":

@@ -48,7 +48,10 @@ def _counts(url: str) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
-    turns = parser.parse_args().turns
+    parser.add_argument("--bfloat16", action="store_true", help="not int4")
+    parser.add_argument("--cases", nargs="+", default=["copy", "edit", "single", "sampled"])
+    options = parser.parse_args()
+    turns, quantize = options.turns, None if options.bfloat16 else "int4"
     tokenizer = Tokenizer(_hub.resolve(DEFAULT_MODEL, None, weights=False))
     prompts, single = Prompts(tokenizer, 0), replace(WORKLOADS["single"], requests=1)
     sampled = replace(single, temperature=1, fields={"seed": 1})
@@ -67,12 +70,13 @@ def main() -> None:
     }
     with contextlib.ExitStack() as stack:
         urls = {
-            side: stack.enter_context(serving(quantize="int4", no_prefix_caching=True, **flags))
+            side: stack.enter_context(serving(quantize=quantize, no_prefix_caching=True, **flags))
             for side, flags in _SERVERS.items()
         }
         for url in urls.values():
             asyncio.run(measure(url, replace(single, output_tokens=16), prompts.of(single)))
-        for name, (workload, prompt) in cases.items():
+        for name in options.cases:
+            workload, prompt = cases[name]
             before = {side: _counts(url) for side, url in urls.items()}
             speeds: dict[str, list[float]] = {side: [] for side in urls}
             decoding: dict[str, list[float]] = {side: [] for side in urls}
