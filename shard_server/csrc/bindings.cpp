@@ -53,6 +53,7 @@ void bind_device(nb::module_& m) {
       .def("__init__", [](Device* self, const std::string& isa,
                           int threads) { new (self) Device(find_kernels(isa), threads); })
       .def_prop_ro("panel", [](const Device& d) { return d.kernels.panel; })
+      .def_prop_ro("shorts", [](const Device& d) { return d.kernels.shorts; })
       .def_prop_ro("threads", [](const Device& d) { return d.pool.size(); })
       .def_prop_ro("progress", [](const Device& d) { return d.progress.load(); })
       .def("start_profile", [](Device& d) { d.costs.emplace(); })
@@ -60,8 +61,8 @@ void bind_device(nb::module_& m) {
            [](Device& d) {
              nb::dict costs;
              for (const auto& [name, c] : d.costs.value())
-               costs[name.c_str()] =
-                   nb::make_tuple(c.seconds, c.work.bytes, c.work.integers, c.work.floats);
+               costs[name.c_str()] = nb::make_tuple(c.seconds, c.work.bytes, c.work.integers,
+                                                    c.work.shorts, c.work.floats);
              d.costs.reset();
              return costs;
            })
@@ -269,6 +270,7 @@ NB_MODULE(_kernels, m) {
       .value("f32", Storage::f32)
       .value("f16", Storage::f16)
       .value("bf16", Storage::bf16)
+      .value("bf16_blocks", Storage::bf16_blocks)
       .value("u4", Storage::u4)
       .value("u8", Storage::u8)
       .value("e2m1", Storage::e2m1)
@@ -283,6 +285,7 @@ NB_MODULE(_kernels, m) {
   nb::enum_<Probe::Kind>(m, "Probe")
       .value("read", Probe::read)
       .value("integers", Probe::integers)
+      .value("shorts", Probe::shorts)
       .value("floats", Probe::floats);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs,

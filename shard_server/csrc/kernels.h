@@ -15,7 +15,7 @@ namespace shardline {
 constexpr int kPageTokens = 16;
 constexpr int kTerms = 4, kMostRank = 512, kMostExperts = 16;  // as in ops/adapters.py
 
-enum class Storage { f32, f16, bf16, u4, u8, e2m1, e4m3, e5m2 };
+enum class Storage { f32, f16, bf16, bf16_blocks, u4, u8, e2m1, e4m3, e5m2 };
 enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu };
 
 // A weight [outputs, inputs], cut into panels of Kernels::panel outputs; ops/cpu/packing.py
@@ -210,7 +210,7 @@ struct Quantize {
 // `streams` streams, or does as many multiply-adds.
 constexpr size_t kProbeSize = 3 << 20;
 struct Probe {
-  enum Kind { read, integers, floats } kind;
+  enum Kind { read, integers, shorts, floats } kind;
   const uint8_t* memory;
   int streams;
 };
@@ -218,6 +218,7 @@ struct Probe {
 struct Kernels {
   const char* name;
   int panel;
+  bool shorts;  // whether it takes Storage::bf16_blocks
   void (*linear)(ThreadPool&, const Linear&, int rows);
   void (*experts)(ThreadPool&, const Experts&, int rows);
   void (*adapt)(ThreadPool&, const Adapt&, int rows);

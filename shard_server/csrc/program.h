@@ -87,8 +87,8 @@ class Program {
     const Work work = call.work ? call.work(rows) : Work{};
     Cost& cost = (*device_.costs)[call.name];
     cost.seconds += std::chrono::duration<double>(end - start).count();
-    cost.work.bytes += work.bytes, cost.work.integers += work.integers,
-        cost.work.floats += work.floats;
+    cost.work.bytes += work.bytes, cost.work.integers += work.integers;
+    cost.work.shorts += work.shorts, cost.work.floats += work.floats;
   }
 
   Device& device_;

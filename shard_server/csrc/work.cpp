@@ -13,6 +13,7 @@ double bytes_of(Storage storage) {
       return 4;
     case Storage::f16:
     case Storage::bf16:
+    case Storage::bf16_blocks:
       return 2;
     case Storage::u4:
     case Storage::e2m1:
@@ -25,9 +26,10 @@ double bytes_of(Storage storage) {
 void add(Work& work, const Parts& parts, double reads, double rows) {
   for (const Matrix& m : parts) {
     const double size = double(m.outputs) * m.inputs;
-    const double header = m.block ? (m.zero_step ? 3.0 : 4.0) / m.group : 0;
+    const bool shorts = m.storage == Storage::bf16_blocks;
+    const double header = m.block ? (shorts ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group : 0;
     work.bytes += reads * size * (bytes_of(m.storage) + header);
-    (m.block ? work.integers : work.floats) += rows * size;
+    (shorts ? work.shorts : m.block ? work.integers : work.floats) += rows * size;
   }
 }
 

@@ -8,8 +8,8 @@
 namespace shardline {
 
 struct Work {
-  double bytes = 0;                 // of weights and cache; activations count as free
-  double integers = 0, floats = 0;  // multiply-adds
+  double bytes = 0;                             // of weights and cache; activations count as free
+  double integers = 0, shorts = 0, floats = 0;  // multiply-adds; of 8, 16 and 32 bits
 };
 
 Work work_of(const Linear&, int rows);

@@ -95,7 +95,7 @@ def _steps(
             start = time.perf_counter()
             tokens = iter(runner.step(step).tokens)
             seconds = time.perf_counter() - start
-        costs[_PYTHON] = Cost(seconds - sum(cost.seconds for cost in costs.values()), 0, 0, 0)
+        costs[_PYTHON] = Cost(seconds - sum(cost.seconds for cost in costs.values()), 0, 0, 0, 0)
         yield any(c.start < c.sequence.prompt_length for c in plan.chunks), costs
         for chunk in plan.chunks:
             scheduler.confirm(chunk, [next(tokens) for _ in range(chunk.outputs)])

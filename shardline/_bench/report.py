@@ -59,7 +59,8 @@ def print_profile(profile: dict[str, Any]) -> None:
     console.print(
         f"{profile['kernels']} on {profile['threads']} threads can read "
         f"{limits['bytes'] / 1e9:.1f} GB/s, and multiply at {2 * limits['integers'] / 1e9:.0f} "
-        f"Gop/s in int8 and {2 * limits['floats'] / 1e9:.0f} in float32."
+        f"Gop/s in int8, {2 * limits['shorts'] / 1e9:.0f} in int16 and "
+        f"{2 * limits['floats'] / 1e9:.0f} in float32."
     )
     for row in profile["workloads"]:
         speed, limit = row["tokens_per_second"], row["limit_tokens_per_second"]
@@ -80,7 +81,7 @@ def _operations_table(steps: dict[str, Any]) -> Table:
         seconds = own["seconds"]
         rates = [
             f"{own['bytes'] / seconds / 1e9:.1f}",
-            f"{2 * (own['integers'] + own['floats']) / seconds / 1e9:.0f}",
+            f"{2 * (own['integers'] + own['shorts'] + own['floats']) / seconds / 1e9:.0f}",
             f"{own['limit_seconds'] / seconds:.0%}",
         ]
         shown = rates if own["limit_seconds"] else []

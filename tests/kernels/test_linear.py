@@ -69,7 +69,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(cpu, weight):
     x = torch.randn(140, weight.shape[1])
     together = product(cpu, [weight], None, x)
     single = CpuOps(threads=1, isa=cpu.name.removeprefix("cpu/"))
-    for rows in (1, 2, 3, 4, 7, 9, 16):
+    for rows in (1, 2, 3, 4, 5, 7, 8, 9, 13, 16):
         assert torch.equal(product(single, [weight], None, x[-rows:].clone()), together[-rows:])
 
 
@@ -95,6 +95,38 @@ def test_unlike_parts_lie_side_by_side(cpu):
     truth = x @ torch.cat([p.dequantize() for p in parts[:3]] + parts[3:]).T + bias
     for ops in (cpu, REFERENCE):
         torch.testing.assert_close(product(ops, parts, bias, x), truth, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("inputs", [1, 63, 64, 333])
+def test_bfloat16_of_any_width_and_size_is_exact_to_a_part_in_ten_thousand(cpu, inputs):
+    torch.manual_seed(0)
+    sizes = torch.tensor([0, 1e-12, 1e-3, 1, 1, 1, 1e3, 1e12, 1])[:, None]
+    weight, x = (torch.randn(n * 9, inputs) * sizes.repeat(n, 1) for n in (8, 1))
+    weight[3, 0], x[3, -1] = 999, 12_345.678
+    # Beside other types, which prepare the same input in other ways.
+    parts = [torch.randn(5, inputs).half(), weight.bfloat16(), torch.randn(3, inputs)]
+    dense = torch.cat([part.double() for part in parts])
+    error = (product(cpu, parts, None, x) - x.double() @ dense.T).abs()
+    assert (error <= 1e-4 * x.double().norm(dim=1)[:, None] * dense.norm(dim=1)).all()
+
+    table, ids = cpu.matrix(parts[1:2]), torch.arange(72, dtype=torch.int32)
+    assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(72), parts[1].float())
+
+
+@pytest.mark.parametrize("used", [1, 2, 4, 5, 16, 64])
+def test_the_largest_bfloat16_products_do_not_overflow(cpu, used):
+    # Every mantissa, against inputs that point the same way.
+    weight = (torch.arange(-256, 257)[:, None] * (torch.arange(64) < used) / 128).bfloat16()
+    x = (torch.arange(64) < used).float().repeat(2, 1)
+    torch.testing.assert_close(product(cpu, [weight], None, x), x @ weight.float().T)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_broken_bfloat16_weight_spoils_its_own_output_only(cpu, bad):
+    weight = torch.randn(3, 100).bfloat16()
+    weight[1, 70] = bad
+    out = product(cpu, [weight], None, torch.randn(1, 100))
+    assert out.isfinite().tolist() == [[True, False, True]]
 
 
 def test_a_nan_spoils_its_own_row_only(cpu, weight):

@@ -10,7 +10,7 @@ constexpr int kTileRows = 4;
 
 // Stored as [row / kTileRows][block][row % kTileRows], so that a tile reads one stream. After all
 // blocks comes each row's unit, of which their scales are whole multiples.
-template <int Block>
+template <int Block>  // in bytes
 struct InputBlock {
   int8_t values[Block];
   Multiple scale;
@@ -19,7 +19,7 @@ struct InputBlock {
 
 template <int Block>
 float* row_units(const Product& p) {
-  const size_t blocks = size_t(round_up(p.rows, kTileRows)) * (p.weight->depth / Block);
+  const size_t blocks = size_t(round_up(p.rows, kTileRows)) * (p.weight->depth / p.weight->block);
   return reinterpret_cast<float*>(static_cast<InputBlock<Block>*>(p.inputs) + blocks);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "minifloat.h"
-#include "quantized_panel.h"
+#include "short_panel.h"
 
 namespace shardline {
 namespace {
@@ -12,6 +12,14 @@ void float_row(const Matrix& m, size_t row, float* out) {
   const T* at = reinterpret_cast<const T*>(m.data) + row / kPanel * m.depth * kPanel;
   for (int k = 0; k < m.depth; ++k)
     out[k] = load(at + k * kPanel, row % kPanel / kLanes)[row % kLanes];
+}
+
+void short_row(const Matrix& m, size_t row, float* out) {
+  const uint8_t* at = PackedPanel<Storage::bf16_blocks, kShortBytes>(m, row / kPanel).place();
+  for (int k = 0; k < m.inputs; ++k) {
+    const uint32_t bits = read<uint16_t>(at + (k / 2 * kPanel + row % kPanel) * 4 + k % 2 * 2);
+    out[k] = std::bit_cast<float>(bits << 16);
+  }
 }
 
 void fp8_row(const Matrix& m, size_t row, float* out) {
@@ -39,13 +47,14 @@ void quantized_row(const Matrix& m, size_t row, float* out) {
 
 void embed(ThreadPool& pool, const Embed& op, int rows) {
   const Matrix& m = op.table;
-  const auto look_up = m.storage == Storage::f32    ? float_row<float>
-                       : m.storage == Storage::f16  ? float_row<Half>
-                       : m.storage == Storage::bf16 ? float_row<BrainPair>
-                       : m.storage == Storage::e4m3 ? fp8_row
-                       : m.storage == Storage::e2m1 ? quantized_row<Storage::e2m1>
-                       : m.storage == Storage::u4   ? quantized_row<Storage::u4>
-                                                    : quantized_row<Storage::u8>;
+  const auto look_up = m.storage == Storage::f32           ? float_row<float>
+                       : m.storage == Storage::f16         ? float_row<Half>
+                       : m.storage == Storage::bf16        ? float_row<BrainPair>
+                       : m.storage == Storage::bf16_blocks ? short_row
+                       : m.storage == Storage::e4m3        ? fp8_row
+                       : m.storage == Storage::e2m1        ? quantized_row<Storage::e2m1>
+                       : m.storage == Storage::u4          ? quantized_row<Storage::u4>
+                                                           : quantized_row<Storage::u8>;
   for_rows(pool, rows, 4 * m.inputs, [&](size_t row) {
     float* out = op.out + row * m.inputs;
     const int id = op.ids[row] - op.first;

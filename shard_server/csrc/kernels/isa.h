@@ -70,7 +70,8 @@ INLINE I quad_of(const int8_t* x, int quad) { return I{} + read<int32_t>(x + 4 *
 // The dot products add, in each 32-bit lane, four unsigned weight codes times four signed
 // activations. `narrow` takes small codes, as many times in a row as their 16-bit sums fit, and its
 // sum may have a form of its own until `total`. `wide` takes whole bytes, from which it subtracts
-// kWideBias.
+// kWideBias. `shorts` takes two signed 16-bit values from each side; low_halves packs two into a
+// lane.
 #if defined(ISA_AVX512)
 
 constexpr int kWideBias = 0;
@@ -79,6 +80,14 @@ INLINE I dot_wide(I sum, I codes, I x) {
   return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
 }
 INLINE I dot_narrow(I sum, I codes, I x) { return dot_wide(sum, codes, x); }
+INLINE I dot_shorts(I sum, I codes, I x) {
+  return (I)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+}
+INLINE I low_halves(I a, I b) {
+  const I lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (I)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(lanes * 0x20002 + 0x200000),
+                                      (__m512i)b);
+}
 INLINE I total(I sum) { return sum; }
 INLINE F from_half(const void* p) { return (F)_mm512_cvtph_ps(read<__m256i>(p)); }
 INLINE Shorts signed_shorts(const void* p) {
@@ -119,6 +128,12 @@ INLINE I dot_wide(I sum, I codes, I x) {
   const __m256i centred = (__m256i)codes ^ _mm256_set1_epi8(-128);
   const __m256i signed_x = _mm256_sign_epi8((__m256i)x, centred);
   return pinned(sum + total((I)_mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed_x)));
+}
+INLINE I dot_shorts(I sum, I codes, I x) {
+  return pinned((I)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)codes, (__m256i)x)));
+}
+INLINE I low_halves(I a, I b) {
+  return (I)_mm256_blend_epi16((__m256i)a, (__m256i)((U)b << 16), 0xaa);
 }
 INLINE F from_half(const void* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 INLINE I from_shorts(const void* p) { return (I)_mm256_cvtepu16_epi32(read<__m128i>(p)); }
@@ -211,6 +226,15 @@ INLINE void to_half(void* p, F x) {
   write(p, __builtin_convertvector(half | ((I)x >> 16 & 0x8000), Shorts));
 }
 
+#endif
+
+// Only where dot_shorts is faster than floats.
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+constexpr bool kShorts = true;
+#else
+constexpr bool kShorts = false;
+I dot_shorts(I sum, I codes, auto x);
+INLINE I low_halves(I a, I b) { return (a & 0xffff) | (I)((U)b << 16); }
 #endif
 
 // A whole number to multiply dot products by. AVX2 does that for free as it totals a narrow sum.

@@ -1,7 +1,7 @@
 // Measures the machine: how fast it reads memory, and multiplies what is already in registers.
 #pragma once
 
-#include "vector.h"
+#include "quantized_panel.h"
 
 namespace shardline {
 namespace {
@@ -42,6 +42,10 @@ void probe(ThreadPool& pool, const Probe& op, int tasks) {
     if (op.kind == Probe::floats)
       return multiply_adds<F>(kLanes, [](F sum, F x) { return fmadd(x, x, sum); });
     const auto inputs = quad_of(reinterpret_cast<const int8_t*>(op.memory), 0);
+    if (op.kind == Probe::shorts)
+      return multiply_adds<I>(2 * kLanes, [&](I sum, I codes) {
+        return dot<kShorts ? Codes::shorts : Codes::wide>(sum, codes, inputs);
+      });
     multiply_adds<I>(4 * kLanes, [&](I sum, I codes) { return dot_narrow(sum, codes, inputs); });
   });
 }

@@ -12,7 +12,6 @@ namespace shardline {
 namespace {
 
 Method method_for(const Matrix& m) {
-  const bool wide = m.block == 32;
   switch (m.storage) {
     case Storage::f32:
       return float_method<float>(m);
@@ -20,14 +19,16 @@ Method method_for(const Matrix& m) {
       return float_method<Half>(m);
     case Storage::bf16:
       return float_method<BrainPair>(m);
+    case Storage::bf16_blocks:
+      return short_method<Storage::bf16_blocks>(m);
     case Storage::e4m3:
       return fp8_method(m);
     case Storage::u4:
-      return (wide ? quantized_method<Storage::u4, 32> : quantized_method<Storage::u4, 16>)(m);
+      return quantized_method<Storage::u4>(m);
     case Storage::e2m1:
-      return (wide ? quantized_method<Storage::e2m1, 32> : quantized_method<Storage::e2m1, 16>)(m);
+      return quantized_method<Storage::e2m1>(m);
     default:
-      return (wide ? quantized_method<Storage::u8, 32> : quantized_method<Storage::u8, 16>)(m);
+      return quantized_method<Storage::u8>(m);
   }
 }
 
@@ -50,8 +51,7 @@ INLINE std::pair<int, int> locate(const Cut* cuts, int count, int Cut::* end, in
 bool same_rows(const Product& a, const Product& b) { return a.x == b.x && a.rows == b.rows; }
 
 bool same_inputs(const Product& a, const Product& b) {
-  const Matrix &m = *a.weight, &n = *b.weight;
-  return same_rows(a, b) && m.block == n.block && !m.gather && !n.gather;
+  return same_rows(a, b) && !a.weight->gather && !b.weight->gather;
 }
 
 // `source` writes the products' rows of x, which count on from one product to the next.
@@ -64,7 +64,8 @@ void multiply(ThreadPool& pool, std::span<Product> products, const Source& sourc
     const Product& p = products[i];
     Cut& cut = cuts[i];
     const Method& method = cut.method = method_for(*p.weight);
-    const bool reused = i && same_inputs(p, products[i - 1]);
+    const bool reused =
+        i && method.prepare == cuts[i - 1].method.prepare && same_inputs(p, products[i - 1]);
     cut.inputs_at = reused ? cuts[i - 1].inputs_at : bytes;
     cut.prepares = method.prepare && !reused;
     if (cut.prepares) bytes += round_up(p.rows, kTileRows) * method.row_bytes;

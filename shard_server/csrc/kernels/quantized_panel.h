@@ -9,9 +9,13 @@ namespace {
 // For each output: a half-precision scale, then a zero point or a half-precision offset.
 constexpr int header_bytes(const Matrix& m) { return (m.zero_step ? 3 : 4) * kPanel; }
 
-constexpr size_t quantized_panel_bytes(const Matrix& m) {
-  const int bits = m.storage == Storage::u8 ? 8 : 4;
-  return size_t(m.depth / m.group) * (header_bytes(m) + m.group * kPanel * bits / 8);
+enum class Codes { narrow, wide, shorts };
+
+template <Codes Kind>
+INLINE I dot(I sum, I codes, auto x) {
+  if constexpr (Kind == Codes::narrow) return dot_narrow(sum, codes, x);
+  if constexpr (Kind == Codes::wide) return dot_wide(sum, codes, x);
+  if constexpr (Kind == Codes::shorts) return dot_shorts(sum, codes, x);
 }
 
 // Twice each FP4 value, plus 12.
@@ -32,12 +36,17 @@ template <Storage Kind, int Block>
 class PackedPanel {
  public:
   static constexpr bool kNarrow = Kind != Storage::u8;
+  static constexpr Codes kCodes = kNarrow ? Codes::narrow : Codes::wide;
   static constexpr int kRun = Kind == Storage::e2m1 ? 4 : 8;  // quads that a narrow sum holds
   static constexpr int kBias = kNarrow ? 0 : kWideBias;
   static constexpr int kBlockBytes = Block * kPanel / (kNarrow ? 2 : 1);
 
+  static size_t bytes(const Matrix& m) {
+    return size_t(m.depth / m.group) * (header_bytes(m) + m.group / Block * kBlockBytes);
+  }
+
   PackedPanel(const Matrix& m, int panel)
-      : header_(m.data + panel * quantized_panel_bytes(m)),
+      : header_(m.data + panel * bytes(m)),
         codes_(header_ + header_bytes(m)),
         group_blocks_(m.group / Block),
         left_(group_blocks_),
@@ -96,20 +105,22 @@ struct DecodingPanel : Packed {
 
 template <class Packed, int Block>
 struct DecodedPanel {
-  static constexpr bool kNarrow = Packed::kNarrow;
+  static constexpr Codes kCodes = Packed::kCodes;
   static constexpr int kRun = Packed::kRun;
+  // Lines for four quads, and for a block. Three tiles then fetch all of the widest codes.
+  static constexpr int kEach =
+      ceil_div(Packed::kBlockBytes * 16 / Block, Packed::kCodes == Codes::narrow ? 256 : 192);
+  static constexpr int kFetches = kEach * Block / 16;
   const Decoded<Block>* at;
   const uint8_t* upcoming;  // stored weights to fetch meanwhile
-  int upcoming_step;
+  size_t gap;
 
-  INLINE I codes(int quad, int v) const { return at->codes[quad][v]; }
-  INLINE Affine affine(int v) const { return at->affine[v]; }
-  INLINE void next() {
-    ++at;
-    __builtin_prefetch(upcoming, 0, 2);
-    __builtin_prefetch(upcoming + upcoming_step / 2, 0, 2);
-    upcoming += upcoming_step;
+  INLINE I codes(int quad, int v) {
+    if (!v && (quad & 3) < kEach) __builtin_prefetch(upcoming, 0, 2), upcoming += gap;
+    return at->codes[quad][v];
   }
+  INLINE Affine affine(int v) const { return at->affine[v]; }
+  INLINE void next() { ++at; }
 };
 
 }  // namespace

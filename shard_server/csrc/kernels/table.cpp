@@ -18,6 +18,7 @@ extern const Kernels TABLE;
 const Kernels TABLE = {
     .name = ISA_NAME,
     .panel = kPanel,
+    .shorts = kShorts,
     .linear = linear,
     .experts = experts,
     .adapt = adapt,

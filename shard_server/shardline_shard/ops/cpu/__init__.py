@@ -86,7 +86,7 @@ class CpuOps(Ops[list[Packed]]):
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[Packed]:
         return [
-            pack(weight, own, self._device.panel, self._arena)
+            pack(weight, own, self._device.panel, self._arena, self._device.shorts)
             for weight, own in with_biases(fuse(parts), bias)
         ]
 
@@ -99,7 +99,8 @@ class CpuOps(Ops[list[Packed]]):
         experts: Sequence[tuple[list[Packed], list[Packed]]],
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
-        gate, chosen = self.matrix([router], bias), routing.chosen
+        # In floats: a rounded input could change which experts are chosen.
+        gate, chosen = [pack(router, bias, self._device.panel, self._arena)], routing.chosen
         up, down = ([[part.native for part in pair[i]] for pair in experts] for i in (0, 1))
         width = experts[0][1][0].inputs
 

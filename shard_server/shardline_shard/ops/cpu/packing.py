@@ -10,6 +10,10 @@ shift widens one and a mask the other. Any other panel is a run of groups, each 
 
 An 8-bit word holds four consecutive inputs. A 4-bit word holds eight: the first four in the low
 halves of its bytes, the next four in the high halves.
+
+Where bfloat16 is multiplied as 16-bit integers, a panel is instead
+
+    uint8 exponent of the step [block, output], padding to 64 bytes, bfloat16 [input / 2, output, 2]
 """
 
 from dataclasses import dataclass, replace
@@ -28,6 +32,9 @@ STORAGE = {
     torch.float16: _kernels.Storage.f16,
     torch.bfloat16: _kernels.Storage.bf16,
 }
+_SHORT_BLOCK = 64
+_WEIGHT_LENGTH = 65500  # of a block, in steps; see csrc/kernels/short_panel.h
+_CHUNK = 1 << 20  # weights that are widened at once
 
 
 @dataclass(frozen=True)
@@ -38,13 +45,19 @@ class Packed:
     memory: tuple[Tensor | None, ...]  # what `native` points into
 
 
-def pack(weight: Weight, bias: Tensor | None, panel: int, arena: Arena) -> Packed:
+def pack(
+    weight: Weight, bias: Tensor | None, panel: int, arena: Arena, shorts: bool = False
+) -> Packed:
     outputs, inputs = weight.shape
     if bias is not None:
         bias = pad(bias, (0, -outputs % panel))
     gather = scales = None
     depth, group, block, first_group, zero_step, unit = inputs, 0, 0, 0, 0.0, 1.0
-    if isinstance(weight, Tensor):
+    if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and shorts:
+        group = block = _SHORT_BLOCK
+        depth += -inputs % block
+        data, storage = _pack_blocks(weight, depth, panel, arena), _kernels.Storage.bf16_blocks
+    elif isinstance(weight, Tensor):
         data, storage = _pack_float(weight, panel, arena), STORAGE[weight.dtype]
     elif weight.floats and weight.bits == 8:
         data, storage = _pack_float(weight.codes, panel, arena), _kernels.Storage.e4m3
@@ -83,6 +96,23 @@ def _pack_float(weight: Tensor, panel: int, arena: Arena) -> Tensor:
         last = weight.new_zeros(panel, inputs)
         last[:rest] = weight[whole * panel :]
         target[whole] = last.view(target.shape[1:])
+    return data
+
+
+def _pack_blocks(weight: Tensor, depth: int, panel: int, arena: Arena) -> Tensor:
+    steps = depth // _SHORT_BLOCK * panel
+    header = steps + -steps % 64
+    data = arena.take((-(-len(weight) // panel), header + 2 * depth * panel), torch.uint8)
+    each = -(-_CHUNK // (depth * panel))
+    for rows, target in zip(weight.split(each * panel), data.split(each), strict=True):
+        rows = pad(rows, (0, depth - rows.shape[1], 0, -len(rows) % panel)).contiguous()
+        blocks = rows.view(len(target), panel, -1, _SHORT_BLOCK).float()
+        least = torch.maximum(blocks.norm(dim=3) / _WEIGHT_LENGTH, blocks.abs_().amax(3) / 32767)
+        # The next power of two; infinity where a weight is not finite. Squares vanish below 2^-64.
+        exponents = (least.clamp(min=2**-64).view(torch.int32) >> 23 & 0xFF).add(1).clamp(max=255)
+        target[:, :steps] = exponents.transpose(1, 2).flatten(1)
+        words = rows.view(torch.int32).view(len(target), panel, -1).transpose(1, 2)
+        target[:, header:].view(torch.int32).unflatten(1, (-1, panel)).copy_(words)
     return data
 
 
