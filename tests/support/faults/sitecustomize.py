@@ -6,7 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-KILL, HANG_ONCE, SLOW, LONG_STEP, RAISE = range(666, 671)
+# Far apart, as a request's further choices take the seeds that follow its own.
+KILL, HANG_ONCE, SLOW, LONG_STEP, RAISE = range(666_000, 671_000, 1000)
 
 if "shard" in sys.orig_argv:
     from shardline_proto import link
