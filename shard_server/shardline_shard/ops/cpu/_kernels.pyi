@@ -17,11 +17,12 @@ class Storage(enum.Enum):
     f32 = 0
     f16 = 1
     bf16 = 2
-    u4 = 3
-    u8 = 4
-    e2m1 = 5
-    e4m3 = 6
-    e5m2 = 7
+    bf16_blocks = 3
+    u4 = 4
+    u8 = 5
+    e2m1 = 6
+    e4m3 = 7
+    e5m2 = 8
 
 class Activation(enum.Enum):
     silu = 0
@@ -33,7 +34,8 @@ class Activation(enum.Enum):
 class Probe(enum.Enum):
     read = 0
     integers = 1
-    floats = 2
+    shorts = 2
+    floats = 3
 
 class Matrix:
     def __init__(
@@ -56,11 +58,12 @@ class Matrix:
 
 class Device:
     panel: int
+    shorts: bool
     threads: int
     progress: int
     def __init__(self, isa: str, threads: int, /) -> None: ...
     def start_profile(self) -> None: ...
-    def end_profile(self) -> dict[str, tuple[float, float, float, float]]: ...
+    def end_profile(self) -> dict[str, tuple[float, float, float, float, float]]: ...
     def probe(self, kind: Probe, memory: _Array, streams: int, tasks: int, /) -> None: ...
     def quantize(
         self,
