@@ -103,16 +103,15 @@ class Listeners:
         self.grpc = Address(self.http.host, bound)
 
     async def start(self) -> None:
-        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
-        await self.set_ready(False)
+        await self.set_health(ready=False, live=True)
         await self._grpc.start()
         # Not serve(): it takes the signals, and wakes ten times a second when idle.
         await self._uvicorn.startup([self._socket])
 
-    async def set_ready(self, ready: bool) -> None:
+    async def set_health(self, ready: bool, live: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for name in ("", _SERVICE):
-            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+        for name, healthy in (("", ready), (_SERVICE, ready), ("liveness", live)):
+            await self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
     async def stop(self, grace: int) -> None:
         """Gives readers `grace` seconds to take what is queued for them."""

@@ -88,11 +88,12 @@ class Router:
         while not self.engine.draining:
             await self._pool.changed.wait()
             self._pool.changed.clear()
-            await self.listeners.set_ready(ready := self.engine.unready is None)
+            ready = self.engine.unready is None
+            await self.listeners.set_health(ready, live=self._pool.needs_restart is None)
             if ready and not announced:
                 announced = True
                 on_ready()
-        await self.listeners.set_ready(False)
+        await self.listeners.set_health(ready=False, live=True)
         if self.engine.open_requests and time.monotonic() < self._deadline:
             log.info("finishing %d open requests", self.engine.open_requests)
         while self.engine.open_requests and time.monotonic() < self._deadline:  # noqa: ASYNC110

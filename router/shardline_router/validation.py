@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from shardline_router import limits
 from shardline_router.errors import excerpt, invalid
-from shardline_router.limits import Caps, Limits
+from shardline_router.limits import Caps
 from shardline_router.request import Chat, Request, ToolChoice
+from shardline_router.sizing import Limits
 
 # Field: lowest, whether that itself is allowed, highest.
 _RANGES: dict[str, tuple[float, bool, float]] = {

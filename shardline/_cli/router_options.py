@@ -13,9 +13,10 @@ from shardline_proto.link import Address
 from shardline_router.adapters.registry import AdapterOptions
 from shardline_router.api.options import ApiOptions
 from shardline_router.engine import EngineOptions
-from shardline_router.limits import TGI_CAPS, Caps, LimitFlags
+from shardline_router.limits import TGI_CAPS, Caps
 from shardline_router.replicas.pool import PoolOptions
 from shardline_router.server import RouterOptions
+from shardline_router.sizing import LimitFlags
 from shardline_router.telemetry.calls import TraceOptions
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from shardline_proto.shard_pb2 import ShardInfo
 from shardline_router.errors import StartupError
-from shardline_router.limits import LimitFlags
+from shardline_router.sizing import LimitFlags
 
 SHARD = ShardInfo(context_length=1024, block_size=16, step_tokens=256)
 

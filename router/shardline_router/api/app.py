@@ -63,7 +63,8 @@ def application(engine: Engine, options: ApiOptions) -> ASGIApp:
         return Response(engine.telemetry.metrics.render(), media_type="text/plain; version=0.0.4")
 
     async def live(_: Request) -> Response:
-        return Response()
+        reason = engine.pool.needs_restart
+        return JSONResponse({"reason": reason}, 503) if reason else Response()
 
     async def no_such_route(_: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION
 from shardline_router.errors import StartupError
-from shardline_router.limits import LimitFlags, Limits, block_capacity
 from shardline_router.replicas.shard import Shard
+from shardline_router.sizing import LimitFlags, Limits, block_capacity
 from shardline_router.text.tokenizer import Tokenizer
 
 

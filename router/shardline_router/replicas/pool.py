@@ -13,12 +13,12 @@ from shardline_proto.link import Address, Credentials
 from shardline_router.adapters.registry import AdapterOptions, Registry
 from shardline_router.errors import Kind, RequestError
 from shardline_router.generation import Generation
-from shardline_router.limits import LimitFlags
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
 from shardline_router.replicas.handshake import Served, objection
 from shardline_router.replicas.replica import Replica, ReplicaLost
 from shardline_router.replicas.shard import Shard
+from shardline_router.sizing import LimitFlags
 from shardline_router.telemetry.calls import Telemetry
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -57,6 +57,8 @@ class Pool:
     ) -> None:
         self.served: Served | None = None
         self.replicas: list[Replica] = []  # those that are ready
+        # Why only a restart of the router can help, if that is so. Liveness fails while it is set.
+        self.needs_restart: str | None = None
         self.changed = asyncio.Event()
         self.adapters = Registry(options.adapters, model_id, lambda: self.replicas)
         self._options, self._tokenizer, self._notify = options, tokenizer, notify

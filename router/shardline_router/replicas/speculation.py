@@ -3,10 +3,10 @@
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import DRAFT_LANES, DRAFT_TOKENS
 from shardline_router.generation import Generation
-from shardline_router.limits import Limits
 from shardline_router.scheduling.lanes import Lanes
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.speculator import Speculator
+from shardline_router.sizing import Limits
 
 _WITH_DRAFT_MODEL = 8  # unless --speculate says otherwise
 

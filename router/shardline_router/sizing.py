@@ -1,0 +1,138 @@
+"""The limits that follow from the flags, the model and the shards' memory."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.errors import StartupError
+from shardline_router.scheduling.tables import Tables
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_input_tokens: int
+    max_total_tokens: int
+    max_concurrent_requests: int
+    blocks: int
+    tables: Tables
+    max_batch_size: int | None = None
+    speculate: int | None = None  # the longest draft
+    step_seconds: float = 0  # of a step that reads a prompt beside streams; 0 is any
+
+    @property
+    def max_batch_prefill_tokens(self) -> int:
+        return self.tables.step_tokens
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return _tokens(self.blocks, self.tables)
+
+    @cached_property
+    def longest_in_cache(self) -> int:
+        """Past kv_cache_tokens where layers slide."""
+        return _longest(self.max_total_tokens, self.blocks, self.tables)
+
+    @cached_property
+    def longest_with_two_passes(self) -> int:
+        return _longest(self.max_total_tokens, self.blocks, self.tables.for_passes(2))
+
+    def tokens_in(self, blocks: int) -> int:
+        return -(-blocks * self.tables.block_size // len(self.tables.windows))
+
+    @property
+    def seats(self) -> int:
+        most = min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
+        return min(most, self.max_batch_size or most)
+
+    def misfit(self, info: pb.ShardInfo, adapter_bytes: int = 0) -> str | None:
+        """Why a shard cannot hold these limits."""
+        if (capacity := block_capacity(info, adapter_bytes)) < self.blocks:
+            return (
+                f"its memory holds {self.tokens_in(capacity)} tokens of KV cache, not "
+                f"{self.kv_cache_tokens}; lower --kv-cache-tokens"
+            )
+        if info.gpu and (
+            self.max_batch_prefill_tokens > info.step_tokens or self.seats > info.seats
+        ):
+            return (
+                f"it measured its memory for steps of {info.step_tokens} tokens and "
+                f"{info.seats} requests; "
+                "give it the router's --max-batch-prefill-tokens and --max-concurrent-requests"
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class LimitFlags:
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    max_batch_prefill_tokens: int | None = None
+    max_concurrent_requests: int = 128
+    kv_cache_tokens: int | None = None
+    max_batch_size: int | None = None
+    speculate: int | None = None
+    step_seconds: float = 0
+
+    def resolve(self, info: pb.ShardInfo, block_capacity: int) -> Limits:
+        """Fills in what was left open, from the model's context and the shards' memory."""
+        context, step_tokens = (
+            info.context_length,
+            self.max_batch_prefill_tokens or info.step_tokens,
+        )
+        tables = Tables(info.block_size, step_tokens, tuple(info.windows) or (0,))
+        total = self.max_total_tokens or context
+        if total > context:
+            raise StartupError(
+                f"--max-total-tokens is {total}, but the model's context is {context} "
+                "tokens; lower it"
+            )
+        per_request = tables.most_blocks(total)
+        if self.kv_cache_tokens:
+            flag = "--kv-cache-tokens"
+            blocks = tables.blocks_for(self.kv_cache_tokens) * len(tables.windows)
+        else:
+            # The prefix cache fills whatever it is given, so leave most of a host's memory free.
+            useful = per_request * self.max_concurrent_requests
+            wanted = block_capacity if info.gpu else min(useful, block_capacity // 4)
+            flag, blocks = "--max-total-tokens", max(per_request, wanted)
+            if not self.max_total_tokens:
+                blocks = max(len(tables.windows), min(blocks, block_capacity))
+        if blocks > block_capacity:
+            fix = f"lower {flag}" if block_capacity else "choose a smaller model"
+            raise StartupError(
+                f"the KV cache needs {_tokens(blocks, tables)} tokens, but free memory holds only "
+                f"{_tokens(block_capacity, tables)}; {fix} or free some memory"
+            )
+        total = self.max_total_tokens or _longest(total, blocks, tables)
+        if self.max_input_tokens and self.max_input_tokens >= total:
+            raise StartupError(
+                f"--max-input-tokens is {self.max_input_tokens}, but must be below "
+                f"--max-total-tokens, which is {total}"
+            )
+        longest_input, most = self.max_input_tokens or total - 1, self.max_concurrent_requests
+        return Limits(
+            longest_input,
+            total,
+            most,
+            blocks,
+            tables,
+            self.max_batch_size,
+            self.speculate,
+            self.step_seconds,
+        )
+
+
+def block_capacity(info: pb.ShardInfo, adapter_bytes: int) -> int:
+    """On a GPU adapters take their room at once, and up to 512 MiB more to work in."""
+    taken = adapter_bytes + min(adapter_bytes, 512 << 20) if info.gpu else 0
+    return max(0, info.block_capacity - (taken and -(-taken // info.block_bytes)))
+
+
+def _tokens(blocks: int, tables: Tables) -> int:
+    """If every layer kept every token."""
+    return blocks // len(tables.windows) * tables.block_size
+
+
+def _longest(most: int, blocks: int, tables: Tables) -> int:
+    return bisect_right(range(1, most + 1), blocks, key=tables.most_blocks)
