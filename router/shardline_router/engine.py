@@ -13,6 +13,7 @@ from shardline_router.adapters.mix import Mix
 from shardline_router.errors import Kind, RequestError, fields_called, invalid
 from shardline_router.generation import Generation, Job, Start
 from shardline_router.grammar.compiler import Compiler
+from shardline_router.grammar.guide import Grammar
 from shardline_router.limits import Caps
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.pool import Pool
@@ -177,7 +178,7 @@ class Engine:
         shape = Shape(request, text, self.tokenizer)
         with fields_called(constraint="tools" if shape.calls_required else "constraint"):
             source = await asyncio.to_thread(shape.grammar) if shape.constrained else None
-            grammar = await self.compiler.compile(source) if source else None
+            grammar = Grammar(await self.compiler.compile(source)) if source else None
         return Start(ids, budget, mix, shape, grammar)
 
     async def tokenize(self, input: Input, add_special_tokens: bool | None) -> Prompt:

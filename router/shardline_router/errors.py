@@ -1,6 +1,10 @@
 import contextlib
 import enum
+import logging
+import traceback
 from collections.abc import Iterator
+
+log = logging.getLogger(__name__)
 
 
 class StartupError(Exception):
@@ -32,6 +36,14 @@ class RequestError(Exception):
 
 def invalid(field: str, reason: str) -> RequestError:
     return RequestError(Kind.INVALID, reason, field)
+
+
+def internal_error(error: BaseException) -> RequestError:
+    """Logs a bug that one request ran into, and gives the error that ends that request."""
+    # Not the exception's message, which may quote the request.
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    log.error("a request failed with %s\nTraceback:\n%s", type(error).__name__, frames)
+    return RequestError(Kind.FAILED, "the server failed on this request; its log has the cause")
 
 
 @contextlib.contextmanager

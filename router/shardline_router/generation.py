@@ -5,12 +5,9 @@ import secrets
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
-from llguidance import LLMatcher
-
 from shardline_router.adapters.mix import Mix, frozen_at
-from shardline_router.errors import RequestError
-from shardline_router.grammar.guide import Guide
-from shardline_router.limits import MASK_SECONDS_SAVED
+from shardline_router.errors import RequestError, internal_error
+from shardline_router.grammar.guide import Grammar, Guide
 from shardline_router.request import Event, Finish, Gap, Request, Token
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.shape import Shape
@@ -26,7 +23,6 @@ class Job:
 
     def __init__(self, withdraw: Callable[["Generation"], None], turns: Turns) -> None:
         self.generations: list[Generation] = []
-        self.mask_seconds = MASK_SECONDS_SAVED  # what it has left
         self._withdraw, self._turns = withdraw, turns
         self._events: list[Event] = []
         self._error: RequestError | None = None
@@ -84,7 +80,7 @@ class Start(NamedTuple):
     budget: int
     mix: Mix
     shape: Shape
-    grammar: LLMatcher | None
+    grammar: Grammar | None
 
 
 class Generation(Sequence):
@@ -122,6 +118,13 @@ class Generation(Sequence):
         job.generations.append(self)
 
     def receive(self, position: int, token: Token) -> None:
+        """Never raises: a bug in the detokenizer or a parser fails only this call."""
+        try:
+            self._receive(position, token)
+        except Exception as error:
+            self.job.fail(internal_error(error))
+
+    def _receive(self, position: int, token: Token) -> None:
         if position < self.prompt_length:
             self._scores.append(token)
             return

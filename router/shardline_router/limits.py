@@ -6,8 +6,8 @@ MAX_HEADER_BYTES = 64 << 10
 MAX_CHAT_CHARACTERS = 8 << 20
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 MAX_TOOLS = 128
-# Of processor time for a call's grammar masks, since the whole batch waits for them.
-MASK_SECONDS_SAVED, MASK_SECONDS_EARNED = 1.0, 0.01  # at most; with each mask
+# A call earns CPU time with each grammar mask, and can save some up for its slow masks.
+MASK_SECONDS_EARNED, MASK_SECONDS_SAVED = 0.01, 1.0
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024

@@ -1,15 +1,13 @@
 import asyncio
 import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from shardline_router.errors import RequestError
-from shardline_router.generation import Job
+from shardline_router.grammar import guide
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.grammar.source import Source
-from shardline_router.replicas import masks
 from shardline_router.request import Constraint, Tool
 from shardline_router.text.tokenizer import Tokenizer
 from shardline_router.text.tools.minimax import MiniMax
@@ -51,10 +49,10 @@ def test_shared_definitions_count_each_time_that_they_are_copied():
 
 
 def test_a_call_whose_masks_are_slow_runs_out_of_time(monkeypatch):
-    monkeypatch.setattr(masks.time, "thread_time", itertools.count(step=0.3).__next__)
-    guide, job = SimpleNamespace(mask=lambda *_: b"1"), Job(None, None)
-    own = SimpleNamespace(guide=guide, job=job, tokens=[], stop_ids=())
-    *given, refusal = (masks._mask(own, 0, 8) for _ in range(5))
+    monkeypatch.setattr(guide.time, "thread_time", itertools.count(step=0.3).__next__)
+    monkeypatch.setattr(guide.Guide, "_mask", lambda *_: b"1")
+    slow = guide.Guide(guide.Grammar(None), 0, 0)
+    *given, refusal = (slow.compute([], at, (), 8) or slow.ready(at) for at in range(5))
     assert given == [b"1"] * 4 and "10 ms" in str(refusal)
 
 

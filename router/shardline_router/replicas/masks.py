@@ -1,14 +1,29 @@
-"""A step's grammar masks, computed while the shard runs its forward pass."""
+"""Grammar masks, computed so that a slow one holds up only its own request.
+
+A quick mask is computed while the shard runs the step's forward pass, and the step waits for it.
+A slow one is computed in the background, and its sequence joins no step until it is ready.
+"""
 
 import asyncio
+import math
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.errors import RequestError
+from shardline_router.errors import RequestError, internal_error
 from shardline_router.generation import Generation
-from shardline_router.grammar.guide import THREAD, refusal
-from shardline_router.limits import MASK_SECONDS_EARNED, MASK_SECONDS_SAVED
-from shardline_router.scheduling.scheduler import Chunk, Plan
+from shardline_router.scheduling.scheduler import Chunk, Plan, Scheduler
+
+# The CPU time that all of a step's masks should take: this, or half the last step if that is more.
+_MIN_BUDGET_SECONDS = 0.02
+_PATIENCE = 3  # a step leaves without the missing masks after this many budgets
+
+# Several, because a mask that a step gave up on keeps its thread until it is done.
+_STEP_THREADS = ThreadPoolExecutor(4, "masks")
+_BACKGROUND_THREAD = ThreadPoolExecutor(1, "slow-masks")
 
 
 def guided(plan: Plan[Generation]) -> list[Chunk[Generation]]:
@@ -20,30 +35,125 @@ def guided(plan: Plan[Generation]) -> list[Chunk[Generation]]:
     ]
 
 
-async def compute(plan: Plan[Generation], vocab_size: int) -> pb.Masks:
-    """All earlier steps must have been confirmed."""
-    chunks = [chunk for chunk in guided(plan) if chunk.current]
+class Masker:
+    """Computes one replica's masks. `wake` tells the step loop that a sequence can run again."""
 
-    def work() -> list[bytes | RequestError]:
-        return [_mask(chunk.sequence, chunk.end, vocab_size) for chunk in chunks]
+    def __init__(
+        self, scheduler: Scheduler[Generation], vocab_size: int, wake: Callable[[], None]
+    ) -> None:
+        self._scheduler, self._vocab_size, self._wake = scheduler, vocab_size, wake
+        self.last_step_seconds = 0.0
+        self._background: dict[Generation, None] = {}  # an ordered set
+        self._has_work = asyncio.Event()
 
-    seats, masks = [], []
-    results = await asyncio.get_running_loop().run_in_executor(THREAD, work)
-    for chunk, result in zip(chunks, results, strict=True):
-        if isinstance(result, RequestError):
-            chunk.sequence.job.fail(result)
-        else:
-            seats.append(chunk.seat)
-            masks.append(result)
-    return pb.Masks(seats=seats, bits=b"".join(masks))
+    async def for_step(self, plan: Plan[Generation]) -> pb.Masks:
+        """All earlier steps must have been confirmed."""
+        chunks = [chunk for chunk in guided(plan) if chunk.current]
+        chunks.sort(key=lambda chunk: _mean_seconds(chunk.sequence))
+        await _Batch(chunks, self._vocab_size).wait(_PATIENCE * self._budget_seconds)
+
+        seats, masks, share = [], [], self._share_seconds()
+        for chunk in chunks:
+            generation = chunk.sequence
+            if mask := chunk.current and self._collect(generation, chunk.end, share):
+                seats.append(chunk.seat)
+                masks.append(mask)
+            elif chunk.current:
+                # The shard samples without a mask, so that token must be thrown away.
+                self._scheduler.requeue(generation)
+                generation.sample_limit = chunk.end - 1
+        for chunk in guided(plan):  # also those that were preempted since it was planned
+            self.follow(chunk.sequence)
+        return pb.Masks(seats=seats, bits=b"".join(masks))
+
+    def follow(self, generation: Generation) -> None:
+        """Queues the sequence's next mask, if it waits for one from the background."""
+        if generation.awaits_mask and not (generation.pending or generation.ended):
+            self._background[generation] = None
+            self._has_work.set()
+
+    async def run_background(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        while True:
+            if not self._background:
+                self._has_work.clear()
+                await self._has_work.wait()
+            generation = min(self._background, key=_mean_seconds)
+            del self._background[generation]
+            if not generation.ended:
+                position = len(generation.tokens)
+                await loop.run_in_executor(
+                    _BACKGROUND_THREAD, _compute, generation, position, self._vocab_size, True
+                )
+                self._collect(generation, position, self._share_seconds())
+                self.follow(generation)
+                self._wake()
+
+    @property
+    def _budget_seconds(self) -> float:
+        return max(_MIN_BUDGET_SECONDS, self.last_step_seconds / 2)
+
+    def _share_seconds(self) -> float:
+        """A mask that takes longer than its share of the budget is slow."""
+        sharing = sum(sequence.guide is not None for sequence in self._scheduler.running)
+        return self._budget_seconds / max(sharing, 1)
+
+    def _collect(self, generation: Generation, position: int, share: float) -> bytes | None:
+        """Gives the mask if it is ready, and decides where the next one is computed."""
+        assert generation.guide
+        mask = generation.guide.ready(position)
+        if isinstance(mask, RequestError):
+            generation.job.fail(mask)
+            return None
+        if mask:
+            slow = _mean_seconds(generation) > share
+            generation.sample_limit = position if slow else generation.max_length
+        return mask
 
 
-def _mask(own: Generation, position: int, vocab_size: int) -> bytes | RequestError:
-    assert own.guide
-    if own.job.mask_seconds < 0:
-        return refusal(f"its masks take more than {1000 * MASK_SECONDS_EARNED:g} ms each")
-    start = time.thread_time()
-    mask = own.guide.mask(own.tokens, position, own.stop_ids, vocab_size)
-    left = own.job.mask_seconds + MASK_SECONDS_EARNED - (time.thread_time() - start)
-    own.job.mask_seconds = min(left, MASK_SECONDS_SAVED)
-    return mask
+class _Batch:
+    """One step's masks, under way in a thread."""
+
+    def __init__(self, chunks: list[Chunk[Generation]], vocab_size: int) -> None:
+        self._chunks, self._vocab_size = chunks, vocab_size
+        self._cpu_clock: tuple[int, float] | None = None  # the thread's, and its first reading
+        self._abandoned = False
+
+    async def wait(self, cpu_seconds: float) -> None:
+        """Returns when they are done, or have taken `cpu_seconds`. Wall time would also count
+        the delays of a busy host, for which no grammar is to blame."""
+        done = asyncio.get_running_loop().run_in_executor(_STEP_THREADS, self._run)
+        try:
+            await asyncio.wait([done], timeout=cpu_seconds)
+            while not done.done() and self._cpu_seconds() < cpu_seconds:
+                await asyncio.wait([done], timeout=cpu_seconds / 4)
+        finally:
+            self._abandoned = True
+
+    def _cpu_seconds(self) -> float:
+        if self._cpu_clock is None:
+            return math.inf  # every thread is still busy with a slow mask
+        clock, start = self._cpu_clock
+        return time.clock_gettime(clock) - start
+
+    def _run(self) -> None:
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident()), time.thread_time()
+        for chunk in self._chunks:
+            if not self._abandoned:
+                _compute(chunk.sequence, chunk.end, self._vocab_size, wait_for_lock=False)
+
+
+def _compute(generation: Generation, position: int, vocab_size: int, wait_for_lock: bool) -> None:
+    guide = generation.guide
+    assert guide
+    if guide.ready(position) is None and guide.grammar.lock.acquire(wait_for_lock):
+        try:
+            guide.compute(generation.tokens, position, generation.stop_ids, vocab_size)
+        except BaseException as error:  # a panic in Rust is not an Exception
+            guide.fail(position, internal_error(error))
+        finally:
+            guide.grammar.lock.release()
+
+
+def _mean_seconds(generation: Generation) -> float:
+    return generation.guide.grammar.mean_mask_seconds if generation.guide else 0

@@ -68,6 +68,7 @@ class Replica:
         self._wake = asyncio.Event()
         self._writing = asyncio.Lock()
         self._masks_due: asyncio.Queue[Plan[Generation]] = asyncio.Queue()
+        self._masker = masks.Masker(self.scheduler, served.vocab_size, self._wake.set)
         self._masking = False  # so it is the router that a step waits for
         self._watcher = Watcher(metrics)
         self._adapters = adapters
@@ -87,6 +88,7 @@ class Replica:
     def add(self, generation: Generation) -> None:
         generation.may_draft = speculation.may_draft(generation, self.shards[0].info)
         self.scheduler.add(generation)
+        self._masker.follow(generation)
         self._wake.set()
 
     def remove(self, generation: Generation) -> None:
@@ -124,6 +126,7 @@ class Replica:
                 on_ready()
                 tasks.create_task(self._send())
                 tasks.create_task(self._send_masks())
+                tasks.create_task(self._masker.run_background())
                 for rank in range(1, len(self.shards)):
                     tasks.create_task(self._read(rank))  # they say nothing more, unless they fail
                 while True:
@@ -224,7 +227,7 @@ class Replica:
         while True:
             plan = await self._masks_due.get()
             self._masking = True
-            computed = await masks.compute(plan, self._served.vocab_size)
+            computed = await self._masker.for_step(plan)
             self._masking = False
             await self._write(pb.Command(masks=computed), shards=1)
 
@@ -253,13 +256,17 @@ class Replica:
             for position, token in enumerate(tokens, chunk.end + 1 - len(tokens)):
                 generation.receive(position, token)
                 if generation.ended:
-                    self.scheduler.remove(generation)
+                    if chunk.current:  # one that failed has been removed already
+                        self.scheduler.remove(generation)
                     break
+            if generation.guide:
+                self._masker.follow(generation)
             generated += bool(tokens) and chunk.end >= generation.prompt_length
             if chunk.draft:
                 own = position - (chunk.end + 1 - len(tokens))  # fewer if the reply ended
                 generation.accepted += own
                 accepted += own
+        self._masker.last_step_seconds = result.seconds
         if self.in_flight:
             self._now_first(self.in_flight[0])
         if plan.prompt_room is not None:

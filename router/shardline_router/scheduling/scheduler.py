@@ -20,6 +20,9 @@ from shardline_router.scheduling.tables import GONE, Tables
 
 S = TypeVar("S", bound=Sequence)
 _PRIORITY = attrgetter("priority")
+# Admitting a sequence takes time in step with its length, even if all of it is cached. A step
+# admits no more once it has this many tokens' worth, so that planning it stays quick.
+_ADMITTED_TOKENS = 1 << 17
 
 
 @dataclass(slots=True)
@@ -56,6 +59,7 @@ class Plan(Generic[S]):
     readings: list[Reading[S]] = field(default_factory=list)
     tokens: int = 0
     drafted: int = 0  # of those
+    admitted_tokens: int = 0  # the lengths of `admitted`, added up
     prompt_room: int | None = None  # tokens left for chunks longer than one, once there is any
 
 
@@ -97,6 +101,11 @@ class Scheduler(Generic[S]):
         else:
             self._unseat(sequence)
 
+    def requeue(self, sequence: S) -> None:
+        """Frees a running sequence's blocks, and voids its steps in flight."""
+        self._unseat(sequence)
+        insort_left(self.waiting, sequence, key=_PRIORITY)
+
     def evacuate(self) -> list[S]:
         """Gives up every sequence, oldest first, ready for another scheduler."""
         sequences = [*self.running, *self.waiting]
@@ -118,12 +127,20 @@ class Scheduler(Generic[S]):
             if sequence.seat is not None:
                 self._advance(sequence, plan)
         if self.preemptions == preemptions or not self.running:
-            while self.waiting and self._has_room(plan) and self._admit(plan):
-                self._advance(plan.admitted[-1], plan)
+            while self._has_room(plan) and (first := self._next()) and self._admit(first, plan):
+                self._advance(first, plan)
         return plan if plan.chunks else None
 
+    def _next(self) -> S | None:
+        """The first waiting sequence that could run."""
+        return next((sequence for sequence in self.waiting if not sequence.awaits_mask), None)
+
     def _has_room(self, plan: Plan[S]) -> bool:
-        return plan.tokens < self.step_tokens and plan.prompt_room != 0
+        return (
+            plan.tokens < self.step_tokens
+            and plan.prompt_room != 0
+            and plan.admitted_tokens < _ADMITTED_TOKENS
+        )
 
     def _overtake(self, rival: S, plan: Plan[S]) -> None:
         """Starts the more urgent sequences, in the room of those that are not yet in the plan."""
@@ -131,11 +148,11 @@ class Scheduler(Generic[S]):
             rival.seat is not None
             and not rival.suspect
             and self._has_room(plan)
-            and self.waiting
-            and self.waiting[0].priority < rival.priority
+            and (first := self._next())
+            and first.priority < rival.priority
         ):
-            if self._admit(plan):
-                self._advance(plan.admitted[-1], plan)
+            if self._admit(first, plan):
+                self._advance(first, plan)
             else:
                 self._preempt_last()
 
@@ -189,6 +206,8 @@ class Scheduler(Generic[S]):
 
     def _advance(self, sequence: S, plan: Plan[S]) -> None:
         start, known = sequence.computed, sequence.known
+        if known > sequence.sample_limit:
+            return
         end = min(known, start + self.step_tokens - plan.tokens)
         if known - start > 1:
             if plan.prompt_room is None:
@@ -230,8 +249,7 @@ class Scheduler(Generic[S]):
                 self.pool.release([table[index]])
                 table[index] = GONE
 
-    def _admit(self, plan: Plan[S]) -> bool:
-        sequence = self.waiting[0]
+    def _admit(self, sequence: S, plan: Plan[S]) -> bool:
         if not self._seats or (self.running and (sequence.suspect or self.running[0].suspect)):
             return False
         tables = self._hits(sequence)
@@ -244,7 +262,8 @@ class Scheduler(Generic[S]):
             return False
         plan.placed += placed
         self.pool.share(hits)
-        insort_right(self.running, self.waiting.popleft(), key=_PRIORITY)
+        self.waiting.remove(sequence)
+        insort_right(self.running, sequence, key=_PRIORITY)
         sequence.seat, sequence.tables, sequence.published = (
             self._seats.pop(),
             tables,
@@ -254,6 +273,7 @@ class Scheduler(Generic[S]):
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         plan.admitted.append(sequence)
+        plan.admitted_tokens += sequence.known
         for group, table in enumerate(tables):
             number = self._table_number(sequence.seat, group)
             plan.blocks += [n for i, b in enumerate(table) if b != GONE for n in (number, i, b)]
@@ -281,6 +301,7 @@ class Scheduler(Generic[S]):
         if (
             self.waiting
             and self.waiting[0].suspect
+            and not self.waiting[0].awaits_mask
             and self.running
             and not self.running[0].suspect
             and self.waiting[0].priority <= self.running[0].priority
@@ -292,8 +313,7 @@ class Scheduler(Generic[S]):
 
     def _preempt_last(self) -> S:
         victim = self.running[-1]
-        self._unseat(victim)
-        insort_left(self.waiting, victim, key=_PRIORITY)
+        self.requeue(victim)
         self.preemptions += 1
         return victim
 

@@ -23,6 +23,9 @@ class Sequence:
         # Its tokens from this one on are computed by itself, and for itself alone.
         self.private_from = self.max_length
 
+        # The last position that a step may sample. A slow grammar raises it one mask at a time.
+        self.sample_limit = self.max_length
+
         self.may_draft = True
         self.ngrams: Ngrams | None = None  # from when it first might draft
         self.accepted = 0  # drafted tokens that are part of its reply
@@ -42,6 +45,10 @@ class Sequence:
     @property
     def known(self) -> int:
         return len(self.tokens) + self.pending
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.known > self.sample_limit
 
     @property
     def streaming(self) -> bool:

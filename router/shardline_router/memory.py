@@ -1,0 +1,26 @@
+"""What the operating system and the C library can tell us, and do for us, about memory."""
+
+import contextlib
+import ctypes
+import resource
+import sys
+
+_PR_SET_THP_DISABLE = 41
+
+
+def bytes_touched_by_thread() -> int:
+    """All the new memory that the calling thread has used so far. The difference between two
+    readings measures a native library that does not report its own use."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
+
+
+def disable_huge_pages() -> None:
+    """One page fault could otherwise bring 2 MiB, which `bytes_touched_by_thread` would miss."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed memory unless it is asked to give it back."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
