@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from shardline._cli import logs
+from shardline._cli import logs, output
 from shardline._cli.bench import bench
 from shardline._cli.health import health
 from shardline._cli.profile import profile
@@ -58,5 +58,7 @@ def main() -> None:
     except CommandError as error:
         if logs.in_json():
             logging.getLogger(__name__).critical("%s", error)
-            sys.exit(1)
-        sys.exit(f"error: {error}")
+        else:
+            output.stderr.write(f"error: {error}", droppable=False)
+            output.stderr.flush()
+        sys.exit(1)

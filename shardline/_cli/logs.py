@@ -5,6 +5,8 @@ import logging
 import os
 from datetime import UTC, datetime
 
+from shardline._cli import output
+
 _LEVELS = {"trace": 10, "debug": 10, "info": 20, "warn": 30, "warning": 30, "error": 40, "off": 50}
 _OURS = ("shardline", "shardline_router", "shardline_shard")
 
@@ -29,8 +31,39 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
+class _Handler(logging.Handler):
+    """A log that nobody reads must not stop the server, so lines may be dropped."""
+
+    _reported_drops = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        last_words = record.levelno >= logging.CRITICAL
+        if not output.stderr.write(self.format(record), droppable=not last_words):
+            return
+        if dropped := output.stderr.dropped - self._reported_drops:
+            self._reported_drops += dropped
+            text = f"{dropped} log lines were dropped, as they could not be written in time"
+            note = logging.LogRecord(__name__, logging.WARNING, "", 0, text, None, None)
+            output.stderr.write(self.format(note), droppable=False)
+        if last_words:
+            self.flush()
+
+    def flush(self) -> None:
+        output.stdout.flush()
+        output.stderr.flush()
+
+
+def announce(text: str) -> None:
+    """Prints to standard output, whether or not anyone reads it."""
+    output.stdout.write(text)
+
+
+def dropped_lines() -> int:
+    return output.stderr.dropped
+
+
 def configure(as_json: bool = False) -> None:
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(_Json() if as_json else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(as_json)
