@@ -10,7 +10,7 @@ CPP := $(filter %.h %.cpp,$(SOURCES)) $(wildcard tests/kernels/*.cpp)
 # Modules are compiled when first imported: compiling them all would add minutes to the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test gpu-check install lint format proto clean
+.PHONY: serve test gpu-check install lint format proto pins clean
 
 serve: install
 	exec $(BIN)/shardline serve --model-id $(MODEL) $(ARGS)
@@ -58,6 +58,10 @@ proto:
 	@# The internal messages use nothing new, and gpu-check must run on whatever protobuf is there.
 	$(BIN)/python -c "import re, pathlib; p = pathlib.Path('$(PROTO_OUT)/shardline_proto/shard_pb2.py'); \
 		p.write_text(re.sub(r'.*import runtime_version.*\n|_runtime_version\.Validate[^)]*\)\n', '', p.read_text()))"
+
+# Keeps the pins that still fit. ARGS=--upgrade, or "--upgrade-package NAME", moves them.
+pins:
+	$(BIN)/python scripts/pins.py $(ARGS)
 
 clean:
 	rm -rf .venv .tools build dist
