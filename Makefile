@@ -1,45 +1,45 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
-PYTHON ?= python3
 BIN := .venv/bin
 PROTO_OUT ?= proto
-SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find shard_server/csrc -type f)
+GPU_PYTHON := $(or $(PYTHON),python3)
 GPU_TESTS := $(foreach t,kernels engine,gpu-test-$(t).fp16 gpu-test-$(t).bf16)
-CPP := $(filter %.h %.cpp,$(SOURCES)) $(wildcard tests/kernels/*.cpp)
+CPP = $(shell find shard_server/csrc tests/kernels -name '*.h' -o -name '*.cpp')
 
 # Modules are compiled when first imported: compiling them all would add minutes to the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test gpu-check install lint format proto pins clean
+.PHONY: serve test gpu-check install install-serve lint format proto pins clean
 
-serve: install
+serve: install-serve
 	exec $(BIN)/shardline serve --model-id $(MODEL) $(ARGS)
 
 test: install
 	$(BIN)/pytest -n2 --dist loadfile $(ARGS)
 
-# Installs nothing: it uses $(PYTHON)'s own torch, Triton, transformers and pytest.
+# Installs nothing: it uses $(GPU_PYTHON)'s own torch, Triton, transformers and pytest.
 gpu-check: export PYTHONPATH := proto:shard_server
 gpu-check:
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch sees no GPU')"
-	$(MAKE) -k -j4 -O $(GPU_TESTS); status=$$?; $(PYTHON) benchmarks/gpu.py && exit $$status
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch sees no GPU')"
+	$(MAKE) -k -j4 -O $(GPU_TESTS); status=$$?; $(GPU_PYTHON) benchmarks/gpu.py && exit $$status
 
 # Side by side, as most of their time is Triton compiling on one core.
 gpu-test-%:
-	$(PYTHON) -m pytest -q --confcutdir tests/cuda tests/cuda/test_$(basename $*).py \
+	$(GPU_PYTHON) -m pytest -q --confcutdir tests/cuda tests/cuda/test_$(basename $*).py \
 		-k '$(if $(filter .fp16,$(suffix $*)),not) bfloat16'
 
-install: .venv/installed
+# Both read PYTHON, CXX, TORCH_BUILD and TORCH_CPU_INDEX; see docs/install.md.
+install-serve:
+	@sh scripts/install.sh
 
-.venv/installed: $(SOURCES)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
-	touch $@
+install:
+	@sh scripts/install.sh --dev
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy scripts
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	mkdir -p build/proto && $(MAKE) proto PROTO_OUT=build/proto
