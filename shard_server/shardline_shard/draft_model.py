@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from shardline_proto.checkpoint_files import is_present, why_unreadable
 from shardline_shard.errors import LoadError
 from shardline_shard.load import load, open_checkpoint
 from shardline_shard.model.loaded import Model
@@ -33,10 +34,12 @@ def load_draft(
 
 
 def _tokens(path: Path) -> dict[int, str]:
+    if is_present(file := path / "tokenizer.json") and (reason := why_unreadable(file)):
+        raise LoadError(reason)
     try:
         if path.is_file():
             return dict(enumerate(read_metadata(path).values["tokenizer.ggml.tokens"]))
-        tokenizer = json.loads((path / "tokenizer.json").read_bytes())
+        tokenizer = json.loads(file.read_bytes())
         vocab = tokenizer["model"]["vocab"]
         if isinstance(vocab, dict):
             tokens = {id: text for text, id in vocab.items()}

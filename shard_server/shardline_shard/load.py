@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from shardline_proto import gguf_header
+from shardline_proto.checkpoint_files import is_present, why_unreadable
 from shardline_shard import machine, ops
 from shardline_shard.errors import LoadError
 from shardline_shard.model.builder import Builder
@@ -20,22 +21,27 @@ from shardline_shard.model.spec import Spec
 from shardline_shard.ops.interface import KvFormat
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.weights.checkpoint import Checkpoint
-from shardline_shard.weights.config import Config
+from shardline_shard.weights.config import MAX_CONTEXT, Config
 from shardline_shard.weights.files import TensorFiles
 from shardline_shard.weights.folder import Folder, quantized_format
 from shardline_shard.weights.gguf import Gguf
-from shardline_shard.weights.gguf.files import read_metadata
+from shardline_shard.weights.gguf.config import model_config
+from shardline_shard.weights.gguf.files import open_gguf, read_metadata
+from shardline_shard.weights.scan import scan
 
 _BITS: dict[str | None, Literal[4, 8]] = {"int4": 4, "int8": 8}
 
 log = logging.getLogger(__name__)
 
 
-def check_config(folder: Path) -> None:
-    """All that can be refused before the weights are downloaded."""
-    config = Config.read(folder / "config.json")
+def check_config(path: Path) -> None:
+    """All that can be refused from a folder's settings, or from just the headers of GGUF files."""
+    if path.is_file():
+        read_spec(model_config(*open_gguf(path, headers_only=True), headers_only=True))
+        return
+    config = Config.read(path / "config.json")
     read_spec(config)
-    quantized_format(config, TensorFiles(folder, []))
+    quantized_format(config, TensorFiles(path, []))
 
 
 def open_checkpoint(path: Path) -> tuple[Config, Spec, Checkpoint]:
@@ -53,10 +59,13 @@ def _stretched(config: Config, spec: Spec, factor: float) -> Config:
         raise LoadError(f"--rope-scaling needs RoPE, which {spec.architecture} does not have")
     nested = "text_config" in config.values
     own = config.section("text_config") if nested else config
+    context = int(own.size("max_position_embeddings", default=spec.context_length) * factor)
+    if context > MAX_CONTEXT:
+        raise LoadError(f"--rope-factor {factor:g} makes the context pass {MAX_CONTEXT:,} tokens")
     linear = {"rope_type": "linear", "factor": factor}
     values = own.values | {
         "rope_scaling": own.section("rope_parameters").values | linear,
-        "max_position_embeddings": int(spec.context_length * factor),
+        "max_position_embeddings": context,
     }
     return Config(config.values | {"text_config": values} if nested else values, config.source)
 
@@ -66,7 +75,22 @@ def tokenizer_digest(path: Path) -> str:
     if path.is_file():
         return gguf_header.tokenizer_digest(read_metadata(path).values)
     file = path / "tokenizer.json"
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
+    if not is_present(file):
+        return ""
+    if reason := why_unreadable(file):
+        raise LoadError(reason)
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _warn_of_an_unused_head(spec: Spec, files: TensorFiles) -> None:
+    head, embedding = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
+    unused = head in files and head not in files.names_read and embedding in files
+    if unused and files.checksums[head] != files.checksums[embedding]:
+        log.warning(
+            "%s differs from the embedding, and is ignored because of `tie_word_embeddings`; "
+            "set that to false in config.json if the head was trained on its own",
+            head,
+        )
 
 
 def load(
@@ -102,7 +126,7 @@ def load(
         )
     share = Share.of(spec, rank, proportions)
     backend = ops.create(chosen, device, floats, threads)
-    Builder(ReferenceOps(), spec, checkpoint, floats, None, share, rehearsal=True).decoder()
+    Builder(ReferenceOps(), spec, checkpoint, torch.float32, None, share, rehearsal=True).decoder()
     checkpoint.check_all_read()
 
     needed = checkpoint.loaded_bytes(bits + 1 if bits else 8 * floats.itemsize)
@@ -114,14 +138,17 @@ def load(
             f"the weights need {needed / 1e6:,.0f} MB of memory and {free / 1e6:,.0f} MB is free; "
             f"{smaller}choose a smaller model or free some memory"
         )
+    digest = scan(checkpoint.files, threads)
+    _warn_of_an_unused_head(spec, checkpoint.files)
     decoder = Builder(backend, spec, checkpoint, floats, bits, share).decoder(progress)
+    checkpoint.files.check_unchanged()
     machine.release_freed_memory()
 
     quantization = f"{stored} and int8" if stored and bits else quantize or stored
     settings = json.dumps(
         [config.values, str(floats), quantization, kv_cache_dtype], sort_keys=True
     )
-    fingerprint = hashlib.sha256(checkpoint.files.digest() + settings.encode()).hexdigest()[:16]
+    fingerprint = hashlib.sha256(digest + settings.encode()).hexdigest()[:16]
     if kv_cache_dtype == "auto":
         # Half precision even beside bfloat16 weights: it has three more bits, and range enough.
         own = chosen == "cuda" or (floats == torch.float32 and not bits)

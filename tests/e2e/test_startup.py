@@ -8,8 +8,6 @@ import subprocess
 
 import psutil
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from shardline import ShardlineError
 from support import models, oracle, traffic
@@ -179,10 +177,8 @@ def test_draining_ends_at_its_timeout(tiny):
         assert server.popen.wait(30) == 0
 
 
-def test_logits_that_are_not_finite_fail_only_their_request(folder, tiny):
-    tensors = load_file(tiny / "model.safetensors")
-    tensors["model.embed_tokens.weight"][77] = torch.nan
-    save_file(tensors, folder / "model.safetensors")
+def test_logits_that_are_not_finite_fail_only_their_request(folder):
+    models.overflow_on(folder, 77)
     good = {
         "input": [5, 6],
         "max_tokens": 300,

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_router.errors import StartupError
-from shardline_router.request import Chat
+from shardline_router.request import Chat, Tool
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
 from support import gguf_files, models
@@ -68,3 +68,30 @@ def test_byte_level(tmp_path, name, pre):
 def test_an_unknown_split_is_refused(tiny, tmp_path):
     with pytest.raises(StartupError, match="'klingon' is not supported"):
         Tokenizer(gguf_files.write(tiny, tmp_path / "a.gguf", "llama", pre="klingon"))
+
+
+def with_keys(folder, path, add):
+    writer = gguf.GGUFWriter(path, "llama")
+    gguf_files.add_tokenizer(writer, folder, "gpt-2")
+    add(writer)
+    return gguf_files.finish(writer)
+
+
+@pytest.mark.parametrize("name", ["bos", "eos", "eot", "eom"])
+def test_an_absurd_token_id_is_named(tiny, tmp_path, name):
+    key = f"tokenizer.ggml.{name}_token_id"
+    for value in (2**40, -7):
+        path = with_keys(tiny, tmp_path / "a.gguf", lambda w, id=value: w.add_int64(key, id))
+        with pytest.raises(StartupError, match=f"`{key}` must be a token id below 400"):
+            Tokenizer(path)
+    unset = with_keys(tiny, tmp_path / "a.gguf", lambda w: w.add_uint32(key, 2**32 - 1))
+    assert Tokenizer(unset).eos_ids == (set() if name == "eos" else {1})
+
+
+def test_the_template_for_tools(tiny, tmp_path):
+    named = {"default": "plain", "tool_use": "{{ tools[0].function.name }}"}
+    templates = [{"name": name, "template": source} for name, source in named.items()]
+    path = with_keys(tiny, tmp_path / "a.gguf", lambda w: w.add_chat_template(templates))
+    template, messages = Tokenizer(path).template, [{"role": "user", "content": "Hi"}]
+    assert template.render(Chat(messages)) == "plain"
+    assert template.render(Chat(messages, tools=[Tool("weather", "", None)])) == "weather"

@@ -130,3 +130,54 @@ def test_a_broken_file_is_named(tiny, tmp_path, name, text):
     (folder / name).write_text(text)
     with pytest.raises(StartupError, match=name):
         Tokenizer(folder)
+
+
+@pytest.mark.parametrize("damage", models.UNREADABLE)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json",
+        "generation_config.json", "chat_template.jinja", "chat_template.json",
+        "additional_chat_templates/tool_use.jinja",
+    ],
+)  # fmt: skip
+def test_a_file_that_cannot_be_read_is_never_taken_for_absent(tiny, tmp_path, name, damage):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    if name == "chat_template.json":
+        (folder / "chat_template.jinja").unlink()
+    models.make_unreadable(folder / name, damage)
+    with pytest.raises(StartupError, match=f"{name}.*{damage}"):
+        Tokenizer(folder)
+
+
+def test_a_missing_folder_of_templates_or_file_of_settings_is_an_error(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    with pytest.raises(StartupError, match=r"--tokenizer-config-path .*no such file"):
+        Tokenizer(folder, tmp_path / "nothing.json")
+    (folder / "additional_chat_templates").symlink_to("nothing")
+    with pytest.raises(StartupError, match="additional_chat_templates is a link to nothing"):
+        Tokenizer(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("value", [2**32, [1, 10**30], -7, 1.5, "</s>", True, [[1]]], ids=str)
+def test_an_absurd_eos_token_id_is_named(tiny, tmp_path, name, value):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    models.edit_json(folder / name, eos_token_id=value)
+    with pytest.raises(StartupError, match=f"/{name}: `eos_token_id`"):
+        Tokenizer(folder)
+
+
+def test_an_eos_token_id_that_is_no_token_is_left_out(tiny, tmp_path, caplog):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    models.edit_json(folder / "generation_config.json", eos_token_id=[-1, 7, 50256])
+    assert Tokenizer(folder).eos_ids == {1, 7} and "`eos_token_id` 50256" in caplog.text
+
+
+def test_an_absurd_id_in_the_vocabulary_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    model["vocab"]["far"] = 2**32 - 1
+    models.edit_json(folder / "tokenizer.json", model=model)
+    with pytest.raises(StartupError, match=r"tokenizer.json: `vocab`"):
+        Tokenizer(folder)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from shardline_shard import machine
 from shardline_shard.errors import LoadError
-from shardline_shard.load import load
+from shardline_shard.load import load, tokenizer_digest
 from support import models
 from support.shards import Shards
 
@@ -80,3 +80,19 @@ def test_the_fingerprint_follows_weights_and_settings_but_not_the_rank(tiny, fol
     tensors["model.layers.1.mlp.up_proj.weight"] *= torch.tensor(1.01)
     save_file(tensors, folder / "model.safetensors")
     assert load(folder).fingerprint != original
+
+
+@pytest.mark.parametrize("damage", models.UNREADABLE)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json", "model.safetensors", "model.safetensors.index.json", "quantize_config.json",
+        "quant_config.json", "hf_quant_config.json", "tokenizer.json",
+    ],
+)  # fmt: skip
+def test_a_file_that_cannot_be_read_is_never_taken_for_absent(folder, name, damage):
+    if "index" in name:
+        (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    models.make_unreadable(folder / name, damage)
+    with pytest.raises(LoadError, match=f"{name}.*{damage}"):
+        (tokenizer_digest if name == "tokenizer.json" else load)(folder)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -10,6 +11,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import decoders, pre_tokenizers, processors
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -154,6 +156,33 @@ def scripted(folder, chains, **changes):
     model.lm_head.weight.data[size:] = 2.1
     model.save_pretrained(folder)
     return tokenizer
+
+
+def overflow_on(folder, token):
+    """Makes a Llama's activations overflow at this token, and no other, with finite weights."""
+    tensors = load_file(folder / "model.safetensors")
+    embedding, norm = "model.embed_tokens.weight", "model.layers.0.input_layernorm.weight"
+    tensors[embedding][:, 0] = 0
+    tensors[embedding][token, 0] = 100
+    tensors[norm] = tensors[norm].float()
+    tensors[norm][0] = 3e38
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+# Ways to make a file unreadable, each under the words that its error must have.
+UNREADABLE = {
+    "which is missing": lambda path: path.symlink_to("../blobs/gone"),
+    "levels of symbolic links": lambda path: path.symlink_to(path.name),
+    "not a regular file": os.mkfifo,
+    "git lfs pull": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+}
+
+
+def make_unreadable(path, damage):
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    UNREADABLE[damage](path)
 
 
 def edit_json(path, **changes):

@@ -13,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from shardline_proto.checkpoint_files import TOOL_TEMPLATE, is_present
 from shardline_router.errors import StartupError, excerpt, invalid
 from shardline_router.limits import MAX_CHAT_CHARACTERS, MAX_MESSAGES
 from shardline_router.request import Chat, ToolChoice
@@ -81,9 +82,9 @@ class ChatTemplate:
         source: Any
         if override and (source := settings.get("chat_template")):
             path = override
-        elif (path := folder / "chat_template.jinja").is_file():
+        elif is_present(path := folder / "chat_template.jinja"):
             source = read_text(path)
-        elif (path := folder / "chat_template.json").is_file():
+        elif is_present(path := folder / "chat_template.json"):
             source = read_settings(path).get("chat_template")
         else:
             path, source = folder / "tokenizer_config.json", settings.get("chat_template")
@@ -91,9 +92,14 @@ class ChatTemplate:
             named = {"default": source}
             if isinstance(source, list):
                 named = {entry["name"]: entry["template"] for entry in source}
-            source = named.get("default")
-            return cls(source, special_tokens, named.get("tool_use")) if source else None
-        except (jinja2.TemplateError, KeyError, TypeError) as error:
+            source, for_tools = named.get("default"), named.get("tool_use")
+            if path != override and is_present(folder / TOOL_TEMPLATE):
+                if source:
+                    cls(source, special_tokens)  # so that an error names the file that has it
+                path = folder / TOOL_TEMPLATE
+                for_tools = read_text(path)
+            return cls(source, special_tokens, for_tools) if source else None
+        except (jinja2.TemplateError, KeyError, TypeError, RecursionError) as error:
             raise StartupError(f"{path}: the chat template is broken: {error}") from None
 
     def render(self, chat: Chat) -> str:

@@ -2,10 +2,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from shardline_proto.checkpoint_files import is_present, why_unreadable
 from shardline_router.errors import StartupError
 
 
 def read_text(path: Path) -> str:
+    if reason := why_unreadable(path):
+        raise StartupError(reason)
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))  # which also drops a byte-order mark
@@ -15,7 +18,7 @@ def read_text(path: Path) -> str:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """A JSON object; an empty one if there is no such file."""
-    if not path.is_file():
+    if not is_present(path):
         return {}
     try:
         values = json.loads(read_text(path))

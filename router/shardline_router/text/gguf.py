@@ -1,5 +1,7 @@
 """The tokenizer and the chat template that a GGUF file carries."""
 
+import logging
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,13 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
 from shardline_proto import gguf_header
+from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE
 from shardline_router.errors import StartupError
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.vocabulary import Vocabulary
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_NO_TOKEN = (-1, 2**32 - 1)
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -52,6 +56,8 @@ _TURN_ENDS = (
     "<|end_of_text|>",
     "<|endoftext|>",
 )
+
+log = logging.getLogger(__name__)
 
 
 def from_gguf(path: Path) -> Vocabulary:
@@ -97,29 +103,46 @@ def _vocabulary(path: Path, metadata: dict[str, Any]) -> Vocabulary:
         ]
     )
 
+    special = {name: _special_id(path, own, name) for name in ("bos", "eos", "eot", "eom")}
     named = {
-        f"{name}_token": tokens[own[f"{name}_token_id"]]
-        for name in ("bos", "eos")
-        if own.get(f"{name}_token_id", len(tokens)) < len(tokens)
+        f"{name}_token": tokens[id] for name in ("bos", "eos") if (id := special[name]) is not None
     }
     bos = named.get("bos_token")
     if bos and own.get("add_bos_token", model == "llama" or pre in _WHOLE_WORDS_FIRST):
-        added = {"id": "bos", "ids": [own["bos_token_id"]], "tokens": [bos]}
+        added = {"id": "bos", "ids": [special["bos"]], "tokens": [bos]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[added])
-    ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends = [special[name] for name in ("eos", "eot", "eom")]
     ends += [
         id
         for id in map(tokenizer.token_to_id, _TURN_ENDS)
         if id is not None and kinds[id] != _NORMAL
     ]
     template = metadata.get("tokenizer.chat_template")
+    for_tools = metadata.get("tokenizer.chat_template.tool_use")
     return Vocabulary(
         tokenizer,
         gguf_header.tokenizer_digest(metadata),
-        ChatTemplate(template, named) if template else None,
+        ChatTemplate(template, named, for_tools) if template else None,
         bos,
         [id for id in ends if isinstance(id, int)],
     )
+
+
+def _special_id(path: Path, values: dict[str, Any], name: str) -> int | None:
+    id, count = values.get(f"{name}_token_id"), len(values["tokens"])
+    if id is None or id in _NO_TOKEN:
+        return None
+    if type(id) is not int or not 0 <= id < MAX_VOCAB_SIZE:
+        raise StartupError(
+            f"{path}: `tokenizer.ggml.{name}_token_id` must be a token id below {count:,}, "
+            f"not {reprlib.repr(id)}"
+        )
+    if id >= count:
+        log.warning(
+            "%s: `tokenizer.ggml.%s_token_id` %d is no token, and is ignored", path, name, id
+        )
+        return None
+    return id
 
 
 def _ids(tokens: list[str]) -> dict[str, int]:

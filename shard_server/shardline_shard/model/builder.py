@@ -8,6 +8,7 @@ from typing import Generic, Literal
 import torch
 from torch import Tensor
 
+from shardline_shard.errors import LoadError
 from shardline_shard.model.decoder import Decoder, Layer, Mlp
 from shardline_shard.model.projections import Piece, Projections, whole
 from shardline_shard.model.share import Share
@@ -123,6 +124,8 @@ class Builder(Generic[Matrix]):
         # AWQ leaves here the scales that it could not fold into a matrix.
         if self.checkpoint.has(name := f"{own.at}mlp.act.scales"):
             gain = 1 / self._vector(name, down.shape[1])[down.columns.start : down.columns.stop]
+            if not gain.isfinite().all():
+                raise LoadError(f"{self.checkpoint.files.path}: {name} has a scale of zero")
         up = self._from_hidden(own.mlp_in, self.spec.mlp_bias, norm)
         return Mlp(up, self._to_hidden([down], self.spec.mlp_bias), len(own.mlp_in) == 2, gain)
 
@@ -134,7 +137,9 @@ class Builder(Generic[Matrix]):
         weight = self._weight(router)
         return self.ops.mixture(
             mixture.routing,
-            weight.float() if isinstance(weight, Tensor) else weight.dequantize(),
+            weight.to(torch.float32, copy=True)
+            if isinstance(weight, Tensor)
+            else weight.dequantize(),
             self._bias([router]) if spec.mlp_bias else None,
             self._vector(own.at + preference, count) if preference else None,
             [
@@ -172,14 +177,28 @@ class Builder(Generic[Matrix]):
         importance: Tensor | None = None,
         zero_bias: bool = False,
     ) -> Matrix:
-        def converted(weight: Weight) -> Weight:
+        def converted(piece: Piece) -> Weight:
+            weight = self._weight(piece)
             if not isinstance(weight, Tensor):
                 return weight
-            return quantize(self.ops, weight, bits, importance) if bits else weight.to(self.dtype)
+            if bits:
+                return quantize(self.ops, weight, bits, importance)
+            return self._in_dtype(weight, piece.module)
 
         bias = self._bias(pieces) if biased else None
-        weights = [converted(self._weight(piece)) for piece in pieces]
+        weights = [converted(piece) for piece in pieces]
         return self.ops.matrix(weights, None if zero_bias else bias)
+
+    def _in_dtype(self, weight: Tensor, module: str) -> Tensor:
+        converted = weight.to(self.dtype)
+        narrowed = torch.finfo(self.dtype).max < torch.finfo(weight.dtype).max
+        if narrowed and not all(end.isfinite() for end in converted.aminmax()):
+            stored, wanted = (str(t).removeprefix("torch.") for t in (weight.dtype, self.dtype))
+            raise LoadError(
+                f"{self.checkpoint.files.path}: {module} has values that are too large for "
+                f"{wanted}; pass --dtype {'bfloat16' if wanted == 'float16' else stored}"
+            )
+        return converted
 
     def _weight(self, piece: Piece) -> Weight:
         rows = piece.rows[:1] if self.rehearsal else piece.rows

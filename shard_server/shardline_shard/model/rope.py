@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardline_shard.weights.config import Config
+from shardline_shard.weights.config import MAX_CONTEXT, Config
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -17,22 +17,26 @@ class Rope:
     frequencies: Tensor  # [rotated dimensions / 2]
     gain: float = 1  # of the cosines and sines
     long: tuple[int, Tensor] | None = None  # for a context past this length, other frequencies
+    context_length: int = 0  # what the scaling stretches the context to, if it says
 
     @classmethod
     def from_config(cls, config: Config, head_size: int) -> "Rope":
         """Settings may be in the rope section, or, in the older spelling, beside it."""
-        section = config.find(dict, "rope_scaling") or config.section("rope_parameters").values
-        own = Config(
-            config.values | {k: v for k, v in section.items() if v is not None}, config.source
-        )
+        parameters = config.section("rope_parameters").values
+        section = config.find(dict, "rope_scaling") or parameters
+        # `rope_scaling` may have been added by hand to a config that is in the newer spelling.
+        unscaled = {key: parameters.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        given = {k: v for source in (unscaled, section) for k, v in source.items() if v is not None}
+        own = Config(config.values | given, config.source)
         rotated = own.size(
             "rotary_dim", default=int(head_size * own.get("partial_rotary_factor", 1.0))
         )
         if rotated % 2 or rotated > head_size:
-            raise config.error(f"RoPE cannot rotate {rotated} of a head's {head_size} dimensions")
+            raise config.error(
+                f"RoPE cannot rotate {rotated} of a head's {head_size} dimensions; "
+                "check `head_dim`, `rotary_dim` and `partial_rotary_factor`"
+            )
         theta = own.get("rope_theta", 10000.0)
-        if theta <= 1 or own.get("factor", 1.0) <= 0:
-            raise config.error("`rope_theta` must be above 1, and RoPE's `factor` above 0")
         frequencies = 1 / theta ** (torch.arange(0, rotated, 2) / rotated)
         if "divisors" in section:
             frequencies /= torch.tensor(own.numbers("divisors", rotated // 2))
@@ -84,8 +88,15 @@ def _yarn(config: Config, frequencies: Tensor) -> Rope:
     stretched = ((torch.arange(count) - low) / (high - low or 0.001)).clamp(0, 1)
     over, under = config.get("mscale", 0.0), config.get("mscale_all_dim", 0.0)
     gain = sharpness(over) / sharpness(under) if over and under else sharpness(1)
+    if original * factor > MAX_CONTEXT:
+        raise config.error(
+            f"YaRN's `factor` times `{_ORIGINAL}` must be at most {MAX_CONTEXT:,}, "
+            f"not {original * factor:,.0f}"
+        )
     return Rope(
-        frequencies * (1 - stretched + stretched / factor), config.get("attention_factor", gain)
+        frequencies * (1 - stretched + stretched / factor),
+        config.get("attention_factor", gain),
+        context_length=round(original * factor),
     )
 
 

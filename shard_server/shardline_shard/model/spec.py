@@ -94,6 +94,12 @@ class Spec:
     logit_cap: float = 0
 
 
+def read_head_size(config: Config, hidden_key: str, heads_key: str) -> int:
+    """For a config that does not state it."""
+    size = config.size(hidden_key) // config.size(heads_key)
+    return config.checked(int, f"{hidden_key} / {heads_key}", size, range_of="head_dim")
+
+
 def read_activation(config: Config, key: str, default: str) -> Activation:
     name = config.get(key, default)
     if name not in _ACTIVATIONS:

@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from shardline_proto.checkpoint_files import TOOL_TEMPLATE, is_present, why_unreadable
+from shardline_shard.errors import LoadError
 from shardline_shard.quantizer.solver import Grid
 from shardline_shard.weights.bits import pack
 from shardline_shard.weights.config import Config
@@ -19,7 +21,7 @@ _COPIED = [
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
     "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
     "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
-    "processor_config.json",
+    "processor_config.json", TOOL_TEMPLATE,
 ]  # fmt: skip
 
 
@@ -52,7 +54,10 @@ def write_settings(source: Path, config: Config, grid: Grid, target: Path) -> No
     _write_json(target / "config.json", config.values | {"quantization_config": settings})
     _write_json(target / "quantize_config.json", settings)
     for name in _COPIED:
-        if (source / name).is_file():
+        if is_present(source / name):
+            if reason := why_unreadable(source / name):
+                raise LoadError(reason)
+            (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, target / name)
 
 

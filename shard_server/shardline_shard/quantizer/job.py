@@ -20,6 +20,7 @@ from shardline_shard.quantizer.solver import Grid
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
 from shardline_shard.weights.folder import quantized_format
+from shardline_shard.weights.scan import scan
 from shardline_shard.weights.types import QuantizedWeight
 
 
@@ -40,6 +41,8 @@ class Job:
         check_float(source, self._files)
         share = Share.of(spec, 0, (1,))
         Builder(ReferenceOps(), spec, checkpoint, torch.float32, None, share, True).decoder()
+        checkpoint.check_all_read()
+        scan(self._files, torch.get_num_threads())
         self._calibration = Calibration(spec, checkpoint, grid, device)
         self._modules = self._calibration.modules
         unit = 32 // math.gcd(grid.bits, 32)
@@ -91,6 +94,7 @@ class Job:
                     files.add(self._key(name), opened.get_tensor(entry.key))
             with torch.inference_mode():
                 self._calibration.run(tokens, emit)
+            self._files.check_unchanged()
             files.finish()
         except SafetensorError as error:
             raise OSError(str(error)) from None

@@ -1,12 +1,14 @@
 """One reader over all formats: a layer asks for its own slice, and never learns the format."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from shardline_shard.errors import LoadError
 from shardline_shard.weights.files import FLOATS, TensorFiles
 from shardline_shard.weights.types import Weight
 
@@ -48,8 +50,26 @@ class Checkpoint(ABC):
         """[keys | values, KV heads], for an FP8 cache."""
         return None
 
-    def check_all_read(self) -> None:  # noqa: B027 - most formats have a config to go by
-        """Refuses tensors that would change the output, and that nothing asked for."""
+    def is_known_extra(self, name: str) -> bool:
+        """Whether leaving this tensor of `files` unread is known not to change the output."""
+        return False
+
+    def check_all_read(self) -> None:
+        """Refuses tensors that the model did not ask for, as it would then be another model."""
+        files = self.files
+        unread = [n for n in files.entries.keys() - files.names_read if not self.is_known_extra(n)]
+        if not unread:
+            return
+        entry = files.entries[min(unread)]
+        more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+        layer = re.match(r"\w+\.\d+\.", min(unread))
+        if layer and not any(name.startswith(layer[0]) for name in files.names_read):
+            cause = "the config gives fewer layers than the weights have"
+        else:
+            cause = "the config is another model's, or this variant of the model is not supported"
+        raise LoadError(
+            f"{entry.file}: the model does not use the tensor {entry.key}{more}; {cause}"
+        )
 
     def stored_dtype(self) -> torch.dtype:
         """That of the largest float matrix."""

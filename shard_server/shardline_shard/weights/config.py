@@ -1,11 +1,45 @@
 import json
-import math
+import reprlib
+import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE, why_unreadable
 from shardline_shard.errors import LoadError
 
 T = TypeVar("T")
+
+MAX_CONTEXT = 1 << 24  # float32 cannot tell later positions apart
+_MAX_INT32 = 2**31 - 1
+# The lowest and the highest value of each key. They are far past any real model's, and close enough
+# that nothing overflows or takes much memory before the tensors' shapes are compared with them.
+_RANGES: dict[str, tuple[float, float]] = {
+    key: bounds
+    for keys, bounds in {
+        "num_hidden_layers n_layer": (1, 1024),
+        "num_attention_heads n_head num_key_value_heads": (1, 1024),
+        "head_dim rotary_dim": (1, 1024),
+        "hidden_size n_embd": (1, 1 << 16),
+        "intermediate_size moe_intermediate_size n_inner": (1, 1 << 18),
+        "num_local_experts num_experts num_experts_per_tok experts_per_token": (1, 4096),
+        "vocab_size": (1, MAX_VOCAB_SIZE),
+        "max_position_embeddings n_positions original_max_position_embeddings": (1, MAX_CONTEXT),
+        "sliding_window": (0, _MAX_INT32),
+        "rms_norm_eps layer_norm_eps layer_norm_epsilon norm_epsilon": (0, 1),
+        "partial_rotary_factor": (0.001, 1),
+        "rope_theta rope_local_base_freq": (1.001, 1e15),
+        "factor attention_factor query_pre_attn_scalar": (0.001, 1e6),
+        "short_factor long_factor divisors": (0.001, 1e6),
+        "low_freq_factor high_freq_factor beta_fast beta_slow mscale mscale_all_dim": (0, 1e6),
+        "attn_logit_softcapping final_logit_softcapping": (0, 1e6),
+        "split.count": (0, 99_999),
+    }.items()
+    for key in keys.split()
+}
+_ANY: dict[type, tuple[float, float]] = {
+    int: (-_MAX_INT32, _MAX_INT32),
+    float: (-sys.float_info.max, sys.float_info.max),
+}
 
 
 class Config:
@@ -17,6 +51,8 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> "Config":
+        if reason := why_unreadable(path):
+            raise LoadError(reason)
         try:
             values = json.loads(path.read_bytes())  # from bytes, json accepts a byte-order mark
         except OSError as error:
@@ -30,16 +66,22 @@ class Config:
     def find(self, kind: type[T], *keys: str) -> T | None:
         """The value of the first of these keys that is there and not null."""
         for key in keys:
-            value: Any = self.values.get(key)
-            if value is None:
-                continue
-            if kind is float and type(value) is int:
-                value = float(value)
-            if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-                raise self.error(f"`{key}` must be of type {kind.__name__}, not {value!r}")
-            found: T = value
-            return found
+            if (value := self.values.get(key)) is not None:
+                return self.checked(kind, key, value)
         return None
+
+    def checked(self, kind: type[T], key: str, value: Any, range_of: str | None = None) -> T:
+        """A value of this type, within the range of `key`, or of the key that it stands for."""
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise self.error(f"`{key}` must be of type {kind.__name__}, not {reprlib.repr(value)}")
+        if kind in _ANY:
+            low, high = _RANGES.get(range_of or key, _ANY[kind])
+            if not low <= value <= high:
+                raise self.error(
+                    f"`{key}` must be from {low:,.10g} to {high:,.10g}, not {reprlib.repr(value)}"
+                )
+        found: T = float(value) if kind is float else value  # type: ignore[assignment]
+        return found
 
     def get(self, key: str, default: T) -> T:
         value = self.find(type(default), key)
@@ -57,9 +99,9 @@ class Config:
 
     def numbers(self, key: str, count: int) -> list[float]:
         values = self.find(list, key) or []
-        if len(values) != count or not all(type(v) in (int, float) and v > 0 for v in values):
+        if len(values) != count:
             raise self.error(f"`{key}` must be {count} positive numbers")
-        return [float(value) for value in values]
+        return [self.checked(float, key, value) for value in values]
 
     def with_defaults(self, **defaults: Any) -> "Config":
         """transformers leaves out what equals its family's default, but does write a null."""
@@ -68,8 +110,8 @@ class Config:
     def require(self, **implemented: Any) -> None:
         """Refuses settings that would change the output, unless they have this one value."""
         for key, value in implemented.items():
-            if self.values.get(key) not in (None, value):
-                raise self.error(f"`{key}` {self.values[key]!r} is not supported, only {value!r}")
+            if (found := self.values.get(key)) not in (None, value):
+                raise self.error(f"`{key}` {reprlib.repr(found)} is not supported, only {value!r}")
 
     def error(self, message: str) -> LoadError:
         return LoadError(f"{self.source}: {message}")

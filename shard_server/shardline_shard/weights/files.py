@@ -1,10 +1,12 @@
 """Named tensors in files, read by mapping them: only what is touched leaves the disk."""
 
-import hashlib
 import mmap
-from collections.abc import Iterable
+import os
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,28 +18,59 @@ _DTYPES = FLOATS | {
     "I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8,
     "F8_E4M3": torch.uint8,
 }  # fmt: skip
+_CHUNK_BYTES = 1 << 20  # stays in the processor's cache between its checksum and its inspection
+
+
+class FileVersion(NamedTuple):
+    """Differs once a file has been written to or replaced."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int  # which a writer cannot set back
+
+
+def file_version(file: Path | int) -> FileVersion:
+    status = os.stat(file)  # noqa: PTH116 - it may be a descriptor
+    return FileVersion(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _changed(file: Path) -> LoadError:
+    return LoadError(
+        f"{file} has changed or gone since loading began; start again once nothing writes to it"
+    )
 
 
 @dataclass(frozen=True)
 class Entry:
     file: Path
+    version: FileVersion  # from before the file's header was read
     key: str
     shape: tuple[int, ...]
     dtype: str  # as its format spells it
     offset: int
     size: int  # in bytes
 
-    def data(self) -> Tensor:
-        """Mapped anew each time, so that its pages leave this process with the tensor."""
-        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        with self.file.open("rb") as file:
-            area = mmap.mmap(
-                file.fileno(),
-                skipped + self.size,
-                access=mmap.ACCESS_COPY,
-                offset=self.offset - skipped,
-            )
-        return torch.frombuffer(area, dtype=torch.uint8, offset=skipped)
+    def checksum(
+        self, unit: int = 1, inspect: Callable[[memoryview], None] = lambda _: None
+    ) -> bytes:
+        """Covers every byte. `inspect` sees them on the way, in multiples of `unit` bytes.
+
+        CRC-32 is four times as fast as SHA-256, and the aim is to notice accidents."""
+        buffer, crc = memoryview(bytearray(min(self.size, _CHUNK_BYTES // unit * unit))), 0
+        try:
+            with self.file.open("rb") as file:
+                file.seek(self.offset)
+                for start in range(0, self.size, len(buffer) or 1):
+                    chunk = buffer[: self.size - start]
+                    if file.readinto(chunk) != len(chunk):
+                        raise _changed(self.file)
+                    crc = zlib.crc32(chunk, crc)
+                    inspect(chunk)
+        except FileNotFoundError:
+            raise _changed(self.file) from None
+        except OSError as error:
+            raise LoadError(f"cannot read {self.file}: {error.strerror}") from None
+        return crc.to_bytes(4, "little")
 
 
 class TensorFiles:
@@ -46,6 +79,8 @@ class TensorFiles:
     def __init__(self, path: Path, entries: Iterable[Entry], prefixes: Iterable[str] = ()) -> None:
         self.path = path
         self.entries: dict[str, Entry] = {}
+        self.names_read: set[str] = set()
+        self.checksums: dict[str, bytes] = {}  # filled by `scan`
         prefixes = tuple(prefixes)
         for entry in entries:
             name = entry.key
@@ -71,16 +106,39 @@ class TensorFiles:
             )
         return entry
 
-    def digest(self) -> bytes:
-        """Covers every tensor's name, shape and type, and 4 KiB from its start, middle and end."""
-        digest = hashlib.sha256()
-        for name, entry in sorted(self.entries.items()):
-            digest.update(f"{name}{entry.shape}{entry.dtype}".encode())
-            with entry.file.open("rb", buffering=0) as file:
-                for start in (0, entry.size // 2, max(0, entry.size - 4096)):
-                    file.seek(entry.offset + start)
-                    digest.update(file.read(min(4096, entry.size - start)))
-        return digest.digest()
+    def check_unchanged(self) -> None:
+        """Refuses what was read so far, if it may have come from two versions of a file."""
+        for file, version in {(entry.file, entry.version) for entry in self.entries.values()}:
+            try:
+                if file_version(file) != version:
+                    raise _changed(file)
+            except OSError:
+                raise _changed(file) from None
+
+    def data(self, name: str) -> Tensor:
+        """A tensor's bytes, mapped anew each time, so that its pages leave this process with it."""
+        entry = self.entry(name)
+        self.names_read.add(name)
+        if not entry.size:
+            raise LoadError(f"{entry.file}: {entry.key} is empty")
+        skipped = entry.offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            with entry.file.open("rb") as file:
+                # Adapters read weights long after loading, perhaps from a file that was restored.
+                touched = file_version(file.fileno()) != entry.version
+                if touched and entry.checksum() != self.checksums.get(name):
+                    raise _changed(entry.file)
+                area = mmap.mmap(
+                    file.fileno(),
+                    skipped + entry.size,
+                    access=mmap.ACCESS_COPY,
+                    offset=entry.offset - skipped,
+                )
+        except (FileNotFoundError, ValueError):  # mmap's error for a file that has shrunk
+            raise _changed(entry.file) from None
+        except OSError as error:
+            raise LoadError(f"cannot read {entry.file}: {error.strerror}") from None
+        return torch.frombuffer(area, dtype=torch.uint8, offset=skipped)
 
     def read(
         self, name: str, shape: tuple[int, ...], *parts: range, types: Iterable[str] = FLOATS
@@ -89,5 +147,5 @@ class TensorFiles:
         entry = self.entry(name, shape)
         if entry.dtype not in types:
             raise LoadError(f"{entry.file}: {entry.key} is {entry.dtype}, not {' or '.join(types)}")
-        tensor = entry.data().view(_DTYPES[entry.dtype]).view(shape)
+        tensor = self.data(name).view(_DTYPES[entry.dtype]).view(shape)
         return tensor[tuple(slice(part.start, part.stop) for part in parts)]

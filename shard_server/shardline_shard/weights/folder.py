@@ -8,11 +8,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from shardline_proto.checkpoint_files import is_present
 from shardline_shard.errors import LoadError
 from shardline_shard.weights.awq import Awq
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.compressed import CompressedTensors
 from shardline_shard.weights.config import Config
+from shardline_shard.weights.extras import is_known_extra
 from shardline_shard.weights.files import TensorFiles
 from shardline_shard.weights.fp8 import Fp8
 from shardline_shard.weights.gptq import Gptq
@@ -36,7 +38,7 @@ _KV_SCALES = [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv
 class Folder(Checkpoint):
     def __init__(self, folder: Path, config: Config, prefixes: Iterable[str]) -> None:
         self.files = TensorFiles(folder, folder_entries(folder), prefixes)
-        self._format = quantized_format(config, self.files)
+        self._config, self._format = config, quantized_format(config, self.files)
         self.quantization = self._format.name if self._format else ""
 
     def has(self, name: str) -> bool:
@@ -48,6 +50,9 @@ class Folder(Checkpoint):
         return (weight is not None and weight.dtype == "F8_E4M3") or any(
             module + suffix in self.files for suffix in (".qweight", ".weight_packed", "_blocks")
         )
+
+    def is_known_extra(self, name: str) -> bool:
+        return is_known_extra(name, self.files, self._config, bool(self.quantization))
 
     def floats(self, name: str, *shape: int) -> Tensor:
         return self.files.read(name, shape)
@@ -86,11 +91,17 @@ class Folder(Checkpoint):
 def quantized_format(model: Config, files: TensorFiles) -> Format | None:
     config = model.section("quantization_config")
     for name in ("quantize_config.json", "quant_config.json"):
-        if (files.path / name).is_file():
+        if is_present(files.path / name):
             beside = Config.read(files.path / name)
             source = config.source if config.values else beside.source
             config = Config(beside.values | config.values, source)
     if not config.values and "gptq_bits" not in files:
+        if is_present(path := files.path / "hf_quant_config.json"):
+            modelopt = Config.read(path).section("quantization")
+            if algorithm := modelopt.find(str, "quant_algo"):
+                raise modelopt.error(
+                    f"ModelOpt's {algorithm} is not supported, only {', '.join(_FORMATS)}"
+                )
         return None
     implied = "awq" if "zero_point" in config.values else "gptq"
     method = (config.find(str, "quant_method", "method") or implied).lower()

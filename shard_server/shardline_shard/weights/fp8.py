@@ -27,8 +27,8 @@ def block_of(config: Config, key: str) -> tuple[int, int] | None:
     block = config.find(list, key)
     if block is None:
         return None
-    if len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
-        raise config.error(f"`{key}` must be two positive integers, not {block}")
+    if len(block) != 2 or min(config.checked(int, key, side) for side in block) <= 0:
+        raise config.error(f"`{key}` must be two positive integers")
     return block[0], block[1]
 
 

@@ -49,5 +49,8 @@ def read_spec(config: Config) -> Spec:
     config.require(add_cross_attention=False, is_causal=True, per_layer_config={})
     spec = FAMILIES[kind](config)
     if spec.heads % spec.kv_heads:
-        raise config.error(f"{spec.heads} query heads cannot share {spec.kv_heads} KV heads")
+        raise config.error(
+            f"{spec.heads} query heads cannot share {spec.kv_heads} KV heads; "
+            "check `num_attention_heads` and `num_key_value_heads`"
+        )
     return spec

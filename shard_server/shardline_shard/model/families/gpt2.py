@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardline_shard.model.spec import LayerSpec, Names, Spec, read_activation
+from shardline_shard.model.spec import LayerSpec, Names, Spec, read_activation, read_head_size
 from shardline_shard.weights.config import Config
 
 NAMES = Names(
@@ -27,7 +27,8 @@ def gpt2(config: Config) -> Spec:
     if kind not in ("multihead", "multiquery"):
         raise config.error(f"`attention_head_type` {kind!r} is not supported")
     hidden_size, heads = config.size("n_embd"), config.size("n_head")
-    scale = (hidden_size // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
+    head_size = read_head_size(config, "n_embd", "n_head")
+    scale = head_size**-0.5 if config.get("scale_attn_weights", True) else 1.0
     by_layer = config.get("scale_attn_by_inverse_layer_idx", False)
     return Spec(
         architecture="gpt2",
@@ -39,7 +40,7 @@ def gpt2(config: Config) -> Spec:
         mlp_size=config.size("n_inner", default=4 * hidden_size),
         heads=heads,
         kv_heads=1 if kind == "multiquery" else heads,
-        head_size=hidden_size // heads,
+        head_size=head_size,
         layers=tuple(
             LayerSpec(scale / (layer + 1 if by_layer else 1))
             for layer in range(config.size("n_layer"))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shardline_shard.model.rope import Rope
-from shardline_shard.model.spec import LayerSpec, Names, Spec, read_activation
+from shardline_shard.model.spec import LayerSpec, Names, Spec, read_activation, read_head_size
 from shardline_shard.weights.config import Config
 
 NAMES = Names(
@@ -24,13 +24,17 @@ QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
 def llama(config: Config) -> Spec:
     hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_size = config.size("head_dim", default=hidden_size // heads)
-    layer = LayerSpec(head_size**-0.5, Rope.from_config(config, head_size))
+    head_size = config.find(int, "head_dim") or read_head_size(
+        config, "hidden_size", "num_attention_heads"
+    )
+    rope = Rope.from_config(config, head_size)
+    layer = LayerSpec(head_size**-0.5, rope)
+    stated_context = config.size("max_position_embeddings", default=2048)
     return Spec(
         architecture=config.get("model_type", ""),
         names=NAMES,
         vocab_size=config.size("vocab_size"),
-        context_length=config.size("max_position_embeddings", default=2048),
+        context_length=max(stated_context, rope.context_length),
         hidden_size=hidden_size,
         mlp_size=config.size("intermediate_size"),
         heads=heads,

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from shardline_shard.model.families.gpt2 import NAMES
-from shardline_shard.model.spec import LayerSpec, Spec
+from shardline_shard.model.spec import LayerSpec, Spec, read_head_size
 from shardline_shard.weights.config import Config
 
 _NAMES = replace(
@@ -18,6 +18,7 @@ _EARLY = replace(
 
 def refact(config: Config) -> Spec:
     hidden_size, heads = config.size("n_embd"), config.size("n_head")
+    head_size = read_head_size(config, "n_embd", "n_head")
     config.require(multi_query=True)
     return Spec(
         architecture="gpt_refact",
@@ -29,8 +30,8 @@ def refact(config: Config) -> Spec:
         mlp_size=-(-(8 * hidden_size // 3) // 256) * 256,
         heads=heads,
         kv_heads=1,
-        head_size=hidden_size // heads,
-        layers=(LayerSpec((hidden_size // heads) ** -0.5),) * config.size("n_layer"),
+        head_size=head_size,
+        layers=(LayerSpec(head_size**-0.5),) * config.size("n_layer"),
         norm_eps=config.get("layer_norm_epsilon", 1e-5),
         activation="silu",
         tied=False,

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardline_shard.errors import LoadError
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.files import FLOATS
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
@@ -47,7 +46,6 @@ class Gguf(Checkpoint):
         metadata, self.files = open_gguf(path)
         self.config = model_config(metadata, self.files)
         self._permuted = metadata.get("general.architecture", "") == "llama"
-        self._read: set[str] = set()
         packed = any(entry.dtype not in FLOATS for entry in self.files.entries.values())
         self.quantization = "gguf" if packed else ""
 
@@ -72,15 +70,13 @@ class Gguf(Checkpoint):
 
     def floats(self, name: str, *shape: int) -> Tensor:
         here, _ = self._locate(name)
-        self._read.add(here)
         return self.files.read(here, shape)[self._rows(here, range(shape[0]))]
 
     def matrix(self, part: Slice) -> Weight:
         name, expert = self._locate(f"{part.module}.weight")
-        self._read.add(name)
         count = () if expert is None else (self.config.size("num_local_experts"),)
         entry = self.files.entry(name, (*count, *part.shape))
-        data = entry.data().view(*count or (1,), part.shape[0], -1)[expert or 0]
+        data = self.files.data(name).view(*count or (1,), part.shape[0], -1)[expert or 0]
         rows = data[self._rows(name, part.rows)]
         if entry.dtype in FLOATS:
             return rows.view(FLOATS[entry.dtype])[:, part.columns.start : part.columns.stop]
@@ -97,10 +93,8 @@ class Gguf(Checkpoint):
         )
         return wanted // size * size + wanted % (size // 2) * 2 + wanted % size // (size // 2)
 
-    def check_all_read(self) -> None:
-        for name in self.files.entries.keys() - self._read:
-            if not name.startswith("rope_"):
-                raise LoadError(f"{self.files.path}: the tensor {name} is not supported")
+    def is_known_extra(self, name: str) -> bool:
+        return name.startswith("rope_")
 
     def stored_dtype(self) -> torch.dtype:
         # Beside quantized weights, the only float matrices may be the routers' float32.

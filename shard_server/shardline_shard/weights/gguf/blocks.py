@@ -61,6 +61,7 @@ class BlockType:
     values: int
     size: int  # in bytes
     bits: Literal[4, 8]  # once widened
+    scale_offsets: tuple[int, ...]  # of the block's float16 numbers, in bytes
     unpack: Callable[[Tensor], _Unpacked]
 
     def weight(self, rows: Tensor, columns: range) -> QuantizedWeight:
@@ -88,16 +89,20 @@ class BlockType:
 
 # By their numbers in the file.
 BLOCK_TYPES = {
-    2: BlockType("Q4_0", 32, 18, 4, lambda b: (_fields(b[:, 2:], 4, 16), _half(b, 0), 8)),
-    3: BlockType("Q4_1", 32, 20, 4, lambda b: (_fields(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))),
-    6: BlockType("Q5_0", 32, 22, 8, lambda b: (_five_bits(b[:, 2:]), _half(b, 0), 16)),
-    7: BlockType("Q5_1", 32, 24, 8, lambda b: (_five_bits(b[:, 4:]), _half(b, 0), _half(b, 2))),
-    8: BlockType("Q8_0", 32, 34, 8, lambda b: (b[:, 2:] ^ 128, _half(b, 0), 128)),
-    10: BlockType("Q2_K", 256, 84, 4, _q2_k),
-    11: BlockType("Q3_K", 256, 110, 4, _q3_k),
-    12: BlockType(
-        "Q4_K", 256, 144, 4, lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32))
+    2: BlockType("Q4_0", 32, 18, 4, (0,), lambda b: (_fields(b[:, 2:], 4, 16), _half(b, 0), 8)),
+    3: BlockType(
+        "Q4_1", 32, 20, 4, (0, 2), lambda b: (_fields(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
     ),
-    13: BlockType("Q5_K", 256, 176, 8, _q5_k),
-    14: BlockType("Q6_K", 256, 210, 8, _q6_k),
+    6: BlockType("Q5_0", 32, 22, 8, (0,), lambda b: (_five_bits(b[:, 2:]), _half(b, 0), 16)),
+    7: BlockType(
+        "Q5_1", 32, 24, 8, (0, 2), lambda b: (_five_bits(b[:, 4:]), _half(b, 0), _half(b, 2))
+    ),
+    8: BlockType("Q8_0", 32, 34, 8, (0,), lambda b: (b[:, 2:] ^ 128, _half(b, 0), 128)),
+    10: BlockType("Q2_K", 256, 84, 4, (80, 82), _q2_k),
+    11: BlockType("Q3_K", 256, 110, 4, (108,), _q3_k),
+    12: BlockType(
+        "Q4_K", 256, 144, 4, (0, 2), lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32))
+    ),
+    13: BlockType("Q5_K", 256, 176, 8, (0, 2), _q5_k),
+    14: BlockType("Q6_K", 256, 210, 8, (208,), _q6_k),
 }

@@ -37,9 +37,15 @@ _OTHER_KEYS = {
     "vocab_size", "attention.value_length", "expert_gating_func", "rope.freq_base",
     "rope.scaling.attn_factor", "rope.scaling.finetuned", "nextn_predict_layers",
 }  # fmt: skip
+_FLOAT_KEYS = {
+    "attention.layer_norm_rms_epsilon", "rope.freq_base", "rope.scaling.factor",
+    "rope.scale_linear", "rope.scaling.attn_factor", "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+}  # fmt: skip
 
 
-def model_config(metadata: Config, files: TensorFiles) -> Config:
+def model_config(metadata: Config, files: TensorFiles, headers_only: bool = False) -> Config:
+    """With `headers_only`, ones stand in for the RoPE factors that are stored as tensors."""
     architecture = metadata.get("general.architecture", "")
     if architecture not in _MODEL_TYPES:
         raise metadata.error(
@@ -55,6 +61,7 @@ def model_config(metadata: Config, files: TensorFiles) -> Config:
         harmless = not value or (key == "attention.causal" and value is True)
         if key not in {*_KEYS, *_ROPE_KEYS, *_OTHER_KEYS} and (not harmless or value is False):
             raise metadata.error(f"`{architecture}.{key}` is not supported")
+    _check_numbers(metadata, architecture, own)
     values = {name: own[key] for key in _KEYS if own.get(key) for name in _KEYS[key].split()}
     kind = _MODEL_TYPES[architecture]
     if kind == "llama" and "num_local_experts" in values:
@@ -70,16 +77,30 @@ def model_config(metadata: Config, files: TensorFiles) -> Config:
         "attention_bias": "blk.0.attn_output.bias" in files,
         "mlp_bias": "blk.0.ffn_down.bias" in files,
         "norm_topk_prob": True,
-        "rope_parameters": _rope(Config(own, metadata.source), files),
+        "rope_parameters": _rope(Config(own, metadata.source), files, headers_only),
     }
     if kind == "phi3" and "attention.sliding_window" not in own:
         values["sliding_window"] = 2047 if own.get("context_length") == 4096 else None
     return Config(values, metadata.source)
 
 
-def _rope(own: Config, files: TensorFiles) -> dict[str, Any]:
+def _check_numbers(metadata: Config, architecture: str, values: dict[str, Any]) -> None:
+    """Checked here, so that an error names the key as the file spells it. A 0 means "unset"."""
+    others = {"rope.freq_base": "rope_theta", "rope.scaling.attn_factor": "attention_factor"}
+    for key, names in (_KEYS | _ROPE_KEYS | others).items():
+        if key in values and (values[key] or key in others) and key != "rope.scaling.type":
+            kind = float if key in _FLOAT_KEYS else int
+            metadata.checked(kind, f"{architecture}.{key}", values[key], names.split()[0])
+
+
+def _rope(own: Config, files: TensorFiles, headers_only: bool) -> dict[str, Any]:
     def divisors(name: str) -> list[float]:
-        return files.read(f"{name}.weight", files.entry(f"{name}.weight").shape).tolist()
+        entry = files.entry(f"{name}.weight")
+        if len(entry.shape) != 1:
+            raise own.error(f"{entry.key} must be a vector")
+        count = own.checked(int, entry.key, entry.shape[0], "rotary_dim")
+        values = [1.0] * count if headers_only else files.read(entry.key, entry.shape).tolist()
+        return [own.checked(float, entry.key, value, "divisors") for value in values]
 
     rope = {name: own.values[key] for key, name in _ROPE_KEYS.items() if own.values.get(key)}
     kind = rope.get("rope_type", "linear" if "factor" in rope else "none")

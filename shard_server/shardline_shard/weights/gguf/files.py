@@ -1,14 +1,14 @@
 """The metadata and the tensors of a GGUF file, whole or split."""
 
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from shardline_proto import gguf_header
+from shardline_proto.checkpoint_files import gguf_parts, why_unreadable
 from shardline_shard.errors import LoadError
 from shardline_shard.weights.config import Config
-from shardline_shard.weights.files import FLOATS, Entry, TensorFiles
+from shardline_shard.weights.files import FLOATS, Entry, FileVersion, TensorFiles, file_version
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 
 _FLOATS = {0: "F32", 1: "F16", 30: "BF16"}
@@ -19,34 +19,39 @@ _OTHERS = {
 
 
 def read_metadata(path: Path) -> Config:
-    return Config(_header(path).metadata, str(path))
+    return Config(_header(path)[0].metadata, str(path))
 
 
-def open_gguf(path: Path) -> tuple[Config, TensorFiles]:
-    first = _header(path)
+def open_gguf(path: Path, headers_only: bool = False) -> tuple[Config, TensorFiles]:
+    """With `headers_only`, the files may end where their tensors would begin."""
+    first, version = _header(path)
     metadata = Config(first.metadata, str(path))
-    entries = list(_entries(path, first))
+    entries = list(_entries(path, first, version))
     if (count := metadata.get("split.count", 0)) > 1:
-        named = re.fullmatch(rf"(.*)-00001(-of-{count:05}\.gguf)", path.name, re.IGNORECASE)
-        if not named:
+        if len(names := gguf_parts(path.name)) != count:
             raise metadata.error(
-                f"it is one of {count} parts; give the first, NAME-00001-of-{count:05}.gguf"
+                f"`split.count` says that it is one of {count} parts; give the first, "
+                f"NAME-00001-of-{count:05}.gguf"
             )
-        for number in range(2, count + 1):
-            part = path.with_name(f"{named[1]}-{number:05}{named[2]}")
-            entries += _entries(part, _header(part))
+        for part in map(path.with_name, names[1:]):
+            entries += _entries(part, *_header(part))
+    for entry in () if headers_only else entries:
+        if entry.offset + entry.size > entry.version.size:
+            raise LoadError(f"{entry.file} is cut off; download it again")
     return metadata, TensorFiles(path, entries)
 
 
-def _header(path: Path) -> gguf_header.Header:
+def _header(path: Path) -> tuple[gguf_header.Header, FileVersion]:
+    if reason := why_unreadable(path):
+        raise LoadError(reason)
     try:
-        return gguf_header.read(path)
-    except gguf_header.GgufError as error:
+        version = file_version(path)
+        return gguf_header.read(path), version
+    except (gguf_header.GgufError, OSError) as error:
         raise LoadError(str(error)) from None
 
 
-def _entries(path: Path, header: gguf_header.Header) -> Iterator[Entry]:
-    length = path.stat().st_size
+def _entries(path: Path, header: gguf_header.Header, version: FileVersion) -> Iterator[Entry]:
     for name, shape, kind, offset in header.tensors:
         if kind in _FLOATS:
             dtype, size = _FLOATS[kind], math.prod(shape) * FLOATS[_FLOATS[kind]].itemsize
@@ -58,6 +63,4 @@ def _entries(path: Path, header: gguf_header.Header) -> Iterator[Entry]:
                 f"{path}: {name} is of type {_OTHERS.get(kind, kind)}, which is not supported; "
                 f"choose a file that has only {known}"
             )
-        if offset + size > length:
-            raise LoadError(f"{path} is cut off; download it again")
-        yield Entry(path, name, shape, dtype, offset, size)
+        yield Entry(path, version, name, shape, dtype, offset, size)
