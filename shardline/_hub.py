@@ -1,68 +1,58 @@
 """From a model id to a folder, or to a GGUF file."""
 
+import contextlib
 import json
-import os
+import logging
 import re
 import subprocess
 import sys
-from fnmatch import fnmatchcase
-from pathlib import Path
+import tempfile
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
+from shardline import _gguf_names
 from shardline._errors import CommandError
+from shardline_proto import checkpoint_files, gguf_header, hub_retries
 
-_CHECK = """
-import pathlib, sys
-from shardline_shard.errors import LoadError
-from shardline_shard.load import check_config
-try:
-    check_config(pathlib.Path(sys.argv[1]))
-except LoadError as error:
-    print(error)
-"""
-_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+if TYPE_CHECKING:
+    from shardline._hub_repository import Repository
+
+_INDEX = "model.safetensors.index.json"
 _SETTINGS = [
     "config.json", "generation_config.json", "quantize_config.json", "quant_config.json",
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json", "model.safetensors.index.json",
+    "chat_template.jinja", "chat_template.json", _INDEX,
 ]  # fmt: skip
+# A cache that lacks these still starts without the Hub, as earlier releases did not download them.
+_MORE_SETTINGS = [checkpoint_files.TOOL_TEMPLATE, "hf_quant_config.json"]
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+log = logging.getLogger(__name__)
 
 
-def resolve(model_id: str, revision: str | None, weights: bool) -> Path:
-    """Downloads only what is read: never code or pickles, and weights only if asked for."""
+def resolve(model_id: str, revision: str | None, weights: bool, tokenizer: bool = True) -> Path:
+    """Downloads only what is read: never code or pickles, and weights only if asked for.
+
+    What is known not to work is refused before that. `tokenizer` says whether one is needed."""
     local = Path(model_id).expanduser()
-    if local.is_dir():
-        only_gguf = not (local / "config.json").exists() and _ggufs(local)
-        return _one_gguf(model_id, only_gguf) if only_gguf else local.resolve()
-    if local.exists():
-        if local.suffix.lower() == ".gguf":
-            return local.absolute()  # not resolved: its other parts are beside the link
-        raise CommandError(
-            f"--model-id {model_id} is a file; give a .gguf, or the folder that holds config.json"
-        )
+    if checkpoint_files.is_present(local):
+        try:
+            return _local(model_id, local)
+        except OSError as error:
+            raise CommandError(f"--model-id {model_id}: {error.strerror}") from None
     if model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1:
         raise CommandError(f"--model-id {model_id}: there is no such folder or file")
-    if ":" in model_id:
-        return _hub_gguf(model_id, revision, weights)
+    repo, colon, wanted = model_id.partition(":")
+    if colon and not re.fullmatch(r"[\w.-]+", wanted, re.ASCII):
+        raise CommandError(f"--model-id {model_id}: after the colon goes a type, such as Q4_K_M")
 
-    folder = _download(model_id, revision, _SETTINGS, quiet=True)
-    if not (folder / "config.json").exists():
-        raise CommandError(
-            f"{model_id} has no config.json; if it holds GGUF files, name one: {model_id}:Q4_0"
-        )
-    if not weights:
-        return folder
-    if not any(folder.glob("*.safetensors")):
-        _check_config(folder)
-    for patterns in (_indexed(folder) or ["model.safetensors"], ["*.safetensors"]):
-        cached = all((folder / name).is_file() for name in patterns)
-        if cached or any(_download(model_id, folder.name, patterns).glob("*.safetensors")):
-            return folder
-    raise CommandError(
-        f"{model_id} has no .safetensors weights, and pickled ones are never loaded as "
-        "they can run "
-        "code. If you trust them, convert them with transformers and serve the folder: "
-        f"AutoModelForCausalLM.from_pretrained({model_id!r}).save_pretrained(FOLDER)"
-    )
+    def fetch(repository: "Repository") -> Path:
+        if wanted:
+            return _fetch_gguf(repository, wanted, weights, tokenizer)
+        return _fetch_folder(repository, weights, tokenizer)
+
+    return _from_hub(repo, revision, fetch, [] if wanted else _SETTINGS)
 
 
 def resolve_draft(model_id: str | None) -> Path | None:
@@ -73,79 +63,62 @@ def resolve_draft(model_id: str | None) -> Path | None:
         raise CommandError(f"--draft-model {reason}") from None
 
 
-def _check_config(folder: Path) -> None:
-    """In a process of its own, which takes torch's memory with it."""
-    command = [sys.executable, "-P", "-c", _CHECK, str(folder)]
-    if reason := subprocess.run(command, capture_output=True, text=True).stdout.strip():
-        raise CommandError(reason)
-
-
-def _hub_gguf(model_id: str, revision: str | None, weights: bool) -> Path:
-    repo, _, quant = model_id.partition(":")
-    if not re.fullmatch(r"[\w.-]+", quant, re.ASCII):
-        raise CommandError(f"--model-id {model_id}: after the colon goes a type, such as Q4_K_M")
-    any_case = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in quant)
-    named = any_case if quant.lower().endswith(".gguf") else f"*[-._/]{any_case}.gguf"
-    # The first part has the tokenizer.
-    split = f"*[-._/]{any_case}-{'[0-9]' * 5 if weights else '00001'}-of-*.gguf"
-    folder = _download(repo, revision, [named, split], ignored=["*mmproj*"])
-    found = [
-        path
-        for path in _ggufs(folder, "**/*")
-        if any(fnmatchcase(str(path.relative_to(folder)), own) for own in (named, split))
-    ]
-    if not found:
-        raise CommandError(f"{repo} has no GGUF file whose name ends in {quant}; see its file list")
-    return _one_gguf(model_id, found)
-
-
-def _ggufs(folder: Path, pattern: str = "*") -> list[Path]:
-    """Of a split file, the first part."""
-    return sorted(
-        path
-        for path in folder.glob(pattern)
-        if path.suffix.lower() == ".gguf"
-        and not (_LATER_PART.search(path.name) or "mmproj" in path.name or path.name[0] == ".")
-    )
-
-
-def _one_gguf(model_id: str, paths: list[Path]) -> Path:
-    if len(paths) > 1:
-        names = ", ".join(path.name for path in paths)
-        raise CommandError(f"--model-id {model_id} could be any of {names}; name one of them")
-    return paths[0].absolute()
-
-
-def _indexed(folder: Path) -> list[str]:
-    try:
-        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-        return sorted(
-            {name for name in index["weight_map"].values() if name.endswith(".safetensors")}
-        )
-    except (OSError, ValueError, LookupError, AttributeError, TypeError):
-        return []  # the shard says what is wrong with it
-
-
-def _download(
-    model_id: str,
-    revision: str | None,
-    patterns: list[str],
-    quiet: bool = False,
-    ignored: list[str] | None = None,
-) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
-
-    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-        (utils.disable_progress_bars if quiet else utils.enable_progress_bars)()
-    try:
-        return Path(
-            snapshot_download(
-                model_id,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=ignored or ["*/*"],
+def _local(model_id: str, path: Path) -> Path:
+    if not path.is_dir():
+        if reason := checkpoint_files.why_unreadable(path):
+            raise CommandError(f"--model-id {model_id}: {reason}")
+        if not _is_gguf(path):
+            raise CommandError(
+                f"--model-id {model_id} is a file, and not a GGUF one; give a GGUF file, or the "
+                "folder that holds config.json"
             )
-        )
+        return path.absolute()  # not resolved: its other parts are beside the link
+    names = {file.name for file in path.iterdir()}
+    if "config.json" in names and checkpoint_files.loose_weight_files(names):
+        return path.resolve()
+    ggufs = _gguf_names.first_parts(name for name in names if _is_gguf(path / name))
+    if not ggufs:
+        return path.resolve()
+    return path.absolute() / _only(model_id, _gguf_names.one_of_each(ggufs, names))
+
+
+def _is_gguf(path: Path) -> bool:
+    """A damaged file counts by its name, so that its reader says what is wrong with it."""
+    return path.suffix.lower() == ".gguf" or gguf_header.is_gguf(path)
+
+
+def _only(model_id: str, names: list[str]) -> str:
+    if len(names) > 1:
+        listed = ", ".join(PurePosixPath(name).name for name in names)
+        raise CommandError(f"--model-id {model_id} could be any of {listed}; name one of them")
+    return names[0]
+
+
+def _from_hub(
+    repo: str, revision: str | None, fetch: Callable[["Repository"], Path], settings: list[str]
+) -> Path:
+    """If the Hub fails, a complete copy in the cache serves at once. Without one, we try again."""
+    from huggingface_hub import errors
+
+    from shardline._hub_repository import Repository
+
+    def attempt() -> Path:
+        try:
+            return fetch(Repository.from_hub(repo, revision))
+        except (CommandError, errors.RevisionNotFoundError, errors.HFValidationError):
+            raise
+        except Exception as failure:  # the network library's own errors come through as well
+            with contextlib.suppress(CommandError, errors.LocalEntryNotFoundError):
+                path = fetch(Repository.from_cache(repo, revision, settings))
+                if not isinstance(failure, errors.OfflineModeIsEnabled):
+                    log.warning("%s: %s; using the cache", repo, hub_retries.describe(failure))
+                return path
+            raise
+
+    try:
+        return hub_retries.with_retries(attempt, repo)
+    except CommandError:
+        raise
     except errors.GatedRepoError:
         reason = "it is gated; accept its terms on the Hub and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -155,6 +128,97 @@ def _download(
             "it is neither a folder nor on the Hub; check the name, or set HF_TOKEN if "
             "it is private"
         )
-    except Exception as error:  # the network library's own errors come through as well
-        reason = f"it is not cached and could not be downloaded ({' '.join(str(error).split())})"
-    raise CommandError(f"--model-id {model_id}: {reason}")
+    except Exception as error:
+        reason = f"it is not cached and could not be downloaded ({hub_retries.describe(error)})"
+    raise CommandError(f"--model-id {repo}: {reason}")
+
+
+def _fetch_folder(repository: "Repository", weights: bool, tokenizer: bool) -> Path:
+    _check_listing(repository, weights)
+    settings = repository.names & {*_SETTINGS, *_MORE_SETTINGS}
+    folder = repository.download(settings, quiet=True)
+    if tokenizer and "tokenizer.json" not in settings:
+        raise CommandError(checkpoint_files.missing_tokenizer(repository.id, repository.names))
+    if weights and not repository.has_cached(files := _weight_files(repository, folder)):
+        _check(folder, repository.id, tokenizer, model=True)
+        repository.download(files)
+    return folder
+
+
+def _check_listing(repository: "Repository", weights: bool) -> None:
+    repo, names = repository.id, repository.names
+    has_weights = bool(checkpoint_files.loose_weight_files(names))
+    if "config.json" in names and (has_weights or not (weights or repository.online)):
+        return
+    if _gguf_names.in_listing(names):
+        raise CommandError(f"{repo} holds GGUF files; {_gguf_names.advice(repo, names)}")
+    if "config.json" not in names:
+        if "adapter_config.json" in names:
+            advice = "it is an adapter, so serve its base model with --lora-adapters"
+        elif "params.json" in names:
+            advice = "Mistral's and Meta's own layouts are not supported, only transformers'"
+        else:
+            advice = "choose a repository in transformers' layout, or one of GGUF files"
+        raise CommandError(f"{repo} has no config.json and no GGUF file; {advice}")
+    if weights and any(name.endswith(_PICKLES) for name in names):
+        raise CommandError(
+            f"{repo} has no .safetensors weights, and pickled ones are never loaded as they can "
+            "run code. If you trust them, convert them with transformers and serve the folder: "
+            f"AutoModelForCausalLM.from_pretrained({repo!r}).save_pretrained(FOLDER)"
+        )
+    if weights:
+        raise CommandError(f"{repo} has no .safetensors weights and no GGUF file")
+
+
+def _weight_files(repository: "Repository", folder: Path) -> list[str]:
+    """One set, where the repository has the weights both whole and split."""
+    names, indexed = repository.names, _indexed(folder)
+    whole = ["model.safetensors"] if "model.safetensors" in names else []
+    missing = [name for name in indexed if name not in names]
+    if whole and (missing or not indexed or repository.has_cached(whole)):
+        return whole
+    if missing:
+        raise CommandError(f"{repository.id}: {_INDEX} lists {missing[0]}, which is not there")
+    return indexed or checkpoint_files.loose_weight_files(names)
+
+
+def _indexed(folder: Path) -> list[str]:
+    try:
+        index = json.loads((folder / _INDEX).read_bytes())
+        return sorted(
+            {name for name in index["weight_map"].values() if name.endswith(".safetensors")}
+        )
+    except (OSError, ValueError, LookupError, AttributeError, TypeError, RecursionError):
+        return []  # the shard says what is wrong with it
+
+
+def _fetch_gguf(repository: "Repository", wanted: str, weights: bool, tokenizer: bool) -> Path:
+    repo, names = repository.id, repository.names
+    if not (found := _gguf_names.matching(names, wanted)):
+        others = _gguf_names.in_listing(names)
+        advice = _gguf_names.advice(repo, names) if others else f"leave out :{wanted}"
+        raise CommandError(f"{repo} has no GGUF file whose name ends in {wanted}; {advice}")
+    cached = {name for name in names if repository.has_cached([name])}
+    first = _only(f"{repo}:{wanted}", _gguf_names.one_of_each(found, cached, names))
+    # The first part has the tokenizer.
+    parts = checkpoint_files.gguf_parts(first) if weights else [first]
+    if missing := [part for part in parts if part not in names]:
+        raise CommandError(f"{repo} has {first}, but not {missing[0]}; choose another type")
+    if not repository.has_cached(parts):
+        with tempfile.TemporaryDirectory(prefix="gguf-headers-") as temporary:
+            headers = [Path(temporary, PurePosixPath(part).name) for part in parts]
+            try:
+                for part, header in zip(parts, headers, strict=True):
+                    header.write_bytes(repository.gguf_start(part))
+            except gguf_header.GgufError as error:
+                raise CommandError(str(error)) from None
+            _check(headers[0], repo, tokenizer, model=weights)
+    return repository.download(parts) / first
+
+
+def _check(path: Path, repo: str, tokenizer: bool, model: bool) -> None:
+    """Refuses what the router or a shard would, from a folder of settings or a GGUF's header."""
+    checks = ["tokenizer"] * tokenizer + ["model"] * model
+    command = [sys.executable, "-P", "-m", "shardline._hub_check", str(path), *checks]
+    if reason := subprocess.run(command, capture_output=True, text=True).stdout.strip():
+        raise CommandError(reason.replace(str(path if path.is_dir() else path.parent), repo))

@@ -1,0 +1,41 @@
+"""Prints why a model cannot be served, from its settings or its GGUF headers alone.
+
+`python -m shardline._hub_check PATH [tokenizer] [model]` runs as a process of its own, which takes
+torch's memory with it.
+"""
+
+import sys
+from pathlib import Path
+
+
+def _tokenizer_objection(path: Path) -> str:
+    from shardline_router.errors import StartupError
+    from shardline_router.text.gguf import from_gguf
+    from shardline_router.text.vocabulary import read_eos_ids, read_tokenizer
+
+    try:
+        if path.is_file():
+            from_gguf(path)
+        else:  # not its chat template, which a flag may replace
+            read_eos_ids(path)
+            read_tokenizer(path)
+    except StartupError as error:
+        return str(error)
+    return ""
+
+
+def _model_objection(path: Path) -> str:
+    from shardline_shard.errors import LoadError
+    from shardline_shard.load import check_config
+
+    try:
+        check_config(path)
+    except LoadError as error:
+        return str(error)
+    return ""
+
+
+if __name__ == "__main__":
+    checks = {"tokenizer": _tokenizer_objection, "model": _model_objection}
+    objections = (checks[name](Path(sys.argv[1])) for name in sys.argv[2:])
+    print(next(filter(None, objections), ""))
