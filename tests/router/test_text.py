@@ -168,10 +168,10 @@ def test_an_absurd_eos_token_id_is_named(tiny, tmp_path, name, value):
         Tokenizer(folder)
 
 
-def test_an_eos_token_id_that_is_no_token_is_left_out(tiny, tmp_path, caplog):
+def test_an_eos_token_id_that_the_tokenizer_lacks_is_kept_with_a_warning(tiny, tmp_path, caplog):
     folder = shutil.copytree(tiny, tmp_path / "model")
     models.edit_json(folder / "generation_config.json", eos_token_id=[-1, 7, 50256])
-    assert Tokenizer(folder).eos_ids == {1, 7} and "`eos_token_id` 50256" in caplog.text
+    assert Tokenizer(folder).eos_ids == {1, 7, 50256} and "`eos_token_id` 50256" in caplog.text
 
 
 def test_an_absurd_id_in_the_vocabulary_is_refused(tiny, tmp_path):

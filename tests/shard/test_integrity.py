@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from shardline_proto.checkpoint_files import TOOL_TEMPLATE
 from shardline_shard.draft_model import load_draft
 from shardline_shard.errors import LoadError
-from shardline_shard.load import load
+from shardline_shard.load import load, open_checkpoint
 from shardline_shard.quantizer.job import Job
 from shardline_shard.quantizer.solver import Grid
 from shardline_shard.weights.gguf.files import open_gguf
@@ -87,6 +87,25 @@ def test_a_file_that_changes_while_it_is_loaded_is_refused(folder, change):
 
     with pytest.raises(LoadError, match=r"model.safetensors has changed or gone"):
         load(folder, progress=progress)
+
+
+def test_a_new_mode_or_hard_link_while_loading_is_no_change(folder, tiny, monkeypatch):
+    """Kubernetes sets the modes in a shared volume whenever another pod mounts it."""
+    path = folder / "model.safetensors"
+
+    def opened(model):
+        found = open_checkpoint(model)
+        path.chmod(0o660)
+        return found
+
+    def progress(layers):
+        yield layers[0]
+        (folder / "backup").hardlink_to(path)
+        yield from layers[1:]
+
+    expected = load(tiny).fingerprint
+    monkeypatch.setattr("shardline_shard.load.open_checkpoint", opened)
+    assert load(folder, progress=progress).fingerprint == expected
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -228,6 +247,7 @@ def test_known_extras_change_nothing(tmp_path, caplog):
         "model.layers.0.self_attn.q_scale", "model.layers.0.mlp.up_proj.input_scale",
         "vision_tower.a.weight", "model.multi_modal_projector.a", "mtp.fc.weight",
         "model.layers.2.eh_proj.weight", "v_head.summary.weight",
+        "model.layers.0.mlp.up_proj.act_scale", "model.layers.0.self_attn.k_proj.output_scale",
     ]  # fmt: skip
     extras = dict.fromkeys(names, torch.full((4,), torch.nan))
     extras["model.layers.0.mlp.up_proj.bias"] = torch.zeros(320)
@@ -240,6 +260,14 @@ def test_known_extras_change_nothing(tmp_path, caplog):
     set_last_value(folder, "lm_head.weight", 1)
     assert Shards(folder).generate([5, 6, 7], 3) == before
     assert "lm_head.weight differs from the embedding" in caplog.text
+
+
+def test_float_weights_load_beside_the_settings_of_a_quantizer_that_is_not_supported(folder, tiny):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert load(folder).fingerprint == load(tiny).fingerprint
+    add_tensors(folder, {UP: torch.zeros(320, 192).to(torch.float8_e4m3fn)})
+    with pytest.raises(LoadError, match="ModelOpt's FP8 is not supported"):
+        load(folder)
 
 
 def test_gpt2s_masks_are_known_extras(tmp_path):

@@ -39,10 +39,10 @@ def from_folder(folder: Path, settings_path: Path | None = None) -> Vocabulary:
     }
     ends = [tokenizer.token_to_id(named.get("eos_token", ""))]
     for id in dict.fromkeys(read_eos_ids(folder)):
+        # It still ends a reply, as the model may have more tokens than tokenizer.json.
         if tokenizer.id_to_token(id) is None:
-            log.warning("%s: `eos_token_id` %d is not in the tokenizer, and is ignored", folder, id)
-        else:
-            ends.append(id)
+            log.warning("%s: `eos_token_id` %d is not in the tokenizer", folder, id)
+        ends.append(id)
     return Vocabulary(
         tokenizer,
         hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest(),

@@ -19,7 +19,7 @@ _EXTRAS = re.compile(
             # Heads for multi-token prediction, and for training.
             r"(mtp\w*|medusa_head|v_head|value_head|score|multiple_choice_head)\..*",
             # Quantization of activations and of the KV cache, which we do at a higher precision.
-            r".*\.(input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)",
+            r".*\.(input|output|act|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)",
             r".*\._extra_state",
         ]
     )

@@ -26,7 +26,10 @@ class FileVersion(NamedTuple):
 
     size: int
     modified_ns: int
-    changed_ns: int  # which a writer cannot set back
+    changed_ns: int  # a writer cannot set it back, but a new owner, mode or hard link moves it too
+
+    def was_written_since(self, earlier: "FileVersion") -> bool:
+        return (self.size, self.modified_ns) != (earlier.size, earlier.modified_ns)
 
 
 def file_version(file: Path | int) -> FileVersion:
@@ -81,6 +84,7 @@ class TensorFiles:
         self.entries: dict[str, Entry] = {}
         self.names_read: set[str] = set()
         self.checksums: dict[str, bytes] = {}  # filled by `scan`
+        self._checked_in: dict[str, FileVersion] = {}  # a later version with the same tensor
         prefixes = tuple(prefixes)
         for entry in entries:
             name = entry.key
@@ -108,12 +112,28 @@ class TensorFiles:
 
     def check_unchanged(self) -> None:
         """Refuses what was read so far, if it may have come from two versions of a file."""
-        for file, version in {(entry.file, entry.version) for entry in self.entries.values()}:
+        versions = {}
+        for file in {entry.file for entry in self.entries.values()}:
             try:
-                if file_version(file) != version:
-                    raise _changed(file)
+                versions[file] = file_version(file)
             except OSError:
                 raise _changed(file) from None
+        for name, entry in self.entries.items():
+            if versions[entry.file].was_written_since(entry.version):
+                raise _changed(entry.file)
+            self._check_tensor(name, versions[entry.file])
+
+    def _check_tensor(self, name: str, version: FileVersion) -> None:
+        """Refuses a tensor that is another one in this version of its file."""
+        entry = self.entries[name]
+        if version in (entry.version, self._checked_in.get(name)):
+            return
+        if name in self.checksums:
+            if entry.checksum() != self.checksums[name]:
+                raise _changed(entry.file)
+            self._checked_in[name] = version
+        elif version.was_written_since(entry.version):
+            raise _changed(entry.file)
 
     def data(self, name: str) -> Tensor:
         """A tensor's bytes, mapped anew each time, so that its pages leave this process with it."""
@@ -125,9 +145,7 @@ class TensorFiles:
         try:
             with entry.file.open("rb") as file:
                 # Adapters read weights long after loading, perhaps from a file that was restored.
-                touched = file_version(file.fileno()) != entry.version
-                if touched and entry.checksum() != self.checksums.get(name):
-                    raise _changed(entry.file)
+                self._check_tensor(name, file_version(file.fileno()))
                 area = mmap.mmap(
                     file.fileno(),
                     skipped + entry.size,

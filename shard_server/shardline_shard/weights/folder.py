@@ -15,7 +15,7 @@ from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.compressed import CompressedTensors
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.extras import is_known_extra
-from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.files import FLOATS, TensorFiles
 from shardline_shard.weights.fp8 import Fp8
 from shardline_shard.weights.gptq import Gptq
 from shardline_shard.weights.mxfp4 import Mxfp4
@@ -96,7 +96,9 @@ def quantized_format(model: Config, files: TensorFiles) -> Format | None:
             source = config.source if config.values else beside.source
             config = Config(beside.values | config.values, source)
     if not config.values and "gptq_bits" not in files:
-        if is_present(path := files.path / "hf_quant_config.json"):
+        # A copy that was converted back to floats may still have this file.
+        only_floats = files.entries and all(e.dtype in FLOATS for e in files.entries.values())
+        if not only_floats and is_present(path := files.path / "hf_quant_config.json"):
             modelopt = Config.read(path).section("quantization")
             if algorithm := modelopt.find(str, "quant_algo"):
                 raise modelopt.error(
