@@ -26,8 +26,10 @@ def in_listing(names: Iterable[str]) -> list[str]:
 
 
 def matching(names: Collection[str], wanted: str) -> list[str]:
-    """`wanted` is a file's name, or the type that it ends in; either in any letter case."""
+    """`wanted` is a file's path or name, or the type that it ends in, in any letter case."""
     wanted = wanted.lower()
+    if exact := [n for n in first_parts(names) if n.lower() == wanted]:
+        return exact
     if named := [n for n in first_parts(names) if PurePosixPath(n).name.lower() == wanted]:
         return named
     ending = re.compile(rf"(.*[-._])?{re.escape(wanted)}")
@@ -43,10 +45,11 @@ def one_of_each(firsts: list[str], *available: Collection[str]) -> list[str]:
         parts = gguf_parts(first)
         return [any(part not in names for part in parts) for names in available], len(parts)
 
-    chosen: dict[str, str] = {}
+    best: dict[str, str] = {}
     for first in sorted(firsts, key=preference):
-        chosen.setdefault(_stem(first).lower(), first)
-    return sorted(chosen.values())
+        best.setdefault(_stem(first).lower(), first)
+    # Files of one name and form, in two folders, may be two models, so both stay.
+    return sorted(n for n in firsts if preference(n) == preference(best[_stem(n).lower()]))
 
 
 def advice(repo: str, names: Iterable[str]) -> str:

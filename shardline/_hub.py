@@ -41,10 +41,10 @@ def resolve(model_id: str, revision: str | None, weights: bool, tokenizer: bool 
             return _local(model_id, local)
         except OSError as error:
             raise CommandError(f"--model-id {model_id}: {error.strerror}") from None
-    if model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1:
-        raise CommandError(f"--model-id {model_id}: there is no such folder or file")
     repo, colon, wanted = model_id.partition(":")
-    if colon and not re.fullmatch(r"[\w.-]+", wanted, re.ASCII):
+    if repo.startswith(("/", ".", "~")) or repo.count("/") > 1:
+        raise CommandError(f"--model-id {model_id}: there is no such folder or file")
+    if colon and not re.fullmatch(r"[\w./-]+", wanted, re.ASCII):
         raise CommandError(f"--model-id {model_id}: after the colon goes a type, such as Q4_K_M")
 
     def fetch(repository: "Repository") -> Path:
@@ -76,7 +76,10 @@ def _local(model_id: str, path: Path) -> Path:
     names = {file.name for file in path.iterdir()}
     if "config.json" in names and checkpoint_files.loose_weight_files(names):
         return path.resolve()
-    ggufs = _gguf_names.first_parts(name for name in names if _is_gguf(path / name))
+    # Names come first: an unfinished download or an importance matrix begins as a model does.
+    ggufs = _gguf_names.in_listing(names) or _gguf_names.first_parts(
+        name for name in names if gguf_header.is_gguf(path / name)
+    )
     if not ggufs:
         return path.resolve()
     return path.absolute() / _only(model_id, _gguf_names.one_of_each(ggufs, names))
@@ -89,7 +92,7 @@ def _is_gguf(path: Path) -> bool:
 
 def _only(model_id: str, names: list[str]) -> str:
     if len(names) > 1:
-        listed = ", ".join(PurePosixPath(name).name for name in names)
+        listed = ", ".join(names)
         raise CommandError(f"--model-id {model_id} could be any of {listed}; name one of them")
     return names[0]
 

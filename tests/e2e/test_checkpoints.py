@@ -40,16 +40,21 @@ def _dangling_template(folder):
     models.make_unreadable(folder / "chat_template.jinja", "which is missing")
 
 
+def _full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
         (_nan, f"{UP} has values that are not finite"),
-        (_setting(num_hidden_layers=1), "does not use the tensor model.layers.1."),
-        (_setting(num_hidden_layers=10**12), "config.json: `num_hidden_layers`"),
-        (_setting(eos_token_id=10**30), "config.json: `eos_token_id`"),
         (_dangling_template, "chat_template.jinja is a link to"),
+        # These leave by the same two paths, and the shard's and the router's tests have them all.
+        _full(_setting(num_hidden_layers=1), "does not use the tensor model.layers.1."),
+        _full(_setting(num_hidden_layers=10**12), "config.json: `num_hidden_layers`"),
+        _full(_setting(eos_token_id=10**30), "config.json: `eos_token_id`"),
     ],
-    ids=["NaN", "too few layers", "absurd layers", "absurd EOS", "dangling template"],
+    ids=["NaN", "dangling template", "too few layers", "absurd layers", "absurd EOS"],
 )
 def test_serve_refuses_in_one_line(folder, damage, named):
     damage(folder)
@@ -88,7 +93,9 @@ def test_which_file_a_local_path_means(folder, tiny):
     (folder / "model.safetensors").unlink()
     assert resolve(folder) == first
     whole = gguf_files.write(tiny, folder / "m.gguf", "llama")
+    unfinished = shutil.copy(whole, folder / "other.gguf.part")
     assert resolve(folder) == whole
+    unfinished.unlink()
     for part in folder.glob("m-*"):
         part.unlink()
     blob = whole.rename(folder / "blob")

@@ -177,7 +177,7 @@ def test_the_advice_follows_from_the_list_of_files(hub, names, advice):
     ("options", "named"),
     [
         ({"kind": "MXFP4"}, "is of type MXFP4"),
-        ({"architecture": "granite"}, "architecture 'granite'"),
+        pytest.param({"architecture": "granite"}, "architecture 'granite'", marks=pytest.mark.full),
         ({"pre": "unheard-of"}, "`tokenizer.ggml.pre` 'unheard-of'"),
     ],
 )
@@ -190,6 +190,7 @@ def test_a_gguf_is_refused_by_its_header(hub, tiny, tmp_path, options, named):
     assert not hub.downloaded and hub.range_bytes["m-Q4_0.gguf"] <= 5 << 20
 
 
+@pytest.mark.full
 def test_a_later_part_of_a_gguf_is_checked_too(hub, tiny, tmp_path):
     for kind in ("Q8_0", "MXFP4"):
         (tmp_path / kind).mkdir()
@@ -200,6 +201,15 @@ def test_a_later_part_of_a_gguf_is_checked_too(hub, tiny, tmp_path):
     del hub.files[second]
     assert f"but not {second}" in refusal(hub, "a/b:Q8_0")
     assert not hub.downloaded
+
+
+def test_ggufs_of_one_name_in_two_folders_are_not_taken_for_one(hub, tiny, tmp_path):
+    gguf_files.write(tiny, tmp_path / "m-Q8_0.gguf", "llama", "Q8_0")
+    for under in ("base/", "chat/"):
+        hub.add(tmp_path, "*.gguf", under)
+    assert "any of base/m-Q8_0.gguf, chat/m-Q8_0.gguf;" in resolve(hub, "a/b:Q8_0")
+    assert resolve(hub, "a/b:chat/m-Q8_0.gguf", "weights=False").endswith("/chat/m-Q8_0.gguf")
+    assert hub.downloaded == {"chat/m-Q8_0.gguf"}
 
 
 def test_a_gated_gguf_says_so(hub):
@@ -221,7 +231,7 @@ def test_of_a_gguf_that_is_both_whole_and_split_one_is_taken(hub, tiny, tmp_path
     assert Path(resolve(hub, "a/b:q8_0", HF_HUB_OFFLINE="1")).name == "m-Q8_0.gguf"
 
 
-@pytest.mark.parametrize("stale_index", [False, True])
+@pytest.mark.parametrize("stale_index", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_of_safetensors_that_are_both_whole_and_split_one_set_is_taken(
     hub, tiny, tmp_path, stale_index
 ):

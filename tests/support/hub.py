@@ -62,6 +62,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         file = re.search(r"/resolve/\w+/(.*)", path)
+        # As the Hub sends a download on to its store of large files.
+        if file and "range" in self.headers and not path.startswith("/store/"):
+            return self._send(302, headers={"location": f"{hub.url}/store{self.path}"})
         if not (file or path.startswith("/api/models/")):
             return self._send(404)
         asked = file[1] if file else "tree" if "/tree/" in path else "info"
