@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import sys
 from datetime import UTC, datetime
+from types import TracebackType
 
 from shardline._cli import output
 
@@ -62,11 +64,19 @@ def dropped_lines() -> int:
     return output.stderr.dropped
 
 
+def _log_crash(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    logging.getLogger(__name__).critical("crashed", exc_info=(kind, error, traceback))
+
+
 def configure(as_json: bool = False) -> None:
     handler = _Handler()
     handler.setFormatter(_Json() if as_json else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.captureWarnings(as_json)
+    # Python would write these two itself, and wait for a reader.
+    logging.captureWarnings(True)
+    sys.excepthook = _log_crash
     if as_json:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # TGI's may be a Rust filter, such as "warn,text_generation_router=debug".
