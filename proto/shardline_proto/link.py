@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 SECRET_HEADER = "shardline-secret-bin"
 # A draft model's KV cache holds this many tokens, in at most this many lanes.
 DRAFT_TOKENS, DRAFT_LANES = 32768, 16

@@ -19,6 +19,47 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class Refusal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTER_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    MUST_EXIT_FIELD_NUMBER: _builtins.int
+    router: _builtins.str
+    reason: _builtins.str
+    must_exit: _builtins.bool
+    """The router has given up, and a new one would fare no better with this process."""
+    def __init__(
+        self,
+        *,
+        router: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        must_exit: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["must_exit", b"must_exit", "reason", b"reason", "router", b"router"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
+
+@_typing.final
+class RefusalReceipt(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RefusalReceipt: _TypeAlias = RefusalReceipt  # noqa: Y015
+
+@_typing.final
 class AdapterChunk(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -82,12 +123,17 @@ Global___AdapterInfo: _TypeAlias = AdapterInfo  # noqa: Y015
 class ShardInfoRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MEASURE_MEMORY_FIELD_NUMBER: _builtins.int
+    measure_memory: _builtins.bool
+    """Brings block_capacity up to date first."""
     def __init__(
         self,
+        *,
+        measure_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["measure_memory", b"measure_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -135,7 +181,7 @@ class ShardInfo(_message.Message):
     context_length: _builtins.int
     block_size: _builtins.int
     block_capacity: _builtins.int
-    """The most blocks that the shard's free memory would hold."""
+    """The most blocks that the shard's free memory would hold, when it was last measured."""
     instance: _builtins.str
     """New at each start of the process."""
     fingerprint: _builtins.str

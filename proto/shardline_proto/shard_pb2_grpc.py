@@ -49,6 +49,11 @@ class ShardStub:
                 request_serializer=shardline__proto_dot_shard__pb2.AdapterChunk.SerializeToString,
                 response_deserializer=shardline__proto_dot_shard__pb2.AdapterInfo.FromString,
                 _registered_method=True)
+        self.Refuse = channel.unary_unary(
+                '/shardline.internal.Shard/Refuse',
+                request_serializer=shardline__proto_dot_shard__pb2.Refusal.SerializeToString,
+                response_deserializer=shardline__proto_dot_shard__pb2.RefusalReceipt.FromString,
+                _registered_method=True)
 
 
 class ShardServicer:
@@ -76,6 +81,14 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Refuse(self, request, context):
+        """Says why the router does not use this shard, and is repeated while that is so. The shard exits
+        if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +106,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.LoadAdapter,
                     request_deserializer=shardline__proto_dot_shard__pb2.AdapterChunk.FromString,
                     response_serializer=shardline__proto_dot_shard__pb2.AdapterInfo.SerializeToString,
+            ),
+            'Refuse': grpc.unary_unary_rpc_method_handler(
+                    servicer.Refuse,
+                    request_deserializer=shardline__proto_dot_shard__pb2.Refusal.FromString,
+                    response_serializer=shardline__proto_dot_shard__pb2.RefusalReceipt.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +194,33 @@ class Shard:
             '/shardline.internal.Shard/LoadAdapter',
             shardline__proto_dot_shard__pb2.AdapterChunk.SerializeToString,
             shardline__proto_dot_shard__pb2.AdapterInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Refuse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.internal.Shard/Refuse',
+            shardline__proto_dot_shard__pb2.Refusal.SerializeToString,
+            shardline__proto_dot_shard__pb2.RefusalReceipt.FromString,
             options,
             channel_credentials,
             insecure,

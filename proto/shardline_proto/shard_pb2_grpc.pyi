@@ -39,6 +39,10 @@ class ShardStub:
     """
     LoadAdapter: _grpc.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]
     """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
+    Refuse: _grpc.UnaryUnaryMultiCallable[_shard_pb2.Refusal, _shard_pb2.RefusalReceipt]
+    """Says why the router does not use this shard, and is repeated while that is so. The shard exits
+    if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
+    """
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -51,6 +55,10 @@ class ShardAsyncStub(ShardStub):
     """
     LoadAdapter: _aio.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]  # type: ignore[assignment]
     """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
+    Refuse: _aio.UnaryUnaryMultiCallable[_shard_pb2.Refusal, _shard_pb2.RefusalReceipt]  # type: ignore[assignment]
+    """Says why the router does not use this shard, and is repeated while that is so. The shard exits
+    if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
+    """
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -78,5 +86,15 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.AdapterInfo, _abc.Awaitable[_shard_pb2.AdapterInfo]]:
         """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
+
+    @_abc_1.abstractmethod
+    def Refuse(
+        self,
+        request: _shard_pb2.Refusal,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.RefusalReceipt, _abc.Awaitable[_shard_pb2.RefusalReceipt]]:
+        """Says why the router does not use this shard, and is repeated while that is so. The shard exits
+        if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
+        """
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,12 +1,15 @@
 """The limits that follow from the flags, the model and the shards' memory."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import StartupError
 from shardline_router.scheduling.tables import Tables
+
+# A later replica may have less memory, down to this context or half the first one's.
+_MIN_CONTEXT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,33 @@ class Limits:
         most = min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
         return min(most, self.max_batch_size or most)
 
+    def longest_sequence(self, passes: int) -> int:
+        return self.longest_in_cache if passes == 1 else self.longest_with_two_passes
+
+    def within(self, block_capacity: int) -> "Limits":
+        """These limits, with the cache cut down to that capacity and the context to the cache."""
+        if block_capacity >= self.blocks:
+            return self
+        total = _longest(self.max_total_tokens, block_capacity, self.tables)
+        return replace(
+            self,
+            blocks=block_capacity,
+            max_total_tokens=total,
+            max_input_tokens=min(self.max_input_tokens, total - 1),
+        )
+
+    def is_worth_growing(self, to: "Limits", full: "Limits") -> bool:
+        """Growing costs a pause and the prefix cache, so a few more blocks do not count."""
+        if to.longest_in_cache == full.longest_in_cache > self.longest_in_cache:
+            return True
+        return 10 * to.blocks >= 11 * self.blocks
+
     def misfit(self, info: pb.ShardInfo, adapter_bytes: int = 0) -> str | None:
-        """Why a shard cannot hold these limits."""
-        if (capacity := block_capacity(info, adapter_bytes)) < self.blocks:
-            return (
-                f"its memory holds {self.tokens_in(capacity)} tokens of KV cache, not "
-                f"{self.kv_cache_tokens}; lower --kv-cache-tokens"
-            )
+        """Why a shard cannot serve under these limits, even with a smaller cache."""
+        context = self.within(block_capacity(info, adapter_bytes)).longest_in_cache
+        if context < (needed := min(_MIN_CONTEXT_TOKENS, -(-self.longest_in_cache // 2))):
+            # Without its own figure, which changes from one look to the next.
+            return f"its free memory holds less than {needed} tokens of KV cache; free some memory"
         if info.gpu and (
             self.max_batch_prefill_tokens > info.step_tokens or self.seats > info.seats
         ):

@@ -66,14 +66,14 @@ def kv_bytes(
     cuda_fraction: float,
     draft: Model | None = None,
 ) -> int:
-    """On a GPU, what is left after the largest steps have really run."""
+    """On a GPU, what is left after the largest steps have really run. It may be below 0."""
     device = model.decoder.ops.device
     lanes = 0
     if draft:  # each lane may end in a part of a block
         lanes = (DRAFT_TOKENS // BLOCK_SIZE + DRAFT_LANES) * draft.block_bytes
         lanes *= len(draft.layout.windows)
     if device.type != "cuda":
-        return max(0, machine.free_memory() * 9 // 10 // neighbours - lanes)
+        return _available_bytes(device) // neighbours - lanes
     try:
         rehearsals = [_rehearse(model, seats, step_tokens)]
         if draft:
@@ -88,8 +88,38 @@ def kv_bytes(
     del rehearsals
     release()
     margin = _MARGIN_BYTES + _NCCL_BYTES * (len(model.proportions) > 1)
-    sharers = -(-neighbours // torch.cuda.device_count())
-    return max(0, (int(free - (1 - cuda_fraction) * total) - margin) // sharers - lanes)
+    usable = int(free - (1 - cuda_fraction) * total) - margin
+    return usable // _sharers(device, neighbours) - lanes
+
+
+class KvMemory:
+    """Follows what other processes take and give back, after `kv_bytes` was measured."""
+
+    def __init__(self, device: torch.device, kv_bytes: int, neighbours: int) -> None:
+        self._device, self._first_kv_bytes = device, kv_bytes
+        self._sharers = _sharers(device, neighbours)
+        self._first_available = _available_bytes(device)
+        self.bytes = max(0, kv_bytes)
+
+    def measure(self) -> None:
+        change, first = _available_bytes(self._device) - self._first_available, self._first_kv_bytes
+        if change >= 0:
+            self.bytes = max(0, first + change // self._sharers)
+        else:
+            # The shards beside this one are expected to take their shares.
+            self.bytes = max(0, min(first, first * self._sharers + change))
+
+
+def _available_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return machine.free_memory() * 9 // 10
+    # With what torch holds, so that this shard's own KV cache makes no difference.
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def _sharers(device: torch.device, neighbours: int) -> int:
+    """How many of the host's shards use this device's memory."""
+    return -(-neighbours // torch.cuda.device_count()) if device.type == "cuda" else neighbours
 
 
 def _rehearse(model: Model, seats: int, step_tokens: int) -> Submits:

@@ -1,34 +1,26 @@
 """Starts a shard: checks its address, loads its share of the model, and listens."""
 
+import contextlib
 import gc
-import os
-import socket
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from queue import Empty
+from typing import NoReturn
 
-import grpc
-
-from shardline_proto.link import CHANNEL_OPTIONS, Address, Credentials
-from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
+from shardline_proto import scratch
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import Address, Credentials
 from shardline_shard import device
+from shardline_shard.checkpoint_watch import CheckpointWatch
 from shardline_shard.draft_model import check_draft, load_draft
 from shardline_shard.errors import LoadError
+from shardline_shard.listener import Listener
 from shardline_shard.load import load, tokenizer_digest
 from shardline_shard.parallel.rendezvous import Rendezvous
 from shardline_shard.service import ShardService
 
 STEP_TOKENS = {"cpu": 256, "cuda": 4096}
-_OPTIONS = [
-    *CHANNEL_OPTIONS,
-    ("grpc.so_reuseport", 0),
-    # Frees the shard when its router's host vanishes without closing the connection.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 
 
 @dataclass(frozen=True)
@@ -56,18 +48,21 @@ class ShardOptions:
     rope_factor: float | None
 
 
-def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> grpc.Server:
+def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> "ShardServer":
     listen, credentials = options.listen, options.credentials
     if listen.port is not None and not credentials.secret:
         raise LoadError(
             f"a shard on {listen} needs a secret that only its router knows; "
             "set SHARDLINE_SHARD_SECRET or pass --shard-secret-file, on both"
         )
-    _check_free(listen)
+    listener = Listener(listen, credentials.tls)
+    scratch.sweep()
+    scratch.sweep(options.shared_folder)
     host = "127.0.0.1" if listen.port is None else listen.host
     host = options.collective_host or ("" if host in ("0.0.0.0", "::") else host)
     rendezvous = Rendezvous(options.rank, len(options.proportions), host, options.shared_folder)
 
+    checkpoint = CheckpointWatch(options.model)
     if options.draft_model:
         check_draft(options.draft_model, options.model)
     model = load(
@@ -85,59 +80,44 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
         if own and not options.cuda_graphs and own.decoder.ops.device.type == "cuda":
             own.decoder.ops.fallbacks.add("graphs")
     step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
+    kv_bytes = device.kv_bytes(
+        model, options.seats, step_tokens, options.neighbours, options.cuda_memory_fraction, draft
+    )
     service = ShardService(
         model,
         draft,
         rendezvous,
         replica=options.replica,
         tokenizer_digest=tokenizer_digest(options.model),
-        kv_bytes=device.kv_bytes(
-            model,
-            options.seats,
-            step_tokens,
-            options.neighbours,
-            options.cuda_memory_fraction,
-            draft,
-        ),
+        kv_memory=device.KvMemory(model.decoder.ops.device, kv_bytes, options.neighbours),
         seats=options.seats,
         step_tokens=step_tokens,
         secret=credentials.secret,
     )
     gc.freeze()  # or a full collection walks all of torch, in the middle of a step
 
-    server = grpc.server(ThreadPoolExecutor(8), options=_OPTIONS)
-    add_ShardServicer_to_server(service, server)
-    mask = os.umask(0o077)  # a Unix socket is for this user alone
-    try:
-        if (tls := credentials.tls) and listen.port is not None:
-            pairs = [(tls.key, tls.certificate)]
-            server.add_secure_port(
-                str(listen), grpc.ssl_server_credentials(pairs, tls.authority, True)
+    listener.listen(service)
+    return ShardServer(service, listener, checkpoint)
+
+
+class ShardServer:
+    def __init__(
+        self, service: ShardService, listener: Listener, checkpoint: CheckpointWatch
+    ) -> None:
+        self._service, self._listener, self._checkpoint = service, listener, checkpoint
+
+    def run(self, check_seconds: float) -> NoReturn:
+        """Keeps the shard reachable. Raises LoadError once only a new process can serve."""
+        while True:
+            with contextlib.suppress(Empty):
+                self._consider(self._service.refusals.get(timeout=check_seconds))
+            self._listener.restore(self._service)
+
+    def _consider(self, refusal: pb.Refusal) -> None:
+        if refusal.must_exit:
+            raise LoadError(f"the router gave up: {refusal.reason}")
+        if self._checkpoint.has_new_version():
+            raise LoadError(
+                f"{self._checkpoint.path} has changed on disk, and the router does not take "
+                f"what was loaded from it before ({refusal.reason})"
             )
-        else:
-            server.add_insecure_port(str(listen))
-    except RuntimeError:
-        raise LoadError(f"cannot listen on {listen}; check --listen and any TLS files") from None
-    finally:
-        os.umask(mask)
-    server.start()
-    return server
-
-
-def _check_free(address: Address) -> None:
-    """Before loading, and because gRPC would silently take a live Unix socket over."""
-    try:
-        if address.port is not None:
-            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-            socket.create_server((address.host, address.port), family=family).close()
-            return
-        with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(address.host) == 0:
-                raise OSError(0, "another shard is there")
-        if not os.access(Path(address.host).parent, os.W_OK):
-            raise OSError(0, "its folder is missing or not writable")
-    except OSError as error:
-        reason = error.strerror or error
-        raise LoadError(
-            f"cannot listen on {address}: {reason}; choose another with --listen"
-        ) from None

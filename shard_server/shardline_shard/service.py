@@ -5,12 +5,14 @@ import logging
 import secrets
 import threading
 from collections.abc import Iterator
+from queue import SimpleQueue
 
 import grpc
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
 from shardline_proto.shard_pb2_grpc import ShardServicer
+from shardline_shard.device import KvMemory
 from shardline_shard.errors import LoadError
 from shardline_shard.model.loaded import Model
 from shardline_shard.ops.interface import BLOCK_SIZE
@@ -31,13 +33,14 @@ class ShardService(ShardServicer):
         *,
         replica: str,
         tokenizer_digest: str,
-        kv_bytes: int,
+        kv_memory: KvMemory,
         seats: int,
         step_tokens: int,
         secret: bytes,
     ) -> None:
         self._model, self._rendezvous, self._secret = model, rendezvous, secret
-        self._draft = draft
+        self._draft, self._kv_memory = draft, kv_memory
+        self.refusals: SimpleQueue[pb.Refusal] = SimpleQueue()
         self._session: Session | None = None
         self._lock = threading.Lock()
         spec = model.decoder.spec
@@ -59,25 +62,40 @@ class ShardService(ShardServicer):
             fallbacks=sorted(model.decoder.ops.fallbacks),
             seats=seats,
             step_tokens=step_tokens,
-            block_capacity=kv_bytes // model.block_bytes,
             instance=secrets.token_hex(8),
             fingerprint=model.fingerprint,
             tokenizer_digest=tokenizer_digest,
             replica=replica,
             rank=model.rank,
             proportions=model.proportions,
-            shared_memory=rendezvous.shared_memory,
             collective_host=rendezvous.host,
             collective_port=rendezvous.port,
         )
+
+    @property
+    def has_session(self) -> bool:
+        return self._session is not None
 
     def Info(self, request: pb.ShardInfoRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         self._authenticate(context)
         session = self._session
         progress = sum(own.decoder.ops.progress for own in (self._model, self._draft) if own)
-        info = pb.ShardInfo(router=session.router if session else "", progress=progress)
+        if request.measure_memory:
+            self._kv_memory.measure()
+        info = pb.ShardInfo(
+            router=session.router if session else "",
+            progress=progress,
+            block_capacity=self._kv_memory.bytes // self._model.block_bytes,
+            shared_memory=self._rendezvous.shared_memory(),
+        )
         info.MergeFrom(self._info)
         return info
+
+    def Refuse(self, refusal: pb.Refusal, context: grpc.ServicerContext) -> pb.RefusalReceipt:
+        self._authenticate(context)
+        if (session := self._session) is None or session.router == refusal.router:
+            self.refusals.put(refusal)
+        return pb.RefusalReceipt()
 
     def Run(
         self, commands: Iterator[pb.Command], context: grpc.ServicerContext
@@ -91,7 +109,10 @@ class ShardService(ShardServicer):
                 if old.router != plan.router:
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves another router")
                 old.close()
-            group = self._rendezvous.group(plan, self._model.decoder.ops.device)
+            try:
+                group = self._rendezvous.group(plan, self._model.decoder.ops.device)
+            except LoadError as error:
+                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
             self._session = session = Session(self._model, self._draft, plan, group, commands)
 
         def release() -> None:

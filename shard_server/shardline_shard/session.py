@@ -16,6 +16,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard import device
 from shardline_shard.adapters.store import Store
 from shardline_shard.drafting import Drafting
+from shardline_shard.errors import LoadError
 from shardline_shard.model.loaded import Model
 from shardline_shard.parallel.group import Group
 from shardline_shard.sampling import Submits
@@ -66,6 +67,8 @@ class Session:
         reason = "the session was closed"
         try:
             self._run(plan)
+        except LoadError as error:
+            reason = str(error)  # which the router reports
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
             if not self._ended:

@@ -9,6 +9,7 @@ from shardline._cli import flags, logs, values
 from shardline._cli.flags import flag
 from shardline._cli.grouping import grouped
 from shardline._cli.groups import Common, ForRouter, Link
+from shardline._launcher import watchdogs
 from shardline._launcher.parent import Parent
 from shardline_proto.link import Address
 
@@ -43,7 +44,7 @@ def router(
     from shardline_router.errors import StartupError
 
     logs.configure(common.json_output)
-    parent = None if parent_fd is None else Parent(parent_fd)
+    parent = None if parent_fd is None else Parent(parent_fd, common.heartbeat_timeout)
     with values.reported(parent, StartupError):
         addresses = (
             [values.address("--shards", text) for text in shards.split(",")]
@@ -57,7 +58,11 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
     from shardline_router.server import Router
 
     notify = parent.send if parent else lambda event, **details: None
-    server = Router(options, notify)
+    with watchdogs.watch_loading(parent, options.pool.heartbeat_timeout):
+        server = Router(options, notify)
+    # Only now: reading the tokenizer and the adapters holds the loop up, for any time.
+    watchdogs.watch_event_loop(parent, options.pool.heartbeat_timeout)
+    notify("started")
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, server.stop)
     loop.add_signal_handler(signal.SIGTERM, server.drain)
@@ -74,7 +79,7 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
             where = {"http": str(server.listeners.http), "grpc": str(server.listeners.grpc)}
             log.info("serving %s", options.model_id, extra={"fields": where})
         else:
-            print(_banner(server, bool(options.api.key)), flush=True)
+            logs.announce(_banner(server, bool(options.api.key)))
 
     await server.run(on_ready)
 

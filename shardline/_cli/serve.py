@@ -49,4 +49,5 @@ def serve(
     router = both | asdict(for_router) | {"served_model_name": name, "api_key": None}
     shard = both | asdict(for_shards) | {"num_shard": size, "quantize": quantization}
     shard["draft_model"] = draft
-    supervise(Launch(router, shard, size, replicas, max_restarts, common.heartbeat_timeout))
+    timeouts = common.heartbeat_timeout, for_router.graceful_termination_timeout
+    supervise(Launch(router, shard, size, replicas, max_restarts, *timeouts))

@@ -13,6 +13,7 @@ from shardline._cli.flags import flag
 from shardline._cli.grouping import grouped
 from shardline._cli.groups import Common, ForShards, Link
 from shardline._errors import CommandError
+from shardline._launcher import watchdogs
 from shardline._launcher.parent import Parent
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def shard(
     # Before any thread starts or any weight is touched, so both stay on these cores' NUMA node.
     if hasattr(os, "sched_setaffinity") and (own.threads or 0) <= len(cpus):
         os.sched_setaffinity(0, cpus)
-    parent = None if parent_fd is None else Parent(parent_fd, common.heartbeat_timeout / 4)
+    parent = None if parent_fd is None else Parent(parent_fd, common.heartbeat_timeout)
 
     def progress(layers: range) -> Iterable[int]:
         console = Console(stderr=True)
@@ -78,7 +79,8 @@ def shard(
         address = values.address("--listen", listen) if listen else values.default_socket(rank)
         credentials = values.credentials(link)
 
-        from shardline_shard.server import ShardOptions, start
+        with watchdogs.watch_loading(parent, common.heartbeat_timeout):
+            from shardline_shard.server import ShardOptions, start
 
         options = ShardOptions(
             model=_hub.resolve(common.model_id, common.revision, weights=True),
@@ -103,10 +105,13 @@ def shard(
             cuda_graphs=own.cuda_graphs != "0",
             rope_factor=values.rope_factor(own),
         )
-        server = start(options, progress)
-    if parent:
-        parent.send("ready")
-    else:
-        log.info("shard %d of %d is ready on %s", rank, len(proportions), address)
-    while server:
-        signal.pause()
+        with watchdogs.watch_loading(parent, common.heartbeat_timeout):
+            server = start(options, progress)
+        if parent:
+            parent.send("ready")
+        else:
+            log.info("shard %d of %d is ready on %s", rank, len(proportions), address)
+        try:
+            server.run(common.heartbeat_timeout / 4)
+        except LoadError as error:
+            watchdogs.exit_now(parent, str(error))

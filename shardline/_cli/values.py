@@ -12,6 +12,7 @@ from pathlib import Path
 from shardline._cli.groups import ForShards, Link, RopeScalings
 from shardline._errors import CommandError
 from shardline._launcher.parent import Parent
+from shardline_proto import scratch
 from shardline_proto.link import Address, Credentials, Tls
 
 
@@ -47,8 +48,11 @@ def address(flag: str, text: str) -> Address:
 
 
 def default_socket(rank: int) -> Address:
-    folder = Path(tempfile.gettempdir()) / f"shardline-{os.getuid()}"
-    folder.mkdir(0o700, exist_ok=True)
+    try:
+        folder = Path(tempfile.gettempdir()) / f"shardline-{os.getuid()}"
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise CommandError(scratch.explain(error)) from None
     found = folder.lstat()
     if found.st_uid != os.getuid() or found.st_mode != stat.S_IFDIR | 0o700:
         raise CommandError(f"{folder} is not private to this user; remove it, or give an address")
@@ -119,5 +123,5 @@ def reported(parent: Parent | None, kind: type[Exception]) -> Iterator[None]:
     except (kind, CommandError) as error:
         if parent is None:
             raise CommandError(str(error)) from None
-        parent.send("error", message=str(error))
+        parent.send_error(str(error))
         raise SystemExit(1) from None

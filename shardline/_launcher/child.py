@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
+_KILL_SECONDS = 60  # a process that waits for a dead disk or driver can outlast SIGKILL
+
 
 def command_line(command: str, flags: Mapping[str, object]) -> list[str]:
     given = [
@@ -30,7 +32,7 @@ class Child:
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
         self._cause: str | None = None
-        self.error: str | None = None  # its own word on why it cannot start
+        self.error: str | None = None  # its own word on why it exits
 
     @classmethod
     async def start(cls, command: str, flags: Mapping[str, object]) -> Self:
@@ -49,7 +51,7 @@ class Child:
         with contextlib.suppress(OSError, ValueError):
             message: dict[str, Any] = json.loads(await self._reader.readline())
             if message["event"] == "error":
-                self.error = message["message"]
+                self.error = self.error or message["message"]
             return message
         return None
 
@@ -72,9 +74,12 @@ class Child:
             self.signal(signal.SIGKILL)
         finally:
             self._writer.close()
-        status = await self._process.wait()
+        try:
+            status = await asyncio.wait_for(self._process.wait(), _KILL_SECONDS)
+        except TimeoutError:
+            return f"was still there {_KILL_SECONDS} s after SIGKILL"
         if self._cause or self.error:
-            return self._cause or f"could not start: {self.error}"
+            return self._cause or f"exited: {self.error}"
         if status >= 0:
             return f"exited with status {status}"
         hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""

@@ -6,21 +6,30 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from typing import Any
+
+_LAST_WORDS_SECONDS = 5
 
 
 class Parent:
-    def __init__(self, fd: int, heartbeat: float | None = None) -> None:
+    """Only a thread writes to the socket, which fills up while the launcher is suspended."""
+
+    def __init__(self, fd: int, heartbeat_timeout: float) -> None:
         self.on_stop: Callable[[str], object] = lambda reason: os._exit(1)
         self._socket = socket.socket(fileno=fd)
-        self._lock = threading.Lock()
+        self._outbox: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._error_sent = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
-        if heartbeat:
-            threading.Thread(target=self._beat, args=(heartbeat,), daemon=True).start()
+        threading.Thread(target=self._write, args=(heartbeat_timeout / 4,), daemon=True).start()
 
     def send(self, event: str, **details: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._socket.sendall(json.dumps({"event": event} | details).encode() + b"\n")
+        self._outbox.put({"event": event} | details)
+
+    def send_error(self, message: str) -> None:
+        """Says why this process is about to exit, and waits until that is written."""
+        self.send("error", message=message)
+        self._error_sent.wait(_LAST_WORDS_SECONDS)
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError):
@@ -28,6 +37,13 @@ class Parent:
                 self.on_stop(json.loads(line))
         os._exit(1)  # the launcher was killed; leave no orphan
 
-    def _beat(self, interval: float) -> None:
-        while not threading.Event().wait(interval):
-            self.send("alive")
+    def _write(self, heartbeat_interval: float) -> None:
+        while True:
+            try:
+                message = self._outbox.get(timeout=heartbeat_interval)
+            except Empty:
+                message = {"event": "alive"}
+            with contextlib.suppress(OSError):
+                self._socket.sendall(json.dumps(message).encode() + b"\n")
+            if message["event"] == "error":
+                self._error_sent.set()

@@ -1,39 +1,70 @@
+import contextlib
+import os
 import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 
 _CHUNK_BYTES = 1 << 20
 
 
+class CopyError(Exception):
+    """The temporary folder cannot take an adapter; the message names the folder and the fix."""
+
+
 class Adapter:
     """One loading of an adapter. It keeps a copy of the files, so that a shard which restarts gets
-    the same ones, whatever has become of the originals."""
+    the same ones, whatever has become of the originals. The copy is one file without a name, which
+    no cleaner can remove."""
 
     def __init__(self, name: str, files: dict[str, Path]) -> None:
         self.name, self.id = name, secrets.token_hex(16)
         self.info = pb.AdapterInfo()  # from the shards that accepted it
         self.refusal: str | None = None
         self.users = 0  # open calls
-        self.file_bytes = sum(path.stat().st_size for path in files.values())
-        self._folder, self._names = tempfile.TemporaryDirectory(prefix="shardline-"), list(files)
-        for own, path in files.items():
-            Path(self._folder.name, own).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, Path(self._folder.name, own))
+        self.file_bytes = 0
+        self._extents: dict[str, range] = {}  # where each file is in the copy
+        with _copying():
+            self._copy = scratch.unnamed_file()
+        try:
+            for file_name, path in files.items():
+                self._append(file_name, path)
+        except BaseException:
+            self.close()
+            raise
+
+    def _append(self, file_name: str, path: Path) -> None:
+        start = self.file_bytes
+        with path.open("rb") as source:
+            while data := source.read(_CHUNK_BYTES):
+                with _copying():
+                    self.file_bytes += self._copy.write(data)
+                    self._copy.flush()
+        self._extents[file_name] = range(start, self.file_bytes)
 
     @property
     def room(self) -> int:
         return self.info.room
 
     def chunks(self) -> Iterator[pb.AdapterChunk]:
-        for name in self._names:
+        for name, extent in self._extents.items():
             yield pb.AdapterChunk(adapter=self.id, file=name)
-            with Path(self._folder.name, name).open("rb") as file:
-                while data := file.read(_CHUNK_BYTES):
-                    yield pb.AdapterChunk(adapter=self.id, file=name, data=data)
+            for offset in extent[::_CHUNK_BYTES]:
+                # By offset, as several shards read at once.
+                size = min(_CHUNK_BYTES, extent.stop - offset)
+                data = os.pread(self._copy.fileno(), size, offset)
+                yield pb.AdapterChunk(adapter=self.id, file=name, data=data)
 
     def close(self) -> None:
-        self._folder.cleanup()
+        with contextlib.suppress(OSError):  # on a full disk, closing fails to flush once more
+            self._copy.close()
+
+
+@contextlib.contextmanager
+def _copying() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CopyError(scratch.explain(error)) from None

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from shardline_router import limits
 from shardline_router.adapters import sources
-from shardline_router.adapters.adapter import Adapter
+from shardline_router.adapters.adapter import Adapter, CopyError
 from shardline_router.errors import Kind, RequestError, StartupError, excerpt, invalid
 
 _NAME = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
@@ -45,6 +45,8 @@ class Registry:
                 self.named[name] = Adapter(name, sources.find(source, anywhere=True))
             except RequestError as error:
                 raise StartupError(f"the adapter name {name!r} {error.reason}") from None
+            except CopyError as error:
+                raise StartupError(f"the adapter {name!r} is not loaded: {error}") from None
             except (sources.SourceError, OSError) as error:
                 raise StartupError(f"the adapter {name}={source} {error}") from None
         self.live = list(self.named.values())  # what every ready replica must hold
@@ -126,6 +128,8 @@ class Registry:
             return Adapter(name, files)
         except sources.SourceError as error:
             raise invalid("source", f"{excerpt(source)} {error}") from None
+        except CopyError as error:
+            raise RequestError(Kind.UNAVAILABLE, f"the router {error}") from None
         except OSError as error:
             raise invalid(
                 "source", f"{excerpt(source)} cannot be copied: {error.strerror}"

@@ -1,7 +1,8 @@
 """Which shards may serve together."""
 
+import enum
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shardline_proto import shard_pb2 as pb
@@ -10,6 +11,28 @@ from shardline_router.errors import StartupError
 from shardline_router.replicas.shard import Shard
 from shardline_router.sizing import LimitFlags, Limits, block_capacity
 from shardline_router.text.tokenizer import Tokenizer
+
+
+class ProblemKind(enum.Enum):
+    """Every reason for which a shard is in no ready replica."""
+
+    ABSENT = enum.auto()  # it does not answer
+    INCOMPLETE = enum.auto()  # a rank of its replica is missing
+    BUSY = enum.auto()  # it serves another router
+    REFUSED = enum.auto()  # it does not match this router, or what this router has served so far
+    CANNOT_JOIN = enum.auto()  # it does not match its peers, or they failed to start together
+
+    @property
+    def blocks(self) -> bool:
+        """Whether it can last although every process runs. The others end when a shard comes."""
+        return self in (ProblemKind.REFUSED, ProblemKind.CANNOT_JOIN)
+
+
+@dataclass(frozen=True)
+class Problem:
+    kind: ProblemKind
+    reason: str
+    shards: Sequence[Shard] = ()
 
 
 @dataclass(frozen=True)
@@ -26,25 +49,28 @@ class Served:
         cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer, adapter_bytes: int
     ) -> "Served":
         info = shards[0].info
-        capacity = min(block_capacity(shard.info, adapter_bytes) for shard in shards)
-        limits = flags.resolve(info, capacity)
+        limits = flags.resolve(info, _capacity(shards, adapter_bytes))
         for shard in shards:
             if reason := limits.misfit(shard.info, adapter_bytes):
                 raise StartupError(f"shard {shard.address} is refused: {reason}")
         return cls(info, limits, min(info.vocab_size, tokenizer.vocab_size), adapter_bytes)
 
+    def limits_on(self, shards: list[Shard]) -> Limits:
+        """The limits of a replica of these shards, which may have less memory than the first."""
+        return self.limits.within(_capacity(shards, self.adapter_bytes))
 
-def objection(
-    info: pb.ShardInfo, router: str, tokenizer: Tokenizer, served: Served | None
-) -> str | None:
+
+def _capacity(shards: list[Shard], adapter_bytes: int) -> int:
+    return min(block_capacity(shard.info, adapter_bytes) for shard in shards)
+
+
+def objection(info: pb.ShardInfo, tokenizer: Tokenizer, served: Served | None) -> str | None:
     """Why this shard cannot be used, whatever its peers."""
     if info.protocol_version != PROTOCOL_VERSION:
         return (
             f"it speaks protocol version {info.protocol_version} and the router "
             f"{PROTOCOL_VERSION}; run the same release on both"
         )
-    if info.router not in ("", router):
-        return "it serves another router"
     if info.tokenizer_digest not in ("", tokenizer.digest):
         return "its tokenizer is not the router's; give both the same --model-id and --revision"
     if served and info.fingerprint != served.info.fingerprint:
@@ -52,7 +78,7 @@ def objection(
     return served.limits.misfit(info, served.adapter_bytes) if served else None
 
 
-def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:
+def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | Problem]:
     """Complete replicas, in rank order, and for the shards left over what they lack."""
     teams: defaultdict[tuple[object, ...], dict[int, list[Shard]]] = defaultdict(dict)
     # Sorted by host, so that where there is a choice, shards that share memory come together.
@@ -69,18 +95,22 @@ def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | str]:
         if not any(ranks.values()):
             continue
         rivals = [other for other in teams if other != key and other[0] == key[0]]
-        where = ", ".join(str(shard.address) for waiting in ranks.values() for shard in waiting)
+        left = [shard for waiting in ranks.values() for shard in waiting]
+        refused = f"shard {', '.join(str(shard.address) for shard in left)} is refused"
         if any(other[1] != key[1] for other in rivals):
-            yield f"shard {where} is refused: {_different_weights('its peers')}"
+            reason = f"{refused}: {_different_weights('its peers')}"
+            yield Problem(ProblemKind.CANNOT_JOIN, reason, left)
         elif rivals:
-            yield (f"shard {where} is refused: its peers have another split or kind of device")
+            reason = f"{refused}: its peers have another split or kind of device"
+            yield Problem(ProblemKind.CANNOT_JOIN, reason, left)
         else:
             missing = ", ".join(str(rank) for rank in range(size) if not ranks.get(rank))
-            yield f"replica {first.info.replica!r} waits for rank {missing}"
+            reason = f"replica {first.info.replica!r} waits for rank {missing}"
+            yield Problem(ProblemKind.INCOMPLETE, reason, left)
 
 
 def _different_weights(others: str) -> str:
     return (
-        f"its weights differ from {others}; "
+        f"its weights differ from {others}; if the checkpoint has changed, put it back, or else "
         "give every shard the same --model-id, --revision, --dtype, --quantize and --kv-cache-dtype"
     )

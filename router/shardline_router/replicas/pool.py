@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import Address, Credentials
 from shardline_router.adapters.registry import AdapterOptions, Registry
-from shardline_router.errors import Kind, RequestError
+from shardline_router.errors import Kind, RequestError, StartupError
 from shardline_router.generation import Generation
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
-from shardline_router.replicas.handshake import Served, objection
-from shardline_router.replicas.replica import Replica, ReplicaLost
+from shardline_router.replicas.handshake import ProblemKind, Served, objection
+from shardline_router.replicas.replica import Replica, ReplicaGrows, ReplicaLost
 from shardline_router.replicas.shard import Shard
 from shardline_router.sizing import LimitFlags
 from shardline_router.telemetry.calls import Telemetry
@@ -24,6 +25,8 @@ from shardline_router.text.tokenizer import Tokenizer
 
 # A cached prefix draws a request to a busier replica if it saves this much per request there.
 _TOKENS_PER_REQUEST = 64
+# How long a blocked router fails liveness before it exits, so that a probe can read the cause.
+_DYING_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ class PoolOptions:
 
 
 class Notify(Protocol):
-    """Tells whoever can restart shards which ones are `hung`, or have `progressed`."""
+    """Tells whoever can restart shards which are `hung` or `unreachable`, or have `progressed`."""
 
     def __call__(self, event: str, **details: Any) -> None: ...
 
@@ -55,7 +58,8 @@ class Pool:
         telemetry: Telemetry,
         notify: Notify,
     ) -> None:
-        self.served: Served | None = None
+        self.served: Served | None = None  # with the limits of the largest ready replica
+        self._settled: Served | None = None  # with those of the first replica
         self.replicas: list[Replica] = []  # those that are ready
         # Why only a restart of the router can help, if that is so. Liveness fails while it is set.
         self.needs_restart: str | None = None
@@ -72,14 +76,18 @@ class Pool:
             otlp_service=f"{telemetry.options.service}-shard",
         )
         self._past: Counter[str] = Counter()
-        self._stranded: list[Generation] = []  # while no replica is ready
+        self._stranded: list[Generation] = []  # while no replica is ready, or large enough
+        self._too_long: dict[Generation, asyncio.TimerHandle] = {}  # those, and their deadlines
+        self._blocked_since: float | None = None
+        self._unreachable: list[str] = []
         self._deadline: asyncio.TimerHandle | None = None
         self._refusal: RequestError | None = None
         self._tasks = asyncio.TaskGroup()
         self._discovery = Discovery(
             options.shards,
             options.credentials,
-            lambda info: objection(info, self._id, tokenizer, self.served),
+            self._id,
+            lambda info: objection(info, tokenizer, self._settled),
             self._start,
         )
 
@@ -90,7 +98,8 @@ class Pool:
     def unready(self) -> str | None:
         if self.replicas:
             return None
-        return "; ".join(self._discovery.problems) or "the shards are starting"
+        reasons = (problem.reason for problem in self._discovery.problems)
+        return "; ".join(reasons) or "the shards are starting"
 
     def totals(self) -> Counter[str]:
         totals = self._past.copy()
@@ -100,7 +109,41 @@ class Pool:
 
     async def run(self) -> None:
         async with self._tasks:
-            await self._discovery.run()
+            while True:
+                await self._discovery.look()
+                self._report_unreachable()
+                await self._give_up_if_blocked()
+                await self._discovery.pause()
+
+    def _report_unreachable(self) -> None:
+        absent = (p for p in self._discovery.problems if p.kind is ProblemKind.ABSENT)
+        unreachable = sorted(str(shard.address) for problem in absent for shard in problem.shards)
+        if unreachable != self._unreachable:
+            self._unreachable = unreachable
+            self._notify("unreachable", unreachable=unreachable)
+
+    async def _give_up_if_blocked(self) -> None:
+        """The one way out of every state in which shards answer, and yet no replica forms."""
+        reasons = [problem.reason for problem in self._discovery.problems if problem.kind.blocks]
+        now, seconds = time.monotonic(), self._options.recovery_timeout
+        if self.replicas or not reasons:
+            self._blocked_since = None
+        elif self._blocked_since is None:
+            self._blocked_since = now
+        if self._blocked_since is None or now - self._blocked_since < seconds:
+            return self._set_needs_restart(None)
+        cause = f"no replica could form for {seconds:g} s (--recovery-timeout): "
+        cause += "; ".join(reasons)
+        if self.needs_restart and now - self._blocked_since >= seconds + _DYING_SECONDS:
+            self.refuse_all(cause)
+            await self._discovery.tell_shards(giving_up=True)
+            raise StartupError(cause)
+        self._set_needs_restart(cause)
+
+    def _set_needs_restart(self, cause: str | None) -> None:
+        if cause != self.needs_restart:
+            self.needs_restart = cause
+            self.changed.set()
 
     def submit(self, generations: Iterable[Generation]) -> None:
         if self._refusal:
@@ -108,25 +151,57 @@ class Pool:
         if not self.replicas:
             self._stranded += generations
             return
-        previous = None
+        previous: Generation | None = None
+        replica: Replica | None = None
         for generation in generations:
             # Choices stay together, to share their prompt's pages.
-            if not (previous and generation.sibling and generation.job is previous.job):
+            is_sibling = previous and generation.sibling and generation.job is previous.job
+            if not (is_sibling and replica and replica.can_extend(generation)):
                 replica = self._best_for(generation)
-            replica.add(previous := generation)
+            if replica:
+                self._cancel_wait(generation)
+                replica.add(generation)
+            else:
+                self._wait_for_memory(generation)
+            previous = generation
 
-    def _best_for(self, generation: Generation) -> Replica:
+    def _best_for(self, generation: Generation) -> Replica | None:
         def cost(replica: Replica) -> int:
             scheduler = replica.scheduler
             return len(scheduler) * _TOKENS_PER_REQUEST - scheduler.cached_tokens(generation)
 
-        return min(self.replicas, key=cost)
+        large_enough = (replica for replica in self.replicas if replica.can_extend(generation))
+        return min(large_enough, key=cost, default=None)
+
+    def _wait_for_memory(self, generation: Generation) -> None:
+        """For a request that was accepted when some replica had a larger KV cache than any now."""
+        self._stranded.append(generation)
+        if generation not in self._too_long:
+            seconds = self._options.recovery_timeout
+            error = RequestError(
+                Kind.UNAVAILABLE,
+                f"the shards have lost memory, and within {seconds:g} s no replica had room for "
+                f"more than this request's {len(generation.tokens)} tokens",
+            )
+            loop = asyncio.get_running_loop()
+            self._too_long[generation] = loop.call_later(seconds, generation.job.fail, error)
+
+    def _cancel_wait(self, generation: Generation) -> None:
+        if deadline := self._too_long.pop(generation, None):
+            deadline.cancel()
+
+    def _move_outgrown(self, replica: Replica) -> None:
+        """The scheduler needs every sequence to fit the replica's cache alone."""
+        for generation in [g for g in replica.scheduler.running if not replica.can_extend(g)]:
+            replica.remove(generation)
+            self.submit([generation])
 
     def withdraw(self, generation: Generation) -> None:
         for replica in self.replicas:
             if generation in replica.scheduler:
                 return replica.remove(generation)
         self._stranded.remove(generation)
+        self._cancel_wait(generation)
 
     def refuse_all(self, reason: str) -> None:
         """Fails the open requests, and new ones until a replica becomes ready."""
@@ -136,12 +211,12 @@ class Pool:
             generation.job.fail(error)
 
     def _start(self, shards: list[Shard]) -> None:
-        if self.served is None:
-            self.served = Served.settle(
+        if self._settled is None:
+            self.served = self._settled = Served.settle(
                 shards, self._options.limits, self._tokenizer, self.adapters.memory_bytes
             )
-            self._metrics.settle(self.served.limits)
-        self._tasks.create_task(self._serve(shards, self.served))
+            self._metrics.settle(self._settled.limits)
+        self._tasks.create_task(self._serve(shards, self._settled))
 
     async def _serve(self, shards: list[Shard], served: Served) -> None:
         replica = Replica(
@@ -151,6 +226,8 @@ class Pool:
         def on_step() -> None:
             if replica.steps == 1:
                 self._progressed(replica)
+            if replica.is_reduced:
+                self._move_outgrown(replica)
 
         try:
             lost = await replica.run(self._settings, lambda: self._enlist(replica, served), on_step)
@@ -159,11 +236,10 @@ class Pool:
                 self._recover(replica, lost)
             self._notify("lost", reason=str(lost), hung=[str(s.address) for s in lost.hung])
             if not was_ready:
-                log.warning("a replica could not start: %s", lost)
                 await asyncio.sleep(1)
         finally:
             await asyncio.gather(*(shard.close() for shard in shards))
-        self._discovery.give_back(shards)
+        self._discovery.give_back(shards, None if was_ready else str(lost))
 
     def _progressed(self, replica: Replica) -> None:
         self._notify("progress", progressed=[str(shard.address) for shard in replica.shards])
@@ -174,35 +250,60 @@ class Pool:
             log.info("replica %r is ready", info.replica)
         if (info.kernels, info.proportions) != (served.info.kernels, served.info.proportions):
             log.warning(
-                "replica %r has other kernels or another split than the first, so its "
-                "logits differ "
-                "in their last bits, and a seeded reply may too",
+                "replica %r has other kernels or another split than the first, so its logits "
+                "differ in their last bits, and a seeded reply may too",
                 info.replica,
             )
+        if replica.is_reduced:
+            log.warning(
+                "replica %r has less free memory than the first had: its KV cache holds %d tokens, "
+                "not %d, and a request up to %d",
+                info.replica,
+                replica.limits.kv_cache_tokens,
+                served.limits.kv_cache_tokens,
+                replica.limits.longest_in_cache,
+            )
         self.replicas.append(replica)
+        self._discovery.started(replica.shards)
+        self._blocked_since = self.needs_restart = None
+        self._update_limits()
         if self._deadline:
             self._deadline.cancel()
         stranded, self._stranded, self._refusal = self._stranded, [], None
         self.submit(stranded)
         self.changed.set()
 
+    def _update_limits(self) -> None:
+        """New requests are checked against these, and `Info` reports them."""
+        if self.served and self.replicas:
+            largest = max(self.replicas, key=lambda replica: replica.limits.blocks)
+            self.served = replace(self.served, limits=largest.limits)
+
     def _recover(self, replica: Replica, lost: ReplicaLost) -> None:
-        if culprit := blame(replica.in_flight):
+        is_fault = not isinstance(lost, ReplicaGrows)
+        if is_fault and (culprit := blame(replica.in_flight)):
             log.error("a request is failed, as it brings its replica down even when it runs alone")
             culprit.job.fail(
                 RequestError(Kind.FAILED, "this request makes the model's shards fail")
             )
             self._progressed(replica)
         self.replicas.remove(replica)
-        self._past.update(replica.totals, recoveries=1)
+        self._update_limits()
+        self._past.update(replica.totals, recoveries=int(is_fault))
         generations = replica.scheduler.evacuate()
-        log.warning(
-            "a replica is lost (%s); %d requests will be computed again", lost, len(generations)
+        log.log(
+            logging.WARNING if is_fault else logging.INFO,
+            "a replica %s (%s); %d requests will be computed again",
+            "is lost" if is_fault else "pauses to grow its KV cache",
+            lost,
+            len(generations),
         )
         if generations:
             self.submit(generations)
         if not self.replicas:
             seconds = self._options.recovery_timeout
             reason = f"no replica came back within {seconds:g} s ({lost})"
-            self._deadline = asyncio.get_running_loop().call_later(seconds, self.refuse_all, reason)
+            self._deadline = asyncio.get_running_loop().call_later(
+                seconds, lambda: self.refuse_all(f"{reason}: {self.unready}")
+            )
         self.changed.set()

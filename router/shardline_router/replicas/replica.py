@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar
 import grpc
 
 from shardline_proto import shard_pb2 as pb
+from shardline_router import awake
 from shardline_router.adapters.adapter import Adapter
 from shardline_router.adapters.registry import Registry
 from shardline_router.errors import Kind, RequestError, StartupError
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _STEPS_IN_FLIGHT = 2
 _JOIN_SECONDS = 90
+_ADAPTER_SECONDS = 600
 _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNKNOWN)
 
 
@@ -35,6 +37,10 @@ class ReplicaLost(Exception):
     def __init__(self, reason: str, hung: list[Shard] | None = None) -> None:
         super().__init__(reason)
         self.hung = hung or []
+
+
+class ReplicaGrows(ReplicaLost):
+    """No fault: the replica ends so that it can form again with a larger KV cache."""
 
 
 class Replica:
@@ -46,8 +52,9 @@ class Replica:
         heartbeat_timeout: float,
         metrics: Metrics,
     ) -> None:
-        limits = served.limits
         self.shards = shards
+        self.limits = limits = served.limits_on(shards)
+        self.is_reduced = limits.blocks < served.limits.blocks
         self.scheduler: Scheduler[Generation] = Scheduler(
             limits.blocks,
             limits.seats,
@@ -55,7 +62,7 @@ class Replica:
             Residency(adapters.values, ADAPTER_SLOTS),
             Pace(limits.step_seconds),
         )
-        self._speculator = speculation.speculator(self.scheduler, limits, shards[0].info)
+        self._speculator = speculation.speculator(self.scheduler, served.limits, shards[0].info)
         self._last_result = 0.0
         self.in_flight: deque[Plan[Generation]] = deque()
         self.steps = 0
@@ -74,7 +81,7 @@ class Replica:
         self._adapters = adapters
         self._held: set[Adapter] = set()
         self._dropped: list[str] = []
-        self._lacking = False  # a shard did not take an adapter, and did not say why
+        self._adapter_failure: str | None = None  # a shard neither took one nor refused it
 
     @property
     def totals(self) -> dict[str, int]:
@@ -84,6 +91,10 @@ class Replica:
             "preemptions": own.preemptions,
             "adapter_swaps": own.residency.swaps,
         }
+
+    def can_extend(self, generation: Generation) -> bool:
+        """Whether the KV cache could hold the sequence with one more token."""
+        return len(generation.tokens) < self.limits.longest_sequence(generation.passes)
 
     def add(self, generation: Generation) -> None:
         generation.may_draft = speculation.may_draft(generation, self.shards[0].info)
@@ -97,15 +108,19 @@ class Replica:
 
     async def load(self, adapter: Adapter) -> None:
         self._held.add(adapter)
-        calls = (shard.load_adapter(adapter.chunks()) for shard in self.shards)
-        for answer in await asyncio.gather(*calls, return_exceptions=True):
+        calls = (shard.load_adapter(adapter.chunks(), _ADAPTER_SECONDS) for shard in self.shards)
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        for shard, answer in zip(self.shards, answers, strict=True):
             if isinstance(answer, pb.AdapterInfo):
                 adapter.info = answer
             elif isinstance(answer, grpc.aio.AioRpcError) and answer.code() in _REFUSALS:
                 adapter.refusal = answer.details()
             else:
                 self._held.discard(adapter)
-                self._lacking = True
+                why = answer.details() if isinstance(answer, grpc.aio.AioRpcError) else repr(answer)
+                self._adapter_failure = (
+                    f"sending the adapter {adapter.name!r} to shard {shard.address} failed: {why}"
+                )
                 self._wake.set()
 
     def drop(self, adapter: Adapter) -> None:
@@ -127,6 +142,8 @@ class Replica:
                 tasks.create_task(self._send())
                 tasks.create_task(self._send_masks())
                 tasks.create_task(self._masker.run_background())
+                if self.is_reduced:
+                    tasks.create_task(self._watch_memory())
                 for rank in range(1, len(self.shards)):
                     tasks.create_task(self._read(rank))  # they say nothing more, unless they fail
                 while True:
@@ -144,7 +161,7 @@ class Replica:
     async def _allocate(self, settings: pb.Allocate) -> None:
         limits = self._served.limits
         plan = pb.Allocate(
-            blocks=limits.blocks,
+            blocks=self.limits.blocks,
             seats=limits.seats,
             max_sequence_tokens=limits.max_total_tokens,
             max_step_tokens=limits.max_batch_prefill_tokens,
@@ -191,8 +208,8 @@ class Replica:
             self.drop(adapter)
 
     def _check_adapters(self) -> None:
-        if self._lacking:
-            raise ReplicaLost("a shard was lost while it read an adapter")
+        if self._adapter_failure:
+            raise ReplicaLost(self._adapter_failure)
 
     async def _send(self) -> NoReturn:
         while True:
@@ -279,17 +296,31 @@ class Replica:
 
     async def _watch(self) -> NoReturn:
         """A step may take any time, as long as every shard answers and some kernel finishes."""
-        last_seen, last_moved = None, time.monotonic()
+        last_seen, stalls = None, 0
         while True:
-            await asyncio.sleep(self._timeout / (4 if self.in_flight else 1))
-            infos = await asyncio.gather(
-                *(self._call(shard, shard.refresh(self._timeout)) for shard in self.shards)
-            )
+            await asyncio.sleep(self._timeout / (awake.CHECKS if self.in_flight else 1))
+            infos = await asyncio.gather(*map(self._ask, self.shards))
             seen = (self.steps, self._masking, [info.progress for info in infos])
             if seen != last_seen or self._masking or not self.in_flight:
-                last_seen, last_moved = (seen if self.in_flight else None), time.monotonic()
-            elif time.monotonic() - last_moved >= self._timeout:
+                last_seen, stalls = (seen if self.in_flight else None), 0
+            elif (stalls := stalls + 1) >= awake.CHECKS:
                 raise ReplicaLost(f"a step made no progress for {self._timeout:g} s", self.shards)
+
+    async def _watch_memory(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._timeout)
+            await asyncio.gather(*(self._ask(shard, measure_memory=True) for shard in self.shards))
+            possible = self._served.limits_on(self.shards)
+            if self.limits.is_worth_growing(possible, self._served.limits):
+                raise ReplicaGrows(f"its memory now holds {possible.kv_cache_tokens} tokens")
+
+    async def _ask(self, shard: Shard, measure_memory: bool = False) -> pb.ShardInfo:
+        answer = self._call(shard, shard.refresh(None, measure_memory))
+        try:
+            return await awake.wait_for(answer, self._timeout)
+        except TimeoutError:
+            reason = f"shard {shard.address} did not answer for {self._timeout:g} s"
+            raise ReplicaLost(reason, [shard]) from None
 
     async def _write(self, command: pb.Command, shards: int | None = None) -> None:
         async with self._writing:  # gRPC takes one at a time
@@ -309,7 +340,4 @@ class Replica:
         try:
             return await call
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                reason = f"shard {shard.address} did not answer for {self._timeout:g} s"
-                raise ReplicaLost(reason, [shard]) from None
             raise ReplicaLost(f"shard {shard.address}: {error.details()}") from None

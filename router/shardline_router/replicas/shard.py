@@ -22,7 +22,7 @@ _OPTIONS = [
 class Shard:
     def __init__(self, address: Address, name: str, credentials: Credentials) -> None:
         """`name` is what `address` was resolved from, and what a certificate must be for."""
-        self.address = address
+        self.address, self.name = address, name
         self.info = pb.ShardInfo()
         self._metadata = ((SECRET_HEADER, credentials.secret),) if credentials.secret else ()
         if (tls := credentials.tls) and address.port is not None:
@@ -35,17 +35,21 @@ class Shard:
             self._channel = grpc.aio.insecure_channel(str(address), _OPTIONS)
         self._stub = ShardStub(self._channel)
 
-    async def refresh(self, seconds: float) -> pb.ShardInfo:
-        self.info = await self._stub.Info(
-            pb.ShardInfoRequest(), timeout=seconds, metadata=self._metadata
-        )
+    async def refresh(self, seconds: float | None, measure_memory: bool = False) -> pb.ShardInfo:
+        request = pb.ShardInfoRequest(measure_memory=measure_memory)
+        self.info = await self._stub.Info(request, timeout=seconds, metadata=self._metadata)
         return self.info
+
+    async def refuse(self, refusal: pb.Refusal, seconds: float) -> None:
+        await self._stub.Refuse(refusal, timeout=seconds, metadata=self._metadata)
 
     def run(self) -> "grpc.aio.StreamStreamCall[pb.Command, pb.StepResult]":
         return self._stub.Run(metadata=self._metadata)
 
-    async def load_adapter(self, chunks: Iterator[pb.AdapterChunk]) -> pb.AdapterInfo:
-        return await self._stub.LoadAdapter(chunks, metadata=self._metadata)
+    async def load_adapter(
+        self, chunks: Iterator[pb.AdapterChunk], seconds: float
+    ) -> pb.AdapterInfo:
+        return await self._stub.LoadAdapter(chunks, timeout=seconds, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close(None)

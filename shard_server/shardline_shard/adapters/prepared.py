@@ -1,7 +1,6 @@
 """An adapter, checked and laid out so that swapping it in is one copy."""
 
 import mmap
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from shardline_proto import scratch
 from shardline_shard.adapters.base import Base, Change
 from shardline_shard.adapters.control import read_control_vector
 from shardline_shard.adapters.lora import Lora
@@ -46,7 +46,7 @@ def pack(kind: str, base: Base, changes: dict[int, Change], gate: Gate | None = 
     dtype, pieces = base.model.decoder.ops.adapter_dtype, base.sites.pieces
     table, size, room = [list(NO_CHANGE) for _ in pieces], 0, 0
     # In a file, so that the system can drop the adapters that are not in use from memory.
-    with tempfile.TemporaryFile() as file:
+    with scratch.unnamed_file() as file:
         for number, change in sorted(changes.items()):
             rank = 0 if change.down is None else len(change.down) + -len(change.down) % UNIT
             if rank > MOST_RANK:

@@ -1,10 +1,10 @@
 """The adapters that a router has sent."""
 
-import tempfile
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.adapters.base import Base
 from shardline_shard.adapters.prepared import Prepared, prepare
@@ -24,19 +24,11 @@ class Store(dict[str, Prepared]):
         return Base(self._model)
 
     def receive(self, chunks: Iterable[pb.AdapterChunk]) -> pb.AdapterInfo:
-        with tempfile.TemporaryDirectory(prefix="shardline-") as name:
-            id = ""
-            try:
-                for chunk in chunks:
-                    id, relative = chunk.adapter, PurePosixPath(chunk.file)
-                    if relative.is_absolute() or ".." in relative.parts:
-                        raise LoadError(f"the file name {chunk.file!r} leaves its folder")
-                    Path(name, relative).parent.mkdir(exist_ok=True)
-                    with Path(name, relative).open("ab") as file:
-                        file.write(chunk.data)
-                self[id] = adapter = prepare(Path(name), self.base)
-            except (LoadError, OSError) as error:
-                raise LoadError(str(error).replace(f"{name}/", "").replace(name, "it")) from None
+        try:
+            with scratch.temporary_folder() as folder:
+                adapter = self._read(chunks, folder.path)
+        except OSError as error:
+            raise LoadError(f"the shard {scratch.explain(error)}") from None
         gate = adapter.gate
         return pb.AdapterInfo(
             kind=adapter.kind,
@@ -44,3 +36,19 @@ class Store(dict[str, Prepared]):
             experts=gate.experts if gate else [],
             modules=gate.modules if gate else [],
         )
+
+    def _read(self, chunks: Iterable[pb.AdapterChunk], folder: Path) -> Prepared:
+        id = ""
+        for chunk in chunks:
+            id, relative = chunk.adapter, PurePosixPath(chunk.file)
+            if relative.is_absolute() or ".." in relative.parts:
+                raise LoadError(f"the file name {chunk.file!r} leaves its folder")
+            (folder / relative).parent.mkdir(exist_ok=True)
+            with (folder / relative).open("ab") as file:
+                file.write(chunk.data)
+        try:
+            self[id] = adapter = prepare(folder, self.base)
+        except (LoadError, FileNotFoundError) as error:
+            reason = str(error).replace(f"{folder}/", "").replace(str(folder), "it")
+            raise LoadError(reason) from None
+        return adapter

@@ -1,5 +1,6 @@
 """Forms a new group for each session, so a restarted shard needs nothing of the last one."""
 
+import contextlib
 import importlib.util
 import os
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.errors import LoadError
 from shardline_shard.parallel.gloo import GlooGroup
@@ -24,12 +26,23 @@ class Rendezvous:
         """`host` is this shard's address for the others; empty for any."""
         self._rank, self._size, self._folder = rank, size, shared_folder
         self.host, self.port = host, 0
-        self.shared_memory = _identify(shared_folder)
+        self._boot_id = _boot_id()
+        self._had_folder = os.access(shared_folder, os.W_OK)
         self._server: dist.TCPStore | None = None
         self._lock = threading.Lock()
         if rank == 0 and size > 1:
             self._socket = _reserve(host)
             self.port = self._socket.getsockname()[1]
+
+    def shared_memory(self) -> str:
+        """Equal in two processes, in any containers, only if they can map each other's files."""
+        with contextlib.suppress(OSError):
+            if self._had_folder:  # a cleaner may have removed it since
+                self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            found = self._folder.stat()
+            if self._boot_id and os.access(self._folder, os.W_OK):
+                return f"{self._boot_id}/{found.st_dev}/{found.st_ino}/{os.geteuid()}"
+        return ""
 
     def group(self, plan: pb.Allocate, device: torch.device) -> Group:
         if self._size == 1:
@@ -44,8 +57,14 @@ class Rendezvous:
         if plan.shared_memory:
             from shardline_shard.parallel.shared import SharedMemoryGroup  # needs the C++
 
-            path = self._folder / f"shardline-{int(plan.session, 16):x}"
-            return SharedMemoryGroup(path, self._rank, self._size, dtype)
+            path = self._folder / f"{scratch.PREFIX}{int(plan.session, 16):032x}"
+            try:
+                return SharedMemoryGroup(path, self._rank, self._size, dtype)
+            except OSError as error:
+                raise LoadError(
+                    f"cannot make the shards' shared memory in {self._folder}: {error.strerror}; "
+                    "free some space there, or choose another --shm-dir"
+                ) from None
         return GlooGroup(store, plan.hosts[self._rank], self._rank, self._size, dtype)
 
     def _store(self, plan: pb.Allocate) -> dist.Store:
@@ -79,13 +98,9 @@ def _reserve(host: str) -> socket.socket:
     return reserved
 
 
-def _identify(folder: Path) -> str:
-    """Equal in two processes, in any containers, only if they can map each other's files there."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        stat = folder.stat()
-    except OSError:
-        return ""
-    built = importlib.util.find_spec("shardline_shard.ops.cpu._kernels")
-    usable = built and os.access(folder, os.W_OK)
-    return f"{boot}/{stat.st_dev}/{stat.st_ino}/{os.geteuid()}" if usable else ""
+def _boot_id() -> str:
+    """Names this host. Empty if it is unknown, or the C++ that shares memory is not built."""
+    if importlib.util.find_spec("shardline_shard.ops.cpu._kernels"):
+        with contextlib.suppress(OSError):
+            return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
