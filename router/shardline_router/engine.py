@@ -1,34 +1,35 @@
 """What the APIs call: checks requests, bounds how many are open, and hands them to the replicas."""
 
-import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-from shardline_router import validation
+from shardline_router import limits, validation
 from shardline_router.adapters.mix import Mix
+from shardline_router.budget import Budget
 from shardline_router.errors import Kind, RequestError, fields_called, invalid
-from shardline_router.generation import Generation, Job, Start
+from shardline_router.generation import Generation, Start
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.grammar.guide import Grammar
+from shardline_router.job import Job
 from shardline_router.limits import Caps
+from shardline_router.prompts import Prompts
 from shardline_router.replicas.handshake import Served
 from shardline_router.replicas.pool import Pool
-from shardline_router.request import AdapterUse, Chat, Gap, Input, Request
+from shardline_router.request import AdapterUse, Request
+from shardline_router.scheduling.block_pool import extend_keys
 from shardline_router.shape import Shape
 from shardline_router.telemetry.calls import Call, Telemetry
 from shardline_router.telemetry.timeline import Timeline
+from shardline_router.text.length import TokenLimit
 from shardline_router.text.tokenizer import Tokenizer
 from shardline_router.turns import Turns
+from shardline_router.workers import BYTES_PER_UNIT, INLINE_SIZE
 
-T = TypeVar("T")
-
-INLINE_SIZE, _HUGE_SIZE = 2000, 100_000
-BYTES_A_UNIT = 16  # of a request to parse, as a size for offload()
 _MAX_TOKENIZING = 128
+_BYTES_PER_PROMPT_TOKEN = 48  # for each choice: its id, its block's key and its block table
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,7 @@ class EngineOptions:
     prefix_caching: bool
     grammars: bool
     compile_seconds: float
-
-
-class Prompt(NamedTuple):
-    ids: list[int]
-    text: str | None  # None if it was never one text
+    request_memory: int  # in bytes
 
 
 class Engine:
@@ -58,7 +55,7 @@ class Engine:
         self.draining = False
         self.compiler = Compiler(tokenizer, options.grammars, options.compile_seconds)
         self._prefix_caching = options.prefix_caching
-        self._huge_work = ThreadPoolExecutor(1)
+        self.budget, self.prompts = Budget(options.request_memory), Prompts(tokenizer)
         self._turns = Turns()
         self._arriving = 0  # accepted, but still being tokenized or compiled
         self._tokenizing = 0
@@ -93,6 +90,7 @@ class Engine:
             "kv_tokens_in_use": used and self.served.limits.tokens_in(used),
             "kv_usage": used and used / blocks,
             "ready_replicas": len(schedulers),
+            "request_memory_usage": self.budget.used / self.budget.capacity,
             **{
                 name: totals[name]
                 for name in ("steps", "preemptions", "recoveries", "adapter_swaps")
@@ -121,15 +119,16 @@ class Engine:
             )
 
     @contextlib.contextmanager
-    def tokenizing(self) -> Iterator[None]:
+    def tokenizing(self) -> Iterator[TokenLimit]:
         """Counted apart, so that calls which only tokenize cannot crowd generation out."""
         if self._tokenizing >= _MAX_TOKENIZING:
             raise RequestError(
                 Kind.OVERLOADED, f"{_MAX_TOKENIZING} texts are being tokenized; try again shortly"
             )
+        context = self.pool.served.limits.max_total_tokens if self.pool.served else 0
         self._tokenizing += 1
         try:
-            yield
+            yield TokenLimit(max(limits.MIN_TOKENIZE_TOKENS, context), "the limit for tokenizing")
         finally:
             self._tokenizing -= 1
 
@@ -144,7 +143,7 @@ class Engine:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, requests: Sequence[Request], call: Call, caps: Caps | None = None
+        self, requests: Sequence[Request], call: Call, streams: bool, caps: Caps | None = None
     ) -> AsyncIterator[Job]:
         """Starts all of the requests or none; they may differ only in input and seed.
         Leaving the block stops whatever still runs."""
@@ -153,15 +152,10 @@ class Engine:
         mix = Mix.of(requests[0], self.pool.adapters, served.info.layers)
         with self.pool.adapters.holding(set(mix.adapters)):
             with self._arrival(len(requests)):
-                starts: dict[int, Start] = {}
-                for request in requests:
-                    if id(request.input) not in starts:
-                        starts[id(request.input)] = await self._start(request, mix)
-            job = Job(self.pool.withdraw, self._turns)
-            private = b"" if self._prefix_caching else secrets.token_bytes(16)
-            for request in requests:
-                start = starts[id(request.input)]
-                Generation(job, request, start, self.tokenizer, Timeline(call)).salt += private
+                starts = await self._starts(requests, call, mix, streams)
+            job = Job(self.pool.withdraw, self._turns, call.allowance)
+            for request, start in zip(requests, starts, strict=True):
+                Generation(job, request, start, self.tokenizer, Timeline(call))
             self.pool.submit(job.generations)
             call.generations = job.generations
             try:
@@ -169,45 +163,55 @@ class Engine:
             finally:
                 job.cancel()
 
-    async def _start(self, request: Request, mix: Mix) -> Start:
-        served = self.served
-        ids, text = await self.tokenize(request.input, request.add_special_tokens)
-        validation.check_ids(validation.input_field(request), ids, served.vocab_size)
-        ids = self.tokenizer.last(ids, request.truncate) if request.truncate else ids
-        budget = validation.reply_budget(request, len(ids), served.limits, mix.passes)
-        shape = Shape(request, text, self.tokenizer)
-        with fields_called(constraint="tools" if shape.calls_required else "constraint"):
-            source = await asyncio.to_thread(shape.grammar) if shape.constrained else None
-            grammar = Grammar(await self.compiler.compile(source)) if source else None
-        return Start(ids, budget, mix, shape, grammar)
+    async def _starts(
+        self, requests: Sequence[Request], call: Call, mix: Mix, streams: bool
+    ) -> list[Start]:
+        """One for each request. The choices for an input follow each other, and share one."""
+        salt = mix.salt + (b"" if self._prefix_caching else secrets.token_bytes(16))
+        grammars: dict[str, Grammar] = {}  # by source
+        starts: list[Start] = []
+        field = "top_logprobs" if requests[0].top_logprobs else "n"
+        prompt_tokens = scores_bytes = reply_bytes = 0
+        for index, request in enumerate(requests):
+            if index == 0 or request.input is not requests[index - 1].input:
+                # Pay as we go, so that a call never holds many prompts that it has no room for.
+                call.allowance.take(prompt_tokens * _BYTES_PER_PROMPT_TOKEN)
+                prompt_tokens = 0
+                start = await self._start(request, call, mix, salt, grammars)
+            starts.append(start)
+            sizes = request, len(start.prompt), start.budget
+            prompt_tokens += len(start.prompt)
+            scores_bytes += validation.certain_reply_bytes(*sizes, streams=True)
+            reply_bytes += validation.certain_reply_bytes(*sizes, streams)
+            validation.check_reply_bytes(field, reply_bytes, self.budget.max_reply_bytes)
+        call.allowance.take(prompt_tokens * _BYTES_PER_PROMPT_TOKEN + scores_bytes)
+        return starts
 
-    async def tokenize(self, input: Input, add_special_tokens: bool | None) -> Prompt:
-        if isinstance(input, list):
-            return Prompt(input, None)
-        if isinstance(input, Gap):
-            size, special = sum(map(len, input)), add_special_tokens is not False
-            return Prompt(
-                await self.offload(size, lambda: self.tokenizer.gap(*input, special)), None
-            )
-        if isinstance(input, str):
-            text, special = input, add_special_tokens is not False
-        else:
-            text, special = await self.render(input), bool(add_special_tokens)
-        return Prompt(
-            await self.offload(len(text), lambda: self.tokenizer.encode(text, special)), text
+    async def _start(
+        self, request: Request, call: Call, mix: Mix, salt: bytes, grammars: dict[str, Grammar]
+    ) -> Start:
+        served, allowance = self.served, call.allowance
+        limit = TokenLimit(
+            served.limits.max_input_tokens,
+            "the limit that the context (--max-total-tokens) and --max-input-tokens set",
         )
+        ids, text = await self.prompts.tokenize(
+            request.input, request.add_special_tokens, call, limit, request.truncate
+        )
+        budget = validation.reply_budget(request, len(ids), served.limits, mix.passes)
+        keys: list[bytes] = []
 
-    async def render(self, chat: Chat) -> str:
-        if self.tokenizer.template is None:
-            raise invalid(
-                "messages", "need a chat template, and this model has none; send a prompt"
-            )
-        validation.check_tools(chat)
-        return await asyncio.to_thread(self.tokenizer.template.render, chat)
+        def check_and_hash() -> None:
+            validation.check_ids(validation.input_field(request.input), ids, served.vocab_size)
+            extend_keys(keys, ids, served.limits.tables.block_size, salt)
 
-    async def offload(self, size: int, work: Callable[[], T]) -> T:
-        """Runs work on `size` characters or tokens where it holds up nothing much smaller."""
-        if size <= INLINE_SIZE:
-            return work()
-        threads = self._huge_work if size > _HUGE_SIZE else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        await allowance.run(len(ids) // 4, check_and_hash)
+        shape, grammar = Shape(request, text, self.tokenizer), None
+        if shape.constrained:
+            with fields_called(constraint="tools" if shape.calls_required else "constraint"):
+                size = INLINE_SIZE + 1 + call.request_bytes // BYTES_PER_UNIT
+                source = await allowance.run(size, shape.grammar)
+                if source not in grammars:
+                    grammars[source] = await self.compiler.compile(source, allowance)
+            grammar = grammars[source]
+        return Start(ids, salt, keys, budget, mix, shape, grammar)

@@ -47,6 +47,17 @@ def internal_error(error: BaseException) -> RequestError:
 
 
 @contextlib.contextmanager
+def bugs_as_errors() -> Iterator[None]:
+    """Gives the caller an error in its API's own form, whatever goes wrong."""
+    try:
+        yield
+    except (RequestError, ConnectionAbortedError):
+        raise
+    except Exception as error:
+        raise internal_error(error) from None
+
+
+@contextlib.contextmanager
 def fields_called(**names: str) -> Iterator[None]:
     """Errors name a field as an API spells it."""
     try:

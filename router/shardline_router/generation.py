@@ -1,13 +1,13 @@
 """One request's life in the router, from a shard's outputs to the events that an API sends."""
 
-import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from shardline_router.adapters.mix import Mix, frozen_at
-from shardline_router.errors import RequestError, internal_error
+from shardline_router.errors import internal_error
 from shardline_router.grammar.guide import Grammar, Guide
+from shardline_router.job import Job
+from shardline_router.packed import TokenList
 from shardline_router.request import Event, Finish, Gap, Request, Token
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.shape import Shape
@@ -15,68 +15,17 @@ from shardline_router.telemetry.timeline import Timeline
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.stops import StopStrings
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_router.turns import Turns
 
-
-class Job:
-    """The generations of one API call. Events queue here, so a slow reader holds nobody up."""
-
-    def __init__(self, withdraw: Callable[["Generation"], None], turns: Turns) -> None:
-        self.generations: list[Generation] = []
-        self._withdraw, self._turns = withdraw, turns
-        self._events: list[Event] = []
-        self._error: RequestError | None = None
-        self._finished = 0
-        self._reader: asyncio.Future[None] | None = None  # while it waits
-
-    def put(self, event: Event) -> None:
-        self._events.append(event)
-        if event.finish:
-            self._finished += 1
-        self._wake()
-
-    def fail(self, error: RequestError) -> None:
-        self._error = error
-        self._wake()
-        self.cancel()
-
-    def _wake(self) -> None:
-        if self._reader:
-            self._turns.wake(self._reader)
-            self._reader = None
-
-    def cancel(self) -> None:
-        for generation in self.generations:
-            if not generation.ended:
-                generation.end()
-                self._withdraw(generation)
-
-    async def replies(self) -> list[list[Event]]:
-        """All of each generation's events."""
-        replies: list[list[Event]] = [[] for _ in self.generations]
-        async for batch in self.batches():
-            for event in batch:
-                replies[event.choice].append(event)
-        return replies
-
-    async def batches(self) -> AsyncIterator[list[Event]]:
-        """Whatever came since the last batch, until every generation has finished."""
-        loop = asyncio.get_running_loop()
-        while self._events or self._finished < len(self.generations):
-            if self._events:
-                events, self._events = self._events, []
-                yield events
-            elif self._error:
-                raise self._error
-            else:
-                self._reader = loop.create_future()
-                await self._reader
+# A listed token is some JSON, its text, and in a chat each of its bytes as a number.
+_BYTES_PER_LISTED_TOKEN, _BYTES_PER_TOKEN_BYTE = 70, 5
 
 
 class Start(NamedTuple):
     """What the choices for one input share."""
 
     prompt: list[int]
+    salt: bytes
+    block_keys: list[bytes]  # of the prompt, for the prefix cache
     budget: int
     mix: Mix
     shape: Shape
@@ -87,14 +36,15 @@ class Generation(Sequence):
     def __init__(
         self, job: Job, request: Request, start: Start, tokenizer: Tokenizer, timeline: Timeline
     ) -> None:
-        prompt, budget, mix, shape, grammar = start
+        prompt, salt, block_keys, budget, mix, shape, grammar = start
         # With a budget of 0 the one token is dropped; that is simpler than another kind of step.
         super().__init__(prompt, max(budget, 1), request.prompt_logprobs)
         self.job, self.request, self.choice = job, request, len(job.generations)
         self.timeline, self.priority = timeline, request.priority
         # Whether it has the prompt of the choice before it.
         self.sibling = bool(job.generations) and job.generations[-1].request.input is request.input
-        self.mix, self.adapters, self.salt, self.passes = mix, mix.adapters, mix.salt, mix.passes
+        self.mix, self.adapters, self.passes = mix, mix.adapters, mix.passes
+        self.salt, self.keys, self._tokenizer = salt, list(block_keys), tokenizer
         if mix.gated:
             self.private_from = frozen_at(request, len(prompt))
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
@@ -109,7 +59,10 @@ class Generation(Sequence):
         earliest_end = len(prompt) + request.min_tokens
         self.guide = Guide(grammar, len(prompt), earliest_end) if grammar else None
         self._splitter = shape.splitter()
-        self._scores = [Token(prompt[0])] if request.prompt_logprobs else []
+        self._scores: TokenList | None = None  # of the prompt, until the first event takes them
+        if request.prompt_logprobs:
+            self._scores = TokenList()
+            self._scores.append(Token(prompt[0]))
         self._detokenizer = Detokenizer(tokenizer, prompt, request.skip_special_tokens, shape.marks)
         if grammar:  # which starts at a whole character, wherever the prompt ends
             self._detokenizer.drop_partial_character()
@@ -126,6 +79,7 @@ class Generation(Sequence):
 
     def _receive(self, position: int, token: Token) -> None:
         if position < self.prompt_length:
+            assert self._scores is not None
             self._scores.append(token)
             return
         offset = self._offset
@@ -135,8 +89,15 @@ class Generation(Sequence):
             event.text, event.reasoning, event.calls = self._splitter.push(text, finish is not None)
             if finish is Finish.EOS and self._splitter.called:
                 event.finish = Finish.TOOL_CALLS
-        if self._scores:
-            event.prompt, self._scores = self._scores, []
+        event.size, token_bytes = token.size, len(text)
+        if token.top:
+            token_bytes += sum([len(self._tokenizer.piece(id)) for id, _ in token.top])
+        event.rendered_bytes = (
+            _BYTES_PER_LISTED_TOKEN * event.size + _BYTES_PER_TOKEN_BYTE * token_bytes
+        )
+        if self._scores is not None:
+            event.prompt, self._scores = self._scores, None
+            event.size *= 1 + self.prompt_length
         self.timeline.token(finish is not None)
         if finish:
             self.finish = event.finish

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 
 MAX_HEADER_BYTES = 64 << 10
+MAX_HEADERS = 512
+MAX_PIPELINED_REQUESTS = 16
+MAX_REQUEST_OBJECTS = 1 << 17  # JSON's arrays, objects and keys, or protobuf's fields
+MIN_TEXT_BYTES = 2 << 20  # the limit on one text to tokenize; a long context raises it
+MIN_TOKENIZE_TOKENS = 1 << 18  # the same, for the calls that only tokenize
+BYTES_PER_LISTED_TOKEN = 100  # in a reply, on average
 MAX_CHAT_CHARACTERS = 8 << 20
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 MAX_TOOLS = 128
@@ -30,3 +36,12 @@ class Caps:
 
 
 TGI_CAPS = Caps(max_stop_sequences=4, max_top_n_tokens=5, max_best_of=2)
+
+
+def default_request_memory(max_concurrent_requests: int, max_request_bytes: int) -> int:
+    """384 MiB, and more if either of those limits was raised."""
+    return max(384 << 20, max_concurrent_requests * (3 << 20), 96 * max_request_bytes)
+
+
+def default_max_connections(max_concurrent_requests: int) -> int:
+    return max(1024, 2 * max_concurrent_requests)

@@ -1,28 +1,25 @@
 """The router's two ports."""
 
 import asyncio
-import math
+import logging
 import os
+import resource
 import socket
 import ssl
 from pathlib import Path
 
 import grpc
-import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardline_proto import generation_pb2
-from shardline_proto.generation_pb2_grpc import (
-    add_AdminServicer_to_server,
-    add_GenerationServicer_to_server,
-)
 from shardline_proto.link import Address
 from shardline_router.api.admin import Admin
 from shardline_router.api.app import application
-from shardline_router.api.connection import Connection
-from shardline_router.api.grpc.calls import Parsing
+from shardline_router.api.grpc.calls import Calls
+from shardline_router.api.grpc.intake import OpenServices
 from shardline_router.api.grpc.service import GenerationService
+from shardline_router.api.http_server import HttpServer
 from shardline_router.api.options import ApiOptions
 from shardline_router.engine import Engine
 from shardline_router.errors import StartupError
@@ -31,7 +28,30 @@ _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_send_message_length", -1),
+    # Clients and proxies may ping as often as they like, to keep a silent call open.
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # Probing would widen the window that every stream may fill before its key is checked.
+    ("grpc.http2.bdp_probe", 0),
 ]
+_OTHER_FILES = 128  # kept for shards, adapters, grammar processes and traces
+_MIN_CONNECTIONS = 16
+
+log = logging.getLogger(__name__)
+
+
+def _connections_within_file_limit(wanted: int) -> int:
+    """Raises the soft limit on open files, and gives the connections that each port may have."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    possible = max(_MIN_CONNECTIONS, (hard - _OTHER_FILES) // 2)
+    if possible < wanted:
+        log.warning(
+            "the limit of %d open files allows %d connections on each port, not the %d of "
+            "--max-connections; raise it with `ulimit -n`",
+            hard, possible, wanted,
+        )  # fmt: skip
+    return min(wanted, possible)
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
@@ -67,32 +87,31 @@ class Listeners:
         host, grpc_port, idle = options.hostname, options.grpc_port, options.idle_seconds
         context, credentials = _tls(*options.tls) if options.tls else (None, None)
         self.scheme = "https" if context else "http"
-        self._socket = bind(host, options.port, "--port")
-        self.http = Address(*self._socket.getsockname()[:2])
-        config = uvicorn.Config(
-            application(engine, options), http=Connection, lifespan="off", log_config=None,
-            log_level="error", access_log=False, server_header=False, ws="none",
-            timeout_keep_alive=math.ceil(idle),
-        )  # fmt: skip
-        config.load()
-        config.ssl = context
-        self._uvicorn = uvicorn.Server(config)
-        self._uvicorn.lifespan = config.lifespan_class(config)
+        connections = _connections_within_file_limit(options.max_connections)
+        keys = {"API": options.key, "admin": engine.pool.adapters.options.admin_key}
+        listener = bind(host, options.port, "--port")
+        self.http = Address(*listener.getsockname()[:2])
+        app = application(engine, options, keys)
+        self._http = HttpServer(app, listener, context, idle, connections)
 
         bind(host, grpc_port, "--grpc-port").close()  # gRPC would not say why it failed
         limits = [
             ("grpc.max_receive_message_length", options.max_request_bytes),
             ("grpc.max_connection_idle_ms", int(1000 * idle)),
             ("grpc.server_handshake_timeout_ms", int(1000 * idle)),
+            ("grpc.max_allowed_incoming_connections", connections),
         ]
-        self._grpc = grpc.aio.server(interceptors=[Parsing(idle)], options=_OPTIONS + limits)
+        interceptors = [OpenServices(options.max_connections // 2, idle)]
+        self._grpc = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + limits)
         self._health = health.aio.HealthServicer()
-        add_GenerationServicer_to_server(GenerationService(engine, options), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        rpcs = GenerationService(engine, options).rpcs()
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        if engine.pool.adapters.options.admin_key:
-            add_AdminServicer_to_server(Admin(engine), self._grpc)
+        if keys["admin"]:
+            rpcs += Admin(engine).rpcs()
             names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
+        calls = Calls(engine, options, keys)
+        self._grpc.add_generic_rpc_handlers(calls.handlers(rpcs))
         reflection.enable_server_reflection(names, self._grpc)
         address = str(Address(self.http.host, grpc_port))
         bound = (
@@ -100,20 +119,19 @@ class Listeners:
             if credentials
             else self._grpc.add_insecure_port(address)
         )
-        self.grpc = Address(self.http.host, bound)
+        self.grpc, calls.stalled.port = Address(self.http.host, bound), bound
 
     async def start(self) -> None:
         await self.set_health(ready=False, live=True)
         await self._grpc.start()
-        # Not serve(): it takes the signals, and wakes ten times a second when idle.
-        await self._uvicorn.startup([self._socket])
+        self._http.start()
 
     async def set_health(self, ready: bool, live: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
         for name, healthy in (("", ready), (_SERVICE, ready), ("liveness", live)):
             await self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
-    async def stop(self, grace: int) -> None:
-        """Gives readers `grace` seconds to take what is queued for them."""
-        self._uvicorn.config.timeout_graceful_shutdown = grace
-        await asyncio.gather(self._grpc.stop(grace), self._uvicorn.shutdown([self._socket]))
+    async def stop(self, flush_seconds: float, http_seconds: float) -> None:
+        """Gives readers some time to take what is buffered for them. gRPC gets only the short
+        time, as it would also wait for every health watch and reflection stream."""
+        await asyncio.gather(self._grpc.stop(flush_seconds), self._http.stop(http_seconds))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from pydantic_core import from_json
+from shardline_router.parsing import load_json
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -69,7 +69,7 @@ def message(
 def _past_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
-            arguments = from_json(arguments or "{}")
+            arguments = load_json(arguments or "{}")
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -168,6 +168,11 @@ class Token:
     top: Sequence[tuple[int, float]] = ()
     scalings: Sequence[float] = ()
 
+    @property
+    def size(self) -> int:
+        """About how many tokens it lists, which is what rendering it costs."""
+        return 1 + len(self.top) + len(self.scalings) // 4
+
 
 @dataclass(slots=True)
 class Event:
@@ -181,15 +186,8 @@ class Event:
     finish: Finish | None
     reasoning: str = ""
     calls: Sequence[CallPiece] = ()
-
-    @property
-    def size(self) -> int:
-        """About how many tokens it lists, which is what rendering it costs."""
-        size = 0
-        for token in (*self.prompt, self.token):
-            if token:
-                size += 1 + len(token.top) + len(token.scalings) // 16
-        return size
+    size: int = 1  # of its token and its prompt's tokens together
+    rendered_bytes: int = 0  # an estimate for the wordiest API, less the prompt's tokens
 
 
 def joined_calls(events: Iterable[Event]) -> list[CallPiece]:
@@ -201,7 +199,7 @@ def joined_calls(events: Iterable[Event]) -> list[CallPiece]:
     ]
 
 
-def best_first(replies: list[list[Event]], best_of: int, n: int) -> list[list[Event]]:
+def best_first(replies: list[Sequence[Event]], best_of: int, n: int) -> list[Sequence[Event]]:
     """Of each `best_of` replies in turn, the `n` likeliest. Where all stay, so does their order."""
     if best_of == n:
         return replies
@@ -212,6 +210,6 @@ def best_first(replies: list[list[Event]], best_of: int, n: int) -> list[list[Ev
     ]
 
 
-def loss(events: list[Event]) -> float:
+def loss(events: Sequence[Event]) -> float:
     """Minus the mean logprob."""
     return -sum(event.token.logprob or 0 for event in events if event.token) / len(events)

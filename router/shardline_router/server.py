@@ -1,18 +1,18 @@
 """The router's life: start, serve, drain, stop."""
 
 import asyncio
-import contextlib
-import ctypes
 import gc
 import logging
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardline_router import memory
 from shardline_router.api.options import ApiOptions
 from shardline_router.engine import Engine, EngineOptions
-from shardline_router.errors import StartupError
+from shardline_router.errors import Kind, RequestError, StartupError
 from shardline_router.listeners import Listeners
 from shardline_router.replicas.pool import Notify, Pool, PoolOptions
 from shardline_router.telemetry.calls import Telemetry, TraceOptions
@@ -34,12 +34,14 @@ class RouterOptions:
     engine: EngineOptions
     pool: PoolOptions
     traces: TraceOptions
+    dropped_log_lines: Callable[[], int]
 
 
 class Router:
     def __init__(self, options: RouterOptions, notify: Notify) -> None:
         tokenizer = Tokenizer(options.model, options.tokenizer_settings, options.tool_format)
         telemetry = Telemetry(options.model_id, options.traces)
+        telemetry.metrics.watch_log(options.dropped_log_lines)
         self._pool = Pool(options.pool, options.model_id, tokenizer, telemetry, notify)
         self.engine = Engine(options.model_id, tokenizer, self._pool, telemetry, options.engine)
         self.listeners = Listeners(self.engine, options.api)
@@ -63,24 +65,28 @@ class Router:
         await self.listeners.start()
         gc.freeze()
         gc.set_threshold(10_000)  # above what a full step makes and soon frees
-        with contextlib.suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps what reading the vocabulary freed
+        # The event loop waits this long for the GIL, each time, while a worker runs Python.
+        sys.setswitchinterval(0.0005)
+        memory.disable_huge_pages()
+        memory.return_freed_memory()  # what reading the vocabulary used
         try:
             async with asyncio.TaskGroup() as tasks:
                 replicas = tasks.create_task(self._pool.run())
                 await self._serve(on_ready)
-                self._pool.refuse_all(self._reason)
+                self._fail_open_calls(self._reason)
                 replicas.cancel()
         except ExceptionGroup as group:
-            self._pool.refuse_all("the router failed")
+            self._deadline = 0.0
+            self._fail_open_calls("the router failed")
             error: Exception = group
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
             raise (error if isinstance(error, StartupError) else group) from None
         finally:
-            await self.listeners.stop(_FLUSH_SECONDS)
+            grace_left = self._deadline - time.monotonic()
+            await self.listeners.stop(_FLUSH_SECONDS, max(_FLUSH_SECONDS, grace_left))
             self._pool.adapters.close()
-            self.engine.compiler.close()
+            await self.engine.compiler.close()
             self.engine.telemetry.close()
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
@@ -94,7 +100,16 @@ class Router:
                 announced = True
                 on_ready()
         await self.listeners.set_health(ready=False, live=True)
-        if self.engine.open_requests and time.monotonic() < self._deadline:
-            log.info("finishing %d open requests", self.engine.open_requests)
-        while self.engine.open_requests and time.monotonic() < self._deadline:  # noqa: ASYNC110
+        if self._answering() and time.monotonic() < self._deadline:
+            log.info("finishing %d open requests", self._answering())
+        while self._answering() and time.monotonic() < self._deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
+
+    def _answering(self) -> int:
+        """The calls under way. One whose reply is complete counts until it has been read."""
+        return sum(not allowance.receiving for allowance in self.engine.budget.allowances)
+
+    def _fail_open_calls(self, reason: str) -> None:
+        self._pool.refuse_all(reason)
+        for allowance in list(self.engine.budget.allowances):
+            allowance.interrupt(RequestError(Kind.UNAVAILABLE, reason))

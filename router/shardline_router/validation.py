@@ -6,7 +6,7 @@ from collections.abc import Collection
 from shardline_router import limits
 from shardline_router.errors import excerpt, invalid
 from shardline_router.limits import Caps
-from shardline_router.request import Chat, Request, ToolChoice
+from shardline_router.request import Chat, Input, Request, ToolChoice
 from shardline_router.sizing import Limits
 
 # Field: lowest, whether that itself is allowed, highest.
@@ -32,8 +32,8 @@ _COUNTS = {
 }
 
 
-def input_field(request: Request) -> str:
-    return {Chat: "messages", list: "token_ids"}.get(type(request.input), "prompt")
+def input_field(input: Input) -> str:
+    return {Chat: "messages", list: "token_ids"}.get(type(input), "prompt")
 
 
 def check_settings(request: Request, vocab_size: int, caps: Caps) -> None:
@@ -96,7 +96,7 @@ def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 def reply_budget(request: Request, prompt_tokens: int, limits: Limits, passes: int = 1) -> int:
     """The most tokens that the reply may have, once the request is known to fit."""
-    field = input_field(request)
+    field = input_field(request.input)
     if not prompt_tokens:
         raise invalid(field, "is empty; give at least one token")
     room, where = min(
@@ -132,3 +132,23 @@ def reply_budget(request: Request, prompt_tokens: int, limits: Limits, passes: i
             "min_tokens", f"is {request.min_tokens}, but the reply may have only {budget}"
         )
     return budget
+
+
+def certain_reply_bytes(request: Request, prompt_tokens: int, budget: int, streams: bool) -> int:
+    """The part of a reply that is sure to wait in the router, whatever the model says."""
+    tokens = prompt_tokens if request.prompt_logprobs else 0
+    if not streams:
+        endless = request.ignore_eos and not (
+            request.stop or request.stop_token_ids or request.constraint
+        )
+        tokens += budget if endless else request.min_tokens
+    return tokens * (1 + request.top_logprobs) * limits.BYTES_PER_LISTED_TOKEN
+
+
+def check_reply_bytes(field: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise invalid(
+            field,
+            f"makes a reply of {size >> 20} MiB or more, but the limit is {limit >> 20}, a third "
+            "of --request-memory; ask for fewer choices, tokens or logprobs",
+        )

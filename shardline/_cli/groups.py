@@ -198,6 +198,13 @@ class ForRouter:
         "Limits", "Top logprobs. Default: 20; 5 on TGI's routes.", 256, least=0,
     )] = None
     payload_limit: Annotated[int, count("Limits", "Bytes in a request.")] = 4 << 20
+    request_memory: Annotated[int | None, count(
+        "Limits", "MiB of the router's memory for all open requests and replies. Default: 384.",
+        least=16,
+    )] = None
+    max_connections: Annotated[int | None, count(
+        "Limits", "On each port. Default: 1024, or twice --max-concurrent-requests.", least=16,
+    )] = None
     idle_timeout: Annotated[float, seconds(
         "Limits", "How long a client may take to send a request, or to read on.", 1,
     )] = 75.0

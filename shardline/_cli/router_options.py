@@ -6,14 +6,14 @@ import re
 from urllib.parse import urlsplit
 
 from shardline import _hub
-from shardline._cli import values
+from shardline._cli import logs, values
 from shardline._cli.groups import Common, ForRouter, Link
 from shardline._errors import CommandError
 from shardline_proto.link import Address
 from shardline_router.adapters.registry import AdapterOptions
 from shardline_router.api.options import ApiOptions
 from shardline_router.engine import EngineOptions
-from shardline_router.limits import TGI_CAPS, Caps
+from shardline_router.limits import TGI_CAPS, Caps, default_max_connections, default_request_memory
 from shardline_router.replicas.pool import PoolOptions
 from shardline_router.server import RouterOptions
 from shardline_router.sizing import LimitFlags
@@ -30,7 +30,8 @@ def router_options(
         for field in dataclasses.fields(Caps)
         if (value := getattr(own, field.name)) is not None
     }
-    caps = Caps(**given)
+    caps, max_requests = Caps(**given), common.max_concurrent_requests
+    request_memory = (own.request_memory or 0) << 20
     pool = PoolOptions(
         shards=shards,
         credentials=values.credentials(link),
@@ -65,6 +66,7 @@ def router_options(
         tls=(own.tls_cert, own.tls_key) if own.tls_cert and own.tls_key else None,
         cors_origins=[origin.rstrip("/").lower() for origin in origins if origin],
         max_request_bytes=own.payload_limit,
+        max_connections=own.max_connections or default_max_connections(max_requests),
         idle_seconds=own.idle_timeout,
         tgi_caps=dataclasses.replace(TGI_CAPS, **given),
         prefill_logprobs=own.enable_prefill_logprobs,
@@ -78,10 +80,15 @@ def router_options(
         graceful_termination_timeout=own.graceful_termination_timeout,
         api=api,
         engine=EngineOptions(
-            caps, not own.no_prefix_caching, not own.disable_grammar_support, own.grammar_timeout
+            caps,
+            not own.no_prefix_caching,
+            not own.disable_grammar_support,
+            own.grammar_timeout,
+            request_memory or default_request_memory(max_requests, own.payload_limit),
         ),
         pool=pool,
         traces=TraceOptions(_endpoint(own.otlp_endpoint), own.otlp_service_name),
+        dropped_log_lines=logs.dropped_lines,
     )
 
 

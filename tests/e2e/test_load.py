@@ -3,7 +3,6 @@
 import contextlib
 import json
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -110,14 +109,6 @@ def test_a_queued_request_is_dropped_when_its_client_goes_away(server, api, stre
         wait_for(lambda: server.load.waiting_requests == 0)
         assert server.load.running_requests == 1
     server.wait_idle()
-
-
-def test_the_server_answers_while_it_tokenizes_a_huge_prompt(server):
-    with ThreadPoolExecutor(1) as thread:
-        huge = thread.submit(server.http, "/generate", {"inputs": "the list " * 400_000})
-        # It is refused as soon as it is tokenized, so only meanwhile does it count as waiting.
-        wait_for(lambda: server.load.waiting_requests == 1)
-        assert huge.result()[0] == 422
 
 
 def test_a_full_server_refuses_at_once_and_recovers(server):

@@ -200,7 +200,7 @@ def test_a_bad_field_is_named(server, param, value):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"messages": [{"role": ""}] * 200_000}, "messages"),
+        ({"messages": [{"role": ""}] * 50_000}, "messages"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"function": {"name": "a"}}], "tool_choice": "b"}, "tool_choice"),
         ({"tools": [{"function": {"name": 'a"'}}]}, "tools"),

@@ -205,7 +205,7 @@ def test_endless_trailers_and_a_call_without_a_message(server, channel):
     never = threading.Event()
     with pytest.raises(grpc.RpcError, match="no message came"):
         channel.stream_unary("/shardline.v1.Generation/Generate")(
-            iter(never.wait, True), timeout=60
+            iter(never.wait, True), timeout=60, metadata=[("authorization", f"Bearer {KEY}")]
         )
     never.set()
 

@@ -1,9 +1,11 @@
 import asyncio
 import itertools
 import json
+import random
 
 import pytest
 
+from shardline_router.budget import Budget
 from shardline_router.errors import RequestError
 from shardline_router.grammar import guide
 from shardline_router.grammar.compiler import Compiler
@@ -19,24 +21,51 @@ def source(kind, value):
     return own.finish(own.constraint(Constraint(kind, value)))
 
 
+async def compiled(compiler, source):
+    with Budget(1 << 30).allowance(None) as allowance:
+        return await compiler.compile(source, allowance)
+
+
 def test_a_slow_grammar_holds_no_other_up_and_ends_at_the_limit(tiny):
     rules = "".join(f'r{i} ::= "a" r{i + 1} r{i + 1}\n' for i in range(5000))
     slow = source("grammar", f'root ::= r0\n{rules}r5000 ::= "b"')
 
     async def race():
         compiler = Compiler(Tokenizer(tiny), True, 60)
-        waiting = asyncio.create_task(compiler.compile(slow))
+        waiting = asyncio.create_task(compiled(compiler, slow))
         await asyncio.sleep(0)
-        quick = await compiler.compile(source("regex", "a"))
-        assert not waiting.done() and await compiler.compile(source("regex", "a")) is quick
+        await compiled(compiler, source("regex", "a"))
+        assert not waiting.done()
         waiting.cancel()
-        compiler.close()
+        await compiler.close()
         with pytest.raises(RequestError, match=r"more than 0\.01 s"):
-            await Compiler(Tokenizer(tiny), True, 0.01).compile(slow)
+            await compiled(Compiler(Tokenizer(tiny), True, 0.01), slow)
         with pytest.raises(RequestError, match="--disable-grammar-support"):
-            await Compiler(Tokenizer(tiny), False, 1).compile(slow)
+            await compiled(Compiler(Tokenizer(tiny), False, 1), slow)
 
     asyncio.run(race())
+
+
+def test_a_call_that_exhausts_a_grammar_does_not_spoil_it_for_the_next(tiny):
+    async def run():
+        compiler, rng = Compiler(Tokenizer(tiny), True, 60), random.Random(0)
+        lengths = []
+        for _ in range(2):
+            grammar = await compiled(compiler, source("regex", "[a-z]*[a-m][a-z]{24}"))
+            matcher = grammar.matcher.deep_copy()
+            rng.seed(0)
+            lengths.append(0)
+            while allowed := [
+                id for id, ok in enumerate(matcher.compute_logit_bias()) if ok and id > 1
+            ]:
+                matcher.consume_token(rng.choice(allowed))
+                lengths[-1] += 1
+            assert matcher.is_error()
+        await compiler.close()
+        return lengths
+
+    first, second = asyncio.run(run())
+    assert first == second > 100
 
 
 def test_shared_definitions_count_each_time_that_they_are_copied():
@@ -67,8 +96,8 @@ def test_forced_text_is_spelled_exactly(tiny, tmp_path, kind):
 
     async def spell():
         compiler = Compiler(tokenizer, True, 60)
-        matcher, ids = await compiler.compile(source("choice", [text])), []
-        compiler.close()
+        matcher, ids = (await compiled(compiler, source("choice", [text]))).matcher, []
+        await compiler.close()
         while not matcher.is_stopped():
             ids.append(matcher.compute_logit_bias().index(200))
             matcher.consume_token(ids[-1])

@@ -7,10 +7,11 @@ import prometheus_client as prometheus
 import pytest
 from pydantic_core import to_json
 
-from shardline_router.api.openai.choices import ChatChoice, CompletionChoice
+from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, Echo
 from shardline_router.api.openai.chunks import Chunks
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
-from shardline_router.generation import Job
+from shardline_router.budget import Allowance, Budget
+from shardline_router.job import Job
 from shardline_router.request import CallPiece, Event, Finish, Request, Token
 from shardline_router.telemetry.histogram import Histogram
 from shardline_router.turns import AT_ONCE, Turns
@@ -29,7 +30,8 @@ def echoing():
     tokenizer = SimpleNamespace(
         special_ids=(), display=lambda _: "a", piece=lambda _: b"a", opening_piece=lambda _: b"a"
     )
-    return CompletionChoice(CompletionBody(prompt="a", echo=True), generation, tokenizer)
+    body = CompletionBody(prompt="a", echo=True)
+    return CompletionChoice(body, generation, tokenizer, Echo.of(generation, tokenizer))
 
 
 @pytest.mark.parametrize("kind", [chat, echoing])
@@ -60,7 +62,9 @@ def test_a_histogram_reads_like_the_librarys(labels):
 def test_streams_take_turns_and_later_tokens_join_those_that_wait():
     async def run():
         turns, seen = Turns(), []
-        jobs = [Job(None, turns) for _ in range(3 * AT_ONCE)]
+        jobs = [
+            Job(None, turns, Allowance(Budget(1 << 20), None, False)) for _ in range(3 * AT_ONCE)
+        ]
 
         async def read(number, job):
             job.generations.append(None)

@@ -3,14 +3,15 @@
 from typing import Any
 
 from shardline_proto import generation_pb2 as pb
-from shardline_proto.generation_pb2_grpc import AdminServicer
 from shardline_router.api.document import Document, about
-from shardline_router.api.grpc.calls import Calls, Context
+from shardline_router.api.grpc.calls import Replies, Rpc
 from shardline_router.api.grpc.replies import describe
-from shardline_router.api.http import Operation, Reply
+from shardline_router.api.http import Operation
 from shardline_router.api.openai.routes import OPENAI
+from shardline_router.api.reply import Reply
 from shardline_router.engine import Engine
 from shardline_router.errors import fields_called
+from shardline_router.telemetry.calls import Call
 
 
 class UnloadBody(Document):
@@ -22,10 +23,15 @@ class LoadBody(UnloadBody):
     load_inplace: bool = about("Whether it may replace one of that name.", False)
 
 
-class Admin(AdminServicer):
+class Admin:
     def __init__(self, engine: Engine) -> None:
         self._registry = engine.pool.adapters
-        self._calls = Calls(engine.telemetry, self._registry.options.admin_key, "admin")
+
+    def rpcs(self) -> list[Rpc]:
+        return [
+            Rpc("Admin/LoadAdapter", pb.LoadAdapterRequest, self._load_rpc, key="admin"),
+            Rpc("Admin/UnloadAdapter", pb.UnloadAdapterRequest, self._unload_rpc, key="admin"),
+        ]
 
     def operations(self) -> list[Operation]:
         """As vLLM names them."""
@@ -37,26 +43,22 @@ class Admin(AdminServicer):
             )
         ]
 
-    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.Adapter:
-        async with self._calls.of(context, "Admin/LoadAdapter"):
-            adapter = await self._registry.load(request.name, request.source, request.replace)
-        return describe(adapter)
+    async def _load_rpc(self, request: pb.LoadAdapterRequest, _: Call) -> Replies:
+        adapter = await self._registry.load(request.name, request.source, request.replace)
+        yield [describe(adapter).SerializeToString()]
 
-    async def UnloadAdapter(
-        self, request: pb.UnloadAdapterRequest, context: Context
-    ) -> pb.UnloadAdapterResponse:
-        async with self._calls.of(context, "Admin/UnloadAdapter"):
-            self._registry.unload(request.name)
-        return pb.UnloadAdapterResponse()
+    async def _unload_rpc(self, request: pb.UnloadAdapterRequest, _: Call) -> Replies:
+        self._registry.unload(request.name)
+        yield [pb.UnloadAdapterResponse().SerializeToString()]
 
     async def _load(self, raw: bytes, reply: Reply) -> None:
-        body = LoadBody.parse(raw)
+        body = await LoadBody.read(raw, reply.call)
         with fields_called(name="lora_name", source="lora_path"):
             adapter = await self._registry.load(body.lora_name, body.lora_path, body.load_inplace)
         await reply.json({"id": adapter.name, "kind": adapter.info.kind})
 
     async def _unload(self, raw: bytes, reply: Reply) -> None:
-        body = UnloadBody.parse(raw)
+        body = await UnloadBody.read(raw, reply.call)
         with fields_called(name="lora_name"):
             self._registry.unload(body.lora_name)
         await reply.json({"id": body.lora_name, "deleted": True})

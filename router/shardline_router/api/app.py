@@ -1,10 +1,13 @@
 """The HTTP application."""
 
 import functools
+import threading
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
 import jinja2
+from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -34,11 +37,12 @@ _FILES = {
 }
 
 
-def application(engine: Engine, options: ApiOptions) -> ASGIApp:
-    keys = {"API": options.key, "admin": engine.pool.adapters.options.admin_key}
+def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> ASGIApp:
     openai = OpenAi(engine)
     operations = openai.operations() + Tgi(engine, options, openai).operations()
     operations += Admin(engine).operations() if keys["admin"] else []
+
+    building = threading.Lock()  # or the first callers would each build the documents
 
     @functools.cache
     def document() -> dict[str, Any]:
@@ -49,18 +53,25 @@ def application(engine: Engine, options: ApiOptions) -> ASGIApp:
         source = (_PAGES / "docs.html").read_text("utf-8")
         return jinja2.Environment(autoescape=True).from_string(source).render(document())
 
+    @functools.cache
+    def document_json() -> bytes:
+        return to_json(document())
+
     # Starlette runs the plain functions in a thread.
     def spec(_: Request) -> Response:
-        return JSONResponse(document())
+        with building:
+            return Response(document_json(), media_type="application/json")
 
     def docs(_: Request) -> Response:
-        return Response(docs_page(), 200, _PAGE_HEADERS, "text/html")
+        with building:
+            return Response(docs_page(), 200, _PAGE_HEADERS, "text/html")
 
     def file(name: str, kind: str, _: Request) -> Response:
         return Response((_PAGES / name).read_bytes(), 200, _PAGE_HEADERS, kind)
 
     async def metrics(_: Request) -> Response:
-        return Response(engine.telemetry.metrics.render(), media_type="text/plain; version=0.0.4")
+        text = await engine.telemetry.metrics.scrape()
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     async def live(_: Request) -> Response:
         reason = engine.pool.needs_restart
@@ -74,9 +85,7 @@ def application(engine: Engine, options: ApiOptions) -> ASGIApp:
     app: ASGIApp = Starlette(
         routes=[
             *(
-                Route(
-                    own.path, Endpoint(own, options, keys, engine.telemetry), methods=[own.method]
-                )
+                Route(own.path, Endpoint(own, options, keys, engine), methods=[own.method])
                 for own in operations
             ),
             Route("/health/live", live),

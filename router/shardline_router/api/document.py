@@ -1,13 +1,15 @@
 """JSON bodies. Unknown keys are ignored, and null means unset; ranges are checked later."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
-from shardline_router.engine import BYTES_A_UNIT, Engine
 from shardline_router.errors import Kind, RequestError, invalid
+from shardline_router.parsing import load_json
 from shardline_router.request import Constraint
+from shardline_router.telemetry.calls import Call
+from shardline_router.workers import BYTES_PER_UNIT
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # or each bad entry would cost an error
@@ -16,12 +18,17 @@ List = Annotated[list[T], Field(fail_fast=True)]  # or each bad entry would cost
 def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
     subject = "" if field else "the body "
     try:
-        data = from_json(text)
+        data = load_json(text)
     except ValueError as error:
         raise RequestError(Kind.INVALID, f"{subject}is not valid JSON: {error}", field) from None
     if not isinstance(data, dict):
         raise RequestError(Kind.INVALID, f"{subject}must be a JSON object", field)
     return data
+
+
+async def on_request(call: Call, work: Callable[[], T]) -> T:
+    """Runs work that takes time in step with the size of the call's request."""
+    return await call.allowance.run(call.request_bytes // BYTES_PER_UNIT, work)
 
 
 def about(description: str, default: Any = None, **bounds: Any) -> Any:
@@ -37,8 +44,8 @@ class Document(BaseModel):
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
     @classmethod
-    async def read(cls, body: bytes, engine: Engine) -> Self:
-        return await engine.offload(len(body) // BYTES_A_UNIT, lambda: cls.parse(body))
+    async def read(cls, body: bytes, call: Call) -> Self:
+        return await on_request(call, lambda: cls.parse(body))
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

@@ -1,18 +1,22 @@
-"""What all HTTP routes share."""
+"""What every call to an HTTP route goes through."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api.options import ApiOptions, check_key
-from shardline_router.errors import Kind, RequestError
-from shardline_router.telemetry.calls import Call, Telemetry
+from shardline_router.api.connection import SCOPE_KEY, Connection
+from shardline_router.api.options import ApiOptions, check_key, has_key
+from shardline_router.api.reply import Dialect, Reply
+from shardline_router.engine import Engine
+from shardline_router.errors import Kind, RequestError, bugs_as_errors
+from shardline_router.parsing import parsed_bytes
+from shardline_router.telemetry.calls import Call
+from shardline_router.workers import BYTES_PER_UNIT
 
 STATUSES = {
     Kind.INVALID: 400,
@@ -24,17 +28,10 @@ STATUSES = {
     Kind.FAILED: 500,
     Kind.UNAVAILABLE: 503,
 }
-_STATUS_HEADERS = {
-    401: {"www-authenticate": "Bearer"},
-    429: {"retry-after": "1"},
-    503: {"retry-after": "1"},
-}
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
 _SEND_BODY = "shardline.send_body"
+_KEEP_ALIVE_CHECK_SECONDS = 7.5  # so a stream is never silent for more than twice this
+
+Handler: TypeAlias = Callable[[bytes, Reply], Coroutine[None, None, None]]
 
 
 def with_direct_bodies(app: ASGIApp) -> ASGIApp:
@@ -45,53 +42,6 @@ def with_direct_bodies(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return outermost
-
-
-class Reply:
-    """Either one JSON document, or a stream of server-sent events."""
-
-    call: Call  # only for a POST
-
-    def __init__(self, send: Send, send_body: Send, on_error: "ErrorHandler") -> None:
-        self._send, self._send_body, self.on_error = send, send_body, on_error
-        self.headers: dict[str, str] = {}
-        self.streaming = False
-
-    async def json(self, document: object, status: int = 200) -> None:
-        """None gives an empty body."""
-        body = b"" if document is None else to_json(document)
-        kind = {"content-type": "application/json"} if body else {}
-        await self._start(status, kind | {"content-length": str(len(body))})
-        await self._send_body({"type": "http.response.body", "body": body})
-
-    async def events(self, documents: Iterable[Any], last: bool = False) -> None:
-        """Sends each as JSON, or if it is bytes as it is."""
-        if not self.streaming:
-            self.streaming = True
-            await self._start(200, _STREAM_HEADERS)
-        lines: list[bytes] = []
-        for own in documents:
-            lines += b"data: ", own if isinstance(own, bytes) else to_json(own), b"\n\n"
-        body = b"".join(lines)
-        await self._send_body({"type": "http.response.body", "body": body, "more_body": not last})
-
-    async def _start(self, status: int, headers: dict[str, str]) -> None:
-        headers = headers | _STATUS_HEADERS.get(status, {}) | self.headers
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
-
-
-Handler: TypeAlias = Callable[[bytes, Reply], Coroutine[None, None, None]]
-ErrorHandler: TypeAlias = Callable[[RequestError, Reply], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How one API reports errors."""
-
-    name: str
-    send_error: ErrorHandler
-    error_shape: Any
 
 
 @dataclass(frozen=True)
@@ -111,58 +61,115 @@ class Operation:
 
 
 class Endpoint:
-    """Checks the key, reads a bounded body, and cancels the handler if the client goes away."""
+    """Checks the key, reads the body within the call's allowance, and runs the handler until it
+    is done, the client goes away or the call is interrupted."""
 
     def __init__(
-        self,
-        operation: Operation,
-        options: ApiOptions,
-        keys: Mapping[str, bytes],
-        telemetry: Telemetry,
+        self, operation: Operation, options: ApiOptions, keys: Mapping[str, bytes], engine: Engine
     ) -> None:
-        self._operation, self._keys, self._telemetry = operation, keys, telemetry
-        self._most = options.max_request_bytes
+        self._operation, self._keys, self._engine = operation, keys, engine
+        self._max_bytes = options.max_request_bytes
+        self._check_seconds = min(_KEEP_ALIVE_CHECK_SECONDS, options.idle_seconds / 4)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         operation, request = self._operation, Request(scope, receive)
-        reply = Reply(send, scope[_SEND_BODY], operation.dialect.send_error)
-        try:
-            with contextlib.ExitStack() as stack:
-                if operation.method == "POST":
-                    route = f"POST {operation.path}"
-                    call = self._telemetry.call(route, request.headers, operation.generates)
-                    reply.call = stack.enter_context(call)
-                    reply.headers["x-request-id"] = reply.call.id
-                if operation.key:
-                    header = request.headers.get("authorization", "")
-                    check_key(header, self._keys[operation.key], operation.key)
-                await self._race(operation.handle(await self._read(request), reply), receive)
-        except RequestError as error:
-            await reply.on_error(error, reply)
-        except ConnectionAbortedError:
-            pass
+        telemetry, connection = self._engine.telemetry, scope[SCOPE_KEY]
+        authorization = request.headers.get("authorization", "")
+        anonymous = not has_key(authorization, self._keys[operation.key or "API"])
+        # Its result is the error that interrupts the call, or None if the client has gone.
+        stopped: asyncio.Future[RequestError | None] = asyncio.get_running_loop().create_future()
 
-    async def _race(self, handling: Coroutine[None, None, None], receive: Receive) -> None:
-        work, gone = asyncio.create_task(handling), asyncio.ensure_future(receive())
+        def stop(error: RequestError | None) -> None:
+            if not stopped.done():
+                stopped.set_result(error)
+
+        with contextlib.suppress(ConnectionAbortedError):
+            try:
+                with contextlib.ExitStack() as stack:
+                    allowance = stack.enter_context(self._engine.budget.allowance(stop, anonymous))
+                    route = f"{operation.method} {operation.path}"
+                    call = Call(telemetry, route, request.headers, allowance)
+                    reply = Reply(send, scope[_SEND_BODY], connection, operation.dialect, call)
+                    if operation.method == "POST":
+                        reply.headers["x-request-id"] = call.id
+                        stack.enter_context(
+                            telemetry.reporting(
+                                call, operation.generates, lambda e: reply.dialect.describe(e)[1]
+                            )
+                        )
+                    stack.enter_context(bugs_as_errors())
+                    if operation.key:
+                        check_key(authorization, self._keys[operation.key], operation.key)
+                    await self._supervise(
+                        self._answer(request, reply, connection, stop), reply, stopped
+                    )
+            except RequestError as error:
+                await reply.error(error)
+
+    async def _supervise(
+        self,
+        answering: Coroutine[None, None, None],
+        reply: Reply,
+        stopped: "asyncio.Future[RequestError | None]",
+    ) -> None:
+        work = asyncio.create_task(answering)
+        either: list[asyncio.Future[Any]] = [work, stopped]
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise ConnectionAbortedError
-            work.result()
+            while True:
+                await asyncio.wait(
+                    either, timeout=self._check_seconds, return_when=asyncio.FIRST_COMPLETED
+                )
+                if work.done():
+                    return work.result()
+                if stopped.done():
+                    raise stopped.result() or ConnectionAbortedError
+                await reply.keep_alive()
         finally:
             work.cancel()
-            gone.cancel()
 
-    async def _read(self, request: Request) -> bytes:
-        body = bytearray()
+    async def _answer(
+        self, request: Request, reply: Reply, connection: Connection, stop: Callable[[None], None]
+    ) -> None:
+        body = b""
+        if self._operation.method == "POST":
+            if connection.owner.crowded:
+                raise RequestError(
+                    Kind.OVERLOADED, "the server is full (--max-connections); try again shortly"
+                )
+            body = await self._read(request, reply.call)
+
+        async def watch_client() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            stop(None)
+
+        watcher = asyncio.create_task(watch_client())
+        try:
+            await self._operation.handle(body, reply)
+        finally:
+            watcher.cancel()
+
+    async def _read(self, request: Request, call: Call) -> bytes:
+        allowance, body = call.allowance, bytearray()
+        self._check_size(int(request.headers.get("content-length", 0)))
+        allowance.receiving = True
         try:
             async for chunk in request.stream():
+                self._check_size(len(body) + len(chunk))
+                allowance.take(len(chunk))
                 body += chunk
-                if len(body) > self._most:
-                    raise RequestError(
-                        Kind.TOO_LARGE,
-                        f"the body may have at most {self._most} bytes (--payload-limit)",
-                    )
         except ClientDisconnect:
             raise ConnectionAbortedError from None
+        allowance.receiving = False
+        call.request_bytes = len(body)
+        # Counting is quick, and must not queue behind the work that it may refuse.
+        size = min(len(body) // BYTES_PER_UNIT, 10_000)
+        allowance.take(await allowance.run(size, lambda: parsed_bytes(body)))
         return bytes(body).removeprefix(b"\xef\xbb\xbf")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise RequestError(
+                Kind.TOO_LARGE,
+                f"the body may have at most {self._max_bytes} bytes (--payload-limit)",
+            )

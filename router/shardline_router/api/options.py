@@ -18,16 +18,22 @@ class ApiOptions:
     tls: tuple[Path, Path] | None  # certificate and key
     cors_origins: Sequence[str]
     max_request_bytes: int
+    max_connections: int  # on each port
     idle_seconds: float
     tgi_caps: Caps
     prefill_logprobs: bool
     model_sha: str | None
 
 
-def check_key(header: str, key: bytes, which: str = "API") -> None:
+def has_key(header: str, key: bytes) -> bool:
+    """True too if there is no key to have."""
     scheme, _, given = header.partition(" ")
     matches = hmac.compare_digest(given.strip().encode("latin-1", "replace"), key)
-    if key and not (scheme.lower() == "bearer" and matches):
+    return not key or (scheme.lower() == "bearer" and matches)
+
+
+def check_key(header: str, key: bytes, which: str) -> None:
+    if not has_key(header, key):
         raise RequestError(
             Kind.UNAUTHENTICATED, f"send the {which} key, as `authorization: Bearer KEY`"
         )

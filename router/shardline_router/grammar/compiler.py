@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import signal
 import sys
@@ -9,17 +10,31 @@ import threading
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from shardline_router.budget import Allowance
 from shardline_router.errors import invalid
 from shardline_router.grammar import trial
-from shardline_router.grammar.guide import refusal
+from shardline_router.grammar.guide import Grammar, refusal
+from shardline_router.memory import bytes_touched_by_thread
 from shardline_router.text.tokenizer import Tokenizer
 
-_AT_ONCE, _CACHED = 4, 64
+# Quick grammars compile several at once. Slow ones go one by one, and hold up only each other.
+_QUICK_AT_ONCE, _QUICK_SECONDS = 3, 0.1
+_CACHED_CHARACTERS = 8 << 20
+_BUILD_OVER_TRIAL = 3  # the router's matcher needs up to this many times the trial's memory
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+
+
+class _Tried(NamedTuple):
+    """A grammar that compiled in the trial process."""
+
+    text: str
+    trial_bytes: int
+    quick: bool
 
 
 class _Vocabulary:
@@ -48,63 +63,86 @@ class Compiler:
         elif enabled:
             self._lack = "the model has no end-of-sequence token"
         self._seconds = seconds
-        self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
-        self._compiling: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._cache: OrderedDict[bytes, _Tried] = OrderedDict()  # by the digest of the source
+        self._cached_characters = 0
+        self._trying: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
+        self._quick_turn, self._slow_turn = asyncio.Semaphore(_QUICK_AT_ONCE), asyncio.Semaphore(1)
         threading.stack_size(8 * trial.STACK_BYTES)
-        self._threads = ThreadPoolExecutor(_AT_ONCE)
+        self._quick_threads = ThreadPoolExecutor(_QUICK_AT_ONCE, "grammars")
+        self._slow_thread = ThreadPoolExecutor(1, "slow-grammars")
         self._idle: Process | None = None
 
-    async def compile(self, source: str) -> LLMatcher:
-        """The result is shared; use a copy."""
+    async def compile(self, source: str, allowance: Allowance) -> Grammar:
         if self._vocabulary is None:
             raise invalid("constraint", f"needs a grammar, but {self._lack}")
-        async with self._compiling.setdefault(source, asyncio.Lock()):
-            if (matcher := self._cache.pop(source, None)) is None:
-                async with self._turns:
-                    matcher = await asyncio.get_running_loop().run_in_executor(
-                        self._threads, _build, self._vocabulary, await self._try(source)
-                    )
-            self._cache[source] = matcher
-            if len(self._cache) > _CACHED:
-                self._cache.popitem(last=False)
-        return matcher
+        tried = await self._tried(source)
+        async with self._quick_turn if tried.quick else self._slow_turn:
+            allowance.take(estimate := _BUILD_OVER_TRIAL * tried.trial_bytes)
+            threads = self._quick_threads if tried.quick else self._slow_thread
+            matcher, used = await asyncio.get_running_loop().run_in_executor(
+                threads, _build, self._vocabulary, tried.text
+            )
+        allowance.grow(max(0, used - estimate))
+        return Grammar(matcher)
 
-    def close(self) -> None:
-        _kill(self._idle)
+    async def close(self) -> None:
+        await _kill(self._idle)
 
-    async def _try(self, source: str) -> str:
+    async def _tried(self, source: str) -> _Tried:
+        key = hashlib.sha256(source.encode()).digest()
+        async with self._trying.setdefault(key, asyncio.Lock()):
+            if tried := self._cache.get(key):
+                self._cache.move_to_end(key)
+                return tried
+            async with self._quick_turn:
+                tried = await self._try(source, min(_QUICK_SECONDS, self._seconds))
+            if not tried and self._seconds > _QUICK_SECONDS:
+                async with self._slow_turn:
+                    tried = await self._try(source, self._seconds)
+            if not tried:
+                raise refusal(f"it takes more than {self._seconds:g} s to compile")
+            self._cache[key] = tried
+            self._cached_characters += len(tried.text)
+            while self._cached_characters > _CACHED_CHARACTERS:
+                self._cached_characters -= len(self._cache.popitem(last=False)[1].text)
+            return tried
+
+    async def _try(self, source: str, cpu_seconds: float) -> _Tried | None:
+        """None if the time runs out."""
         process, self._idle = self._idle, None
         if process is None or process.returncode is not None:
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", trial.__name__, str(self._seconds),
+                sys.executable, "-P", "-m", trial.__name__,
                 stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=1 << 30,
             )  # fmt: skip
         assert process.stdin and process.stdout
         try:
-            process.stdin.write(source.encode() + b"\n")
+            process.stdin.write(f"{cpu_seconds} {source}\n".encode())
             if not (line := await process.stdout.readline()).endswith(b"\n"):
-                if await process.wait() == -signal.SIGALRM:
-                    raise refusal(f"it takes more than {self._seconds:g} s to compile")
+                if await process.wait() == -signal.SIGPROF:
+                    return None
                 raise refusal("it is too deep or too large to compile")
             process, self._idle = self._idle, process
         finally:
-            _kill(process)
+            await _kill(process)
         answer = json.loads(line)
         if "error" in answer:
             raise refusal(answer["error"])
-        return str(answer["grammar"])
+        return _Tried(answer["grammar"], answer["bytes"], cpu_seconds <= _QUICK_SECONDS)
 
 
-def _build(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+def _build(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher, int]:
+    """Also gives the memory that it took."""
+    touched = bytes_touched_by_thread()
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # finds a grammar that nothing matches, and warms the lexer
     if matcher.is_error():
         raise refusal(matcher.get_error())
-    return matcher
+    return matcher, bytes_touched_by_thread() - touched
 
 
-def _kill(process: Process | None) -> None:
+async def _kill(process: Process | None) -> None:
     if process:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
+        await process.wait()

@@ -1,6 +1,7 @@
-"""A process that tries grammars before the router does, one JSON line each.
+"""A process that tries grammars before the router does, one line each: the CPU seconds that it may
+take, a space, and its JSON.
 
-A grammar can overflow llguidance's stack, or take any time, and a thread survives neither.
+A thread could not be killed on a timeout, and an overflow of its stack would end the router.
 """
 
 import json
@@ -13,11 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
+from shardline_router import memory
+
 STACK_BYTES = 2 << 20  # the router's threads have several times this
-_MEMORY_BYTES = 1 << 30
+_MEMORY_BYTES = 256 << 20
 
 
-def attempt(source: str) -> dict[str, str]:
+def attempt(source: str) -> dict[str, str | int]:
+    touched = memory.bytes_touched_by_thread()
     try:
         parsed = json.loads(source)
         for part in parsed["grammars"]:
@@ -27,7 +31,9 @@ def attempt(source: str) -> dict[str, str]:
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     except Exception as error:  # the GBNF parser raises no narrower type
         return {"error": str(error) or type(error).__name__}
-    return {"error": messages[0]} if failed else {"grammar": grammar}
+    if failed:
+        return {"error": messages[0]}
+    return {"grammar": grammar, "bytes": memory.bytes_touched_by_thread() - touched}
 
 
 def main() -> None:
@@ -37,10 +43,12 @@ def main() -> None:
     threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin.buffer:
-            signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))  # which kills the process
-            answer = thread.submit(attempt, line.decode()).result()
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            seconds, source = line.decode().split(" ", 1)
+            signal.setitimer(signal.ITIMER_PROF, float(seconds))  # its signal kills the process
+            answer = thread.submit(attempt, source).result()
+            signal.setitimer(signal.ITIMER_PROF, 0)
             print(json.dumps(answer), flush=True)
+            memory.return_freed_memory()  # or the next grammar would seem to need none
 
 
 if __name__ == "__main__":

@@ -101,7 +101,10 @@ class Masker:
     def _collect(self, generation: Generation, position: int, share: float) -> bytes | None:
         """Gives the mask if it is ready, and decides where the next one is computed."""
         assert generation.guide
-        mask = generation.guide.ready(position)
+        grammar, mask = generation.guide.grammar, generation.guide.ready(position)
+        if uncharged := grammar.bytes_used - grammar.bytes_charged:
+            grammar.bytes_charged += uncharged
+            generation.job.allowance.grow(uncharged)
         if isinstance(mask, RequestError):
             generation.job.fail(mask)
             return None

@@ -5,7 +5,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from shardline_proto import tracing
+from shardline_router.budget import Allowance
 from shardline_router.errors import Kind, RequestError
 from shardline_router.request import Chat
 from shardline_router.telemetry.metrics import Metrics
@@ -37,16 +38,22 @@ class TraceOptions:
 
 
 class Call:
-    def __init__(self, telemetry: "Telemetry", route: str, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, telemetry: "Telemetry", route: str, headers: Mapping[str, str], allowance: Allowance
+    ) -> None:
+        self.allowance, self._headers = allowance, headers
+        self.request_bytes = 0  # once the request has been read
         given = headers.get("x-request-id", "")
         self.id = given if _ID.fullmatch(given) else secrets.token_hex(12)
         self.route, self.started = route, time.monotonic()
         self.metrics, self.tracer = telemetry.metrics, telemetry.tracer
         self.generations: list[Generation] = []
         self.span: trace.Span = trace.INVALID_SPAN
+
+    def start_span(self) -> None:
         if self.tracer:
-            parent = TraceContextTextMapPropagator().extract(headers)
-            self.span = self.tracer.start_span(route, parent, trace.SpanKind.SERVER)
+            parent = TraceContextTextMapPropagator().extract(self._headers)
+            self.span = self.tracer.start_span(self.route, parent, trace.SpanKind.SERVER)
 
     def durations(self) -> dict[str, float]:
         """Of a call that was answered, in seconds."""
@@ -74,30 +81,32 @@ class Telemetry:
             self._provider.shutdown()
 
     @contextlib.contextmanager
-    def call(self, route: str, headers: Mapping[str, str], generates: bool) -> Iterator[Call]:
-        call, outcome, failure = Call(self, route, headers), "cancelled", "dropped"
+    def reporting(
+        self, call: Call, generates: bool, status_of: Callable[[RequestError], int | str]
+    ) -> Iterator[None]:
+        """Logs, counts and traces a call. `status_of` gives the API's status for an error."""
+        outcome, failure = "cancelled", "dropped"
+        details: dict[str, int | str] = {}
+        call.start_span()
         self.metrics.requests.inc(generates)
         try:
-            yield call
+            yield
             outcome, failure = "ok", ""
         except RequestError as error:
             # Not its message, which may quote the request.
-            outcome = error.kind.name.lower()
+            outcome, details["status"] = error.kind.name.lower(), status_of(error)
+            if error.field and _ID.fullmatch(error.field):
+                details["field"] = error.field
             failure = (
                 "template" if error.of_template else _TGI_FAILURES.get(error.kind, "validation")
             )
-            raise
-        except ConnectionAbortedError:
-            raise
-        except Exception:
-            outcome, failure = "failed", "generation"
             raise
         finally:
             if generates and failure:
                 self.metrics.failures.labels(failure).inc()
             elif call.generations:
                 self._count(call)
-            self._report(call, outcome)
+            self._report(call, outcome, details)
 
     def _count(self, call: Call) -> None:
         metrics = self.metrics
@@ -110,9 +119,9 @@ class Telemetry:
             metrics.lengths["max_new_tokens"].observe(generation.budget)
             metrics.skipped.observe(generation.accepted)
 
-    def _report(self, call: Call, outcome: str) -> None:
+    def _report(self, call: Call, outcome: str, details: dict[str, int | str]) -> None:
         fields: dict[str, Any] = {"request_id": call.id, "route": call.route, "outcome": outcome}
-        fields["seconds"] = round(time.monotonic() - call.started, 4)
+        fields |= details | {"seconds": round(time.monotonic() - call.started, 4)}
         if own := call.generations:
             fields["prompt_tokens"] = sum(g.prompt_length for g in own if not g.sibling)
             fields["generated_tokens"] = sum(g.completion_tokens for g in own)

@@ -1,5 +1,6 @@
 """Prometheus metrics: TGI's under its names and buckets, and more under `shardline_`."""
 
+import asyncio
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -12,6 +13,7 @@ from shardline_router.telemetry.histogram import Histogram
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _LONG_SECONDS = [0.001 * 1.5**power for power in range(33)]
 _TGI_COUNTER = re.compile(rb"^((?:# \w+ )?tgi_\w+)_total\b", re.MULTILINE)
+_SECONDS_BETWEEN_RENDERS = 0.1
 _METHODS = ("prefill", "decode")
 
 # Read at each scrape: the name, its key in the pool's load, and what it is.
@@ -23,6 +25,7 @@ _GAUGES = [
     ("shardline_kv_tokens_in_use", "kv_tokens_in_use", "Of those, held by running requests."),
     ("shardline_kv_usage_ratio", "kv_usage", "The same, as a share."),
     ("shardline_ready_replicas", "ready_replicas", "Replicas that serve."),
+    ("shardline_request_memory_usage_ratio", "request_memory_usage", "Of --request-memory."),
 ]
 _TOTALS = [
     ("shardline_preemptions", "preemptions", "Times that a running request was paused."),
@@ -86,6 +89,8 @@ class Metrics:
         self.drafted_tokens = count("shardline_drafted_tokens", "Guesses that steps checked.")
         self.accepted_tokens = count("shardline_accepted_tokens", "Of those, part of a reply.")
         self.lengths: dict[str, Histogram] = {}
+        self._next_render: asyncio.Task[bytes] | None = None
+        self._last_render = 0.0
 
     def settle(self, limits: Limits) -> None:
         """These buckets depend on the model."""
@@ -100,8 +105,20 @@ class Metrics:
     def watch(self, load: Callable[[], Mapping[str, float]]) -> None:
         self._registry.register(_Load(load))
 
-    def render(self) -> bytes:
-        """TGI's counters lack the suffix that the library insists on."""
+    def watch_log(self, dropped_lines: Callable[[], int]) -> None:
+        self._registry.register(_DroppedLines(dropped_lines))
+
+    async def scrape(self) -> bytes:
+        """Rendering takes milliseconds of the event loop, so a flood of scrapes shares renders."""
+        if self._next_render is None:
+            self._next_render = asyncio.create_task(self._render())
+        return await asyncio.shield(self._next_render)
+
+    async def _render(self) -> bytes:
+        loop = asyncio.get_running_loop()
+        await asyncio.sleep(self._last_render + _SECONDS_BETWEEN_RENDERS - loop.time())
+        self._next_render, self._last_render = None, loop.time()
+        # TGI's counters lack the suffix that the library insists on.
         return _TGI_COUNTER.sub(rb"\1", prometheus.generate_latest(self._registry))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
@@ -123,3 +140,12 @@ class _Load:
         load = self._load()
         yield from (GaugeMetricFamily(name, text, load[key]) for name, key, text in _GAUGES)
         yield from (CounterMetricFamily(name, text, load[key]) for name, key, text in _TOTALS)
+
+
+class _DroppedLines:
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = count
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = "The router's log lines that could not be written in time."
+        yield CounterMetricFamily("shardline_dropped_log_lines", meaning, self._count())

@@ -6,6 +6,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self._stops, self._include = stops, include
+        self._first_characters = {stop[0] for stop in stops}
         self._held = ""
         self._sent = 0  # of the held text: a stop string that is kept need not wait
 
@@ -17,12 +18,18 @@ class StopStrings:
         if found:
             end, start = min(found)
             return text[sent : end if self._include else start], True
-        cut = min((overlap_start(text, stop) for stop in self._stops), default=len(text))
+        cut = next((at for at in range(len(text)) if self._may_start(text, at)), len(text))
         self._held = text[cut:]
         if self._include:
             self._sent = len(self._held)
             return text[sent:], False
         return text[:cut], False
+
+    def _may_start(self, text: str, at: int) -> bool:
+        """A position that fails this is sent, so no character is ever tried twice in vain."""
+        return text[at] in self._first_characters and any(
+            stop.startswith(text[at:]) for stop in self._stops
+        )
 
     def flush(self) -> str:
         held, self._held = self._held, ""

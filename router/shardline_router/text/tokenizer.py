@@ -1,5 +1,6 @@
 import re
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 
@@ -72,12 +73,16 @@ class Tokenizer:
         ids, lead = self.encode("☺" + text, False), self.encode("☺", False)
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, False)
 
-    def spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
-        """Each token, and where in the text's UTF-8 it starts and stops."""
+    def spans(
+        self, text: str, add_special_tokens: bool
+    ) -> tuple[int, Iterator[tuple[int, int, int]]]:
+        """The number of tokens; then each, and where in the text's UTF-8 it starts and stops."""
         (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
-        at = list(accumulate((len(character.encode()) for character in text), initial=0))
-        pairs = zip(encoding.ids, encoding.offsets, strict=True)
-        return [(id, at[start], at[stop]) for id, (start, stop) in pairs]
+        at = array("I", accumulate((len(character.encode()) for character in text), initial=0))
+        # One by one, as `encoding.offsets` holds the GIL for all of them.
+        offsets = (encoding.token_to_chars(index) or (0, 0) for index in range(len(encoding)))
+        pairs = zip(encoding.ids, offsets, strict=True)
+        return len(encoding), ((id, at[start], at[stop]) for id, (start, stop) in pairs)
 
     def last(self, ids: list[int], count: int) -> list[int]:
         """A model that was trained with a BOS needs it still."""

@@ -1,18 +1,27 @@
-"""What every call goes through: its key, its telemetry and its status."""
+"""What every call to our gRPC services goes through: its key, its allowance, its telemetry, the
+reading of its message, the writing of its replies, and its status."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import functools
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
-from shardline_router.api.options import check_key
-from shardline_router.errors import Kind, RequestError
-from shardline_router.telemetry.calls import Call, Telemetry
+from shardline_router.api.grpc.intake import Context, Intake
+from shardline_router.api.grpc.stalled import StalledWrites
+from shardline_router.api.options import ApiOptions, check_key
+from shardline_router.engine import Engine
+from shardline_router.errors import Kind, RequestError, bugs_as_errors
+from shardline_router.parsing import check_fields, parsed_bytes
+from shardline_router.telemetry.calls import Call
+from shardline_router.workers import BYTES_PER_UNIT
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Replies: TypeAlias = AsyncGenerator[list[bytes], None]  # serialized messages, some at a time
 
 _CODES = {
     Kind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
@@ -25,73 +34,158 @@ _CODES = {
     Kind.FAILED: grpc.StatusCode.INTERNAL,
 }
 _MESSAGE_BYTES = 2000  # escaped, it must fit the 8 KiB that clients allow a trailer
+_READS_AT_ONCE, _READ_PATIENCE_SECONDS = 16, 2.0
+
+
+@dataclass(frozen=True)
+class Rpc:
+    name: str  # such as "Generation/Info"
+    request_type: type[Message]
+    handle: Callable[[Any, Call], Replies]
+    generates: bool = False
+    logged: bool = True
+    key: str = "API"  # or "admin"
 
 
 class Calls:
-    def __init__(self, telemetry: Telemetry, key: bytes, which: str = "API") -> None:
-        self._telemetry, self._key, self._which = telemetry, key, which
+    """Serves each RPC as a two-way stream of bytes, which is the same on the wire. gRPC itself
+    would parse a message before its key is checked, and wait for ever for a slow client."""
 
-    @contextlib.asynccontextmanager
-    async def unlogged(self, context: Context) -> AsyncIterator[None]:
-        try:
-            self._authenticate(context)
-            yield
-        except RequestError as error:
-            await _abort(context, error)
+    def __init__(self, engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> None:
+        self._engine, self._keys, self._idle_seconds = engine, keys, options.idle_seconds
+        self._intake = Intake(
+            options.max_connections, _READS_AT_ONCE, _READ_PATIENCE_SECONDS, options.idle_seconds
+        )
+        self.stalled = StalledWrites(engine.budget.capacity // 6)
 
-    @contextlib.asynccontextmanager
-    async def of(
-        self, context: Context, method: str, generates: bool = False
-    ) -> AsyncIterator[Call]:
+    def handlers(self, rpcs: Iterable[Rpc]) -> list[grpc.GenericRpcHandler]:
+        services: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        for rpc in rpcs:
+            service, method = f"shardline.v1.{rpc.name}".split("/")
+            serve = functools.partial(self._serve, rpc)
+            services[service][method] = grpc.stream_stream_rpc_method_handler(serve)
+        return [grpc.method_handlers_generic_handler(*entry) for entry in services.items()]
+
+    async def _serve(self, rpc: Rpc, _: object, context: Context) -> None:
         try:
-            with self._telemetry.call(
-                f"shardline.v1.{method}", _headers(context), generates
-            ) as call:
-                context.set_trailing_metadata((("x-request-id", call.id),))
-                self._authenticate(context)
-                yield call
+            await _Writer(context, self._idle_seconds, self.stalled).run(
+                lambda writer: self._answer(rpc, context, writer)
+            )
         except RequestError as error:
-            await _abort(context, error)
+            message = str(error).encode()[:_MESSAGE_BYTES].decode(errors="ignore")
+            await context.abort(_CODES[error.kind], message)
         except ConnectionAbortedError as error:
             await context.abort(grpc.StatusCode.CANCELLED, str(error))
 
-    def _authenticate(self, context: Context) -> None:
-        check_key(_headers(context).get("authorization", ""), self._key, self._which)
-
-
-class Parsing(grpc.aio.ServerInterceptor):
-    """Reads each call's message. gRPC would wait for it for ever, and answer a corrupt one with
-    UNKNOWN and a traceback."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-
-    async def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
-        handler = await continuation(details)
-        if not handler or not details.method.startswith("/shardline."):
-            return handler
-
-        async def parsed(_: object, context: Context) -> Any:
+    async def _answer(self, rpc: Rpc, context: Context, writer: "_Writer") -> Replies:
+        telemetry = self._engine.telemetry
+        headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
+        with contextlib.ExitStack() as stack:
+            allowance = stack.enter_context(self._engine.budget.allowance(writer.interrupt))
+            call = Call(telemetry, f"shardline.v1.{rpc.name}", headers, allowance)
+            if rpc.logged:
+                context.set_trailing_metadata((("x-request-id", call.id),))
+                stack.enter_context(
+                    telemetry.reporting(call, rpc.generates, lambda e: _CODES[e.kind].name)
+                )
+            stack.enter_context(bugs_as_errors())
+            check_key(headers.get("authorization", ""), self._keys[rpc.key], rpc.key)
+            stack.enter_context(self._intake.call())
             try:
-                async with asyncio.timeout(self._seconds):
-                    data = await context.read()
-                if not isinstance(data, bytes):
-                    raise DecodeError("the call has no message")
-                request = handler.request_deserializer(data)
+                request = await self._read(rpc, context, call)
+                async with contextlib.aclosing(rpc.handle(request, call)) as replies:
+                    async for messages in replies:
+                        allowance.sending = True
+                        yield messages
+                        allowance.sending = False
+            except asyncio.CancelledError:
+                raise writer.interruption() from None
+
+    async def _read(self, rpc: Rpc, context: Context, call: Call) -> Message:
+        allowance = call.allowance
+        allowance.receiving = True
+        data = await self._intake.read(context)
+        allowance.receiving = False
+        if data is None:
+            raise RequestError(Kind.INVALID, "the call has no message")
+        call.request_bytes = len(data)
+        # A token id of two bytes becomes a Python int, and an empty message of two a struct.
+        allowance.take(16 * len(data) + 64 * min(len(data), 256 << 10))
+
+        def parse() -> tuple[Message, int]:
+            try:
+                check_fields(data, rpc.request_type)
+                return rpc.request_type.FromString(data), parsed_bytes(data)
             except DecodeError as error:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-            except TimeoutError:
-                await context.abort(grpc.StatusCode.CANCELLED, "no message came (--idle-timeout)")
-            return await (handler.unary_stream or handler.unary_unary)(request, context)
+                raise RequestError(Kind.INVALID, f"the message is not valid: {error}") from None
 
-        kind = "stream_stream" if handler.response_streaming else "stream_unary"
-        return handler._replace(request_streaming=True, request_deserializer=None, **{kind: parsed})
+        request, size = await allowance.run(len(data) // BYTES_PER_UNIT, parse)
+        allowance.take(size)  # some of its strings are JSON
+        return request
 
 
-def _headers(context: Context) -> dict[str, str]:
-    return {name: str(value) for name, value in context.invocation_metadata() or ()}
+class _Writer:
+    """Writes a call's replies, and ends the call if it is interrupted or its reader stops.
 
+    A write cannot be cancelled. If one is under way, the call's work is ended beside it, and the
+    client gets the status if it ever reads on.
+    """
 
-async def _abort(context: Context, error: RequestError) -> None:
-    message = str(error).encode()[:_MESSAGE_BYTES].decode(errors="ignore")
-    await context.abort(_CODES[error.kind], message)
+    def __init__(self, context: Context, idle_seconds: float, stalled: StalledWrites) -> None:
+        self._context, self._idle_seconds, self._stalled = context, idle_seconds, stalled
+        self._loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        self._task = task
+        self._error: Exception | None = None
+        self._messages: list[bytes] = []  # being written
+        self._due = 0.0  # when the present write will have taken too long
+        self._unwinding: asyncio.Task[None] | None = None
+
+    async def run(self, answer: Callable[["_Writer"], Replies]) -> None:
+        self._replies = answer(self)
+        # One timer watches all the writes, as setting one for each would slow every token.
+        self._timer = self._loop.call_later(self._idle_seconds, self._watch)
+        try:
+            async for messages in self._replies:
+                self._messages = messages
+                for message in messages:
+                    # A reader's progress within one message cannot be seen.
+                    seconds = self._idle_seconds * (1 + (len(message) >> 20))
+                    self._due = self._loop.time() + seconds
+                    await self._context.write(message)
+                    if self._error:
+                        raise self._error
+                self._messages = []
+        finally:
+            self._timer.cancel()
+            self._stalled.discard(self)
+            self._error = self._error or ConnectionAbortedError()
+            if not self._unwinding:
+                await self._replies.aclose()
+
+    def interrupt(self, error: Exception) -> None:
+        if self._error:
+            return
+        self._error = error
+        if self._messages:
+            self._unwinding = self._loop.create_task(self._unwind(error))
+            self._stalled.add(self, self._context.peer(), sum(map(len, self._messages)))
+        else:
+            self._task.cancel()
+
+    def interruption(self) -> BaseException:
+        """What a CancelledError in the call stands for."""
+        if self._error and self._task.uncancel() == 0:
+            return self._error
+        return asyncio.CancelledError()
+
+    async def _unwind(self, error: Exception) -> None:
+        with contextlib.suppress(type(error)):
+            await self._replies.athrow(error)
+
+    def _watch(self) -> None:
+        if self._messages and self._due <= self._loop.time():
+            self.interrupt(ConnectionAbortedError("the reply was not read (--idle-timeout)"))
+        else:
+            due = self._due if self._messages else self._loop.time() + self._idle_seconds
+            self._timer = self._loop.call_at(due, self._watch)

@@ -1,10 +1,11 @@
 """From events to messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shardline_proto import generation_pb2 as pb
 from shardline_router.adapters.adapter import Adapter
-from shardline_router.generation import Generation, Job
+from shardline_router.generation import Generation
+from shardline_router.job import Job
 from shardline_router.request import CallPiece, Event, Finish, Token, joined_calls
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -21,25 +22,33 @@ class Writer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def whole(self, job: Job, replies: list[list[Event]]) -> pb.GenerateResponse:
-        first, *others = (self._choice(own, job.generations[own[0].choice]) for own in replies)
-        first.other_choices.extend(others)
-        return first
+    def whole(self, job: Job, replies: list[Sequence[Event]]) -> bytes:
+        """Serialized messages merge when joined, so only one choice is held as a message."""
+        parts: list[bytes] = []
+        for events in replies:
+            choice = self._choice(events, job.generations[events[0].choice])
+            message = pb.GenerateResponse(other_choices=[choice]) if parts else choice
+            parts.append(message.SerializeToString())
+        return b"".join(parts)
 
-    def _choice(self, events: list[Event], generation: Generation) -> pb.GenerateResponse:
-        assert events[-1].finish
+    def _choice(self, events: Sequence[Event], generation: Generation) -> pb.GenerateResponse:
+        finish = events[-1].finish
+        assert finish
         return pb.GenerateResponse(
             text="".join(event.text for event in events),
-            tokens=[self._token(event.token) for event in events if event.token],
+            tokens=(self._token(event.token) for event in events if event.token),
             prompt_tokens=map(self._token, events[0].prompt),
-            finish_reason=_REASONS[events[-1].finish],
+            finish_reason=_REASONS[finish],
             usage=_usage(generation),
             seed=generation.seed,
             reasoning="".join(event.reasoning for event in events),
             tool_calls=_calls(joined_calls(events)),
         )
 
-    def message(self, job: Job, event: Event) -> pb.GenerateStreamResponse:
+    def messages(self, job: Job, events: list[Event]) -> list[bytes]:
+        return [self._message(job, event).SerializeToString() for event in events]
+
+    def _message(self, job: Job, event: Event) -> pb.GenerateStreamResponse:
         reply = pb.GenerateStreamResponse(
             text=event.text,
             token=self._token(event.token) if event.token else None,
@@ -56,10 +65,11 @@ class Writer:
             reply.seed = generation.seed
         return reply
 
-    def tokenized(self, ids: list[int], text: str | None) -> pb.TokenizeResponse:
+    def tokenized(self, ids: list[int], text: str | None) -> bytes:
         if text is None:
             text = "".join(map(Detokenizer(self._tokenizer, (), skip_special=False).push, ids))
-        return pb.TokenizeResponse(tokens=(self._token(Token(id)) for id in ids), text=text)
+        tokens = (self._token(Token(id)) for id in ids)
+        return pb.TokenizeResponse(tokens=tokens, text=text).SerializeToString()
 
     def _token(self, token: Token) -> pb.Token:
         return pb.Token(

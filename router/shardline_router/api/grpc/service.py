@@ -2,73 +2,94 @@ import functools
 from importlib.metadata import version
 
 from shardline_proto import generation_pb2 as pb
-from shardline_proto.generation_pb2_grpc import GenerationServicer
-from shardline_router import validation
+from shardline_router import limits, validation
+from shardline_router.api.document import on_request
 from shardline_router.api.grpc import requests
-from shardline_router.api.grpc.calls import Calls, Context
+from shardline_router.api.grpc.calls import Replies, Rpc
 from shardline_router.api.grpc.replies import Writer, describe
-from shardline_router.api.grpc.stream import writing
 from shardline_router.api.options import ApiOptions
-from shardline_router.engine import BYTES_A_UNIT, Engine
+from shardline_router.engine import Engine
 from shardline_router.request import Request, best_first
+from shardline_router.telemetry.calls import Call
+
+_WORK_PER_TOKEN = 3  # building a message takes about that many times as long as writing JSON
 
 
-class GenerationService(GenerationServicer):
+class GenerationService:
     def __init__(self, engine: Engine, options: ApiOptions) -> None:
         self._engine, self._options, self._writer = engine, options, Writer(engine.tokenizer)
-        self._calls = Calls(engine.telemetry, options.key)
+        self._version = version("shardline")
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with (
-            self._calls.of(context, "Generation/Generate", generates=True) as call,
-            self._engine.generate(await self._requests(request, streams=False), call) as job,
-        ):
-            _, n, best_of = requests.counts(request)
-            replies = best_first(await job.replies(), best_of, n)
-        size = sum(event.size for events in replies for event in events)
-        return await self._engine.offload(size, lambda: self._writer.whole(job, replies))
+    def rpcs(self) -> list[Rpc]:
+        return [
+            Rpc("Generation/Generate", pb.GenerateRequest, self._generate, generates=True),
+            Rpc("Generation/GenerateStream", pb.GenerateRequest, self._stream, generates=True),
+            Rpc("Generation/Tokenize", pb.TokenizeRequest, self._tokenize),
+            Rpc("Generation/Info", pb.InfoRequest, self._info, logged=False),
+        ]
 
-    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        # Writes instead of yielding: a cancelled call then leaves this block at once.
-        async with (
-            self._calls.of(context, "Generation/GenerateStream", generates=True) as call,
-            self._engine.generate(await self._requests(request, streams=True), call) as job,
-            writing(context, self._options.idle_seconds) as write,
-        ):
+    async def _generate(self, request: pb.GenerateRequest, call: Call) -> Replies:
+        translated = await self._requests(request, call, streams=False)
+        async with self._engine.generate(translated, call, streams=False) as job:
+            replies = await job.replies()
+        _, n, best_of = requests.counts(request)
+
+        def render() -> bytes:
+            return self._writer.whole(job, best_first(replies, best_of, n))
+
+        yield [await call.allowance.run(_WORK_PER_TOKEN * job.size, render)]
+
+    async def _stream(self, request: pb.GenerateRequest, call: Call) -> Replies:
+        translated = await self._requests(request, call, streams=True)
+        async with self._engine.generate(translated, call, streams=True) as job:
             async for batch in job.batches():
-                for event in batch:
-                    render = functools.partial(self._writer.message, job, event)
-                    await write(await self._engine.offload(event.size, render))
+                size = _WORK_PER_TOKEN * sum([event.size for event in batch])
+                render = functools.partial(self._writer.messages, job, batch)
+                yield await call.allowance.run(size, render)
 
-    async def _requests(self, message: pb.GenerateRequest, streams: bool) -> list[Request]:
+    async def _requests(
+        self, message: pb.GenerateRequest, call: Call, streams: bool
+    ) -> list[Request]:
         named = self._engine.check_model(message.model)
         inputs, n, best_of = requests.counts(message)
         validation.check_choices(inputs, n, best_of, streams, self._engine.caps)
         self._engine.check_room(inputs * best_of)
-        size = message.ByteSize() // BYTES_A_UNIT
-        return await self._engine.offload(size, lambda: requests.requests(message, named))
+        return await on_request(call, lambda: requests.requests(message, named))
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+    async def _tokenize(self, request: pb.TokenizeRequest, call: Call) -> Replies:
         engine = self._engine
-        async with self._calls.of(context, "Generation/Tokenize"):
-            engine.check_model(request.model)
-            special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-            suffix = request.suffix if request.HasField("suffix") else None
-            with engine.tokenizing():
-                size = request.ByteSize() // BYTES_A_UNIT
-                input = await engine.offload(size, lambda: requests.input(request, suffix))
-                ids, text = await engine.tokenize(input, special)
-                validation.check_ids("token_ids", ids, engine.tokenizer.vocab_size)
-                return await engine.offload(len(ids), lambda: self._writer.tokenized(ids, text))
+        engine.check_model(request.model)
+        special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+        suffix = request.suffix if request.HasField("suffix") else None
+        with engine.tokenizing() as limit:
+            input = await on_request(call, lambda: requests.input(request, suffix))
+            ids, text = await engine.prompts.tokenize(input, special, call, limit)
+            limit.check(len(ids), validation.input_field(input))
+            call.allowance.take(len(ids) * limits.BYTES_PER_LISTED_TOKEN)
 
-    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+            def render() -> bytes:
+                validation.check_ids("token_ids", ids, engine.tokenizer.vocab_size)
+                return self._writer.tokenized(ids, text)
+
+            reply = await call.allowance.run(_WORK_PER_TOKEN * len(ids), render)
+        yield [reply]
+
+    async def _info(self, _: pb.InfoRequest, call: Call) -> Replies:
+        info, adapters = self._describe(), list(self._engine.pool.adapters.named.values())
+
+        def render() -> bytes:
+            info.adapters.extend(map(describe, adapters))
+            return info.SerializeToString()
+
+        yield [await call.allowance.run(_WORK_PER_TOKEN * len(adapters), render)]
+
+    def _describe(self) -> pb.InfoResponse:
         engine, pool, tokenizer = self._engine, self._engine.pool, self._engine.tokenizer
-        async with self._calls.unlogged(context):
-            served = engine.served
+        served = engine.served
         most, load = served.limits.max_concurrent_requests, engine.load()
         collectives = {replica.collective for replica in pool.replicas if len(replica.shards) > 1}
         return pb.InfoResponse(
-            version=version("shardline"),
+            version=self._version,
             model_id=engine.model_id,
             architecture=served.info.architecture,
             dtype=served.info.dtype,
@@ -82,7 +103,6 @@ class GenerationService(GenerationServicer):
             num_shard=len(served.info.proportions),
             collective=min(collectives, default=""),
             fallbacks=sorted({name for replica in pool.replicas for name in replica.fallbacks}),
-            adapters=map(describe, pool.adapters.named.values()),
             limits=pb.Limits(
                 max_input_tokens=served.limits.max_input_tokens,
                 max_total_tokens=served.limits.max_total_tokens,

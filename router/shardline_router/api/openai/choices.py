@@ -1,10 +1,16 @@
-"""Turns one choice's events into JSON: all of them for a reply, or a few at a time for a stream."""
+"""Turns one choice's events into JSON: all of them for a reply, or a few at a time for a stream.
 
+Long lists are generators, which `to_json` writes as arrays. So it never holds all of their
+objects at once, nor the GIL for long.
+"""
+
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
-from shardline_router.generation import Generation, Job
+from shardline_router.generation import Generation
+from shardline_router.job import Job
 from shardline_router.request import CallPiece, Event, Finish, Token, joined_calls
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -18,26 +24,37 @@ _REASONS = {
 }
 
 
-class CompletionChoice:
-    def __init__(self, body: CompletionBody, generation: Generation, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.logprobs = tokenizer, body.logprobs is not None
-        self._echo, self._prompt_offsets = "", [0]
-        prompt = generation.request.input
-        if body.echo:
-            ids = generation.tokens[: generation.prompt_length]
-            # A BOS that the tokenizer added is not in the text that the user sent.
-            added = isinstance(prompt, str) and not prompt.startswith(tokenizer.display(ids[0]))
-            detokenizer = Detokenizer(tokenizer, (), skip_special=False)
-            pieces = list(map(detokenizer.push, ids))
-            if added and ids[0] in tokenizer.special_ids:
-                pieces[0] = ""
-            self._echo = prompt if isinstance(prompt, str) else "".join(pieces)
-            self._prompt_offsets = list(accumulate(map(len, pieces), initial=0))
-        self._reply_offset = len(
-            self._echo if body.echo else prompt if isinstance(prompt, str) else ""
-        )
+class Echo(NamedTuple):
+    """A prompt as its choices repeat it."""
 
-    def render(self, events: list[Event]) -> dict[str, Any]:
+    text: str
+    offsets: list[int]  # of its tokens in the text, if logprobs are asked for
+
+    @classmethod
+    def of(cls, generation: Generation, tokenizer: Tokenizer) -> "Echo":
+        prompt, scored = generation.request.input, generation.request.prompt_logprobs
+        if isinstance(prompt, str) and not scored:
+            return cls(prompt, [])
+        ids = generation.tokens[: generation.prompt_length]
+        pieces = [*map(Detokenizer(tokenizer, (), skip_special=False).push, ids)]
+        # A BOS that the tokenizer added is not in the text that the user sent.
+        added = isinstance(prompt, str) and not prompt.startswith(tokenizer.display(ids[0]))
+        if added and ids[0] in tokenizer.special_ids:
+            pieces[0] = ""
+        text = prompt if isinstance(prompt, str) else "".join(pieces)
+        return cls(text, list(accumulate(map(len, pieces), initial=0)) if scored else [])
+
+
+class CompletionChoice:
+    def __init__(
+        self, body: CompletionBody, generation: Generation, tokenizer: Tokenizer, echo: Echo | None
+    ) -> None:
+        self._tokenizer, self.logprobs = tokenizer, body.logprobs is not None
+        self._echo, self._prompt_offsets = echo or ("", [])
+        prompt = generation.request.input
+        self._reply_offset = len(prompt if isinstance(prompt, str) else self._echo)
+
+    def render(self, events: Sequence[Event]) -> dict[str, Any]:
         echo, self._echo = self._echo, ""
         return {
             "index": events[0].choice,
@@ -46,14 +63,16 @@ class CompletionChoice:
             "finish_reason": _REASONS[events[-1].finish],
         }
 
-    def _logprobs(self, events: list[Event]) -> dict[str, Any]:
-        placed = list(zip(events[0].prompt, self._prompt_offsets, strict=False))
-        placed += [(e.token, self._reply_offset + e.offset) for e in events if e.token]
+    def _logprobs(self, events: Sequence[Event]) -> dict[str, Any]:
+        def placed() -> Iterator[tuple[Token, int]]:
+            yield from zip(events[0].prompt, self._prompt_offsets, strict=False)
+            yield from ((e.token, self._reply_offset + e.offset) for e in events if e.token)
+
         return {
-            "tokens": [self._name(token.id) for token, _ in placed],
-            "token_logprobs": [token.logprob for token, _ in placed],
-            "text_offset": [offset for _, offset in placed],
-            "top_logprobs": [self._top(token) for token, _ in placed],
+            "tokens": (self._name(token.id) for token, _ in placed()),
+            "token_logprobs": (token.logprob for token, _ in placed()),
+            "text_offset": (offset for _, offset in placed()),
+            "top_logprobs": (self._top(token) for token, _ in placed()),
         }
 
     def _top(self, token: Token) -> dict[str, float] | None:
@@ -77,7 +96,7 @@ class ChatChoice:
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
         self._body, self._tokenizer, self.logprobs = body, tokenizer, bool(body.logprobs)
 
-    def render(self, events: list[Event]) -> dict[str, Any]:
+    def render(self, events: Sequence[Event]) -> dict[str, Any]:
         streams, finish = self._body.stream, events[-1].finish
         message: dict[str, Any] = {"content": "".join([event.text for event in events])}
         if reasoning := "".join([event.reasoning for event in events]):
@@ -94,14 +113,14 @@ class ChatChoice:
             "finish_reason": _REASONS[finish],
         }
 
-    def _logprobs(self, events: list[Event]) -> dict[str, Any]:
+    def _logprobs(self, events: Sequence[Event]) -> dict[str, Any]:
         return {
-            "content": [
+            "content": (
                 self._entry(token.id, token.logprob)
                 | {"top_logprobs": [self._entry(*e) for e in token.top]}
                 for event in events
                 if (token := event.token)
-            ]
+            )
         }
 
     def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
@@ -117,13 +136,13 @@ def _call(piece: CallPiece, streams: bool) -> dict[str, Any]:
     return {**index, "id": piece.id, "type": "function", "function": function}
 
 
-def scalings(job: Job, events: list[Event]) -> dict[str, Any]:
+def scalings(job: Job, events: Sequence[Event]) -> dict[str, Any]:
     """If asked for, an X-LoRA's for each generated token."""
     generation = job.generations[events[0].choice]
     if not (generation.request.scalings and (gated := generation.mix.gated)):
         return {}
-    info, tokens = gated.info, [event.token for event in events if event.token]
-    rows = [list(zip(*[iter(token.scalings)] * len(info.experts), strict=True)) for token in tokens]
+    info, tokens = gated.info, (event.token for event in events if event.token)
+    rows = (list(zip(*[iter(token.scalings)] * len(info.experts), strict=True)) for token in tokens)
     return {
         "scalings": {"experts": list(info.experts), "modules": list(info.modules), "tokens": rows}
     }

@@ -19,6 +19,9 @@ class Chunks:
         self._started: set[int] = set()
         self._around: dict[int, list[bytes]] = {}
 
+    def encode_all(self, events: list[Event]) -> list[bytes]:
+        return [self.encode(event) for event in events]
+
     def encode(self, event: Event) -> bytes:
         choice = event.choice
         # The first may echo the prompt.

@@ -1,19 +1,26 @@
 import functools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import zip_longest
 from typing import Any
 
+from pydantic_core import to_json
+
 from shardline_router import validation
-from shardline_router.api.http import STATUSES, Dialect, Operation, Reply
+from shardline_router.api.document import on_request
+from shardline_router.api.http import STATUSES, Operation
 from shardline_router.api.openai import shapes
-from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, scalings
+from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, Echo, scalings
 from shardline_router.api.openai.chunks import Chunks
 from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
-from shardline_router.engine import BYTES_A_UNIT, INLINE_SIZE, Engine
+from shardline_router.api.reply import Dialect, Reply
+from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError, fields_called
-from shardline_router.generation import Job
+from shardline_router.job import Job
 from shardline_router.request import AdapterUse, Event, best_first
+from shardline_router.telemetry.calls import Call
+from shardline_router.workers import BYTES_PER_UNIT
 
 _FINGERPRINT = f"shardline-{version('shardline')}"
 _DONE = b"[DONE]"
@@ -33,14 +40,9 @@ def error_body(error: RequestError, status: int | None = None) -> dict[str, Any]
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
 
 
-async def _send_error(error: RequestError, reply: Reply) -> None:
-    if reply.streaming:
-        await reply.events([error_body(error), _DONE], last=True)
-    else:
-        await reply.json(error_body(error), STATUSES[error.kind])
-
-
-OPENAI = Dialect("OpenAI", _send_error, shapes.OpenAiError)
+OPENAI = Dialect(
+    "OpenAI", lambda error: (error_body(error), STATUSES[error.kind]), shapes.OpenAiError, (_DONE,)
+)
 
 
 class OpenAi:
@@ -71,32 +73,61 @@ class OpenAi:
             "owned_by": "shardline",
             "max_model_len": self._engine.served.limits.max_total_tokens,
         }
-        adapters = [
-            model | {"id": name, "parent": model["id"], "kind": adapter.info.kind}
-            for name, adapter in self._engine.pool.adapters.named.items()
-        ]
-        await reply.json({"object": "list", "data": [model, *adapters]})
+        adapters = list(self._engine.pool.adapters.named.items())
+
+        def render() -> bytes:
+            more = (
+                model | {"id": name, "parent": model["id"], "kind": adapter.info.kind}
+                for name, adapter in adapters
+            )
+            return to_json({"object": "list", "data": [model, *more]})
+
+        await reply.json(await reply.call.allowance.run(len(adapters), render))
 
     async def complete(self, raw: bytes, reply: Reply) -> None:
-        engine, body = self._engine, await CompletionBody.read(raw, self._engine)
+        engine, call = self._engine, reply.call
+        body = await CompletionBody.read(raw, call)
         names = {"token_ids": "prompt", "inputs": "prompt", "top_logprobs": "logprobs"}
-        with fields_called(**names, constraint=body.constraint()[0]):
-            named = self._check(body, len(body.inputs()))
-            requests = body.requests(named, engine.tokenizer.infill is not None)
-            async with engine.generate(requests, reply.call) as job:
-                choices = [CompletionChoice(body, g, engine.tokenizer) for g in job.generations]
-                head = self._head(body, f"cmpl-{reply.call.id}", "text_completion")
-                await self._respond(body, head, job, choices, reply)
+        constraint, _ = await on_request(call, body.constraint)
+        with fields_called(**names, constraint=constraint):
+            named, infills = self._check(body, len(body.inputs())), bool(engine.tokenizer.infill)
+            requests = await on_request(call, lambda: body.requests(named, infills))
+            async with engine.generate(requests, call, body.stream) as job:
+                echoes = await self._echoes(job, call) if body.echo else []
+                choices = [
+                    CompletionChoice(body, generation, engine.tokenizer, echo)
+                    for generation, echo in zip_longest(job.generations, echoes)
+                ]
+                head = self._head(body, f"cmpl-{call.id}", "text_completion")
+                echo_size = sum(len(echo.text) for echo in echoes) // BYTES_PER_UNIT
+                await self._respond(body, head, job, choices, reply, echo_size)
+
+    async def _echoes(self, job: Job, call: Call) -> list[Echo]:
+        """One for each choice; those of one prompt share it."""
+        echoes: list[Echo] = []
+        size = 0
+        for generation in job.generations:
+            if not generation.sibling:
+                work = functools.partial(Echo.of, generation, self._engine.tokenizer)
+                echo = await call.allowance.run(generation.prompt_length, work)
+                rendered_bytes = len(to_json(echo.text))
+            echoes.append(echo)
+            size += rendered_bytes
+            validation.check_reply_bytes("echo", size, self._engine.budget.max_reply_bytes)
+        call.allowance.take(size)
+        return echoes
 
     async def chat(self, raw: bytes, reply: Reply) -> None:
-        engine, body = self._engine, await ChatBody.read(raw, self._engine)
+        engine, call = self._engine, reply.call
+        body = await ChatBody.read(raw, call)
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        with fields_called(max_tokens=limit, constraint=body.constraint()[0]):
+        constraint, _ = await on_request(call, body.constraint)
+        with fields_called(max_tokens=limit, constraint=constraint):
             named = self._check(body, 1)
-            requests = await engine.offload(len(raw) // BYTES_A_UNIT, lambda: body.requests(named))
-            async with engine.generate(requests, reply.call) as job:
+            requests = await on_request(call, lambda: body.requests(named))
+            async with engine.generate(requests, call, body.stream) as job:
                 kind = "chat.completion" + ".chunk" * body.stream
-                head = self._head(body, f"chatcmpl-{reply.call.id}", kind)
+                head = self._head(body, f"chatcmpl-{call.id}", kind)
                 if body.stream:
                     opening = {
                         "delta": {"role": "assistant", "content": ""},
@@ -136,30 +167,34 @@ class OpenAi:
         job: Job,
         choices: Sequence[CompletionChoice | ChatChoice],
         reply: Reply,
+        echo_size: int = 0,
     ) -> None:
-        def render(events: list[Event]) -> dict[str, Any]:
+        def render(events: Sequence[Event]) -> dict[str, Any]:
             return choices[events[0].choice].render(events) | scalings(job, events)
 
-        offload = self._engine.offload
+        run = reply.call.allowance.run
         if body.stream:
             detailed = choices[0].logprobs or job.generations[0].request.scalings
+            reply.streams = True
             chunks = Chunks(lambda event: head | {"choices": [render([event])]}, detailed)
             async for batch in job.batches():
-                encoded: Iterable[bytes] = map(chunks.encode, batch)
-                if detailed or len(batch) > INLINE_SIZE:
-                    size = sum(event.size for event in batch)
-                    encoded = await offload(size, functools.partial(list, encoded))
-                await reply.events(encoded)
+                size = sum([event.size for event in batch])
+                if echo_size and any(event.offset == 0 for event in batch):
+                    size += echo_size
+                await reply.events(await run(size, functools.partial(chunks.encode_all, batch)))
             usage = [head | {"choices": [], "usage": _usage(body, job)}]
             await reply.events(
                 [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
             )
             return
-        replies = best_first(await job.replies(), body.candidates, body.n)
-        size = sum(event.size for events in replies for event in events)
-        rendered = await offload(size, lambda: list(map(render, replies)))
-        numbered = [choice | {"index": index} for index, choice in enumerate(rendered)]
-        await reply.json(head | {"choices": numbered, "usage": _usage(body, job)})
+        replies = await job.replies()
+
+        def whole() -> bytes:
+            best = best_first(replies, body.candidates, body.n)
+            numbered = (render(events) | {"index": index} for index, events in enumerate(best))
+            return to_json(head | {"choices": numbered, "usage": _usage(body, job)})
+
+        await reply.json(await run(job.size + echo_size, whole))
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:

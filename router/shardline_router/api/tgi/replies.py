@@ -1,10 +1,22 @@
 """Turns events into TGI's JSON."""
 
+from collections.abc import Iterable, Sequence
+from typing import TypeVar, cast
+
+from pydantic_core import to_json
+
 from shardline_router.api.tgi import shapes
 from shardline_router.api.tgi.schema import GenerateBody
 from shardline_router.generation import Generation
 from shardline_router.request import LOWEST_LOGPROB, Event, Finish
 from shardline_router.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+
+def _lazy(items: Iterable[T]) -> list[T]:
+    """`to_json` writes an iterator as a list, without holding all of its items at once."""
+    return cast("list[T]", items)
 
 
 class Writer:
@@ -17,7 +29,7 @@ class Writer:
         self._opening = body.inputs if (full if wanted is None else wanted) else ""
         self._streamed: list[str] = []  # each token's part of generated_text
 
-    def whole(self, replies: list[list[Event]]) -> shapes.Generated:
+    def whole(self, replies: list[Sequence[Event]]) -> shapes.Generated:
         """The best comes first."""
         best, *others = replies
         result: shapes.Generated = {"generated_text": self._text(best)}
@@ -29,7 +41,10 @@ class Writer:
                 ]
         return result
 
-    def event(self, event: Event) -> shapes.StreamEvent:
+    def events(self, events: list[Event]) -> list[bytes]:
+        return [to_json(self._event(event)) for event in events]
+
+    def _event(self, event: Event) -> shapes.StreamEvent:
         token = self._token(event)
         self._streamed.append("" if token["special"] else event.text)
         result: shapes.StreamEvent = {
@@ -45,7 +60,7 @@ class Writer:
             result["details"] = {**self._ending(event), "input_length": length}
         return result
 
-    def _text(self, events: list[Event]) -> str:
+    def _text(self, events: Sequence[Event]) -> str:
         special = self._tokenizer.special_ids
         return self._opening + "".join(
             event.text for event in events if event.token and event.token.id not in special
@@ -62,18 +77,18 @@ class Writer:
             "seed": generation.seed if self._own.samples else None,
         }
 
-    def _details(self, events: list[Event]) -> shapes.Details:
+    def _details(self, events: Sequence[Event]) -> shapes.Details:
         display = self._tokenizer.display
         details: shapes.Details = {
             **self._ending(events[-1]),  # type: ignore[typeddict-item]
-            "prefill": [
+            "prefill": _lazy(
                 {"id": token.id, "text": display(token.id), "logprob": token.logprob}
                 for token in events[0].prompt
-            ],
-            "tokens": list(map(self._token, events)),
+            ),
+            "tokens": _lazy(map(self._token, events)),
         }
         if self._own.top_n_tokens:
-            details["top_tokens"] = list(map(self._top, events))
+            details["top_tokens"] = _lazy(map(self._top, events))
         return details
 
     def _token(self, event: Event) -> shapes.Token:

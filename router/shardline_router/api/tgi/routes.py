@@ -1,20 +1,28 @@
 import functools
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+from pydantic_core import to_json
+
 from shardline_router import validation
-from shardline_router.api.document import json_object
-from shardline_router.api.http import Dialect, Handler, Operation, Reply
+from shardline_router.api.document import json_object, on_request
+from shardline_router.api.http import Handler, Operation
 from shardline_router.api.openai import shapes as openai_shapes
 from shardline_router.api.openai.routes import OPENAI, OpenAi
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
 from shardline_router.api.options import ApiOptions
+from shardline_router.api.reply import Dialect, Reply
 from shardline_router.api.tgi import shapes
 from shardline_router.api.tgi.replies import Writer
 from shardline_router.api.tgi.schema import FIELDS, CompatBody, GenerateBody
-from shardline_router.engine import BYTES_A_UNIT, Engine
+from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError, fields_called, invalid
+from shardline_router.prompts import text_size
 from shardline_router.request import loss
+from shardline_router.telemetry.calls import Call
+from shardline_router.text.length import TokenLimit, check_length
+from shardline_router.workers import BYTES_PER_UNIT
 
 _ERRORS = {
     Kind.TOO_LARGE: (413, "validation"),
@@ -22,6 +30,7 @@ _ERRORS = {
     Kind.FAILED: (424, "generation"),
     Kind.UNAVAILABLE: (503, "incomplete_generation"),
 }
+_TELLING_KEYS = {"inputs", "messages", "prompt"}
 _TIME_HEADERS = {
     "x-total-time": "",
     "x-validation-time": "validation_",
@@ -31,7 +40,9 @@ _TIME_HEADERS = {
 }
 
 
-def _error(error: RequestError) -> tuple[shapes.TgiError, int]:
+def _error(error: RequestError) -> tuple[shapes.TgiError | None, int]:
+    if error.kind is Kind.UNAUTHENTICATED:
+        return None, 401
     if error.kind in _ERRORS:
         status, kind = _ERRORS[error.kind]
         return {"error": str(error), "error_type": kind}, status
@@ -43,20 +54,13 @@ def _error(error: RequestError) -> tuple[shapes.TgiError, int]:
     return {"error": text, "error_type": "validation"}, 422 if error.field else 400
 
 
-async def _send_error(error: RequestError, reply: Reply) -> None:
-    await reply.json(*((None, 401) if error.kind is Kind.UNAUTHENTICATED else _error(error)))
-
-
-async def _stream_error(error: RequestError, reply: Reply) -> None:
-    await reply.events([_error(error)[0]], last=True)
-
-
-TGI = Dialect("TGI", _send_error, shapes.TgiError)
+TGI = Dialect("TGI", _error, shapes.TgiError, refuses_in_stream=True)
 
 
 class Tgi:
     def __init__(self, engine: Engine, options: ApiOptions, openai: OpenAi) -> None:
         self._engine, self._options, self._openai = engine, options, openai
+        self._version = version("shardline")
 
     def operations(self) -> list[Operation]:
         def generating(
@@ -77,7 +81,7 @@ class Tgi:
             generating("/", "Either, by `stream`.", self._compat, CompatBody, listed, event),
             Operation(
                 "POST", "/invocations", "SageMaker's: /, a chat or a completion, by the body.",
-                self._invoke, Dialect("TGI", _send_error, shapes.TgiError | OPENAI.error_shape),
+                self._invoke, replace(TGI, error_shape=shapes.TgiError | OPENAI.error_shape),
                 CompatBody | ChatBody | CompletionBody, either,
                 event | openai_shapes.ChatCompletion | openai_shapes.Completion, generates=True,
             ),
@@ -100,27 +104,27 @@ class Tgi:
         ]  # fmt: skip
 
     async def _generate(self, raw: bytes, reply: Reply) -> None:
-        await self._run(await GenerateBody.read(raw, self._engine), reply, streams=False)
+        await self._run(await GenerateBody.read(raw, reply.call), reply, streams=False)
 
     async def _generate_stream(self, raw: bytes, reply: Reply) -> None:
-        await self._run(await GenerateBody.read(raw, self._engine), reply, streams=True)
+        await self._run(await GenerateBody.read(raw, reply.call), reply, streams=True)
 
     async def _compat(self, raw: bytes, reply: Reply) -> None:
-        body = await CompatBody.read(raw, self._engine)
+        body = await CompatBody.read(raw, reply.call)
         await self._run(body, reply, body.stream, compat=True)
 
     async def _invoke(self, raw: bytes, reply: Reply) -> None:
-        keys = json_object(raw)
+        keys = await on_request(reply.call, lambda: json_object(raw).keys() & _TELLING_KEYS)
         if "inputs" in keys or not ("messages" in keys or "prompt" in keys):
             return await self._compat(raw, reply)
-        reply.on_error = OPENAI.send_error
+        reply.dialect = OPENAI
         await (self._openai.chat if "messages" in keys else self._openai.complete)(raw, reply)
 
     async def _run(
         self, body: GenerateBody, reply: Reply, streams: bool, compat: bool = False
     ) -> None:
         engine, own, caps = self._engine, body.parameters, self._options.tgi_caps
-        reply.on_error = _stream_error if streams else _send_error
+        call, reply.streams = reply.call, streams
         info, limits = engine.served.info, engine.served.limits
         reply.headers["x-compute-type"] = f"{len(info.proportions)}-{info.kernels}"
         reply.headers["x-compute-characters"] = str(len(body.inputs))
@@ -130,16 +134,26 @@ class Tgi:
                 raise invalid("truncate", f"must be at most {limits.max_input_tokens}")
             validation.check_choices(1, 1, own.best_of, streams, caps)
             engine.check_room(own.best_of)
-            requests = body.requests(self._options.prefill_logprobs)
-            async with engine.generate(requests, reply.call, caps) as job:
+            scores_prompt = self._options.prefill_logprobs
+            requests = await on_request(call, lambda: body.requests(scores_prompt))
+            async with engine.generate(requests, call, streams, caps) as job:
                 writer = Writer(body, job.generations, engine.tokenizer, compat)
+                prompt_size = len(body.inputs) // BYTES_PER_UNIT  # the reply may repeat it
                 if streams:
                     async for batch in job.batches():
-                        await reply.events(map(writer.event, batch), bool(batch[-1].finish))
+                        last = bool(batch[-1].finish)
+                        size = sum([event.size for event in batch]) + prompt_size * last
+                        render = functools.partial(writer.events, batch)
+                        await reply.events(await call.allowance.run(size, render), last)
                     return
-                replies = sorted(await job.replies(), key=loss)
-        size = sum(event.size for events in replies for event in events)
-        result = await engine.offload(size, functools.partial(writer.whole, replies))
+                replies = await job.replies()
+
+        def whole() -> bytes:
+            replies.sort(key=loss)
+            result = writer.whole(replies)
+            return to_json([result] if compat else result)
+
+        document = await call.allowance.run(job.size + prompt_size, whole)
         seconds = reply.call.durations()
         reply.headers |= {
             "x-compute-time": f"{seconds['']:.6f}",
@@ -147,31 +161,42 @@ class Tgi:
             "x-generated-tokens": str(len(replies[0])),
             **{name: str(int(1000 * seconds[part])) for name, part in _TIME_HEADERS.items()},
         }
-        await reply.json([result] if compat else result)
+        await reply.json(document)
 
     async def _tokenize(self, raw: bytes, reply: Reply) -> None:
-        with self._engine.tokenizing():
-            tokens = await self._placed((await GenerateBody.read(raw, self._engine)).inputs, True)
+        with self._engine.tokenizing() as limit:
+            text = (await GenerateBody.read(raw, reply.call)).inputs
+            tokens = await self._placed(text, True, "inputs", limit, reply.call)
         await reply.json(tokens)
 
     async def _chat_tokenize(self, raw: bytes, reply: Reply) -> None:
-        with self._engine.tokenizing():
-            body = await ChatBody.read(raw, self._engine)
-            text = await self._engine.render(
-                await self._engine.offload(len(raw) // BYTES_A_UNIT, body.chat)
-            )
-            tokens = await self._placed(text, bool(body.add_special_tokens))
-        await reply.json({"tokenize_response": tokens, "templated_text": text})
+        call = reply.call
+        with self._engine.tokenizing() as limit:
+            body = await ChatBody.read(raw, call)
+            text = await self._engine.prompts.render(await on_request(call, body.chat), call)
+            special = bool(body.add_special_tokens)
+            tokens = await self._placed(text, special, "messages", limit, call)
+        await reply.json(b'{"tokenize_response":%s,"templated_text":%s}' % (tokens, to_json(text)))
 
-    async def _placed(self, text: str, add_special_tokens: bool) -> list[shapes.PlacedToken]:
-        def work() -> list[shapes.PlacedToken]:
+    async def _placed(
+        self, text: str, add_special_tokens: bool, field: str, limit: TokenLimit, call: Call
+    ) -> bytes:
+        """The JSON of a list of shapes.PlacedToken."""
+        tokenizer = self._engine.tokenizer
+
+        def work() -> bytes:
+            check_length(tokenizer, text, limit, field)
+            count, spans = tokenizer.spans(text, add_special_tokens)
+            limit.check(count, field)
             data = text.encode()
-            return [
+            return to_json(
                 {"id": id, "text": data[start:stop].decode(), "start": start, "stop": stop}
-                for id, start, stop in self._engine.tokenizer.spans(text, add_special_tokens)
-            ]
+                for id, start, stop in spans
+            )
 
-        return await self._engine.offload(len(text), work)
+        tokens = await call.allowance.run(4 * text_size(text), work)
+        call.allowance.take(len(tokens))
+        return tokens
 
     async def _info(self, _: bytes, reply: Reply) -> None:
         limits, caps = self._engine.served.limits, self._options.tgi_caps
@@ -188,7 +213,7 @@ class Tgi:
             "validation_workers": 1,
             "max_client_batch_size": min(caps.max_client_batch_size, most),
             "router": "text-generation-router",
-            "version": version("shardline"),
+            "version": self._version,
             "sha": None,
             "docker_label": None,
         }

@@ -1,0 +1,107 @@
+"""Accepts HTTP connections, up to a limit. At the limit a new one takes the place of the one that
+has waited longest for its client, so idle connections cannot lock anyone out."""
+
+import asyncio
+import contextlib
+import math
+import socket
+import ssl
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.server import ServerState
+
+from shardline_router.api.connection import Connection
+
+_KEPT_FOR_HEALTH = 8  # connections that calls may not fill
+_IN_USE_SECONDS = 5  # a connection in the middle of a call counts as having waited this much less
+# The kernel would take megabytes at once. A slow reader's progress would then show only rarely.
+_UNSENT_BYTES = 64 << 10
+
+
+class HttpServer:
+    def __init__(
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        idle_seconds: float,
+        max_connections: int,
+    ) -> None:
+        self._config = uvicorn.Config(
+            app, lifespan="off", log_config=None, log_level="error", access_log=False,
+            server_header=False, ws="none", timeout_keep_alive=math.ceil(idle_seconds),
+        )  # fmt: skip
+        self._config.load()
+        self._listener, self._tls, self._max_connections = listener, tls, max_connections
+        self._state, self._loop = ServerState(), asyncio.get_running_loop()
+        self._open: dict[Connection, asyncio.Task[None]] = {}  # with the task that opens it
+
+    def start(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._listener.setblocking(False)
+            self._loop.add_reader(self._listener, self._accept)
+
+    async def stop(self, seconds: float) -> None:
+        """Gives clients that long to take the replies that are buffered for them."""
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        deadline = self._loop.time() + seconds
+        while self._loop.time() < deadline and not all(each.idle for each in self._open):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        for connection in list(self._open):
+            self._close(connection)
+
+    @property
+    def crowded(self) -> bool:
+        allowed = self._max_connections - _KEPT_FOR_HEALTH
+        return len(self._open) > allowed and (
+            sum(connection.waiting_since is None for connection in self._open) > allowed
+        )
+
+    def forget(self, connection: Connection) -> None:
+        self._open.pop(connection, None)
+
+    def _accept(self) -> None:
+        # A few in each pass of the loop, so that a new one is read before others can displace it.
+        for _ in range(min(32, self._max_connections // 8)):
+            try:
+                client, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # such as the system's limit on files; trying at once would spin
+                self._loop.remove_reader(self._listener)
+                self._loop.call_later(0.1, self.start)
+                return
+            if len(self._open) < self._max_connections or self._close_longest_waiting():
+                connection = Connection(self._config, self._state, self)
+                self._open[connection] = self._loop.create_task(self._connect(connection, client))
+            else:
+                client.close()
+
+    async def _connect(self, connection: Connection, client: socket.socket) -> None:
+        handshake_seconds = self._config.timeout_keep_alive if self._tls else None
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with contextlib.suppress(OSError):  # some sandboxes lack it
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+            await self._loop.connect_accepted_socket(
+                lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=handshake_seconds
+            )
+        except OSError:
+            self.forget(connection)
+
+    def _close_longest_waiting(self) -> bool:
+        waiting = {
+            connection: since + (0 if connection.idle else _IN_USE_SECONDS)
+            for connection in self._open
+            if (since := connection.waiting_since) is not None
+        }
+        if waiting:
+            self._close(min(waiting, key=waiting.__getitem__))
+        return bool(waiting)
+
+    def _close(self, connection: Connection) -> None:
+        self._open.pop(connection).cancel()  # which ends a TLS handshake
+        if connection.transport:
+            connection.transport.abort()

@@ -1,0 +1,123 @@
+"""Writes an HTTP reply at its reader's pace."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.types import Send
+
+from shardline_router.api.connection import Connection
+from shardline_router.errors import RequestError
+from shardline_router.telemetry.calls import Call
+
+_STATUS_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+_WRITE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one API reports errors."""
+
+    name: str
+    describe: Callable[[RequestError], tuple[object, int]]  # gives the body and the status
+    error_shape: Any
+    last_events: tuple[bytes, ...] = ()  # what follows an error in a stream
+    refuses_in_stream: bool = False  # even if the stream has not begun
+
+
+class Reply:
+    """Either one JSON document, or a stream of server-sent events.
+
+    Writing raises ConnectionAbortedError once the client has gone.
+    """
+
+    def __init__(
+        self, send: Send, send_body: Send, connection: Connection, dialect: Dialect, call: Call
+    ) -> None:
+        self._send, self._send_body, self._connection = send, send_body, connection
+        self.dialect, self.call = dialect, call
+        self.headers: dict[str, str] = {}
+        self.streams = False  # once this is set, silences get keep-alive comments
+        self._started = self._streaming = self._mid_document = self._spoke = False
+
+    async def json(self, document: object, status: int = 200) -> None:
+        """Bytes are sent as they are, and None gives an empty body."""
+        body = b"" if document is None else _encoded(document)
+        self.call.allowance.grow(max(0, len(body) - self.call.allowance.held))
+        kind = {"content-type": "application/json"} if body else {}
+        await self._start(status, kind | {"content-length": str(len(body))})
+        await self._write(body, last=True)
+
+    async def events(self, documents: Iterable[Any], last: bool = False) -> None:
+        """Sends each as JSON, or if it is bytes as it is."""
+        await self._start_stream()
+        lines: list[bytes] = []
+        size = 0
+        for data in map(_encoded, documents):
+            # Whole events where possible, so that an error can follow any write.
+            if lines and size + len(data) + 8 > _WRITE_BYTES:
+                await self._write(b"".join(lines), last=False)
+                lines, size = [], 0
+            lines += b"data: ", data, b"\n\n"
+            size += len(data) + 8
+        await self._write(b"".join(lines), last)
+
+    async def keep_alive(self) -> None:
+        """Sends a comment if a stream has sent nothing since the last call. It never waits."""
+        silent = self.streams and not (self._spoke or self._mid_document)
+        if silent and not self._connection.flow.write_paused:
+            await self._start_stream()
+            await self._write(b": keep-alive\n\n", last=False)
+        self._spoke = False
+
+    async def error(self, error: RequestError) -> None:
+        body, status = self.dialect.describe(error)
+        if self._mid_document or (self._started and not self._streaming):
+            self._connection.transport.abort()  # nothing can follow half a document
+        elif self._streaming or (self.streams and self.dialect.refuses_in_stream):
+            await self.events([body, *self.dialect.last_events], last=True)
+        else:
+            await self.json(body, status)
+
+    async def _start_stream(self) -> None:
+        if not self._streaming:
+            await self._start(200, _STREAM_HEADERS)
+            self._streaming = True
+
+    async def _start(self, status: int, headers: dict[str, str]) -> None:
+        headers = headers | _STATUS_HEADERS.get(status, {}) | self.headers
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+        self._started = True
+
+    async def _write(self, data: bytes, last: bool) -> None:
+        """In parts, each of which waits for the reader, whose progress restarts the idle timer."""
+        allowance, self._spoke = self.call.allowance, True
+        allowance.sending = True
+        for at in range(0, len(data) or 1, _WRITE_BYTES):
+            if at:
+                await asyncio.sleep(0)
+            more = at + _WRITE_BYTES < len(data)
+            body = data[at : at + _WRITE_BYTES]
+            await self._send_body(
+                {"type": "http.response.body", "body": body, "more_body": more or not last}
+            )
+            self._mid_document = more
+            if self._connection.lost:
+                raise ConnectionAbortedError
+        allowance.sending = False
+
+
+def _encoded(document: object) -> bytes:
+    return document if isinstance(document, bytes) else to_json(document)
