@@ -108,8 +108,13 @@ class Allowance:
         self.receiving = self.sending = False  # true while it waits for its client to do that
 
     def take(self, size: int) -> None:
-        """For work that has not begun. Raises if there is no room."""
-        self.budget.make_room(self, size)
+        """For work that has not begun. If there is no room it raises, and the call must end."""
+        try:
+            self.budget.make_room(self, size)
+        except RequestError:
+            # Now, or calls that ask together would all be refused for each other's sake.
+            self.budget.close(self)
+            raise
         self.grow(size)
 
     def grow(self, size: int) -> None:

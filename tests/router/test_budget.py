@@ -1,6 +1,7 @@
 """The parts that bound the router's memory, each against the plain way."""
 
 import asyncio
+import contextlib
 import json
 import random
 
@@ -83,5 +84,20 @@ def test_small_calls_displace_a_large_one_that_waits_for_its_client():
                 context.__enter__().take(MIB)
             assert len(interrupted) == 1 and budget.used == 16 * MIB
         assert budget.used == 16 * MIB
+
+    asyncio.run(run())
+
+
+def test_of_calls_that_fill_the_budget_together_some_go_on():
+    async def run():
+        budget = Budget(100 * MIB)
+        with contextlib.ExitStack() as stack:
+            calls = [stack.enter_context(budget.allowance(None)) for _ in range(17)]
+            for call in calls:
+                call.take(4 * MIB)
+            for call in calls:
+                with contextlib.suppress(RequestError):
+                    call.take(30 * MIB)
+            assert [call.held for call in calls if call.held] == [34 * MIB] * 2
 
     asyncio.run(run())
