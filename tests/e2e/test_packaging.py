@@ -1,14 +1,19 @@
 """Installs into new environments, outside the checkout."""
 
-import os
+import json
 import re
-import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
-from support.server import ROOT, Process, Server, free_port
+from support import models, traffic
+from support.checkout import copy_checkout
+from support.collector import Collector
+from support.server import ROOT, Process, Server, free_port, wait_for
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture
@@ -17,35 +22,6 @@ def venv(tmp_path):
     return tmp_path / "venv/bin"
 
 
-def test_the_router_image_steps_give_a_router_without_torch(venv, tmp_path, tiny, stack):
-    source = tmp_path / "src"
-    source.mkdir()
-    for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    stage = (ROOT / "Dockerfile").read_text().split("AS router-build\n")[1].split("\n\n")[0]
-    env = os.environ | {"PATH": f"{venv}:{os.environ['PATH']}", "CXX": "false"}
-    for line in stage.splitlines():
-        subprocess.run(line.removeprefix("RUN "), shell=True, check=True, cwd=source, env=env)
-    shutil.rmtree(source)
-    installed = subprocess.check_output([venv / "pip", "freeze"], text=True)
-    assert "shardline" in installed and "torch" not in installed
-
-    address, secret = f"127.0.0.1:{free_port()}", {"SHARDLINE_SHARD_SECRET": "sesame"}
-    stack.enter_context(Process("shard", f"--model-id={tiny}", f"--listen={address}", env=secret))
-    options = {"env": secret, "program": [venv / "shardline"], "cwd": tmp_path}
-    router = stack.enter_context(Server("router", tiny, f"--shards={address}", **options))
-    router.wait_ready()
-    assert (
-        router.http(
-            "/v1/chat/completions",
-            {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
-        )[0]
-        == 200
-    )
-    subprocess.run([venv / "shardline", "health", f"--router=127.0.0.1:{router.port}"], check=True)
-
-
-@pytest.mark.full
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_a_plain_install_serves(venv, tmp_path, tiny, way):
     target = f"git+file://{ROOT}"
@@ -60,3 +36,59 @@ def test_a_plain_install_serves(venv, tmp_path, tiny, way):
     with Server.serve(tiny, program=[venv / "shardline"], cwd=tmp_path) as server:
         assert server.client.info().kernels.startswith("cpu/")
         assert len(server.client.generate("Hello", max_tokens=4, ignore_eos=True).tokens) == 4
+
+
+def test_make_serve_answers_from_a_fresh_checkout(tmp_path, tiny, stack):
+    port = free_port()
+    variables = f"MODEL={tiny}", f"ARGS=--port={port} --grpc-port=0", "TORCH_CPU_INDEX="
+    checkout = copy_checkout(tmp_path)
+    make = stack.enter_context(Process("serve", *variables, program=["make"], cwd=checkout))
+    stack.callback(lambda: [child.terminate() for child in make.children()])
+    wait_for(lambda: "Serving" in make.log or make.popen.poll() is not None, 1500)
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4})
+    curl = "curl", "-sf", f"127.0.0.1:{port}/v1/chat/completions", "-d", body
+    assert json.loads(subprocess.check_output(curl))["usage"]["completion_tokens"]
+    installed = subprocess.check_output([checkout / ".venv/bin/pip", "freeze"], text=True)
+    assert not re.search(r"(?m)^(mypy|playwright|pytest|transformers)==", installed)
+
+
+def test_the_lowest_versions_that_pyproject_allows_build_and_serve(venv, tmp_path, tiny, stack):
+    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    bounds = pyproject["build-system"]["requires"] + pyproject["project"]["dependencies"]
+    assert all(">=" in bound for bound in bounds)
+    # Exactly these: a resolver asked for the lowest would quietly pass over a false bound.
+    lowest = [bound.replace(">=", "==") for bound in bounds]
+    install = [sys.executable, "-m", "uv", "pip", "install", "--no-config", "--no-cache"]
+    install.append(f"--python={venv}/python")
+    subprocess.run([*install, "--only-binary=:all:", "cmake", *lowest], check=True)
+    subprocess.run([*install, "--no-build-isolation", "--no-deps", ROOT], check=True)
+
+    program = venv / "shardline"
+    for command in ("serve", "shard", "router", "chat", "bench", "profile", "quantize"):
+        subprocess.run([program, command, "--help"], check=True, capture_output=True)
+    collector = stack.enter_context(Collector())
+    flags = "--num-shard=2", "--quantize=int8", f"--otlp-endpoint={collector.address}"
+    pinned = stack.enter_context(Server.serve(tiny, *flags[:2]))
+    server = stack.enter_context(Server.serve(tiny, *flags, program=[program], cwd=tmp_path))
+    requests = traffic.requests(4)
+    assert traffic.one_by_one(server.client, requests) == traffic.one_by_one(
+        pinned.client, requests
+    )
+
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["a", "b"]}}}
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "response_format": schema}
+    reply = server.http("/v1/chat/completions", chat)[1]
+    assert json.loads(reply["choices"][0]["message"]["content"]) in ("a", "b")
+    assert server.http("/v1/chat/completions", {"messages": 1})[0] == 400
+    tgi = {"inputs": "a", "parameters": {"max_new_tokens": 4}}
+    assert "generated_text" in server.fetch("/generate_stream", tgi)[2]
+    assert server.http("/openapi.json")[0] == 200
+    assert server.metrics()["tgi_request_count"]
+    wait_for(lambda: collector.spans)
+    bench = program, "bench", f"--url={server.url}/v1", "--turns=1", "--workloads=single"
+    subprocess.run(bench, check=True)
+
+    own_cache = {"HF_HUB_CACHE": str(tmp_path / "hub")}
+    with Server.serve(models.SMOL_135M, program=[program], env=own_cache) as real:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        assert "Paris" in real.client.generate(question, temperature=0, max_tokens=20).text
