@@ -1,28 +1,39 @@
 # Three images: `--target router`, which has neither torch nor C++; `--target shard`; and by
 # default all-in-one, which takes the place of TGI's.
-FROM python:3.11-slim-bookworm AS base
-ENV PATH=/opt/shardline/bin:$PATH HF_HOME=/data
-RUN useradd --uid 1000 --create-home shardline && install -d -o shardline /data /run/shardline
 
-FROM base AS source
-ENV PIP_NO_CACHE_DIR=1
-RUN python -m venv /opt/shardline
+# Any image with apt and Python 3.11 to 3.13, including its venv module and headers.
+ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS base
+ENV PATH=/opt/shardline/bin:$PATH HF_HOME=/data PIP_NO_CACHE_DIR=1
+RUN useradd --uid 1000 --create-home shardline \
+    && install -d -o shardline /data /run/shardline \
+    && python3 -m venv /opt/shardline
+
+# Each stage copies only the files that it reads. So a change to the Python source installs no
+# dependency again, and compiles nothing.
+FROM base AS python-build
 WORKDIR /src
 COPY . .
+RUN PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
+    pip install --no-deps --prefix=/out --config-settings wheel.cmake=false .
 
-FROM source AS router-build
-RUN pip install 'pip>=25.1'
-RUN pip install --constraint constraints.txt --group router
-RUN pip install --no-deps --config-settings wheel.cmake=false .
-
-FROM source AS shard-build
+FROM base AS kernel-build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ make
-# Point this at PyTorch's CPU index to leave out several gigabytes of CUDA.
-ARG PIP_EXTRA_INDEX_URL
-RUN pip install --constraint constraints.txt .
+WORKDIR /src
+COPY CMakeLists.txt constraints.txt pyproject.toml ./
+COPY shard_server/csrc shard_server/csrc
+# The package's metadata names these files and folders, but the kernels need nothing in them.
+RUN touch LICENSE README.md \
+    && mkdir -p shardline proto/shardline_proto router/shardline_router shard_server/shardline_shard \
+    && PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt \
+    CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) pip install --no-deps --prefix=/out .
 
 FROM base AS router
-COPY --from=router-build /opt/shardline /opt/shardline
+COPY constraints.txt pyproject.toml /src/
+COPY scripts/dependencies.py /src/scripts/
+RUN python /src/scripts/dependencies.py router
+COPY --from=python-build /out /opt/shardline
 USER 1000
 ENTRYPOINT ["shardline"]
 CMD ["router"]
@@ -31,7 +42,15 @@ FROM base AS shard
 # Triton compiles its launchers at run time.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-COPY --from=shard-build /opt/shardline /opt/shardline
+COPY constraints.txt pyproject.toml /src/
+COPY scripts/dependencies.py /src/scripts/
+# TORCH_BUILD=cpu leaves out several gigabytes of CUDA; see docs/deployment.md.
+ARG TORCH_BUILD=cuda
+ARG TORCH_CPU_INDEX
+ARG PIP_EXTRA_INDEX_URL
+RUN python /src/scripts/dependencies.py serve --torch="$TORCH_BUILD"
+COPY --from=kernel-build /out /opt/shardline
+COPY --from=python-build /out /opt/shardline
 USER 1000
 ENTRYPOINT ["shardline"]
 CMD ["shard"]

@@ -17,7 +17,8 @@ x-shard: &shard
   build:
     context: .
     target: shard
-    args: [PIP_EXTRA_INDEX_URL]
+    args: [BASE_IMAGE, TORCH_BUILD, TORCH_CPU_INDEX, PIP_EXTRA_INDEX_URL]
+  stop_grace_period: 10s # Docker's default; podman's API would otherwise kill at once
 
 x-health: &health
   interval: 10s
@@ -31,12 +32,13 @@ services:
     build:
       context: .
       target: router
-    command:
-      - router
-      - &model --model-id=${MODEL_ID:-HuggingFaceTB/SmolLM2-360M-Instruct}
-      - --shards=unix:/run/shardline/shard-0,unix:/run/shardline/shard-1
-      - --hostname=0.0.0.0
-      - --otlp-endpoint=${OTLP_ENDPOINT:-}
+      args: [BASE_IMAGE]
+    # Commands are strings, so that compose splits the variables that hold several flags.
+    command: >-
+      router "--model-id=${MODEL_ID:-HuggingFaceTB/SmolLM2-360M-Instruct}"
+      --shards=unix:/run/shardline/shard-0,unix:/run/shardline/shard-1
+      --hostname=0.0.0.0 "--otlp-endpoint=${OTLP_ENDPOINT:-}"
+      ${COMMON_ARGS:-} ${ROUTER_ARGS:-}
     ports:
       - ${PUBLISH_ON:-127.0.0.1}:${HTTP_PORT:-3000}:3000
       - ${PUBLISH_ON:-127.0.0.1}:${GRPC_PORT:-50051}:50051
@@ -49,28 +51,22 @@ services:
 
   shard-0:
     <<: *shard
-    command:
-      - shard
-      - *model
-      - --num-shard=2
-      - --rank=0
-      - --host-share=1/2
-      - --listen=unix:/run/shardline/shard-0
-      - --shm-dir=/run/shardline
+    command: >-
+      shard "--model-id=${MODEL_ID:-HuggingFaceTB/SmolLM2-360M-Instruct}"
+      --num-shard=2 --rank=0 --host-share=1/2
+      --listen=unix:/run/shardline/shard-0 --shm-dir=/run/shardline
+      ${QUANTIZE:+--quantize=$QUANTIZE} ${COMMON_ARGS:-} ${SHARD_ARGS:-}
     healthcheck:
       <<: *health
       test: [CMD, shardline, health, "--shard=unix:/run/shardline/shard-0"]
 
   shard-1:
     <<: *shard
-    command:
-      - shard
-      - *model
-      - --num-shard=2
-      - --rank=1
-      - --host-share=2/2
-      - --listen=unix:/run/shardline/shard-1
-      - --shm-dir=/run/shardline
+    command: >-
+      shard "--model-id=${MODEL_ID:-HuggingFaceTB/SmolLM2-360M-Instruct}"
+      --num-shard=2 --rank=1 --host-share=2/2
+      --listen=unix:/run/shardline/shard-1 --shm-dir=/run/shardline
+      ${QUANTIZE:+--quantize=$QUANTIZE} ${COMMON_ARGS:-} ${SHARD_ARGS:-}
     healthcheck:
       <<: *health
       test: [CMD, shardline, health, "--shard=unix:/run/shardline/shard-1"]
@@ -110,4 +106,5 @@ volumes:
     driver_opts:
       type: tmpfs
       device: tmpfs
-      o: size=64m,uid=1000,mode=0700
+      # 64 MiB in pages, because podman takes `size` for a disk quota.
+      o: nr_blocks=16k,uid=1000,mode=0700
