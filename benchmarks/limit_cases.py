@@ -12,6 +12,11 @@ from shardline_router import limits
 PAYLOAD = (4 << 20) - 1000
 OBJECTS = limits.MAX_REQUEST_OBJECTS - 100
 SERVICE = "/shardline.v1.Generation"
+OPEN_RPCS = (
+    "/grpc.health.v1.Health/Check",
+    "/grpc.health.v1.Health/Watch",
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+)
 SLOW_MASKS = "start: x\nx: x x | /[a-z ]/"
 GET_PATHS = (
     "/health", "/health/live", "/info", "/metrics", "/v1/models", "/openapi.json", "/docs",
@@ -38,6 +43,11 @@ def cases(context: int) -> Iterator[Case]:
     for path in GET_PATHS:
         yield Case(path, "GET", lambda _: None)
     yield Case(f"{SERVICE}/Info", "empty", lambda _: b"")
+    for path in OPEN_RPCS:
+        for size in (4000, PAYLOAD):
+            # Each of these messages begins with a string, as ours does.
+            data = pb.TokenizeRequest(prompt="a" * size).SerializeToString()
+            yield Case(path, f"{size} bytes", lambda _, data=data: data)
     yield from _text_cases(context)
     yield from _structure_cases()
     yield from _reply_cases(context)

@@ -20,7 +20,7 @@ import psutil
 import uvloop
 
 from idle_shard import CONTEXT, Server, serving
-from limit_cases import SERVICE, Case, cases
+from limit_cases import OPEN_RPCS, SERVICE, Case, cases
 
 MAX_BYTES, MAX_STALL_SECONDS = 10**9, 0.25
 KEY = "a-key"
@@ -62,7 +62,7 @@ async def grpc_call(server: Server, case: Case, body: bytes | None, key: str) ->
 
 
 async def outcome(server: Server, case: Case, body: bytes | None, key: str, seconds: float) -> str:
-    call = grpc_call if case.path.startswith(SERVICE) else http_call
+    call = grpc_call if case.path.startswith((SERVICE, *OPEN_RPCS)) else http_call
     try:
         return await asyncio.wait_for(call(server, case, body, key), seconds)
     except TimeoutError:

@@ -81,7 +81,8 @@ class Pool:
         self._blocked_since: float | None = None
         self._unreachable: list[str] = []
         self._deadline: asyncio.TimerHandle | None = None
-        self._refusal: RequestError | None = None
+        # Not an error to raise again, which would keep every refused request in its traceback.
+        self._refusal: str | None = None
         self._tasks = asyncio.TaskGroup()
         self._discovery = Discovery(
             options.shards,
@@ -147,7 +148,7 @@ class Pool:
 
     def submit(self, generations: Iterable[Generation]) -> None:
         if self._refusal:
-            raise self._refusal
+            raise RequestError(Kind.UNAVAILABLE, self._refusal)
         if not self.replicas:
             self._stranded += generations
             return
@@ -205,10 +206,10 @@ class Pool:
 
     def refuse_all(self, reason: str) -> None:
         """Fails the open requests, and new ones until a replica becomes ready."""
-        self._refusal = error = RequestError(Kind.UNAVAILABLE, reason)
+        self._refusal = reason
         held = [g for r in self.replicas for g in (*r.scheduler.running, *r.scheduler.waiting)]
         for generation in held + self._stranded:
-            generation.job.fail(error)
+            generation.job.fail(RequestError(Kind.UNAVAILABLE, reason))
 
     def _start(self, shards: list[Shard]) -> None:
         if self._settled is None:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from shardline_router.api.grpc.intake import Context, Intake
+from shardline_router.api.grpc.intake import Context, Intake, abort
 from shardline_router.api.grpc.stalled import StalledWrites
 from shardline_router.api.options import ApiOptions, check_key
 from shardline_router.engine import Engine
@@ -33,7 +33,6 @@ _CODES = {
     Kind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Kind.FAILED: grpc.StatusCode.INTERNAL,
 }
-_MESSAGE_BYTES = 2000  # escaped, it must fit the 8 KiB that clients allow a trailer
 _READS_AT_ONCE, _READ_PATIENCE_SECONDS = 16, 2.0
 
 
@@ -72,10 +71,9 @@ class Calls:
                 lambda writer: self._answer(rpc, context, writer)
             )
         except RequestError as error:
-            message = str(error).encode()[:_MESSAGE_BYTES].decode(errors="ignore")
-            await context.abort(_CODES[error.kind], message)
+            await abort(context, _CODES[error.kind], error)
         except ConnectionAbortedError as error:
-            await context.abort(grpc.StatusCode.CANCELLED, str(error))
+            await abort(context, grpc.StatusCode.CANCELLED, error)
 
     async def _answer(self, rpc: Rpc, context: Context, writer: "_Writer") -> Replies:
         telemetry = self._engine.telemetry

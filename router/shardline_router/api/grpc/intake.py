@@ -17,6 +17,13 @@ from shardline_router.errors import Kind, RequestError
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _SMALL_MESSAGE_BYTES = 4096
+_ERROR_BYTES = 2000  # escaped, it must fit the 8 KiB that clients allow a trailer
+
+
+async def abort(context: Context, code: grpc.StatusCode, error: Exception) -> None:
+    # gRPC keeps the error until a garbage collection, and its frames hold the caller's message.
+    error.__traceback__ = error.__context__ = None
+    await context.abort(code, str(error).encode()[:_ERROR_BYTES].decode(errors="ignore"))
 
 
 class Intake:
@@ -130,6 +137,6 @@ class OpenServices(grpc.aio.ServerInterceptor):
                     else:
                         await handler.unary_stream(request, context)
             except (RequestError, ConnectionAbortedError) as error:
-                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+                await abort(context, grpc.StatusCode.RESOURCE_EXHAUSTED, error)
 
         return grpc.stream_stream_rpc_method_handler(answer, None, handler.response_serializer)
