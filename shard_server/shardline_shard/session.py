@@ -67,7 +67,7 @@ class Session:
         reason = "the session was closed"
         try:
             self._run(plan)
-        except LoadError as error:
+        except (LoadError, ConnectionError) as error:
             reason = str(error)  # which the router reports
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"

@@ -42,13 +42,11 @@ def storm(server, requests, faults, seed):
     alive = server.children()
     assert len(alive) == 3 and all(gone(process) or process in alive for process in started)
     assert not list(Path("/dev/shm").glob("shardline-*"))
-    assert 0 < in_prefill < faults
+    assert 0 < in_prefill < faults and "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(
-    "collective",
-    [[], pytest.param(["--shm-dir=/nonexistent"], marks=pytest.mark.full)],
-    ids=["shared memory", "gloo"],
+    "collective", [[], ["--shm-dir=/nonexistent"]], ids=["shared memory", "gloo"]
 )
 def test_streams_are_unchanged_by_faults(tiny, collective):
     flags = "--num-shard=2", "--heartbeat-timeout=1.5", "--max-batch-prefill-tokens=32"

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -17,6 +17,16 @@ from shardline_shard.parallel.group import Group, as_part
 # Only frees what a lost peer left behind: the router notices the loss much sooner.
 _TIMEOUT = timedelta(minutes=5)
 _POLL = timedelta(milliseconds=100)
+
+
+@contextlib.contextmanager
+def _as_connection_error() -> Iterator[None]:
+    """torch reports a peer that has gone as it would a bug."""
+    try:
+        yield
+    except RuntimeError as error:
+        first_line = str(error).partition("\n")[0]
+        raise ConnectionError(f"the link to another shard failed: {first_line}") from None
 
 
 class GlooGroup(Group):
@@ -49,7 +59,8 @@ class GlooGroup(Group):
         while not joined.done():
             self._check()
             thread.join(_POLL.total_seconds())
-        self._gloo = joined.result()
+        with _as_connection_error():
+            self._gloo = joined.result()
 
     def all_reduce(self, x: Tensor, exact: bool = False) -> None:
         # gloo's own all-reduce sums in an order that depends on the tensor's size.
@@ -79,7 +90,8 @@ class GlooGroup(Group):
             self._check()
             with contextlib.suppress(RuntimeError):  # a timeout; a real error is raised below
                 work.wait(_POLL)
-        work.wait()
+        with _as_connection_error():
+            work.wait()
 
     def _check(self) -> None:
         if self._aborted:
