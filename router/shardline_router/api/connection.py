@@ -9,10 +9,12 @@ from typing import Any, Protocol
 
 import httptools
 from uvicorn import Config
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from shardline_router.limits import MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPELINED_REQUESTS
+from shardline_router.turns import Turns
 
 SCOPE_KEY = "shardline.connection"
 _SLICE = MAX_HEADER_BYTES // 4
@@ -20,11 +22,38 @@ _PROGRESS_BYTES = 64 << 10  # each such part of a body starts the timer again
 
 
 class Owner(Protocol):
+    read_turns: Turns
+
     @property
     def crowded(self) -> bool:
         """Whether nearly every connection that may be open is being answered."""
 
     def forget(self, connection: "Connection") -> None: ...
+
+
+class _ReadsInTurn(FlowControl):
+    """Resumes reading only when its turn comes. Otherwise one pass of the event loop would read
+    hundreds of megabytes from a crowd of senders, before the budget could refuse any of them."""
+
+    def __init__(self, transport: asyncio.Transport, turns: Turns) -> None:
+        super().__init__(transport)
+        self._turns = turns
+        self._turn: asyncio.Future[None] | None = None
+
+    def pause_reading(self) -> None:
+        self._turn = None
+        super().pause_reading()
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._turn:
+            self._turn = asyncio.get_running_loop().create_future()
+            self._turn.add_done_callback(self._take_turn)
+            self._turns.wake(self._turn)
+
+    def _take_turn(self, turn: "asyncio.Future[None]") -> None:
+        if turn is self._turn and not self._transport.is_closing():
+            self._turn = None
+            super().resume_reading()
 
 
 class Connection(HttpToolsProtocol):
@@ -49,6 +78,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = _ReadsInTurn(transport, self.owner.read_turns)
         self._review()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -72,6 +102,10 @@ class Connection(HttpToolsProtocol):
                 return self._refuse("Invalid HTTP request received.")
             if self._header_bytes >= MAX_HEADER_BYTES or self._header_count > MAX_HEADERS:
                 self._refuse(f"Headers may have {MAX_HEADER_BYTES} bytes, in {MAX_HEADERS} lines.")
+        # The rest of a refused request's body is thrown away, and must take turns too.
+        if len(data) > HIGH_WATER_LIMIT and not self.flow.read_paused:
+            self.flow.pause_reading()
+            self.flow.resume_reading()
 
     def _parse(self, data: bytes) -> None:
         """An offer to change protocols, such as h2c, is declined by ignoring it. The parser stops

@@ -158,14 +158,16 @@ class Endpoint:
                 self._check_size(len(body) + len(chunk))
                 allowance.take(len(chunk))
                 body += chunk
+            allowance.receiving = False
+            call.request_bytes = len(body)
+            # Counting is quick, and must not queue behind the work that it may refuse.
+            size = min(len(body) // BYTES_PER_UNIT, 10_000)
+            allowance.take(await allowance.run(size, lambda: parsed_bytes(body)))
+            return bytes(body).removeprefix(b"\xef\xbb\xbf")
         except ClientDisconnect:
             raise ConnectionAbortedError from None
-        allowance.receiving = False
-        call.request_bytes = len(body)
-        # Counting is quick, and must not queue behind the work that it may refuse.
-        size = min(len(body) // BYTES_PER_UNIT, 10_000)
-        allowance.take(await allowance.run(size, lambda: parsed_bytes(body)))
-        return bytes(body).removeprefix(b"\xef\xbb\xbf")
+        finally:
+            body.clear()  # an error's traceback would keep it until a garbage collection
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

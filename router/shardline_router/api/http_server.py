@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from shardline_router.api.connection import Connection
+from shardline_router.turns import Turns
 
 _KEPT_FOR_HEALTH = 8  # connections that calls may not fill
 _IN_USE_SECONDS = 5  # a connection in the middle of a call counts as having waited this much less
@@ -36,6 +37,7 @@ class HttpServer:
         self._listener, self._tls, self._max_connections = listener, tls, max_connections
         self._state, self._loop = ServerState(), asyncio.get_running_loop()
         self._open: dict[Connection, asyncio.Task[None]] = {}  # with the task that opens it
+        self.read_turns = Turns()
 
     def start(self) -> None:
         if self._listener.fileno() >= 0:
