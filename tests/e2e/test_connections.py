@@ -112,8 +112,9 @@ def test_idle_connections_lock_nobody_out_even_with_few_files(tiny, stack):
 
     # Calls may not take the last few connections, so health answers even then.
     endless = request("/v1/completions", slow | {"max_tokens": 4000})
-    statuses = [response(stack.enter_context(connect(server, endless))).status for _ in range(60)]
-    assert statuses == [200] * 56 + [429] * 4
+    for count, status in ((56, 200), (4, 429)):
+        calls = [stack.enter_context(connect(server, endless)) for _ in range(count)]
+        assert [response(call).status for call in calls] == [status] * count
     assert server.health() == 200
 
 

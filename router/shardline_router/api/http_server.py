@@ -16,6 +16,7 @@ from shardline_router.turns import Turns
 
 _KEPT_FOR_HEALTH = 8  # connections that calls may not fill
 _IN_USE_SECONDS = 5  # a connection in the middle of a call counts as having waited this much less
+_PASSES_UNTIL_READ = 4  # of the event loop, from accepting a connection to its first request
 # The kernel would take megabytes at once. A slow reader's progress would then show only rarely.
 _UNSENT_BYTES = 64 << 10
 
@@ -37,6 +38,7 @@ class HttpServer:
         self._listener, self._tls, self._max_connections = listener, tls, max_connections
         self._state, self._loop = ServerState(), asyncio.get_running_loop()
         self._open: dict[Connection, asyncio.Task[None]] = {}  # with the task that opens it
+        self._accepts_per_pass = min(32, max_connections // 8)
         self.read_turns = Turns()
 
     def start(self) -> None:
@@ -65,8 +67,7 @@ class HttpServer:
         self._open.pop(connection, None)
 
     def _accept(self) -> None:
-        # A few in each pass of the loop, so that a new one is read before others can displace it.
-        for _ in range(min(32, self._max_connections // 8)):
+        for _ in range(self._accepts_per_pass):
             try:
                 client, _ = self._listener.accept()
             except BlockingIOError:
@@ -94,9 +95,11 @@ class HttpServer:
             self.forget(connection)
 
     def _close_longest_waiting(self) -> bool:
+        # The newest go last: they may not have been read yet, so a burst would displace itself.
+        first_new = len(self._open) - _PASSES_UNTIL_READ * self._accepts_per_pass
         waiting = {
-            connection: since + (0 if connection.idle else _IN_USE_SECONDS)
-            for connection in self._open
+            connection: (index >= first_new, since + (0 if connection.idle else _IN_USE_SECONDS))
+            for index, connection in enumerate(self._open)
             if (since := connection.waiting_since) is not None
         }
         if waiting:
