@@ -169,7 +169,7 @@ class Connection(HttpToolsProtocol):
         self._review()
 
     def on_response_complete(self) -> None:
-        self._unanswered.pop(0).body.clear()  # what a refused request had sent so far
+        self._unanswered.pop(0).body = bytearray()  # frees what a refused request had sent
         if len(self.pipeline) == 1:
             self._header_bytes = self._header_count = 0
         super().on_response_complete()
