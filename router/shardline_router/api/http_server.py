@@ -3,6 +3,7 @@ has waited longest for its client, so idle connections cannot lock anyone out.""
 
 import asyncio
 import contextlib
+import logging
 import math
 import socket
 import ssl
@@ -19,6 +20,9 @@ _IN_USE_SECONDS = 5  # a connection in the middle of a call counts as having wai
 _PASSES_UNTIL_READ = 4  # of the event loop, from accepting a connection to its first request
 # The kernel would take megabytes at once. A slow reader's progress would then show only rarely.
 _UNSENT_BYTES = 64 << 10
+_TCP_NOTSENT_LOWAT = 25  # a Python built against old headers, as conda's is, lacks the name
+
+log = logging.getLogger(__name__)
 
 
 class HttpServer:
@@ -87,11 +91,13 @@ class HttpServer:
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with contextlib.suppress(OSError):  # some sandboxes lack it
-                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+                client.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             await self._loop.connect_accepted_socket(
                 lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=handshake_seconds
             )
-        except OSError:
+        except Exception as error:
+            if not isinstance(error, OSError):  # a failed handshake is the client's matter
+                log.exception("a connection could not be opened")
             self.forget(connection)
 
     def _close_longest_waiting(self) -> bool:
