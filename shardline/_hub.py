@@ -140,12 +140,14 @@ def _fetch_folder(repository: "Repository", weights: bool, tokenizer: bool) -> P
     _check_listing(repository, weights)
     settings = repository.names & {*_SETTINGS, *_MORE_SETTINGS}
     folder = repository.download(settings, quiet=True)
-    if tokenizer and "tokenizer.json" not in settings:
+    files = _weight_files(repository, folder) if weights else []
+    has_tokenizer = "tokenizer.json" in settings
+    if not repository.has_cached(files):
+        _check(folder, repository.id, tokenizer and has_tokenizer, model=True)
+    # Only now, as no tokenizer would help a model that cannot be served.
+    if tokenizer and not has_tokenizer:
         raise CommandError(checkpoint_files.missing_tokenizer(repository.id, repository.names))
-    if weights and not repository.has_cached(files := _weight_files(repository, folder)):
-        _check(folder, repository.id, tokenizer, model=True)
-        repository.download(files)
-    return folder
+    return repository.download(files)
 
 
 def _check_listing(repository: "Repository", weights: bool) -> None:

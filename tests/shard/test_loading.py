@@ -93,6 +93,10 @@ def test_the_fingerprint_follows_weights_and_settings_but_not_the_rank(tiny, fol
 def test_a_file_that_cannot_be_read_is_never_taken_for_absent(folder, name, damage):
     if "index" in name:
         (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    if name == "hf_quant_config.json":  # which is read only beside quantized weights
+        tensors = load_file(folder / "model.safetensors")
+        tensors["model.layers.0.mlp.up_proj.weight"] = torch.zeros(320, 96, dtype=torch.uint8)
+        save_file(tensors, folder / "model.safetensors")
     models.make_unreadable(folder / name, damage)
     with pytest.raises(LoadError, match=f"{name}.*{damage}"):
         (tokenizer_digest if name == "tokenizer.json" else load)(folder)
