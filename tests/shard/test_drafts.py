@@ -16,7 +16,12 @@ POISON = 399
 
 
 @pytest.mark.parametrize("kv", ["auto", "int8"])
-def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_again(tmp_path, kv):
+def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_again(
+    tmp_path, monkeypatch, kv
+):
+    # The infinite weight stands for an activation that overflows, so it must get past the check.
+    monkeypatch.setattr("shardline_shard.load.scan", lambda *_: b"")
+
     def poisoned(name, tensor):
         if "embed_tokens" in name:
             tensor[POISON] = torch.inf
