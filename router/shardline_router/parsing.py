@@ -32,11 +32,10 @@ def _count_json_objects(data: bytes) -> int:
     return sum(map(len, structure.split(b'"')[::2]))
 
 
-def check_fields(data: bytes, message_type: type[Message]) -> None:
-    """Raises DecodeError if a serialized message has too many fields, nested ones included."""
-    if len(data) <= 2 * MAX_REQUEST_OBJECTS:
-        return  # a field takes two bytes or more
-    count, messages = 0, [(message_type.DESCRIPTOR, 0, len(data))]
+def parsed_message_bytes(data: bytes, message_type: type[Message]) -> int:
+    """The same as `parsed_bytes`, for a serialized protobuf message, whose strings may hold JSON.
+    Raises DecodeError if it has too many fields, nested ones included."""
+    count, packed_bytes, messages = 0, 0, [(message_type.DESCRIPTOR, 0, len(data))]
     while messages:
         descriptor, at, end = messages.pop()
         while at < end:
@@ -51,11 +50,15 @@ def check_fields(data: bytes, message_type: type[Message]) -> None:
                 field = descriptor.fields_by_number.get(tag >> 3 & 0x1FFFFFFF)
                 if field and field.message_type:
                     messages.append((field.message_type, at, min(at + length, end)))
+                elif field and field.type not in (field.TYPE_STRING, field.TYPE_BYTES):
+                    packed_bytes += min(length, end - at)
                 at += length
             elif wire_type in (_FIXED64, _FIXED32):
                 at += 8 if wire_type == _FIXED64 else 4
             else:
                 raise DecodeError("it has a field of an unknown wire type")
+    # Each field becomes an object, and so does each packed token id of a byte or two.
+    return parsed_bytes(data) + 128 * count + 16 * packed_bytes
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -172,3 +172,13 @@ def test_the_objects_in_a_request_are_limited(server):
     assert status(140_000, '\\"{')[0] == 200  # what is in a string does not count
     with pytest.raises(ShardlineError, match="at most 131072 fields"):
         server.client.generate(pb.Chat(messages=[pb.ChatMessage()] * 140_000))
+
+
+def test_128_long_prompts_fit_the_default_budget_together(server):
+    prompt = (models.english() * 100)[:50_000]
+    asked = pb.GenerateRequest(prompt=prompt, truncate=100, max_tokens=200, ignore_eos=True)
+    metadata = [("authorization", f"Bearer {KEY}")]
+    with grpc.insecure_channel(server.address) as channel:
+        generate = GenerationStub(channel).Generate
+        calls = [generate.future(asked, metadata=metadata) for _ in range(128)]
+        assert [len(call.result().tokens) for call in calls] == [200] * 128

@@ -17,7 +17,7 @@ from shardline_router.api.grpc.stalled import StalledWrites
 from shardline_router.api.options import ApiOptions, check_key
 from shardline_router.engine import Engine
 from shardline_router.errors import Kind, RequestError, bugs_as_errors
-from shardline_router.parsing import check_fields, parsed_bytes
+from shardline_router.parsing import parsed_message_bytes
 from shardline_router.telemetry.calls import Call
 from shardline_router.workers import BYTES_PER_UNIT
 
@@ -107,19 +107,13 @@ class Calls:
         if data is None:
             raise RequestError(Kind.INVALID, "the call has no message")
         call.request_bytes = len(data)
-        # A token id of two bytes becomes a Python int, and an empty message of two a struct.
-        allowance.take(16 * len(data) + 64 * min(len(data), 256 << 10))
-
-        def parse() -> tuple[Message, int]:
-            try:
-                check_fields(data, rpc.request_type)
-                return rpc.request_type.FromString(data), parsed_bytes(data)
-            except DecodeError as error:
-                raise RequestError(Kind.INVALID, f"the message is not valid: {error}") from None
-
-        request, size = await allowance.run(len(data) // BYTES_PER_UNIT, parse)
-        allowance.take(size)  # some of its strings are JSON
-        return request
+        allowance.take(len(data))
+        size, kind = len(data) // BYTES_PER_UNIT, rpc.request_type
+        try:
+            allowance.take(await allowance.run(size, lambda: parsed_message_bytes(data, kind)))
+            return await allowance.run(size, lambda: kind.FromString(data))
+        except DecodeError as error:
+            raise RequestError(Kind.INVALID, f"the message is not valid: {error}") from None
 
 
 class _Writer:
