@@ -41,6 +41,7 @@ class Generation(Sequence):
         super().__init__(prompt, max(budget, 1), request.prompt_logprobs)
         self.job, self.request, self.choice = job, request, len(job.generations)
         self.timeline, self.priority = timeline, request.priority
+        self.output_size = 1 + request.top_logprobs
         # Whether it has the prompt of the choice before it.
         self.sibling = bool(job.generations) and job.generations[-1].request.input is request.input
         self.mix, self.adapters, self.passes = mix, mix.adapters, mix.passes

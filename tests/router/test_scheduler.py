@@ -141,3 +141,13 @@ def test_only_the_request_that_crashes_alone_is_blamed():
             rig.receive()
     assert culprits == [None, None, None, poison]
     assert set(rig.finished) == set(sequences) - {poison}
+
+
+def test_a_step_scores_only_so_many_logprobs_but_reads_plain_prompts_whole():
+    rig = Rig(blocks=2000, budget=4096)
+    scored, plain = rig.add([1] * 2000, 1, True), rig.add([2] * 2000, 1)
+    scored.output_size = plain.output_size = 21
+    rig.send()
+    assert (scored.computed, plain.computed) == (16384 // 21, 2000)
+    rig.drain()
+    assert set(rig.finished) == {scored, plain}

@@ -23,6 +23,8 @@ _PRIORITY = attrgetter("priority")
 # Admitting a sequence takes time in step with its length, even if all of it is cached. A step
 # admits no more once it has this many tokens' worth, so that planning it stays quick.
 _ADMITTED_TOKENS = 1 << 17
+# Reading a step's result takes time too, so it scores prompts only up to this many logprobs.
+_STEP_LOGPROBS = 1 << 14
 
 
 @dataclass(slots=True)
@@ -59,6 +61,7 @@ class Plan(Generic[S]):
     readings: list[Reading[S]] = field(default_factory=list)
     tokens: int = 0
     drafted: int = 0  # of those
+    logprobs: int = 0  # in the chunks' outputs
     admitted_tokens: int = 0  # the lengths of `admitted`, added up
     prompt_room: int | None = None  # tokens left for chunks longer than one, once there is any
 
@@ -209,7 +212,10 @@ class Scheduler(Generic[S]):
         if known > sequence.sample_limit:
             return
         end = min(known, start + self.step_tokens - plan.tokens)
+        first_output = max(start, sequence.next_output - 1)
         if known - start > 1:
+            max_outputs = max(1, (_STEP_LOGPROBS - plan.logprobs) // sequence.output_size)
+            end = min(end, first_output + max_outputs)
             if plan.prompt_room is None:
                 streams = sum(own.streaming for own in self.running)
                 plan.prompt_room = self.pace.prompt_tokens(streams, self.step_tokens)
@@ -227,7 +233,8 @@ class Scheduler(Generic[S]):
         if needed:
             self._grow(sequence, needed, plan)
 
-        outputs = max(0, end - max(start, sequence.next_output - 1))
+        outputs = max(0, end - first_output)
+        plan.logprobs += outputs * sequence.output_size
         plan.chunks.append(Chunk(sequence, sequence.epoch, sequence.seat, start, end, outputs))
         plan.tokens += end - start
         sequence.computed = end

@@ -13,6 +13,7 @@ class Sequence:
         self.max_length = len(prompt) + max_new_tokens
         # The first position whose logits are still needed: to score it, or to sample it.
         self.next_output = 1 if score_prompt else len(prompt)
+        self.output_size = 1  # logprobs in each output
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
         self.keys: list[bytes] = []  # of its full blocks
 
