@@ -6,6 +6,7 @@ import resource
 import sys
 
 _PR_SET_THP_DISABLE = 41
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def bytes_touched_by_thread() -> int:
@@ -18,6 +19,13 @@ def disable_huge_pages() -> None:
     """One page fault could otherwise bring 2 MiB, which `bytes_touched_by_thread` would miss."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def limit_freed_memory() -> None:
+    """glibc would keep up to 64 MiB for each thread, which `return_freed_memory` cannot reach."""
+    with contextlib.suppress(AttributeError):
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 3 << 20)
 
 
 def return_freed_memory() -> None:

@@ -68,6 +68,7 @@ class Router:
         # The event loop waits this long for the GIL, each time, while a worker runs Python.
         sys.setswitchinterval(0.0005)
         memory.disable_huge_pages()
+        memory.limit_freed_memory()
         memory.return_freed_memory()  # what reading the vocabulary used
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -23,7 +23,8 @@ from shardline_router.memory import bytes_touched_by_thread
 from shardline_router.text.tokenizer import Tokenizer
 
 # Quick grammars compile several at once. Slow ones go one by one, and hold up only each other.
-_QUICK_AT_ONCE, _QUICK_SECONDS = 3, 0.1
+_QUICK_AT_ONCE, _QUICK_SECONDS, _QUICK_BYTES = 3, 0.1, 64 << 20
+_SLOW_BYTES = 192 << 20
 _CACHED_CHARACTERS = 8 << 20
 _BUILD_OVER_TRIAL = 3  # the router's matcher needs up to this many times the trial's memory
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
@@ -95,20 +96,21 @@ class Compiler:
                 self._cache.move_to_end(key)
                 return tried
             async with self._quick_turn:
-                tried = await self._try(source, min(_QUICK_SECONDS, self._seconds))
-            if not tried and self._seconds > _QUICK_SECONDS:
-                async with self._slow_turn:
-                    tried = await self._try(source, self._seconds)
+                tried = await self._try(source, quick=True)
             if not tried:
-                raise refusal(f"it takes more than {self._seconds:g} s to compile")
+                async with self._slow_turn:
+                    tried = await self._try(source, quick=False)
+            assert tried
             self._cache[key] = tried
             self._cached_characters += len(tried.text)
             while self._cached_characters > _CACHED_CHARACTERS:
                 self._cached_characters -= len(self._cache.popitem(last=False)[1].text)
             return tried
 
-    async def _try(self, source: str, cpu_seconds: float) -> _Tried | None:
-        """None if the time runs out."""
+    async def _try(self, source: str, quick: bool) -> _Tried | None:
+        """None if a quick try runs out of time or memory."""
+        seconds = min(_QUICK_SECONDS, self._seconds) if quick else self._seconds
+        size = _QUICK_BYTES if quick else _SLOW_BYTES
         process, self._idle = self._idle, None
         if process is None or process.returncode is not None:
             process = await asyncio.create_subprocess_exec(
@@ -117,10 +119,12 @@ class Compiler:
             )  # fmt: skip
         assert process.stdin and process.stdout
         try:
-            process.stdin.write(f"{cpu_seconds} {source}\n".encode())
+            process.stdin.write(f"{seconds} {size} {source}\n".encode())
             if not (line := await process.stdout.readline()).endswith(b"\n"):
-                if await process.wait() == -signal.SIGPROF:
+                if quick:
                     return None
+                if await process.wait() == -signal.SIGPROF:
+                    raise refusal(f"it takes more than {seconds:g} s to compile")
                 raise refusal("it is too deep or too large to compile")
             process, self._idle = self._idle, process
         finally:
@@ -128,7 +132,7 @@ class Compiler:
         answer = json.loads(line)
         if "error" in answer:
             raise refusal(answer["error"])
-        return _Tried(answer["grammar"], answer["bytes"], cpu_seconds <= _QUICK_SECONDS)
+        return _Tried(answer["grammar"], answer["bytes"], quick)
 
 
 def _build(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher, int]:

@@ -1,9 +1,10 @@
-"""A process that tries grammars before the router does, one line each: the CPU seconds that it may
-take, a space, and its JSON.
+"""A process that tries grammars before the router does, one line each: the CPU seconds and the
+bytes of memory that it may take, and its JSON, with spaces between them.
 
 A thread could not be killed on a timeout, and an overflow of its stack would end the router.
 """
 
+import contextlib
 import json
 import resource
 import signal
@@ -17,7 +18,6 @@ from llguidance.gbnf_to_lark import any_to_lark
 from shardline_router import memory
 
 STACK_BYTES = 2 << 20  # the router's threads have several times this
-_MEMORY_BYTES = 256 << 20
 
 
 def attempt(source: str) -> dict[str, str | int]:
@@ -39,11 +39,13 @@ def attempt(source: str) -> dict[str, str | int]:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin.buffer:
-            seconds, source = line.decode().split(" ", 1)
+            seconds, size, source = line.decode().split(" ", 2)
+            with contextlib.suppress(ValueError):  # the hard limit is lower still
+                resource.setrlimit(resource.RLIMIT_DATA, (int(size), hard_limit))
             signal.setitimer(signal.ITIMER_PROF, float(seconds))  # its signal kills the process
             answer = thread.submit(attempt, source).result()
             signal.setitimer(signal.ITIMER_PROF, 0)

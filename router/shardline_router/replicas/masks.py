@@ -78,7 +78,8 @@ class Masker:
             if not self._background:
                 self._has_work.clear()
                 await self._has_work.wait()
-            generation = min(self._background, key=_mean_seconds)
+            # Those that have ended go first, or their grammars would stay in memory.
+            generation = min(self._background, key=lambda own: (not own.ended, _mean_seconds(own)))
             del self._background[generation]
             if not generation.ended:
                 position = len(generation.tokens)
