@@ -1,7 +1,8 @@
 """The router's peak memory and longest stall, while callers do the worst that the limits allow.
 
 One router with default flags and a key takes every case in turn, from 128 callers at once, with
-the key and without; then random mixes of the cases. It fails past 1 GB, or 0.25 s of CPU time.
+the key and without; then random mixes of the cases. It fails past 1 GB, or a stall of 0.25 s.
+A stall is the smaller of loop_probe.py's two bounds; the table also has the CPU one alone.
 """
 
 import argparse
@@ -109,6 +110,7 @@ def main() -> None:
     parser.add_argument("--callers", type=int, default=128)
     parser.add_argument("--seconds", type=float, default=20, help="then the callers give up")
     parser.add_argument("--mixes", type=int, default=10)
+    parser.add_argument("--mixes-only", action="store_true")
     parser.add_argument("--context", type=int, default=CONTEXT)
     options = parser.parse_args()
     random.seed(0)
@@ -118,27 +120,30 @@ def main() -> None:
             (case, key)
         ]
         * options.callers
-        for case in chosen
+        for case in ([] if options.mixes_only else chosen)
         for key in (KEY, "")
     }
     for number in range(options.mixes):
         keys = random.choices([KEY, ""], [4, 1], k=options.callers)
         rounds[f"mix {number}"] = [(random.choice(chosen), key) for key in keys]
 
-    worst_bytes, worst_stall = 0, 0.0
+    worst_bytes, worst_stall, worst_cpu = 0, 0.0, 0.0
     with contextlib.ExitStack() as stack:
         stalls = stack.enter_context(tempfile.NamedTemporaryFile("r"))
         probe = [str(Path(__file__).with_name("loop_probe.py")), stalls.name]
         server = stack.enter_context(serving([f"--api-key={KEY}"], 0, options.context, probe))
-        print(f"{'case':64}peak MB  stall s  outcomes")
+        print(f"{'case':64}peak MB  stall s    CPU s  outcomes")
         for name, callers in rounds.items():
             outcomes, children_bytes = uvloop.run(crowd(server, callers, options.seconds))
             peak = take_peak_bytes(server.router) + children_bytes
-            stall = max(map(float, stalls.readlines()), default=0)
+            bounds = [tuple(map(float, line.split())) for line in stalls.readlines()] or [(0, 0)]
+            stall, cpu = max(map(min, bounds)), max(cpu for cpu, _ in bounds)
             worst_bytes, worst_stall = max(worst_bytes, peak), max(worst_stall, stall)
+            worst_cpu = max(worst_cpu, cpu)
             counts = ", ".join(f"{count} x {what}" for what, count in sorted(outcomes.items()))
-            print(f"{name:64}{peak / 1e6:7.0f}{stall:9.3f}  {counts}", flush=True)
-    print(f"{f'the worst of {len(rounds)}':64}{worst_bytes / 1e6:7.0f}{worst_stall:9.3f}")
+            print(f"{name:64}{peak / 1e6:7.0f}{stall:9.3f}{cpu:9.3f}  {counts}", flush=True)
+    name = f"the worst of {len(rounds)}"
+    print(f"{name:64}{worst_bytes / 1e6:7.0f}{worst_stall:9.3f}{worst_cpu:9.3f}")
     sys.exit(worst_bytes > MAX_BYTES or worst_stall > MAX_STALL_SECONDS)
 
 

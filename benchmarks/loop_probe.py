@@ -2,8 +2,9 @@
 
     python loop_probe.py FILE router ...
 
-A stall is the CPU time of the whole process between two ticks of a timer. That counts a thread
-that holds the GIL, but also one that does not, so it is an upper bound.
+Each line has two upper bounds on the CPU time for which the loop was blocked between two ticks of
+a timer. One is the whole process's CPU time, which also counts threads that ran beside the loop
+without the GIL. The other is the time that passed, which also counts waiting for a busy core.
 """
 
 import asyncio
@@ -20,11 +21,11 @@ _TICK_SECONDS = 0.005
 if __name__ == "__main__":
     stalls, plain_run = Path(sys.argv.pop(1)).open("a", buffering=1), Router.run  # noqa: SIM115
 
-    def tick(last: float | None) -> None:
-        now = time.process_time()
-        if last and now - last > 2 * _TICK_SECONDS:
-            print(now - last, file=stalls)
-        asyncio.get_running_loop().call_later(_TICK_SECONDS, tick, now)
+    def tick(last: tuple[float, float] | None) -> None:
+        cpu, wall = time.process_time(), time.monotonic()
+        if last and cpu - last[0] > 2 * _TICK_SECONDS:
+            print(cpu - last[0], wall - last[1], file=stalls)
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, tick, (cpu, wall))
 
     async def run(*args: Any) -> None:
         tick(None)
