@@ -144,7 +144,12 @@ def test_a_long_step_is_healthy_and_not_a_hang(tiny):
 
 def test_a_step_whose_result_passes_four_mebibytes(tmp_path):
     models.llama(tmp_path, hidden_size=12, intermediate_size=16, num_hidden_layers=1)
-    with Server.serve(tmp_path, "--max-batch-prefill-tokens=65536") as server:
+    # X-LoRA's scalings can get there too, but logprobs without their cap are the quickest way.
+    (tmp_path / "sitecustomize.py").write_text(
+        "from shardline_router.scheduling import scheduler; scheduler._STEP_LOGPROBS = 1 << 30"
+    )
+    env = {"PYTHONPATH": str(tmp_path)}
+    with Server.serve(tmp_path, "--max-batch-prefill-tokens=65536", env=env) as server:
         body = {"prompt": [[5] * 4000] * 12, "echo": True, "logprobs": 20, "max_tokens": 0}
         status, reply = server.http("/v1/completions", body)
         assert status == 200 and server.load.steps == 1
