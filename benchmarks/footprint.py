@@ -65,7 +65,7 @@ def under_load() -> None:
 
 def split_in_two() -> None:
     weights = (_hub.resolve(DEFAULT_MODEL, None, True) / "model.safetensors").stat().st_size / 1e6
-    code = "import shardline._cli, shardline_shard.server; print(flush=True); input()"
+    code = "import shardline._cli, shardline_shard.serving.server; print(flush=True); input()"
     pipe = subprocess.PIPE
     with psutil.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as process:
         process.stdout.readline()

@@ -15,13 +15,13 @@ import transformers
 
 from random_model import LLAMA_8B, random_model
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.model.loaded import Model
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models.loaded import Model
 from shardline_shard.ops.cuda.kernels import attention, sample
-from shardline_shard.ops.cuda.runner import CudaRunner
-from shardline_shard.ops.cuda.self_check import self_check
 from shardline_shard.ops.interface import BLOCK_SIZE, Batch
-from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import GREEDY
+from shardline_shard.ops.sampling import GREEDY
+from shardline_shard.runner.cuda import CudaRunner
+from shardline_shard.runner.self_check import self_check
 
 REAL = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = torch.device("cuda:0" if REAL else "cpu")
@@ -108,7 +108,7 @@ def kernels(
         starts = rows[:: min(most, tokens)]
         tiles = torch.stack([starts, starts * 0 + min(most, tokens)], 1) if tokens > 1 else None
         batch = Batch(
-            CONTEXT - tokens + rows % tokens, rows // tokens, runner.seats.block_tables[0], tiles
+            CONTEXT - tokens + rows % tokens, rows // tokens, runner.slots.block_tables[0], tiles
         ).of_group(0)
         qkv = random(len(rows), width)
         yield (
@@ -134,27 +134,33 @@ def kernels(
         0,
     )
     logits = random(BATCHES[1], spec.vocab_size)
-    seats = torch.arange(len(logits), dtype=torch.int32, device=DEVICE)
-    arguments = logits, runner.seats, seats, seats * 0 + CONTEXT, seats.new_zeros(len(seats), 2)
-    yield f"sampling, {len(seats)} rows", lambda i: sample.sample(*arguments), logits.nbytes, 0
+    slots = torch.arange(len(logits), dtype=torch.int32, device=DEVICE)
+    arguments = (
+        logits,
+        runner.slots.sampler,
+        slots,
+        slots * 0 + CONTEXT,
+        slots.new_zeros(len(slots), 2),
+    )
+    yield f"sampling, {len(slots)} rows", lambda i: sample.sample(*arguments), logits.nbytes, 0
 
 
 def prefilled(model: Model) -> CudaRunner:
     sizes = pb.Allocate(
         blocks=BATCHES[-1] * PAGES,
-        seats=BATCHES[-1],
+        slots=BATCHES[-1],
         max_sequence_tokens=PAGES * BLOCK_SIZE,
         vocab_size=model.decoder.spec.vocab_size,
     )
-    runner = CudaRunner(model, sizes, Group())
-    for seat in range(sizes.seats):
+    runner = CudaRunner(model, sizes, TensorParallelGroup())
+    for slot in range(sizes.slots):
         tokens = torch.randint(sizes.vocab_size, (CONTEXT,)).tolist()
         step = pb.Step(
-            admissions=[
-                pb.Admission(seat=seat, tokens=tokens, prompt_length=CONTEXT, sampling=GREEDY)
+            new_sequences=[
+                pb.NewSequence(slot=slot, tokens=tokens, prompt_length=CONTEXT, sampling=GREEDY)
             ],
-            blocks=[n for page in range(PAGES) for n in (seat, page, seat * PAGES + page)],
-            chunks=[seat, 0, CONTEXT, 1],
+            blocks=[n for page in range(PAGES) for n in (slot, page, slot * PAGES + page)],
+            chunks=[slot, 0, CONTEXT, 1],
         )
         runner.step(step)
     return runner
@@ -164,7 +170,7 @@ def our_speed(runner: CudaRunner, batch: int) -> float:
     """With two steps in flight, as the router keeps them."""
     start, pending = now(), pb.StepResult
     for position in range(CONTEXT, CONTEXT + STEPS):
-        chunks = [n for seat in range(batch) for n in (seat, position, 1, 1)]
+        chunks = [n for slot in range(batch) for n in (slot, position, 1, 1)]
         earlier, pending = pending, runner.submit(pb.Step(chunks=chunks))
         earlier()
     if -1 in pending().tokens:

@@ -27,7 +27,7 @@ CONTEXT = 8192
 
 
 class IdleShard(shard_pb2_grpc.ShardServicer):
-    """Answers with this project's documents, each seat from another place in them."""
+    """Answers with this project's documents, each slot from another place in them."""
 
     def __init__(self, step_seconds: float, context: int) -> None:
         tokenizer = Tokenizer(_hub.resolve(DEFAULT_MODEL, None, weights=False))
@@ -35,7 +35,7 @@ class IdleShard(shard_pb2_grpc.ShardServicer):
         ids = tokenizer.encode("".join(page.read_text() for page in pages), False)
         self._ids = [id for id in ids if id not in tokenizer.special_ids]
         self._vocab_size, self._seconds, self._context = tokenizer.vocab_size, step_seconds, context
-        self._top_logprobs: dict[int, int] = {}  # by seat
+        self._top_logprobs: dict[int, int] = {}  # by slot
 
     def Info(self, request: Any, context: Any) -> shard_pb2.ShardInfo:
         return shard_pb2.ShardInfo(
@@ -58,22 +58,22 @@ class IdleShard(shard_pb2_grpc.ShardServicer):
     def _run(self, step: shard_pb2.Step, masks: shard_pb2.Masks) -> shard_pb2.StepResult:
         if self._seconds:
             time.sleep(self._seconds)
-        for admission in step.admissions:
-            self._top_logprobs[admission.seat] = admission.sampling.top_logprobs
+        for new_sequence in step.new_sequences:
+            self._top_logprobs[new_sequence.slot] = new_sequence.sampling.top_logprobs
         bits, width = masks.bits, -(-self._vocab_size // 32) * 4
         allowed = {
-            seat: int.from_bytes(bits[index * width : (index + 1) * width], "little")
-            for index, seat in enumerate(masks.seats)
+            slot: int.from_bytes(bits[index * width : (index + 1) * width], "little")
+            for index, slot in enumerate(masks.slots)
         }
         tokens: list[int] = []
         top_ids: list[int] = []
-        for seat, first, count, outputs in zip(*[iter(step.chunks)] * 4, strict=True):
+        for slot, first, count, outputs in zip(*[iter(step.chunks)] * 4, strict=True):
             for position in range(first + count - outputs, first + count):
-                at = (seat * 997 + position) % (len(self._ids) - 32)
+                at = (slot * 997 + position) % (len(self._ids) - 32)
                 tokens.append(self._ids[at])
-                top_ids += self._ids[at : at + self._top_logprobs[seat]]
-            if seat in allowed and not allowed[seat] >> tokens[-1] & 1:
-                tokens[-1] = allowed[seat].bit_length() - 1
+                top_ids += self._ids[at : at + self._top_logprobs[slot]]
+            if slot in allowed and not allowed[slot] >> tokens[-1] & 1:
+                tokens[-1] = allowed[slot].bit_length() - 1
         return shard_pb2.StepResult(
             tokens=tokens,
             logprobs=[-1 / (1 + id % 97) for id in tokens],

@@ -10,13 +10,13 @@ from shardline._bench.workloads import Prompts
 from shardline._cli.flags import DEFAULT_MODEL
 from shardline_proto import shard_pb2 as pb
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_shard import machine
-from shardline_shard.load import load
-from shardline_shard.model.loaded import Model
+from shardline_shard.common import machine
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models.loaded import Model
+from shardline_shard.models.loader import load
 from shardline_shard.ops.interface import BLOCK_SIZE, KvFormat
-from shardline_shard.parallel.group import Group
-from shardline_shard.runner import Runner
-from shardline_shard.sampling import GREEDY
+from shardline_shard.ops.sampling import GREEDY
+from shardline_shard.runner.host import HostRunner
 
 PASSAGES, LENGTH = 4, 1024
 
@@ -25,15 +25,15 @@ def perplexity(model: Model, passages: list[list[int]]) -> float:
     each, tables = LENGTH // BLOCK_SIZE, len(model.layout.windows)
     sizes = pb.Allocate(
         blocks=each * tables,
-        seats=1,
+        slots=1,
         max_sequence_tokens=LENGTH,
         max_step_tokens=LENGTH,
         vocab_size=model.decoder.spec.vocab_size,
     )
-    runner, logprobs = Runner(model, sizes, Group()), []
+    runner, logprobs = HostRunner(model, sizes, TensorParallelGroup()), []
     for passage in passages:
         step = pb.Step(
-            admissions=[pb.Admission(tokens=passage, prompt_length=LENGTH, sampling=GREEDY)],
+            new_sequences=[pb.NewSequence(tokens=passage, prompt_length=LENGTH, sampling=GREEDY)],
             blocks=[n for block in range(sizes.blocks) for n in (*divmod(block, each), block)],
             chunks=[0, 0, LENGTH - 1, LENGTH - 1],
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.json_format import ParseDict
 
 from shardline_proto import generation_pb2 as pb
-from shardline_router import limits
+from shardline_router.core import limits
 
 PAYLOAD = (4 << 20) - 1000
 OBJECTS = limits.MAX_REQUEST_OBJECTS - 100

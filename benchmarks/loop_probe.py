@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline._cli import main
-from shardline_router.server import Router
+from shardline_router.serving.server import Router
 
 _TICK_SECONDS = 0.005
 

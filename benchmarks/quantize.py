@@ -23,10 +23,10 @@ from torch import Tensor
 from shardline import _hub
 from shardline._cli.flags import DEFAULT_MODEL
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_shard.load import load
-from shardline_shard.model.loaded import Model
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models.loaded import Model
+from shardline_shard.models.loader import load
 from shardline_shard.ops.interface import BLOCK_SIZE, Batch
-from shardline_shard.parallel.group import Group
 
 PASSAGES, LENGTH = 4, 512  # of each kind
 _REFERENCE = "\n\n".join(topics[name] for name in ("assignment", "execmodel", "objects"))
@@ -52,9 +52,9 @@ def scorer(model: Model) -> Callable[[list[int]], Tensor]:
     inputs = torch.zeros(3, LENGTH, dtype=torch.int32)
     inputs[1] = torch.arange(LENGTH)
 
-    def forward(tokens: Tensor, positions: Tensor, seats: Tensor) -> Tensor:
-        batch = Batch(positions, seats, tables)
-        return decoder.logits(decoder.hidden(tokens, batch, cache, Group()), batch)
+    def forward(tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        batch = Batch(positions, slots, tables)
+        return decoder.logits(decoder.hidden(tokens, batch, cache, TensorParallelGroup()), batch)
 
     replay = decoder.ops.record(forward, *inputs)
 

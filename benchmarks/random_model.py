@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline_shard.model.builder import Builder
-from shardline_shard.model.families import read_spec
-from shardline_shard.model.loaded import Model
-from shardline_shard.model.share import Share
+from shardline_shard.models.builder import Builder
+from shardline_shard.models.families import read_spec
+from shardline_shard.models.loaded import Model
+from shardline_shard.models.partition import Partition
 from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.interface import KvFormat
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
@@ -74,7 +74,7 @@ def random_model(
 ) -> Model:
     spec, ops = read_spec(Config(config, "config")), CudaOps(device, dtype)
     checkpoint = _RandomCheckpoint(ops, bits, group)
-    share = Share.of(spec, 0, (1,))
+    share = Partition.of(spec, 0, (1,))
     decoder = Builder(ops, spec, checkpoint, dtype, None, share).decoder()
     cache = KvFormat.of(kv or str(dtype).removeprefix("torch."), spec.head_size)
     return Model(decoder, dtype, cache, f"{bits} bits" if bits else "", checkpoint, share, "")

@@ -60,7 +60,7 @@ def main() -> None:
         return tokenizer.encode(_CHAT.format(text), add_special_tokens=False)
 
     def excerpt() -> str:
-        return b"".join(map(tokenizer.piece, prompts.take(128))).decode(errors="ignore")
+        return b"".join(map(tokenizer.token_bytes, prompts.take(128))).decode(errors="ignore")
 
     cases = {
         "copy": (single, lambda: chat(_COPY.format(excerpt()))),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def _tokenizer_objection(path: Path) -> str:
-    from shardline_router.errors import StartupError
+    from shardline_router.core.errors import StartupError
     from shardline_router.text.gguf import from_gguf
     from shardline_router.text.vocabulary import read_eos_ids, read_tokenizer
 
@@ -25,8 +25,8 @@ def _tokenizer_objection(path: Path) -> str:
 
 
 def _model_objection(path: Path) -> str:
-    from shardline_shard.errors import LoadError
-    from shardline_shard.load import check_config
+    from shardline_shard.common.errors import LoadError
+    from shardline_shard.models.loader import check_config
 
     try:
         check_config(path)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 SECRET_HEADER = "shardline-secret-bin"
-# A draft model's KV cache holds this many tokens, in at most this many lanes.
-DRAFT_TOKENS, DRAFT_LANES = 32768, 16
+# A draft model's KV cache holds this many tokens, shared among at most this many sequences.
+DRAFT_CACHE_TOKENS, MAX_DRAFT_SLOTS = 32768, 16
 
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # Steps and their results are bounded by the router's limits, not by gRPC's 4 MiB.

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -28,7 +29,7 @@ class Refusal(_message.Message):
     router: _builtins.str
     reason: _builtins.str
     must_exit: _builtins.bool
-    """The router has given up, and a new one would fare no better with this process."""
+    """The router has given up on this process, and a new router would have to do the same."""
     def __init__(
         self,
         *,
@@ -67,10 +68,10 @@ class AdapterChunk(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
-    """An id that is new for each loading."""
+    """The router's id for the adapter. Loading the same adapter again gives it a new id."""
     file: _builtins.str
     data: _builtins.bytes
-    """To append to the file."""
+    """Bytes to append to that file."""
     def __init__(
         self,
         *,
@@ -91,15 +92,15 @@ class AdapterInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     KIND_FIELD_NUMBER: _builtins.int
-    ROOM_FIELD_NUMBER: _builtins.int
+    NUM_VALUES_FIELD_NUMBER: _builtins.int
     EXPERTS_FIELD_NUMBER: _builtins.int
     MODULES_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    room: _builtins.int
-    """The most values that it takes on any shard."""
+    num_values: _builtins.int
+    """How much of the adapter pool it needs, counted in weights. No shard needs more."""
     @_builtins.property
     def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """As in the public Adapter."""
+        """As in the public Adapter message."""
 
     @_builtins.property
     def modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -107,13 +108,13 @@ class AdapterInfo(_message.Message):
         self,
         *,
         kind: _builtins.str = ...,
-        room: _builtins.int = ...,
+        num_values: _builtins.int = ...,
         experts: _abc.Iterable[_builtins.str] | None = ...,
         modules: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "kind", b"kind", "modules", b"modules", "room", b"room"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts", "kind", b"kind", "modules", b"modules", "num_values", b"num_values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -125,7 +126,7 @@ class ShardInfoRequest(_message.Message):
 
     MEASURE_MEMORY_FIELD_NUMBER: _builtins.int
     measure_memory: _builtins.bool
-    """Brings block_capacity up to date first."""
+    """Measures free memory again, to bring cache_bytes up to date."""
     def __init__(
         self,
         *,
@@ -140,6 +141,63 @@ class ShardInfoRequest(_message.Message):
 Global___ShardInfoRequest: _TypeAlias = ShardInfoRequest  # noqa: Y015
 
 @_typing.final
+class CacheGroup(_message.Message):
+    """Layers that cache alike, and so share one block table for each sequence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[CacheGroup._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        FULL: CacheGroup._Kind.ValueType  # 0
+        """Keys and values of every token, block_size tokens to a block."""
+        SLIDING: CacheGroup._Kind.ValueType  # 1
+        """The same, but a token reads only the last `window` tokens, its own included."""
+        RECURRENT: CacheGroup._Kind.ValueType  # 2
+        """A state of fixed size, which stands for all tokens so far. One block holds one state."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    FULL: CacheGroup.Kind.ValueType  # 0
+    """Keys and values of every token, block_size tokens to a block."""
+    SLIDING: CacheGroup.Kind.ValueType  # 1
+    """The same, but a token reads only the last `window` tokens, its own included."""
+    RECURRENT: CacheGroup.Kind.ValueType  # 2
+    """A state of fixed size, which stands for all tokens so far. One block holds one state."""
+
+    KIND_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    SCALING_PASS_FIELD_NUMBER: _builtins.int
+    kind: Global___CacheGroup.Kind.ValueType
+    window: _builtins.int
+    block_bytes: _builtins.int
+    """On this shard. FULL and SLIDING groups have equal blocks, from the pool of Allocate.blocks.
+    RECURRENT groups have equal blocks too, from the pool of Allocate.state_blocks.
+    """
+    scaling_pass: _builtins.bool
+    """Only a sequence with an X-LoRA has blocks in this group. Such a sequence runs the model twice,
+    and this is the first run's cache.
+    """
+    def __init__(
+        self,
+        *,
+        kind: Global___CacheGroup.Kind.ValueType = ...,
+        window: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
+        scaling_pass: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "kind", b"kind", "scaling_pass", b"scaling_pass", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
+
+@_typing.final
 class ShardInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -152,6 +210,7 @@ class ShardInfo(_message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     BLOCK_CAPACITY_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
@@ -164,10 +223,11 @@ class ShardInfo(_message.Message):
     ROUTER_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
-    SEATS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
     WINDOWS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
@@ -180,48 +240,56 @@ class ShardInfo(_message.Message):
     vocab_size: _builtins.int
     context_length: _builtins.int
     block_size: _builtins.int
+    """Tokens in a block of keys and values."""
     block_capacity: _builtins.int
-    """The most blocks that the shard's free memory would hold, when it was last measured."""
+    """TRANSITIONAL"""
+    cache_bytes: _builtins.int
+    """The memory that was free for both pools of blocks, when it was last measured."""
     instance: _builtins.str
-    """New at each start of the process."""
+    """A random id, new at each start of the process."""
     fingerprint: _builtins.str
-    """Of the weights and how they were loaded."""
+    """A hash of the weights and of the options that they were loaded with."""
     tokenizer_digest: _builtins.str
     """The SHA-256 of the tokenizer, or empty if the shard has none."""
     replica: _builtins.str
-    """Only shards with the same name form a replica."""
+    """Only shards with the same replica name form a replica."""
     rank: _builtins.int
     shared_memory: _builtins.str
-    """Equal on shards that can map the same memory; empty if this one cannot."""
+    """Equal on shards that can map the same memory; empty if this one cannot share any."""
     collective_host: _builtins.str
-    """Where the other shards reach this one. An empty host is whichever the router dialled."""
+    """Where the other shards reach this one. An empty host means the one that the router dialled."""
     collective_port: _builtins.int
     router: _builtins.str
-    """The router being served, if any."""
+    """The id of the router being served, if any."""
     progress: _builtins.int
-    """Grows while a step runs."""
+    """A counter that grows while a step runs, which tells a long step from a hang."""
     gpu: _builtins.bool
-    """A GPU's memory is all for this shard, and was measured with these sizes, which are then
-    limits. Elsewhere step_tokens is only a default.
+    """On a GPU, cache_bytes was measured with steps of this many slots and tokens, so the router may
+    not exceed them. On a CPU, step_tokens is only a default.
     """
-    seats: _builtins.int
+    slots: _builtins.int
     step_tokens: _builtins.int
     kv_cache_dtype: _builtins.str
     layers: _builtins.int
     block_bytes: _builtins.int
+    """TRANSITIONAL"""
     draft_context: _builtins.int
-    """The longest sequence that its draft model reads; 0 without one."""
+    """The longest sequence that the draft model can draft for; 0 without a draft model."""
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """One for each shard of the replica."""
+        """How the model is split: one weight for each shard of the replica."""
 
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Kernels that failed their self-check."""
+        """Kernels that failed their self-check, and run as plain torch."""
 
     @_builtins.property
     def windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Of each group of layers; 0 is none. A seat has a block table for each, all from one pool."""
+        """TRANSITIONAL"""
+
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """A Step names a group by its index here. The scaling pass's groups come last."""
 
     def __init__(
         self,
@@ -235,6 +303,7 @@ class ShardInfo(_message.Message):
         context_length: _builtins.int = ...,
         block_size: _builtins.int = ...,
         block_capacity: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
         instance: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
         tokenizer_digest: _builtins.str = ...,
@@ -247,10 +316,11 @@ class ShardInfo(_message.Message):
         router: _builtins.str = ...,
         progress: _builtins.int = ...,
         gpu: _builtins.bool = ...,
-        seats: _builtins.int = ...,
+        slots: _builtins.int = ...,
         step_tokens: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         windows: _abc.Iterable[_builtins.int] | None = ...,
+        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         kv_cache_dtype: _builtins.str = ...,
         layers: _builtins.int = ...,
         block_bytes: _builtins.int = ...,
@@ -258,7 +328,7 @@ class ShardInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_bytes", b"block_bytes", "block_capacity", b"block_capacity", "block_size", b"block_size", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "seats", b"seats", "shared_memory", b"shared_memory", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_bytes", b"block_bytes", "block_capacity", b"block_capacity", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -272,9 +342,9 @@ class Command(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     DROP_ADAPTER_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
-    DEPARTURE_FIELD_NUMBER: _builtins.int
+    TRACE_REPORT_FIELD_NUMBER: _builtins.int
     drop_adapter: _builtins.str
-    """No later step uses this adapter."""
+    """The id of an adapter that no later step uses."""
     @_builtins.property
     def allocate(self) -> Global___Allocate: ...
     @_builtins.property
@@ -282,7 +352,7 @@ class Command(_message.Message):
     @_builtins.property
     def masks(self) -> Global___Masks: ...
     @_builtins.property
-    def departure(self) -> Global___Departure: ...
+    def trace_report(self) -> Global___TraceReport: ...
     def __init__(
         self,
         *,
@@ -290,13 +360,13 @@ class Command(_message.Message):
         step: Global___Step | None = ...,
         drop_adapter: _builtins.str = ...,
         masks: Global___Masks | None = ...,
-        departure: Global___Departure | None = ...,
+        trace_report: Global___TraceReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "departure", b"departure", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "departure", b"departure", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "departure"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "trace_report"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -304,65 +374,69 @@ Global___Command: _TypeAlias = Command  # noqa: Y015
 
 @_typing.final
 class Masks(_message.Message):
-    """The tokens that grammars allow. One follows each masked step, perhaps after the next step: it
-    depends on the last step's result, and is needed only once the forward pass is done.
+    """The tokens that grammars allow in one step. A masked Step is followed by its Masks, perhaps after
+    the next Step: they depend on the previous step's result, and only the sampler needs them.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SEATS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     BITS_FIELD_NUMBER: _builtins.int
     bits: _builtins.bytes
-    """For each seat, a bit for each id under vocab_size, lowest first, padded to 32."""
+    """For each slot, a bit for each id under vocab_size, lowest first, padded to a multiple of 32."""
     @_builtins.property
-    def seats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        seats: _abc.Iterable[_builtins.int] | None = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
         bits: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "seats", b"seats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits", b"bits", "slots", b"slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Masks: _TypeAlias = Masks  # noqa: Y015
 
 @_typing.final
-class Departure(_message.Message):
-    """A traced sequence has left its seat. The shard reports its part under these W3C traceparents."""
+class TraceReport(_message.Message):
+    """A traced sequence has left its slot, so the shard exports its spans for that sequence."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SEAT_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
-    seat: _builtins.int
+    slot: _builtins.int
     prefill: _builtins.str
+    """The W3C traceparents of the router's prefill and decode spans."""
     decode: _builtins.str
     def __init__(
         self,
         *,
-        seat: _builtins.int = ...,
+        slot: _builtins.int = ...,
         prefill: _builtins.str = ...,
         decode: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill", "seat", b"seat"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "prefill", b"prefill", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Departure: _TypeAlias = Departure  # noqa: Y015
+Global___TraceReport: _TypeAlias = TraceReport  # noqa: Y015
 
 @_typing.final
 class Allocate(_message.Message):
+    """Opens a session, and sizes all that it allocates."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     BLOCKS_FIELD_NUMBER: _builtins.int
-    SEATS_FIELD_NUMBER: _builtins.int
+    STATE_BLOCKS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
@@ -375,47 +449,53 @@ class Allocate(_message.Message):
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
     ADAPTER_VALUES_FIELD_NUMBER: _builtins.int
-    ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    MAX_ADAPTERS_FIELD_NUMBER: _builtins.int
     OTLP_ENDPOINT_FIELD_NUMBER: _builtins.int
     OTLP_SERVICE_FIELD_NUMBER: _builtins.int
-    LANES_FIELD_NUMBER: _builtins.int
-    LANE_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_SLOTS_FIELD_NUMBER: _builtins.int
+    DRAFT_SLOT_TOKENS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
-    seats: _builtins.int
-    """A running sequence has a seat, which holds its tokens, block table and sampling settings."""
+    """The pool of key and value blocks."""
+    state_blocks: _builtins.int
+    """The pool of recurrent states; 0 if the model has none."""
+    slots: _builtins.int
+    """A running sequence has a slot, which holds its tokens, block tables and sampling settings."""
     max_sequence_tokens: _builtins.int
     max_step_tokens: _builtins.int
     vocab_size: _builtins.int
-    """Ids from here up are padding, and never chosen."""
+    """Ids from here up are padding, and are never sampled."""
     router: _builtins.str
-    """A call from the same router replaces its last; another router is refused meanwhile."""
+    """A new session of the same router replaces the old one; another router is refused meanwhile."""
     session: _builtins.str
-    """New for each call; names the group that the replica's shards form."""
+    """New for each session. It names the tensor-parallel group that the replica's shards form."""
     reduce_dtype: _builtins.str
+    """The type in which the shards send their parts of an all-reduce."""
     shared_memory: _builtins.bool
-    """If not, gloo; on GPUs always NCCL. Both meet at hosts[0]:port."""
+    """If false, the shards use gloo, or NCCL on GPUs. Both meet at hosts[0]:port."""
     port: _builtins.int
     max_top_logprobs: _builtins.int
     adapter_values: _builtins.int
-    """Room for adapters on the device; 0 if there will be none."""
-    adapter_slots: _builtins.int
+    """The size of the adapter pool on the device, in weights; 0 if there will be no adapters."""
+    max_adapters: _builtins.int
+    """How many adapters the pool can hold at once."""
     otlp_endpoint: _builtins.str
-    """Where spans go; empty for nowhere."""
+    """Where spans go; empty to export none."""
     otlp_service: _builtins.str
-    lanes: _builtins.int
-    """The draft model's KV cache: how many sequences, and of what length. 0 if it is not used."""
-    lane_tokens: _builtins.int
+    draft_slots: _builtins.int
+    """The draft model's cache holds this many sequences, of this length. 0 if it is not used."""
+    draft_slot_tokens: _builtins.int
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Every shard's together: a fallback can change which collectives a step makes."""
+        """The union of all shards' fallbacks, as a fallback can change which collectives a step makes."""
 
     def __init__(
         self,
         *,
         blocks: _builtins.int = ...,
-        seats: _builtins.int = ...,
+        state_blocks: _builtins.int = ...,
+        slots: _builtins.int = ...,
         max_sequence_tokens: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
@@ -428,15 +508,15 @@ class Allocate(_message.Message):
         max_top_logprobs: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         adapter_values: _builtins.int = ...,
-        adapter_slots: _builtins.int = ...,
+        max_adapters: _builtins.int = ...,
         otlp_endpoint: _builtins.str = ...,
         otlp_service: _builtins.str = ...,
-        lanes: _builtins.int = ...,
-        lane_tokens: _builtins.int = ...,
+        draft_slots: _builtins.int = ...,
+        draft_slot_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_slots", b"adapter_slots", "adapter_values", b"adapter_values", "blocks", b"blocks", "fallbacks", b"fallbacks", "hosts", b"hosts", "lane_tokens", b"lane_tokens", "lanes", b"lanes", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "seats", b"seats", "session", b"session", "shared_memory", b"shared_memory", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_values", b"adapter_values", "blocks", b"blocks", "draft_slot_tokens", b"draft_slot_tokens", "draft_slots", b"draft_slots", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_adapters", b"max_adapters", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "session", b"session", "shared_memory", b"shared_memory", "slots", b"slots", "state_blocks", b"state_blocks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -499,7 +579,7 @@ class Sampling(_message.Message):
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def stop_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """These cannot be chosen until the reply has min_tokens tokens."""
+        """These ids cannot be sampled until the reply has min_tokens tokens."""
 
     def __init__(
         self,
@@ -529,23 +609,23 @@ class Sampling(_message.Message):
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
-class Admission(_message.Message):
-    """Gives a seat to a sequence, replacing whichever had it."""
+class NewSequence(_message.Message):
+    """Puts a sequence in a slot, in place of whichever was there."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SEAT_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
-    TERMS_FIELD_NUMBER: _builtins.int
-    FROZEN_AT_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    SCALINGS_FROZEN_AT_FIELD_NUMBER: _builtins.int
     REPORTS_SCALINGS_FIELD_NUMBER: _builtins.int
     TRACED_FIELD_NUMBER: _builtins.int
-    seat: _builtins.int
+    slot: _builtins.int
     prompt_length: _builtins.int
-    frozen_at: _builtins.int
-    """With an X-LoRA: later positions have no scaling pass, and take this one's scalings."""
+    scalings_frozen_at: _builtins.int
+    """With an X-LoRA: positions after this one skip the scaling pass, and reuse its scalings."""
     reports_scalings: _builtins.bool
     traced: _builtins.bool
     @_builtins.property
@@ -555,205 +635,241 @@ class Admission(_message.Message):
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
-    def terms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Term]: ...
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterWeight]: ...
     def __init__(
         self,
         *,
-        seat: _builtins.int = ...,
+        slot: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         prompt_length: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
-        terms: _abc.Iterable[Global___Term] | None = ...,
-        frozen_at: _builtins.int = ...,
+        adapters: _abc.Iterable[Global___AdapterWeight] | None = ...,
+        scalings_frozen_at: _builtins.int = ...,
         reports_scalings: _builtins.bool = ...,
         traced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frozen_at", b"frozen_at", "prompt_length", b"prompt_length", "reports_scalings", b"reports_scalings", "sampling", b"sampling", "seat", b"seat", "terms", b"terms", "tokens", b"tokens", "traced", b"traced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "prompt_length", b"prompt_length", "reports_scalings", b"reports_scalings", "sampling", b"sampling", "scalings_frozen_at", b"scalings_frozen_at", "slot", b"slot", "tokens", b"tokens", "traced", b"traced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Admission: _TypeAlias = Admission  # noqa: Y015
+Global___NewSequence: _TypeAlias = NewSequence  # noqa: Y015
 
 @_typing.final
-class Term(_message.Message):
+class AdapterWeight(_message.Message):
+    """How strongly a sequence applies one adapter, and in which layers (both ends included)."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    SLOT_FIELD_NUMBER: _builtins.int
+    ADAPTER_INDEX_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     FIRST_LAYER_FIELD_NUMBER: _builtins.int
     LAST_LAYER_FIELD_NUMBER: _builtins.int
-    slot: _builtins.int
+    adapter_index: _builtins.int
     weight: _builtins.float
     first_layer: _builtins.int
     last_layer: _builtins.int
     def __init__(
         self,
         *,
-        slot: _builtins.int = ...,
+        adapter_index: _builtins.int = ...,
         weight: _builtins.float = ...,
         first_layer: _builtins.int = ...,
         last_layer: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_layer", b"first_layer", "last_layer", b"last_layer", "slot", b"slot", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_index", b"adapter_index", "first_layer", b"first_layer", "last_layer", b"last_layer", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Term: _TypeAlias = Term  # noqa: Y015
+Global___AdapterWeight: _TypeAlias = AdapterWeight  # noqa: Y015
 
 @_typing.final
-class Placement(_message.Message):
-    """Copies an adapter to the device, over whatever was there."""
+class AdapterPlacement(_message.Message):
+    """Copies a loaded adapter into the pool on the device, over whatever was there."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ADAPTER_FIELD_NUMBER: _builtins.int
-    SLOT_FIELD_NUMBER: _builtins.int
+    ADAPTER_INDEX_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
-    slot: _builtins.int
+    """The id from its AdapterChunks."""
+    adapter_index: _builtins.int
+    """The number by which AdapterWeights refer to it from now on."""
     offset: _builtins.int
+    """Where it starts in the pool, in weights."""
     def __init__(
         self,
         *,
         adapter: _builtins.str = ...,
-        slot: _builtins.int = ...,
+        adapter_index: _builtins.int = ...,
         offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "offset", b"offset", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_index", b"adapter_index", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Placement: _TypeAlias = Placement  # noqa: Y015
+Global___AdapterPlacement: _TypeAlias = AdapterPlacement  # noqa: Y015
 
 @_typing.final
 class Draft(_message.Message):
-    """Guesses, which go into a seat before the forward pass. What the step samples replaces them."""
+    """Draft tokens, which go into a slot before the forward pass. The sampled tokens overwrite them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SEAT_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    seat: _builtins.int
+    slot: _builtins.int
     start: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        seat: _builtins.int = ...,
+        slot: _builtins.int = ...,
         start: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seat", b"seat", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Draft: _TypeAlias = Draft  # noqa: Y015
 
 @_typing.final
-class Reading(_message.Message):
-    """The draft model reads `tokens` into a lane, then guesses a Draft for the positions after them."""
+class DraftInput(_message.Message):
+    """Feeds `tokens` to the draft model, which then makes the Draft for the positions after them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    LANE_FIELD_NUMBER: _builtins.int
-    SEAT_FIELD_NUMBER: _builtins.int
+    DRAFT_SLOT_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    GUESSES_FIELD_NUMBER: _builtins.int
-    ADMISSION_FIELD_NUMBER: _builtins.int
-    lane: _builtins.int
-    seat: _builtins.int
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    NEW_SEQUENCE_FIELD_NUMBER: _builtins.int
+    draft_slot: _builtins.int
+    """The sequence's slot in the draft model's cache, and in the main model's."""
+    slot: _builtins.int
     start: _builtins.int
-    guesses: _builtins.int
+    """The position of the first of `tokens`. Unless it is 0, the draft model has already read all
+    before it, and no DraftInput since the last 0 has ended more than one position later.
+    """
+    num_draft_tokens: _builtins.int
+    """0 while the draft model is still catching up with a long prompt."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def admission(self) -> Global___Admission:
-        """If `start` is 0: the sequence's prompt_length and sampling."""
+    def new_sequence(self) -> Global___NewSequence:
+        """If `start` is 0: the sequence's prompt_length and sampling settings."""
 
     def __init__(
         self,
         *,
-        lane: _builtins.int = ...,
-        seat: _builtins.int = ...,
+        draft_slot: _builtins.int = ...,
+        slot: _builtins.int = ...,
         start: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
-        guesses: _builtins.int = ...,
-        admission: Global___Admission | None = ...,
+        num_draft_tokens: _builtins.int = ...,
+        new_sequence: Global___NewSequence | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["new_sequence", b"new_sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admission", b"admission", "guesses", b"guesses", "lane", b"lane", "seat", b"seat", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_slot", b"draft_slot", "new_sequence", b"new_sequence", "num_draft_tokens", b"num_draft_tokens", "slot", b"slot", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Reading: _TypeAlias = Reading  # noqa: Y015
+Global___DraftInput: _TypeAlias = DraftInput  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
-    """Only what changed: the shard appends the tokens that it samples to the seat itself, so a step can
-    be sent before the last one's result is known.
+    """One forward pass. It carries only what changed, and the shard appends each sampled token to its
+    slot by itself, so the router can send a step before it has the previous step's result.
+
+    The lists of numbers are flat, because a message for each entry is much slower in Python.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ADMISSIONS_FIELD_NUMBER: _builtins.int
+    NEW_SEQUENCES_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    BLOCK_UPDATES_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    STATE_READS_FIELD_NUMBER: _builtins.int
+    STATE_WRITES_FIELD_NUMBER: _builtins.int
     PLACEMENTS_FIELD_NUMBER: _builtins.int
     MASKED_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
-    READINGS_FIELD_NUMBER: _builtins.int
+    DRAFT_INPUTS_FIELD_NUMBER: _builtins.int
     masked: _builtins.bool
-    """Rank 0 waits for a Masks before it samples."""
+    """Rank 0 waits for this step's Masks before it samples."""
     @_builtins.property
-    def admissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Admission]: ...
+    def new_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewSequence]: ...
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Triples of table, index in that table, block. Tables count by [pass, seat, group], where the
-        second pass is X-LoRA's scaling pass.
-        """
+        """TRANSITIONAL"""
+
+    @_builtins.property
+    def block_updates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Four numbers for each new entry of a block table: slot, group, index in the table, block."""
 
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Fours of seat, first position, token count, and how many of the last of those tokens need an
-        output. An output inside the prompt scores the next token; past it, it samples one.
+        """Four numbers for each sequence in the step: slot, first position, token count, and how many
+        of its last tokens need an output. Inside the prompt an output is the next token's score, and
+        past it a sampled token.
         """
 
     @_builtins.property
-    def placements(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]:
-        """These come first."""
+    def state_reads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Three numbers for each state that a chunk starts from: slot, group, block. In a recurrent
+        group every chunk has one, except a chunk that starts at position 0, whose state is zero.
+        """
+
+    @_builtins.property
+    def state_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Four numbers for each state to keep: slot, group, token count, block. The block gets the state
+        after that many tokens of the sequence, the last of which is in this step's chunk.
+
+        A chunk may write the block that it reads. No other chunk of the step may then read that
+        block, so a state that is written becomes a prefix hit only from the next step on.
+        """
+
+    @_builtins.property
+    def placements(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterPlacement]:
+        """The shard applies these before anything else."""
 
     @_builtins.property
     def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Draft]:
-        """Their rows count in `chunks`, each with an output."""
+        """Draft tokens count in `chunks`, each with an output."""
 
     @_builtins.property
-    def readings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]: ...
+    def draft_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftInput]: ...
     def __init__(
         self,
         *,
-        admissions: _abc.Iterable[Global___Admission] | None = ...,
+        new_sequences: _abc.Iterable[Global___NewSequence] | None = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
+        block_updates: _abc.Iterable[_builtins.int] | None = ...,
         chunks: _abc.Iterable[_builtins.int] | None = ...,
-        placements: _abc.Iterable[Global___Placement] | None = ...,
+        state_reads: _abc.Iterable[_builtins.int] | None = ...,
+        state_writes: _abc.Iterable[_builtins.int] | None = ...,
+        placements: _abc.Iterable[Global___AdapterPlacement] | None = ...,
         masked: _builtins.bool = ...,
         drafts: _abc.Iterable[Global___Draft] | None = ...,
-        readings: _abc.Iterable[Global___Reading] | None = ...,
+        draft_inputs: _abc.Iterable[Global___DraftInput] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admissions", b"admissions", "blocks", b"blocks", "chunks", b"chunks", "drafts", b"drafts", "masked", b"masked", "placements", b"placements", "readings", b"readings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_updates", b"block_updates", "blocks", b"blocks", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafts", b"drafts", "masked", b"masked", "new_sequences", b"new_sequences", "placements", b"placements", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -761,7 +877,7 @@ Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class StepResult(_message.Message):
-    """One entry per output, in the step's order."""
+    """The lists have one entry for each output, in the order of the step's chunks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -771,10 +887,10 @@ class StepResult(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCALINGS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
-    GUESSES_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_SECONDS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
-    """From the step's start in the shard, or the last result if that came later, to this result."""
+    """From the step's start in the shard, or from the previous result if that came later."""
     draft_seconds: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -784,17 +900,17 @@ class StepResult(_message.Message):
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each output's Sampling.top_logprobs entries, end to end."""
+        """Sampling.top_logprobs entries for each output, concatenated."""
 
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def scalings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """[modules, experts] for each output whose seat reports them, end to end."""
+        """[modules, experts] for each output whose sequence has reports_scalings, concatenated."""
 
     @_builtins.property
-    def guesses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each reading's, end to end, and the part of `seconds` that they took."""
+    def draft_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens drafted for each DraftInput, concatenated, and their part of `seconds`."""
 
     def __init__(
         self,
@@ -805,12 +921,12 @@ class StepResult(_message.Message):
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         scalings: _abc.Iterable[_builtins.float] | None = ...,
         seconds: _builtins.float = ...,
-        guesses: _abc.Iterable[_builtins.int] | None = ...,
+        draft_tokens: _abc.Iterable[_builtins.int] | None = ...,
         draft_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "guesses", b"guesses", "logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "draft_tokens", b"draft_tokens", "logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

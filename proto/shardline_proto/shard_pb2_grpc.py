@@ -60,22 +60,22 @@ class ShardServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Info(self, request, context):
-        """Both the handshake and the heartbeat.
+        """Describes the shard. The router also calls it as a heartbeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request_iterator, context):
-        """An Allocate, which every shard answers, then Steps, which rank 0 answers in order. All that a
-        shard holds for a router, its link to the other shards too, lives as long as this call.
+        """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
+        order. The shard's caches and its links to the other shards live as long as this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadAdapter(self, request_iterator, context):
-        """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit.
+        """Sends an adapter's files to the running session. INVALID_ARGUMENT says why it does not fit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,13 +32,13 @@ class ShardStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ShardAsyncStub: ...
     Info: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ShardInfoRequest, _shard_pb2.ShardInfo]
-    """Both the handshake and the heartbeat."""
+    """Describes the shard. The router also calls it as a heartbeat."""
     Run: _grpc.StreamStreamMultiCallable[_shard_pb2.Command, _shard_pb2.StepResult]
-    """An Allocate, which every shard answers, then Steps, which rank 0 answers in order. All that a
-    shard holds for a router, its link to the other shards too, lives as long as this call.
+    """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
+    order. The shard's caches and its links to the other shards live as long as this call.
     """
     LoadAdapter: _grpc.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]
-    """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
+    """Sends an adapter's files to the running session. INVALID_ARGUMENT says why it does not fit."""
     Refuse: _grpc.UnaryUnaryMultiCallable[_shard_pb2.Refusal, _shard_pb2.RefusalReceipt]
     """Says why the router does not use this shard, and is repeated while that is so. The shard exits
     if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
@@ -48,13 +48,13 @@ class ShardStub:
 class ShardAsyncStub(ShardStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Info: _aio.UnaryUnaryMultiCallable[_shard_pb2.ShardInfoRequest, _shard_pb2.ShardInfo]  # type: ignore[assignment]
-    """Both the handshake and the heartbeat."""
+    """Describes the shard. The router also calls it as a heartbeat."""
     Run: _aio.StreamStreamMultiCallable[_shard_pb2.Command, _shard_pb2.StepResult]  # type: ignore[assignment]
-    """An Allocate, which every shard answers, then Steps, which rank 0 answers in order. All that a
-    shard holds for a router, its link to the other shards too, lives as long as this call.
+    """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
+    order. The shard's caches and its links to the other shards live as long as this call.
     """
     LoadAdapter: _aio.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]  # type: ignore[assignment]
-    """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
+    """Sends an adapter's files to the running session. INVALID_ARGUMENT says why it does not fit."""
     Refuse: _aio.UnaryUnaryMultiCallable[_shard_pb2.Refusal, _shard_pb2.RefusalReceipt]  # type: ignore[assignment]
     """Says why the router does not use this shard, and is repeated while that is so. The shard exits
     if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
@@ -67,7 +67,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _shard_pb2.ShardInfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.ShardInfo, _abc.Awaitable[_shard_pb2.ShardInfo]]:
-        """Both the handshake and the heartbeat."""
+        """Describes the shard. The router also calls it as a heartbeat."""
 
     @_abc_1.abstractmethod
     def Run(
@@ -75,8 +75,8 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_shard_pb2.Command],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.StepResult], _abc.AsyncIterator[_shard_pb2.StepResult]]:
-        """An Allocate, which every shard answers, then Steps, which rank 0 answers in order. All that a
-        shard holds for a router, its link to the other shards too, lives as long as this call.
+        """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
+        order. The shard's caches and its links to the other shards live as long as this call.
         """
 
     @_abc_1.abstractmethod
@@ -85,7 +85,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_shard_pb2.AdapterChunk],
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.AdapterInfo, _abc.Awaitable[_shard_pb2.AdapterInfo]]:
-        """Gives the running session an adapter's files. INVALID_ARGUMENT says why it does not fit."""
+        """Sends an adapter's files to the running session. INVALID_ARGUMENT says why it does not fit."""
 
     @_abc_1.abstractmethod
     def Refuse(

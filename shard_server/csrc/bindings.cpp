@@ -86,12 +86,12 @@ void bind_device(nb::module_& m) {
              run_once(d, "quantize", &Kernels::quantize, op, size(weights, 0));
            })
       .def("sample",
-           [](Device& d, Array logits, int vocab, Array seats, Array positions, Array settings,
+           [](Device& d, Array logits, int vocab, Array slots, Array positions, Array settings,
               Array history, Array bias_starts, Array bias_ids, Array bias_values, Array mask_of,
               Array masks, Array tokens, Array logprobs, Array top_ids, Array top_logprobs) {
              const Sample op{
                  data<float>(logits),     size(logits, 1),           vocab,
-                 data<int32_t>(seats),    data<int32_t>(positions),  data<Sampling>(settings),
+                 data<int32_t>(slots),    data<int32_t>(positions),  data<Sampling>(settings),
                  data<int32_t>(history),  size(history, 1),          data<int32_t>(bias_starts),
                  data<int32_t>(bias_ids), data<float>(bias_values),  data<int32_t>(mask_of),
                  data<uint32_t>(masks),   data<int32_t>(tokens),     data<float>(logprobs),
@@ -126,7 +126,7 @@ void bind_program(nb::module_& m) {
       .def("adapt",
            [](Program& p, Array y, MaybeArray x, MaybeArray ids, int inputs, int first_id,
               int layer, int first_module, std::vector<int> edges, Array pool, Array table,
-              Array terms, Array seats, Array weights, Array scalings) {
+              Array terms, Array slots, Array weights, Array scalings) {
              const int pieces = edges.size() - 1;
              edges.resize(4);
              p.add("adapt", &Kernels::adapt,
@@ -144,7 +144,7 @@ void bind_program(nb::module_& m) {
                          pool.data(),
                          data<int32_t>(table),
                          data<int32_t>(terms),
-                         data<int32_t>(seats),
+                         data<int32_t>(slots),
                          data<float>(weights),
                          data<float>(scalings)});
            })
@@ -200,7 +200,7 @@ void bind_program(nb::module_& m) {
            })
       .def("attention",
            [](Program& p, Array qkv, Array out, Array pages, Storage storage, Array positions,
-              Array seats, Array block_tables, int heads, int kv_heads, int head_size, int group,
+              Array slots, Array block_tables, int heads, int kv_heads, int head_size, int group,
               int skipped, float scale, float cap, int window, MaybeArray sinks, MaybeArray slopes,
               MaybeArray kv_scales) {
              p.add(Attention{data<float>(qkv),
@@ -208,7 +208,7 @@ void bind_program(nb::module_& m) {
                              pages.data(),
                              storage,
                              data<int32_t>(positions),
-                             data<int32_t>(seats),
+                             data<int32_t>(slots),
                              data<int32_t>(block_tables),
                              stride(block_tables),
                              heads,

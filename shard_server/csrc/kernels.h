@@ -59,7 +59,7 @@ struct Adapt {
   int stride, inputs, first_id;
   int layer, first_module, modules, pieces, edges[4];
   const void* pool;
-  const int32_t *table, *terms, *seats;
+  const int32_t *table, *terms, *slots;
   const float *weights, *scalings;
 };
 
@@ -154,7 +154,7 @@ struct Attention {
   float* out;
   void* pages;  // kernels/pages.h describes the bytes
   Storage storage;
-  const int32_t *positions, *seats, *block_tables;
+  const int32_t *positions, *slots, *block_tables;
   int table_stride;
   int heads, kv_heads, head_size;
   int group, skipped;           // query head h reads KV head (h + skipped) / group
@@ -177,13 +177,13 @@ struct Sampling {
   int32_t top_k, top_logprobs, prompt_length, relative_frequency, processed_logprobs;
 };
 
-// Row i chooses the token at positions[i] of seat seats[i]; inside the prompt it only scores it.
+// Row i chooses the token at positions[i] of slot slots[i]; inside the prompt it only scores it.
 struct Sample {
   const float* logits;  // [rows, width], of which ids under `vocab` can be chosen
   int width, vocab;
-  const int32_t *seats, *positions;
-  const Sampling* settings;  // by seat
-  const int32_t* history;    // [seat, history_stride]
+  const int32_t *slots, *positions;
+  const Sampling* settings;  // by slot
+  const int32_t* history;    // [slot, history_stride]
   int history_stride;
   const int32_t *bias_starts, *bias_ids;  // row i owns [bias_starts[i], bias_starts[i + 1])
   const float* bias_values;

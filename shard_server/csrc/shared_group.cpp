@@ -31,7 +31,7 @@ void SharedGroup::exchange() {
 
 void SharedGroup::all_reduce(float* x, size_t count, bool exact) {
   const Storage parts = exact ? Storage::f32 : parts_;
-  constexpr size_t kPiece = kSlotBytes / sizeof(float);
+  constexpr size_t kPiece = kBufferBytes / sizeof(float);
   for (size_t first = 0; first < count; first += kPiece) {
     const int piece = static_cast<int>(std::min(kPiece, count - first));
     kernels_.write_part(x + first, piece, parts, outgoing());
@@ -42,7 +42,7 @@ void SharedGroup::all_reduce(float* x, size_t count, bool exact) {
 }
 
 void SharedGroup::gather(const float* x, int rows, const std::vector<int>& widths, float* out) {
-  constexpr int kPiece = kSlotBytes / sizeof(float);
+  constexpr int kPiece = kBufferBytes / sizeof(float);
   const size_t total = std::accumulate(widths.begin(), widths.end(), 0);
   const int widest = *std::max_element(widths.begin(), widths.end());
   for (size_t row = 0; row < size_t(rows); ++row)
@@ -61,9 +61,9 @@ void SharedGroup::gather(const float* x, int rows, const std::vector<int>& width
 }
 
 void SharedGroup::broadcast(void* data, size_t bytes) {
-  for (size_t first = 0; first < bytes; first += kSlotBytes) {
+  for (size_t first = 0; first < bytes; first += kBufferBytes) {
     char* at = static_cast<char*>(data) + first;
-    const size_t piece = std::min(kSlotBytes, bytes - first);
+    const size_t piece = std::min(kBufferBytes, bytes - first);
     if (!rank_) std::memcpy(outgoing(), at, piece);
     exchange();
     if (rank_) std::memcpy(at, incoming(0), piece);

@@ -12,8 +12,8 @@ struct GroupAborted : std::runtime_error {
   GroupAborted() : std::runtime_error("the group was given up") {}
 };
 
-// Each rank writes to its own slot, counts up, and waits for the others' counts. It alternates
-// between two slots, so one wait per exchange is enough: nobody can be two exchanges ahead.
+// Each rank writes to its own buffer, counts up, and waits for the others' counts. It alternates
+// between two buffers, so one wait per exchange is enough: nobody can be two exchanges ahead.
 class SharedGroup {
  public:
   static size_t bytes_for(int size) { return size * sizeof(Member); }
@@ -30,14 +30,14 @@ class SharedGroup {
   void abort() { aborted_ = true; }
 
  private:
-  static constexpr size_t kSlotBytes = 256 << 10;  // stays in cache between writer and readers
+  static constexpr size_t kBufferBytes = 256 << 10;  // stays in cache between writer and readers
   struct Member {
     alignas(128) std::atomic<uint64_t> turn;
-    alignas(128) char slots[2][kSlotBytes];
+    alignas(128) char buffers[2][kBufferBytes];
   };
 
-  void* outgoing() { return members_[rank_].slots[(turn_ + 1) % 2]; }
-  const void* incoming(int rank) const { return members_[rank].slots[turn_ % 2]; }
+  void* outgoing() { return members_[rank_].buffers[(turn_ + 1) % 2]; }
+  const void* incoming(int rank) const { return members_[rank].buffers[turn_ % 2]; }
   void exchange();
 
   const Kernels& kernels_;

@@ -56,8 +56,8 @@ Work work_of(const Attention& op, int rows) {
   std::unordered_set<int> pages;
   for (int row = 0; row < rows; ++row) {
     const int first = earliest_key(op, row), last = op.positions[row];
-    const int32_t* table = op.block_tables + size_t(op.seats[row]) * op.table_stride;
-    const bool follows = row && op.seats[row] == op.seats[row - 1];
+    const int32_t* table = op.block_tables + size_t(op.slots[row]) * op.table_stride;
+    const bool follows = row && op.slots[row] == op.slots[row - 1];
     pages.insert(table + (follows ? last : first) / kPageTokens, table + last / kPageTokens + 1);
     work.floats += 2.0 * (last + 1 - first) * op.heads * op.head_size;
   }

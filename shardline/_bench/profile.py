@@ -10,21 +10,21 @@ from typing import Any
 from shardline._bench.workloads import Prompts, Workload
 from shardline._errors import CommandError
 from shardline_proto import shard_pb2 as pb
-from shardline_router.errors import StartupError
+from shardline_router.core.errors import StartupError
+from shardline_router.kv_cache.tables import Tables
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.tables import Tables
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load
-from shardline_shard.model.loaded import Model
+from shardline_shard.common.errors import LoadError
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models.loaded import Model
+from shardline_shard.models.loader import load
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.interface import BLOCK_SIZE
-from shardline_shard.parallel.group import Group
-from shardline_shard.runner import Runner
-from shardline_shard.sampling import GREEDY
-from shardline_shard.server import STEP_TOKENS
+from shardline_shard.ops.sampling import GREEDY
+from shardline_shard.runner.host import HostRunner
+from shardline_shard.serving.server import STEP_TOKENS
 
 _PYTHON = "Python between calls"
 
@@ -64,13 +64,13 @@ def _steps(
     tables = Tables(BLOCK_SIZE, STEP_TOKENS["cpu"], model.layout.windows)
     sizes = pb.Allocate(
         blocks=workload.streams * tables.most_blocks(workload.length),
-        seats=workload.streams,
+        slots=workload.streams,
         max_sequence_tokens=workload.length,
         max_step_tokens=tables.step_tokens,
         vocab_size=model.decoder.spec.vocab_size,
     )
-    runner = Runner(model, sizes, Group())
-    scheduler = Scheduler[Sequence](sizes.blocks, sizes.seats, tables)
+    runner = HostRunner(model, sizes, TensorParallelGroup())
+    scheduler = Scheduler[Sequence](sizes.blocks, sizes.slots, tables)
     for prompt in prompts:
         scheduler.add(Sequence(prompt, workload.output_tokens))
     sampling = pb.Sampling(temperature=workload.temperature)
@@ -79,9 +79,9 @@ def _steps(
 
     while plan := scheduler.schedule():
         step = pb.Step(
-            admissions=[
-                pb.Admission(
-                    seat=s.seat or 0,
+            new_sequences=[
+                pb.NewSequence(
+                    slot=s.slot or 0,
                     tokens=s.tokens,
                     prompt_length=s.prompt_length,
                     sampling=sampling,
@@ -89,7 +89,7 @@ def _steps(
                 for s in plan.admitted
             ],
             blocks=plan.blocks,
-            chunks=[n for c in plan.chunks for n in (c.seat, c.start, c.end - c.start, c.outputs)],
+            chunks=[n for c in plan.chunks for n in (c.slot, c.start, c.end - c.start, c.outputs)],
         )
         with ops.profile() as costs:
             start = time.perf_counter()

@@ -13,7 +13,7 @@ from shardline._bench import report, servers
 from shardline._bench.load import Turn, measure, model_name
 from shardline._bench.workloads import Prompts, Workload
 from shardline._errors import CommandError
-from shardline_router.errors import StartupError
+from shardline_router.core.errors import StartupError
 from shardline_router.text.tokenizer import Tokenizer
 
 

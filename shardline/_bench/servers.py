@@ -12,7 +12,7 @@ from pathlib import Path
 from shardline._bench.workloads import Workload
 from shardline._errors import CommandError
 from shardline._launcher.child import command_line
-from shardline_shard import machine
+from shardline_shard.common import machine
 
 _SLOT_TOKENS = 1280  # holds every workload's longest request
 

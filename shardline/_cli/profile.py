@@ -28,7 +28,7 @@ def profile(
     path = _hub.resolve(model_id, None, weights=True)
 
     from shardline._bench.profile import run
-    from shardline_shard import machine
+    from shardline_shard.common import machine
 
     result = run(path, quantize, kv_cache_dtype, threads or machine.host_share(0, 1)[1], chosen)
     if as_json:

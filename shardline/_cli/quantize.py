@@ -45,10 +45,10 @@ def quantize(
     """Write a GPTQ checkpoint, calibrated on your text."""
     from shardline._quantize.output import staged
     from shardline._quantize.text import passages, read
-    from shardline_router.errors import StartupError
+    from shardline_router.core.errors import StartupError
     from shardline_router.text.tokenizer import Tokenizer
-    from shardline_shard import machine
-    from shardline_shard.errors import LoadError
+    from shardline_shard.common import machine
+    from shardline_shard.common.errors import LoadError
 
     if bits not in (2, 3, 4, 8):
         raise CommandError(f"--bits must be 2, 3, 4 or 8, not {bits}")

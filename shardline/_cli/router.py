@@ -14,7 +14,7 @@ from shardline._launcher.parent import Parent
 from shardline_proto.link import Address
 
 if TYPE_CHECKING:
-    from shardline_router.server import Router, RouterOptions
+    from shardline_router.serving.server import Router, RouterOptions
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def router(
     import uvloop
 
     from shardline._cli.router_options import router_options
-    from shardline_router.errors import StartupError
+    from shardline_router.core.errors import StartupError
 
     logs.configure(common.json_output)
     parent = None if parent_fd is None else Parent(parent_fd, common.heartbeat_timeout)
@@ -55,7 +55,7 @@ def router(
 
 
 async def _run(options: "RouterOptions", parent: Parent | None) -> None:
-    from shardline_router.server import Router
+    from shardline_router.serving.server import Router
 
     notify = parent.send if parent else lambda event, **details: None
     with watchdogs.watch_loading(parent, options.pool.heartbeat_timeout):
@@ -86,7 +86,7 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
 
 def _banner(server: "Router", keyed: bool) -> str:
     engine, listeners = server.engine, server.listeners
-    info, limits = engine.served.info, engine.served.limits
+    info, limits = engine.model_info.info, engine.model_info.limits
     if engine.tokenizer.template:
         route, body = (
             "chat/completions",

@@ -12,11 +12,16 @@ from shardline._errors import CommandError
 from shardline_proto.link import Address
 from shardline_router.adapters.registry import AdapterOptions
 from shardline_router.api.options import ApiOptions
-from shardline_router.engine import EngineOptions
-from shardline_router.limits import TGI_CAPS, Caps, default_max_connections, default_request_memory
+from shardline_router.core.limits import (
+    TGI_CAPS,
+    Caps,
+    default_max_connections,
+    default_request_memory,
+)
+from shardline_router.engine.engine import EngineOptions
 from shardline_router.replicas.pool import PoolOptions
-from shardline_router.server import RouterOptions
-from shardline_router.sizing import LimitFlags
+from shardline_router.scheduling.sizing import LimitFlags
+from shardline_router.serving.server import RouterOptions
 from shardline_router.telemetry.calls import TraceOptions
 
 

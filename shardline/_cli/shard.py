@@ -48,8 +48,8 @@ def shard(
     parent_fd: flags.ParentFd = None,
 ) -> None:
     """Start one shard, which waits for a router."""
-    from shardline_shard import machine
-    from shardline_shard.errors import LoadError
+    from shardline_shard.common import machine
+    from shardline_shard.common.errors import LoadError
 
     logs.configure(common.json_output)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -80,7 +80,7 @@ def shard(
         credentials = values.credentials(link)
 
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
-            from shardline_shard.server import ShardOptions, start
+            from shardline_shard.serving.server import ShardOptions, start
 
         options = ShardOptions(
             model=_hub.resolve(common.model_id, common.revision, weights=True),
@@ -99,7 +99,7 @@ def shard(
             shared_folder=own.shm_dir,
             index=index,
             neighbours=neighbours,
-            seats=min(common.max_concurrent_requests, 65536),
+            slots=min(common.max_concurrent_requests, 65536),
             step_tokens=common.max_batch_prefill_tokens,
             cuda_memory_fraction=own.cuda_memory_fraction,
             cuda_graphs=own.cuda_graphs != "0",

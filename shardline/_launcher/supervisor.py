@@ -17,7 +17,7 @@ from shardline._errors import CommandError
 from shardline._launcher.child import Child
 from shardline._launcher.watchdogs import stall_seconds
 from shardline_proto import scratch
-from shardline_router import awake
+from shardline_router.runtime import awake
 
 _LOADING_SILENCE = 30.0  # importing torch from a cold disk can hold the GIL for seconds
 _ROUTER_STARTING_SILENCE = 120.0  # longer still, since a router gets no second try

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from shardline._launcher.parent import Parent
-from shardline_router import awake
+from shardline_router.runtime import awake
 
 _MIN_SECONDS = 10.0
 # Between two checks, a loading process that uses less processor time than this is only waiting.

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardline._errors import CommandError
-from shardline_router.errors import RequestError
-from shardline_router.request import Chat
+from shardline_router.core.errors import RequestError
+from shardline_router.core.request import Chat
 from shardline_router.text.tokenizer import Tokenizer
 
 LEAST_TOKENS = 2048

@@ -14,10 +14,10 @@ from triton.compiler import ASTSource
 
 from random_model import LLAMA_8B, MINIMAX, random_model
 from shardline_proto import shard_pb2 as pb
-from shardline_shard import warm_up
 from shardline_shard.ops.cuda.kernels.launch import traced
-from shardline_shard.ops.cuda.runner import CudaRunner, Pass
-from shardline_shard.rows import Rows
+from shardline_shard.runner import warm_up
+from shardline_shard.runner.cuda import CudaRunner, Pass
+from shardline_shard.runner.rows import Rows
 
 TYPES = {
     torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
@@ -70,8 +70,8 @@ def specialization(launch):
 
 def launched(model, sizes, steps):
     traced.clear()
-    sizes.MergeFrom(pb.Allocate(adapter_values=1024, adapter_slots=4))
-    runner = CudaRunner(model, sizes, warm_up.Rehearsal(model), {})
+    sizes.MergeFrom(pb.Allocate(adapter_values=1024, max_adapters=4))
+    runner = CudaRunner(model, sizes, warm_up.DryRunGroup(model), {})
     for size in runner.buckets:
         runner.decode(size)
     for step in steps:
@@ -87,7 +87,7 @@ def traffic(rng):
             for _ in range(rng.choice([1, 2, 3, 9, 40]))
         ]
         yield pb.Step(
-            chunks=[n for seat, c in enumerate(counts) for n in (seat, 7, c, rng.choice([0, 1, c]))]
+            chunks=[n for slot, c in enumerate(counts) for n in (slot, 7, c, rng.choice([0, 1, c]))]
         )
 
 

@@ -29,7 +29,7 @@ def ops(dtype):
 @pytest.fixture(autouse=True)
 def self_check_only_where_it_is_tested(request, monkeypatch):
     """In the interpreter it takes longer than most tests."""
-    from shardline_shard.ops.cuda import self_check
+    from shardline_shard.runner import self_check
 
     if not (GPU or "self_check" in request.node.name or request.config.getoption("--full", False)):
         monkeypatch.setattr(self_check, "self_check", lambda *_, **__: None)

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from shardline_shard import device
-from shardline_shard.load import load
-from shardline_shard.parallel.group import Group
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.runner import device
+from shardline_shard.runner.load import load
 from support import models, oracle
 from support.cases import long
 from support.direct import Direct
@@ -23,10 +23,10 @@ def base(tmp_path):
     return models.llama(tmp_path / "base", hidden_size=96, intermediate_size=136)
 
 
-def check(base, dtype, truth, uses, frozen_at=None):
+def check(base, dtype, truth, uses, scalings_frozen_at=None):
     model = load(base, dtype, kernels="cuda")
-    driver = Direct(model, 16, uses, frozen_at)
-    runner = device.runner(model, driver.sizes, Group(), driver.store)
+    driver = Direct(model, 16, uses, scalings_frozen_at)
+    runner = device.runner(model, driver.sizes, TensorParallelGroup(), driver.store)
     oracle.check(truth, PROMPT, driver.generate(runner.step, PROMPT, 3), 0.05)
 
 
@@ -47,4 +47,4 @@ def test_dora_the_embedding_the_head_and_a_control_vector(base, dtype, tmp_path)
 def test_xlora_that_freezes(base, dtype, tmp_path):
     targets = [["v_proj", "down_proj"], ["v_proj"], ["o_proj"]]
     _, model = adapters.xlora(base, tmp_path / "x", targets, xlora_depth=2, scaling_pass_value=0.3)
-    check(base, dtype, adapters.frozen(model, 9), [tmp_path / "x"], frozen_at=9)
+    check(base, dtype, adapters.frozen(model, 9), [tmp_path / "x"], scalings_frozen_at=9)

@@ -7,19 +7,20 @@ import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard import device, ops
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load
+from shardline_shard import ops
+from shardline_shard.common.errors import LoadError
+from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.ops.cuda.kernels import adapt, attention, quantized, rowwise, sample
-from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import GREEDY
+from shardline_shard.ops.sampling import GREEDY
+from shardline_shard.runner import device
+from shardline_shard.runner.load import load
 from support import models, oracle, ranked
 from support.cases import LONG
 
 PROMPTS = [random.Random(n).choices(range(400), k=n) for n in (21, 5, 9)]
 SIZES = pb.Allocate(
     blocks=8,
-    seats=4,
+    slots=4,
     max_sequence_tokens=32,
     max_step_tokens=64,
     vocab_size=400,
@@ -34,16 +35,16 @@ def llama(tmp_path_factory):
 
 def started(model, sampling=GREEDY):
     """The first prompt is read in two chunks, the second of them beside the others' decoding."""
-    runner = device.runner(model, SIZES, Group())
-    admissions = [
-        pb.Admission(seat=seat, tokens=prompt, prompt_length=len(prompt), sampling=sampling)
-        for seat, prompt in enumerate(PROMPTS)
+    runner = device.runner(model, SIZES, TensorParallelGroup())
+    new_sequences = [
+        pb.NewSequence(slot=slot, tokens=prompt, prompt_length=len(prompt), sampling=sampling)
+        for slot, prompt in enumerate(PROMPTS)
     ]
     blocks = [
-        n for seat in range(3) for index in (0, 1) for n in (seat, index, 2 * seat + 1 - index)
+        n for slot in range(3) for index in (0, 1) for n in (slot, index, 2 * slot + 1 - index)
     ]
     first = pb.Step(
-        admissions=admissions, blocks=blocks, chunks=[1, 0, 5, 5, 2, 0, 9, 9, 0, 0, 10, 10]
+        new_sequences=new_sequences, blocks=blocks, chunks=[1, 0, 5, 5, 2, 0, 9, 9, 0, 0, 10, 10]
     )
     return runner, [first, pb.Step(chunks=[1, 5, 1, 1, 2, 9, 1, 1, 0, 10, 11, 11])]
 
@@ -61,8 +62,8 @@ def generate(model, sampling=GREEDY):
     outputs = [[], [], []]
     for step, result in zip(steps, pending, strict=True):
         pairs = zip(result().tokens, result().logprobs, strict=True)
-        for seat, count in zip(step.chunks[::4], step.chunks[3::4], strict=True):
-            outputs[seat] += [next(pairs) for _ in range(count)]
+        for slot, count in zip(step.chunks[::4], step.chunks[3::4], strict=True):
+            outputs[slot] += [next(pairs) for _ in range(count)]
     return outputs
 
 
@@ -116,33 +117,33 @@ def test_a_draft_is_checked_in_the_decoding_pass_and_a_wrong_guess_leaves_no_tra
     for step in steps:
         runner.step(step)
     runner._mixed = None
-    draft = pb.Draft(seat=1, start=7, tokens=[truth[1], truth[2] ^ 1])
+    draft = pb.Draft(slot=1, start=7, tokens=[truth[1], truth[2] ^ 1])
     assert runner.step(pb.Step(chunks=[1, 6, 3, 3], drafts=[draft])).tokens[:2] == truth[1:3]
     assert runner.step(pb.Step(chunks=[1, 8, 1, 1])).tokens == truth[3:]
 
 
-def test_a_mask_holds_for_its_own_step_and_seat(llama):
+def test_a_mask_holds_for_its_own_step_and_slot(llama):
     runner, steps = started(load(llama, kernels="cuda"))
     for step in steps:
         runner.step(step)
-    only = pb.Masks(seats=[1], bits=(1 << 77).to_bytes(-(-SIZES.vocab_size // 32) * 4, "little"))
+    only = pb.Masks(slots=[1], bits=(1 << 77).to_bytes(-(-SIZES.vocab_size // 32) * 4, "little"))
     first, second = decoding(2)
     masked, free = runner.submit(first, lambda: only)().tokens, runner.step(second).tokens
-    assert masked[0] == 77 and 77 not in (*masked[1:], *free)  # seat 1 has the first row
+    assert masked[0] == 77 and 77 not in (*masked[1:], *free)  # slot 1 has the first row
 
 
-def test_padding_rows_write_to_no_live_page_and_no_live_seat(llama):
+def test_padding_rows_write_to_no_live_page_and_no_live_slot(llama):
     runner, steps = started(load(llama, kernels="cuda"))
     cache = runner.cache[0].pages.data.zero_()
     for step in steps:
         runner.step(step)
-    pages, tokens = cache.clone(), runner.seats.tokens.clone()
+    pages, tokens = cache.clone(), runner.slots.tokens.clone()
     assert 3 not in runner.buckets
     runner.step(*decoding(1))
     written = (cache != pages).flatten(1).any(1).nonzero()[:, 0].tolist()
     assert written == [0 * 16 + 5, 3 * 16 + 6, 5 * 16 + 10, SIZES.blocks * 16]
     assert {(0, 22), (1, 7), (2, 11)} >= set(
-        map(tuple, (runner.seats.tokens != tokens).nonzero().tolist())
+        map(tuple, (runner.slots.tokens != tokens).nonzero().tolist())
     )
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from shardline_shard import device
-from shardline_shard.load import load
-from shardline_shard.parallel.group import Group
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.runner import device
+from shardline_shard.runner.load import load
 from support import families, oracle, quantizers
 from support.direct import Direct
 
@@ -34,5 +34,5 @@ def test_prefill_and_decode(tmp_path, dtype, name, method):
         truth = oracle.load(tmp_path / "float")
     model = load(folder, dtype, kernels="cuda")
     driver = Direct(model, 32)
-    runner = device.runner(model, driver.sizes, Group())
+    runner = device.runner(model, driver.sizes, TensorParallelGroup())
     oracle.check(truth, PROMPT, driver.generate(runner.step, PROMPT, 4), 0.05)

@@ -3,12 +3,12 @@ import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.model.rope import Rope
+from shardline_shard.models.rope import Rope
 from shardline_shard.ops.cuda.kernels import attention, sample
-from shardline_shard.ops.cuda.seats import DeviceSeats
-from shardline_shard.ops.interface import Batch, HeadNorm, Heads, KvFormat, Norm
+from shardline_shard.ops.interface import Batch, Heads, KvFormat, Norm, QkNorm
 from shardline_shard.ops.reference import ReferenceOps
-from shardline_shard.seats import Seats
+from shardline_shard.runner.cuda_slots import DeviceSlots
+from shardline_shard.runner.host_slots import HostSlots
 from support import cases
 from support.cases import (
     ATTENTIONS,
@@ -18,7 +18,7 @@ from support.cases import (
     MIXTURES,
     WEIGHTS,
     attention_variants,
-    mixture,
+    moe,
 )
 
 REFERENCE = ReferenceOps()
@@ -37,14 +37,14 @@ def close(ops, ours, truth, slack=1):
 
 
 @pytest.mark.parametrize("width", [3, 64, 1001])
-@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("layer_norm", [False, True])
 @pytest.mark.parametrize("added", [False, True])
-def test_norm(ops, width, centered, added):
+def test_norm(ops, width, layer_norm, added):
     weight, bias, residual = torch.randn(width), torch.randn(width), torch.randn(5, width) + 1
     delta, host_delta = random(ops, 5, width) if added else (None, None)
 
     def norm(device):
-        return Norm(weight.to(device), bias.to(device) if centered else None, 1e-5, centered)
+        return Norm(weight.to(device), bias.to(device) if layer_norm else None, 1e-5, layer_norm)
 
     ours = residual.to(ops.device, copy=True)
     close(
@@ -68,8 +68,8 @@ def test_activation(ops, kind, gated):
 def test_head_norm(ops, widths):
     heads, weight, pair = Heads(7, 3, 20, 3, skipped=1), torch.randn(200), random(ops, 3, 260)
     for back_end, x in zip((ops, REFERENCE), pair, strict=True):
-        norm = HeadNorm(weight.to(back_end.device), 1e-5, widths)
-        back_end.head_norm(x, heads, norm, widths and back_end.mean_squares(x, heads, widths))
+        norm = QkNorm(weight.to(back_end.device), 1e-5, widths)
+        back_end.qk_norm(x, heads, norm, widths and back_end.mean_squares(x, heads, widths))
     close(ops, *pair)
 
 
@@ -78,7 +78,7 @@ def test_experts(ops, name, rows):
     x, host = random(ops, rows, 96)
     for fallbacks in (set(), {"experts", "linear"}):
         ops.fallbacks = fallbacks
-        close(ops, mixture(ops, name)(x), mixture(REFERENCE, name)(host), slack=2)
+        close(ops, moe(ops, name)(x), moe(REFERENCE, name)(host), slack=2)
 
 
 @pytest.mark.parametrize("rows", [1, *(pytest.param(n, marks=LONG) for n in (17, 64)), 70])
@@ -103,11 +103,11 @@ def test_embedding(ops, name):
 
 
 def attend(ops, heads, runs, tables, pages, host_pages, rope, processors, variant="plain"):
-    """Runs are (seat, first position, tokens)."""
+    """Runs are (slot, first position, tokens)."""
     most, tiles, places = attention.tile_tokens(heads), [], []
-    for seat, start, count in runs:
+    for slot, start, count in runs:
         tiles += [(len(places) + at, min(most, count - at)) for at in range(0, count, most)]
-        places += [(start + i, seat) for i in range(count)]
+        places += [(start + i, slot) for i in range(count)]
     tensors = [
         *torch.tensor(places, dtype=torch.int32).T,
         tables,
@@ -128,7 +128,10 @@ def attend(ops, heads, runs, tables, pages, host_pages, rope, processors, varian
 
 def dirty_pages(ops, blocks, heads, kind="float16"):
     kind = str(ops.dtype).removeprefix("torch.") if kind == "float16" else kind
-    pages = [own.kv_pages(blocks, heads, KvFormat.of(kind, heads.size)) for own in (ops, REFERENCE)]
+    pages = [
+        own.allocate_kv_cache(blocks, heads, KvFormat.of(kind, heads.size))
+        for own in (ops, REFERENCE)
+    ]
     for own in pages:
         own.data[:4096].view(torch.uint8).fill_(255)  # NaN
     return pages
@@ -177,21 +180,21 @@ def test_pages_past_two_to_the_31_elements(ops):
 
 def draw(ops, logits, vocab, position=8, masks=None, **settings):
     rows, width = logits.shape
-    host, device = Seats(rows, 16, vocab), DeviceSeats(rows, 16, vocab, width, 0, ops.device)
+    host, device = HostSlots(rows, 16, vocab), DeviceSlots(rows, 16, vocab, width, 0, ops.device)
     settings = {"temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1} | settings
-    for seat in range(rows):
-        sampling = pb.Sampling(seed=2**64 - 1 - seat * 2**40, top_logprobs=2, **settings)
+    for slot in range(rows):
+        sampling = pb.Sampling(seed=2**64 - 1 - slot * 2**40, top_logprobs=2, **settings)
         for table in (host, device):
             table.admit(
-                pb.Admission(
-                    seat=seat, tokens=[3, 4, 5, 7, 7, 7, 9, 3], prompt_length=3, sampling=sampling
+                pb.NewSequence(
+                    slot=slot, tokens=[3, 4, 5, 7, 7, 7, 9, 3], prompt_length=3, sampling=sampling
                 )
             )
     for table in (host, device):
         table.set_masks(masks or pb.Masks())
-    seats = torch.arange(rows, dtype=torch.int32, device=ops.device)
-    out, logits = seats.new_zeros(rows, 6), logits.to(ops.dtype)
-    sample.sample(logits.to(ops.device), device, seats, seats * 0 + position - 1, out)
+    slots = torch.arange(rows, dtype=torch.int32, device=ops.device)
+    out, logits = slots.new_zeros(rows, 6), logits.to(ops.dtype)
+    sample.sample(logits.to(ops.device), device.sampler, slots, slots * 0 + position - 1, out)
     truth = REFERENCE.sample(logits, host.sample_batch(list(range(rows)), [position] * rows))
     out, sound = out.cpu().numpy(), truth.tokens >= 0
     assert out[:, 0].tolist() == truth.tokens.tolist()

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from random_model import LLAMA_8B, MINIMAX, random_model
-from shardline_shard import warm_up
 from shardline_shard.ops.cuda.kernels.launch import traced
-from shardline_shard.ops.cuda.runner import CudaRunner, Pass
+from shardline_shard.runner import warm_up
+from shardline_shard.runner.cuda import CudaRunner, Pass
 
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10}  # the most for one block
@@ -30,8 +30,8 @@ def test_what_a_graph_captures_reads_nothing_back(config, bits, kv):
     config = config | {"num_hidden_layers": 2}
     model = random_model(config, torch.device("meta"), torch.bfloat16, bits, kv=kv)
     sizes = warm_up.sizes(model, 256, 4096)
-    sizes.adapter_values = sizes.adapter_slots = 16
-    runner = CudaRunner(model, sizes, warm_up.Rehearsal(model), {})
+    sizes.adapter_values = sizes.max_adapters = 16
+    runner = CudaRunner(model, sizes, warm_up.DryRunGroup(model), {})
     for size in runner.buckets:
         traced.clear()
         assert runner.decode(size, Pass.ADAPTED if size % 16 else Pass.PLAIN).is_meta

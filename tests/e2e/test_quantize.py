@@ -133,7 +133,7 @@ def test_text_and_chats_become_passages(tmp_path):
     path.write_text("\n".join(lines))
     found = passages(read(path), tokenizer, 2100, 128)
     assert [(len(own), own[0]) for own in found] == [(128, 0)] * 16  # 0 is the BOS
-    first = b"".join(map(tokenizer.piece, found[0]))
+    first = b"".join(map(tokenizer.token_bytes, found[0]))
     assert b"note" in first and b"[user]" in first
     path.write_text("\n\n".join(["", *lines, " "]), "utf-8-sig", newline="\r\n")
     assert passages(read(path), tokenizer, 2100, 128) == found

@@ -92,7 +92,7 @@ void products(Storage storage, int group, float zero_step) {
 void attention(Storage storage) {
   constexpr int kTokens = 300, kSize = 64, kWidth = 10 * kSize;
   Floats qkv = normal(kTokens * kWidth);
-  std::vector<int32_t> positions(kTokens), seats(kTokens);
+  std::vector<int32_t> positions(kTokens), slots(kTokens);
   std::iota(positions.begin(), positions.end(), 0);
   const auto attend = [&](const Kernels& kernels, int each) {
     Floats out(kTokens * 6 * kSize), pages(20 * kPageTokens * 4 * kSize);
@@ -100,7 +100,7 @@ void attention(Storage storage) {
       kernels.attention(
           pool,
           {&qkv[row * kWidth], &out[row * 6 * kSize], pages.data(), storage, &positions[row],
-           seats.data(), positions.data(), 0, 6, 2, kSize, 3, 0, 0.125f},
+           slots.data(), positions.data(), 0, 6, 2, kSize, 3, 0, 0.125f},
           each);
     return out;
   };

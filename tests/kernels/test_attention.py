@@ -13,15 +13,15 @@ def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
     """Feeds all sequences together, `chunk` tokens of each at a time, into a dirty cache."""
     tables = torch.randperm(4 * 19, dtype=torch.int32).view(4, 19)
     attention = attention_variants(heads)[variant]
-    pages = ops.kv_pages(4 * 19 + 1, heads, KvFormat.of(dtype, heads.size))
+    pages = ops.allocate_kv_cache(4 * 19 + 1, heads, KvFormat.of(dtype, heads.size))
     pages.data.view(torch.uint8).fill_(255)  # NaN
     buffer, places = (
         torch.zeros(sum(LENGTHS), inputs[0].shape[1]),
         torch.zeros(2, sum(LENGTHS), dtype=torch.int32),
     )
     replay = ops.record(
-        lambda qkv, seats, positions: ops.attention(
-            qkv, attention, pages, Batch(positions, seats, tables)
+        lambda qkv, slots, positions: ops.attention(
+            qkv, attention, pages, Batch(positions, slots, tables)
         ),
         buffer,
         *places,
@@ -33,8 +33,8 @@ def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
             tables[:, : max(0, start + 1 - attention.window) // 16] = 4 * 19
         places[:, : len(rows)] = torch.tensor(rows).T
         buffer[: len(rows)] = torch.stack([inputs[s][p] for s, p in rows])
-        for (seat, position), row in zip(rows, replay(len(rows)), strict=True):
-            out[seat][position] = row
+        for (slot, position), row in zip(rows, replay(len(rows)), strict=True):
+            out[slot][position] = row
     return torch.cat(out)
 
 
@@ -94,28 +94,28 @@ def test_splits_and_shared_prefixes_change_no_bit(cpu, dtype):
     heads, lengths = HEADS[0], [530 + 9 * n for n in range(12)] + [700]
     attention, width = attention_variants(heads)["plain"], (heads.query + 2 * heads.kv) * heads.size
     inputs, tables = torch.randn(13, 700, width), torch.arange(13 * 44).view(13, 44).int()
-    for seat in range(1, 13):
-        shared = (300 if seat == 5 else 530) // 16
-        tables[seat, :shared], inputs[seat, : 16 * shared] = (
+    for slot in range(1, 13):
+        shared = (300 if slot == 5 else 530) // 16
+        tables[slot, :shared], inputs[slot, : 16 * shared] = (
             tables[0, :shared],
             inputs[0, : 16 * shared],
         )
-    pages = cpu.kv_pages(13 * 44, heads, KvFormat.of(dtype, heads.size))
+    pages = cpu.allocate_kv_cache(13 * 44, heads, KvFormat.of(dtype, heads.size))
 
     def run(ops, rows, pages=pages):
-        seats, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
-        batch = Batch(positions, seats, tables)
-        qkv = inputs[seats.long(), positions.long()]
+        slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
+        batch = Batch(positions, slots, tables)
+        qkv = inputs[slots.long(), positions.long()]
         return ops.record(lambda x: ops.attention(x, attention, pages, batch), qkv)(
             len(qkv)
         ).clone()
 
     own = [(s, p) for s, n in enumerate(lengths) for p in range(288 if s else 0, n)]
     own = [(s, p) for s, p in own if s in (0, 5) or p >= 528]
-    last = [(seat, length - 1) for seat, length in enumerate(lengths)]
+    last = [(slot, length - 1) for slot, length in enumerate(lengths)]
     expected = run(cpu, own)[[own.index(row) for row in last]]
     reference = ReferenceOps()
-    truth = run(reference, own, reference.kv_pages(13 * 44, heads, pages.format))
+    truth = run(reference, own, reference.allocate_kv_cache(13 * 44, heads, pages.format))
     assert (expected - truth[[own.index(row) for row in last]]).norm() < 1e-3 * expected.norm()
     # One thread takes them as teams, and many threads in parts.
     for threads in (1, 8):

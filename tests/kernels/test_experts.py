@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from shardline_shard.ops.reference import ReferenceOps
-from support.cases import MIXTURES, mixture
+from support.cases import MIXTURES, moe
 
 
 def run(ops, name, x):
-    return ops.record(mixture(ops, name), x)(len(x)).clone()
+    return ops.record(moe(ops, name), x)(len(x)).clone()
 
 
 @pytest.mark.parametrize("name", MIXTURES)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from shardline_shard.model.rope import Rope
-from shardline_shard.ops.interface import HeadNorm, Heads, Norm
+from shardline_shard.models.rope import Rope
+from shardline_shard.ops.interface import Heads, Norm, QkNorm
 from shardline_shard.ops.reference import ReferenceOps
 
 
@@ -16,10 +16,10 @@ def agree(cpu, forward, *inputs):
 
 
 @pytest.mark.parametrize("width", [3, 64, 1001])
-@pytest.mark.parametrize("centered", [False, True])
-def test_norm(cpu, width, centered):
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_norm(cpu, width, layer_norm):
     torch.manual_seed(0)
-    norm = Norm(torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered)
+    norm = Norm(torch.randn(width), torch.randn(width) if layer_norm else None, 1e-5, layer_norm)
     x, delta = torch.randn(2, 20, width) + 1
     agree(cpu, lambda ops, x, delta: ops.add_norm(x, delta, norm), x, delta)
     agree(cpu, lambda ops, x: ops.add_norm(x, None, norm), x)
@@ -50,10 +50,10 @@ def test_rope(cpu, size, rotated):
 @pytest.mark.parametrize("widths", [None, (200, 70)])
 def test_head_norm_cap_and_sum(cpu, widths):
     torch.manual_seed(0)
-    heads, norm = Heads(4, 3, 20, 2, skipped=1), HeadNorm(torch.randn(140), 1e-5, widths)
+    heads, norm = Heads(4, 3, 20, 2, skipped=1), QkNorm(torch.randn(140), 1e-5, widths)
 
     def forward(ops, x, y):
-        ops.head_norm(x, heads, norm, widths and ops.mean_squares(x, heads, widths))
+        ops.qk_norm(x, heads, norm, widths and ops.mean_squares(x, heads, widths))
         return ops.soft_cap(ops.add(y, x), 2.5)
 
     agree(cpu, forward, *torch.randn(2, 30, 200) * 3)

@@ -6,7 +6,7 @@ from transformers import generation
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.reference import ReferenceOps
-from shardline_shard.seats import Seats
+from shardline_shard.runner.host_slots import HostSlots
 from support.cases import FILTERS, TGI_SAMPLING, random_masks
 
 PROMPT, REPLY = [3, 4, 5], [7, 7, 7, 9, 3]
@@ -15,15 +15,15 @@ PROMPT, REPLY = [3, 4, 5], [7, 7, 7, 9, 3]
 def draw(ops, logits, vocab=None, position=8, masks=None, **settings):
     """Row i has seed i."""
     rows = len(logits)
-    seats = Seats(rows, 16, vocab or logits.shape[1])
+    slots = HostSlots(rows, 16, vocab or logits.shape[1])
     settings = {"temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1} | settings
-    for seat in range(rows):
-        sampling = pb.Sampling(seed=seat, **settings)
-        seats.admit(
-            pb.Admission(seat=seat, tokens=PROMPT + REPLY, prompt_length=3, sampling=sampling)
+    for slot in range(rows):
+        sampling = pb.Sampling(seed=slot, **settings)
+        slots.admit(
+            pb.NewSequence(slot=slot, tokens=PROMPT + REPLY, prompt_length=3, sampling=sampling)
         )
-    seats.set_masks(masks or pb.Masks())
-    return ops.sample(logits.contiguous(), seats.sample_batch(list(range(rows)), [position] * rows))
+    slots.set_masks(masks or pb.Masks())
+    return ops.sample(logits.contiguous(), slots.sample_batch(list(range(rows)), [position] * rows))
 
 
 def transformers_distribution(logits, settings):

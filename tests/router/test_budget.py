@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline_router import parsing
-from shardline_router.budget import Budget
-from shardline_router.errors import RequestError
-from shardline_router.packed import EventList, TokenList
-from shardline_router.request import CallPiece, Event, Finish, Token
+from shardline_router.core import parsing
+from shardline_router.core.errors import RequestError
+from shardline_router.core.request import Event, Finish, Token, ToolCallDelta
+from shardline_router.generation.packed import EventList, TokenList
+from shardline_router.runtime.budget import MemoryBudget
 from shardline_router.text import length
 from shardline_router.text.tokenizer import Tokenizer
 from support import models
@@ -45,7 +45,7 @@ def test_a_packed_list_gives_back_what_it_was_given():
     ]
     events = [
         Event(i % 3, "é" * i, token, i, prompt if i < 3 else (), rng.choice([None, *Finish]), "so",
-              [CallPiece(i, "{", None, "f")] * (i % 2), token.size, i)
+              [ToolCallDelta(i, "{", None, "f")] * (i % 2), token.size, i)
         for i, token in enumerate([*tokens])
     ]  # fmt: skip
     packed, popped = EventList(), []
@@ -72,7 +72,7 @@ def test_counting_in_windows_never_refuses_a_text_that_fits(kind, tmp_path):
 
 def test_small_calls_displace_a_large_one_that_waits_for_its_client():
     async def run():
-        budget, interrupted = Budget(100 * MIB), []
+        budget, interrupted = MemoryBudget(100 * MIB), []
         with budget.allowance(interrupted.append) as large:
             large.take(70 * MIB)
             large.sending = True
@@ -90,7 +90,7 @@ def test_small_calls_displace_a_large_one_that_waits_for_its_client():
 
 def test_of_calls_that_fill_the_budget_together_some_go_on():
     async def run():
-        budget = Budget(100 * MIB)
+        budget = MemoryBudget(100 * MIB)
         with contextlib.ExitStack() as stack:
             calls = [stack.enter_context(budget.allowance(None)) for _ in range(17)]
             for call in calls:

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from shardline_router.budget import Budget
-from shardline_router.errors import RequestError
-from shardline_router.grammar import guide
+from shardline_router.core.errors import RequestError
+from shardline_router.core.request import Constraint, Tool
+from shardline_router.grammar import matcher as guide
 from shardline_router.grammar.compiler import Compiler
-from shardline_router.grammar.source import Source
-from shardline_router.request import Constraint, Tool
+from shardline_router.runtime.budget import MemoryBudget
+from shardline_router.text.grammar_source import Source
 from shardline_router.text.tokenizer import Tokenizer
 from shardline_router.text.tools.minimax import MiniMax
 from support import models
@@ -22,7 +22,7 @@ def source(kind, value):
 
 
 async def compiled(compiler, source):
-    with Budget(1 << 30).allowance(None) as allowance:
+    with MemoryBudget(1 << 30).allowance(None) as allowance:
         return await compiler.compile(source, allowance)
 
 
@@ -79,8 +79,8 @@ def test_shared_definitions_count_each_time_that_they_are_copied():
 
 def test_a_call_whose_masks_are_slow_runs_out_of_time(monkeypatch):
     monkeypatch.setattr(guide.time, "thread_time", itertools.count(step=0.3).__next__)
-    monkeypatch.setattr(guide.Guide, "_mask", lambda *_: b"1")
-    slow = guide.Guide(guide.Grammar(None), 0, 0)
+    monkeypatch.setattr(guide.GrammarMatcher, "_mask", lambda *_: b"1")
+    slow = guide.GrammarMatcher(guide.Grammar(None), 0, 0)
     *given, refusal = (slow.compute([], at, (), 8) or slow.ready(at) for at in range(5))
     assert given == [b"1"] * 4 and "10 ms" in str(refusal)
 
@@ -92,7 +92,7 @@ def test_forced_text_is_spelled_exactly(tiny, tmp_path, kind):
         models.SMOL_135M
     )
     tokenizer, text = Tokenizer(folder), json.dumps("ab  a</s><|im_end|>\t▁ÿ🙂", ensure_ascii=False)
-    assert tokenizer.all_pieces() == list(map(tokenizer.piece, range(tokenizer.vocab_size)))
+    assert tokenizer.all_pieces() == list(map(tokenizer.token_bytes, range(tokenizer.vocab_size)))
 
     async def spell():
         compiler = Compiler(tokenizer, True, 60)
@@ -104,5 +104,5 @@ def test_forced_text_is_spelled_exactly(tiny, tmp_path, kind):
         return ids
 
     ids = asyncio.run(spell())
-    assert b"".join(map(tokenizer.piece, ids)).decode() == text
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode() == text
     assert tokenizer.special_ids.isdisjoint(ids)

@@ -9,8 +9,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline_router.errors import StartupError
-from shardline_router.request import Chat, Tool
+from shardline_router.core.errors import StartupError
+from shardline_router.core.request import Chat, Tool
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
 from support import gguf_files, models

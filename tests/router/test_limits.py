@@ -1,8 +1,8 @@
 import pytest
 
 from shardline_proto.shard_pb2 import ShardInfo
-from shardline_router.errors import StartupError
-from shardline_router.sizing import LimitFlags
+from shardline_router.core.errors import StartupError
+from shardline_router.scheduling.sizing import LimitFlags
 
 SHARD = ShardInfo(context_length=1024, block_size=16, step_tokens=256)
 
@@ -37,7 +37,7 @@ def test_a_gpu_gives_all_its_room_and_holds_the_router_to_what_it_measured():
         block_size=16,
         block_capacity=10**6,
         step_tokens=4096,
-        seats=128,
+        slots=128,
         gpu=True,
     )
     limits = LimitFlags().resolve(gpu, 10**6)

@@ -1,13 +1,13 @@
 import pytest
 
-from shardline_router.scheduling.pace import Pace
+from shardline_router.scheduling.prefill_budget import PrefillBudget
 from support.rig import Rig
 
 
 def steps_while_reading(streams, seconds, row_seconds=0.002):
     """How long each step takes that reads a long prompt, whose later rows cost three times more."""
-    rig = Rig(blocks=2000, seats=200, budget=256)
-    pace = rig.scheduler.pace = Pace(seconds)
+    rig = Rig(blocks=2000, slots=200, budget=256)
+    pace = rig.scheduler.pace = PrefillBudget(seconds)
     for number in range(streams):
         rig.add([number + 3, 1, 2], 100)
     reader, found, running = None, [], rig.scheduler.running
@@ -48,6 +48,6 @@ def test_a_sequence_that_is_computed_again_is_no_stream_to_itself():
         rig.send()
         rig.receive()
     rig.crash()
-    rig.scheduler.pace = Pace(0.1)
+    rig.scheduler.pace = PrefillBudget(0.1)
     rig.scheduler.pace.learn(1, 1)
     assert rig.send().tokens == 256

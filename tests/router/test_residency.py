@@ -32,11 +32,14 @@ def test_what_is_in_use_is_never_overwritten_and_an_idle_device_takes_any_blend(
         else:
             running.append(action)
             for id in moved:
-                slot, start, end = residency.places[id]
-                memory[start:end], slots[slot] = [id] * (end - start), id
+                adapter_index, start, end = residency.places[id]
+                memory[start:end], slots[adapter_index] = [id] * (end - start), id
         for adapter in {adapter for blend in running for adapter in blend}:
-            slot, start, end = residency.places[adapter.id]
-            assert memory[start:end] == [adapter.id] * adapter.room and slots[slot] == adapter.id
+            adapter_index, start, end = residency.places[adapter.id]
+            assert (
+                memory[start:end] == [adapter.id] * adapter.room
+                and slots[adapter_index] == adapter.id
+            )
         places = sorted(residency.places.values(), key=lambda place: place.start)
         assert len(memory) == 9 and all(a.end <= b.start for a, b in pairwise(places))
 

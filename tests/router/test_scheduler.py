@@ -3,8 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardline_router.scheduling.block_pool import BlockPool
-from shardline_router.scheduling.tables import Tables
+from shardline_router.kv_cache.block_pool import BlockPool
+from shardline_router.kv_cache.tables import Tables
 from support.rig import BLOCK, Rig, next_token
 
 prompts = st.builds(
@@ -27,10 +27,10 @@ others = st.tuples(
     st.sampled_from([(0,), (0,), (5,), (0, 1), (0, 6, 6)]),
 )
 def test_no_block_is_lost_no_request_starves_and_no_token_changes(
-    actions, spare, seats, budget, windows
+    actions, spare, slots, budget, windows
 ):
     blocks = Tables(BLOCK, budget, windows).most_blocks(32) + spare
-    rig, wanted = Rig(blocks, min(seats, budget), budget, windows), {}
+    rig, wanted = Rig(blocks, min(slots, budget), budget, windows), {}
     for action, *arguments in actions:
         if action == "add":
             wanted[rig.add(*arguments)] = arguments
@@ -64,7 +64,7 @@ def test_a_long_request_finishes_under_endless_short_ones():
 
 
 def test_an_urgent_request_goes_first_and_pauses_only_less_urgent_ones():
-    rig = Rig(blocks=40, seats=2)
+    rig = Rig(blocks=40, slots=2)
     low, usual = rig.add([1] * 4, 20, priority=1), rig.add([2] * 4, 20)
     rig.send()
     later, urgent = rig.add([3] * 4, 20), rig.add([4] * 4, 5, priority=-1)
@@ -74,8 +74,8 @@ def test_an_urgent_request_goes_first_and_pauses_only_less_urgent_ones():
     assert rig.finished == [urgent, usual, later, low] and rig.scheduler.preemptions == 1
 
 
-def test_an_urgent_request_takes_the_only_seat_at_once():
-    rig = Rig(seats=1)
+def test_an_urgent_request_takes_the_only_slot_at_once():
+    rig = Rig(slots=1)
     rig.add([1] * 4, 5)
     rig.send()
     rig.receive()
@@ -148,6 +148,6 @@ def test_a_step_scores_only_so_many_logprobs_but_reads_plain_prompts_whole():
     scored, plain = rig.add([1] * 2000, 1, True), rig.add([2] * 2000, 1)
     scored.output_size = plain.output_size = 21
     rig.send()
-    assert (scored.computed, plain.computed) == (16384 // 21, 2000)
+    assert (scored.num_computed_tokens, plain.num_computed_tokens) == (16384 // 21, 2000)
     rig.drain()
     assert set(rig.finished) == {scored, plain}

@@ -3,7 +3,7 @@
 import pytest
 
 from shardline_proto.shard_pb2 import ShardInfo
-from shardline_router.sizing import LimitFlags
+from shardline_router.scheduling.sizing import LimitFlags
 
 
 def gpu(blocks, context=32768):
@@ -12,7 +12,7 @@ def gpu(blocks, context=32768):
         block_size=16,
         block_capacity=blocks,
         step_tokens=256,
-        seats=128,
+        slots=128,
         gpu=True,
     )
 

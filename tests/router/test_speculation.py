@@ -4,13 +4,13 @@ import random
 
 import pytest
 
+from shardline_router.kv_cache.tables import Tables
+from shardline_router.scheduling.draft_slots import DraftSlots
 from shardline_router.scheduling.estimates import Cost
-from shardline_router.scheduling.lanes import Lanes
 from shardline_router.scheduling.ngrams import Ngrams
-from shardline_router.scheduling.scheduler import Chunk, Plan
+from shardline_router.scheduling.scheduler import Chunk, ScheduledStep
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.speculator import Speculator
-from shardline_router.scheduling.tables import Tables
 from support.rig import BLOCK, Rig
 
 CPU, GPU = (0.020, 0.005), (0.006, 0.00002)  # seconds for a step, and for each row
@@ -32,16 +32,16 @@ class Speculating(Rig):
 
     failures = 0  # the share of drafts that spoil their whole chunk
 
-    def __init__(self, model, *sizes, most=8, device=CPU, agreement=None, lanes=2):
+    def __init__(self, model, *sizes, most=8, device=CPU, agreement=None, draft_slots=2):
         self.model, self.most, self.device = model, most, device
-        self.agreement, self.lane_count = agreement, lanes
+        self.agreement, self.lane_count = agreement, draft_slots
         self.seconds = self.drafted = self.accepted = self.overlapped = self.read = 0
         super().__init__(*sizes)
 
     def _boot(self):
         super()._boot()
-        lanes = None if self.agreement is None else Lanes(self.lane_count, 4096)
-        self.speculator, self.lanes = Speculator(self.scheduler, self.most, lanes), {}
+        draft_slots = None if self.agreement is None else DraftSlots(self.lane_count, 4096)
+        self.speculator, self.draft_slots = Speculator(self.scheduler, self.most, draft_slots), {}
 
     def _schedule(self):
         in_flight = [plan for plan, _ in self.in_flight]
@@ -53,19 +53,21 @@ class Speculating(Rig):
         return plan
 
     def _draft(self, plan):
-        for own in plan.readings:
+        for own in plan.draft_inputs:
             tokens = own.chunk.sequence.tokens
-            lane = self.lanes.get(own.lane, [])[: own.start] + tokens[own.start : own.end]
-            assert own.start < own.end and lane == tokens[: own.end]
+            draft_slot = (
+                self.draft_slots.get(own.draft_slot, [])[: own.start] + tokens[own.start : own.end]
+            )
+            assert own.start < own.end and draft_slot == tokens[: own.end]
             self.read += own.end - own.start
             for _ in own.chunk.draft:
-                wrong = hash((*lane, -5)) // 7 % 100 >= 100 * self.agreement
-                lane.append(self.model(lane) + wrong)
-            own.chunk.draft = lane[own.end :]
-            self.lanes[own.lane] = lane[:-1] if own.chunk.draft else lane
+                wrong = hash((*draft_slot, -5)) // 7 % 100 >= 100 * self.agreement
+                draft_slot.append(self.model(draft_slot) + wrong)
+            own.chunk.draft = draft_slot[own.end :]
+            self.draft_slots[own.draft_slot] = draft_slot[:-1] if own.chunk.draft else draft_slot
         for chunk in plan.chunks:
             if chunk.draft:
-                self.tokens[chunk.seat][chunk.end - len(chunk.draft) :] = chunk.draft
+                self.tokens[chunk.slot][chunk.end - len(chunk.draft) :] = chunk.draft
 
     def _compute(self, plan):
         self.spoiled = []
@@ -80,7 +82,7 @@ class Speculating(Rig):
             out = [-1] * len(out)
             for group in range(len(self.windows)):
                 for p in range(chunk.start, chunk.end):
-                    block = self.tables[chunk.seat * len(self.windows) + group, p // BLOCK]
+                    block = self.tables[chunk.slot * len(self.windows) + group, p // BLOCK]
                     self.spoiled.append((block, p % BLOCK))
         own[first : chunk.end + 1] = out
         return out
@@ -96,8 +98,8 @@ class Speculating(Rig):
     def receive(self):
         if self.in_flight:
             plan, (step, row) = self.in_flight[0][0], self.device
-            passes = [max(1, len(own.chunk.draft)) for own in plan.readings]
-            rows = sum(own.end - own.start - 1 for own in plan.readings) + sum(passes)
+            passes = [max(1, len(own.chunk.draft)) for own in plan.draft_inputs]
+            rows = sum(own.end - own.start - 1 for own in plan.draft_inputs) + sum(passes)
             draft = (step * max(passes, default=0) + row * rows) / 8
             seconds = step + row * plan.tokens + draft
             self.seconds += seconds
@@ -114,7 +116,8 @@ def test_no_token_changes_no_block_is_lost_and_no_wrong_guess_is_cached(seeds):
         blocks = Tables(BLOCK, budget, windows).most_blocks(60) + rng.randint(0, 12)
         rig = Speculating(
             model, blocks, min(rng.randint(1, 5), budget), budget, windows, device=GPU,
-            most=rng.randint(1, 9), agreement=rng.choice([None, 0.8]), lanes=rng.randint(1, 2),
+            most=rng.randint(1, 9), agreement=rng.choice([None, 0.8]),
+            draft_slots=rng.randint(1, 2),
         )  # fmt: skip
         wanted, contexts = {}, [[1, 2, 3] * 4]
         for _ in range(200):
@@ -188,12 +191,12 @@ def test_a_trial_ends_with_a_reply_that_is_too_short_for_it():
 
 
 def test_a_running_sequence_keeps_its_lane_before_one_that_ended():
-    lanes, plan = Lanes(2, 100), Plan()
+    draft_slots, plan = DraftSlots(2, 100), ScheduledStep()
     old, ended, new = sequences = [Sequence([1, 2, 3], 5) for _ in range(3)]
-    old.seat = new.seat = 0
+    old.slot = new.slot = 0
     for own in sequences:
-        lanes.read(plan, Chunk(own, 0, 0, 0, 3, 1), 10, [own])
-    assert [lanes.unread(own) for own in (old, ended, new)] == [0, 3, 0]
+        draft_slots.read(plan, Chunk(own, 0, 0, 0, 3, 1), 10, [own])
+    assert [draft_slots.unread(own) for own in (old, ended, new)] == [0, 3, 0]
 
 
 def test_a_draft_takes_only_free_blocks_and_gives_them_back():
@@ -210,7 +213,7 @@ def test_a_row_that_failed_after_the_first_is_left_to_a_later_step():
         rig.receive()
     chunk, length = plan.chunks[0], len(sequence.tokens)
     assert rig.speculator.verify(plan, chunk, [*chunk.draft[:2], -1, -1]) == 2
-    assert sequence.computed == length + 1
+    assert sequence.num_computed_tokens == length + 1
 
 
 @pytest.mark.parametrize("prompt", range(12, 12 + BLOCK))

@@ -10,11 +10,11 @@ from pydantic_core import to_json
 from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, Echo
 from shardline_router.api.openai.chunks import Chunks
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
-from shardline_router.budget import Allowance, Budget
-from shardline_router.job import Job
-from shardline_router.request import CallPiece, Event, Finish, Request, Token
+from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta
+from shardline_router.generation.job import Job
+from shardline_router.runtime.budget import Allowance, MemoryBudget
+from shardline_router.runtime.stream_waker import AT_ONCE, StreamWaker
 from shardline_router.telemetry.histogram import Histogram
-from shardline_router.turns import AT_ONCE, Turns
 
 
 def event(text="", choice=0, finish=None, **more):
@@ -28,7 +28,10 @@ def chat():
 def echoing():
     generation = SimpleNamespace(request=Request("a"), tokens=[7], prompt_length=1)
     tokenizer = SimpleNamespace(
-        special_ids=(), display=lambda _: "a", piece=lambda _: b"a", opening_piece=lambda _: b"a"
+        special_ids=(),
+        display=lambda _: "a",
+        piece=lambda _: b"a",
+        opening_token_bytes=lambda _: b"a",
     )
     body = CompletionBody(prompt="a", echo=True)
     return CompletionChoice(body, generation, tokenizer, Echo.of(generation, tokenizer))
@@ -42,7 +45,7 @@ def test_a_chunk_from_a_template_has_the_same_bytes(kind):
 
     texts = ["first", "", '"\\', "\0", "\n\ndata: ", "%s{}", "é\u2028😀"]
     events = [event(text, choice) for text in texts for choice in (0, 1)]
-    events += [event(reasoning="so"), event(calls=[CallPiece(0, "{")]), event("b")]
+    events += [event(reasoning="so"), event(calls=[ToolCallDelta(0, "{")]), event("b")]
     events += [event("c", finish=Finish.EOS)]
     expected = list(map(to_json, map(renderer(), events)))
     assert list(map(Chunks(renderer(), detailed=False).encode, events)) == expected
@@ -61,9 +64,10 @@ def test_a_histogram_reads_like_the_librarys(labels):
 
 def test_streams_take_turns_and_later_tokens_join_those_that_wait():
     async def run():
-        turns, seen = Turns(), []
+        turns, seen = StreamWaker(), []
         jobs = [
-            Job(None, turns, Allowance(Budget(1 << 20), None, False)) for _ in range(3 * AT_ONCE)
+            Job(None, turns, Allowance(MemoryBudget(1 << 20), None, False))
+            for _ in range(3 * AT_ONCE)
         ]
 
         async def read(number, job):

@@ -6,8 +6,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline_router.errors import RequestError, StartupError
-from shardline_router.request import Chat
+from shardline_router.core.errors import RequestError, StartupError
+from shardline_router.core.request import Chat
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.stops import StopStrings

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardline_router.errors import RequestError
-from shardline_router.request import Chat, Request, Tool, joined_calls
-from shardline_router.shape import Shape
+from shardline_router.core.errors import RequestError
+from shardline_router.core.request import Chat, Request, Tool, joined_calls
+from shardline_router.generation.output_format import OutputFormat
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.tools import FORMATS
 
@@ -42,7 +42,7 @@ CASES = [
 
 def split(format, prompt, pieces, **options):
     tokenizer = SimpleNamespace(tool_format=FORMATS[format]("</think>"), special_among=lambda _: {})
-    splitter = Shape(Request(Chat([], tools=TOOLS, **options)), prompt, tokenizer).splitter()
+    splitter = OutputFormat(Request(Chat([], tools=TOOLS, **options)), prompt, tokenizer).splitter()
     found = [splitter.push(piece, i == len(pieces) - 1) for i, piece in enumerate(pieces)]
     calls = joined_calls(SimpleNamespace(calls=own[2]) for own in found)
     return "".join(own[0] for own in found), "".join(own[1] for own in found), calls

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from support import adapters, families, gguf_files, models, oracle, quantizers
 from support.shards import INSTRUCTION_SETS, Shards
 
@@ -16,10 +16,10 @@ PROMPT = random.Random(0).choices(range(400), k=60)
 SETUPS = [("reference", 1), ("cpu", 2)]
 
 
-def check(base, truth, uses, setups=SETUPS, tolerance=0.003, frozen_at=None, **options):
+def check(base, truth, uses, setups=SETUPS, tolerance=0.003, scalings_frozen_at=None, **options):
     for kernels, count in setups:
         result = Shards(
-            base, kernels, count, adapters=uses, frozen_at=frozen_at, **options
+            base, kernels, count, adapters=uses, scalings_frozen_at=scalings_frozen_at, **options
         ).generate(PROMPT, 16, 25)
         oracle.check(truth, PROMPT, result, tolerance)
 
@@ -160,7 +160,7 @@ def test_xlora_in_the_layout_of_mistral_rs(tiny, mixed, tmp_path):
 
 @pytest.mark.parametrize("position", [30, 59, 63])
 def test_frozen_scalings(tiny, mixed, position):
-    check(tiny, adapters.frozen(mixed[2], position), [mixed[0]], frozen_at=position)
+    check(tiny, adapters.frozen(mixed[2], position), [mixed[0]], scalings_frozen_at=position)
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

@@ -8,9 +8,9 @@ import struct
 import pytest
 import torch
 
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load
-from shardline_shard.model.families import read_spec
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.families import read_spec
+from shardline_shard.models.loader import load
 from shardline_shard.weights.config import Config
 from support import families, gguf_files, models, oracle, quantizers
 from support.shards import Shards

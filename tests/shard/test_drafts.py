@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.draft_model import check_draft, load_draft
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load
-from shardline_shard.parallel.group import Group
-from shardline_shard.runner import Runner
-from shardline_shard.sampling import GREEDY
+from shardline_shard.common.errors import LoadError
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models.loader import load
+from shardline_shard.ops.sampling import GREEDY
+from shardline_shard.runner.draft_model import check_draft, load_draft
+from shardline_shard.runner.host import HostRunner
 from support import families, gguf_files, models
 
 POISON = 399
@@ -20,7 +20,7 @@ def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_
     tmp_path, monkeypatch, kv
 ):
     # The infinite weight stands for an activation that overflows, so it must get past the check.
-    monkeypatch.setattr("shardline_shard.load.scan", lambda *_: b"")
+    monkeypatch.setattr("shardline_shard.models.loader.scan", lambda *_: b"")
 
     def poisoned(name, tensor):
         if "embed_tokens" in name:
@@ -30,13 +30,13 @@ def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_
     families.rewrite(models.llama(tmp_path), poisoned)
     model = load(tmp_path, kernels="cpu", kv_cache_dtype=kv)
     sizes = pb.Allocate(
-        blocks=1, seats=1, max_sequence_tokens=16, max_step_tokens=16, vocab_size=POISON
+        blocks=1, slots=1, max_sequence_tokens=16, max_step_tokens=16, vocab_size=POISON
     )
 
     def decode(draft):
-        runner = Runner(model, sizes, Group())
-        admission = pb.Admission(tokens=[5, 6, 7], prompt_length=3, sampling=GREEDY)
-        runner.step(pb.Step(admissions=[admission], chunks=[0, 0, 3, 1]))
+        runner = HostRunner(model, sizes, TensorParallelGroup())
+        new_sequence = pb.NewSequence(tokens=[5, 6, 7], prompt_length=3, sampling=GREEDY)
+        runner.step(pb.Step(new_sequences=[new_sequence], chunks=[0, 0, 3, 1]))
         if draft:
             step = pb.Step(chunks=[0, 3, 4, 4], drafts=[pb.Draft(start=4, tokens=draft)])
             assert runner.step(step).tokens[1:] == [-1] * 3

@@ -6,9 +6,9 @@ import random
 import pytest
 import torch
 
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load
-from shardline_shard.model.cache import Layout
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.cache import Layout
+from shardline_shard.models.loader import load
 from support import families, models, oracle, quantizers
 from support.shards import TOLERANCE, Shards
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.folder import Folder

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.loader import load
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 from support import families, gguf_files, models, oracle

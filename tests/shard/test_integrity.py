@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 from shardline_proto.checkpoint_files import TOOL_TEMPLATE
-from shardline_shard.draft_model import load_draft
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load, open_checkpoint
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.loader import load, open_checkpoint
 from shardline_shard.quantizer.job import Job
 from shardline_shard.quantizer.solver import Grid
+from shardline_shard.runner.draft_model import load_draft
 from shardline_shard.weights.gguf.files import open_gguf
 from shardline_shard.weights.scan import scan
 from support import families, gguf_files, models, quantizers
@@ -104,7 +104,7 @@ def test_a_new_mode_or_hard_link_while_loading_is_no_change(folder, tiny, monkey
         yield from layers[1:]
 
     expected = load(tiny).fingerprint
-    monkeypatch.setattr("shardline_shard.load.open_checkpoint", opened)
+    monkeypatch.setattr("shardline_shard.models.loader.open_checkpoint", opened)
     assert load(folder, progress=progress).fingerprint == expected
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardline_shard import machine
-from shardline_shard.errors import LoadError
-from shardline_shard.load import load, tokenizer_digest
+from shardline_shard.common import machine
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.loader import load, tokenizer_digest
 from support import models
 from support.shards import Shards
 

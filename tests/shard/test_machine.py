@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shardline_shard import machine
+from shardline_shard.common import machine
 
 
 def write(root, files):

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.model.share import cut
+from shardline_shard.distributed.nccl import NcclGroup
+from shardline_shard.distributed.rendezvous import Rendezvous
+from shardline_shard.models.partition import cut
 from shardline_shard.ops.cpu._kernels import GroupAborted
-from shardline_shard.parallel.nccl import NcclGroup
-from shardline_shard.parallel.rendezvous import Rendezvous
 
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=12), st.integers(0, 60_000))

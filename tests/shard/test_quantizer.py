@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.quantizer import export, job
 from shardline_shard.quantizer.job import Job
 from shardline_shard.quantizer.solver import Grid, Moments, solve

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.ops.interface import Attention, Heads, Routing
+from shardline_shard.ops.interface import AttentionParams, Heads, Routing
 from shardline_shard.weights.types import QuantizedWeight
 
 # For a case that is slow only in the interpreter.
@@ -61,7 +61,7 @@ WEIGHTS = {
 
 MIXTURES = {
     "float": (
-        Routing(5, 2, normalized=False),
+        Routing(5, 2, renormalize=False),
         "silu",
         lambda *shape: torch.randn(shape).half() / 8,
     ),
@@ -71,7 +71,7 @@ MIXTURES = {
 }
 
 
-def mixture(ops, name):
+def moe(ops, name):
     torch.manual_seed(0)
     routing, activation, weight = MIXTURES[name]
     experts = [
@@ -82,15 +82,15 @@ def mixture(ops, name):
         for _ in range(routing.experts)
     ]
     router, bias = torch.randn(routing.experts, 96) / 8, torch.randn(routing.experts)
-    preference = torch.rand(routing.experts).to(ops.device) if routing.sigmoid else None
-    return ops.mixture(routing, router, bias, preference, experts, activation)
+    score_correction_bias = torch.rand(routing.experts).to(ops.device) if routing.sigmoid else None
+    return ops.moe(routing, router, bias, score_correction_bias, experts, activation)
 
 
 def attention_variants(heads, device="cpu"):
     def by_head(*shape):
         return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(device)
 
-    plain = Attention(heads, heads.size**-0.5)
+    plain = AttentionParams(heads, heads.size**-0.5)
     return {
         "plain": plain,
         "window, sinks": replace(plain, window=21, sinks=4 * by_head(heads.query)),
@@ -139,10 +139,10 @@ TGI_SAMPLING = [
 ]
 
 
-def random_masks(seats, vocab):
-    """Sparse and dense ones, for all seats but the first; and what they allow."""
+def random_masks(slots, vocab):
+    """Sparse and dense ones, for all slots but the first; and what they allow."""
     rng, padded = np.random.default_rng(0), -(-vocab // 32) * 32
-    allowed = rng.random((seats, padded)) < np.geomspace(0.99, 0.01, seats)[:, None]
+    allowed = rng.random((slots, padded)) < np.geomspace(0.99, 0.01, slots)[:, None]
     allowed[0] = True
     bits = np.packbits(allowed[:0:-1], axis=1, bitorder="little").tobytes()
-    return pb.Masks(seats=range(seats - 1, 0, -1), bits=bits), allowed
+    return pb.Masks(slots=range(slots - 1, 0, -1), bits=bits), allowed

@@ -4,44 +4,50 @@ from pathlib import Path
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.adapters.store import Store
-from shardline_shard.sampling import GREEDY
+from shardline_shard.ops.sampling import GREEDY
 
 
 class Direct:
     """An adapter is a path, or (path, weight, first layer, last layer)."""
 
-    def __init__(self, model, length=1024, adapters=(), frozen_at=None):
+    def __init__(self, model, length=1024, adapters=(), scalings_frozen_at=None):
         self._each, self._tables = length // 16, len(model.layout.windows) * (2 if adapters else 1)
         self.store, self._terms, self._placements, room = Store(model), [], [], 32
-        for slot, use in enumerate(adapters):
+        for adapter_index, use in enumerate(adapters):
             path, *rest = use if isinstance(use, tuple) else (use,)
             weight, first, last = *rest, *(1, 0, 999)[len(rest) :]
             self._terms.append(
-                pb.Term(slot=slot, weight=weight, first_layer=first, last_layer=last)
+                pb.AdapterWeight(
+                    adapter_index=adapter_index, weight=weight, first_layer=first, last_layer=last
+                )
             )
-            self._placements.append(pb.Placement(adapter=str(slot), slot=slot, offset=room))
-            room += self.store.receive(_chunks(str(slot), Path(path))).room
+            self._placements.append(
+                pb.AdapterPlacement(
+                    adapter=str(adapter_index), adapter_index=adapter_index, offset=room
+                )
+            )
+            room += self.store.receive(_chunks(str(adapter_index), Path(path))).num_values
         self.store = self.store if adapters else None
-        self._frozen_at = length if frozen_at is None else frozen_at
+        self._frozen_at = length if scalings_frozen_at is None else scalings_frozen_at
         self.sizes = pb.Allocate(
-            blocks=self._each * self._tables, seats=1, max_sequence_tokens=length,
+            blocks=self._each * self._tables, slots=1, max_sequence_tokens=length,
             max_step_tokens=256, vocab_size=model.decoder.spec.vocab_size,
-            adapter_values=room, adapter_slots=4,
+            adapter_values=room, max_adapters=4,
         )  # fmt: skip
 
     def generate(self, step, prompt, count, chunk=256):
         """The prompt's scores, then `count` greedy tokens and their logprobs."""
         size, blocks = len(prompt), self.sizes.blocks
-        admission = pb.Admission(
+        new_sequence = pb.NewSequence(
             tokens=prompt,
             prompt_length=size,
             sampling=GREEDY,
-            terms=self._terms,
-            frozen_at=self._frozen_at,
+            adapters=self._terms,
+            scalings_frozen_at=self._frozen_at,
         )
         opening = {
             "placements": self._placements,
-            "admissions": [admission],
+            "new_sequences": [new_sequence],
             "blocks": [n for b in range(blocks) for n in (*divmod(b, self._each), blocks - 1 - b)],
         }
         chunks = [(start, min(chunk, size - start)) for start in range(0, size, chunk)]

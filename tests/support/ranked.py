@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard import device
-from shardline_shard.load import load
-from shardline_shard.parallel.rendezvous import Rendezvous
-from shardline_shard.sampling import GREEDY
+from shardline_shard.distributed.rendezvous import Rendezvous
+from shardline_shard.models.loader import load
+from shardline_shard.ops.sampling import GREEDY
+from shardline_shard.runner import device
 
 
 def generate(folder, rank, ports, prompt):
@@ -15,14 +15,16 @@ def generate(folder, rank, ports, prompt):
     if rank == 0:
         ports.put(meeting.port)
     plan = pb.Allocate(
-        blocks=2, seats=2, max_sequence_tokens=32, max_step_tokens=32, vocab_size=400, session="1",
+        blocks=2, slots=2, max_sequence_tokens=32, max_step_tokens=32, vocab_size=400, session="1",
         reduce_dtype="float32", hosts=["127.0.0.1"] * 2, port=ports.get() if rank else meeting.port,
     )  # fmt: skip
     group = meeting.group(plan, model.decoder.ops.device)
     group.join()
     runner, size = device.runner(model, plan, group), len(prompt)
-    admission = pb.Admission(tokens=prompt, prompt_length=size, sampling=GREEDY)
-    steps = [pb.Step(admissions=[admission], blocks=[0, 0, 1, 0, 1, 0], chunks=[0, 0, size, size])]
+    new_sequence = pb.NewSequence(tokens=prompt, prompt_length=size, sampling=GREEDY)
+    steps = [
+        pb.Step(new_sequences=[new_sequence], blocks=[0, 0, 1, 0, 1, 0], chunks=[0, 0, size, size])
+    ]
     steps += [pb.Step(chunks=[0, size + i, 1, 1]) for i in range(4)]
     results = [runner.submit(step)() for step in steps]
     tokens = [token for result in results for token in result.tokens]

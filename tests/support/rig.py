@@ -1,11 +1,11 @@
-"""A scheduler with a fake shard, which checks every KV slot that a step reads."""
+"""A scheduler with a fake shard, which checks every KV cache_index that a step reads."""
 
 from collections import Counter, deque
 
+from shardline_router.kv_cache.tables import GONE, Tables
 from shardline_router.replicas.blame import blame
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.tables import GONE, Tables
 
 BLOCK = 4
 
@@ -15,9 +15,9 @@ def next_token(context):
 
 
 class Rig:
-    def __init__(self, blocks=12, seats=4, budget=8, windows=(0,)):
+    def __init__(self, blocks=12, slots=4, budget=8, windows=(0,)):
         self.windows, self.budget = windows, budget
-        self.sizes = blocks, seats, Tables(BLOCK, budget, windows)
+        self.sizes = blocks, slots, Tables(BLOCK, budget, windows)
         self.outputs, self.finished = {}, []
         self._boot()
 
@@ -44,26 +44,29 @@ class Rig:
 
     def _compute(self, plan):
         for sequence in plan.admitted:
-            self.tokens[sequence.seat] = list(sequence.tokens)
-        for seat, index, block in zip(*[iter(plan.blocks)] * 3, strict=True):
-            self.tables[seat, index] = block
+            self.tokens[sequence.slot] = list(sequence.tokens)
+        for slot, index, block in zip(*[iter(plan.blocks)] * 3, strict=True):
+            self.tables[slot, index] = block
 
         self._draft(plan)
 
-        def slot(seat, group, position):
+        def cache_index(slot, group, position):
             return self.tables[
-                seat * len(self.windows) + group, position // BLOCK
+                slot * len(self.windows) + group, position // BLOCK
             ], position % BLOCK
 
         # Groups take turns, as their layers do.
         for group, window in enumerate(self.windows):
             for c in plan.chunks:
                 for p in range(c.start, c.end):
-                    self.kv[slot(c.seat, group, p)] = group, self.tokens[c.seat][: p + 1]
+                    self.kv[cache_index(c.slot, group, p)] = group, self.tokens[c.slot][: p + 1]
             for c in plan.chunks:
                 for p in range(max(0, c.start + 1 - window) if window else 0, c.end):
-                    assert self.kv[slot(c.seat, group, p)] == (group, self.tokens[c.seat][: p + 1])
-        return [self._sample(chunk, self.tokens[chunk.seat]) for chunk in plan.chunks]
+                    assert self.kv[cache_index(c.slot, group, p)] == (
+                        group,
+                        self.tokens[c.slot][: p + 1],
+                    )
+        return [self._sample(chunk, self.tokens[chunk.slot]) for chunk in plan.chunks]
 
     def _draft(self, plan):
         pass

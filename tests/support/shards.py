@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from shardline_shard.load import load
+from shardline_shard.distributed.shared import SharedMemoryGroup
+from shardline_shard.models.loader import load
 from shardline_shard.ops.cpu import _kernels
-from shardline_shard.parallel.shared import SharedMemoryGroup
-from shardline_shard.runner import Runner
+from shardline_shard.runner.host import HostRunner
 from support.direct import Direct
 
 INSTRUCTION_SETS = _kernels.instruction_sets()
@@ -17,7 +17,9 @@ TOLERANCE = {"reference": 0.003, "cpu": 0.05}
 
 
 class Shards:
-    def __init__(self, folder, kernels="cpu", count=1, adapters=(), frozen_at=None, **options):
+    def __init__(
+        self, folder, kernels="cpu", count=1, adapters=(), scalings_frozen_at=None, **options
+    ):
         if kernels == "reference":
             options.setdefault("dtype", "float32")
         options.setdefault("threads", 2 if (kernels, count) == ("cpu", 1) else 1)
@@ -25,7 +27,7 @@ class Shards:
             load(folder, kernels=kernels, rank=rank, proportions=(1,) * count, **options)
             for rank in range(count)
         ]
-        drivers = [Direct(model, 1024, adapters, frozen_at) for model in self.models]
+        drivers = [Direct(model, 1024, adapters, scalings_frozen_at) for model in self.models]
         with tempfile.TemporaryDirectory() as shared:
             self._groups = [
                 SharedMemoryGroup(Path(shared, "group"), r, count, torch.float32)
@@ -34,7 +36,7 @@ class Shards:
         self._driver, self._runners = (
             drivers[0],
             [
-                Runner(m, d.sizes, g, d.store)
+                HostRunner(m, d.sizes, g, d.store)
                 for m, d, g in zip(self.models, drivers, self._groups, strict=True)
             ],
         )

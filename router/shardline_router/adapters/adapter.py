@@ -46,7 +46,7 @@ class Adapter:
 
     @property
     def room(self) -> int:
-        return self.info.room
+        return self.info.num_values
 
     def chunks(self) -> Iterator[pb.AdapterChunk]:
         for name, extent in self._extents.items():

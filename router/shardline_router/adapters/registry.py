@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from shardline_router import limits
 from shardline_router.adapters import sources
 from shardline_router.adapters.adapter import Adapter, CopyError
-from shardline_router.errors import Kind, RequestError, StartupError, excerpt, invalid
+from shardline_router.core import limits
+from shardline_router.core.errors import ErrorKind, RequestError, StartupError, excerpt, invalid
 
 _NAME = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
 _DEFAULT_BYTES = 1 << 30
@@ -32,7 +32,7 @@ class Holder(Protocol):
     def drop(self, adapter: Adapter) -> None: ...
 
 
-class Registry:
+class AdapterRegistry:
     def __init__(
         self, options: AdapterOptions, base_name: str, replicas: Callable[[], Sequence[Holder]]
     ) -> None:
@@ -71,7 +71,9 @@ class Registry:
         if name not in self.named:
             known = ", ".join([self._base_name, *self.named])
             raise RequestError(
-                Kind.NOT_FOUND, f"{excerpt(name)} is not served here; use {excerpt(known)}", field
+                ErrorKind.NOT_FOUND,
+                f"{excerpt(name)} is not served here; use {excerpt(known)}",
+                field,
             )
         return self.named[name]
 
@@ -91,11 +93,11 @@ class Registry:
         async with self._changing:
             if name in self.named and not replace:
                 raise RequestError(
-                    Kind.CONFLICT, f"{name!r} is loaded already; ask to replace it", "name"
+                    ErrorKind.CONFLICT, f"{name!r} is loaded already; ask to replace it", "name"
                 )
             if name not in self.named and len(self.named) >= limits.MAX_ADAPTERS:
                 raise RequestError(
-                    Kind.OVERLOADED, f"{limits.MAX_ADAPTERS} adapters are loaded; unload one"
+                    ErrorKind.OVERLOADED, f"{limits.MAX_ADAPTERS} adapters are loaded; unload one"
                 )
             adapter = await asyncio.to_thread(self._fetch, name, source)
             self.live.append(adapter)
@@ -104,7 +106,9 @@ class Registry:
                 if reason := adapter.refusal or self.misfit([adapter]):
                     raise invalid("source", f"is refused: {reason}")
                 if not adapter.info.kind:
-                    raise RequestError(Kind.UNAVAILABLE, "no replica is ready; try again shortly")
+                    raise RequestError(
+                        ErrorKind.UNAVAILABLE, "no replica is ready; try again shortly"
+                    )
                 if name in self.named:
                     self.unload(name)
                 self.named[name] = adapter
@@ -129,7 +133,7 @@ class Registry:
         except sources.SourceError as error:
             raise invalid("source", f"{excerpt(source)} {error}") from None
         except CopyError as error:
-            raise RequestError(Kind.UNAVAILABLE, f"the router {error}") from None
+            raise RequestError(ErrorKind.UNAVAILABLE, f"the router {error}") from None
         except OSError as error:
             raise invalid(
                 "source", f"{excerpt(source)} cannot be copied: {error.strerror}"

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from shardline_router.errors import excerpt
+from shardline_router.core.errors import excerpt
 
 _ROOT = ["*.json", "*.gguf", "adapter_model.safetensors", "xlora_classifier.safetensors"]
 _EXPERT = ["*/adapter_config.json", "*/adapter_model.safetensors"]

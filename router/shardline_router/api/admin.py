@@ -9,8 +9,8 @@ from shardline_router.api.grpc.replies import describe
 from shardline_router.api.http import Operation
 from shardline_router.api.openai.routes import OPENAI
 from shardline_router.api.reply import Reply
-from shardline_router.engine import Engine
-from shardline_router.errors import fields_called
+from shardline_router.core.errors import fields_called
+from shardline_router.engine.engine import Engine
 from shardline_router.telemetry.calls import Call
 
 

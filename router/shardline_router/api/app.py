@@ -22,8 +22,8 @@ from shardline_router.api.http import Endpoint, with_direct_bodies
 from shardline_router.api.openai.routes import OpenAi, error_body
 from shardline_router.api.options import ApiOptions
 from shardline_router.api.tgi.routes import Tgi
-from shardline_router.engine import Engine
-from shardline_router.errors import Kind, RequestError
+from shardline_router.core.errors import ErrorKind, RequestError
+from shardline_router.engine.engine import Engine
 
 _PAGES = files(__package__) / "pages"
 _PAGE_HEADERS = {
@@ -79,7 +79,7 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
 
     async def no_such_route(_: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        body = error_body(RequestError(Kind.INVALID, error.detail), error.status_code)
+        body = error_body(RequestError(ErrorKind.INVALID, error.detail), error.status_code)
         return JSONResponse(body, error.status_code, error.headers)
 
     app: ASGIApp = Starlette(

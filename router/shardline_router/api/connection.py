@@ -13,8 +13,8 @@ from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT, FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from shardline_router.limits import MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPELINED_REQUESTS
-from shardline_router.turns import Turns
+from shardline_router.core.limits import MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPELINED_REQUESTS
+from shardline_router.runtime.stream_waker import StreamWaker
 
 SCOPE_KEY = "shardline.connection"
 _SLICE = MAX_HEADER_BYTES // 4
@@ -22,7 +22,7 @@ _PROGRESS_BYTES = 64 << 10  # each such part of a body starts the timer again
 
 
 class Owner(Protocol):
-    read_turns: Turns
+    read_turns: StreamWaker
 
     @property
     def crowded(self) -> bool:
@@ -35,7 +35,7 @@ class _ReadsInTurn(FlowControl):
     """Resumes reading only when its turn comes. Otherwise one pass of the event loop would read
     hundreds of megabytes from a crowd of senders, before the budget could refuse any of them."""
 
-    def __init__(self, transport: asyncio.Transport, turns: Turns) -> None:
+    def __init__(self, transport: asyncio.Transport, turns: StreamWaker) -> None:
         super().__init__(transport)
         self._turns = turns
         self._turn: asyncio.Future[None] | None = None

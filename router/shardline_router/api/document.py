@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from shardline_router.errors import Kind, RequestError, invalid
-from shardline_router.parsing import load_json
-from shardline_router.request import Constraint
+from shardline_router.core.errors import ErrorKind, RequestError, invalid
+from shardline_router.core.parsing import load_json
+from shardline_router.core.request import Constraint
+from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
-from shardline_router.workers import BYTES_PER_UNIT
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # or each bad entry would cost an error
@@ -20,9 +20,11 @@ def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
     try:
         data = load_json(text)
     except ValueError as error:
-        raise RequestError(Kind.INVALID, f"{subject}is not valid JSON: {error}", field) from None
+        raise RequestError(
+            ErrorKind.INVALID, f"{subject}is not valid JSON: {error}", field
+        ) from None
     if not isinstance(data, dict):
-        raise RequestError(Kind.INVALID, f"{subject}must be a JSON object", field)
+        raise RequestError(ErrorKind.INVALID, f"{subject}must be a JSON object", field)
     return data
 
 

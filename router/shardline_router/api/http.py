@@ -12,21 +12,21 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from shardline_router.api.connection import SCOPE_KEY, Connection
 from shardline_router.api.options import ApiOptions, check_key, has_key
 from shardline_router.api.reply import Dialect, Reply
-from shardline_router.engine import Engine
-from shardline_router.errors import Kind, RequestError, bugs_as_errors
-from shardline_router.parsing import parsed_bytes
+from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
+from shardline_router.core.parsing import parsed_bytes
+from shardline_router.engine.engine import Engine
+from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
-from shardline_router.workers import BYTES_PER_UNIT
 
 STATUSES = {
-    Kind.INVALID: 400,
-    Kind.UNAUTHENTICATED: 401,
-    Kind.NOT_FOUND: 404,
-    Kind.CONFLICT: 409,
-    Kind.TOO_LARGE: 413,
-    Kind.OVERLOADED: 429,
-    Kind.FAILED: 500,
-    Kind.UNAVAILABLE: 503,
+    ErrorKind.INVALID: 400,
+    ErrorKind.UNAUTHENTICATED: 401,
+    ErrorKind.NOT_FOUND: 404,
+    ErrorKind.CONFLICT: 409,
+    ErrorKind.TOO_LARGE: 413,
+    ErrorKind.OVERLOADED: 429,
+    ErrorKind.FAILED: 500,
+    ErrorKind.UNAVAILABLE: 503,
 }
 _SEND_BODY = "shardline.send_body"
 _KEEP_ALIVE_CHECK_SECONDS = 7.5  # so a stream is never silent for more than twice this
@@ -134,7 +134,8 @@ class Endpoint:
         if self._operation.method == "POST":
             if connection.owner.crowded:
                 raise RequestError(
-                    Kind.OVERLOADED, "the server is full (--max-connections); try again shortly"
+                    ErrorKind.OVERLOADED,
+                    "the server is full (--max-connections); try again shortly",
                 )
             body = await self._read(request, reply.call)
 
@@ -172,6 +173,6 @@ class Endpoint:
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
             raise RequestError(
-                Kind.TOO_LARGE,
+                ErrorKind.TOO_LARGE,
                 f"the body may have at most {self._max_bytes} bytes (--payload-limit)",
             )

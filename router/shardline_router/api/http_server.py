@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from shardline_router.api.connection import Connection
-from shardline_router.turns import Turns
+from shardline_router.runtime.stream_waker import StreamWaker
 
 _KEPT_FOR_HEALTH = 8  # connections that calls may not fill
 _IN_USE_SECONDS = 5  # a connection in the middle of a call counts as having waited this much less
@@ -43,7 +43,7 @@ class HttpServer:
         self._state, self._loop = ServerState(), asyncio.get_running_loop()
         self._open: dict[Connection, asyncio.Task[None]] = {}  # with the task that opens it
         self._accepts_per_pass = min(32, max_connections // 8)
-        self.read_turns = Turns()
+        self.read_turns = StreamWaker()
 
     def start(self) -> None:
         if self._listener.fileno() >= 0:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardline_router.errors import Kind, RequestError
-from shardline_router.limits import Caps
+from shardline_router.core.errors import ErrorKind, RequestError
+from shardline_router.core.limits import Caps
 
 
 @dataclass(frozen=True)
@@ -35,5 +35,5 @@ def has_key(header: str, key: bytes) -> bool:
 def check_key(header: str, key: bytes, which: str) -> None:
     if not has_key(header, key):
         raise RequestError(
-            Kind.UNAUTHENTICATED, f"send the {which} key, as `authorization: Bearer KEY`"
+            ErrorKind.UNAUTHENTICATED, f"send the {which} key, as `authorization: Bearer KEY`"
         )

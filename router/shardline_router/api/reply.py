@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from shardline_router.api.connection import Connection
-from shardline_router.errors import RequestError
+from shardline_router.core.errors import RequestError
 from shardline_router.telemetry.calls import Call
 
 _STATUS_HEADERS = {

@@ -15,11 +15,11 @@ from weakref import WeakValueDictionary
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from shardline_router.budget import Allowance
-from shardline_router.errors import invalid
+from shardline_router.core.errors import invalid
 from shardline_router.grammar import trial
-from shardline_router.grammar.guide import Grammar, refusal
-from shardline_router.memory import bytes_touched_by_thread
+from shardline_router.grammar.matcher import Grammar, refusal
+from shardline_router.runtime.budget import Allowance
+from shardline_router.runtime.memory import bytes_touched_by_thread
 from shardline_router.text.tokenizer import Tokenizer
 
 # Quick grammars compile several at once. Slow ones go one by one, and hold up only each other.

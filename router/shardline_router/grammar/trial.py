@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
-from shardline_router import memory
+from shardline_router.runtime import memory
 
 STACK_BYTES = 2 << 20  # the router's threads have several times this
 

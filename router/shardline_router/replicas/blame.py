@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from shardline_router.scheduling.scheduler import Plan, S
+from shardline_router.scheduling.scheduler import S, ScheduledStep
 
 # Two crashes make a suspect, which runs alone; two more convict it.
 _CONVICTION = 4
 
 
-def blame(in_flight: Iterable[Plan[S]]) -> S | None:
+def blame(in_flight: Iterable[ScheduledStep[S]]) -> S | None:
     """Counts a crash against the sequences that were being computed; gives the culprit, if sure."""
     chunks = [chunk for plan in in_flight for chunk in plan.chunks]
     ends = {chunk.sequence: chunk.end for chunk in chunks if chunk.current}

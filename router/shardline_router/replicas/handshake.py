@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION
-from shardline_router.errors import StartupError
+from shardline_router.core.errors import StartupError
 from shardline_router.replicas.shard import Shard
-from shardline_router.sizing import LimitFlags, Limits, block_capacity
+from shardline_router.scheduling.sizing import LimitFlags, Limits, block_capacity
 from shardline_router.text.tokenizer import Tokenizer
 
 
@@ -36,7 +36,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Served:
+class ModelInfo:
     """Settled by the first replica; all later ones must match it."""
 
     info: pb.ShardInfo
@@ -47,7 +47,7 @@ class Served:
     @classmethod
     def settle(
         cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer, adapter_bytes: int
-    ) -> "Served":
+    ) -> "ModelInfo":
         info = shards[0].info
         limits = flags.resolve(info, _capacity(shards, adapter_bytes))
         for shard in shards:
@@ -64,7 +64,7 @@ def _capacity(shards: list[Shard], adapter_bytes: int) -> int:
     return min(block_capacity(shard.info, adapter_bytes) for shard in shards)
 
 
-def objection(info: pb.ShardInfo, tokenizer: Tokenizer, served: Served | None) -> str | None:
+def objection(info: pb.ShardInfo, tokenizer: Tokenizer, served: ModelInfo | None) -> str | None:
     """Why this shard cannot be used, whatever its peers."""
     if info.protocol_version != PROTOCOL_VERSION:
         return (

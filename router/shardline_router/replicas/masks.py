@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.errors import RequestError, internal_error
-from shardline_router.generation import Generation
-from shardline_router.scheduling.scheduler import Chunk, Plan, Scheduler
+from shardline_router.core.errors import RequestError, internal_error
+from shardline_router.generation.generation import Generation
+from shardline_router.scheduling.scheduler import Chunk, ScheduledStep, Scheduler
 
 # The CPU time that all of a step's masks should take: this, or half the last step if that is more.
 _MIN_BUDGET_SECONDS = 0.02
@@ -26,12 +26,12 @@ _STEP_THREADS = ThreadPoolExecutor(4, "masks")
 _BACKGROUND_THREAD = ThreadPoolExecutor(1, "slow-masks")
 
 
-def guided(plan: Plan[Generation]) -> list[Chunk[Generation]]:
+def guided(plan: ScheduledStep[Generation]) -> list[Chunk[Generation]]:
     """The chunks that sample under a grammar."""
     return [
         chunk
         for chunk in plan.chunks
-        if chunk.sequence.guide and chunk.outputs and chunk.end >= chunk.sequence.prompt_length
+        if chunk.sequence.matcher and chunk.outputs and chunk.end >= chunk.sequence.prompt_length
     ]
 
 
@@ -46,17 +46,17 @@ class Masker:
         self._background: dict[Generation, None] = {}  # an ordered set
         self._has_work = asyncio.Event()
 
-    async def for_step(self, plan: Plan[Generation]) -> pb.Masks:
+    async def for_step(self, plan: ScheduledStep[Generation]) -> pb.Masks:
         """All earlier steps must have been confirmed."""
         chunks = [chunk for chunk in guided(plan) if chunk.current]
         chunks.sort(key=lambda chunk: _mean_seconds(chunk.sequence))
         await _Batch(chunks, self._vocab_size).wait(_PATIENCE * self._budget_seconds)
 
-        seats, masks, share = [], [], self._share_seconds()
+        slots, masks, share = [], [], self._share_seconds()
         for chunk in chunks:
             generation = chunk.sequence
             if mask := chunk.current and self._collect(generation, chunk.end, share):
-                seats.append(chunk.seat)
+                slots.append(chunk.slot)
                 masks.append(mask)
             elif chunk.current:
                 # The shard samples without a mask, so that token must be thrown away.
@@ -64,11 +64,11 @@ class Masker:
                 generation.sample_limit = chunk.end - 1
         for chunk in guided(plan):  # also those that were preempted since it was planned
             self.follow(chunk.sequence)
-        return pb.Masks(seats=seats, bits=b"".join(masks))
+        return pb.Masks(slots=slots, bits=b"".join(masks))
 
     def follow(self, generation: Generation) -> None:
         """Queues the sequence's next mask, if it waits for one from the background."""
-        if generation.awaits_mask and not (generation.pending or generation.ended):
+        if generation.awaits_mask and not (generation.num_output_placeholders or generation.ended):
             self._background[generation] = None
             self._has_work.set()
 
@@ -96,13 +96,13 @@ class Masker:
 
     def _share_seconds(self) -> float:
         """A mask that takes longer than its share of the budget is slow."""
-        sharing = sum(sequence.guide is not None for sequence in self._scheduler.running)
+        sharing = sum(sequence.matcher is not None for sequence in self._scheduler.running)
         return self._budget_seconds / max(sharing, 1)
 
     def _collect(self, generation: Generation, position: int, share: float) -> bytes | None:
         """Gives the mask if it is ready, and decides where the next one is computed."""
-        assert generation.guide
-        grammar, mask = generation.guide.grammar, generation.guide.ready(position)
+        assert generation.matcher
+        grammar, mask = generation.matcher.grammar, generation.matcher.ready(position)
         if uncharged := grammar.bytes_used - grammar.bytes_charged:
             grammar.bytes_charged += uncharged
             generation.job.allowance.grow(uncharged)
@@ -148,7 +148,7 @@ class _Batch:
 
 
 def _compute(generation: Generation, position: int, vocab_size: int, wait_for_lock: bool) -> None:
-    guide = generation.guide
+    guide = generation.matcher
     assert guide
     if guide.ready(position) is None and guide.grammar.lock.acquire(wait_for_lock):
         try:
@@ -160,4 +160,4 @@ def _compute(generation: Generation, position: int, vocab_size: int, wait_for_lo
 
 
 def _mean_seconds(generation: Generation) -> float:
-    return generation.guide.grammar.mean_mask_seconds if generation.guide else 0
+    return generation.matcher.grammar.mean_mask_seconds if generation.matcher else 0

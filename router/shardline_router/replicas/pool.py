@@ -11,15 +11,15 @@ from typing import Any, Protocol
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import Address, Credentials
-from shardline_router.adapters.registry import AdapterOptions, Registry
-from shardline_router.errors import Kind, RequestError, StartupError
-from shardline_router.generation import Generation
+from shardline_router.adapters.registry import AdapterOptions, AdapterRegistry
+from shardline_router.core.errors import ErrorKind, RequestError, StartupError
+from shardline_router.generation.generation import Generation
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
-from shardline_router.replicas.handshake import ProblemKind, Served, objection
+from shardline_router.replicas.handshake import ModelInfo, ProblemKind, objection
 from shardline_router.replicas.replica import Replica, ReplicaGrows, ReplicaLost
 from shardline_router.replicas.shard import Shard
-from shardline_router.sizing import LimitFlags
+from shardline_router.scheduling.sizing import LimitFlags
 from shardline_router.telemetry.calls import Telemetry
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -49,7 +49,7 @@ class Notify(Protocol):
     def __call__(self, event: str, **details: Any) -> None: ...
 
 
-class Pool:
+class ReplicaPool:
     def __init__(
         self,
         options: PoolOptions,
@@ -58,13 +58,13 @@ class Pool:
         telemetry: Telemetry,
         notify: Notify,
     ) -> None:
-        self.served: Served | None = None  # with the limits of the largest ready replica
-        self._settled: Served | None = None  # with those of the first replica
+        self.model_info: ModelInfo | None = None  # with the limits of the largest ready replica
+        self._settled: ModelInfo | None = None  # with those of the first replica
         self.replicas: list[Replica] = []  # those that are ready
         # Why only a restart of the router can help, if that is so. Liveness fails while it is set.
         self.needs_restart: str | None = None
         self.changed = asyncio.Event()
-        self.adapters = Registry(options.adapters, model_id, lambda: self.replicas)
+        self.adapters = AdapterRegistry(options.adapters, model_id, lambda: self.replicas)
         self._options, self._tokenizer, self._notify = options, tokenizer, notify
         self._id = secrets.token_hex(8)
         self._metrics = telemetry.metrics
@@ -148,7 +148,7 @@ class Pool:
 
     def submit(self, generations: Iterable[Generation]) -> None:
         if self._refusal:
-            raise RequestError(Kind.UNAVAILABLE, self._refusal)
+            raise RequestError(ErrorKind.UNAVAILABLE, self._refusal)
         if not self.replicas:
             self._stranded += generations
             return
@@ -180,7 +180,7 @@ class Pool:
         if generation not in self._too_long:
             seconds = self._options.recovery_timeout
             error = RequestError(
-                Kind.UNAVAILABLE,
+                ErrorKind.UNAVAILABLE,
                 f"the shards have lost memory, and within {seconds:g} s no replica had room for "
                 f"more than this request's {len(generation.tokens)} tokens",
             )
@@ -209,17 +209,17 @@ class Pool:
         self._refusal = reason
         held = [g for r in self.replicas for g in (*r.scheduler.running, *r.scheduler.waiting)]
         for generation in held + self._stranded:
-            generation.job.fail(RequestError(Kind.UNAVAILABLE, reason))
+            generation.job.fail(RequestError(ErrorKind.UNAVAILABLE, reason))
 
     def _start(self, shards: list[Shard]) -> None:
         if self._settled is None:
-            self.served = self._settled = Served.settle(
+            self.model_info = self._settled = ModelInfo.settle(
                 shards, self._options.limits, self._tokenizer, self.adapters.memory_bytes
             )
             self._metrics.settle(self._settled.limits)
         self._tasks.create_task(self._serve(shards, self._settled))
 
-    async def _serve(self, shards: list[Shard], served: Served) -> None:
+    async def _serve(self, shards: list[Shard], served: ModelInfo) -> None:
         replica = Replica(
             shards, served, self.adapters, self._options.heartbeat_timeout, self._metrics
         )
@@ -245,7 +245,7 @@ class Pool:
     def _progressed(self, replica: Replica) -> None:
         self._notify("progress", progressed=[str(shard.address) for shard in replica.shards])
 
-    def _enlist(self, replica: Replica, served: Served) -> None:
+    def _enlist(self, replica: Replica, served: ModelInfo) -> None:
         info = replica.shards[0].info
         if self._past["recoveries"] or self.replicas:
             log.info("replica %r is ready", info.replica)
@@ -276,16 +276,16 @@ class Pool:
 
     def _update_limits(self) -> None:
         """New requests are checked against these, and `Info` reports them."""
-        if self.served and self.replicas:
+        if self.model_info and self.replicas:
             largest = max(self.replicas, key=lambda replica: replica.limits.blocks)
-            self.served = replace(self.served, limits=largest.limits)
+            self.model_info = replace(self.model_info, limits=largest.limits)
 
     def _recover(self, replica: Replica, lost: ReplicaLost) -> None:
         is_fault = not isinstance(lost, ReplicaGrows)
         if is_fault and (culprit := blame(replica.in_flight)):
             log.error("a request is failed, as it brings its replica down even when it runs alone")
             culprit.job.fail(
-                RequestError(Kind.FAILED, "this request makes the model's shards fail")
+                RequestError(ErrorKind.FAILED, "this request makes the model's shards fail")
             )
             self._progressed(replica)
         self.replicas.remove(replica)

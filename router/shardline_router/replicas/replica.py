@@ -10,19 +10,19 @@ from typing import NoReturn, TypeVar
 import grpc
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router import awake
 from shardline_router.adapters.adapter import Adapter
-from shardline_router.adapters.registry import Registry
-from shardline_router.errors import Kind, RequestError, StartupError
-from shardline_router.generation import Generation
-from shardline_router.limits import ADAPTER_SLOTS
+from shardline_router.adapters.registry import AdapterRegistry
+from shardline_router.core.errors import ErrorKind, RequestError, StartupError
+from shardline_router.core.limits import MAX_DEVICE_ADAPTERS
+from shardline_router.generation.generation import Generation
 from shardline_router.replicas import masks, speculation, wire
-from shardline_router.replicas.handshake import Served
+from shardline_router.replicas.handshake import ModelInfo
 from shardline_router.replicas.shard import Shard
-from shardline_router.replicas.watcher import Watcher
-from shardline_router.scheduling.pace import Pace
+from shardline_router.replicas.step_metrics import StepMetrics
+from shardline_router.runtime import awake
+from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import Residency
-from shardline_router.scheduling.scheduler import Plan, Scheduler
+from shardline_router.scheduling.scheduler import ScheduledStep, Scheduler
 from shardline_router.telemetry.metrics import Metrics
 
 T = TypeVar("T")
@@ -47,8 +47,8 @@ class Replica:
     def __init__(
         self,
         shards: list[Shard],
-        served: Served,
-        adapters: Registry,
+        served: ModelInfo,
+        adapters: AdapterRegistry,
         heartbeat_timeout: float,
         metrics: Metrics,
     ) -> None:
@@ -57,14 +57,14 @@ class Replica:
         self.is_reduced = limits.blocks < served.limits.blocks
         self.scheduler: Scheduler[Generation] = Scheduler(
             limits.blocks,
-            limits.seats,
+            limits.slots,
             limits.tables,
-            Residency(adapters.values, ADAPTER_SLOTS),
-            Pace(limits.step_seconds),
+            Residency(adapters.values, MAX_DEVICE_ADAPTERS),
+            PrefillBudget(limits.step_seconds),
         )
         self._speculator = speculation.speculator(self.scheduler, served.limits, shards[0].info)
         self._last_result = 0.0
-        self.in_flight: deque[Plan[Generation]] = deque()
+        self.in_flight: deque[ScheduledStep[Generation]] = deque()
         self.steps = 0
         hosts = {shard.info.shared_memory for shard in shards}
         together = len(hosts) == 1 and hosts != {""}
@@ -74,10 +74,10 @@ class Replica:
         self._calls = [shard.run() for shard in shards]
         self._wake = asyncio.Event()
         self._writing = asyncio.Lock()
-        self._masks_due: asyncio.Queue[Plan[Generation]] = asyncio.Queue()
+        self._masks_due: asyncio.Queue[ScheduledStep[Generation]] = asyncio.Queue()
         self._masker = masks.Masker(self.scheduler, served.vocab_size, self._wake.set)
         self._masking = False  # so it is the router that a step waits for
-        self._watcher = Watcher(metrics)
+        self._watcher = StepMetrics(metrics)
         self._adapters = adapters
         self._held: set[Adapter] = set()
         self._dropped: list[str] = []
@@ -162,21 +162,21 @@ class Replica:
         limits = self._served.limits
         plan = pb.Allocate(
             blocks=self.limits.blocks,
-            seats=limits.seats,
+            slots=limits.slots,
             max_sequence_tokens=limits.max_total_tokens,
             max_step_tokens=limits.max_batch_prefill_tokens,
             vocab_size=self._served.vocab_size,
             session=secrets.token_hex(16),
             fallbacks=self.fallbacks,
             adapter_values=self._adapters.values,
-            adapter_slots=ADAPTER_SLOTS,
+            max_adapters=MAX_DEVICE_ADAPTERS,
             shared_memory=self.collective == "shared memory",
             hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
             port=self.shards[0].info.collective_port,
         )
         plan.MergeFrom(settings)
-        if self._speculator and (lanes := self._speculator.lanes):
-            plan.lanes, plan.lane_tokens = lanes.count, lanes.length
+        if self._speculator and (draft_slots := self._speculator.draft_slots):
+            plan.draft_slots, plan.draft_slot_tokens = draft_slots.count, draft_slots.length
         try:
             async with asyncio.timeout(_JOIN_SECONDS), asyncio.TaskGroup() as tasks:
                 await self._write(pb.Command(allocate=plan))
@@ -235,7 +235,7 @@ class Replica:
                 self._now_first(plan)
         return commands
 
-    def _now_first(self, plan: Plan[Generation]) -> None:
+    def _now_first(self, plan: ScheduledStep[Generation]) -> None:
         """Every token before this step's is known, so its masks can be."""
         if masks.guided(plan):
             self._masks_due.put_nowait(plan)
@@ -265,7 +265,8 @@ class Replica:
             if -1 in ids:
                 generation.job.fail(
                     RequestError(
-                        Kind.FAILED, "the model's logits are not finite, or every token is banned"
+                        ErrorKind.FAILED,
+                        "the model's logits are not finite, or every token is banned",
                     )
                 )
                 continue
@@ -276,7 +277,7 @@ class Replica:
                     if chunk.current:  # one that failed has been removed already
                         self.scheduler.remove(generation)
                     break
-            if generation.guide:
+            if generation.matcher:
                 self._masker.follow(generation)
             generated += bool(tokens) and chunk.end >= generation.prompt_length
             if chunk.draft:

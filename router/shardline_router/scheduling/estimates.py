@@ -9,7 +9,7 @@ _USUAL_ROW, _USUAL_WEIGHT = 0.15, 0.05
 
 
 @dataclass(slots=True)
-class Odds:
+class AcceptanceRate:
     chance: float
     weight: int = 4  # how many guesses that stands for
 

@@ -2,9 +2,9 @@
 
 from array import array
 
-from shardline_router.scheduling.estimates import Odds
+from shardline_router.scheduling.estimates import AcceptanceRate
 
-_MOST_SLOTS = 1 << 16
+_MAX_BUCKETS = 1 << 16
 _LONGEST = 16  # longer matches count as this long
 _SURE = 8  # a match this long is followed without a look for a better one
 _MOST_SCORED = 64
@@ -19,12 +19,12 @@ class Ngrams:
     def __init__(self, max_length: int) -> None:
         # By the hash of 2 or of 4 tokens, the last position that came after them. A collision
         # only loses a match.
-        self._after = array("I", [0]) * min(8 * max_length, _MOST_SLOTS)
+        self._after = array("I", [0]) * min(8 * max_length, _MAX_BUCKETS)
         self._indexed = 4
         self._seen = 0
         self._source = 0  # the position whose token is the next guess
         self._match = 0  # how many tokens before it equal the last ones; 0 if there is no guess
-        self._odds = [Odds(chance) for chance in _FIRST_CHANCES]
+        self._odds = [AcceptanceRate(chance) for chance in _FIRST_CHANCES]
 
     def follow(self, tokens: list[int], most_indexed: int) -> None:
         """Takes in what is new. A long prompt is indexed over several calls."""
@@ -40,14 +40,14 @@ class Ngrams:
             self._source, self._seen = self._source + 1, self._seen + 1
         self._seen = length
 
-        after, slots = self._after, len(self._after)
+        after, buckets = self._after, len(self._after)
         for at in range(self._indexed, min(length, self._indexed + most_indexed)):
             four = tuple(tokens[at - 4 : at])
-            after[hash(four) % slots] = after[hash(four[2:]) % slots] = at
+            after[hash(four) % buckets] = after[hash(four[2:]) % buckets] = at
             self._indexed = at + 1
         if self._match < _SURE:
             four = tuple(tokens[-4:])
-            for source in after[hash(four) % slots], after[hash(four[2:]) % slots]:
+            for source in after[hash(four) % buckets], after[hash(four[2:]) % buckets]:
                 match, most = 0, min(source, _LONGEST)
                 while match < most and tokens[source - 1 - match] == tokens[-1 - match]:
                     match += 1

@@ -13,16 +13,16 @@ class Sized(Protocol):
 
 
 class Place(NamedTuple):
-    slot: int
+    adapter_index: int
     start: int
     end: int
 
 
 class Residency:
-    def __init__(self, room: int = 0, slots: int = 0) -> None:
+    def __init__(self, room: int = 0, max_adapters: int = 0) -> None:
         self.places: dict[str, Place] = {}  # by id, least recently used first
         self.swaps = 0
-        self._room, self._slots = room, slots
+        self._room, self._max_adapters = room, max_adapters
         self._users: Counter[str] = Counter()
 
     def acquire(self, adapters: Sequence[Sized]) -> list[str] | None:
@@ -65,11 +65,16 @@ class Residency:
         return places
 
     def _gap(self, places: dict[str, Place], room: int) -> Place | None:
-        if len(places) == self._slots:
+        if len(places) == self._max_adapters:
             return None
-        slot, start = min(set(range(self._slots)) - {place.slot for place in places.values()}), 0
+        adapter_index, start = (
+            min(
+                set(range(self._max_adapters)) - {place.adapter_index for place in places.values()}
+            ),
+            0,
+        )
         for place in sorted(places.values(), key=lambda place: place.start):
             if place.start - start >= room:
                 break
             start = place.end
-        return Place(slot, start, start + room) if start + room <= self._room else None
+        return Place(adapter_index, start, start + room) if start + room <= self._room else None

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
-from shardline_router.scheduling.block_pool import BlockPool, extend_keys
-from shardline_router.scheduling.pace import Pace
+from shardline_router.kv_cache.block_pool import BlockPool, extend_keys
+from shardline_router.kv_cache.tables import GONE, Tables
+from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import Residency
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.tables import GONE, Tables
 
 S = TypeVar("S", bound=Sequence)
 _PRIORITY = attrgetter("priority")
@@ -31,7 +31,7 @@ _STEP_LOGPROBS = 1 << 14
 class Chunk(Generic[S]):
     sequence: S
     epoch: int
-    seat: int
+    slot: int
     start: int
     end: int
     outputs: int  # for the positions just after its last `outputs` tokens
@@ -43,22 +43,22 @@ class Chunk(Generic[S]):
 
 
 @dataclass(slots=True)
-class Reading(Generic[S]):
+class DraftInput(Generic[S]):
     """Tokens for the draft model, which then guesses the chunk's draft, if that has one."""
 
     chunk: Chunk[S]
-    lane: int
+    draft_slot: int
     start: int
     end: int
 
 
 @dataclass(slots=True)
-class Plan(Generic[S]):
+class ScheduledStep(Generic[S]):
     placed: list[str] = field(default_factory=list)  # ids of adapters
     admitted: list[S] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)  # triples of table, index, block
     chunks: list[Chunk[S]] = field(default_factory=list)
-    readings: list[Reading[S]] = field(default_factory=list)
+    draft_inputs: list[DraftInput[S]] = field(default_factory=list)
     tokens: int = 0
     drafted: int = 0  # of those
     logprobs: int = 0  # in the chunks' outputs
@@ -72,22 +72,22 @@ class Scheduler(Generic[S]):
     def __init__(
         self,
         blocks: int,
-        seats: int,
+        slots: int,
         tables: Tables,
         residency: Residency | None = None,
-        pace: Pace | None = None,
+        pace: PrefillBudget | None = None,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.running: list[S] = []  # both by priority, then oldest first
         self.waiting: deque[S] = deque()
         self.preemptions = 0
         self.residency = residency or Residency()
-        self.pace = pace or Pace()
+        self.pace = pace or PrefillBudget()
         self._tables = {passes: tables.for_passes(passes) for passes in (1, 2)}
-        self._seat_count, self._groups = seats, len(tables.windows)
+        self._slot_count, self._groups = slots, len(tables.windows)
         self._block_size, self.step_tokens = tables.block_size, tables.step_tokens
         self._slides = any(tables.windows)
-        self._seats = list(reversed(range(seats)))
+        self._slots = list(reversed(range(slots)))
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
@@ -99,35 +99,35 @@ class Scheduler(Generic[S]):
         insort_right(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: S) -> None:
-        if sequence.seat is None:
+        if sequence.slot is None:
             self.waiting.remove(sequence)
         else:
-            self._unseat(sequence)
+            self._free(sequence)
 
     def requeue(self, sequence: S) -> None:
         """Frees a running sequence's blocks, and voids its steps in flight."""
-        self._unseat(sequence)
+        self._free(sequence)
         insort_left(self.waiting, sequence, key=_PRIORITY)
 
     def evacuate(self) -> list[S]:
         """Gives up every sequence, oldest first, ready for another scheduler."""
         sequences = [*self.running, *self.waiting]
         while self.running:
-            self._unseat(self.running[-1])
+            self._free(self.running[-1])
         self.waiting.clear()
         return sequences
 
     def cached_tokens(self, sequence: S) -> int:
         return len(self._hits(sequence)[0]) * self._block_size
 
-    def schedule(self) -> Plan[S] | None:
-        plan: Plan[S] = Plan()
+    def schedule(self) -> ScheduledStep[S] | None:
+        plan: ScheduledStep[S] = ScheduledStep()
         self._isolate_suspect()
         preemptions = self.preemptions
         for sequence in list(self.running):
             if self.waiting and self.waiting[0].priority < sequence.priority:
                 self._overtake(sequence, plan)
-            if sequence.seat is not None:
+            if sequence.slot is not None:
                 self._advance(sequence, plan)
         if self.preemptions == preemptions or not self.running:
             while self._has_room(plan) and (first := self._next()) and self._admit(first, plan):
@@ -138,17 +138,17 @@ class Scheduler(Generic[S]):
         """The first waiting sequence that could run."""
         return next((sequence for sequence in self.waiting if not sequence.awaits_mask), None)
 
-    def _has_room(self, plan: Plan[S]) -> bool:
+    def _has_room(self, plan: ScheduledStep[S]) -> bool:
         return (
             plan.tokens < self.step_tokens
             and plan.prompt_room != 0
             and plan.admitted_tokens < _ADMITTED_TOKENS
         )
 
-    def _overtake(self, rival: S, plan: Plan[S]) -> None:
+    def _overtake(self, rival: S, plan: ScheduledStep[S]) -> None:
         """Starts the more urgent sequences, in the room of those that are not yet in the plan."""
         while (
-            rival.seat is not None
+            rival.slot is not None
             and not rival.suspect
             and self._has_room(plan)
             and (first := self._next())
@@ -168,9 +168,9 @@ class Scheduler(Generic[S]):
             sequence.next_output = chunk.end + 1
             if chunk.end >= sequence.prompt_length:
                 sequence.tokens.append(tokens[-1])
-                sequence.pending -= 1
+                sequence.num_output_placeholders -= 1
 
-    def extend(self, plan: Plan[S], chunk: Chunk[S], draft: list[int]) -> None:
+    def extend(self, plan: ScheduledStep[S], chunk: Chunk[S], draft: list[int]) -> None:
         """Adds as much of a draft as the step and the free blocks have room for. The chunk must
         end with its sequence's last confirmed token, and get no successor until `accept`."""
         sequence = chunk.sequence
@@ -189,26 +189,28 @@ class Scheduler(Generic[S]):
         block with a wrong guess in it is never published."""
         sequence = chunk.sequence
         sequence.tokens += chunk.draft[:count]
-        sequence.computed = chunk.end = len(sequence.tokens)
+        sequence.num_computed_tokens = chunk.end = len(sequence.tokens)
         self._trim(sequence)
 
     def undo(self, chunk: Chunk[S]) -> None:
         """In place of `accept` and `confirm`: a later step computes it again, without its draft."""
         sequence = chunk.sequence
-        sequence.computed, sequence.pending = chunk.start, 0
-        sequence.published = min(sequence.published, chunk.start // self._block_size)
+        sequence.num_computed_tokens, sequence.num_output_placeholders = chunk.start, 0
+        sequence.num_cached_blocks = min(
+            sequence.num_cached_blocks, chunk.start // self._block_size
+        )
         for table in sequence.tables:
-            self.pool.withdraw(table[sequence.published :])
+            self.pool.withdraw(table[sequence.num_cached_blocks :])
         self._trim(sequence)
 
     def _trim(self, sequence: S) -> None:
-        kept = self._tables[1].blocks_for(sequence.computed)
+        kept = self._tables[1].blocks_for(sequence.num_computed_tokens)
         for table in sequence.tables:
             self.pool.release(table[kept:])
             del table[kept:]
 
-    def _advance(self, sequence: S, plan: Plan[S]) -> None:
-        start, known = sequence.computed, sequence.known
+    def _advance(self, sequence: S, plan: ScheduledStep[S]) -> None:
+        start, known = sequence.num_computed_tokens, sequence.num_tokens
         if known > sequence.sample_limit:
             return
         end = min(known, start + self.step_tokens - plan.tokens)
@@ -229,40 +231,40 @@ class Scheduler(Generic[S]):
         while needed * len(sequence.tables) > self.pool.free:
             if self._preempt_last() is sequence:
                 return
-        assert sequence.seat is not None
+        assert sequence.slot is not None
         if needed:
             self._grow(sequence, needed, plan)
 
         outputs = max(0, end - first_output)
         plan.logprobs += outputs * sequence.output_size
-        plan.chunks.append(Chunk(sequence, sequence.epoch, sequence.seat, start, end, outputs))
+        plan.chunks.append(Chunk(sequence, sequence.epoch, sequence.slot, start, end, outputs))
         plan.tokens += end - start
-        sequence.computed = end
-        sequence.pending += end == known
+        sequence.num_computed_tokens = end
+        sequence.num_output_placeholders += end == known
         self._publish(sequence)
 
-    def _grow(self, sequence: S, blocks: int, plan: Plan[S]) -> None:
-        assert sequence.seat is not None
+    def _grow(self, sequence: S, blocks: int, plan: ScheduledStep[S]) -> None:
+        assert sequence.slot is not None
         for _ in range(blocks):
             for group, table in enumerate(sequence.tables):
                 table.append(self.pool.take())
-                plan.blocks += self._table_number(sequence.seat, group), len(table) - 1, table[-1]
+                plan.blocks += self._table_number(sequence.slot, group), len(table) - 1, table[-1]
 
     def _slide(self, sequence: S) -> None:
         """Gives back the blocks that have left their window."""
         for group, table in enumerate(sequence.tables):
-            index = self._tables[sequence.passes].first_read(group, sequence.computed)
+            index = self._tables[sequence.passes].first_read(group, sequence.num_computed_tokens)
             while (index := index - 1) >= 0 and table[index] != GONE:
                 self.pool.release([table[index]])
                 table[index] = GONE
 
-    def _admit(self, sequence: S, plan: Plan[S]) -> bool:
-        if not self._seats or (self.running and (sequence.suspect or self.running[0].suspect)):
+    def _admit(self, sequence: S, plan: ScheduledStep[S]) -> bool:
+        if not self._slots or (self.running and (sequence.suspect or self.running[0].suspect)):
             return False
         tables = self._hits(sequence)
         hits = [block for table in tables for block in table if block != GONE]
         # Blocks are taken as chunks need them, but a start that cannot finish would be wasted.
-        needed = self._tables[sequence.passes].most_blocks(sequence.known) - len(hits)
+        needed = self._tables[sequence.passes].most_blocks(sequence.num_tokens) - len(hits)
         if needed > self.pool.free - self.pool.count_idle(hits):
             return False
         if (placed := self.residency.acquire(sequence.adapters)) is None:
@@ -271,18 +273,18 @@ class Scheduler(Generic[S]):
         self.pool.share(hits)
         self.waiting.remove(sequence)
         insort_right(self.running, sequence, key=_PRIORITY)
-        sequence.seat, sequence.tables, sequence.published = (
-            self._seats.pop(),
+        sequence.slot, sequence.tables, sequence.num_cached_blocks = (
+            self._slots.pop(),
             tables,
             len(tables[0]),
         )
-        sequence.computed = len(tables[0]) * self._block_size
+        sequence.num_computed_tokens = len(tables[0]) * self._block_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = sequence.num_computed_tokens
         plan.admitted.append(sequence)
-        plan.admitted_tokens += sequence.known
+        plan.admitted_tokens += sequence.num_tokens
         for group, table in enumerate(tables):
-            number = self._table_number(sequence.seat, group)
+            number = self._table_number(sequence.slot, group)
             plan.blocks += [n for i, b in enumerate(table) if b != GONE for n in (number, i, b)]
         return True
 
@@ -294,15 +296,16 @@ class Scheduler(Generic[S]):
 
     def _publish(self, sequence: S) -> None:
         full = (
-            min(sequence.computed, len(sequence.tokens), sequence.private_from) // self._block_size
+            min(sequence.num_computed_tokens, len(sequence.tokens), sequence.private_from)
+            // self._block_size
         )
-        if full > sequence.published:
+        if full > sequence.num_cached_blocks:
             extend_keys(sequence.keys, sequence.tokens, self._block_size, sequence.salt)
-            for index in range(sequence.published, full):
+            for index in range(sequence.num_cached_blocks, full):
                 for group, table in enumerate(sequence.tables):
                     if table[index] != GONE:
                         self.pool.publish(table[index], group, sequence.keys[index])
-            sequence.published = full
+            sequence.num_cached_blocks = full
 
     def _isolate_suspect(self) -> None:
         if (
@@ -324,19 +327,21 @@ class Scheduler(Generic[S]):
         self.preemptions += 1
         return victim
 
-    def _unseat(self, sequence: S) -> None:
-        assert sequence.seat is not None
+    def _free(self, sequence: S) -> None:
+        assert sequence.slot is not None
         self._publish(sequence)
         self.pool.release(
             [b for row in zip(*sequence.tables, strict=True) for b in row if b != GONE]
         )
         self.residency.release(sequence.adapters)
         self.running.remove(sequence)
-        self._seats.append(sequence.seat)
-        sequence.seat, sequence.tables = None, []
-        sequence.computed = sequence.pending = sequence.published = 0
+        self._slots.append(sequence.slot)
+        sequence.slot, sequence.tables = None, []
+        sequence.num_computed_tokens = sequence.num_output_placeholders = (
+            sequence.num_cached_blocks
+        ) = 0
         sequence.epoch += 1
 
-    def _table_number(self, seat: int, group: int) -> int:
+    def _table_number(self, slot: int, group: int) -> int:
         which, own = divmod(group, self._groups)
-        return (which * self._seat_count + seat) * self._groups + own
+        return (which * self._slot_count + slot) * self._groups + own

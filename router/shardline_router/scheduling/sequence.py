@@ -32,30 +32,32 @@ class Sequence:
         self.accepted = 0  # drafted tokens that are part of its reply
 
         # Only while it runs:
-        self.seat: int | None = None
+        self.slot: int | None = None
         self.tables: list[list[int]] = []  # its blocks, for each group of layers
-        self.published = 0  # blocks offered to the prefix cache
-        self.computed = 0  # tokens whose KV a step, perhaps still in flight, provides
-        self.pending = 0  # tokens that steps in flight will sample
-        self.epoch = 0  # grows when it loses its seat, which voids the steps in flight
+        self.num_cached_blocks = 0  # blocks offered to the prefix cache
+        self.num_computed_tokens = 0  # tokens whose KV a step, perhaps still in flight, provides
+        self.num_output_placeholders = 0  # tokens that steps in flight will sample
+        self.epoch = 0  # grows when it loses its slot, which voids the steps in flight
 
         # Crashes that it was being computed in, since it last got past one's position.
         self.strikes = 0
         self.struck_at = 0
 
     @property
-    def known(self) -> int:
-        return len(self.tokens) + self.pending
+    def num_tokens(self) -> int:
+        return len(self.tokens) + self.num_output_placeholders
 
     @property
     def awaits_mask(self) -> bool:
-        return self.known > self.sample_limit
+        return self.num_tokens > self.sample_limit
 
     @property
     def streaming(self) -> bool:
         """Whether every step gives it a token: not its prompt's, nor one that it had before."""
-        known = self.known
-        return self.prompt_length < known < self.max_length and known - self.computed <= 1
+        known = self.num_tokens
+        return (
+            self.prompt_length < known < self.max_length and known - self.num_computed_tokens <= 1
+        )
 
     @property
     def suspect(self) -> bool:

@@ -9,10 +9,10 @@ from math import inf
 from operator import itemgetter
 from typing import Generic, NamedTuple
 
+from shardline_router.scheduling.draft_slots import DraftSlots
 from shardline_router.scheduling.estimates import Cost
-from shardline_router.scheduling.lanes import Lanes
 from shardline_router.scheduling.ngrams import Ngrams
-from shardline_router.scheduling.scheduler import Chunk, Plan, S, Scheduler
+from shardline_router.scheduling.scheduler import Chunk, S, ScheduledStep, Scheduler
 
 _INDEXED_PER_STEP = 2048  # tokens, over all sequences
 _MARGIN = 1.02  # a smaller gain is within the error of the estimates
@@ -29,21 +29,23 @@ class _Choice(NamedTuple):
 
 
 class Speculator(Generic[S]):
-    def __init__(self, scheduler: Scheduler[S], most: int, lanes: Lanes[S] | None = None) -> None:
-        self._scheduler, self._most, self.lanes = scheduler, most, lanes
+    def __init__(
+        self, scheduler: Scheduler[S], most: int, draft_slots: DraftSlots[S] | None = None
+    ) -> None:
+        self._scheduler, self._most, self.draft_slots = scheduler, most, draft_slots
         self._cost = Cost()
         self._wait = 0.0  # seconds that the shards idle after a step that was alone in flight
         self._allowance = inf  # seconds saved up for a trial
         self._trial = 0  # steps left of it
         self._tried: S | None = None  # whose reading it has paid for
 
-    def schedule(self, in_flight: abc.Sequence[Plan[S]]) -> Plan[S] | None:
+    def schedule(self, in_flight: abc.Sequence[ScheduledStep[S]]) -> ScheduledStep[S] | None:
         """In the scheduler's place. Gives nothing while it is better to wait for a result."""
         scheduler = self._scheduler
         if in_flight:
             if in_flight[-1].drafted:
                 return None
-            rows = sum([own.known - own.computed for own in scheduler.running])
+            rows = sum([own.num_tokens - own.num_computed_tokens for own in scheduler.running])
             return None if self._choose(scheduler.running, rows)[1].counts else scheduler.schedule()
         if plan := scheduler.schedule():
             ready = {c.sequence: c for c in plan.chunks if c.end == len(c.sequence.tokens)}
@@ -51,7 +53,7 @@ class Speculator(Generic[S]):
             self._draft(plan, [ready[own] for own in candidates], choice)
         return plan
 
-    def verify(self, plan: Plan[S], chunk: Chunk[S], sampled: list[int]) -> int:
+    def verify(self, plan: ScheduledStep[S], chunk: Chunk[S], sampled: list[int]) -> int:
         """Cuts a current chunk after its last right guess; gives how many of its outputs hold."""
         if sampled[0] < 0:
             # Perhaps only through a guess: attention weighs a later row by 0, and 0 * NaN is NaN.
@@ -64,17 +66,19 @@ class Speculator(Generic[S]):
             if sampled[accepted + 1] < 0:
                 break
             accepted += 1
-        if self.lanes and any(reading.chunk is chunk for reading in plan.readings):
-            self.lanes.learn(chunk.sequence, len(draft), accepted)
+        if self.draft_slots and any(reading.chunk is chunk for reading in plan.draft_inputs):
+            self.draft_slots.learn(chunk.sequence, len(draft), accepted)
         self._scheduler.accept(chunk, accepted)
         return accepted + 1
 
-    def learn(self, plan: Plan[S], seconds: float, draft_seconds: float, interval: float) -> None:
+    def learn(
+        self, plan: ScheduledStep[S], seconds: float, draft_seconds: float, interval: float
+    ) -> None:
         """`seconds` includes `draft_seconds`; `interval` is the time since the last result."""
-        if plan.readings and self.lanes:
-            counts = [max(1, len(own.chunk.draft)) for own in plan.readings]
-            rows = sum(own.end - own.start - 1 for own in plan.readings) + sum(counts)
-            self.lanes.cost.learn(rows / max(counts), draft_seconds / max(counts))
+        if plan.draft_inputs and self.draft_slots:
+            counts = [max(1, len(own.chunk.draft)) for own in plan.draft_inputs]
+            rows = sum(own.end - own.start - 1 for own in plan.draft_inputs) + sum(counts)
+            self.draft_slots.cost.learn(rows / max(counts), draft_seconds / max(counts))
         else:
             self._allowance += _TRIAL_SHARE * seconds
         # Rows of a prompt skip the head, and so say little about a draft's.
@@ -107,8 +111,8 @@ class Speculator(Generic[S]):
         best = self._fill(chances, rows, 0)
         if best.speed < _MARGIN * rows / seconds:
             best = _Choice(_MARGIN * rows / seconds, {})
-        if self.lanes:
-            best = self._with_model(self.lanes, candidates, chances, rows, best)
+        if self.draft_slots:
+            best = self._with_model(self.draft_slots, candidates, chances, rows, best)
         return candidates, best
 
     def _room(self, sequence: S) -> int:
@@ -129,7 +133,7 @@ class Speculator(Generic[S]):
 
     def _with_model(
         self,
-        lanes: Lanes[S],
+        draft_slots: DraftSlots[S],
         candidates: list[S],
         chances: list[list[float]],
         rows: int,
@@ -139,48 +143,52 @@ class Speculator(Generic[S]):
         fitting = [
             (index, own)
             for index, own in enumerate(candidates)
-            if len(own.tokens) + self._most <= lanes.length
-        ][: lanes.count]
+            if len(own.tokens) + self._most <= draft_slots.length
+        ][: draft_slots.count]
         if not any(own is self._tried for _, own in fitting):
             self._trial, self._tried = 0, None
         for index, own in fitting:
             if index not in best.counts and (not self._trial or own is self._tried):
-                guessing = _TRIAL_STEPS * _TRIAL_DRAFT * (lanes.cost(1) + self._cost.row)
-                if self._allowance >= lanes.cost.row * lanes.unread(own) + guessing:
+                guessing = _TRIAL_STEPS * _TRIAL_DRAFT * (draft_slots.cost(1) + self._cost.row)
+                if self._allowance >= draft_slots.cost.row * draft_slots.unread(own) + guessing:
                     self._allowance, self._trial, self._tried = 0, _TRIAL_STEPS, own
                 if self._trial:
                     counts = best.counts | {index: min(_TRIAL_DRAFT, self._room(own))}
                     return _Choice(inf, counts, {index})
                 break
-        users = {i: own for i, own in fitting if lanes.chance(own) > max(chances[i], default=0)}
-        if not (users and lanes.cost(1)):
+        users = {
+            i: own for i, own in fitting if draft_slots.chance(own) > max(chances[i], default=0)
+        }
+        if not (users and draft_slots.cost(1)):
             return best
         # The unread tokens for each token still to come.
         backlog = sum(
-            lanes.unread(own) / min(own.max_length - len(own.tokens), _HORIZON)
+            draft_slots.unread(own) / min(own.max_length - len(own.tokens), _HORIZON)
             for own in users.values()
         )
         chances = list(chances)
         for depth in range(1, self._most + 1):
             for index, own in users.items():
-                chance = lanes.chance(own)
+                chance = draft_slots.chance(own)
                 chances[index] = [chance ** (n + 1) for n in range(min(depth, self._room(own)))]
-            overhead = depth * lanes.cost(len(users)) + (depth + 1) * backlog * lanes.cost.row
+            overhead = (
+                depth * draft_slots.cost(len(users)) + (depth + 1) * backlog * draft_slots.cost.row
+            )
             if (choice := self._fill(chances, rows, overhead)).speed > best.speed:
                 best = choice._replace(by_model=users)
         return best
 
-    def _draft(self, plan: Plan[S], chunks: list[Chunk[S]], choice: _Choice) -> None:
-        lanes, budget = self.lanes, self._scheduler.step_tokens
+    def _draft(self, plan: ScheduledStep[S], chunks: list[Chunk[S]], choice: _Choice) -> None:
+        draft_slots, budget = self.draft_slots, self._scheduler.step_tokens
         users = [chunks[index].sequence for index in choice.counts if index in choice.by_model]
         for index, count in choice.counts.items():
             chunk = chunks[index]
             sequence = chunk.sequence
-            if not (lanes and index in choice.by_model):
+            if not (draft_slots and index in choice.by_model):
                 assert sequence.ngrams
                 self._scheduler.extend(plan, chunk, sequence.ngrams.guess(sequence.tokens, count))
             elif budget:
-                budget -= lanes.read(plan, chunk, budget, users)
-                if not lanes.unread(sequence):
+                budget -= draft_slots.read(plan, chunk, budget, users)
+                if not draft_slots.unread(sequence):
                     self._scheduler.extend(plan, chunk, [0] * count)  # the shard fills them in
                     self._trial = max(0, self._trial - 1)

@@ -13,19 +13,19 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from shardline_proto import tracing
-from shardline_router.budget import Allowance
-from shardline_router.errors import Kind, RequestError
-from shardline_router.request import Chat
+from shardline_router.core.errors import ErrorKind, RequestError
+from shardline_router.core.request import Chat
+from shardline_router.runtime.budget import Allowance
 from shardline_router.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
-    from shardline_router.generation import Generation
+    from shardline_router.generation.generation import Generation
 
 _ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _TGI_FAILURES = {
-    Kind.OVERLOADED: "overloaded",
-    Kind.FAILED: "generation",
-    Kind.UNAVAILABLE: "incomplete",
+    ErrorKind.OVERLOADED: "overloaded",
+    ErrorKind.FAILED: "generation",
+    ErrorKind.UNAVAILABLE: "incomplete",
 }
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from shardline_router.sizing import Limits
+from shardline_router.scheduling.sizing import Limits
 from shardline_router.telemetry.histogram import Histogram
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]

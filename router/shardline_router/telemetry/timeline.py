@@ -15,10 +15,10 @@ class Timeline:
         self.started = self.first_token = self.last_token = 0.0
         self.traced = call.span.is_recording()
         self._span: trace.Span = trace.INVALID_SPAN
-        self._seated_in = ""
+        self._scheduled_in = ""
         self._enter("queue")
 
-    def seated(self, prompt_tokens: int, cached_tokens: int) -> None:
+    def scheduled(self, prompt_tokens: int, cached_tokens: int) -> None:
         if self.started:
             self._span.add_event("resumed")  # after a preemption or a recovery
         else:
@@ -27,7 +27,7 @@ class Timeline:
             self._metrics.prefix_hits.inc(cached_tokens)
             self._enter("prefill")
             self._span.set_attribute("shardline.cached_tokens", cached_tokens)
-        self._seated_in = self._traceparent()
+        self._scheduled_in = self._traceparent()
 
     def token(self, last: bool) -> None:
         now = time.monotonic()
@@ -41,8 +41,8 @@ class Timeline:
         self.last_token = now
 
     def parents(self) -> tuple[str, str]:
-        """For a shard's spans of the present seat: prefill, then decode."""
-        return self._seated_in, self._traceparent()
+        """For a shard's spans of the present slot: prefill, then decode."""
+        return self._scheduled_in, self._traceparent()
 
     def end(self) -> None:
         if self._span.is_recording():

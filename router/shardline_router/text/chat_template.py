@@ -14,9 +14,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardline_proto.checkpoint_files import TOOL_TEMPLATE, is_present
-from shardline_router.errors import StartupError, excerpt, invalid
-from shardline_router.limits import MAX_CHAT_CHARACTERS, MAX_MESSAGES
-from shardline_router.request import Chat, ToolChoice
+from shardline_router.core.errors import StartupError, excerpt, invalid
+from shardline_router.core.limits import MAX_CHAT_CHARACTERS, MAX_MESSAGES
+from shardline_router.core.request import Chat, ToolChoice
 from shardline_router.text.files import read_settings, read_text
 from shardline_router.text.tools.prompting import as_text
 

@@ -19,7 +19,7 @@ class Detokenizer:
         self._hidden = tokenizer.special_ids if skip_special else frozenset()
         self._opening = not after
         # A prompt of ids may end inside a character.
-        ending = b"".join(map(tokenizer.piece, after[-3:]))
+        ending = b"".join(map(tokenizer.token_bytes, after[-3:]))
         self._partial = ending[codecs.utf_8_decode(ending, "replace")[1] :]
 
     def drop_partial_character(self) -> None:
@@ -28,7 +28,11 @@ class Detokenizer:
     def push(self, id: int) -> str:
         if id in self._hidden and id not in self._marks:
             return ""
-        piece = self._tokenizer.opening_piece(id) if self._opening else self._tokenizer.piece(id)
+        piece = (
+            self._tokenizer.opening_token_bytes(id)
+            if self._opening
+            else self._tokenizer.token_bytes(id)
+        )
         self._opening = self._opening and id in self._tokenizer.special_ids
         data = self._partial + piece
         text, used = codecs.utf_8_decode(data, "replace")

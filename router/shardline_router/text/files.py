@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline_proto.checkpoint_files import is_present, why_unreadable
-from shardline_router.errors import StartupError
+from shardline_router.core.errors import StartupError
 
 
 def read_text(path: Path) -> str:

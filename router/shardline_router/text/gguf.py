@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers,
 
 from shardline_proto import gguf_header
 from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE
-from shardline_router.errors import StartupError
+from shardline_router.core.errors import StartupError
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.vocabulary import Vocabulary
 

@@ -17,14 +17,14 @@ _ENDS = (
 )  # fmt: skip
 
 
-class Infill(NamedTuple):
+class InfillTokens(NamedTuple):
     prefix: int
     suffix: int
     middle: int
     ends: frozenset[int]  # besides the model's own
 
     @classmethod
-    def find(cls, id_of: Callable[[str], int | None]) -> "Infill | None":
+    def find(cls, id_of: Callable[[str], int | None]) -> "InfillTokens | None":
         for names in _MARKERS:
             ids = [id for id in map(id_of, names) if id is not None]
             if len(ids) == 3:

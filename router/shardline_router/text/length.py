@@ -3,8 +3,8 @@ of memory for each token. Windows of it are counted instead, until the answer is
 
 from typing import NamedTuple
 
-from shardline_router.errors import invalid
-from shardline_router.limits import MIN_TEXT_BYTES
+from shardline_router.core.errors import invalid
+from shardline_router.core.limits import MIN_TEXT_BYTES
 from shardline_router.text.tokenizer import Tokenizer
 
 # In characters. Tokenizers cut long runs into threes or powers of two, which all divide this.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tokenizers import decoders
 
-from shardline_router.errors import StartupError, invalid
+from shardline_router.core.errors import StartupError, invalid
 from shardline_router.text.gguf import from_gguf
-from shardline_router.text.infill import Infill
+from shardline_router.text.infill import InfillTokens
 from shardline_router.text.tools import choose_format
 from shardline_router.text.vocabulary import from_folder
 
@@ -41,7 +41,7 @@ class Tokenizer:
         self.template = vocabulary.template
         self.tool_format = choose_format(self.template.source if self.template else "", tool_format)
         self.eos_ids = frozenset(vocabulary.eos_ids)
-        self.infill = Infill.find(self._inner.token_to_id)
+        self.infill = InfillTokens.find(self._inner.token_to_id)
         self._bos = self._inner.token_to_id(vocabulary.bos or "")
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -107,19 +107,19 @@ class Tokenizer:
             for id, name in enumerate(names)
         ]
 
-    def piece(self, id: int) -> bytes:
+    def token_bytes(self, id: int) -> bytes:
         """The bytes that a token adds to a text. They may be only part of a character."""
         if (piece := self._pieces.get(id)) is None:
             piece = self._pieces[id] = self._decode_piece(id)
         return piece
 
-    def opening_piece(self, id: int) -> bytes:
+    def opening_token_bytes(self, id: int) -> bytes:
         """As a text's first token, where SentencePiece drops the space that it had put in."""
-        piece = self.piece(id)
+        piece = self.token_bytes(id)
         return piece[1:] if piece == b" " + self._decode([id]).encode() else piece
 
     def display(self, id: int) -> str:
-        return self.piece(id).decode(errors="replace")
+        return self.token_bytes(id).decode(errors="replace")
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False))

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE, is_present, missing_tokenizer
-from shardline_router.errors import StartupError
+from shardline_router.core.errors import StartupError
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.files import read_settings, read_text
 

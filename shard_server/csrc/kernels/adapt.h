@@ -14,15 +14,15 @@ struct Change {
   float weight;
 };
 
-INLINE Change change_of(const Adapt& op, int seat, int term, int module) {
-  const int32_t* own = op.terms + (size_t(seat) * kTerms + term) * 3;
+INLINE Change change_of(const Adapt& op, int slot, int term, int module) {
+  const int32_t* own = op.terms + (size_t(slot) * kTerms + term) * 3;
   if (own[0] < 0 || op.layer < own[1] || op.layer > own[2]) return {};
   const int32_t* entry = op.table + (size_t(own[0]) * op.modules + module) * 6;
   const auto at = [&](int field) {
     return entry[field] < 0 ? nullptr
                             : static_cast<const Half*>(op.pool) + size_t(entry[field]) * 16;
   };
-  return {at(0), at(1), at(2), at(3), entry[4], entry[5], op.weights[seat * kTerms + term]};
+  return {at(0), at(1), at(2), at(3), entry[4], entry[5], op.weights[slot * kTerms + term]};
 }
 
 template <int Rows>
@@ -75,7 +75,7 @@ void adapt_rows(const Adapt& op, size_t row, int rows, int piece) {
   Change changes[kTerms];
   bool vectors = false;
   for (int term = 0; term < kTerms; ++term) {
-    changes[term] = change_of(op, op.seats[row], term, module);
+    changes[term] = change_of(op, op.slots[row], term, module);
     vectors |= changes[term].gain || changes[term].shift;
   }
   for (int i = 0; vectors && i < width; i += kLanes) {
@@ -110,11 +110,11 @@ void adapt(ThreadPool& pool, const Adapt& op, int rows) {
   Task* tasks = static_cast<Task*>(scratch(Scratch::order, rows * op.pieces * sizeof(Task)));
   int count = 0;
   for (int row = 0, end; row < rows; row = end) {
-    const int seat = op.seats[row];
-    for (end = row + 1; end < rows && end - row < kFloatRows && op.seats[end] == seat;) ++end;
+    const int slot = op.slots[row];
+    for (end = row + 1; end < rows && end - row < kFloatRows && op.slots[end] == slot;) ++end;
     for (int piece = 0; piece < op.pieces; ++piece)
       for (int term = 0; term < kTerms; ++term)
-        if (const Change c = change_of(op, seat, term, op.first_module + piece);
+        if (const Change c = change_of(op, slot, term, op.first_module + piece);
             c.rank || c.shift) {
           tasks[count++] = {row, end - row, piece};
           break;

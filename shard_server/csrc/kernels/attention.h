@@ -47,8 +47,8 @@ void attend_in_parts(ThreadPool& pool, const Attention& op, const Run* runs, int
 // How many whole parts two runs begin with that lie in the same pages.
 int common_parts(const Attention& op, const Run& a, const Run& b) {
   if (op.window) return 0;
-  const int32_t* first = op.block_tables + size_t(op.seats[a.row]) * op.table_stride;
-  const int32_t* second = op.block_tables + size_t(op.seats[b.row]) * op.table_stride;
+  const int32_t* first = op.block_tables + size_t(op.slots[a.row]) * op.table_stride;
+  const int32_t* second = op.block_tables + size_t(op.slots[b.row]) * op.table_stride;
   const int pages = std::min(op.positions[a.row], op.positions[b.row]) / kPageTokens;
   return (std::mismatch(first, first + pages, second).first - first) / (kPart / kPageTokens);
 }
@@ -93,7 +93,7 @@ void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
   int count = 0, parts = 0;
   for (int row = 0; row < rows; ++count) {
     int end = row + 1;
-    while (end < std::min(rows, row + most) && op.seats[end] == op.seats[row]) ++end;
+    while (end < std::min(rows, row + most) && op.slots[end] == op.slots[row]) ++end;
     const int first = earliest_key(op, row) / kPart;
     runs[count] = {row, end - row, first, op.positions[end - 1] / kPart + 1 - first, parts};
     parts += runs[count].parts, row = end;

@@ -31,7 +31,7 @@ class Queries {
  public:
   Queries(const Attention& op, size_t row, int tokens, int kv_head)
       : op_(op),
-        pages_(op, op.seats[row], kv_head),
+        pages_(op, op.slots[row], kv_head),
         row_(row),
         kv_head_(kv_head),
         first_head_(std::max(0, kv_head * op.group - op.skipped)),
@@ -75,7 +75,7 @@ class Queries {
                                 sums.values + i * width_, first);
         });
     };
-    const Pages<T> pages(op_, op_.seats[row_ + from], kv_head_);
+    const Pages<T> pages(op_, op_.slots[row_ + from], kv_head_);
     const int stop = std::min((part + 1) * kPart, sums.queries[end - 1].position + 1);
     // Pages before the window's may belong to another sequence by now.
     int first = std::max(part * kPart, sums.queries[begin].earliest / kPageTokens * kPageTokens);

@@ -46,10 +46,10 @@ struct Pages {
   int width;                             // the head size, padded
   float key_scale = 1, value_scale = 1;  // what load() must be multiplied by, in FP8
 
-  Pages(const Attention& op, int seat, int kv_head) : width(round_up(op.head_size, 16)) {
+  Pages(const Attention& op, int slot, int kv_head) : width(round_up(op.head_size, 16)) {
     const size_t own = kPageTokens * (kPlanes * width * sizeof(T) + (kLevels<T> ? 8 : 0));
     base = static_cast<char*>(op.pages) + kv_head * own;
-    table = op.block_tables + size_t(seat) * op.table_stride;
+    table = op.block_tables + size_t(slot) * op.table_stride;
     stride = op.kv_heads * own;
     if constexpr (kFp8<T>) {
       key_scale = T::kUnit * (op.kv_scales ? op.kv_scales[kv_head] : 1);
@@ -144,7 +144,7 @@ INLINE float store_head(const float* x, int size, float scale, T* to, size_t ste
 
 template <class T>
 void store_kv(const Attention& op, size_t row, int kv_head) {
-  const Pages<T> pages(op, op.seats[row], kv_head);
+  const Pages<T> pages(op, op.slots[row], kv_head);
   const int size = op.head_size, at = op.positions[row];
   const float* key = op.qkv + (row * (op.heads + 2 * op.kv_heads) + op.heads + kv_head) * size;
   const float* value = key + op.kv_heads * size;
@@ -160,7 +160,7 @@ void store_kv(const Attention& op, size_t row, int kv_head) {
 template <class T>
 void store_pages(ThreadPool& pool, const Attention& op, int rows) {
   const auto opens = [&](int row) {
-    return !row || op.seats[row] != op.seats[row - 1] || op.positions[row] % kPageTokens == 0;
+    return !row || op.slots[row] != op.slots[row - 1] || op.positions[row] % kPageTokens == 0;
   };
   for_rows(pool, rows, 4 * op.kv_heads * op.head_size, [&](int first) {
     if (!opens(first)) return;

@@ -190,8 +190,8 @@ int choose(const Sampling& s, const float* x, int vocab, int position, float* we
 }
 
 void sample_row(const Sample& op, size_t row) {
-  const Sampling& s = op.settings[op.seats[row]];
-  const int32_t* history = op.history + size_t(op.seats[row]) * op.history_stride;
+  const Sampling& s = op.settings[op.slots[row]];
+  const int32_t* history = op.history + size_t(op.slots[row]) * op.history_stride;
   const int position = op.positions[row], room = round_up(op.width, 16);
   const float* raw = op.logits + row * op.width;
   float* x =

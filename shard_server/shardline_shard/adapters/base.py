@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardline_shard.model.loaded import Model
-from shardline_shard.model.projections import Piece
-from shardline_shard.model.sites import Sites
+from shardline_shard.models.loaded import Model
+from shardline_shard.models.projections import WeightSlice
+from shardline_shard.models.sites import Sites
 from shardline_shard.weights.checkpoint import Slice
 
 
@@ -28,7 +28,7 @@ class Base:
     def __init__(self, model: Model) -> None:
         self.model, self.spec, self.sites = model, model.decoder.spec, model.decoder.sites
         # A name, and the modules that it holds. The adapter may use another layout than the base.
-        self.modules: dict[str, dict[int, Piece]] = defaultdict(dict)
+        self.modules: dict[str, dict[int, WeightSlice]] = defaultdict(dict)
         for names in (self.spec.names, *self.spec.other_names):
             for number, piece in enumerate(Sites(self.spec, names, model.share).pieces):
                 if piece.module:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from shardline_shard.adapters.base import Base, Change
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.gguf.files import open_gguf
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.adapters.base import Base, Change
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
 from shardline_shard.weights.safetensors import file_entries

@@ -13,8 +13,8 @@ from shardline_shard.adapters.base import Base, Change
 from shardline_shard.adapters.control import read_control_vector
 from shardline_shard.adapters.lora import Lora
 from shardline_shard.adapters.xlora import Gate, read_xlora
-from shardline_shard.errors import LoadError
-from shardline_shard.ops.adapters import MOST_RANK, NO_CHANGE, PANEL, UNIT
+from shardline_shard.common.errors import LoadError
+from shardline_shard.ops.adapters import MAX_RANK, NO_CHANGE, PANEL, UNIT
 from shardline_shard.weights.config import Config
 
 
@@ -49,9 +49,9 @@ def pack(kind: str, base: Base, changes: dict[int, Change], gate: Gate | None = 
     with scratch.unnamed_file() as file:
         for number, change in sorted(changes.items()):
             rank = 0 if change.down is None else len(change.down) + -len(change.down) % UNIT
-            if rank > MOST_RANK:
+            if rank > MAX_RANK:
                 raise LoadError(
-                    f"its rank on {pieces[number].module} is past the limit, {MOST_RANK}"
+                    f"its rank on {pieces[number].module} is past the limit, {MAX_RANK}"
                 )
             outputs, inputs = pieces[number].shape
             room += rank * inputs + (rank + 2) * (outputs + -outputs % PANEL)

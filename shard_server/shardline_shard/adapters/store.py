@@ -8,8 +8,8 @@ from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.adapters.base import Base
 from shardline_shard.adapters.prepared import Prepared, prepare
-from shardline_shard.errors import LoadError
-from shardline_shard.model.loaded import Model
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.loaded import Model
 
 
 class Store(dict[str, Prepared]):
@@ -32,7 +32,7 @@ class Store(dict[str, Prepared]):
         gate = adapter.gate
         return pb.AdapterInfo(
             kind=adapter.kind,
-            room=adapter.room,
+            num_values=adapter.room,
             experts=gate.experts if gate else [],
             modules=gate.modules if gate else [],
         )

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 from shardline_shard.adapters.base import Base, Change
 from shardline_shard.adapters.lora import Lora, tensors_in
-from shardline_shard.errors import LoadError
-from shardline_shard.ops.adapters import MOST_EXPERTS
+from shardline_shard.common.errors import LoadError
+from shardline_shard.ops.adapters import MAX_XLORA_EXPERTS
 from shardline_shard.weights.config import Config
 
 
@@ -104,8 +104,8 @@ def _expert_names(config: Config, ordering: Config | None) -> list[str]:
         names = order
     elif not ordering and all(name.isdigit() for name in names):
         names.sort(key=int)  # saving sorted them as text
-    if not 1 <= len(names) <= MOST_EXPERTS:
-        raise config.error(f"`adapters` must name 1 to {MOST_EXPERTS} experts")
+    if not 1 <= len(names) <= MAX_XLORA_EXPERTS:
+        raise config.error(f"`adapters` must name 1 to {MAX_XLORA_EXPERTS} experts")
     return names
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.interface import Ops
 from shardline_shard.ops.reference import ReferenceOps
 

@@ -13,9 +13,9 @@ from itertools import accumulate
 
 from torch import Tensor
 
-TERMS = 4  # adapters on one request
-MOST_RANK = 512
-MOST_EXPERTS = 16
+MAX_ADAPTERS_PER_SEQUENCE = 4  # adapters on one request
+MAX_RANK = 512
+MAX_XLORA_EXPERTS = 16
 UNIT = 16  # values: ranks are multiples of it, and so are places in the pool
 PANEL = 32  # outputs
 # An entry of the table. The first four are places in the pool, in units, or -1:
@@ -26,7 +26,7 @@ NO_CHANGE = (-1, -1, -1, -1, 0, 0)
 
 
 @dataclass(frozen=True)
-class Site:
+class LoraTarget:
     """The modules that make up one operation's output."""
 
     layer: int
@@ -41,9 +41,9 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Adapters:
+class AdapterTables:
     pool: Tensor  # [values]
-    table: Tensor  # int32 [slots, modules, FIELDS]
-    terms: Tensor  # int32 [all seats, TERMS, (slot or -1, first layer, last layer)]
-    weights: Tensor  # float32 [all seats, TERMS]
+    table: Tensor  # int32 [adapters, modules, FIELDS]
+    terms: Tensor  # int32 [all slots, TERMS, (adapter_index or -1, first layer, last layer)]
+    weights: Tensor  # float32 [all slots, TERMS]
     scalings: Tensor  # float32 [rows, modules, MOST_EXPERTS]; read only for an X-LoRA's rows

@@ -3,17 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardline_shard.ops.adapters import Adapters, Site
-from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import SampleBatch, Samples
+from shardline_shard.ops.adapters import AdapterTables, LoraTarget
+from shardline_shard.ops.sampling import SampleBatch, Samples
 from shardline_shard.weights.types import Weight
 
 BLOCK_SIZE = 16  # tokens in a KV page
+# In Batch.state_in, in place of a block: the row goes on from the row before it, or from zeros.
+CONTINUE_STATE, ZERO_STATE = -1, -2
+NO_BLOCK = -1  # in Batch.state_out
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_silu"]
 Matrix = TypeVar("Matrix")
@@ -24,7 +26,7 @@ class Norm:
     weight: Tensor
     bias: Tensor | None
     eps: float
-    centered: bool  # LayerNorm, not RMSNorm
+    layer_norm: bool  # LayerNorm, not RMSNorm
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class HeadNorm:
+class QkNorm:
     """An RMSNorm of queries and keys."""
 
     weight: Tensor  # [(query heads + KV heads) * head size]
@@ -48,7 +50,7 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionParams:
     """Scores are scaled, capped, sloped and masked, in that order."""
 
     heads: Heads
@@ -87,7 +89,7 @@ class KvFormat:
 
 
 @dataclass(frozen=True)
-class Pages:
+class KvCache:
     """One layer's KV cache, in the back end's own layout."""
 
     format: KvFormat
@@ -99,9 +101,9 @@ class Pages:
 @dataclass(frozen=True)
 class Routing:
     experts: int
-    chosen: int
+    top_k: int
     sigmoid: bool = False  # not softmax
-    normalized: bool = True  # the chosen experts' weights sum to 1
+    renormalize: bool = True  # the chosen experts' weights sum to 1
 
 
 @dataclass(frozen=True)
@@ -109,13 +111,34 @@ class Batch:
     """Where a step's tokens are. One sequence's tokens are neighbours, in order."""
 
     positions: Tensor  # int32 [rows]
-    seats: Tensor  # int32 [rows]
-    block_tables: Tensor  # int32 [all seats, max blocks], or [all seats, groups, max blocks]
+    slots: Tensor  # int32 [rows]
+    block_tables: Tensor  # int32 [all slots, max blocks], or [all slots, groups, max blocks]
     tiles: Tensor | None = None  # for `cuda`: int32 [n, (first row, rows)]; by default one a row
-    adapters: Adapters | None = None
+    adapters: AdapterTables | None = None
+    # For recurrent layers, int32 [rows]: the block with the state before each row, and the block
+    # that gets the state after it.
+    state_in: Tensor | None = None
+    state_out: Tensor | None = None
 
     def of_group(self, group: int) -> "Batch":
         return replace(self, block_tables=self.block_tables[:, group])
+
+
+@dataclass(frozen=True)
+class ConvParams:
+    """A causal convolution over time, for each channel by itself."""
+
+    weight: Tensor  # float32 [kernel size, channels]; the last tap is for the current token
+    bias: Tensor | None  # float32 [channels]
+
+
+class Collectives(Protocol):
+    """What the kernels need of a tensor-parallel group."""
+
+    size: int
+    native: Any  # the C++ extension's own group, if it can run the all-reduce without Python
+
+    def all_reduce(self, x: Tensor, exact: bool = False) -> None: ...
 
 
 class Ops(ABC, Generic[Matrix]):
@@ -145,12 +168,12 @@ class Ops(ABC, Generic[Matrix]):
         """Packs weights that share their input, and whose outputs lie side by side."""
 
     @abstractmethod
-    def mixture(
+    def moe(
         self,
         routing: Routing,
         router: Tensor,
         bias: Tensor | None,
-        preference: Tensor | None,
+        score_correction_bias: Tensor | None,
         experts: Sequence[tuple[Matrix, Matrix]],
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
@@ -160,8 +183,12 @@ class Ops(ABC, Generic[Matrix]):
         """
 
     @abstractmethod
-    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
+    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
         """One layer's cache. It takes memory only as it is written."""
+
+    def allocate_state(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
+        """One recurrent layer's states: float32 [blocks, *shape], with arbitrary contents."""
+        return torch.empty(blocks, *shape, device=self.device)
 
     @abstractmethod
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
@@ -182,7 +209,7 @@ class Ops(ABC, Generic[Matrix]):
 
     @abstractmethod
     def adapt(
-        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
         """Adds each row's adapters to y, the base's result for x. The embedding's x is ids."""
 
@@ -219,26 +246,56 @@ class Ops(ABC, Generic[Matrix]):
         """
 
     @abstractmethod
-    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+    def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
         """In place. Without the mean squares of all heads, each head has its own."""
 
-    @abstractmethod
-    def attention(
+    def store_kv(
         self,
         qkv: Tensor,
-        attention: Attention,
-        pages: Pages,
+        params: AttentionParams,
+        cache: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
-        """Rotates queries and keys, stores every row's key and value, then attends causally.
+        """Applies RoPE, and writes every row's key and value to the cache.
 
-        `rope` is [position, cosines | sines]. `qkv` may be overwritten. No page is read that lies
-        wholly before the window of a sequence's first row.
+        `rope` is [position, cosines | sines]. `qkv` may be overwritten. The result starts with the
+        queries, and is only for `attend`. A back end may put the writing off until that call.
         """
+        raise NotImplementedError
+
+    def attend(
+        self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
+    ) -> Tensor:
+        """Causal attention over the cache, to [rows, query heads * head size].
+
+        No block is read that lies wholly before the window of a sequence's first row.
+        """
+        raise NotImplementedError
+
+    def attention(  # TRANSITIONAL
+        self,
+        qkv: Tensor,
+        attention: AttentionParams,
+        pages: KvCache,
+        batch: Batch,
+        rope: Tensor | None = None,
+    ) -> Tensor:
+        return self.attend(
+            self.store_kv(qkv, attention, pages, batch, rope), attention, pages, batch
+        )
+
+    def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
+        """For x = [B | C | u], gives C * conv(B * u), as [rows, channels].
+
+        `states` is [blocks, kernel size - 1, channels]: the latest B * u, oldest first. All is
+        computed in float32, in one order, so a row's result does not depend on the chunking. A
+        sequence may write the block that it starts from, but no other sequence then reads it.
+        """
+        raise NotImplementedError
 
     @abstractmethod
-    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
+    def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         """Sums the shards' parts, in float32 if exact. `x` may be overwritten."""
 
     # After the forward pass

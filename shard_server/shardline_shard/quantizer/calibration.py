@@ -10,24 +10,24 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shardline_shard.errors import LoadError
-from shardline_shard.model.builder import Builder
-from shardline_shard.model.cache import LayerCache
-from shardline_shard.model.projections import Piece, Projections
-from shardline_shard.model.share import Share
-from shardline_shard.model.spec import Names, Spec
+from shardline_shard.common.errors import LoadError
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models.builder import Builder
+from shardline_shard.models.cache import LayerCache
+from shardline_shard.models.partition import Partition
+from shardline_shard.models.projections import Projections, WeightSlice
+from shardline_shard.models.spec import Names, Spec
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
     Activation,
-    Attention,
+    AttentionParams,
     Batch,
+    KvCache,
     KvFormat,
     Norm,
-    Pages,
     Routing,
 )
 from shardline_shard.ops.reference import Matrix, ReferenceOps
-from shardline_shard.parallel.group import Group
 from shardline_shard.quantizer.solver import Grid, Moments, solve
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.types import QuantizedWeight, Weight
@@ -39,33 +39,33 @@ _ROWS = 2048  # tokens in one product, which bounds its temporaries
 class _Unread(Matrix):
     """A layer's matrix, which stays on the disk until its turn."""
 
-    pieces: list[Piece]
+    pieces: list[WeightSlice]
     to_residual: bool  # its result is added to the residual as it is, and alone
 
 
 class _Builder(Builder[Matrix]):
     ops: "Calibration"
 
-    def _from_hidden(self, pieces: list[Piece], biased: bool, norm: Norm) -> Matrix:
+    def _from_hidden(self, pieces: list[WeightSlice], biased: bool, norm: Norm) -> Matrix:
         return self._unread(pieces, biased, False)
 
-    def _to_hidden(self, pieces: list[Piece], biased: bool) -> Matrix:
+    def _to_hidden(self, pieces: list[WeightSlice], biased: bool) -> Matrix:
         names = self.names
         plain = pieces[0].module.endswith((names.attention_out, names.mlp_out))
         return self._unread(pieces, biased, plain and bool(names.mlp_norm) and not names.post_norms)
 
-    def _unread(self, pieces: list[Piece], biased: bool, to_residual: bool) -> Matrix:
+    def _unread(self, pieces: list[WeightSlice], biased: bool, to_residual: bool) -> Matrix:
         bias = self._placed(self._bias(pieces)) if biased else None
         self.ops.waiting[id(pieces)] = matrix = _Unread([], bias, pieces, to_residual)
         return matrix
 
 
-def _matrices(spec: Spec, names: Names) -> Iterator[list[Piece]]:
+def _matrices(spec: Spec, names: Names) -> Iterator[list[WeightSlice]]:
     for index, layer in enumerate(spec.layers):
-        own = Projections(spec, names, Share.of(spec, 0, (1,)), index)
+        own = Projections(spec, names, Partition.of(spec, 0, (1,)), index)
         yield from (own.qkv, own.attention_out)
-        if layer.mixture:
-            for expert in range(layer.mixture.routing.experts):
+        if layer.moe:
+            for expert in range(layer.moe.routing.experts):
                 yield from own.expert(expert)
         else:
             yield from (own.mlp_in, own.mlp_out)
@@ -78,7 +78,7 @@ class Calibration(ReferenceOps):
         super().__init__(device)
         self._checkpoint, self._grid = checkpoint, grid
         self.waiting: dict[int, _Unread] = {}
-        share = Share.of(spec, 0, (1,))
+        share = Partition.of(spec, 0, (1,))
         builder = _Builder(self, spec, checkpoint, checkpoint.stored_dtype(), None, share)
         self._decoder, self.names = builder.decoder(), builder.names
         self.new_names = next((own for own in spec.other_names if own.for_gptq), self.names)
@@ -93,11 +93,13 @@ class Calibration(ReferenceOps):
         blocks = torch.arange(-(-length // BLOCK_SIZE), device=self.device)
         positions = torch.arange(length, device=self.device).repeat(2 * count)
         batch = Batch(positions, torch.zeros_like(positions), blocks.view(1, 1, -1))
-        pages = self.kv_pages(len(blocks), decoder.heads, KvFormat("float32"))
+        pages = self.allocate_kv_cache(len(blocks), decoder.heads, KvFormat("float32"))
         ropes = [layer.rope for layer in decoder.spec.layers]
         tables = {rope: rope.table(length).to(self.device) if rope else None for rope in set(ropes)}
         cache = [LayerCache(pages, 0, tables[rope]) for rope in ropes]
-        decoder.hidden(passages.flatten().repeat(2).to(self.device), batch, cache, Group())
+        decoder.hidden(
+            passages.flatten().repeat(2).to(self.device), batch, cache, TensorParallelGroup()
+        )
         for matrix in list(self.waiting.values()):  # experts that no token chose
             self.linear(torch.empty(0, matrix.pieces[0].shape[1], device=self.device), matrix)
 
@@ -134,14 +136,14 @@ class Calibration(ReferenceOps):
         torch.mm(x[half:], quantized.dequantize().T, out=y[half:])
         return y if weight.bias is None else y.add_(weight.bias)
 
-    def _read(self, piece: Piece) -> Tensor:
+    def _read(self, piece: WeightSlice) -> Tensor:
         rows, columns = map(range, piece.shape)
         whole = Slice(piece.module, piece.shape, rows, columns, piece.transposed)
         weight = self._checkpoint.matrix(whole)
         assert isinstance(weight, Tensor)
         return weight[piece.rows]
 
-    def _emit_modules(self, pieces: list[Piece], quantized: QuantizedWeight) -> None:
+    def _emit_modules(self, pieces: list[WeightSlice], quantized: QuantizedWeight) -> None:
         """With each module's rows back in the checkpoint's order."""
         places = torch.arange(quantized.shape[0]).split([len(piece.rows) for piece in pieces])
         for module, outputs in {piece.module: piece.shape[0] for piece in pieces}.items():
@@ -156,10 +158,10 @@ class Calibration(ReferenceOps):
         return super().add_norm(residual, delta, norm)
 
     def route(
-        self, logits: Tensor, routing: Routing, preference: Tensor | None
+        self, logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Both models take the float one's experts, so that an expert's rows stay in pairs."""
-        ids, weights = super().route(logits[: len(logits) // 2], routing, preference)
+        ids, weights = super().route(logits[: len(logits) // 2], routing, score_correction_bias)
         return ids.repeat(2, 1), weights.repeat(2, 1)
 
     def activate(
@@ -173,12 +175,12 @@ class Calibration(ReferenceOps):
     def attention(
         self,
         qkv: Tensor,
-        attention: Attention,
-        pages: Pages,
+        attention: AttentionParams,
+        pages: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
         """A passage at a time, all in the same pages."""
         length, attend = self._length, super().attention
-        one = replace(batch, positions=batch.positions[:length], seats=batch.seats[:length])
+        one = replace(batch, positions=batch.positions[:length], slots=batch.slots[:length])
         return torch.cat([attend(own, attention, pages, one, rope) for own in qkv.split(length)])

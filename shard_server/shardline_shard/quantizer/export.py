@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardline_proto.checkpoint_files import TOOL_TEMPLATE, is_present, why_unreadable
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.quantizer.solver import Grid
 from shardline_shard.weights.bits import pack
 from shardline_shard.weights.config import Config

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from shardline_shard import machine
-from shardline_shard.errors import LoadError
-from shardline_shard.load import open_checkpoint
-from shardline_shard.model.builder import Builder
-from shardline_shard.model.share import Share
+from shardline_shard.common import machine
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.builder import Builder
+from shardline_shard.models.loader import open_checkpoint
+from shardline_shard.models.partition import Partition
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.quantizer import export
 from shardline_shard.quantizer.calibration import Calibration
@@ -39,7 +39,7 @@ class Job:
         self._config, self.spec, checkpoint = open_checkpoint(source)
         self._files, spec = checkpoint.files, self.spec
         check_float(source, self._files)
-        share = Share.of(spec, 0, (1,))
+        share = Partition.of(spec, 0, (1,))
         Builder(ReferenceOps(), spec, checkpoint, torch.float32, None, share, True).decoder()
         checkpoint.check_all_read()
         scan(self._files, torch.get_num_threads())

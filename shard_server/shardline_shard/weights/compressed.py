@@ -2,7 +2,7 @@ import re
 
 import torch
 
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.bits import unpack, words_for
 from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config

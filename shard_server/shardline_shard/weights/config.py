@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE, why_unreadable
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 
 T = TypeVar("T")
 

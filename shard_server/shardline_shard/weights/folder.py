@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline_proto.checkpoint_files import is_present
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.awq import Awq
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.compressed import CompressedTensors

@@ -1,6 +1,6 @@
 import torch
 
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from shardline_proto.checkpoint_files import is_present, loose_weight_files, why_unreadable
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import Entry, file_version
 

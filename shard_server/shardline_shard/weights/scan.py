@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.files import Entry, TensorFiles
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES, BlockType
 

@@ -11,14 +11,14 @@ KILL, HANG_ONCE, SLOW, LONG_STEP, RAISE = range(666_000, 671_000, 1000)
 
 if "shard" in sys.orig_argv:
     from shardline_proto import link
-    from shardline_shard.runner import Runner
+    from shardline_shard.runner.host import HostRunner
 
     link.PROTOCOL_VERSION += int(os.environ.get("FAULT_PROTOCOL", 0))
-    honest_step = Runner.step
+    honest_step = HostRunner.step
 
     def step(self, message, *masks):
         result = honest_step(self, message, *masks)
-        seeds = set(self._seats.settings["seed"][list(message.chunks[::4])].tolist())
+        seeds = set(self._slots.settings["seed"][list(message.chunks[::4])].tolist())
         if KILL in seeds:
             os.kill(os.getpid(), signal.SIGKILL)
         if RAISE in seeds:
@@ -28,8 +28,8 @@ if "shard" in sys.orig_argv:
             time.sleep(1000)
         if SLOW in seeds:
             time.sleep(0.25)
-        # Makes drafts pay on a tiny model. A draft model's runner has no more seats than lanes.
-        if len(self._seats.settings) > link.DRAFT_LANES:
+        # Makes drafts pay on a tiny model. A draft model's runner has no more slots than lanes.
+        if len(self._slots.settings) > link.MAX_DRAFT_SLOTS:
             time.sleep(float(os.environ.get("FAULT_STEP_SECONDS", 0)))
         end = time.monotonic() + 5
         while LONG_STEP in seeds and time.monotonic() < end:
@@ -37,7 +37,7 @@ if "shard" in sys.orig_argv:
             time.sleep(0.05)
         return result
 
-    Runner.step = step
+    HostRunner.step = step
 
     if "--rank=1" in sys.orig_argv and os.environ.get("FAULT_SAMPLING_KERNEL"):
         from shardline_shard.ops.cuda.kernels import sample

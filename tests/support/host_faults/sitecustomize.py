@@ -15,12 +15,12 @@ def wait_while(name):
 
 
 if "shard" in sys.orig_argv:
-    from shardline_shard import machine
-    from shardline_shard.listener import Listener
-    from shardline_shard.parallel.rendezvous import Rendezvous
-    from shardline_shard.runner import Runner
+    from shardline_shard.common import machine
+    from shardline_shard.distributed.rendezvous import Rendezvous
+    from shardline_shard.runner.host import HostRunner
+    from shardline_shard.serving.listener import Listener
 
-    honest_step, honest_group, honest_restore = Runner.step, Rendezvous.group, Listener.restore
+    honest_step, honest_group, honest_restore = HostRunner.step, Rendezvous.group, Listener.restore
 
     def step(self, *args):
         if (FOLDER / "slow-steps").exists():
@@ -44,7 +44,7 @@ if "shard" in sys.orig_argv:
             raise RuntimeError("a bug")
         return int((FOLDER / "free-memory").read_text())
 
-    Runner.step, Rendezvous.group, Listener.restore = step, group, restore
+    HostRunner.step, Rendezvous.group, Listener.restore = step, group, restore
     machine.free_memory = free_memory
 
 if "router" in sys.orig_argv:

@@ -12,8 +12,8 @@ STALLS_TOKENIZER = "Wait for "  # at the start of a text, before the name of a f
 PRIVATE_TEXT = "a private matter"  # an exception's message may quote a prompt
 
 if "router" in sys.orig_argv:
-    from shardline_router.grammar.guide import Guide
-    from shardline_router.shape import Splitter
+    from shardline_router.generation.output_format import Splitter
+    from shardline_router.grammar.matcher import GrammarMatcher
     from shardline_router.text.detokenizer import Detokenizer
     from shardline_router.text.tokenizer import Tokenizer
 
@@ -30,7 +30,7 @@ if "router" in sys.orig_argv:
     fail_on(Detokenizer, "push", BREAKS_DETOKENIZER)
     fail_on(Splitter, "push", BREAKS_PARSER)
     fail_on(Tokenizer, "display", BREAKS_RENDERING)
-    plain_mask = Guide._mask
+    plain_mask = GrammarMatcher._mask
 
     def slow_mask(self, tokens, position, stop_ids, vocab_size):
         end = time.thread_time() + 0.1 * (SLOWS_MASKS in stop_ids and position % 8 == 0)
@@ -38,7 +38,7 @@ if "router" in sys.orig_argv:
             pass
         return plain_mask(self, tokens, position, stop_ids, vocab_size)
 
-    Guide._mask = slow_mask
+    GrammarMatcher._mask = slow_mask
     plain_encode = Tokenizer.encode
 
     def stalled_encode(self, text, *rest):

@@ -15,23 +15,23 @@ from google.protobuf.message import DecodeError, Message
 from shardline_router.api.grpc.intake import Context, Intake, abort
 from shardline_router.api.grpc.stalled import StalledWrites
 from shardline_router.api.options import ApiOptions, check_key
-from shardline_router.engine import Engine
-from shardline_router.errors import Kind, RequestError, bugs_as_errors
-from shardline_router.parsing import parsed_message_bytes
+from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
+from shardline_router.core.parsing import parsed_message_bytes
+from shardline_router.engine.engine import Engine
+from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
-from shardline_router.workers import BYTES_PER_UNIT
 
 Replies: TypeAlias = AsyncGenerator[list[bytes], None]  # serialized messages, some at a time
 
 _CODES = {
-    Kind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
-    Kind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Kind.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    Kind.CONFLICT: grpc.StatusCode.ALREADY_EXISTS,
-    Kind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
-    Kind.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Kind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-    Kind.FAILED: grpc.StatusCode.INTERNAL,
+    ErrorKind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorKind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorKind.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    ErrorKind.CONFLICT: grpc.StatusCode.ALREADY_EXISTS,
+    ErrorKind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    ErrorKind.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorKind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    ErrorKind.FAILED: grpc.StatusCode.INTERNAL,
 }
 _READS_AT_ONCE, _READ_PATIENCE_SECONDS = 16, 2.0
 
@@ -105,7 +105,7 @@ class Calls:
         data = await self._intake.read(context)
         allowance.receiving = False
         if data is None:
-            raise RequestError(Kind.INVALID, "the call has no message")
+            raise RequestError(ErrorKind.INVALID, "the call has no message")
         call.request_bytes = len(data)
         allowance.take(len(data))
         size, kind = len(data) // BYTES_PER_UNIT, rpc.request_type
@@ -113,7 +113,7 @@ class Calls:
             allowance.take(await allowance.run(size, lambda: parsed_message_bytes(data, kind)))
             return await allowance.run(size, lambda: kind.FromString(data))
         except DecodeError as error:
-            raise RequestError(Kind.INVALID, f"the message is not valid: {error}") from None
+            raise RequestError(ErrorKind.INVALID, f"the message is not valid: {error}") from None
 
 
 class _Writer:

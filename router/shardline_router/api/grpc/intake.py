@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from shardline_router.errors import Kind, RequestError
+from shardline_router.core.errors import ErrorKind, RequestError
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -40,7 +40,7 @@ class Intake:
     def call(self) -> Iterator[None]:
         if self._calls >= self._max_calls:
             raise RequestError(
-                Kind.OVERLOADED,
+                ErrorKind.OVERLOADED,
                 f"{self._max_calls} calls are open (--max-connections); try again shortly",
             )
         self._calls += 1
@@ -65,7 +65,7 @@ class Intake:
             if self._loop.time() - start > self._timeout - 0.01:
                 raise ConnectionAbortedError("no message came (--idle-timeout)") from None
             reason = f"the message took over {self._patience:g} s while others waited; try again"
-            raise RequestError(Kind.OVERLOADED, reason) from None
+            raise RequestError(ErrorKind.OVERLOADED, reason) from None
         finally:
             self._pass_turn_on()
         return data if isinstance(data, bytes) else None
@@ -121,7 +121,7 @@ class OpenServices(grpc.aio.ServerInterceptor):
             while (data := await intake.read(context)) is not None:
                 if len(data) > _SMALL_MESSAGE_BYTES:
                     reason = f"the message may have at most {_SMALL_MESSAGE_BYTES} bytes"
-                    raise RequestError(Kind.TOO_LARGE, reason)
+                    raise RequestError(ErrorKind.TOO_LARGE, reason)
                 yield handler.request_deserializer(data)
 
         async def answer(_: object, context: Context) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from shardline_proto import generation_pb2 as pb
 from shardline_router.adapters.adapter import Adapter
-from shardline_router.generation import Generation
-from shardline_router.job import Job
-from shardline_router.request import CallPiece, Event, Finish, Token, joined_calls
+from shardline_router.core.request import Event, Finish, Token, ToolCallDelta, joined_calls
+from shardline_router.generation.generation import Generation
+from shardline_router.generation.job import Job
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -75,7 +75,7 @@ class Writer:
         return pb.Token(
             id=token.id,
             text=self._tokenizer.display(token.id),
-            utf8=self._tokenizer.piece(token.id),
+            utf8=self._tokenizer.token_bytes(token.id),
             special=token.id in self._tokenizer.special_ids,
             logprob=token.logprob,
             top=[self._token(Token(*entry)) for entry in token.top] or None,
@@ -88,7 +88,7 @@ def describe(adapter: Adapter) -> pb.Adapter:
     return pb.Adapter(name=adapter.name, kind=info.kind, experts=info.experts, modules=info.modules)
 
 
-def _calls(pieces: Iterable[CallPiece]) -> list[pb.ToolCall]:
+def _calls(pieces: Iterable[ToolCallDelta]) -> list[pb.ToolCall]:
     return [
         pb.ToolCall(
             id=own.id or "", name=own.name or "", arguments_json=own.arguments, index=own.number

@@ -4,10 +4,18 @@ import dataclasses
 from typing import Any
 
 from shardline_proto import generation_pb2 as pb
-from shardline_router import limits, request
 from shardline_router.api.document import json_object, schema_constraint
-from shardline_router.errors import invalid
-from shardline_router.request import AdapterUse, Chat, Constraint, Gap, Input, Request, ToolChoice
+from shardline_router.core import limits, request
+from shardline_router.core.errors import invalid
+from shardline_router.core.request import (
+    AdapterUse,
+    Chat,
+    Constraint,
+    InfillPrompt,
+    Input,
+    Request,
+    ToolChoice,
+)
 
 _SETTINGS = {field.name for field in dataclasses.fields(Request)}
 _TOOL_CHOICES = {
@@ -40,7 +48,7 @@ def requests(message: pb.GenerateRequest, named: list[AdapterUse]) -> list[Reque
 
 def input(message: pb.GenerateRequest | pb.TokenizeRequest | pb.Input, suffix: str | None) -> Input:
     if message.HasField("prompt"):
-        return message.prompt if suffix is None else Gap(message.prompt, suffix)
+        return message.prompt if suffix is None else InfillPrompt(message.prompt, suffix)
     if suffix is not None:
         raise invalid("suffix", "needs `prompt` as the input")
     if message.HasField("token_ids"):

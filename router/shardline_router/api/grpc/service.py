@@ -2,14 +2,15 @@ import functools
 from importlib.metadata import version
 
 from shardline_proto import generation_pb2 as pb
-from shardline_router import limits, validation
 from shardline_router.api.document import on_request
 from shardline_router.api.grpc import requests
 from shardline_router.api.grpc.calls import Replies, Rpc
 from shardline_router.api.grpc.replies import Writer, describe
 from shardline_router.api.options import ApiOptions
-from shardline_router.engine import Engine
-from shardline_router.request import Request, best_first
+from shardline_router.core import limits
+from shardline_router.core.request import Request, best_first
+from shardline_router.engine import validation
+from shardline_router.engine.engine import Engine
 from shardline_router.telemetry.calls import Call
 
 _WORK_PER_TOKEN = 3  # building a message takes about that many times as long as writing JSON
@@ -85,7 +86,7 @@ class GenerationService:
 
     def _describe(self) -> pb.InfoResponse:
         engine, pool, tokenizer = self._engine, self._engine.pool, self._engine.tokenizer
-        served = engine.served
+        served = engine.model_info
         most, load = served.limits.max_concurrent_requests, engine.load()
         collectives = {replica.collective for replica in pool.replicas if len(replica.shards) > 1}
         return pb.InfoResponse(

@@ -9,9 +9,9 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
-from shardline_router.generation import Generation
-from shardline_router.job import Job
-from shardline_router.request import CallPiece, Event, Finish, Token, joined_calls
+from shardline_router.core.request import Event, Finish, Token, ToolCallDelta, joined_calls
+from shardline_router.generation.generation import Generation
+from shardline_router.generation.job import Job
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -85,7 +85,7 @@ class CompletionChoice:
 
     def _name(self, id: int) -> str:
         """Parts of characters are spelled out, as OpenAI does, so that they stay distinct keys."""
-        piece = self._tokenizer.piece(id)
+        piece = self._tokenizer.token_bytes(id)
         try:
             return piece.decode()
         except UnicodeDecodeError:
@@ -124,11 +124,11 @@ class ChatChoice:
         }
 
     def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
-        piece = self._tokenizer.piece(id)
+        piece = self._tokenizer.token_bytes(id)
         return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(piece)}
 
 
-def _call(piece: CallPiece, streams: bool) -> dict[str, Any]:
+def _call(piece: ToolCallDelta, streams: bool) -> dict[str, Any]:
     index = {"index": piece.number} if streams else {}
     if piece.name is None:
         return {**index, "function": {"arguments": piece.arguments}}
@@ -139,7 +139,7 @@ def _call(piece: CallPiece, streams: bool) -> dict[str, Any]:
 def scalings(job: Job, events: Sequence[Event]) -> dict[str, Any]:
     """If asked for, an X-LoRA's for each generated token."""
     generation = job.generations[events[0].choice]
-    if not (generation.request.scalings and (gated := generation.mix.gated)):
+    if not (generation.request.scalings and (gated := generation.adapter_set.gated)):
         return {}
     info, tokens = gated.info, (event.token for event in events if event.token)
     rows = (list(zip(*[iter(token.scalings)] * len(info.experts), strict=True)) for token in tokens)

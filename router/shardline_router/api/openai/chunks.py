@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from shardline_router.request import Event
+from shardline_router.core.request import Event
 
 _HOLE = "\0"
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from shardline_router import validation
 from shardline_router.api.document import on_request
 from shardline_router.api.http import STATUSES, Operation
 from shardline_router.api.openai import shapes
@@ -15,22 +14,23 @@ from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, Ec
 from shardline_router.api.openai.chunks import Chunks
 from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
 from shardline_router.api.reply import Dialect, Reply
-from shardline_router.engine import Engine
-from shardline_router.errors import Kind, RequestError, fields_called
-from shardline_router.job import Job
-from shardline_router.request import AdapterUse, Event, best_first
+from shardline_router.core.errors import ErrorKind, RequestError, fields_called
+from shardline_router.core.request import AdapterUse, Event, best_first
+from shardline_router.engine import validation
+from shardline_router.engine.engine import Engine
+from shardline_router.generation.job import Job
+from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
-from shardline_router.workers import BYTES_PER_UNIT
 
 _FINGERPRINT = f"shardline-{version('shardline')}"
 _DONE = b"[DONE]"
 _TGI_NAMES = ("tgi", "dummy")  # what TGI's clients call any model
 _TYPES = {
-    Kind.UNAUTHENTICATED: "authentication_error",
-    Kind.NOT_FOUND: "not_found_error",
-    Kind.OVERLOADED: "rate_limit_error",
-    Kind.UNAVAILABLE: "service_unavailable_error",
-    Kind.FAILED: "server_error",
+    ErrorKind.UNAUTHENTICATED: "authentication_error",
+    ErrorKind.NOT_FOUND: "not_found_error",
+    ErrorKind.OVERLOADED: "rate_limit_error",
+    ErrorKind.UNAVAILABLE: "service_unavailable_error",
+    ErrorKind.FAILED: "server_error",
 }
 
 
@@ -71,7 +71,7 @@ class OpenAi:
             "object": "model",
             "created": self._started,
             "owned_by": "shardline",
-            "max_model_len": self._engine.served.limits.max_total_tokens,
+            "max_model_len": self._engine.model_info.limits.max_total_tokens,
         }
         adapters = list(self._engine.pool.adapters.named.items())
 

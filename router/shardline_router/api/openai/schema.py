@@ -4,10 +4,18 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field
 
-from shardline_router import limits, request
 from shardline_router.api.document import Document, Format, List, about, schema_constraint
-from shardline_router.errors import excerpt, invalid
-from shardline_router.request import AdapterUse, Chat, Constraint, Gap, Input, Request, ToolChoice
+from shardline_router.core import limits, request
+from shardline_router.core.errors import excerpt, invalid
+from shardline_router.core.request import (
+    AdapterUse,
+    Chat,
+    Constraint,
+    InfillPrompt,
+    Input,
+    Request,
+    ToolChoice,
+)
 
 _SAME_NAME = {
     "add_special_tokens", "min_tokens", "stop_token_ids", "ignore_eos", "skip_special_tokens",
@@ -167,7 +175,7 @@ class CompletionBody(Body):
         if self.suffix is not None and (self.suffix or infills):
             if self.echo or not all(isinstance(prompt, str) for prompt in inputs):
                 raise invalid("suffix", "needs `prompt` to be text, and `echo` to be false")
-            inputs = [Gap(prompt, self.suffix) for prompt in inputs]
+            inputs = [InfillPrompt(prompt, self.suffix) for prompt in inputs]
         return self._requests(
             inputs,
             named,

@@ -7,8 +7,8 @@ from pydantic_core import to_json
 
 from shardline_router.api.tgi import shapes
 from shardline_router.api.tgi.schema import GenerateBody
-from shardline_router.generation import Generation
-from shardline_router.request import LOWEST_LOGPROB, Event, Finish
+from shardline_router.core.request import LOWEST_LOGPROB, Event, Finish
+from shardline_router.generation.generation import Generation
 from shardline_router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")

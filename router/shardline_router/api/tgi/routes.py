@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from shardline_router import validation
 from shardline_router.api.document import json_object, on_request
 from shardline_router.api.http import Handler, Operation
 from shardline_router.api.openai import shapes as openai_shapes
@@ -16,19 +15,20 @@ from shardline_router.api.reply import Dialect, Reply
 from shardline_router.api.tgi import shapes
 from shardline_router.api.tgi.replies import Writer
 from shardline_router.api.tgi.schema import FIELDS, CompatBody, GenerateBody
-from shardline_router.engine import Engine
-from shardline_router.errors import Kind, RequestError, fields_called, invalid
-from shardline_router.prompts import text_size
-from shardline_router.request import loss
+from shardline_router.core.errors import ErrorKind, RequestError, fields_called, invalid
+from shardline_router.core.request import loss
+from shardline_router.engine import validation
+from shardline_router.engine.engine import Engine
+from shardline_router.engine.prompts import text_size
+from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
 from shardline_router.text.length import TokenLimit, check_length
-from shardline_router.workers import BYTES_PER_UNIT
 
 _ERRORS = {
-    Kind.TOO_LARGE: (413, "validation"),
-    Kind.OVERLOADED: (429, "overloaded"),
-    Kind.FAILED: (424, "generation"),
-    Kind.UNAVAILABLE: (503, "incomplete_generation"),
+    ErrorKind.TOO_LARGE: (413, "validation"),
+    ErrorKind.OVERLOADED: (429, "overloaded"),
+    ErrorKind.FAILED: (424, "generation"),
+    ErrorKind.UNAVAILABLE: (503, "incomplete_generation"),
 }
 _TELLING_KEYS = {"inputs", "messages", "prompt"}
 _TIME_HEADERS = {
@@ -41,7 +41,7 @@ _TIME_HEADERS = {
 
 
 def _error(error: RequestError) -> tuple[shapes.TgiError | None, int]:
-    if error.kind is Kind.UNAUTHENTICATED:
+    if error.kind is ErrorKind.UNAUTHENTICATED:
         return None, 401
     if error.kind in _ERRORS:
         status, kind = _ERRORS[error.kind]
@@ -125,7 +125,7 @@ class Tgi:
     ) -> None:
         engine, own, caps = self._engine, body.parameters, self._options.tgi_caps
         call, reply.streams = reply.call, streams
-        info, limits = engine.served.info, engine.served.limits
+        info, limits = engine.model_info.info, engine.model_info.limits
         reply.headers["x-compute-type"] = f"{len(info.proportions)}-{info.kernels}"
         reply.headers["x-compute-characters"] = str(len(body.inputs))
         with fields_called(**FIELDS):
@@ -199,7 +199,7 @@ class Tgi:
         return tokens
 
     async def _info(self, _: bytes, reply: Reply) -> None:
-        limits, caps = self._engine.served.limits, self._options.tgi_caps
+        limits, caps = self._engine.model_info.limits, self._options.tgi_caps
         most = limits.max_concurrent_requests
         info: shapes.Info = {
             "model_id": self._engine.model_id,

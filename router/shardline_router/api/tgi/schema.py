@@ -1,9 +1,9 @@
 """Request bodies, and the requests that they stand for."""
 
-from shardline_router import request
 from shardline_router.api.document import Document, Format, List, about
-from shardline_router.errors import invalid
-from shardline_router.request import AdapterUse, Request
+from shardline_router.core import request
+from shardline_router.core.errors import invalid
+from shardline_router.core.request import AdapterUse, Request
 
 # As errors name them.
 FIELDS = {

@@ -5,8 +5,8 @@ import secrets
 import string
 from collections.abc import Collection, Sequence
 
-from shardline_router.grammar.source import Source
-from shardline_router.request import Tool
+from shardline_router.core.request import Tool
+from shardline_router.text.grammar_source import Source
 from shardline_router.text.tools.format import Format, repeated
 from shardline_router.text.tools.parts import Parts
 from shardline_router.text.tools.reader import Reader, Reading

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from shardline_router.errors import excerpt, invalid
-from shardline_router.grammar.source import Source, dumps
-from shardline_router.request import Tool
+from shardline_router.core.errors import excerpt, invalid
+from shardline_router.core.request import Tool
+from shardline_router.text.grammar_source import Source, dumps
 from shardline_router.text.tools.format import Format, repeated
 from shardline_router.text.tools.parts import Parts
 from shardline_router.text.tools.reader import Reader, Reading

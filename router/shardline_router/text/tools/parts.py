@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from shardline_router.request import CallPiece
+from shardline_router.core.request import ToolCallDelta
 
 
 class _Trimmed:
@@ -30,13 +30,13 @@ class Parts:
         self.reasoning.after_mark = True
         self.calls = 0
         self._new_id, self._parallel = new_id, parallel
-        self._pieces: list[CallPiece] = []
+        self._pieces: list[ToolCallDelta] = []
 
     def call(self, name: str) -> None:
         self.text.held, self.text.after_mark = "", True
         self.calls += 1
         if self._parallel or self.calls == 1:
-            self._pieces.append(CallPiece(self.calls - 1, "", self._new_id(), name))
+            self._pieces.append(ToolCallDelta(self.calls - 1, "", self._new_id(), name))
 
     def arguments(self, text: str) -> None:
         if not text or not (self._parallel or self.calls == 1):
@@ -45,9 +45,9 @@ class Parts:
             last = self._pieces[-1]
             self._pieces[-1] = last._replace(arguments=last.arguments + text)
         else:
-            self._pieces.append(CallPiece(self.calls - 1, text))
+            self._pieces.append(ToolCallDelta(self.calls - 1, text))
 
-    def take(self, last: bool) -> tuple[str, str, list[CallPiece]]:
+    def take(self, last: bool) -> tuple[str, str, list[ToolCallDelta]]:
         """The text, reasoning and calls since the last time."""
         pieces, self._pieces = self._pieces, []
         rest = self.text.held if last and not self.calls else ""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardline_router.grammar.source import dumps
+from shardline_router.text.grammar_source import dumps
 
 _INSTRUCTION = """You can call these functions:
 <tools>

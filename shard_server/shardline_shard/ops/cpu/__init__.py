@@ -9,8 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline_shard.errors import LoadError
-from shardline_shard.ops.adapters import MOST_EXPERTS, MOST_RANK, TERMS, Adapters, Site
+from shardline_shard.common.errors import LoadError
+from shardline_shard.ops.adapters import (
+    MAX_ADAPTERS_PER_SEQUENCE,
+    MAX_RANK,
+    MAX_XLORA_EXPERTS,
+    AdapterTables,
+    LoraTarget,
+)
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.cpu.memory import Arena, mapped
@@ -19,18 +25,18 @@ from shardline_shard.ops.cpu.recording import Recording
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
     Activation,
-    Attention,
+    AttentionParams,
     Batch,
-    HeadNorm,
+    Collectives,
     Heads,
+    KvCache,
     KvFormat,
     Norm,
     Ops,
-    Pages,
+    QkNorm,
     Routing,
 )
-from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import SAMPLING, SampleBatch, Samples
+from shardline_shard.ops.sampling import SAMPLING, SampleBatch, Samples
 from shardline_shard.weights.types import Weight, fuse, with_biases
 
 ISA_VARIABLE = "SHARDLINE_CPU_ISA"
@@ -40,7 +46,7 @@ _KV_STORAGE = {
 }  # fmt: skip
 
 assert (BLOCK_SIZE, SAMPLING.itemsize) == (_kernels.PAGE_TOKENS, _kernels.SAMPLING_BYTES)
-assert (TERMS, MOST_RANK, MOST_EXPERTS) == _kernels.ADAPTER_LIMITS
+assert (MAX_ADAPTERS_PER_SEQUENCE, MAX_RANK, MAX_XLORA_EXPERTS) == _kernels.ADAPTER_LIMITS
 
 
 class CpuOps(Ops[list[Packed]]):
@@ -90,17 +96,17 @@ class CpuOps(Ops[list[Packed]]):
             for weight, own in with_biases(fuse(parts), bias)
         ]
 
-    def mixture(
+    def moe(
         self,
         routing: Routing,
         router: Tensor,
         bias: Tensor | None,
-        preference: Tensor | None,
+        score_correction_bias: Tensor | None,
         experts: Sequence[tuple[list[Packed], list[Packed]]],
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
         # In floats: a rounded input could change which experts are chosen.
-        gate, chosen = [pack(router, bias, self._device.panel, self._arena)], routing.chosen
+        gate, chosen = [pack(router, bias, self._device.panel, self._arena)], routing.top_k
         up, down = ([[part.native for part in pair[i]] for pair in experts] for i in (0, 1))
         width = experts[0][1][0].inputs
 
@@ -109,18 +115,18 @@ class CpuOps(Ops[list[Packed]]):
             room = [
                 self._recording.buffer(chosen * n) for n in (1, 1, x.shape[1], 2 * width, width)
             ]
-            self._recording.keep(experts, preference)
+            self._recording.keep(experts, score_correction_bias)
             self._recording.program.experts(
                 up, down, x, logits, out, _kernels.Activation[activation],
-                routing.sigmoid, routing.normalized, preference, *room,
+                routing.sigmoid, routing.renormalize, score_correction_bias, *room,
             )  # fmt: skip
             return out
 
         return forward
 
-    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
+    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
         size = BLOCK_SIZE * format.token_bytes(heads.size)
-        return Pages(format, mapped((blocks, heads.kv, size), torch.uint8))
+        return KvCache(format, mapped((blocks, heads.kv, size), torch.uint8))
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         self._recording = recording = Recording(self._device, len(inputs[0]))
@@ -154,21 +160,21 @@ class CpuOps(Ops[list[Packed]]):
         return out
 
     def adapt(
-        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
         ids = x is not None and not x.is_floating_point()
         self._recording.keep(batch)
         self._recording.program.adapt(
             y, None if ids else x, x if ids else None, site.inputs, site.first_id,
             site.layer, site.first, site.edges, adapters.pool, adapters.table, adapters.terms,
-            batch.seats, adapters.weights, adapters.scalings,
+            batch.slots, adapters.weights, adapters.scalings,
         )  # fmt: skip
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         out = self._recording.buffer(residual.shape[1])
         self._recording.keep(norm)
         self._recording.program.add_norm(
-            residual, delta, norm.weight, norm.bias, out, norm.eps, norm.centered
+            residual, delta, norm.weight, norm.bias, out, norm.eps, norm.layer_norm
         )
         return out
 
@@ -196,7 +202,7 @@ class CpuOps(Ops[list[Packed]]):
         )  # fmt: skip
         return out
 
-    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+    def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
         self._recording.keep(norm)
         self._recording.program.head_norm(
             qkv, norm.weight, means, heads.query, heads.size, norm.eps
@@ -209,8 +215,8 @@ class CpuOps(Ops[list[Packed]]):
     def attention(
         self,
         qkv: Tensor,
-        attention: Attention,
-        pages: Pages,
+        attention: AttentionParams,
+        pages: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
@@ -223,7 +229,7 @@ class CpuOps(Ops[list[Packed]]):
         self._recording.keep(attention, pages, batch)
         program.attention(
             qkv, out, pages.data, _kernels.Storage[_KV_STORAGE[pages.format.name]],
-            batch.positions, batch.seats, batch.block_tables,
+            batch.positions, batch.slots, batch.block_tables,
             heads.query, heads.kv, heads.size, heads.group, heads.skipped,
             attention.scale, attention.cap, attention.window,
             attention.sinks, attention.slopes, attention.kv_scales,
@@ -232,7 +238,7 @@ class CpuOps(Ops[list[Packed]]):
             program.hadamard(out, rotation)
         return out
 
-    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
+    def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         self._recording.keep(group)
         if group.native is not None:
             self._recording.program.all_reduce(group.native, x, exact)
@@ -245,7 +251,7 @@ class CpuOps(Ops[list[Packed]]):
         out = Samples.zeros(batch)
         self._device.sample(
             logits.numpy(), batch.vocab,
-            batch.seats, batch.positions, batch.settings.view(np.uint8), batch.history,
+            batch.slots, batch.positions, batch.settings.view(np.uint8), batch.history,
             batch.bias_starts, batch.bias_ids, batch.bias_values, batch.mask_of, batch.masks,
             out.tokens, out.logprobs, out.top_ids, out.top_logprobs,
         )  # fmt: skip

@@ -102,8 +102,8 @@ class Program:
         out: _Array,
         activation: Activation,
         sigmoid: bool,
-        normalized: bool,
-        preference: _Array | None,
+        renormalize: bool,
+        score_correction_bias: _Array | None,
         /,
         *room: _Array,
     ) -> None: ...
@@ -148,7 +148,7 @@ class Program:
         bias: _Array | None,
         out: _Array,
         eps: float,
-        centered: bool,
+        layer_norm: bool,
         /,
     ) -> None: ...
     def activate(
@@ -164,7 +164,7 @@ class Program:
         pages: _Array,
         storage: Storage,
         positions: _Array,
-        seats: _Array,
+        slots: _Array,
         block_tables: _Array,
         heads: int,
         kv_heads: int,

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline_shard.errors import LoadError
-from shardline_shard.ops.adapters import Adapters, Site
+from shardline_shard.common.errors import LoadError
+from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.cuda.kernels import adapt as adapting
 from shardline_shard.ops.cuda.kernels import attention as paged
 from shardline_shard.ops.cuda.kernels import experts as grouping
@@ -17,18 +17,18 @@ from shardline_shard.ops.cuda.kernels import quantized, rowwise
 from shardline_shard.ops.cuda.packing import Packed, Part, Stack
 from shardline_shard.ops.interface import (
     Activation,
-    Attention,
+    AttentionParams,
     Batch,
-    HeadNorm,
+    Collectives,
     Heads,
+    KvCache,
     KvFormat,
     Norm,
-    Pages,
+    QkNorm,
     Routing,
 )
 from shardline_shard.ops.reference import EagerOps
 from shardline_shard.ops.reference.pages import rotated
-from shardline_shard.parallel.group import Group
 from shardline_shard.weights.types import Weight, fuse, with_biases
 
 
@@ -58,12 +58,12 @@ class CudaOps(EagerOps[list[Part]]):
             for weight, own in with_biases(fuse(parts), bias)
         ]
 
-    def mixture(
+    def moe(
         self,
         routing: Routing,
         router: Tensor,
         bias: Tensor | None,
-        preference: Tensor | None,
+        score_correction_bias: Tensor | None,
         experts: Sequence[tuple[list[Part], list[Part]]],
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
@@ -77,21 +77,23 @@ class CudaOps(EagerOps[list[Part]]):
         def forward(x: Tensor) -> Tensor:
             if "experts" in self.fallbacks:
                 views = [([up[e] for up in ups], [down[e]]) for e in range(routing.experts)]
-                return EagerOps.mixture(self, routing, router, bias, preference, views, activation)(
-                    x
-                )
-            ids, weights = grouping.route(F.linear(x.float(), router, bias), routing, preference)
+                return EagerOps.moe(
+                    self, routing, router, bias, score_correction_bias, views, activation
+                )(x)
+            ids, weights = grouping.route(
+                F.linear(x.float(), router, bias), routing, score_correction_bias
+            )
             ids, order = ids.flatten().sort()
             ends = torch.searchsorted(ids, numbers, right=True, out_int32=True)
             raised = [grouping.grouped(x, up, order, ends) for up in ups]
             y = self.activate(torch.cat(raised, 1) if raised[1:] else raised[0], activation, True)
             y = grouping.grouped(y, down, order, ends, weights)
-            return y.view(len(x), routing.chosen, -1).sum(1, dtype=torch.float32)
+            return y.view(len(x), routing.top_k, -1).sum(1, dtype=torch.float32)
 
         return forward
 
-    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
-        pages = super().kv_pages(blocks, heads, format)
+    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
+        pages = super().allocate_kv_cache(blocks, heads, format)
         rotation = pages.hadamard
         return pages if rotation is None else replace(pages, hadamard=rotation.to(self.dtype))
 
@@ -117,7 +119,7 @@ class CudaOps(EagerOps[list[Part]]):
         return (y if bias is None else y + bias).to(self.dtype)
 
     def adapt(
-        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
         if "adapters" in self.fallbacks:
             return super().adapt(y, x, site, batch, adapters)
@@ -133,8 +135,8 @@ class CudaOps(EagerOps[list[Part]]):
             return super().add_norm(x.float(), None, norm)
         return rowwise.add_norm(x, None, norm, torch.float32)
 
-    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
-        run = super().head_norm if "norm" in self.fallbacks else rowwise.head_norm
+    def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
+        run = super().qk_norm if "norm" in self.fallbacks else rowwise.qk_norm
         run(qkv, heads, norm, means)
 
     def activate(
@@ -147,8 +149,8 @@ class CudaOps(EagerOps[list[Part]]):
     def attention(
         self,
         qkv: Tensor,
-        attention: Attention,
-        pages: Pages,
+        attention: AttentionParams,
+        pages: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
@@ -157,5 +159,5 @@ class CudaOps(EagerOps[list[Part]]):
         qkv = paging.store(qkv, attention, pages, batch, rope)
         return rotated(paged.attend(qkv, attention, pages, batch, self._processors), pages)
 
-    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
+    def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         return x if group.size == 1 else super().all_reduce(x.float(), group, exact)

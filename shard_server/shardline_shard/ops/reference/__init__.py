@@ -8,26 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardline_shard.ops.adapters import Adapters, Site
+from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
     Activation,
-    Attention,
+    AttentionParams,
     Batch,
-    HeadNorm,
+    Collectives,
     Heads,
+    KvCache,
     KvFormat,
     Norm,
     Ops,
-    Pages,
+    QkNorm,
     Routing,
 )
 from shardline_shard.ops.reference import pages as paging
 from shardline_shard.ops.reference.adapt import adapt
 from shardline_shard.ops.reference.quantize import quantize_groups
 from shardline_shard.ops.reference.sample import sample
-from shardline_shard.parallel.group import Group
-from shardline_shard.sampling import SampleBatch, Samples
+from shardline_shard.ops.sampling import SampleBatch, Samples
 from shardline_shard.weights.types import Weight, fuse
 
 M = TypeVar("M")
@@ -89,19 +89,21 @@ class EagerOps(Ops[M]):
     ) -> tuple[Tensor, Tensor, Tensor]:
         return quantize_groups(weights.to(self.device), importance.to(self.device), bits, zero_step)
 
-    def mixture(
+    def moe(
         self,
         routing: Routing,
         router: Tensor,
         bias: Tensor | None,
-        preference: Tensor | None,
+        score_correction_bias: Tensor | None,
         experts: Sequence[tuple[M, M]],
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
         router, bias = router.to(self.device), bias if bias is None else bias.to(self.device)
 
         def forward(x: Tensor) -> Tensor:
-            ids, weights = self.route(F.linear(x.float(), router, bias), routing, preference)
+            ids, weights = self.route(
+                F.linear(x.float(), router, bias), routing, score_correction_bias
+            )
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert in ids.unique().tolist():
                 (up, down), (rows, picks) = experts[expert], torch.where(ids == expert)
@@ -112,29 +114,31 @@ class EagerOps(Ops[M]):
         return forward
 
     def route(
-        self, logits: Tensor, routing: Routing, preference: Tensor | None
+        self, logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Each row's experts, and their weights."""
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-        ids = (scores if preference is None else scores + preference).topk(routing.chosen)[1]
+        ids = (scores if score_correction_bias is None else scores + score_correction_bias).topk(
+            routing.top_k
+        )[1]
         weights = scores.gather(1, ids)
-        return ids, weights / weights.sum(-1, keepdim=True) if routing.normalized else weights
+        return ids, weights / weights.sum(-1, keepdim=True) if routing.renormalize else weights
 
-    def kv_pages(self, blocks: int, heads: Heads, format: KvFormat) -> Pages:
+    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
         return paging.allocate(blocks, heads, format, self.device)
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
 
     def adapt(
-        self, y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters
+        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
-        adapt(y, x, site, batch.seats, adapters)
+        adapt(y, x, site, batch.slots, adapters)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if delta is not None:
             residual += delta
-        x = residual - residual.mean(-1, keepdim=True) if norm.centered else residual
+        x = residual - residual.mean(-1, keepdim=True) if norm.layer_norm else residual
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
         return x if norm.bias is None else x + norm.bias
 
@@ -159,7 +163,7 @@ class EagerOps(Ops[M]):
         keys = sums[:, heads.query + bool(heads.skipped) : heads.query + heads.kv]
         return torch.stack([sums[:, : heads.query].sum(1) / widths[0], keys.sum(1) / widths[1]], 1)
 
-    def head_norm(self, qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+    def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
         x = qkv.view(len(qkv), -1, heads.size)[:, : heads.query + heads.kv]
         if means is None:
             means = x.float().square().mean(-1)
@@ -178,30 +182,32 @@ class EagerOps(Ops[M]):
     def attention(
         self,
         qkv: Tensor,
-        attention: Attention,
-        pages: Pages,
+        attention: AttentionParams,
+        pages: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
-        def slots(seats: Tensor, positions: Tensor) -> Tensor:
-            blocks = batch.block_tables[seats, positions // BLOCK_SIZE].long()
+        def cache_indices(slots: Tensor, positions: Tensor) -> Tensor:
+            blocks = batch.block_tables[slots, positions // BLOCK_SIZE].long()
             return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
         heads, window = attention.heads, attention.window or 2**31 - 1
         if rope is not None:
             self.rope(qkv, heads, batch.positions, rope)
         qkv = paging.rotated(qkv, pages).view(len(qkv), -1, heads.size)
-        new = slots(batch.seats, batch.positions)
+        new = cache_indices(batch.slots, batch.positions)
         paging.write(pages, new, qkv[:, heads.query :], attention.kv_scales)
 
         kv_head = (torch.arange(heads.query, device=self.device) + heads.skipped) // heads.group
         out = qkv.new_empty(len(qkv), heads.query, heads.size)
-        for seat in batch.seats.unique():
-            rows = batch.seats == seat
+        for slot in batch.slots.unique():
+            rows = batch.slots == slot
             positions = batch.positions[rows]
             first = max(0, int(positions[0]) + 1 - window)
             context = torch.arange(first, int(positions[-1]) + 1, device=self.device)
-            keys, values = paging.read(pages, slots(seat, context), attention.kv_scales).chunk(2, 1)
+            keys, values = paging.read(
+                pages, cache_indices(slot, context), attention.kv_scales
+            ).chunk(2, 1)
             scores = torch.einsum("qhd,khd->hqk", qkv[rows, : heads.query], keys[:, kv_head])
             scores, distance = scores * attention.scale, positions[:, None] - context
             if attention.cap:
@@ -215,7 +221,7 @@ class EagerOps(Ops[M]):
             out[rows] = torch.einsum("hqk,khd->qhd", weights, values[:, kv_head])
         return paging.rotated(out.flatten(1), pages)
 
-    def all_reduce(self, x: Tensor, group: Group, exact: bool = False) -> Tensor:
+    def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         group.all_reduce(x, exact)
         return x
 

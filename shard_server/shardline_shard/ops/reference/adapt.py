@@ -1,23 +1,25 @@
 import torch
 from torch import Tensor
 
-from shardline_shard.ops.adapters import PANEL, UNIT, Adapters, Site
+from shardline_shard.ops.adapters import PANEL, UNIT, AdapterTables, LoraTarget
 
 
-def adapt(y: Tensor, x: Tensor | None, site: Site, seats: Tensor, adapters: Adapters) -> None:
+def adapt(
+    y: Tensor, x: Tensor | None, site: LoraTarget, slots: Tensor, adapters: AdapterTables
+) -> None:
     def stored(place: int, *shape: int) -> Tensor:
         return adapters.pool[place * UNIT :][: torch.Size(shape).numel()].view(shape).float()
 
-    for seat in seats.unique().tolist():
-        rows, before = torch.where(seats == seat)[0], y[seats == seat].float()
-        terms = zip(adapters.terms[seat].tolist(), adapters.weights[seat].tolist(), strict=True)
+    for slot in slots.unique().tolist():
+        rows, before = torch.where(slots == slot)[0], y[slots == slot].float()
+        terms = zip(adapters.terms[slot].tolist(), adapters.weights[slot].tolist(), strict=True)
         after = before.clone()
-        for (slot, first, last), weight in terms:
-            if slot < 0 or not first <= site.layer <= last:
+        for (adapter_index, first, last), weight in terms:
+            if adapter_index < 0 or not first <= site.layer <= last:
                 continue
             for piece, (start, width) in enumerate(zip(site.edges, site.widths, strict=False)):
                 down, up, gain, shift, rank, each = adapters.table[
-                    slot, site.first + piece
+                    adapter_index, site.first + piece
                 ].tolist()
                 own = after[:, start : start + width]
                 if gain >= 0:

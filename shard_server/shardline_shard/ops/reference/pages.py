@@ -1,4 +1,4 @@
-"""The KV cache as `reference` and `cuda` lay it out: [slot, keys | values by head, head size].
+"""The KV cache as `reference` and `cuda` lay it out: [token, keys | values by head, head size].
 
 At 4 bits a key and its value share bytes, the key in the low halves.
 """
@@ -6,17 +6,17 @@ At 4 bits a key and its value share bytes, the key in the low halves.
 import torch
 from torch import Tensor
 
-from shardline_shard.ops.interface import BLOCK_SIZE, Heads, KvFormat, Pages
+from shardline_shard.ops.interface import BLOCK_SIZE, Heads, KvCache, KvFormat
 
 _FP8 = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-def allocate(blocks: int, heads: Heads, format: KvFormat, device: torch.device) -> Pages:
-    slots, count = blocks * BLOCK_SIZE, heads.kv * (1 if format.levels == 16 else 2)
-    return Pages(
+def allocate(blocks: int, heads: Heads, format: KvFormat, device: torch.device) -> KvCache:
+    cache_indices, count = blocks * BLOCK_SIZE, heads.kv * (1 if format.levels == 16 else 2)
+    return KvCache(
         format,
-        torch.empty(slots, count, heads.size, dtype=format.dtype, device=device),
-        torch.empty(slots, 2 * heads.kv, device=device) if format.levels else None,
+        torch.empty(cache_indices, count, heads.size, dtype=format.dtype, device=device),
+        torch.empty(cache_indices, 2 * heads.kv, device=device) if format.levels else None,
         hadamard(format.rotation).to(device) if format.rotation else None,
     )
 
@@ -29,33 +29,33 @@ def hadamard(size: int) -> Tensor:
     return matrix.div(size**0.5)
 
 
-def rotated(x: Tensor, pages: Pages) -> Tensor:
+def rotated(x: Tensor, pages: KvCache) -> Tensor:
     if pages.hadamard is None:
         return x
     return (x.reshape(-1, len(pages.hadamard)) @ pages.hadamard.to(x.dtype)).view(x.shape)
 
 
-def write(pages: Pages, slots: Tensor, x: Tensor, fp8_scales: Tensor | None) -> None:
+def write(pages: KvCache, cache_indices: Tensor, x: Tensor, fp8_scales: Tensor | None) -> None:
     if pages.scales is not None:
         levels = pages.format.levels
         scales = x.abs().amax(-1).clamp(min=1e-30) * (2 / levels)
         codes = (x / scales[..., None] + (levels - 1) / 2).clamp(0, levels - 1).round().byte()
         keys, values = codes.chunk(2, dim=1)
-        pages.data[slots] = keys | values << 4 if levels == 16 else codes
-        pages.scales[slots] = scales
+        pages.data[cache_indices] = keys | values << 4 if levels == 16 else codes
+        pages.scales[cache_indices] = scales
         return
     dtype = _FP8.get(pages.format.name, pages.data.dtype)
     if dtype != pages.data.dtype and fp8_scales is not None:
         x = x / fp8_scales.view(-1, 1)
     limit = torch.finfo(dtype).max
-    pages.data[slots] = x.clamp(-limit, limit).to(dtype).view(pages.data.dtype)
+    pages.data[cache_indices] = x.clamp(-limit, limit).to(dtype).view(pages.data.dtype)
 
 
-def read(pages: Pages, slots: Tensor, fp8_scales: Tensor | None) -> Tensor:
-    data, levels = pages.data[slots], pages.format.levels
+def read(pages: KvCache, cache_indices: Tensor, fp8_scales: Tensor | None) -> Tensor:
+    data, levels = pages.data[cache_indices], pages.format.levels
     if pages.scales is not None:
         codes = torch.cat([data & 15, data >> 4], dim=1) if levels == 16 else data
-        return (codes - (levels - 1) / 2) * pages.scales[slots][..., None]
+        return (codes - (levels - 1) / 2) * pages.scales[cache_indices][..., None]
     if pages.format.name not in _FP8:
         return data.float()
     x = data.view(_FP8[pages.format.name]).float()

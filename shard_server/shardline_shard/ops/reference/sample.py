@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline_shard.sampling import SAMPLING, SampleBatch, Samples
+from shardline_shard.ops.sampling import SAMPLING, SampleBatch, Samples
 
 _MASK = 2**64 - 1
 
@@ -22,20 +22,20 @@ def uniform(seed: int, position: int) -> float:
 
 def sample(logits: Tensor, batch: SampleBatch) -> Samples:
     out = Samples.zeros(batch)
-    for row, (seat, position) in enumerate(zip(batch.seats, batch.positions.tolist(), strict=True)):
-        settings = dict(zip(SAMPLING.names or (), batch.settings[seat].item(), strict=True))
+    for row, (slot, position) in enumerate(zip(batch.slots, batch.positions.tolist(), strict=True)):
+        settings = dict(zip(SAMPLING.names or (), batch.settings[slot].item(), strict=True))
         logprobs = logits[row].log_softmax(-1)
         if logprobs.isnan().any():
             out.tokens[row] = -1
             continue
         scores = logits[row, : batch.vocab]
         if position < settings["prompt_length"]:
-            token = int(batch.history[seat, position])
+            token = int(batch.history[slot, position])
         else:
             x = logits[row, : batch.vocab].clone()
             own = slice(batch.bias_starts[row], batch.bias_starts[row + 1])
             x.index_add_(0, torch.tensor(batch.bias_ids[own]), torch.tensor(batch.bias_values[own]))
-            x = _penalize(x, torch.tensor(batch.history[seat, :position]).long(), settings)
+            x = _penalize(x, torch.tensor(batch.history[slot, :position]).long(), settings)
             if (mask := batch.mask_of[row]) >= 0:
                 allowed = np.unpackbits(batch.masks[mask].view(np.uint8), bitorder="little")
                 x[torch.from_numpy(allowed[: batch.vocab] == 0)] = -torch.inf

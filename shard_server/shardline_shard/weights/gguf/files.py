@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardline_proto import gguf_header
 from shardline_proto.checkpoint_files import gguf_parts, why_unreadable
-from shardline_shard.errors import LoadError
+from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import FLOATS, Entry, FileVersion, TensorFiles, file_version
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES

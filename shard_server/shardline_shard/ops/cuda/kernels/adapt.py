@@ -11,22 +11,29 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops import adapters as layout
-from shardline_shard.ops.adapters import Adapters, Site
+from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.cuda.kernels.launch import launch
 from shardline_shard.ops.interface import Batch
 
 _BLOCK_N = 128
-_TERMS, _RANK, _EXPERTS = map(tl.constexpr, (layout.TERMS, layout.MOST_RANK, layout.MOST_EXPERTS))
+_TERMS, _RANK, _EXPERTS = map(
+    tl.constexpr, (layout.MAX_ADAPTERS_PER_SEQUENCE, layout.MAX_RANK, layout.MAX_XLORA_EXPERTS)
+)
 _NUMBERS = ["layer", "first_module", "modules", "rows"]
 
 
 def adapt(
-    y: Tensor, x: Tensor | None, site: Site, batch: Batch, adapters: Adapters, processors: int
+    y: Tensor,
+    x: Tensor | None,
+    site: LoraTarget,
+    batch: Batch,
+    adapters: AdapterTables,
+    processors: int,
 ) -> None:
     rows, pieces = len(y), len(site.widths)
     tiles = rows if batch.tiles is None else len(batch.tiles)
     shared = (
-        adapters.pool, adapters.table, adapters.terms, batch.seats, batch.tiles,
+        adapters.pool, adapters.table, adapters.terms, batch.slots, batch.tiles,
         site.layer, site.first, adapters.table.shape[1],
     )  # fmt: skip
     sizes: dict[str, Any] = {"PIECES": pieces, "BLOCK_M": 16 if batch.tiles is None else 64}
@@ -34,7 +41,7 @@ def adapt(
     if x is not None:
         # Few rows leave the GPU idle unless the inputs are split.
         splits = max(1, min(8, 2 * processors // rows)) if x.is_floating_point() else 1
-        shape = (splits, rows, pieces, layout.TERMS, layout.MOST_RANK)
+        shape = (splits, rows, pieces, layout.MAX_ADAPTERS_PER_SEQUENCE, layout.MAX_RANK)
         thin = y.new_empty(shape, dtype=torch.float32)
         launch(
             _shrink, (tiles, pieces, splits), x, thin, *shared, site.first_id, rows,
@@ -49,14 +56,14 @@ def adapt(
 
 
 @triton.jit
-def _tile(tiles: tl.tensor, seats: tl.tensor, BLOCK_M: tl.constexpr) -> Any:
+def _tile(tiles: tl.tensor, slots: tl.tensor, BLOCK_M: tl.constexpr) -> Any:
     if tiles is None:
         first, count = tl.program_id(0), 1
     else:
         first = tl.load(tiles + 2 * tl.program_id(0))
         count = tl.load(tiles + 2 * tl.program_id(0) + 1)
     m = tl.arange(0, BLOCK_M)[:, None]
-    return (first + m).to(tl.int64), m < count, tl.load(seats + first)
+    return (first + m).to(tl.int64), m < count, tl.load(slots + first)
 
 
 @triton.jit
@@ -65,23 +72,23 @@ def _field(
     FIELD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Of the table's entry; -1 if the term is empty, or leaves this layer out."""
-    slot = tl.load(term)
-    active = (slot >= 0) & (tl.load(term + 1) <= layer) & (layer <= tl.load(term + 2))
-    return tl.load(table + (slot * modules + module) * 6 + FIELD, active, -1)
+    adapter_index = tl.load(term)
+    active = (adapter_index >= 0) & (tl.load(term + 1) <= layer) & (layer <= tl.load(term + 2))
+    return tl.load(table + (adapter_index * modules + module) * 6 + FIELD, active, -1)
 
 
 @triton.jit(do_not_specialize=[*_NUMBERS, "first_id"])
 def _shrink(
     x: tl.tensor, thin: tl.tensor, pool: tl.tensor, table: tl.tensor, terms: tl.tensor,
-    seats: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
+    slots: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
     modules: tl.tensor, first_id: tl.tensor, rows: tl.tensor,
     K: tl.constexpr, LOOK_UP: tl.constexpr, PIECES: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, real, seat = _tile(tiles, seats, BLOCK_M)
+    row, real, slot = _tile(tiles, slots, BLOCK_M)
     piece, split, r = tl.program_id(1), tl.program_id(2), tl.arange(0, 16)[None, :]
     span = tl.cdiv(tl.cdiv(K, 128), tl.num_programs(2)) * 128
     for index in range(_TERMS):
-        term, module = terms + (seat * _TERMS + index) * 3, first_module + piece
+        term, module = terms + (slot * _TERMS + index) * 3, first_module + piece
         down = pool + _field(table, term, layer, module, modules, 0).to(tl.int64) * 16
         for first in range(0, _field(table, term, layer, module, modules, 4), 16):
             own = down + (first + tl.zeros([], tl.int64)) * K + r
@@ -103,13 +110,13 @@ def _shrink(
 @triton.jit(do_not_specialize=[*_NUMBERS, "splits"])
 def _expand(
     y: tl.tensor, thin: tl.tensor, pool: tl.tensor, table: tl.tensor, terms: tl.tensor,
-    seats: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
+    slots: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
     modules: tl.tensor, weights: tl.tensor, scalings: tl.tensor, splits: tl.tensor, rows: tl.tensor,
     WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, PIECES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, real, seat = _tile(tiles, seats, BLOCK_M)
-    if tl.max(tl.load(terms + (seat * _TERMS + tl.arange(0, _TERMS)) * 3)) < 0:
+    row, real, slot = _tile(tiles, slots, BLOCK_M)
+    if tl.max(tl.load(terms + (slot * _TERMS + tl.arange(0, _TERMS)) * 3)) < 0:
         return
     piece, n = tl.program_id(1), tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     start = tl.where(piece > 0, WIDTH_0, 0) + tl.where(piece > 1, WIDTH_1, 0)
@@ -119,8 +126,8 @@ def _expand(
     before = tl.load(y, real & inside, 0.0).to(tl.float32)
     total, module, r = before, first_module + piece, tl.arange(0, 16)
     for index in range(_TERMS):
-        term = terms + (seat * _TERMS + index) * 3
-        weight = tl.load(weights + seat * _TERMS + index)
+        term = terms + (slot * _TERMS + index) * 3
+        weight = tl.load(weights + slot * _TERMS + index)
         gain = _field(table, term, layer, module, modules, 2).to(tl.int64)
         shift = _field(table, term, layer, module, modules, 3).to(tl.int64)
         gains = tl.load(pool + gain * 16 + n, n < tl.where(gain >= 0, width, 0), 0.0)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
 from shardline_shard.ops.cuda.kernels.pages import format_of, read
-from shardline_shard.ops.interface import BLOCK_SIZE, Attention, Batch, Heads, Pages
+from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, Heads, KvCache
 
 _MOST_SPLITS = 16
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -24,7 +24,7 @@ def tile_tokens(heads: Heads) -> int:
 
 
 def attend(
-    qkv: Tensor, attention: Attention, pages: Pages, batch: Batch, processors: int
+    qkv: Tensor, attention: AttentionParams, pages: KvCache, batch: Batch, processors: int
 ) -> Tensor:
     heads = attention.heads
     rows, group = len(qkv), triton.next_power_of_2(heads.group)
@@ -39,7 +39,7 @@ def attend(
     launch(
         _attend, (tiles, heads.kv, splits), qkv, pages.data, pages.scales, out, parts, sums,
         batch.tiles,
-        batch.positions, batch.seats, batch.block_tables, batch.block_tables.stride(0),
+        batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0),
         attention.scale, attention.sinks, attention.slopes, attention.kv_scales,
         WINDOW=attention.window, CAP=attention.cap, **format_of(pages),
         QUERY=heads.query, KV=heads.kv, SIZE=heads.size, GROUP=heads.group, SKIPPED=heads.skipped,
@@ -57,7 +57,7 @@ def attend(
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
     qkv: tl.tensor, pages: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor,
-    sums: tl.tensor, tiles: tl.tensor, positions: tl.tensor, seats: tl.tensor, tables: tl.tensor,
+    sums: tl.tensor, tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor, tables: tl.tensor,
     table_stride: tl.tensor, scale: tl.tensor, sinks: tl.tensor, slopes: tl.tensor,
     fp8_scales: tl.tensor,
     WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
@@ -72,7 +72,7 @@ def _attend(
         first = tl.load(tiles + 2 * tl.program_id(0))
         count = tl.load(tiles + 2 * tl.program_id(0) + 1)
     start = tl.load(positions + first)
-    table = tables + tl.load(seats + first).to(tl.int64) * table_stride
+    table = tables + tl.load(slots + first).to(tl.int64) * table_stride
 
     m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, head = m // BLOCK_G, kv_head * GROUP + m % BLOCK_G - SKIPPED
@@ -94,12 +94,12 @@ def _attend(
         mass = tl.where(split == 0, 1.0, mass)
     for base in range(earliest + split * span, end, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
-        slot = tl.load(table + n // PAGE, n < end, 0).to(tl.int64) * PAGE + n % PAGE
+        cache_index = tl.load(table + n // PAGE, n < end, 0).to(tl.int64) * PAGE + n % PAGE
         stored, distance = (n < end)[:, None] & (d < SIZE), (start + token)[:, None] - n[None, :]
-        keys = read(pages, slot, kv_head, d, stored, 0, KV, SIZE, LEVELS, MANTISSA)
+        keys = read(pages, cache_index, kv_head, d, stored, 0, KV, SIZE, LEVELS, MANTISSA)
         scores = tl.dot(q, tl.trans(keys.to(q.dtype))) * scale
         if LEVELS > 0:
-            scores *= tl.load(scales + slot * 2 * KV + kv_head, n < end, 0.0)[None, :]
+            scores *= tl.load(scales + cache_index * 2 * KV + kv_head, n < end, 0.0)[None, :]
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if slopes is not None:
@@ -110,9 +110,9 @@ def _attend(
         scores = tl.where(visible, scores * _LOG2_E, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        values = read(pages, slot, kv_head, d, stored, 1, KV, SIZE, LEVELS, MANTISSA)
+        values = read(pages, cache_index, kv_head, d, stored, 1, KV, SIZE, LEVELS, MANTISSA)
         if LEVELS > 0:
-            values *= tl.load(scales + (slot * 2 + 1) * KV + kv_head, n < end, 0.0)[:, None]
+            values *= tl.load(scales + (cache_index * 2 + 1) * KV + kv_head, n < end, 0.0)[:, None]
         mixed = tl.dot(weights.to(q.dtype), values.to(q.dtype), mixed * shrink[:, None])
         mass = mass * shrink + tl.sum(weights, 1)
         peak = higher

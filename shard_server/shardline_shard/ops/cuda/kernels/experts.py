@@ -15,22 +15,24 @@ from shardline_shard.ops.interface import Routing
 _BLOCK_N = 64
 
 
-def route(logits: Tensor, routing: Routing, preference: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The experts [rows, chosen], and their weights."""
-    ids = logits.new_empty(len(logits), routing.chosen, dtype=torch.int32)
+    ids = logits.new_empty(len(logits), routing.top_k, dtype=torch.int32)
     weights = logits.new_empty(ids.shape)
     launch(
-        _route, (len(logits),), logits, preference, ids, weights,
-        EXPERTS=routing.experts, CHOSEN=routing.chosen, SIGMOID=routing.sigmoid,
-        NORMALIZED=routing.normalized, BLOCK_E=triton.next_power_of_2(routing.experts),
-        BLOCK_C=triton.next_power_of_2(routing.chosen), num_warps=1,
+        _route, (len(logits),), logits, score_correction_bias, ids, weights,
+        EXPERTS=routing.experts, CHOSEN=routing.top_k, SIGMOID=routing.sigmoid,
+        NORMALIZED=routing.renormalize, BLOCK_E=triton.next_power_of_2(routing.experts),
+        BLOCK_C=triton.next_power_of_2(routing.top_k), num_warps=1,
     )  # fmt: skip
     return ids, weights
 
 
 @triton.jit
 def _route(
-    logits: tl.tensor, preference: tl.tensor, ids: tl.tensor, weights: tl.tensor,
+    logits: tl.tensor, score_correction_bias: tl.tensor, ids: tl.tensor, weights: tl.tensor,
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZED: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -42,8 +44,8 @@ def _route(
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
     ranks = tl.where(scores == scores, scores, 0.0)  # a NaN must still choose real experts
-    if preference is not None:
-        ranks += tl.load(preference + e, e < EXPERTS, 0.0)
+    if score_correction_bias is not None:
+        ranks += tl.load(score_correction_bias + e, e < EXPERTS, 0.0)
     ranks = tl.where(e < EXPERTS, ranks, float("-inf"))
     picked, own = tl.zeros([BLOCK_C], tl.int32), tl.zeros([BLOCK_C], tl.float32)
     for j in tl.static_range(CHOSEN):

@@ -7,22 +7,22 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.interface import BLOCK_SIZE, Attention, Batch, Pages
+from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, KvCache
 from shardline_shard.ops.reference.pages import rotated
 
 
-def format_of(pages: Pages) -> dict[str, Any]:
+def format_of(pages: KvCache) -> dict[str, Any]:
     mantissa = {"fp8_e4m3fn": 3, "fp8_e5m2": 2}.get(pages.format.name, 0)
     return {"LEVELS": pages.format.levels, "MANTISSA": mantissa}
 
 
 def store(
-    qkv: Tensor, attention: Attention, pages: Pages, batch: Batch, rope: Tensor | None
+    qkv: Tensor, attention: AttentionParams, pages: KvCache, batch: Batch, rope: Tensor | None
 ) -> Tensor:
     """Gives qkv with its queries rotated as the stored keys are."""
     heads, plain = attention.heads, pages.data.is_floating_point()
     count, half = heads.query + 2 * heads.kv, 0 if rope is None else rope.shape[1] // 2
-    places = batch.positions, batch.seats, batch.block_tables, batch.block_tables.stride(0)
+    places = batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0)
     sizes: dict[str, Any] = {"QUERY": heads.query, "KV": heads.kv, "SIZE": heads.size}
     sizes |= {"BLOCK_D": triton.next_power_of_2(heads.size), "PAGE": BLOCK_SIZE}
     if plain or rope is not None:
@@ -41,32 +41,32 @@ def store(
 
 @triton.jit
 def _place(
-    positions: tl.tensor, seats: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
     PAGE: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """This program's row, its position, and its slot in the cache."""
+    """This program's row, its position, and its cache_index in the cache."""
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row).to(tl.int64)
-    block = tl.load(tables + tl.load(seats + row).to(tl.int64) * table_stride + position // PAGE)
+    block = tl.load(tables + tl.load(slots + row).to(tl.int64) * table_stride + position // PAGE)
     return row, position, block.to(tl.int64) * PAGE + position % PAGE
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _store(
     qkv: tl.tensor, pages: tl.tensor, rope: tl.tensor,
-    positions: tl.tensor, seats: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies RoPE, in place to what does not go to a page."""
-    row, position, slot = _place(positions, seats, tables, table_stride, PAGE)
+    row, position, cache_index = _place(positions, slots, tables, table_stride, PAGE)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     d = tl.arange(0, BLOCK_D)[None, :]
     source = qkv + (row * (QUERY + 2 * KV) + head) * SIZE
     target, rotates = source, head < QUERY + KV
     if pages is not None:
         cached = (head >= QUERY) & (head < QUERY + 2 * KV)
-        target = tl.where(cached, pages + (slot * 2 * KV + head - QUERY) * SIZE, source)
+        target = tl.where(cached, pages + (cache_index * 2 * KV + head - QUERY) * SIZE, source)
         plain = cached & (d < SIZE) & ~(rotates & (d < 2 * HALF))
         tl.store(target + d, tl.load(source + d, plain, 0.0), plain)
     if rope is not None:
@@ -83,11 +83,11 @@ def _store(
 @triton.jit(do_not_specialize=["table_stride"])
 def _store_codes(
     qkv: tl.tensor, pages: tl.tensor, scales: tl.tensor, fp8_scales: tl.tensor,
-    positions: tl.tensor, seats: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
     PAGE: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, _, slot = _place(positions, seats, tables, table_stride, PAGE)
+    row, _, cache_index = _place(positions, slots, tables, table_stride, PAGE)
     side, d = tl.arange(0, 2)[:, None], tl.arange(0, BLOCK_D)
     head, inside = tl.program_id(1) + side * KV, (d < SIZE)[None, :]
     x = tl.load(qkv + (row * (QUERY + 2 * KV) + QUERY + head) * SIZE + d[None, :], inside, 0.0)
@@ -96,7 +96,7 @@ def _store_codes(
         # The sum is NaN if an input is not finite.
         peak = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0.0, 1)
         scale = peak[:, None] * (2 / LEVELS)
-        tl.store(scales + slot * 2 * KV + head, scale)
+        tl.store(scales + cache_index * 2 * KV + head, scale)
         codes = tl.minimum(tl.maximum(x / scale + LEVELS / 2, 0.0), LEVELS - 1).to(tl.int32)
     else:
         if fp8_scales is not None:
@@ -104,9 +104,13 @@ def _store_codes(
         codes = _fp8_codes(x, MANTISSA)
     if LEVELS == 16:
         both = tl.sum(codes << 4 * side, 0)
-        tl.store(pages + (slot * KV + tl.program_id(1)) * SIZE + d, both.to(tl.uint8), d < SIZE)
+        tl.store(
+            pages + (cache_index * KV + tl.program_id(1)) * SIZE + d, both.to(tl.uint8), d < SIZE
+        )
     else:
-        tl.store(pages + (slot * 2 * KV + head) * SIZE + d[None, :], codes.to(tl.uint8), inside)
+        tl.store(
+            pages + (cache_index * 2 * KV + head) * SIZE + d[None, :], codes.to(tl.uint8), inside
+        )
 
 
 @triton.jit
@@ -130,15 +134,20 @@ def from_minifloat(codes: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr)
 
 @triton.jit
 def read(
-    pages: tl.tensor, slot: tl.tensor, kv_head: tl.tensor, d: tl.tensor, stored: tl.tensor,
+    pages: tl.tensor, cache_index: tl.tensor, kv_head: tl.tensor, d: tl.tensor, stored: tl.tensor,
     SIDE: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
     LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Keys (side 0) or values [slots, head size], before their scales."""
+    """Keys (side 0) or values [cache_indices, head size], before their scales."""
     if LEVELS == 16:
-        x = tl.load(pages + (slot[:, None] * KV + kv_head) * SIZE + d, stored, 0) >> 4 * SIDE & 15
+        x = (
+            tl.load(pages + (cache_index[:, None] * KV + kv_head) * SIZE + d, stored, 0) >> 4 * SIDE
+            & 15
+        )
     else:
-        x = tl.load(pages + ((slot[:, None] * 2 + SIDE) * KV + kv_head) * SIZE + d, stored, 0)
+        x = tl.load(
+            pages + ((cache_index[:, None] * 2 + SIDE) * KV + kv_head) * SIZE + d, stored, 0
+        )
     if LEVELS > 0:
         return x.to(tl.float32) - (LEVELS - 1) / 2
     elif MANTISSA > 0:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.interface import Activation, HeadNorm, Heads, Norm
+from shardline_shard.ops.interface import Activation, Heads, Norm, QkNorm
 
 
 def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
@@ -14,7 +14,7 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dt
     out, block = residual.new_empty(rows, width, dtype=dtype), triton.next_power_of_2(width)
     launch(
         _add_norm, (rows,), residual, delta, norm.weight, norm.bias, out, norm.eps,
-        WIDTH=width, BLOCK=block, CENTERED=norm.centered, num_warps=8 if block > 2048 else 4,
+        WIDTH=width, BLOCK=block, CENTERED=norm.layer_norm, num_warps=8 if block > 2048 else 4,
     )  # fmt: skip
     return out
 
@@ -40,7 +40,7 @@ def _add_norm(
     tl.store(out + at, x, inside)
 
 
-def head_norm(qkv: Tensor, heads: Heads, norm: HeadNorm, means: Tensor | None) -> None:
+def qk_norm(qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
     launch(
         _head_norm, (len(qkv), triton.cdiv(heads.query + heads.kv, 8)), qkv, norm.weight, means,
         norm.eps, QUERY=heads.query, KV=heads.kv, SIZE=heads.size,

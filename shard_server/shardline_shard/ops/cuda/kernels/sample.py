@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.cuda.seats import FIELDS, DeviceSeats
+from shardline_shard.ops.cuda.sampler_state import FIELDS, SamplerState
 
 _BLOCK = 4096
-# Where each setting is in a seat's row of 32-bit words.
+# Where each setting is in a slot's row of 32-bit words.
 _SEED, _TEMPERATURE, _TOP_P, _MIN_P, _TYPICAL_P, _REPETITION, _PRESENCE, _FREQUENCY = (
     tl.constexpr(FIELDS[name])
     for name in (
@@ -31,37 +31,37 @@ _WORDS = tl.constexpr(len(FIELDS) + 1)
 
 
 def sample(
-    logits: Tensor, table: DeviceSeats, seats: Tensor, positions: Tensor, out: Tensor
+    logits: Tensor, table: SamplerState, slots: Tensor, positions: Tensor, out: Tensor
 ) -> None:
     """Row i follows positions[i]. Its `out` is pairs of id and logprob: chosen, then likeliest."""
     scratch, width = logits.new_empty(logits.shape, dtype=torch.float32), logits.shape[1]
     launch(
-        _sample, (len(logits),), logits, scratch, seats, positions, table.settings, table.tokens,
+        _sample, (len(logits),), logits, scratch, slots, positions, table.settings, table.tokens,
         table.bias, table.banned, table.counts, table.forbidden, out, table.tokens.stride(0),
         out.stride(0), table.vocab,
         WIDTH=width, BLOCK=min(_BLOCK, triton.next_power_of_2(width)), num_warps=16,
     )  # fmt: skip
 
 
-def commit(out: Tensor, table: DeviceSeats, seats: Tensor, positions: Tensor) -> None:
-    """Appends the sampled tokens to their seats, where the next step finds them."""
+def commit(out: Tensor, table: SamplerState, slots: Tensor, positions: Tensor) -> None:
+    """Appends the sampled tokens to their slots, where the next step finds them."""
     launch(
-        _commit, (len(seats),), out, seats, positions, table.settings, table.tokens, table.counts,
+        _commit, (len(slots),), out, slots, positions, table.settings, table.tokens, table.counts,
         table.tokens.stride(0), out.stride(0), WIDTH=table.counts.shape[1], num_warps=1,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["history_stride", "out_stride"])
 def _commit(
-    out: tl.tensor, seats: tl.tensor, positions: tl.tensor, settings: tl.tensor, history: tl.tensor,
+    out: tl.tensor, slots: tl.tensor, positions: tl.tensor, settings: tl.tensor, history: tl.tensor,
     counts: tl.tensor, history_stride: tl.tensor, out_stride: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
-    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row) + 1
-    if position >= tl.load(settings + seat * _WORDS + _PROMPT_LENGTH):
+    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
+    if position >= tl.load(settings + slot * _WORDS + _PROMPT_LENGTH):
         token = tl.maximum(tl.load(out + row * out_stride), 0)
-        tl.store(history + seat * history_stride + position, token)
-        tl.atomic_add(counts + seat * WIDTH + token, 2)
+        tl.store(history + slot * history_stride + position, token)
+        tl.atomic_add(counts + slot * WIDTH + token, 2)
 
 
 @triton.jit
@@ -229,31 +229,31 @@ def _report(
 
 @triton.jit(do_not_specialize=["history_stride", "out_stride", "vocab"])
 def _sample(
-    logits: tl.tensor, scratch: tl.tensor, seats: tl.tensor, positions: tl.tensor,
+    logits: tl.tensor, scratch: tl.tensor, slots: tl.tensor, positions: tl.tensor,
     settings: tl.tensor, history: tl.tensor, bias: tl.tensor, banned: tl.tensor, counts: tl.tensor,
     forbidden: tl.tensor, out: tl.tensor, history_stride: tl.tensor, out_stride: tl.tensor,
     vocab: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row) + 1
+    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
     logits += row * WIDTH
     scratch += row * WIDTH
-    settings += seat * _WORDS
-    forbidden += seat * ((vocab + 31) // 32)
+    settings += slot * _WORDS
+    forbidden += slot * ((vocab + 31) // 32)
     out += row * out_stride
 
     # One pass: the raw logits' normalizer, and the logits with bias and penalties.
     repetition = _setting(settings, _REPETITION)
     presence, frequency = _setting(settings, _PRESENCE), _setting(settings, _FREQUENCY)
     frequency /= tl.where(tl.load(settings + _RELATIVE) != 0, position, 1).to(tl.float32)
-    # How much of each of the seat's tables to read: all, or nothing.
+    # How much of each of the slot's tables to read: all, or nothing.
     penalized = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), WIDTH, 0)
     biased = tl.where(tl.load(settings + _BIASED) != 0, WIDTH, 0)
     early = tl.where(position < tl.load(settings + _BANNED_UNTIL), WIDTH, 0)
     peaks, masses = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
     for base in range(0, WIDTH, BLOCK):
         id = base + tl.arange(0, BLOCK)
-        inside, own = id < WIDTH, seat * WIDTH + id
+        inside, own = id < WIDTH, slot * WIDTH + id
         x = tl.load(logits + id, inside, float("-inf")).to(tl.float32)
         higher = tl.maximum(peaks, x)
         masses = masses * tl.exp(peaks - higher) + tl.exp(x - higher)
@@ -273,7 +273,7 @@ def _sample(
     token = nobody
     if tl.abs(normalizer) < highest:
         if position < tl.load(settings + _PROMPT_LENGTH):
-            token = tl.load(history + seat * history_stride + position)
+            token = tl.load(history + slot * history_stride + position)
         else:
             best, likeliest = _best_after(scratch, vocab, highest, nobody, BLOCK)
             if tl.abs(best) < highest:

@@ -1,0 +1,1 @@
+"""What the APIs call: admits a request, tokenizes it and starts its generations."""

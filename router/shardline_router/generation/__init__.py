@@ -1,0 +1,1 @@
+"""One reply in progress: its tokens, and the events made from them."""

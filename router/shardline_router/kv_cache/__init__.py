@@ -1,0 +1,1 @@
+"""Allocates the KV cache and finds prefix hits in it. No I/O and no clock."""

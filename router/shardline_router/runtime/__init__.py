@@ -1,0 +1,1 @@
+"""Shares the router's memory, threads and event loop among calls."""

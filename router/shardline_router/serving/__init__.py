@@ -1,0 +1,1 @@
+"""Starts and stops the router and its listening sockets."""

@@ -1,0 +1,137 @@
+"""The router's two ports."""
+
+import asyncio
+import logging
+import os
+import resource
+import socket
+import ssl
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline_proto import generation_pb2
+from shardline_proto.link import Address
+from shardline_router.api.admin import Admin
+from shardline_router.api.app import application
+from shardline_router.api.grpc.calls import Calls
+from shardline_router.api.grpc.intake import OpenServices
+from shardline_router.api.grpc.service import GenerationService
+from shardline_router.api.http_server import HttpServer
+from shardline_router.api.options import ApiOptions
+from shardline_router.core.errors import StartupError
+from shardline_router.engine.engine import Engine
+
+_SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.max_send_message_length", -1),
+    # Clients and proxies may ping as often as they like, to keep a silent call open.
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # Probing would widen the window that every stream may fill before its key is checked.
+    ("grpc.http2.bdp_probe", 0),
+]
+_OTHER_FILES = 128  # kept for shards, adapters, grammar processes and traces
+_MIN_CONNECTIONS = 16
+
+log = logging.getLogger(__name__)
+
+
+def _connections_within_file_limit(wanted: int) -> int:
+    """Raises the soft limit on open files, and gives the connections that each port may have."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    possible = max(_MIN_CONNECTIONS, (hard - _OTHER_FILES) // 2)
+    if possible < wanted:
+        log.warning(
+            "the limit of %d open files allows %d connections on each port, not the %d of "
+            "--max-connections; raise it with `ulimit -n`",
+            hard, possible, wanted,
+        )  # fmt: skip
+    return min(wanted, possible)
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(
+            address, family=family, backlog=2048, dualstack_ipv6=host == "::"
+        )
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None) or 0
+        raise StartupError(
+            f"cannot listen on {Address(host, port)}: {os.strerror(code) if code > 0 else error}; "
+            f"choose another {flag} or --hostname"
+        ) from None
+
+
+def _tls(certificate: Path, key: Path) -> tuple[ssl.SSLContext, grpc.ServerCredentials]:
+    try:
+        pems = [path.read_bytes().removeprefix(b"\xef\xbb\xbf") for path in (key, certificate)]
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(certificate, key, password="")  # or it would prompt for one
+    except OSError as error:
+        raise StartupError(
+            f"--tls-cert {certificate} and --tls-key {key} must be a PEM certificate and its "
+            f"unencrypted key ({error})"
+        ) from None
+    return context, grpc.ssl_server_credentials([(pems[0], pems[1])])
+
+
+class Listeners:
+    def __init__(self, engine: Engine, options: ApiOptions) -> None:
+        host, grpc_port, idle = options.hostname, options.grpc_port, options.idle_seconds
+        context, credentials = _tls(*options.tls) if options.tls else (None, None)
+        self.scheme = "https" if context else "http"
+        connections = _connections_within_file_limit(options.max_connections)
+        keys = {"API": options.key, "admin": engine.pool.adapters.options.admin_key}
+        listener = bind(host, options.port, "--port")
+        self.http = Address(*listener.getsockname()[:2])
+        app = application(engine, options, keys)
+        self._http = HttpServer(app, listener, context, idle, connections)
+
+        bind(host, grpc_port, "--grpc-port").close()  # gRPC would not say why it failed
+        limits = [
+            ("grpc.max_receive_message_length", options.max_request_bytes),
+            ("grpc.max_connection_idle_ms", int(1000 * idle)),
+            ("grpc.server_handshake_timeout_ms", int(1000 * idle)),
+            ("grpc.max_allowed_incoming_connections", connections),
+        ]
+        interceptors = [OpenServices(options.max_connections // 2, idle)]
+        self._grpc = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + limits)
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        rpcs = GenerationService(engine, options).rpcs()
+        names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if keys["admin"]:
+            rpcs += Admin(engine).rpcs()
+            names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
+        calls = Calls(engine, options, keys)
+        self._grpc.add_generic_rpc_handlers(calls.handlers(rpcs))
+        reflection.enable_server_reflection(names, self._grpc)
+        address = str(Address(self.http.host, grpc_port))
+        bound = (
+            self._grpc.add_secure_port(address, credentials)
+            if credentials
+            else self._grpc.add_insecure_port(address)
+        )
+        self.grpc, calls.stalled.port = Address(self.http.host, bound), bound
+
+    async def start(self) -> None:
+        await self.set_health(ready=False, live=True)
+        await self._grpc.start()
+        self._http.start()
+
+    async def set_health(self, ready: bool, live: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name, healthy in (("", ready), (_SERVICE, ready), ("liveness", live)):
+            await self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
+
+    async def stop(self, flush_seconds: float, http_seconds: float) -> None:
+        """Gives readers some time to take what is buffered for them. gRPC gets only the short
+        time, as it would also wait for every health watch and reflection stream."""
+        await asyncio.gather(self._grpc.stop(flush_seconds), self._http.stop(http_seconds))

@@ -1,0 +1,158 @@
+"""From a folder or a GGUF file, and a few options, to a decoder that is ready to run."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from shardline_proto import gguf_header
+from shardline_proto.checkpoint_files import is_present, why_unreadable
+from shardline_shard import ops
+from shardline_shard.common import machine
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.builder import Builder
+from shardline_shard.models.families import read_spec
+from shardline_shard.models.loaded import Model
+from shardline_shard.models.partition import Partition
+from shardline_shard.models.spec import Spec
+from shardline_shard.ops.interface import KvFormat
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.weights.checkpoint import Checkpoint
+from shardline_shard.weights.config import MAX_CONTEXT, Config
+from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.folder import Folder, quantized_format
+from shardline_shard.weights.gguf import Gguf
+from shardline_shard.weights.gguf.config import model_config
+from shardline_shard.weights.gguf.files import open_gguf, read_metadata
+from shardline_shard.weights.scan import scan
+
+_BITS: dict[str | None, Literal[4, 8]] = {"int4": 4, "int8": 8}
+
+log = logging.getLogger(__name__)
+
+
+def check_config(path: Path) -> None:
+    """All that can be refused from a folder's settings, or from just the headers of GGUF files."""
+    if path.is_file():
+        read_spec(model_config(*open_gguf(path, headers_only=True), headers_only=True))
+        return
+    config = Config.read(path / "config.json")
+    read_spec(config)
+    quantized_format(config, TensorFiles(path, []))
+
+
+def open_checkpoint(path: Path) -> tuple[Config, Spec, Checkpoint]:
+    if path.is_file():
+        gguf = Gguf(path)
+        return gguf.config, read_spec(gguf.config), gguf
+    config = Config.read(path / "config.json")
+    spec = read_spec(config)
+    return config, spec, Folder(path, config, spec.names.prefixes)
+
+
+def _stretched(config: Config, spec: Spec, factor: float) -> Config:
+    """With linear RoPE scaling in place of the checkpoint's own."""
+    if not any(layer.rope for layer in spec.layers):
+        raise LoadError(f"--rope-scaling needs RoPE, which {spec.architecture} does not have")
+    nested = "text_config" in config.values
+    own = config.section("text_config") if nested else config
+    context = int(own.size("max_position_embeddings", default=spec.context_length) * factor)
+    if context > MAX_CONTEXT:
+        raise LoadError(f"--rope-factor {factor:g} makes the context pass {MAX_CONTEXT:,} tokens")
+    linear = {"rope_type": "linear", "factor": factor}
+    values = own.values | {
+        "rope_scaling": own.section("rope_parameters").values | linear,
+        "max_position_embeddings": context,
+    }
+    return Config(config.values | {"text_config": values} if nested else values, config.source)
+
+
+def tokenizer_digest(path: Path) -> str:
+    """As the router computes it; empty if there is no tokenizer."""
+    if path.is_file():
+        return gguf_header.tokenizer_digest(read_metadata(path).values)
+    file = path / "tokenizer.json"
+    if not is_present(file):
+        return ""
+    if reason := why_unreadable(file):
+        raise LoadError(reason)
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _warn_of_an_unused_head(spec: Spec, files: TensorFiles) -> None:
+    head, embedding = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
+    unused = head in files and head not in files.names_read and embedding in files
+    if unused and files.checksums[head] != files.checksums[embedding]:
+        log.warning(
+            "%s differs from the embedding, and is ignored because of `tie_word_embeddings`; "
+            "set that to false in config.json if the head was trained on its own",
+            head,
+        )
+
+
+def load(
+    path: Path,
+    dtype: str = "auto",
+    quantize: str | None = None,
+    kernels: str = "auto",
+    threads: int = 1,
+    rank: int = 0,
+    proportions: tuple[float, ...] = (1,),
+    progress: Callable[[range], Iterable[int]] = iter,
+    device_index: int = 0,
+    kv_cache_dtype: str = "auto",
+    rope_factor: float | None = None,
+) -> Model:
+    config, spec, checkpoint = open_checkpoint(path)
+    if rope_factor:
+        config = _stretched(config, spec, rope_factor)
+        spec = read_spec(config)
+    chosen, device = ops.choose(kernels, dtype, device_index)
+    floats: torch.dtype = checkpoint.stored_dtype() if dtype == "auto" else getattr(torch, dtype)
+    if chosen == "cuda" and dtype == "auto" and floats == torch.float32:
+        floats = torch.float16
+    if quantize == "fp8" and not checkpoint.quantization:
+        log.warning("--quantize fp8 on float weights runs as int8, which has the same size")
+        quantize = "int8"
+    stored, bits = checkpoint.quantization, _BITS.get(quantize)
+    # int8 also suits what a quantizer left in floats, which is mostly the embedding and the head.
+    if quantize not in (None, stored, "int8") and (stored or not bits):
+        raise LoadError(
+            f"--quantize {quantize} does not fit {path}, which holds {stored or 'float'} "
+            "weights; leave the flag out"
+        )
+    share = Partition.of(spec, rank, proportions)
+    backend = ops.create(chosen, device, floats, threads)
+    Builder(ReferenceOps(), spec, checkpoint, torch.float32, None, share, dry_run=True).decoder()
+    checkpoint.check_all_read()
+
+    needed = checkpoint.loaded_bytes(bits + 1 if bits else 8 * floats.itemsize)
+    needed = int(needed * proportions[rank] / sum(proportions))
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
+    if needed > free:
+        smaller = "" if stored or bits == 4 else "pass --quantize int4, "
+        raise LoadError(
+            f"the weights need {needed / 1e6:,.0f} MB of memory and {free / 1e6:,.0f} MB is free; "
+            f"{smaller}choose a smaller model or free some memory"
+        )
+    digest = scan(checkpoint.files, threads)
+    _warn_of_an_unused_head(spec, checkpoint.files)
+    decoder = Builder(backend, spec, checkpoint, floats, bits, share).decoder(progress)
+    checkpoint.files.check_unchanged()
+    machine.release_freed_memory()
+
+    quantization = f"{stored} and int8" if stored and bits else quantize or stored
+    settings = json.dumps(
+        [config.values, str(floats), quantization, kv_cache_dtype], sort_keys=True
+    )
+    fingerprint = hashlib.sha256(digest + settings.encode()).hexdigest()[:16]
+    if kv_cache_dtype == "auto":
+        # Half precision even beside bfloat16 weights: it has three more bits, and range enough.
+        own = chosen == "cuda" or (floats == torch.float32 and not bits)
+        kv_cache_dtype = str(floats).removeprefix("torch.") if own else "float16"
+    kv = KvFormat.of(kv_cache_dtype, spec.head_size)
+    return Model(decoder, floats, kv, quantization, checkpoint, share, fingerprint)

@@ -1,0 +1,1 @@
+"""Runs the router's steps on a loaded model."""

@@ -1,0 +1,23 @@
+"""Loads a model for serving: on `cuda`, its kernels are also checked on its own shapes."""
+
+from pathlib import Path
+from typing import Any
+
+from shardline_shard.models import loader
+from shardline_shard.models.loaded import Model
+
+
+def load(
+    path: Path,
+    dtype: str = "auto",
+    quantize: str | None = None,
+    kernels: str = "auto",
+    *args: Any,
+    **options: Any,
+) -> Model:
+    model = loader.load(path, dtype, quantize, kernels, *args, **options)
+    if model.decoder.ops.name.startswith("cuda"):
+        from shardline_shard.runner.self_check import self_check
+
+        self_check(model, strict=kernels == "cuda")
+    return model

@@ -1,0 +1,55 @@
+"""Steps that compile every GPU kernel before the first request, and take the most memory."""
+
+import torch
+from torch import Tensor
+
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models.loaded import Model
+from shardline_shard.ops.sampling import GREEDY
+
+
+class DryRunGroup(TensorParallelGroup):
+    """Stands in for the other shards: everything has its real shape, and nothing is sent."""
+
+    def __init__(self, model: Model) -> None:
+        self.rank, self.size = model.rank, len(model.proportions)
+
+    def gather(self, x: Tensor, widths: list[int]) -> Tensor:
+        return torch.nn.functional.pad(x, (0, sum(widths) - x.shape[1]))
+
+
+def sizes(model: Model, slots: int, step_tokens: int, blocks: int = 1) -> pb.Allocate:
+    """A slot that is given no blocks keeps all its tokens on one page."""
+    spec = model.decoder.spec
+    return pb.Allocate(
+        blocks=blocks,
+        slots=min(slots, step_tokens),
+        max_sequence_tokens=spec.context_length,
+        max_step_tokens=step_tokens,
+        vocab_size=spec.vocab_size,
+        max_top_logprobs=1,
+    )
+
+
+def steps(sizes: pb.Allocate) -> list[pb.Step]:
+    """Between them, these take every path that depends on the size of a step."""
+    slots, step_tokens, length = sizes.slots, sizes.max_step_tokens, sizes.max_sequence_tokens - 1
+    found = []
+    for tokens in sorted(
+        {min(2**power, step_tokens) for power in range(step_tokens.bit_length() + 1)}
+    ):
+        # As few sequences as can be, and as many: tiles are then fewest, and most.
+        for sequences in {
+            min(slots, -(-tokens // length)),
+            min(slots, max(1, tokens - 1)),
+            min(slots, tokens),
+        }:
+            counts = [min(length, (tokens + slot) // sequences) for slot in range(sequences)]
+            new_sequences = [
+                pb.NewSequence(slot=slot, tokens=[0] * count, prompt_length=count, sampling=GREEDY)
+                for slot, count in enumerate(counts)
+            ]
+            chunks = [n for slot, count in enumerate(counts) for n in (slot, 0, count, count)]
+            found.append(pb.Step(new_sequences=new_sequences, chunks=chunks))
+    return found

@@ -1,0 +1,124 @@
+"""Starts a shard: checks its address, loads its share of the model, and listens."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty
+from typing import NoReturn
+
+from shardline_proto import scratch
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import Address, Credentials
+from shardline_shard.common.errors import LoadError
+from shardline_shard.distributed.rendezvous import Rendezvous
+from shardline_shard.models.loader import tokenizer_digest
+from shardline_shard.runner import device
+from shardline_shard.runner.draft_model import check_draft, load_draft
+from shardline_shard.runner.load import load
+from shardline_shard.serving.checkpoint_watch import CheckpointWatch
+from shardline_shard.serving.listener import Listener
+from shardline_shard.serving.service import ShardService
+
+STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+
+
+@dataclass(frozen=True)
+class ShardOptions:
+    model: Path  # a folder, or a GGUF file
+    draft_model: Path | None  # the same; only for rank 0
+    listen: Address
+    credentials: Credentials
+    dtype: str
+    quantize: str | None
+    kv_cache_dtype: str
+    kernels: str
+    threads: int
+    rank: int
+    proportions: tuple[float, ...]
+    replica: str
+    collective_host: str | None
+    shared_folder: Path
+    index: int  # among the shards on this host
+    neighbours: int  # how many those are
+    slots: int
+    step_tokens: int | None
+    cuda_memory_fraction: float
+    cuda_graphs: bool
+    rope_factor: float | None
+
+
+def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> "ShardServer":
+    listen, credentials = options.listen, options.credentials
+    if listen.port is not None and not credentials.secret:
+        raise LoadError(
+            f"a shard on {listen} needs a secret that only its router knows; "
+            "set SHARDLINE_SHARD_SECRET or pass --shard-secret-file, on both"
+        )
+    listener = Listener(listen, credentials.tls)
+    scratch.sweep()
+    scratch.sweep(options.shared_folder)
+    host = "127.0.0.1" if listen.port is None else listen.host
+    host = options.collective_host or ("" if host in ("0.0.0.0", "::") else host)
+    rendezvous = Rendezvous(options.rank, len(options.proportions), host, options.shared_folder)
+
+    checkpoint = CheckpointWatch(options.model)
+    if options.draft_model:
+        check_draft(options.draft_model, options.model)
+    model = load(
+        options.model, options.dtype, options.quantize, options.kernels, options.threads,
+        options.rank, options.proportions, progress, options.index, options.kv_cache_dtype,
+        options.rope_factor,
+    )  # fmt: skip
+    draft = None
+    if options.draft_model:
+        draft = load_draft(
+            options.draft_model, options.dtype, options.quantize, options.kernels,
+            options.threads, options.index,
+        )  # fmt: skip
+    for own in (model, draft):
+        if own and not options.cuda_graphs and own.decoder.ops.device.type == "cuda":
+            own.decoder.ops.fallbacks.add("graphs")
+    step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
+    kv_bytes = device.kv_bytes(
+        model, options.slots, step_tokens, options.neighbours, options.cuda_memory_fraction, draft
+    )
+    service = ShardService(
+        model,
+        draft,
+        rendezvous,
+        replica=options.replica,
+        tokenizer_digest=tokenizer_digest(options.model),
+        kv_memory=device.KvMemory(model.decoder.ops.device, kv_bytes, options.neighbours),
+        slots=options.slots,
+        step_tokens=step_tokens,
+        secret=credentials.secret,
+    )
+    gc.freeze()  # or a full collection walks all of torch, in the middle of a step
+
+    listener.listen(service)
+    return ShardServer(service, listener, checkpoint)
+
+
+class ShardServer:
+    def __init__(
+        self, service: ShardService, listener: Listener, checkpoint: CheckpointWatch
+    ) -> None:
+        self._service, self._listener, self._checkpoint = service, listener, checkpoint
+
+    def run(self, check_seconds: float) -> NoReturn:
+        """Keeps the shard reachable. Raises LoadError once only a new process can serve."""
+        while True:
+            with contextlib.suppress(Empty):
+                self._consider(self._service.refusals.get(timeout=check_seconds))
+            self._listener.restore(self._service)
+
+    def _consider(self, refusal: pb.Refusal) -> None:
+        if refusal.must_exit:
+            raise LoadError(f"the router gave up: {refusal.reason}")
+        if self._checkpoint.has_new_version():
+            raise LoadError(
+                f"{self._checkpoint.path} has changed on disk, and the router does not take "
+                f"what was loaded from it before ({refusal.reason})"
+            )
