@@ -117,9 +117,11 @@ def attend(ops, heads, runs, tables, pages, host_pages, rope, processors, varian
     batch = Batch(*(x.contiguous().to(ops.device) for x in tensors))
     qkv, host = random(ops, len(places), (heads.query + 2 * heads.kv) * heads.size)
     ops._processors, own = processors, attention_variants(heads, ops.device)[variant]
-    ours = ops.attention(qkv, own, pages, batch, None if rope is None else rope.to(ops.device))
+    queries = ops.store_kv(qkv, own, pages, batch, None if rope is None else rope.to(ops.device))
+    ours = ops.attend(queries, own, pages, batch)
     own = attention_variants(heads)[variant]
-    truth = REFERENCE.attention(host, own, host_pages, Batch(*tensors), rope)
+    queries = REFERENCE.store_kv(host, own, host_pages, Batch(*tensors), rope)
+    truth = REFERENCE.attend(queries, own, host_pages, Batch(*tensors))
     if pages.data.is_floating_point():
         close(ops, ours, truth)
     else:  # a last bit may change a code

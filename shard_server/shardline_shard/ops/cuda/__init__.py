@@ -10,16 +10,15 @@ from torch import Tensor
 from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.cuda.kernels import adapt as adapting
-from shardline_shard.ops.cuda.kernels import attention as paged
+from shardline_shard.ops.cuda.kernels import attention, kv_cache, quantized, rowwise, short_conv
 from shardline_shard.ops.cuda.kernels import experts as grouping
-from shardline_shard.ops.cuda.kernels import pages as paging
-from shardline_shard.ops.cuda.kernels import quantized, rowwise
 from shardline_shard.ops.cuda.packing import Packed, Part, Stack
 from shardline_shard.ops.interface import (
     Activation,
     AttentionParams,
     Batch,
     Collectives,
+    ConvParams,
     Heads,
     KvCache,
     KvFormat,
@@ -28,7 +27,7 @@ from shardline_shard.ops.interface import (
     Routing,
 )
 from shardline_shard.ops.reference import EagerOps
-from shardline_shard.ops.reference.pages import rotated
+from shardline_shard.ops.reference.kv_cache import hadamard_transform
 from shardline_shard.weights.types import Weight, fuse, with_biases
 
 
@@ -93,9 +92,9 @@ class CudaOps(EagerOps[list[Part]]):
         return forward
 
     def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
-        pages = super().allocate_kv_cache(blocks, heads, format)
-        rotation = pages.hadamard
-        return pages if rotation is None else replace(pages, hadamard=rotation.to(self.dtype))
+        cache = super().allocate_kv_cache(blocks, heads, format)
+        rotation = cache.hadamard
+        return cache if rotation is None else replace(cache, hadamard=rotation.to(self.dtype))
 
     def embed(self, table: list[Part], ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         weight = table[0].weight
@@ -146,18 +145,30 @@ class CudaOps(EagerOps[list[Part]]):
             return super().activate(x.float(), kind, gated, gain).to(self.dtype)
         return rowwise.activate(x, kind, gated, gain)
 
-    def attention(
+    def store_kv(
         self,
         qkv: Tensor,
-        attention: AttentionParams,
-        pages: KvCache,
+        params: AttentionParams,
+        cache: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
         if "attention" in self.fallbacks:
-            return super().attention(qkv.float(), attention, pages, batch, rope).to(self.dtype)
-        qkv = paging.store(qkv, attention, pages, batch, rope)
-        return rotated(paged.attend(qkv, attention, pages, batch, self._processors), pages)
+            return super().store_kv(qkv.float(), params, cache, batch, rope)
+        return kv_cache.store(qkv, params, cache, batch, rope)
+
+    def attend(
+        self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
+    ) -> Tensor:
+        if "attention" in self.fallbacks:
+            return super().attend(queries, params, cache, batch).to(self.dtype)
+        out = attention.attend(queries, params, cache, batch, self._processors)
+        return hadamard_transform(out, cache)
+
+    def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
+        if "short_conv" in self.fallbacks:
+            return super().short_conv(x, params, states, batch).to(self.dtype)
+        return short_conv.short_conv(x, params, states, batch)
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         return x if group.size == 1 else super().all_reduce(x.float(), group, exact)

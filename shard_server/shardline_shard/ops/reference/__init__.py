@@ -10,11 +10,11 @@ from torch import Tensor
 
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.interface import (
-    BLOCK_SIZE,
     Activation,
     AttentionParams,
     Batch,
     Collectives,
+    ConvParams,
     Heads,
     KvCache,
     KvFormat,
@@ -23,10 +23,11 @@ from shardline_shard.ops.interface import (
     QkNorm,
     Routing,
 )
-from shardline_shard.ops.reference import pages as paging
+from shardline_shard.ops.reference import kv_cache
 from shardline_shard.ops.reference.adapt import adapt
 from shardline_shard.ops.reference.quantize import quantize_groups
 from shardline_shard.ops.reference.sample import sample
+from shardline_shard.ops.reference.short_conv import short_conv
 from shardline_shard.ops.sampling import SampleBatch, Samples
 from shardline_shard.weights.types import Weight, fuse
 
@@ -125,7 +126,7 @@ class EagerOps(Ops[M]):
         return ids, weights / weights.sum(-1, keepdim=True) if routing.renormalize else weights
 
     def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
-        return paging.allocate(blocks, heads, format, self.device)
+        return kv_cache.allocate(blocks, heads, format, self.device)
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
@@ -179,47 +180,52 @@ class EagerOps(Ops[M]):
         a, b = x.chunk(2, dim=-1)
         x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
 
-    def attention(
+    def store_kv(
         self,
         qkv: Tensor,
-        attention: AttentionParams,
-        pages: KvCache,
+        params: AttentionParams,
+        cache: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
-        def cache_indices(slots: Tensor, positions: Tensor) -> Tensor:
-            blocks = batch.block_tables[slots, positions // BLOCK_SIZE].long()
-            return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
-
-        heads, window = attention.heads, attention.window or 2**31 - 1
+        heads = params.heads
         if rope is not None:
             self.rope(qkv, heads, batch.positions, rope)
-        qkv = paging.rotated(qkv, pages).view(len(qkv), -1, heads.size)
-        new = cache_indices(batch.slots, batch.positions)
-        paging.write(pages, new, qkv[:, heads.query :], attention.kv_scales)
+        qkv = kv_cache.hadamard_transform(qkv, cache)
+        keys_and_values = qkv.view(len(qkv), -1, heads.size)[:, heads.query :]
+        indices = kv_cache.cache_indices(batch.block_tables, batch.slots, batch.positions)
+        kv_cache.write(cache, indices, keys_and_values, params.kv_scales)
+        return qkv
 
+    def attend(
+        self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
+    ) -> Tensor:
+        heads, window = params.heads, params.window or 2**31 - 1
+        queries = queries.view(len(queries), -1, heads.size)[:, : heads.query]
         kv_head = (torch.arange(heads.query, device=self.device) + heads.skipped) // heads.group
-        out = qkv.new_empty(len(qkv), heads.query, heads.size)
+        out = queries.new_empty(queries.shape)
         for slot in batch.slots.unique():
             rows = batch.slots == slot
             positions = batch.positions[rows]
             first = max(0, int(positions[0]) + 1 - window)
             context = torch.arange(first, int(positions[-1]) + 1, device=self.device)
-            keys, values = paging.read(
-                pages, cache_indices(slot, context), attention.kv_scales
-            ).chunk(2, 1)
-            scores = torch.einsum("qhd,khd->hqk", qkv[rows, : heads.query], keys[:, kv_head])
-            scores, distance = scores * attention.scale, positions[:, None] - context
-            if attention.cap:
-                scores = (scores / attention.cap).tanh() * attention.cap
-            if attention.slopes is not None:
-                scores -= attention.slopes[:, None, None] * distance
+            indices = kv_cache.cache_indices(batch.block_tables, slot, context)
+            keys, values = kv_cache.read(cache, indices, params.kv_scales).chunk(2, 1)
+            scores = torch.einsum("qhd,khd->hqk", queries[rows], keys[:, kv_head])
+            scores, distance = scores * params.scale, positions[:, None] - context
+            if params.cap:
+                scores = (scores / params.cap).tanh() * params.cap
+            if params.slopes is not None:
+                scores -= params.slopes[:, None, None] * distance
             scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
             weights = scores.softmax(-1)
-            if attention.sinks is not None:
-                weights *= (scores.logsumexp(-1) - attention.sinks[:, None]).sigmoid()[..., None]
+            if params.sinks is not None:
+                weights *= (scores.logsumexp(-1) - params.sinks[:, None]).sigmoid()[..., None]
             out[rows] = torch.einsum("hqk,khd->qhd", weights, values[:, kv_head])
-        return paging.rotated(out.flatten(1), pages)
+        return kv_cache.hadamard_transform(out.flatten(1), cache)
+
+    def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
+        return short_conv(x, params, states, batch)
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         group.all_reduce(x, exact)

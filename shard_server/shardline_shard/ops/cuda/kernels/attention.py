@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_shard.ops.cuda.kernels.kv_cache import format_of, read
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.cuda.kernels.pages import format_of, read
 from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, Heads, KvCache
 
 _MOST_SPLITS = 16
@@ -24,7 +24,7 @@ def tile_tokens(heads: Heads) -> int:
 
 
 def attend(
-    qkv: Tensor, attention: AttentionParams, pages: KvCache, batch: Batch, processors: int
+    qkv: Tensor, attention: AttentionParams, cache: KvCache, batch: Batch, processors: int
 ) -> Tensor:
     heads = attention.heads
     rows, group = len(qkv), triton.next_power_of_2(heads.group)
@@ -37,11 +37,11 @@ def attend(
         parts = qkv.new_empty(rows * heads.query, splits, heads.size, dtype=torch.float32)
         sums = qkv.new_empty(rows * heads.query, splits, dtype=torch.float32)
     launch(
-        _attend, (tiles, heads.kv, splits), qkv, pages.data, pages.scales, out, parts, sums,
+        _attend, (tiles, heads.kv, splits), qkv, cache.data, cache.scales, out, parts, sums,
         batch.tiles,
         batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0),
         attention.scale, attention.sinks, attention.slopes, attention.kv_scales,
-        WINDOW=attention.window, CAP=attention.cap, **format_of(pages),
+        WINDOW=attention.window, CAP=attention.cap, **format_of(cache),
         QUERY=heads.query, KV=heads.kv, SIZE=heads.size, GROUP=heads.group, SKIPPED=heads.skipped,
         BLOCK_G=group, BLOCK_M=max(group, 16 if batch.tiles is None else 64),
         BLOCK_N=64 if width <= 128 else 32, BLOCK_D=width, PAGE=BLOCK_SIZE, num_stages=3,
@@ -56,7 +56,7 @@ def attend(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
-    qkv: tl.tensor, pages: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor,
     sums: tl.tensor, tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor, tables: tl.tensor,
     table_stride: tl.tensor, scale: tl.tensor, sinks: tl.tensor, slopes: tl.tensor,
     fp8_scales: tl.tensor,
@@ -96,7 +96,7 @@ def _attend(
         n = base + tl.arange(0, BLOCK_N)
         cache_index = tl.load(table + n // PAGE, n < end, 0).to(tl.int64) * PAGE + n % PAGE
         stored, distance = (n < end)[:, None] & (d < SIZE), (start + token)[:, None] - n[None, :]
-        keys = read(pages, cache_index, kv_head, d, stored, 0, KV, SIZE, LEVELS, MANTISSA)
+        keys = read(cache, cache_index, kv_head, d, stored, 0, KV, SIZE, LEVELS, MANTISSA)
         scores = tl.dot(q, tl.trans(keys.to(q.dtype))) * scale
         if LEVELS > 0:
             scores *= tl.load(scales + cache_index * 2 * KV + kv_head, n < end, 0.0)[None, :]
@@ -110,7 +110,7 @@ def _attend(
         scores = tl.where(visible, scores * _LOG2_E, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        values = read(pages, cache_index, kv_head, d, stored, 1, KV, SIZE, LEVELS, MANTISSA)
+        values = read(cache, cache_index, kv_head, d, stored, 1, KV, SIZE, LEVELS, MANTISSA)
         if LEVELS > 0:
             values *= tl.load(scales + (cache_index * 2 + 1) * KV + kv_head, n < end, 0.0)[:, None]
         mixed = tl.dot(weights.to(q.dtype), values.to(q.dtype), mixed * shrink[:, None])

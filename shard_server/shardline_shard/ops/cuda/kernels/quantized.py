@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_shard.ops.cuda.kernels.kv_cache import from_minifloat
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.cuda.kernels.pages import from_minifloat
 from shardline_shard.ops.cuda.packing import SLICE, Packed, Stack
 
 FUSED_ROWS = 64

@@ -1,4 +1,4 @@
-"""Writes and reads the KV cache, whose layout ops/reference/pages.py describes."""
+"""Writes and reads the KV cache, whose layout ops/reference/kv_cache.py describes."""
 
 from typing import Any
 
@@ -8,33 +8,33 @@ from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
 from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, KvCache
-from shardline_shard.ops.reference.pages import rotated
+from shardline_shard.ops.reference.kv_cache import hadamard_transform
 
 
-def format_of(pages: KvCache) -> dict[str, Any]:
-    mantissa = {"fp8_e4m3fn": 3, "fp8_e5m2": 2}.get(pages.format.name, 0)
-    return {"LEVELS": pages.format.levels, "MANTISSA": mantissa}
+def format_of(cache: KvCache) -> dict[str, Any]:
+    mantissa = {"fp8_e4m3fn": 3, "fp8_e5m2": 2}.get(cache.format.name, 0)
+    return {"LEVELS": cache.format.levels, "MANTISSA": mantissa}
 
 
 def store(
-    qkv: Tensor, attention: AttentionParams, pages: KvCache, batch: Batch, rope: Tensor | None
+    qkv: Tensor, attention: AttentionParams, cache: KvCache, batch: Batch, rope: Tensor | None
 ) -> Tensor:
     """Gives qkv with its queries rotated as the stored keys are."""
-    heads, plain = attention.heads, pages.data.is_floating_point()
+    heads, plain = attention.heads, cache.data.is_floating_point()
     count, half = heads.query + 2 * heads.kv, 0 if rope is None else rope.shape[1] // 2
     places = batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0)
     sizes: dict[str, Any] = {"QUERY": heads.query, "KV": heads.kv, "SIZE": heads.size}
     sizes |= {"BLOCK_D": triton.next_power_of_2(heads.size), "PAGE": BLOCK_SIZE}
     if plain or rope is not None:
         launch(
-            _store, (len(qkv), triton.cdiv(count, 16)), qkv, pages.data if plain else None, rope,
+            _store, (len(qkv), triton.cdiv(count, 16)), qkv, cache.data if plain else None, rope,
             *places, HALF=half, BLOCK_H=16, **sizes,
         )  # fmt: skip
     if not plain:
-        qkv = rotated(qkv, pages)
+        qkv = hadamard_transform(qkv, cache)
         launch(
-            _store_codes, (len(qkv), heads.kv), qkv, pages.data, pages.scales, attention.kv_scales,
-            *places, **sizes, **format_of(pages), num_warps=1,
+            _store_codes, (len(qkv), heads.kv), qkv, cache.data, cache.scales, attention.kv_scales,
+            *places, **sizes, **format_of(cache), num_warps=1,
         )  # fmt: skip
     return qkv
 
@@ -53,7 +53,7 @@ def _place(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _store(
-    qkv: tl.tensor, pages: tl.tensor, rope: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, rope: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, HALF: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
@@ -64,9 +64,9 @@ def _store(
     d = tl.arange(0, BLOCK_D)[None, :]
     source = qkv + (row * (QUERY + 2 * KV) + head) * SIZE
     target, rotates = source, head < QUERY + KV
-    if pages is not None:
+    if cache is not None:
         cached = (head >= QUERY) & (head < QUERY + 2 * KV)
-        target = tl.where(cached, pages + (cache_index * 2 * KV + head - QUERY) * SIZE, source)
+        target = tl.where(cached, cache + (cache_index * 2 * KV + head - QUERY) * SIZE, source)
         plain = cached & (d < SIZE) & ~(rotates & (d < 2 * HALF))
         tl.store(target + d, tl.load(source + d, plain, 0.0), plain)
     if rope is not None:
@@ -82,7 +82,7 @@ def _store(
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _store_codes(
-    qkv: tl.tensor, pages: tl.tensor, scales: tl.tensor, fp8_scales: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor, fp8_scales: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
     QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
     PAGE: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
@@ -105,11 +105,11 @@ def _store_codes(
     if LEVELS == 16:
         both = tl.sum(codes << 4 * side, 0)
         tl.store(
-            pages + (cache_index * KV + tl.program_id(1)) * SIZE + d, both.to(tl.uint8), d < SIZE
+            cache + (cache_index * KV + tl.program_id(1)) * SIZE + d, both.to(tl.uint8), d < SIZE
         )
     else:
         tl.store(
-            pages + (cache_index * 2 * KV + head) * SIZE + d[None, :], codes.to(tl.uint8), inside
+            cache + (cache_index * 2 * KV + head) * SIZE + d[None, :], codes.to(tl.uint8), inside
         )
 
 
@@ -134,19 +134,19 @@ def from_minifloat(codes: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr)
 
 @triton.jit
 def read(
-    pages: tl.tensor, cache_index: tl.tensor, kv_head: tl.tensor, d: tl.tensor, stored: tl.tensor,
+    cache: tl.tensor, cache_index: tl.tensor, kv_head: tl.tensor, d: tl.tensor, stored: tl.tensor,
     SIDE: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
     LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Keys (side 0) or values [cache_indices, head size], before their scales."""
     if LEVELS == 16:
         x = (
-            tl.load(pages + (cache_index[:, None] * KV + kv_head) * SIZE + d, stored, 0) >> 4 * SIDE
+            tl.load(cache + (cache_index[:, None] * KV + kv_head) * SIZE + d, stored, 0) >> 4 * SIDE
             & 15
         )
     else:
         x = tl.load(
-            pages + ((cache_index[:, None] * 2 + SIDE) * KV + kv_head) * SIZE + d, stored, 0
+            cache + ((cache_index[:, None] * 2 + SIDE) * KV + kv_head) * SIZE + d, stored, 0
         )
     if LEVELS > 0:
         return x.to(tl.float32) - (LEVELS - 1) / 2

@@ -1,0 +1,68 @@
+"""The KV cache as `reference` and `cuda` lay it out: [token, keys | values by head, head size].
+
+At 4 bits a key and its value share bytes, the key in the low halves.
+"""
+
+import torch
+from torch import Tensor
+
+from shardline_shard.ops.interface import BLOCK_SIZE, Heads, KvCache, KvFormat
+
+_FP8 = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def allocate(blocks: int, heads: Heads, format: KvFormat, device: torch.device) -> KvCache:
+    tokens, count = blocks * BLOCK_SIZE, heads.kv * (1 if format.levels == 16 else 2)
+    return KvCache(
+        format,
+        torch.empty(tokens, count, heads.size, dtype=format.dtype, device=device),
+        torch.empty(tokens, 2 * heads.kv, device=device) if format.levels else None,
+        hadamard(format.rotation).to(device) if format.rotation else None,
+    )
+
+
+def hadamard(size: int) -> Tensor:
+    """Sylvester's, scaled to be its own inverse."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), matrix)
+    return matrix.div(size**0.5)
+
+
+def hadamard_transform(x: Tensor, cache: KvCache) -> Tensor:
+    if cache.hadamard is None:
+        return x
+    return (x.reshape(-1, len(cache.hadamard)) @ cache.hadamard.to(x.dtype)).view(x.shape)
+
+
+def cache_indices(block_tables: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    """Where those tokens are along the cache's first axis."""
+    blocks = block_tables[slots, positions // BLOCK_SIZE].long()
+    return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+def write(cache: KvCache, indices: Tensor, x: Tensor, fp8_scales: Tensor | None) -> None:
+    if cache.scales is not None:
+        levels = cache.format.levels
+        scales = x.abs().amax(-1).clamp(min=1e-30) * (2 / levels)
+        codes = (x / scales[..., None] + (levels - 1) / 2).clamp(0, levels - 1).round().byte()
+        keys, values = codes.chunk(2, dim=1)
+        cache.data[indices] = keys | values << 4 if levels == 16 else codes
+        cache.scales[indices] = scales
+        return
+    dtype = _FP8.get(cache.format.name, cache.data.dtype)
+    if dtype != cache.data.dtype and fp8_scales is not None:
+        x = x / fp8_scales.view(-1, 1)
+    limit = torch.finfo(dtype).max
+    cache.data[indices] = x.clamp(-limit, limit).to(dtype).view(cache.data.dtype)
+
+
+def read(cache: KvCache, indices: Tensor, fp8_scales: Tensor | None) -> Tensor:
+    data, levels = cache.data[indices], cache.format.levels
+    if cache.scales is not None:
+        codes = torch.cat([data & 15, data >> 4], dim=1) if levels == 16 else data
+        return (codes - (levels - 1) / 2) * cache.scales[indices][..., None]
+    if cache.format.name not in _FP8:
+        return data.float()
+    x = data.view(_FP8[cache.format.name]).float()
+    return x if fp8_scales is None else x * fp8_scales.view(-1, 1)
