@@ -198,6 +198,14 @@ void bind_program(nb::module_& m) {
                    Rope{data<float>(x), stride(x), heads, head_size, size(table, 1) / 2,
                         data<int32_t>(positions), data<float>(table)});
            })
+      .def("short_conv",
+           [](Program& p, Array x, Array out, Array weight, MaybeArray bias, Array states,
+              Array state_in, Array state_out) {
+             p.add("short_conv", &Kernels::short_conv,
+                   ShortConv{data<float>(x), data<float>(out), data<float>(weight),
+                             data<float>(bias), data<float>(states), data<int32_t>(state_in),
+                             data<int32_t>(state_out), size(weight, 1), size(weight, 0)});
+           })
       .def("attention",
            [](Program& p, Array qkv, Array out, Array pages, Storage storage, Array positions,
               Array slots, Array block_tables, int heads, int kv_heads, int head_size, int group,

@@ -169,6 +169,23 @@ inline int earliest_key(const Attention& op, int row) {
   return op.window && op.positions[row] >= op.window ? op.positions[row] + 1 - op.window : 0;
 }
 
+// Values of ShortConv::state_in that are not blocks, as in ops/interface.py.
+constexpr int kContinueState = -1, kZeroState = -2;
+
+// out = C * conv(B * u), where conv is a causal depthwise convolution over a sequence's rows.
+struct ShortConv {
+  const float* x;       // [rows, 3 * channels], as B | C | u
+  float* out;           // [rows, channels]
+  const float* weight;  // [kernel_size, channels]; the last tap is for the current token
+  const float* bias;    // [channels], or null
+  float* states;        // [blocks, kernel_size - 1, channels]: the latest B * u, oldest first
+  // [rows]: the block with the state before the row, kContinueState to follow the row before it,
+  // or kZeroState at the start of a sequence.
+  const int32_t* state_in;
+  const int32_t* state_out;  // [rows]: the block that gets the state after the row, or -1
+  int channels, kernel_size;
+};
+
 // Mirrors SAMPLING in sampling.py.
 struct Sampling {
   uint64_t seed;
@@ -232,6 +249,7 @@ struct Kernels {
   void (*rope)(ThreadPool&, const Rope&, int rows);
   void (*hadamard)(ThreadPool&, const Hadamard&, int rows);
   void (*attention)(ThreadPool&, const Attention&, int rows);
+  void (*short_conv)(ThreadPool&, const ShortConv&, int rows);
   void (*sample)(ThreadPool&, const Sample&, int rows);
   void (*quantize)(ThreadPool&, const Quantize&, int groups);
   void (*probe)(ThreadPool&, const Probe&, int tasks);

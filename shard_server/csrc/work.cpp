@@ -65,6 +65,15 @@ Work work_of(const Attention& op, int rows) {
   return work;
 }
 
+Work work_of(const ShortConv& op, int rows) {
+  int states = 0;  // read or written
+  for (int row = 0; row < rows; ++row) states += (op.state_in[row] >= 0) + (op.state_out[row] >= 0);
+  Work work;
+  work.bytes = 4.0 * op.channels * (op.kernel_size + double(states) * (op.kernel_size - 1));
+  work.floats = double(rows) * op.channels * op.kernel_size;
+  return work;
+}
+
 std::string name_of(const Linear& op) {
   int outputs = 0;
   for (const Matrix& m : op.weight) outputs += m.outputs;

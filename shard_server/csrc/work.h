@@ -15,6 +15,7 @@ struct Work {
 Work work_of(const Linear&, int rows);
 Work work_of(const Experts&, int rows);
 Work work_of(const Attention&, int rows);
+Work work_of(const ShortConv&, int rows);
 Work work_of(const auto&, int) { return {}; }
 
 // Such as "linear 960 to 2560".

@@ -126,6 +126,17 @@ void rows() {
         pool, {residual.data(), x.data(), weight.data(), nullptr, out.data(), 200, 1e-5f, true}, 8);
     return out;
   });
+  compare("short_conv", [&](const Kernels& kernels) {
+    constexpr int kChannels = 66;
+    const int32_t state_in[] = {kZeroState, -1, -1, -1, 0, -1, -1, -1},
+                  state_out[] = {-1, -1, -1, 0, -1, -1, -1, -1};
+    Floats out(8 * kChannels), state(2 * kChannels);
+    kernels.short_conv(pool,
+                       {x.data(), out.data(), weight.data(), nullptr, state.data(), state_in,
+                        state_out, kChannels, 3},
+                       8);
+    return out;
+  });
   compare("quantize", [&](const Kernels& kernels) {
     Floats scales(25), importance(64, 1);
     Bytes codes(x.size()), zeros(25);

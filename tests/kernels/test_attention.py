@@ -9,6 +9,10 @@ from support.cases import ATTENTIONS, HEADS, attention_variants
 LENGTHS = [300, 1, 17, 130]
 
 
+def store_and_attend(ops, qkv, params, cache, batch):
+    return ops.attend(ops.store_kv(qkv, params, cache, batch), params, cache, batch)
+
+
 def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
     """Feeds all sequences together, `chunk` tokens of each at a time, into a dirty cache."""
     tables = torch.randperm(4 * 19, dtype=torch.int32).view(4, 19)
@@ -20,8 +24,8 @@ def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
         torch.zeros(2, sum(LENGTHS), dtype=torch.int32),
     )
     replay = ops.record(
-        lambda qkv, slots, positions: ops.attention(
-            qkv, attention, pages, Batch(positions, slots, tables)
+        lambda qkv, slots, positions: store_and_attend(
+            ops, qkv, attention, pages, Batch(positions, slots, tables)
         ),
         buffer,
         *places,
@@ -106,7 +110,7 @@ def test_splits_and_shared_prefixes_change_no_bit(cpu, dtype):
         slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
         batch = Batch(positions, slots, tables)
         qkv = inputs[slots.long(), positions.long()]
-        return ops.record(lambda x: ops.attention(x, attention, pages, batch), qkv)(
+        return ops.record(lambda x: store_and_attend(ops, x, attention, pages, batch), qkv)(
             len(qkv)
         ).clone()
 

@@ -11,6 +11,7 @@
 #include "quantize.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "short_conv.h"
 
 namespace shardline {
 
@@ -32,6 +33,7 @@ const Kernels TABLE = {
     .rope = rope,
     .hadamard = hadamard,
     .attention = attention,
+    .short_conv = short_conv,
     .sample = sample,
     .quantize = quantize,
     .probe = probe,

@@ -28,6 +28,7 @@ from shardline_shard.ops.interface import (
     AttentionParams,
     Batch,
     Collectives,
+    ConvParams,
     Heads,
     KvCache,
     KvFormat,
@@ -128,6 +129,9 @@ class CpuOps(Ops[list[Packed]]):
         size = BLOCK_SIZE * format.token_bytes(heads.size)
         return KvCache(format, mapped((blocks, heads.kv, size), torch.uint8))
 
+    def allocate_state(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
+        return mapped((blocks, *shape), torch.float32)
+
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         self._recording = recording = Recording(self._device, len(inputs[0]))
         try:
@@ -212,30 +216,50 @@ class CpuOps(Ops[list[Packed]]):
         self._recording.keep(table)
         self._recording.program.rope(qkv, heads.query + heads.kv, heads.size, positions, table)
 
-    def attention(
+    def store_kv(
         self,
         qkv: Tensor,
-        attention: AttentionParams,
-        pages: KvCache,
+        params: AttentionParams,
+        cache: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
-        heads, program, rotation = attention.heads, self._recording.program, pages.format.rotation
+        """Only rotates `qkv`. The attention kernel writes the cache, in one pass with the RoPE."""
         if rope is not None:
-            self.rope(qkv, heads, batch.positions, rope)
-        if rotation:
-            program.hadamard(qkv, rotation)
+            self.rope(qkv, params.heads, batch.positions, rope)
+        if cache.format.rotation:
+            self._recording.program.hadamard(qkv, cache.format.rotation)
+        return qkv
+
+    def attend(
+        self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
+    ) -> Tensor:
+        heads, program = params.heads, self._recording.program
         out = self._recording.buffer(heads.query * heads.size)
-        self._recording.keep(attention, pages, batch)
+        self._recording.keep(params, cache, batch)
         program.attention(
-            qkv, out, pages.data, _kernels.Storage[_KV_STORAGE[pages.format.name]],
+            queries, out, cache.data, _kernels.Storage[_KV_STORAGE[cache.format.name]],
             batch.positions, batch.slots, batch.block_tables,
             heads.query, heads.kv, heads.size, heads.group, heads.skipped,
-            attention.scale, attention.cap, attention.window,
-            attention.sinks, attention.slopes, attention.kv_scales,
+            params.scale, params.cap, params.window,
+            params.sinks, params.slopes, params.kv_scales,
         )  # fmt: skip
-        if rotation:
-            program.hadamard(out, rotation)
+        if cache.format.rotation:  # The values were stored rotated; the matrix is its own inverse.
+            program.hadamard(out, cache.format.rotation)
+        return out
+
+    def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
+        kernel_size, channels = params.weight.shape
+        assert batch.state_in is not None and batch.state_out is not None
+        assert x.shape[1] == 3 * channels and states.shape[1:] == (kernel_size - 1, channels)
+        floats = [x, params.weight, states] + ([] if params.bias is None else [params.bias])
+        assert _are_contiguous(torch.float32, *floats)
+        assert _are_contiguous(torch.int32, batch.state_in, batch.state_out)
+        out = self._recording.buffer(channels)
+        self._recording.keep(params, states, batch)
+        self._recording.program.short_conv(
+            x, out, params.weight, params.bias, states, batch.state_in, batch.state_out
+        )
         return out
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
@@ -256,3 +280,7 @@ class CpuOps(Ops[list[Packed]]):
             out.tokens, out.logprobs, out.top_ids, out.top_logprobs,
         )  # fmt: skip
         return out
+
+
+def _are_contiguous(dtype: torch.dtype, *tensors: Tensor) -> bool:
+    return all(tensor.dtype == dtype and tensor.is_contiguous() for tensor in tensors)

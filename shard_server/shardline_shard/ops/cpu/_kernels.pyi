@@ -157,6 +157,17 @@ class Program:
     def rope(
         self, x: _Array, heads: int, head_size: int, positions: _Array, table: _Array, /
     ) -> None: ...
+    def short_conv(
+        self,
+        x: _Array,
+        out: _Array,
+        weight: _Array,
+        bias: _Array | None,
+        states: _Array,
+        state_in: _Array,
+        state_out: _Array,
+        /,
+    ) -> None: ...
     def attention(
         self,
         qkv: _Array,

@@ -1,0 +1,67 @@
+// LFM2's gated short convolution: out = C * conv(B * u), for rows x = [B | C | u]. The convolution
+// is causal and depthwise, so each channel depends only on its last kernel_size inputs.
+//
+// A task takes a range of channels through all rows in order. No two tasks touch the same float of
+// a state, so a sequence can overwrite the state that it started from without a barrier.
+#pragma once
+
+#include "vector.h"
+
+namespace shardline {
+namespace {
+
+// Computes channels [first, first + count) of every row.
+void short_conv_channels(const ShortConv op, int rows, int first, int count) {
+  const size_t channels = op.channels, padded = round_up(count, kLanes);
+  const int state_rows = op.kernel_size - 1;
+  // [state_rows, padded]: B * u of the tokens before the current row, oldest first.
+  float* window = static_cast<float*>(scratch(Scratch::task, state_rows * padded * sizeof(float)));
+  const auto state = [&](int block, int tap) {
+    return op.states + (size_t(block) * state_rows + tap) * channels + first;
+  };
+  for (int row = 0; row < rows; ++row) {
+    if (const int block = op.state_in[row]; block >= 0) {
+      for (int tap = 0; tap < state_rows; ++tap)
+        for (int i = 0; i < count; i += kLanes)
+          store(window + tap * padded + i, load_some(state(block, tap) + i, count - i));
+    } else if (block == kZeroState || row == 0) {
+      std::fill_n(window, state_rows * padded, 0.f);
+    }
+
+    const float *b = op.x + row * 3 * channels + first, *c = b + channels, *u = c + channels;
+    for (int i = 0; i < count; i += kLanes) {
+      const int left = count - i;
+      const float* weight = op.weight + first + i;
+      F sum = op.bias ? load_some(op.bias + first + i, left) : F{};
+      // From the newest tap to the oldest, moving each input one place back in the window.
+      F input = load_some(b + i, left) * load_some(u + i, left);
+      for (int tap = state_rows; tap > 0; --tap) {
+        sum = fmadd(input, load_some(weight + tap * channels, left), sum);
+        float* place = window + (tap - 1) * padded + i;
+        const F older = load(place);
+        store(place, input);
+        input = older;
+      }
+      sum = fmadd(input, load_some(weight, left), sum);
+      store_some(op.out + row * channels + first + i, load_some(c + i, left) * sum, left);
+    }
+
+    if (const int block = op.state_out[row]; block >= 0)
+      for (int tap = 0; tap < state_rows; ++tap)
+        std::copy_n(window + tap * padded, count, state(block, tap));
+  }
+}
+
+void short_conv(ThreadPool& pool, const ShortConv& op, int rows) {
+  // Two tasks for each thread, unless that makes them too small to pay for the hand-over. Their
+  // channels are whole cache lines.
+  const int task_channels =
+      round_up(std::max(ceil_div(op.channels, 2 * pool.size()), ceil_div(2048, rows)), 16);
+  pool.run(ceil_div(op.channels, task_channels), [&](int task) {
+    const int first = task * task_channels;
+    short_conv_channels(op, rows, first, std::min(task_channels, op.channels - first));
+  });
+}
+
+}  // namespace
+}  // namespace shardline
