@@ -1,10 +1,12 @@
 """The `cuda` back end behind a router, in Triton's interpreter."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
-from support import adapters, models, oracle, traffic
+from support import adapters, families, models, oracle, traffic
 from support.server import Server, run
 from support.shards import Shards
 
@@ -55,6 +57,36 @@ def test_two_shards_under_mixed_traffic_and_preemption(tiny):
         truth = oracle.logprobs(oracle.cached(tiny), request["input"] + [t.id for t in tokens])
         assert oracle.distance([t.logprob for t in tokens], truth[-6:]) < 0.05
         assert {len(token.top) for token in tokens} == {request["top_logprobs"]}
+
+
+def test_speculation_accepts_and_rejects_draft_tokens_and_keeps_the_reply(tmp_path):
+    model, prompt = models.llama(tmp_path / "model", num_hidden_layers=1), [5, 6, 7]
+    greedy = list(prompt)
+    for _ in range(9):
+        greedy.append(int(oracle.cached(model)(torch.tensor([greedy])).logits[0, -1].argmax()))
+    # The draft model is the same model, except that it cannot propose two tokens of the reply.
+    draft, missed = shutil.copytree(model, tmp_path / "draft"), torch.tensor(greedy[-4:-2])
+    families.rewrite(
+        draft, lambda name, x: {name: x.index_fill(0, missed, 0) if "lm_head" in name else x}
+    )
+
+    # Small limits shorten the warm-up.
+    flags = f"--draft-model={draft}", "--max-concurrent-requests=1", "--max-batch-prefill-tokens=4"
+    with Server.serve(model, *FLAGS, *flags, env=ENV) as server:
+
+        def generate(**options):
+            _, tokens, logprobs = oracle.through(server.client, **options)(prompt, 9)
+            metrics = server.metrics()
+            counts = [metrics[f"shardline_{name}_tokens_total"] for name in ("drafted", "accepted")]
+            return tokens, logprobs, *counts
+
+        # On `cuda` any penalty turns speculation off. This one is too small to change a logit.
+        plain_tokens, plain_logprobs, drafted, _ = generate(presence_penalty=1e-20)
+        assert drafted == 0
+        tokens, logprobs, drafted, accepted = generate()
+    assert 0 < accepted < drafted
+    assert tokens == plain_tokens == greedy[len(prompt) :]
+    assert logprobs == pytest.approx(plain_logprobs, abs=0.02)
 
 
 @pytest.mark.full

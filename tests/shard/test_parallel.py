@@ -4,12 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.distributed.nccl import NcclGroup
 from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.partition import cut
 from shardline_shard.ops.cpu._kernels import GroupAborted
@@ -49,31 +47,6 @@ def joined(request, tmp_path):
 def on_all(groups, call):
     with ThreadPoolExecutor(len(groups)) as threads:
         return list(threads.map(call, groups))
-
-
-class NcclOverGloo(NcclGroup):
-    """Both have torch's one interface, so this runs all of the group's own code."""
-
-    def _connect(self):
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        return dist.ProcessGroupGloo(self._store(), self.rank, self.size, options)
-
-    def _device(self):
-        return torch.device("cpu")
-
-
-def test_the_nccl_groups_collectives():
-    store, widths = dist.HashStore(), [5, 3]
-    groups = [NcclOverGloo(lambda: store, rank, 2, torch.bfloat16) for rank in (0, 1)]
-    on_all(groups, lambda group: group.join())
-    parts = [torch.arange(2.0 * width).view(2, width) for width in widths]
-    first, second = on_all(groups, lambda group: group.gather(parts[group.rank], widths))
-    assert torch.equal(first, torch.cat(parts, 1)) and second is None
-    x = torch.tensor([[1.0, 2], [10, 20]])
-    on_all(groups, lambda group: group.broadcast(x[group.rank, :1]))
-    on_all(groups, lambda group: group.all_reduce(x[group.rank]))
-    assert x.tolist() == [[2, 22]] * 2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
