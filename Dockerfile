@@ -1,5 +1,5 @@
-# Three images: `--target router`, which has neither torch nor C++; `--target shard`; and by
-# default all-in-one, which takes the place of TGI's.
+# This file builds three images: `--target router`, which has neither torch nor the C++ kernels;
+# `--target shard`; and by default all-in-one, a replacement for TGI's image.
 
 # Any image with apt and Python 3.11 to 3.13, including its venv module and headers.
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
@@ -10,8 +10,8 @@ RUN useradd --uid 1000 --create-home shardline \
     && install -d -o shardline /data /run/shardline \
     && python3 -m venv /opt/shardline
 
-# Each stage copies only the files that it reads. So a change to the Python source installs no
-# dependency again, and compiles nothing.
+# Each stage copies only the files that it reads. A change to the Python source therefore
+# reinstalls no dependency and recompiles no kernel.
 FROM base AS python-build
 WORKDIR /src
 COPY . .
@@ -55,7 +55,7 @@ USER 1000
 ENTRYPOINT ["shardline"]
 CMD ["shard"]
 
-# As root, like TGI's image: its users' model volumes belong to root.
+# Runs as root, like TGI's image, because model volumes that TGI wrote belong to root.
 FROM shard AS all-in-one
 USER 0
 RUN printf '#!/bin/sh\nexec shardline serve "$@"\n' > /usr/local/bin/text-generation-launcher \

@@ -1,5 +1,5 @@
 # Gives each shard one GPU: docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
-# NCCL meets over the network, so each shard says what its name is there.
+# NCCL's rendezvous uses the network, so each shard is given the host name that its peer can reach.
 services:
   shard-0:
     shm_size: 1g

@@ -45,7 +45,7 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, shardline, health, "--router=127.0.0.1:3000"]
-    # They may start in any order; this makes the router stop first, and drain while they run.
+    # Start order does not matter. This stops the router first, so it drains while the shards run.
     depends_on: [shard-0, shard-1]
     stop_grace_period: 100s
 
@@ -72,7 +72,7 @@ services:
       test: [CMD, shardline, health, "--shard=unix:/run/shardline/shard-1"]
 
   # OTLP_ENDPOINT=jaeger:4317 docker compose --profile monitoring up
-  # They have no passwords, so they stay on loopback whatever PUBLISH_ON says.
+  # These services have no passwords, so they stay on loopback whatever PUBLISH_ON says.
   prometheus:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
@@ -101,10 +101,10 @@ services:
 
 volumes:
   models:
-  # Holds the shards' sockets and their all-reduce: each container's own /dev/shm is private.
+  # Holds the shards' sockets and all-reduce buffers, because containers do not share /dev/shm.
   link:
     driver_opts:
       type: tmpfs
       device: tmpfs
-      # 64 MiB in pages, because podman takes `size` for a disk quota.
+      # 64 MiB, given in 4 KiB memory pages because podman treats `size` as a disk quota.
       o: nr_blocks=16k,uid=1000,mode=0700

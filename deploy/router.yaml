@@ -11,7 +11,7 @@ kind: Deployment
 metadata:
   name: shardline-router
 spec:
-  # A shard serves one router, so a second would never become ready.
+  # A shard serves one router at a time, so a second router would never become ready.
   replicas: 1
   strategy: { type: Recreate }
   selector:
@@ -58,7 +58,7 @@ spec:
     - { name: http, port: 3000 }
     - { name: grpc, port: 50051, appProtocol: grpc }
 ---
-# One DNS name for all the shards, loaded or not: the router asks each one itself.
+# One DNS name for all the shards, ready or not: the router checks each shard's state itself.
 apiVersion: v1
 kind: Service
 metadata:
@@ -70,7 +70,7 @@ spec:
   ports:
     - { name: shard, port: 9000 }
 ---
-# The collectives' ports have no authentication, so only Shardline's pods may reach a shard.
+# The ports of gloo and NCCL have no authentication, so only Shardline's pods may reach a shard.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

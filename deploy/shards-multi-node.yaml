@@ -8,7 +8,7 @@ spec:
   replicas: 1
   leaderWorkerTemplate:
     size: 2
-    # The other shards keep their weights, and rejoin the one that restarts.
+    # Restart only the pod that failed. The other shards keep their weights and reconnect to it.
     restartPolicy: None
     workerTemplate:
       metadata:
