@@ -1,6 +1,7 @@
 """Served models against float32 transformers."""
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -65,11 +66,11 @@ def test_int4_is_no_further_from_the_float_model_than_q4_0():
                 gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind)
             )
     theirs = [score for prompt in prompts for score in oracle.logprobs(model, prompt)]
-    print(
-        f"distance: int4 {oracle.distance(ours, truth):.3f}, Q4_0 "
-        f"{oracle.distance(theirs, truth):.3f}"
-    )
-    assert oracle.distance(ours, truth) <= oracle.distance(theirs, truth)
+    int4, q4_0 = oracle.distance(ours, truth), oracle.distance(theirs, truth)
+    print(f"mean error: int4 {int4:.3f}, Q4_0 {q4_0:.3f}")
+    assert int4 <= q4_0
+    # Four bits give a real model heavy-tailed errors, so its worst token is compared with Q4_0's.
+    assert abs(np.subtract(ours, truth)).max() < 2 * abs(np.subtract(theirs, truth)).max()
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_scoring_as_lm_eval_does(api, server, tiny):
     for prompt, choice in zip(prompts, reply.choices, strict=True):
         scores, tops = choice.logprobs.token_logprobs, choice.logprobs.top_logprobs
         assert len(scores) == len(prompt) + 1 and scores[0] is None and tops[0] is None
-        assert oracle.distance(scores[1:-1], oracle.logprobs(oracle.cached(tiny), prompt)) < 0.003
+        oracle.assert_close(scores[1:-1], oracle.logprobs(oracle.cached(tiny), prompt), 0.003)
         assert scores[-1] == max(tops[-1].values())
         assert all(
             top[token] == score

@@ -103,7 +103,7 @@ def test_tgis_flags_and_variables_take_effect(server, tiny):
     ]["prefill"]
     truth = oracle.logprobs(oracle.cached(tiny), [token["id"] for token in prefill])
     assert prefill[0]["logprob"] is None and set(prefill[0]) == {"id", "text", "logprob"}
-    assert oracle.distance([token["logprob"] for token in prefill[1:]], truth) < 0.003
+    oracle.assert_close([token["logprob"] for token in prefill[1:]], truth, 0.003)
 
 
 def test_an_urgent_request_passes_those_that_fill_the_batch(server):

@@ -65,7 +65,7 @@ def test_its_checkpoint_serves_and_is_closer_than_int4(tmp_path, text):
         scores = oracle.through(server.client)(prompt, 1)[0]
     truth = oracle.logprobs(oracle.load(source), prompt)
     plain = Shards(source, quantize="int4", threads=1).generate(prompt, 1)[0]
-    assert oracle.distance(scores, truth) < 0.8 * oracle.distance(plain, truth)
+    oracle.assert_close(scores, truth, tolerance=0.8 * oracle.distance(plain, truth))
 
 
 @pytest.mark.full
@@ -192,15 +192,12 @@ def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
         cwd=tmp_path,
         env=os.environ | dict.fromkeys(switches, "1"),
     )
-    distances = [
-        oracle.distance(
-            Shards(folder, "reference").generate(prompt, 1)[0],
-            json.loads((folder / "scores.json").read_text()),
-        )
-        for folder in folders
-    ]
-    print("distances:", [f"{distance:.4f}" for distance in distances])
-    assert all(distance < 0.005 for distance in distances)
+    for (source, _), folder in zip(cases, folders, strict=True):
+        ours = Shards(folder, "reference").generate(prompt, 1)[0]
+        theirs = json.loads((folder / "scores.json").read_text())
+        # gptqmodel computes in float16, so it may send a token to another expert.
+        is_moe = source.name in ("mixtral", "qwen3_moe")
+        oracle.assert_close(ours, theirs, 0.005, oracle.MAX_REROUTED_FRACTION if is_moe else 0)
 
 
 @pytest.mark.full

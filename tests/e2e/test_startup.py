@@ -107,11 +107,9 @@ def test_more_of_tgis_flags_and_a_containers_hostname(tiny, folder):
         assert "--disable-grammar-support" in refusal["error"]["message"]
         scored = server.client.generate(prompt, max_tokens=0, prompt_logprobs=True).prompt_tokens
         assert "http://127.0.0.1" in server.log
-    near, far = (
-        oracle.distance([t.logprob for t in scored[1:]], oracle.logprobs(oracle.cached(at), prompt))
-        for at in (folder, tiny)
-    )
-    assert near < 0.05 < far
+    ours = [token.logprob for token in scored[1:]]
+    oracle.assert_close(ours, oracle.logprobs(oracle.cached(folder), prompt), 0.05)
+    assert oracle.distance(ours, oracle.logprobs(oracle.cached(tiny), prompt)) > 0.05
 
 
 def test_more_shards_than_query_heads(tmp_path):
