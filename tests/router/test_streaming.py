@@ -1,7 +1,6 @@
 """The short cuts that a streamed token takes, each against the plain way."""
 
 import asyncio
-from types import SimpleNamespace
 
 import prometheus_client as prometheus
 import pytest
@@ -26,15 +25,8 @@ def chat():
 
 
 def echoing():
-    generation = SimpleNamespace(request=Request("a"), tokens=[7], prompt_length=1)
-    tokenizer = SimpleNamespace(
-        special_ids=(),
-        display=lambda _: "a",
-        piece=lambda _: b"a",
-        opening_token_bytes=lambda _: b"a",
-    )
-    body = CompletionBody(prompt="a", echo=True)
-    return CompletionChoice(body, generation, tokenizer, Echo.of(generation, tokenizer))
+    request, body = Request("a"), CompletionBody(prompt="a", echo=True)
+    return CompletionChoice(body, request, None, Echo.of(request, [7], None))
 
 
 @pytest.mark.parametrize("kind", [chat, echoing])

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from shardline_router.core.errors import invalid
+
 MAX_HEADER_BYTES = 64 << 10
 MAX_HEADERS = 512
 MAX_PIPELINED_REQUESTS = 16
@@ -45,3 +47,12 @@ def default_request_memory(max_concurrent_requests: int, max_request_bytes: int)
 
 def default_max_connections(max_concurrent_requests: int) -> int:
     return max(1024, 2 * max_concurrent_requests)
+
+
+def check_reply_bytes(field: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise invalid(
+            field,
+            f"makes a reply of {size >> 20} MiB or more, but the limit is {limit >> 20}, a third "
+            "of --request-memory; ask for fewer choices, tokens or logprobs",
+        )

@@ -134,6 +134,14 @@ class Request:
     scalings: bool = False
 
 
+class ChoiceCounts(NamedTuple):
+    """How much a call asks for. An API can tell this before it builds any `Request`."""
+
+    num_inputs: int
+    n: int  # choices returned for each input
+    best_of: int  # choices generated for each input
+
+
 def choices(
     inputs: Iterable[Input], count: int, seed: int | None = None, **settings: Any
 ) -> list[Request]:
@@ -188,6 +196,14 @@ class Event:
     calls: Sequence[ToolCallDelta] = ()
     size: int = 1  # of its token and its prompt's tokens together
     rendered_bytes: int = 0  # an estimate for the wordiest API, less the prompt's tokens
+
+
+class Usage(NamedTuple):
+    """One choice's token counts."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # prompt tokens that were found in the prefix cache
 
 
 def joined_calls(events: Iterable[Event]) -> list[ToolCallDelta]:

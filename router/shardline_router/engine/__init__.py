@@ -1,1 +1,1 @@
-"""What the APIs call: admits a request, tokenizes it and starts its generations."""
+"""What the APIs call: admits a call, processes its inputs and starts its generations."""

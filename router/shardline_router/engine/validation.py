@@ -1,4 +1,4 @@
-"""Nothing that these checks refuse reaches a shard."""
+"""Checks a request against the limits. Nothing that these checks refuse reaches a shard."""
 
 import re
 from collections.abc import Collection
@@ -6,10 +6,10 @@ from collections.abc import Collection
 from shardline_router.core import limits
 from shardline_router.core.errors import excerpt, invalid
 from shardline_router.core.limits import Caps
-from shardline_router.core.request import Chat, Input, Request, ToolChoice
+from shardline_router.core.request import Chat, ChoiceCounts, Input, Request, ToolChoice
 from shardline_router.scheduling.sizing import Limits
 
-# Field: lowest, whether that itself is allowed, highest.
+# For each field: the lower bound, whether that bound is inclusive, and the upper bound.
 _RANGES: dict[str, tuple[float, bool, float]] = {
     "max_tokens": (0, True, 2**31 - 1),
     "min_tokens": (0, True, 2**31 - 1),
@@ -26,27 +26,30 @@ _RANGES: dict[str, tuple[float, bool, float]] = {
     "priority": (-(2**31), True, 2**31 - 1),
 }
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
-_COUNTS = {
+_MAX_ENTRIES = {
     "stop_token_ids": limits.MAX_STOP_TOKEN_IDS,
     "logit_bias": limits.MAX_LOGIT_BIASES,
 }
 
 
 def input_field(input: Input) -> str:
+    """The field that an error about this input names."""
     return {Chat: "messages", list: "token_ids"}.get(type(input), "prompt")
 
 
 def check_settings(request: Request, vocab_size: int, caps: Caps) -> None:
     ranges = _RANGES | {"top_logprobs": (0, True, caps.max_top_n_tokens)}
-    for name, (low, closed, high) in ranges.items():
+    for name, (low, inclusive, high) in ranges.items():
         value = getattr(request, name)
-        # Written so that NaN fails.
-        if value is not None and not ((value >= low if closed else value > low) and value <= high):
-            bound = "at least" if closed else "above"
+        # The comparisons are negated so that NaN fails.
+        if value is not None and not (
+            (value >= low if inclusive else value > low) and value <= high
+        ):
+            bound = "at least" if inclusive else "above"
             raise invalid(name, f"must be {bound} {low} and at most {high}, not {excerpt(value)}")
-    for name, most in (_COUNTS | {"stop": caps.max_stop_sequences}).items():
-        if (count := len(getattr(request, name))) > most:
-            raise invalid(name, f"may have at most {most} entries, not {count}")
+    for name, max_entries in (_MAX_ENTRIES | {"stop": caps.max_stop_sequences}).items():
+        if (count := len(getattr(request, name))) > max_entries:
+            raise invalid(name, f"may have at most {max_entries} entries, not {count}")
     if not all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop):
         raise invalid("stop", f"strings must have 1 to {limits.MAX_STOP_CHARACTERS} characters")
     check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
@@ -70,10 +73,12 @@ def check_tools(chat: Chat) -> None:
         raise invalid("tool_choice", f"names {excerpt(chat.tool_choice)}, which is not in `tools`")
 
 
-def check_choices(inputs: int, n: int, best_of: int, streams: bool, caps: Caps) -> None:
-    if not 0 < inputs <= caps.max_client_batch_size:
-        most = caps.max_client_batch_size
-        raise invalid("inputs", f"has {inputs} prompts; give 1 to {most} (--max-client-batch-size)")
+def check_counts(counts: ChoiceCounts, stream: bool, caps: Caps) -> None:
+    num_inputs, n, best_of = counts
+    if not 0 < num_inputs <= (max_inputs := caps.max_client_batch_size):
+        raise invalid(
+            "inputs", f"has {num_inputs} prompts; give 1 to {max_inputs} (--max-client-batch-size)"
+        )
     if n < 1:
         raise invalid("n", f"must be at least 1, not {excerpt(n)}")
     if not n <= best_of <= max(n, caps.max_best_of):
@@ -82,7 +87,7 @@ def check_choices(inputs: int, n: int, best_of: int, streams: bool, caps: Caps) 
             f"must be at least {excerpt(n)} and at most {caps.max_best_of} (--max-best-of), "
             f"not {excerpt(best_of)}",
         )
-    if best_of > n and streams:
+    if best_of > n and stream:
         raise invalid("best_of", "cannot be streamed, as the best is known only at the end")
 
 
@@ -94,22 +99,26 @@ def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
             )
 
 
-def reply_budget(request: Request, prompt_tokens: int, limits: Limits, passes: int = 1) -> int:
-    """The most tokens that the reply may have, once the request is known to fit."""
+def max_new_tokens(request: Request, prompt_tokens: int, limits: Limits, passes: int = 1) -> int:
+    """Checks that the request fits the context and the KV cache, and returns its token limit.
+
+    `passes` is 2 for an X-LoRA, whose scaling pass stores keys and values of its own.
+    """
     field = input_field(request.input)
     if not prompt_tokens:
         raise invalid(field, "is empty; give at least one token")
-    room, where = min(
+    max_length, limit_name = min(
         (limits.max_total_tokens, "the context (--max-total-tokens)"),
         (limits.longest_in_cache, "the whole KV cache (--kv-cache-tokens)")
         if passes == 1
         else (limits.longest_with_two_passes, "the KV cache, at X-LoRA's two entries a token,"),
         key=lambda bound: bound[0],
     )
-    if prompt_tokens >= room:
+    if prompt_tokens >= max_length:
         raise invalid(
             field,
-            f"has {prompt_tokens} tokens, but {where} holds {room}, reply included; shorten it",
+            f"has {prompt_tokens} tokens, but {limit_name} holds {max_length}, reply included; "
+            "shorten it",
         )
     if prompt_tokens > limits.max_input_tokens:
         raise invalid(
@@ -117,38 +126,38 @@ def reply_budget(request: Request, prompt_tokens: int, limits: Limits, passes: i
             f"has {prompt_tokens} tokens, but the limit (--max-input-tokens) is "
             f"{limits.max_input_tokens}; shorten it",
         )
-    budget = room - prompt_tokens if request.max_tokens is None else request.max_tokens
-    if request.tokens_assured and prompt_tokens + request.tokens_assured <= room:
-        budget = min(budget, room - prompt_tokens)
-    if prompt_tokens + budget > room:
+    max_new = max_length - prompt_tokens if request.max_tokens is None else request.max_tokens
+    if request.tokens_assured and prompt_tokens + request.tokens_assured <= max_length:
+        max_new = min(max_new, max_length - prompt_tokens)
+    if prompt_tokens + max_new > max_length:
         raise invalid(
             "max_tokens",
-            f"is {budget}, which with the prompt's {prompt_tokens} tokens makes "
-            f"{prompt_tokens + budget}, but {where} holds {room}; "
-            f"ask for at most {room - prompt_tokens}",
+            f"is {max_new}, which with the prompt's {prompt_tokens} tokens makes "
+            f"{prompt_tokens + max_new}, but {limit_name} holds {max_length}; "
+            f"ask for at most {max_length - prompt_tokens}",
         )
-    if request.min_tokens > budget:
+    if request.min_tokens > max_new:
         raise invalid(
-            "min_tokens", f"is {request.min_tokens}, but the reply may have only {budget}"
+            "min_tokens", f"is {request.min_tokens}, but the reply may have only {max_new}"
         )
-    return budget
+    return max_new
 
 
-def certain_reply_bytes(request: Request, prompt_tokens: int, budget: int, streams: bool) -> int:
-    """The part of a reply that is sure to wait in the router, whatever the model says."""
-    tokens = prompt_tokens if request.prompt_logprobs else 0
-    if not streams:
-        endless = request.ignore_eos and not (
-            request.stop or request.stop_token_ids or request.constraint
-        )
-        tokens += budget if endless else request.min_tokens
-    return tokens * (1 + request.top_logprobs) * limits.BYTES_PER_LISTED_TOKEN
+def prompt_logprobs_bytes(request: Request, prompt_tokens: int) -> int:
+    """Prompt logprobs go out with the first token, so even a stream buffers all of them."""
+    return _listed_bytes(request, prompt_tokens) if request.prompt_logprobs else 0
 
 
-def check_reply_bytes(field: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise invalid(
-            field,
-            f"makes a reply of {size >> 20} MiB or more, but the limit is {limit >> 20}, a third "
-            "of --request-memory; ask for fewer choices, tokens or logprobs",
-        )
+def min_unsent_bytes(request: Request, prompt_tokens: int, max_new: int, stream: bool) -> int:
+    """The bytes of the reply that the router will have to buffer, whatever the model says."""
+    size = prompt_logprobs_bytes(request, prompt_tokens)
+    if stream:
+        return size
+    never_stops = request.ignore_eos and not (
+        request.stop or request.stop_token_ids or request.constraint
+    )
+    return size + _listed_bytes(request, max_new if never_stops else request.min_tokens)
+
+
+def _listed_bytes(request: Request, num_tokens: int) -> int:
+    return num_tokens * (1 + request.top_logprobs) * limits.BYTES_PER_LISTED_TOKEN

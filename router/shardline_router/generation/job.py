@@ -2,36 +2,101 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple, Protocol
 
+from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core.errors import ErrorKind, RequestError
-from shardline_router.core.request import Event
+from shardline_router.core.request import Event, Request, Usage
 from shardline_router.generation.packed import EventList
 from shardline_router.runtime.budget import Allowance
 from shardline_router.runtime.stream_waker import StreamWaker
 
-if TYPE_CHECKING:
-    from shardline_router.generation.generation import Generation
+_BYTES_KEPT_PER_TOKEN = 100  # A sequence keeps its tokens even after they have been sent.
 
-_BYTES_KEPT_PER_TOKEN = 100  # by its sequence, even after it has been sent
+
+class JobMember(Protocol):
+    """What a job reads of a `Generation`, which cannot be imported here because it uses the job."""
+
+    @property
+    def request(self) -> Request: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def prompt_length(self) -> int: ...
+    @property
+    def completion_tokens(self) -> int: ...
+    @property
+    def cached_tokens(self) -> int | None: ...
+    @property
+    def budget(self) -> int: ...
+    @property
+    def adapter_set(self) -> AdapterSet: ...
+    @property
+    def ended(self) -> bool: ...
+    def end(self) -> None: ...
+
+
+class ScalingLabels(NamedTuple):
+    """Names the axes of a token's X-LoRA scalings, which have one row of experts per module."""
+
+    experts: list[str]
+    modules: list[str]
 
 
 class Job:
-    """Events queue here, so a slow reader holds nobody up. They count against the call's
-    allowance until they have been sent."""
+    """An API's handle on one call's generations. A `choice` is an index into its requests.
+
+    Generations `put` events, which never blocks, so a slow client delays nobody else. The API is
+    the only reader, and uses either `batches` or `replies`. Each choice's events arrive in order,
+    and its last one has a finish reason. Events count against the call's allowance until sent.
+    """
 
     def __init__(
-        self, withdraw: Callable[["Generation"], None], turns: StreamWaker, allowance: Allowance
+        self, withdraw: Callable[[Any], None], waker: StreamWaker, allowance: Allowance
     ) -> None:
-        self.generations: list[Generation] = []
+        """`withdraw` takes an unfinished generation out of its replica."""
+        self.generations: list[JobMember] = []  # Each adds itself. APIs use the methods below.
         self.allowance = allowance
-        self.size = 0  # of all its events so far
-        self._withdraw, self._turns = withdraw, turns
+        self.size = 0  # the sum of `Event.size` so far
+        self._withdraw, self._waker = withdraw, waker
         self._events = EventList()
         self._unsent_bytes = 0
         self._error: RequestError | None = None
         self._finished = 0
-        self._reader: asyncio.Future[None] | None = None  # while it waits
+        self._reader: asyncio.Future[None] | None = None  # set while the reader waits for an event
+
+    @property
+    def requests(self) -> list[Request]:
+        return [generation.request for generation in self.generations]
+
+    def prompt_ids(self, choice: int) -> list[int]:
+        generation = self.generations[choice]
+        return generation.tokens[: generation.prompt_length]
+
+    def seed(self, choice: int) -> int:
+        """The request's seed, or the one that was drawn for it."""
+        return self.generations[choice].seed
+
+    def usage(self, choice: int) -> Usage:
+        """The counts so far. They are final once the choice's last event has been read."""
+        generation = self.generations[choice]
+        return Usage(
+            generation.prompt_length, generation.completion_tokens, generation.cached_tokens or 0
+        )
+
+    def reached_max_tokens(self, choice: int) -> bool:
+        """True even if the last allowed token was also a stop, unlike `Finish.LENGTH`."""
+        generation = self.generations[choice]
+        return generation.completion_tokens == generation.budget
+
+    def scaling_labels(self) -> ScalingLabels | None:
+        """None unless the call asked for an X-LoRA's scalings."""
+        first = self.generations[0]
+        if not (first.request.scalings and (xlora := first.adapter_set.gated)):
+            return None
+        return ScalingLabels(list(xlora.info.experts), list(xlora.info.modules))
 
     def put(self, event: Event) -> None:
         self._events.append(event)
@@ -49,19 +114,20 @@ class Job:
             self.allowance.interrupt(RequestError(ErrorKind.TOO_LARGE, reason))
 
     def fail(self, error: RequestError) -> None:
-        """The reader gets the error after the events that are queued."""
+        """Stops every generation. The reader gets the queued events, and then the error."""
         self._error = error
         self._wake()
         self.cancel()
 
     def cancel(self) -> None:
+        """Stops the unfinished generations without telling the reader."""
         for generation in self.generations:
             if not generation.ended:
                 generation.end()
                 self._withdraw(generation)
 
     async def replies(self) -> list[Sequence[Event]]:
-        """All of each generation's events."""
+        """Waits for every choice to finish, and returns each one's events."""
         replies = [EventList() for _ in self.generations]
         while await self._wait():
             for event in self._events.pop_batch():
@@ -69,8 +135,10 @@ class Job:
         return list(replies)
 
     async def batches(self) -> AsyncIterator[list[Event]]:
-        """Events as they come, until every generation has finished. Send a batch before asking
-        for the next."""
+        """Yields events as they come, until every choice has finished.
+
+        Asking for the next batch frees the last one's memory, so send it first.
+        """
         while await self._wait():
             yield (batch := self._events.pop_batch())
             sent = sum([event.rendered_bytes for event in batch])
@@ -78,7 +146,7 @@ class Job:
             self.allowance.release(sent)
 
     async def _wait(self) -> bool:
-        """For an event. False if none is left to come."""
+        """Waits until an event is queued. Returns False if there will be no more."""
         while not self._events:
             if self._finished == len(self.generations):
                 return False
@@ -90,5 +158,5 @@ class Job:
 
     def _wake(self) -> None:
         if self._reader:
-            self._turns.wake(self._reader)
+            self._waker.wake(self._reader)
             self._reader = None

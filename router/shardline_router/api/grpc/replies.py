@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from shardline_proto import generation_pb2 as pb
 from shardline_router.adapters.adapter import Adapter
 from shardline_router.core.request import Event, Finish, Token, ToolCallDelta, joined_calls
-from shardline_router.generation.generation import Generation
 from shardline_router.generation.job import Job
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -26,21 +25,21 @@ class Writer:
         """Serialized messages merge when joined, so only one choice is held as a message."""
         parts: list[bytes] = []
         for events in replies:
-            choice = self._choice(events, job.generations[events[0].choice])
+            choice = self._choice(job, events)
             message = pb.GenerateResponse(other_choices=[choice]) if parts else choice
             parts.append(message.SerializeToString())
         return b"".join(parts)
 
-    def _choice(self, events: Sequence[Event], generation: Generation) -> pb.GenerateResponse:
-        finish = events[-1].finish
+    def _choice(self, job: Job, events: Sequence[Event]) -> pb.GenerateResponse:
+        choice, finish = events[-1].choice, events[-1].finish
         assert finish
         return pb.GenerateResponse(
             text="".join(event.text for event in events),
             tokens=(self._token(event.token) for event in events if event.token),
             prompt_tokens=map(self._token, events[0].prompt),
             finish_reason=_REASONS[finish],
-            usage=_usage(generation),
-            seed=generation.seed,
+            usage=_usage(job, choice),
+            seed=job.seed(choice),
             reasoning="".join(event.reasoning for event in events),
             tool_calls=_calls(joined_calls(events)),
         )
@@ -59,10 +58,9 @@ class Writer:
             reply.prompt_tokens.extend(map(self._token, event.prompt))
             reply.tool_calls.extend(_calls(event.calls))
         if event.finish:
-            generation = job.generations[event.choice]
             reply.finish_reason = _REASONS[event.finish]
-            reply.usage.CopyFrom(_usage(generation))
-            reply.seed = generation.seed
+            reply.usage.CopyFrom(_usage(job, event.choice))
+            reply.seed = job.seed(event.choice)
         return reply
 
     def tokenized(self, ids: list[int], text: str | None) -> bytes:
@@ -97,9 +95,5 @@ def _calls(pieces: Iterable[ToolCallDelta]) -> list[pb.ToolCall]:
     ]
 
 
-def _usage(generation: Generation) -> pb.Usage:
-    return pb.Usage(
-        prompt_tokens=generation.prompt_length,
-        completion_tokens=generation.completion_tokens,
-        cached_tokens=generation.cached_tokens or 0,
-    )
+def _usage(job: Job, choice: int) -> pb.Usage:
+    return pb.Usage(**job.usage(choice)._asdict())

@@ -10,6 +10,7 @@ from shardline_router.core.errors import invalid
 from shardline_router.core.request import (
     AdapterUse,
     Chat,
+    ChoiceCounts,
     Constraint,
     InfillPrompt,
     Input,
@@ -25,11 +26,10 @@ _TOOL_CHOICES = {
 }
 
 
-def counts(message: pb.GenerateRequest) -> tuple[int, int, int]:
-    """Of inputs; and for each, of choices and of candidates."""
+def counts(message: pb.GenerateRequest) -> ChoiceCounts:
     n = message.n if message.HasField("n") else 1
     inputs = len(message.inputs.inputs) if message.HasField("inputs") else 1
-    return inputs, n, message.best_of if message.HasField("best_of") else n
+    return ChoiceCounts(inputs, n, message.best_of if message.HasField("best_of") else n)
 
 
 def requests(message: pb.GenerateRequest, named: list[AdapterUse]) -> list[Request]:
@@ -43,7 +43,9 @@ def requests(message: pb.GenerateRequest, named: list[AdapterUse]) -> list[Reque
     }
     suffix = message.suffix if message.HasField("suffix") else None
     given = message.inputs.inputs if message.HasField("inputs") else [message]
-    return request.choices([input(own, suffix) for own in given], counts(message)[2], **settings)
+    return request.choices(
+        [input(own, suffix) for own in given], counts(message).best_of, **settings
+    )
 
 
 def input(message: pb.GenerateRequest | pb.TokenizeRequest | pb.Input, suffix: str | None) -> Input:

@@ -1,4 +1,7 @@
+"""The `Generation` service of generation.proto."""
+
 import functools
+from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
 
 from shardline_proto import generation_pb2 as pb
@@ -7,10 +10,9 @@ from shardline_router.api.grpc import requests
 from shardline_router.api.grpc.calls import Replies, Rpc
 from shardline_router.api.grpc.replies import Writer, describe
 from shardline_router.api.options import ApiOptions
-from shardline_router.core import limits
-from shardline_router.core.request import Request, best_first
-from shardline_router.engine import validation
+from shardline_router.core.request import best_first
 from shardline_router.engine.engine import Engine
+from shardline_router.generation.job import Job
 from shardline_router.telemetry.calls import Call
 
 _WORK_PER_TOKEN = 3  # building a message takes about that many times as long as writing JSON
@@ -30,8 +32,7 @@ class GenerationService:
         ]
 
     async def _generate(self, request: pb.GenerateRequest, call: Call) -> Replies:
-        translated = await self._requests(request, call, streams=False)
-        async with self._engine.generate(translated, call, streams=False) as job:
+        async with self._submit(request, call, stream=False) as job:
             replies = await job.replies()
         _, n, best_of = requests.counts(request)
 
@@ -41,37 +42,29 @@ class GenerationService:
         yield [await call.allowance.run(_WORK_PER_TOKEN * job.size, render)]
 
     async def _stream(self, request: pb.GenerateRequest, call: Call) -> Replies:
-        translated = await self._requests(request, call, streams=True)
-        async with self._engine.generate(translated, call, streams=True) as job:
+        async with self._submit(request, call, stream=True) as job:
             async for batch in job.batches():
                 size = _WORK_PER_TOKEN * sum([event.size for event in batch])
                 render = functools.partial(self._writer.messages, job, batch)
                 yield await call.allowance.run(size, render)
 
-    async def _requests(
-        self, message: pb.GenerateRequest, call: Call, streams: bool
-    ) -> list[Request]:
-        named = self._engine.check_model(message.model)
-        inputs, n, best_of = requests.counts(message)
-        validation.check_choices(inputs, n, best_of, streams, self._engine.caps)
-        self._engine.check_room(inputs * best_of)
-        return await on_request(call, lambda: requests.requests(message, named))
+    def _submit(
+        self, message: pb.GenerateRequest, call: Call, stream: bool
+    ) -> AbstractAsyncContextManager[Job]:
+        named = self._engine.adapters_for_model(message.model)
+        return self._engine.generate(
+            call, requests.counts(message), lambda: requests.requests(message, named), stream
+        )
 
     async def _tokenize(self, request: pb.TokenizeRequest, call: Call) -> Replies:
         engine = self._engine
-        engine.check_model(request.model)
+        engine.adapters_for_model(request.model)  # refuses an unknown model
         special = request.add_special_tokens if request.HasField("add_special_tokens") else None
         suffix = request.suffix if request.HasField("suffix") else None
-        with engine.tokenizing() as limit:
+        with engine.admit_tokenize_call() as limit:
             input = await on_request(call, lambda: requests.input(request, suffix))
-            ids, text = await engine.prompts.tokenize(input, special, call, limit)
-            limit.check(len(ids), validation.input_field(input))
-            call.allowance.take(len(ids) * limits.BYTES_PER_LISTED_TOKEN)
-
-            def render() -> bytes:
-                validation.check_ids("token_ids", ids, engine.tokenizer.vocab_size)
-                return self._writer.tokenized(ids, text)
-
+            ids, text = await engine.input_processor.tokenize(input, special, call, limit)
+            render = functools.partial(self._writer.tokenized, ids, text)
             reply = await call.allowance.run(_WORK_PER_TOKEN * len(ids), render)
         yield [reply]
 

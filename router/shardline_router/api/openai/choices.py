@@ -9,9 +9,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
-from shardline_router.core.request import Event, Finish, Token, ToolCallDelta, joined_calls
-from shardline_router.generation.generation import Generation
-from shardline_router.generation.job import Job
+from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta, joined_calls
+from shardline_router.generation.job import ScalingLabels
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -31,11 +30,10 @@ class Echo(NamedTuple):
     offsets: list[int]  # of its tokens in the text, if logprobs are asked for
 
     @classmethod
-    def of(cls, generation: Generation, tokenizer: Tokenizer) -> "Echo":
-        prompt, scored = generation.request.input, generation.request.prompt_logprobs
+    def of(cls, request: Request, ids: list[int], tokenizer: Tokenizer) -> "Echo":
+        prompt, scored = request.input, request.prompt_logprobs
         if isinstance(prompt, str) and not scored:
             return cls(prompt, [])
-        ids = generation.tokens[: generation.prompt_length]
         pieces = [*map(Detokenizer(tokenizer, (), skip_special=False).push, ids)]
         # A BOS that the tokenizer added is not in the text that the user sent.
         added = isinstance(prompt, str) and not prompt.startswith(tokenizer.display(ids[0]))
@@ -47,11 +45,11 @@ class Echo(NamedTuple):
 
 class CompletionChoice:
     def __init__(
-        self, body: CompletionBody, generation: Generation, tokenizer: Tokenizer, echo: Echo | None
+        self, body: CompletionBody, request: Request, tokenizer: Tokenizer, echo: Echo | None
     ) -> None:
         self._tokenizer, self.logprobs = tokenizer, body.logprobs is not None
         self._echo, self._prompt_offsets = echo or ("", [])
-        prompt = generation.request.input
+        prompt = request.input
         self._reply_offset = len(prompt if isinstance(prompt, str) else self._echo)
 
     def render(self, events: Sequence[Event]) -> dict[str, Any]:
@@ -136,13 +134,8 @@ def _call(piece: ToolCallDelta, streams: bool) -> dict[str, Any]:
     return {**index, "id": piece.id, "type": "function", "function": function}
 
 
-def scalings(job: Job, events: Sequence[Event]) -> dict[str, Any]:
-    """If asked for, an X-LoRA's for each generated token."""
-    generation = job.generations[events[0].choice]
-    if not (generation.request.scalings and (gated := generation.adapter_set.gated)):
-        return {}
-    info, tokens = gated.info, (event.token for event in events if event.token)
-    rows = (list(zip(*[iter(token.scalings)] * len(info.experts), strict=True)) for token in tokens)
-    return {
-        "scalings": {"experts": list(info.experts), "modules": list(info.modules), "tokens": rows}
-    }
+def scalings(labels: ScalingLabels, events: Sequence[Event]) -> dict[str, Any]:
+    """Lists an X-LoRA's scalings for each generated token, as one row of experts per module."""
+    width, tokens = len(labels.experts), (event.token for event in events if event.token)
+    rows = (list(zip(*[iter(token.scalings)] * width, strict=True)) for token in tokens)
+    return {"experts": labels.experts, "modules": labels.modules, "tokens": rows}

@@ -15,8 +15,8 @@ from shardline_router.api.openai.chunks import Chunks
 from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
 from shardline_router.api.reply import Dialect, Reply
 from shardline_router.core.errors import ErrorKind, RequestError, fields_called
+from shardline_router.core.limits import check_reply_bytes
 from shardline_router.core.request import AdapterUse, Event, best_first
-from shardline_router.engine import validation
 from shardline_router.engine.engine import Engine
 from shardline_router.generation.job import Job
 from shardline_router.runtime.workers import BYTES_PER_UNIT
@@ -90,13 +90,17 @@ class OpenAi:
         names = {"token_ids": "prompt", "inputs": "prompt", "top_logprobs": "logprobs"}
         constraint, _ = await on_request(call, body.constraint)
         with fields_called(**names, constraint=constraint):
-            named, infills = self._check(body, len(body.inputs())), bool(engine.tokenizer.infill)
-            requests = await on_request(call, lambda: body.requests(named, infills))
-            async with engine.generate(requests, call, body.stream) as job:
+            named, infills = self._model_adapters(body), bool(engine.tokenizer.infill)
+            async with engine.generate(
+                call,
+                body.counts(len(body.inputs())),
+                lambda: body.requests(named, infills),
+                body.stream,
+            ) as job:
                 echoes = await self._echoes(job, call) if body.echo else []
                 choices = [
-                    CompletionChoice(body, generation, engine.tokenizer, echo)
-                    for generation, echo in zip_longest(job.generations, echoes)
+                    CompletionChoice(body, request, engine.tokenizer, echo)
+                    for request, echo in zip_longest(job.requests, echoes)
                 ]
                 head = self._head(body, f"cmpl-{call.id}", "text_completion")
                 echo_size = sum(len(echo.text) for echo in echoes) // BYTES_PER_UNIT
@@ -105,15 +109,16 @@ class OpenAi:
     async def _echoes(self, job: Job, call: Call) -> list[Echo]:
         """One for each choice; those of one prompt share it."""
         echoes: list[Echo] = []
-        size = 0
-        for generation in job.generations:
-            if not generation.sibling:
-                work = functools.partial(Echo.of, generation, self._engine.tokenizer)
-                echo = await call.allowance.run(generation.prompt_length, work)
+        requests, tokenizer, size = job.requests, self._engine.tokenizer, 0
+        for choice, request in enumerate(requests):
+            if choice == 0 or request.input is not requests[choice - 1].input:
+                ids = job.prompt_ids(choice)
+                work = functools.partial(Echo.of, request, ids, tokenizer)
+                echo = await call.allowance.run(len(ids), work)
                 rendered_bytes = len(to_json(echo.text))
             echoes.append(echo)
             size += rendered_bytes
-            validation.check_reply_bytes("echo", size, self._engine.budget.max_reply_bytes)
+            check_reply_bytes("echo", size, call.allowance.budget.max_reply_bytes)
         call.allowance.take(size)
         return echoes
 
@@ -123,9 +128,10 @@ class OpenAi:
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         constraint, _ = await on_request(call, body.constraint)
         with fields_called(max_tokens=limit, constraint=constraint):
-            named = self._check(body, 1)
-            requests = await on_request(call, lambda: body.requests(named))
-            async with engine.generate(requests, call, body.stream) as job:
+            named = self._model_adapters(body)
+            async with engine.generate(
+                call, body.counts(1), lambda: body.requests(named), body.stream
+            ) as job:
                 kind = "chat.completion" + ".chunk" * body.stream
                 head = self._head(body, f"chatcmpl-{call.id}", kind)
                 if body.stream:
@@ -140,14 +146,9 @@ class OpenAi:
                 choices = [ChatChoice(body, engine.tokenizer)] * body.candidates
                 await self._respond(body, head, job, choices, reply)
 
-    def _check(self, body: Body, prompts: int) -> list[AdapterUse]:
-        """Before that many requests are built. Gives the adapter that `model` names."""
-        engine = self._engine
-        alias = body.model in _TGI_NAMES and body.model not in engine.pool.adapters.named
-        named = engine.check_model(None if alias else body.model)
-        validation.check_choices(prompts, body.n, body.candidates, body.stream, engine.caps)
-        engine.check_room(prompts * body.candidates)
-        return named
+    def _model_adapters(self, body: Body) -> list[AdapterUse]:
+        alias = body.model in _TGI_NAMES and body.model not in self._engine.pool.adapters.named
+        return self._engine.adapters_for_model(None if alias else body.model)
 
     def _head(self, body: Body, id: str, kind: str) -> dict[str, Any]:
         named = body.model in self._engine.pool.adapters.named
@@ -169,12 +170,15 @@ class OpenAi:
         reply: Reply,
         echo_size: int = 0,
     ) -> None:
+        labels = job.scaling_labels()
+
         def render(events: Sequence[Event]) -> dict[str, Any]:
-            return choices[events[0].choice].render(events) | scalings(job, events)
+            choice = choices[events[0].choice].render(events)
+            return choice | {"scalings": scalings(labels, events)} if labels else choice
 
         run = reply.call.allowance.run
         if body.stream:
-            detailed = choices[0].logprobs or job.generations[0].request.scalings
+            detailed = choices[0].logprobs or labels is not None
             reply.streams = True
             chunks = Chunks(lambda event: head | {"choices": [render([event])]}, detailed)
             async for batch in job.batches():
@@ -198,12 +202,13 @@ class OpenAi:
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:
-    firsts = job.generations[:: body.candidates]  # a prompt counts once, whatever its choices
-    prompt = sum(generation.prompt_length for generation in firsts)
-    completion = sum(generation.completion_tokens for generation in job.generations)
+    usages = [job.usage(choice) for choice in range(len(job.requests))]
+    firsts = usages[:: body.candidates]  # A prompt counts once, however many choices it has.
+    prompt = sum(usage.prompt_tokens for usage in firsts)
+    completion = sum(usage.completion_tokens for usage in usages)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens or 0 for g in firsts)},
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
     }

@@ -10,6 +10,7 @@ from shardline_router.core.errors import excerpt, invalid
 from shardline_router.core.request import (
     AdapterUse,
     Chat,
+    ChoiceCounts,
     Constraint,
     InfillPrompt,
     Input,
@@ -102,6 +103,9 @@ class Body(Document):
     def candidates(self) -> int:
         """Generated for each prompt."""
         return self.n if self.best_of is None else self.best_of
+
+    def counts(self, num_inputs: int) -> ChoiceCounts:
+        return ChoiceCounts(num_inputs, self.n, self.candidates)
 
     def constraint(self) -> tuple[str, Constraint | None]:
         """After the field that it came from."""

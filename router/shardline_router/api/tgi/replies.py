@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from shardline_router.api.tgi import shapes
 from shardline_router.api.tgi.schema import GenerateBody
 from shardline_router.core.request import LOWEST_LOGPROB, Event, Finish
-from shardline_router.generation.generation import Generation
+from shardline_router.generation.job import Job
 from shardline_router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -20,11 +20,9 @@ def _lazy(items: Iterable[T]) -> list[T]:
 
 
 class Writer:
-    def __init__(
-        self, body: GenerateBody, generations: list[Generation], tokenizer: Tokenizer, full: bool
-    ) -> None:
+    def __init__(self, body: GenerateBody, job: Job, tokenizer: Tokenizer, full: bool) -> None:
         """`full` is return_full_text's default."""
-        self._own, self._generations, self._tokenizer = body.parameters, generations, tokenizer
+        self._own, self._job, self._tokenizer = body.parameters, job, tokenizer
         wanted = self._own.return_full_text
         self._opening = body.inputs if (full if wanted is None else wanted) else ""
         self._streamed: list[str] = []  # each token's part of generated_text
@@ -56,7 +54,7 @@ class Writer:
         if self._own.top_n_tokens:
             result["top_tokens"] = self._top(event)
         if event.finish and self._own.details:
-            length = self._generations[0].prompt_length
+            length = self._job.usage(event.choice).prompt_tokens
             result["details"] = {**self._ending(event), "input_length": length}
         return result
 
@@ -67,14 +65,12 @@ class Writer:
         )
 
     def _ending(self, last: Event) -> shapes._Ending:
-        generation = self._generations[last.choice]
+        job, choice = self._job, last.choice
         reason: shapes.Reason = "eos_token" if last.finish is Finish.EOS else "stop_sequence"
         return {
-            "finish_reason": "length"
-            if generation.completion_tokens == generation.budget
-            else reason,
-            "generated_tokens": generation.completion_tokens,
-            "seed": generation.seed if self._own.samples else None,
+            "finish_reason": "length" if job.reached_max_tokens(choice) else reason,
+            "generated_tokens": job.usage(choice).completion_tokens,
+            "seed": job.seed(choice) if self._own.samples else None,
         }
 
     def _details(self, events: Sequence[Event]) -> shapes.Details:

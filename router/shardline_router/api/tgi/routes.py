@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
@@ -16,13 +17,11 @@ from shardline_router.api.tgi import shapes
 from shardline_router.api.tgi.replies import Writer
 from shardline_router.api.tgi.schema import FIELDS, CompatBody, GenerateBody
 from shardline_router.core.errors import ErrorKind, RequestError, fields_called, invalid
-from shardline_router.core.request import loss
-from shardline_router.engine import validation
+from shardline_router.core.request import ChoiceCounts, loss
 from shardline_router.engine.engine import Engine
-from shardline_router.engine.prompts import text_size
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
-from shardline_router.text.length import TokenLimit, check_length
+from shardline_router.text.length import TokenLimit
 
 _ERRORS = {
     ErrorKind.TOO_LARGE: (413, "validation"),
@@ -132,12 +131,10 @@ class Tgi:
             body.check(streams)
             if (own.truncate or 0) > limits.max_input_tokens:
                 raise invalid("truncate", f"must be at most {limits.max_input_tokens}")
-            validation.check_choices(1, 1, own.best_of, streams, caps)
-            engine.check_room(own.best_of)
-            scores_prompt = self._options.prefill_logprobs
-            requests = await on_request(call, lambda: body.requests(scores_prompt))
-            async with engine.generate(requests, call, streams, caps) as job:
-                writer = Writer(body, job.generations, engine.tokenizer, compat)
+            counts = ChoiceCounts(num_inputs=1, n=1, best_of=own.best_of)
+            make_requests = functools.partial(body.requests, self._options.prefill_logprobs)
+            async with engine.generate(call, counts, make_requests, streams, caps) as job:
+                writer = Writer(body, job, engine.tokenizer, compat)
                 prompt_size = len(body.inputs) // BYTES_PER_UNIT  # the reply may repeat it
                 if streams:
                     async for batch in job.batches():
@@ -157,23 +154,25 @@ class Tgi:
         seconds = reply.call.durations()
         reply.headers |= {
             "x-compute-time": f"{seconds['']:.6f}",
-            "x-prompt-tokens": str(job.generations[0].prompt_length),
+            "x-prompt-tokens": str(job.usage(0).prompt_tokens),
             "x-generated-tokens": str(len(replies[0])),
             **{name: str(int(1000 * seconds[part])) for name, part in _TIME_HEADERS.items()},
         }
         await reply.json(document)
 
     async def _tokenize(self, raw: bytes, reply: Reply) -> None:
-        with self._engine.tokenizing() as limit:
+        with self._engine.admit_tokenize_call() as limit:
             text = (await GenerateBody.read(raw, reply.call)).inputs
             tokens = await self._placed(text, True, "inputs", limit, reply.call)
         await reply.json(tokens)
 
     async def _chat_tokenize(self, raw: bytes, reply: Reply) -> None:
         call = reply.call
-        with self._engine.tokenizing() as limit:
+        with self._engine.admit_tokenize_call() as limit:
             body = await ChatBody.read(raw, call)
-            text = await self._engine.prompts.render(await on_request(call, body.chat), call)
+            text = await self._engine.input_processor.apply_chat_template(
+                await on_request(call, body.chat), call
+            )
             special = bool(body.add_special_tokens)
             tokens = await self._placed(text, special, "messages", limit, call)
         await reply.json(b'{"tokenize_response":%s,"templated_text":%s}' % (tokens, to_json(text)))
@@ -182,21 +181,17 @@ class Tgi:
         self, text: str, add_special_tokens: bool, field: str, limit: TokenLimit, call: Call
     ) -> bytes:
         """The JSON of a list of shapes.PlacedToken."""
-        tokenizer = self._engine.tokenizer
 
-        def work() -> bytes:
-            check_length(tokenizer, text, limit, field)
-            count, spans = tokenizer.spans(text, add_special_tokens)
-            limit.check(count, field)
+        def render(tokens: Iterator[tuple[int, int, int]]) -> bytes:
             data = text.encode()
             return to_json(
                 {"id": id, "text": data[start:stop].decode(), "start": start, "stop": stop}
-                for id, start, stop in spans
+                for id, start, stop in tokens
             )
 
-        tokens = await call.allowance.run(4 * text_size(text), work)
-        call.allowance.take(len(tokens))
-        return tokens
+        return await self._engine.input_processor.tokenize_with_offsets(
+            text, add_special_tokens, field, call, limit, render
+        )
 
     async def _info(self, _: bytes, reply: Reply) -> None:
         limits, caps = self._engine.model_info.limits, self._options.tgi_caps

@@ -1,0 +1,207 @@
+"""Turns a `Request` into a `ProcessedInput`: chat template, tokenizer, checks and grammar."""
+
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from shardline_router.adapters.adapter_set import AdapterSet
+from shardline_router.core.errors import fields_called, invalid
+from shardline_router.core.limits import BYTES_PER_LISTED_TOKEN, check_reply_bytes
+from shardline_router.core.request import Chat, InfillPrompt, Input, Request
+from shardline_router.engine import validation
+from shardline_router.generation.generation import ProcessedInput
+from shardline_router.generation.output_format import OutputFormat
+from shardline_router.grammar.compiler import Compiler
+from shardline_router.grammar.matcher import Grammar
+from shardline_router.kv_cache.block_pool import extend_keys
+from shardline_router.replicas.handshake import ModelInfo
+from shardline_router.runtime.workers import BYTES_PER_UNIT, INLINE_SIZE
+from shardline_router.telemetry.calls import Call
+from shardline_router.text import length
+from shardline_router.text.length import TokenLimit
+from shardline_router.text.tokenizer import Tokenizer
+
+# Each choice keeps a prompt token's id, and its share of a block hash and a block table entry.
+_BYTES_PER_PROMPT_TOKEN = 48
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str | None  # None if the input was token ids, or a prefix and a suffix
+
+
+class InputProcessor:
+    """Does all the work on an input that comes before scheduling.
+
+    Slow work runs on a worker thread, and its memory is reserved from the call's allowance. Every
+    method raises `RequestError` for an input that the model cannot take.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, compiler: Compiler, prefix_caching: bool) -> None:
+        self._tokenizer, self._compiler, self._prefix_caching = tokenizer, compiler, prefix_caching
+
+    async def process(
+        self,
+        requests: Sequence[Request],
+        call: Call,
+        model: ModelInfo,
+        adapter_set: AdapterSet,
+        stream: bool,
+    ) -> list[ProcessedInput]:
+        """Returns one result for each request. Neighbours with the same input share a result."""
+        allowance = call.allowance
+        # Without prefix caching, a random salt keeps other calls from matching this one's blocks.
+        salt = adapter_set.salt + (b"" if self._prefix_caching else secrets.token_bytes(16))
+        grammars: dict[str, Grammar] = {}  # by source
+        results: list[ProcessedInput] = []
+        field = "top_logprobs" if requests[0].top_logprobs else "n"
+        unreserved_tokens = prompt_logprobs_bytes = reply_bytes = 0
+        for index, request in enumerate(requests):
+            if index == 0 or request.input is not requests[index - 1].input:
+                # Reserving prompt by prompt refuses an oversized call before it holds them all.
+                allowance.take(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN)
+                unreserved_tokens = 0
+                ids, text = await self._tokenize_prompt(request, call, model)
+                max_new_tokens = validation.max_new_tokens(
+                    request, len(ids), model.limits, adapter_set.passes
+                )
+                block_hashes = await _check_and_hash(request, ids, salt, call, model)
+                output_format = OutputFormat(request, text, self._tokenizer)
+                grammar = await self._compile_grammar(output_format, call, grammars)
+                processed = ProcessedInput(
+                    ids, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar
+                )
+            results.append(processed)
+            unreserved_tokens += len(ids)
+            prompt_logprobs_bytes += validation.prompt_logprobs_bytes(request, len(ids))
+            reply_bytes += validation.min_unsent_bytes(request, len(ids), max_new_tokens, stream)
+            check_reply_bytes(field, reply_bytes, allowance.budget.max_reply_bytes)
+        allowance.take(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN + prompt_logprobs_bytes)
+        return results
+
+    async def tokenize(
+        self, input: Input, add_special_tokens: bool | None, call: Call, limit: TokenLimit
+    ) -> Prompt:
+        """Serves a call that only tokenizes, and reserves the memory for listing the tokens."""
+        prompt = await self._encode(input, add_special_tokens, call, limit)
+        limit.check(len(prompt.ids), validation.input_field(input))
+        call.allowance.take(len(prompt.ids) * BYTES_PER_LISTED_TOKEN)
+        await call.allowance.run(
+            len(prompt.ids) // 4,
+            lambda: validation.check_ids("token_ids", prompt.ids, self._tokenizer.vocab_size),
+        )
+        return prompt
+
+    async def tokenize_with_offsets(
+        self,
+        text: str,
+        add_special_tokens: bool,
+        field: str,
+        call: Call,
+        limit: TokenLimit,
+        render: Callable[[Iterator[tuple[int, int, int]]], bytes],
+    ) -> bytes:
+        """Returns what `render` makes of each token's id and its start and stop in the UTF-8.
+
+        `render` runs in the same work item, so the tokenizer's large result never waits in a queue.
+        """
+
+        def work() -> bytes:
+            length.check_length(self._tokenizer, text, limit, field)
+            count, tokens = self._tokenizer.spans(text, add_special_tokens)
+            limit.check(count, field)
+            return render(tokens)
+
+        rendered = await call.allowance.run(4 * _utf8_length(text), work)
+        call.allowance.take(len(rendered))
+        return rendered
+
+    async def apply_chat_template(self, chat: Chat, call: Call) -> str:
+        if (template := self._tokenizer.template) is None:
+            raise invalid(
+                "messages", "need a chat template, and this model has none; send a prompt"
+            )
+        validation.check_tools(chat)
+        # A template is a program and may take any time, so it never runs on the event loop.
+        size = INLINE_SIZE + call.request_bytes
+        text = await call.allowance.run(size, lambda: template.render(chat))
+        call.allowance.take(sys.getsizeof(text))
+        return text
+
+    async def _tokenize_prompt(self, request: Request, call: Call, model: ModelInfo) -> Prompt:
+        limit = TokenLimit(
+            model.limits.max_input_tokens,
+            "the limit that the context (--max-total-tokens) and --max-input-tokens set",
+        )
+        return await self._encode(
+            request.input, request.add_special_tokens, call, limit, request.truncate
+        )
+
+    async def _encode(
+        self,
+        input: Input,
+        add_special_tokens: bool | None,
+        call: Call,
+        limit: TokenLimit,
+        truncate: int | None = None,
+    ) -> Prompt:
+        """Refuses a text that is far over the limit. The caller checks the exact length."""
+        tokenizer, field = self._tokenizer, validation.input_field(input)
+        add_special = add_special_tokens is not False
+        if isinstance(input, Chat):  # The template writes the special tokens itself.
+            input = await self.apply_chat_template(input, call)
+            add_special = bool(add_special_tokens)
+
+        def bounded(text: str) -> str:
+            if truncate and truncate <= limit.tokens:
+                text = length.shortened(tokenizer, text, truncate)
+                length.check_bytes(text, limit.tokens, field)
+            else:
+                length.check_length(tokenizer, text, limit, field)
+            return text
+
+        def work() -> list[int]:
+            if isinstance(input, InfillPrompt):
+                ids = tokenizer.gap(bounded(input.prefix), bounded(input.suffix), add_special)
+            elif isinstance(input, str):
+                ids = tokenizer.encode(bounded(input), add_special)
+            else:
+                ids = input
+            return tokenizer.last(ids, truncate) if truncate else ids
+
+        text = input if isinstance(input, str) else None
+        texts = input if isinstance(input, InfillPrompt) else [text or ""]
+        return Prompt(await call.allowance.run(sum(map(_utf8_length, texts)), work), text)
+
+    async def _compile_grammar(
+        self, output_format: OutputFormat, call: Call, compiled: dict[str, Grammar]
+    ) -> Grammar | None:
+        """`compiled` holds the call's grammars by source, so that its prompts share them."""
+        if not output_format.constrained:
+            return None
+        with fields_called(constraint="tools" if output_format.calls_required else "constraint"):
+            size = INLINE_SIZE + 1 + call.request_bytes // BYTES_PER_UNIT  # never on the event loop
+            source = await call.allowance.run(size, output_format.grammar)
+            if source not in compiled:
+                compiled[source] = await self._compiler.compile(source, call.allowance)
+        return compiled[source]
+
+
+async def _check_and_hash(
+    request: Request, ids: list[int], salt: bytes, call: Call, model: ModelInfo
+) -> list[bytes]:
+    """Checks the prompt's ids, and returns the hashes of its full blocks for the prefix cache."""
+
+    def work() -> list[bytes]:
+        validation.check_ids(validation.input_field(request.input), ids, model.vocab_size)
+        hashes: list[bytes] = []
+        extend_keys(hashes, ids, model.limits.tables.block_size, salt)
+        return hashes
+
+    return await call.allowance.run(len(ids) // 4, work)
+
+
+def _utf8_length(text: str) -> int:
+    """The time to tokenize a text follows its bytes, not its characters."""
+    return len(text) if text.isascii() else len(text.encode())
