@@ -6,9 +6,9 @@ import prometheus_client as prometheus
 import pytest
 from pydantic_core import to_json
 
-from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, Echo
 from shardline_router.api.openai.chunks import Chunks
-from shardline_router.api.openai.schema import ChatBody, CompletionBody
+from shardline_router.api.openai.render import ChatChoice, CompletionChoice, Echo
+from shardline_router.api.openai.requests import ChatBody, CompletionBody
 from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta
 from shardline_router.generation.job import Job
 from shardline_router.runtime.budget import Allowance, MemoryBudget

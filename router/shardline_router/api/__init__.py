@@ -1,1 +1,1 @@
-"""Each API only translates to and from `Request` and `Event`."""
+"""The public APIs. Each only translates its calls to `Request`s, and `Event`s to its responses."""

@@ -16,9 +16,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from shardline_router.api import openapi
-from shardline_router.api.admin import Admin
-from shardline_router.api.http import Endpoint, with_direct_bodies
+from shardline_router.api.http import openapi
+from shardline_router.api.http.endpoint import Endpoint, with_direct_bodies
+from shardline_router.api.openai.admin import AdminRoutes
 from shardline_router.api.openai.routes import OpenAi, error_body
 from shardline_router.api.options import ApiOptions
 from shardline_router.api.tgi.routes import Tgi
@@ -40,7 +40,7 @@ _FILES = {
 def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> ASGIApp:
     openai = OpenAi(engine)
     operations = openai.operations() + Tgi(engine, options, openai).operations()
-    operations += Admin(engine).operations() if keys["admin"] else []
+    operations += AdminRoutes(engine).operations() if keys["admin"] else []
 
     building = threading.Lock()  # or the first callers would each build the documents
 

@@ -14,12 +14,12 @@ from grpc_reflection.v1alpha import reflection
 
 from shardline_proto import generation_pb2
 from shardline_proto.link import Address
-from shardline_router.api.admin import Admin
 from shardline_router.api.app import application
-from shardline_router.api.grpc.calls import Calls
+from shardline_router.api.grpc.admin import AdminService
+from shardline_router.api.grpc.dispatch import Calls
 from shardline_router.api.grpc.intake import OpenServices
 from shardline_router.api.grpc.service import GenerationService
-from shardline_router.api.http_server import HttpServer
+from shardline_router.api.http.server import HttpServer
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import StartupError
 from shardline_router.engine.engine import Engine
@@ -108,7 +108,7 @@ class Listeners:
         rpcs = GenerationService(engine, options).rpcs()
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         if keys["admin"]:
-            rpcs += Admin(engine).rpcs()
+            rpcs += AdminService(engine).rpcs()
             names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
         calls = Calls(engine, options, keys)
         self._grpc.add_generic_rpc_handlers(calls.handlers(rpcs))

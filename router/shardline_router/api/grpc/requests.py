@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from shardline_proto import generation_pb2 as pb
-from shardline_router.api.document import json_object, schema_constraint
+from shardline_router.api.translation import json_object, schema_constraint
 from shardline_router.core import limits, request
 from shardline_router.core.errors import invalid
 from shardline_router.core.request import (

@@ -5,11 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
 
 from shardline_proto import generation_pb2 as pb
-from shardline_router.api.document import on_request
 from shardline_router.api.grpc import requests
-from shardline_router.api.grpc.calls import Replies, Rpc
-from shardline_router.api.grpc.replies import Writer, describe
+from shardline_router.api.grpc.dispatch import Replies, Rpc
+from shardline_router.api.grpc.render import Writer, describe
 from shardline_router.api.options import ApiOptions
+from shardline_router.api.translation import on_request
 from shardline_router.core.request import best_first
 from shardline_router.engine.engine import Engine
 from shardline_router.generation.job import Job

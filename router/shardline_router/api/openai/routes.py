@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from shardline_router.api.document import on_request
-from shardline_router.api.http import STATUSES, Operation
-from shardline_router.api.openai import shapes
-from shardline_router.api.openai.choices import ChatChoice, CompletionChoice, Echo, scalings
+from shardline_router.api.http.endpoint import STATUSES, Operation
+from shardline_router.api.http.response import Dialect, Reply
+from shardline_router.api.openai import responses
 from shardline_router.api.openai.chunks import Chunks
-from shardline_router.api.openai.schema import Body, ChatBody, CompletionBody
-from shardline_router.api.reply import Dialect, Reply
+from shardline_router.api.openai.render import ChatChoice, CompletionChoice, Echo, scalings
+from shardline_router.api.openai.requests import Body, ChatBody, CompletionBody
+from shardline_router.api.translation import on_request
 from shardline_router.core.errors import ErrorKind, RequestError, fields_called
 from shardline_router.core.limits import check_reply_bytes
 from shardline_router.core.request import AdapterUse, Event, best_first
@@ -41,7 +41,10 @@ def error_body(error: RequestError, status: int | None = None) -> dict[str, Any]
 
 
 OPENAI = Dialect(
-    "OpenAI", lambda error: (error_body(error), STATUSES[error.kind]), shapes.OpenAiError, (_DONE,)
+    "OpenAI",
+    lambda error: (error_body(error), STATUSES[error.kind]),
+    responses.OpenAiError,
+    (_DONE,),
 )
 
 
@@ -53,15 +56,15 @@ class OpenAi:
         return [
             Operation(
                 "POST", "/v1/chat/completions", "Answers a chat.", self.chat, OPENAI,
-                ChatBody, shapes.ChatCompletion, shapes.ChatCompletion, generates=True,
+                ChatBody, responses.ChatCompletion, responses.ChatCompletion, generates=True,
             ),
             Operation(
                 "POST", "/v1/completions", "Continues prompts.", self.complete, OPENAI,
-                CompletionBody, shapes.Completion, shapes.Completion, generates=True,
+                CompletionBody, responses.Completion, responses.Completion, generates=True,
             ),
             Operation(
                 "GET", "/v1/models", "Lists the model and its adapters.", self._models, OPENAI,
-                reply=shapes.Models,
+                reply=responses.Models,
             ),
         ]  # fmt: skip
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from shardline_router.api.document import json_object, on_request
-from shardline_router.api.http import Handler, Operation
-from shardline_router.api.openai import shapes as openai_shapes
+from shardline_router.api.http.endpoint import Handler, Operation
+from shardline_router.api.http.response import Dialect, Reply
+from shardline_router.api.openai import responses as openai_responses
+from shardline_router.api.openai.requests import ChatBody, CompletionBody
 from shardline_router.api.openai.routes import OPENAI, OpenAi
-from shardline_router.api.openai.schema import ChatBody, CompletionBody
 from shardline_router.api.options import ApiOptions
-from shardline_router.api.reply import Dialect, Reply
-from shardline_router.api.tgi import shapes
-from shardline_router.api.tgi.replies import Writer
-from shardline_router.api.tgi.schema import FIELDS, CompatBody, GenerateBody
+from shardline_router.api.tgi import responses
+from shardline_router.api.tgi.render import Writer
+from shardline_router.api.tgi.requests import FIELDS, CompatBody, GenerateBody
+from shardline_router.api.translation import json_object, on_request
 from shardline_router.core.errors import ErrorKind, RequestError, fields_called, invalid
 from shardline_router.core.request import ChoiceCounts, loss
 from shardline_router.engine.engine import Engine
@@ -39,7 +39,7 @@ _TIME_HEADERS = {
 }
 
 
-def _error(error: RequestError) -> tuple[shapes.TgiError | None, int]:
+def _error(error: RequestError) -> tuple[responses.TgiError | None, int]:
     if error.kind is ErrorKind.UNAUTHENTICATED:
         return None, 401
     if error.kind in _ERRORS:
@@ -53,7 +53,7 @@ def _error(error: RequestError) -> tuple[shapes.TgiError | None, int]:
     return {"error": text, "error_type": "validation"}, 422 if error.field else 400
 
 
-TGI = Dialect("TGI", _error, shapes.TgiError, refuses_in_stream=True)
+TGI = Dialect("TGI", _error, responses.TgiError, refuses_in_stream=True)
 
 
 class Tgi:
@@ -67,11 +67,11 @@ class Tgi:
         ) -> Operation:
             return Operation("POST", path, summary, handle, TGI, body, reply, event, generates=True)
 
-        listed, event = list[shapes.Generated], shapes.StreamEvent
-        either = listed | openai_shapes.ChatCompletion | openai_shapes.Completion
+        listed, event = list[responses.Generated], responses.StreamEvent
+        either = listed | openai_responses.ChatCompletion | openai_responses.Completion
         return [
             generating(
-                "/generate", "Continues a prompt.", self._generate, GenerateBody, shapes.Generated
+                "/generate", "Continues a prompt.", self._generate, GenerateBody, responses.Generated
             ),
             generating(
                 "/generate_stream", "The same, token by token.", self._generate_stream,
@@ -80,21 +80,21 @@ class Tgi:
             generating("/", "Either, by `stream`.", self._compat, CompatBody, listed, event),
             Operation(
                 "POST", "/invocations", "SageMaker's: /, a chat or a completion, by the body.",
-                self._invoke, replace(TGI, error_shape=shapes.TgiError | OPENAI.error_shape),
+                self._invoke, replace(TGI, error_shape=responses.TgiError | OPENAI.error_shape),
                 CompatBody | ChatBody | CompletionBody, either,
-                event | openai_shapes.ChatCompletion | openai_shapes.Completion, generates=True,
+                event | openai_responses.ChatCompletion | openai_responses.Completion, generates=True,
             ),
             Operation(
                 "POST", "/tokenize", "Gives a prompt's tokens, with UTF-8 offsets.", self._tokenize,
-                TGI, GenerateBody, list[shapes.PlacedToken],
+                TGI, GenerateBody, list[responses.PlacedToken],
             ),
             Operation(
                 "POST", "/chat_tokenize", "The same for a chat.", self._chat_tokenize, TGI,
-                ChatBody, shapes.ChatTokens, key=None,
+                ChatBody, responses.ChatTokens, key=None,
             ),
             Operation(
                 "GET", "/info", "Describes the model and the limits.", self._info, TGI,
-                reply=shapes.Info, key=None,
+                reply=responses.Info, key=None,
             ),
             *(
                 Operation("GET", path, "200 if ready, else 503.", self._health, TGI, key=None)
@@ -196,7 +196,7 @@ class Tgi:
     async def _info(self, _: bytes, reply: Reply) -> None:
         limits, caps = self._engine.model_info.limits, self._options.tgi_caps
         most = limits.max_concurrent_requests
-        info: shapes.Info = {
+        info: responses.Info = {
             "model_id": self._engine.model_id,
             "model_sha": self._options.model_sha,
             "model_pipeline_tag": "text-generation",

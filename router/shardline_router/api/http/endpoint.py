@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api.connection import SCOPE_KEY, Connection
-from shardline_router.api.options import ApiOptions, check_key, has_key
-from shardline_router.api.reply import Dialect, Reply
+from shardline_router.api.auth import check_key, has_key
+from shardline_router.api.http.connection import SCOPE_KEY, Connection
+from shardline_router.api.http.response import Dialect, Reply
+from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
 from shardline_router.core.parsing import parsed_bytes
 from shardline_router.engine.engine import Engine

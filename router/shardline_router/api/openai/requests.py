@@ -4,7 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field
 
-from shardline_router.api.document import Document, Format, List, about, schema_constraint
+from shardline_router.api.http.body import Document, Format, List, about
+from shardline_router.api.translation import schema_constraint
 from shardline_router.core import limits, request
 from shardline_router.core.errors import excerpt, invalid
 from shardline_router.core.request import (

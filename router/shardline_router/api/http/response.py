@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.types import Send
 
-from shardline_router.api.connection import Connection
+from shardline_router.api.http.connection import Connection
 from shardline_router.core.errors import RequestError
 from shardline_router.telemetry.calls import Call
 

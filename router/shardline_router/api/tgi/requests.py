@@ -1,6 +1,6 @@
 """Request bodies, and the requests that they stand for."""
 
-from shardline_router.api.document import Document, Format, List, about
+from shardline_router.api.http.body import Document, Format, List, about
 from shardline_router.core import request
 from shardline_router.core.errors import invalid
 from shardline_router.core.request import AdapterUse, Request

@@ -5,8 +5,8 @@ from typing import TypeVar, cast
 
 from pydantic_core import to_json
 
-from shardline_router.api.tgi import shapes
-from shardline_router.api.tgi.schema import GenerateBody
+from shardline_router.api.tgi import responses
+from shardline_router.api.tgi.requests import GenerateBody
 from shardline_router.core.request import LOWEST_LOGPROB, Event, Finish
 from shardline_router.generation.job import Job
 from shardline_router.text.tokenizer import Tokenizer
@@ -27,10 +27,10 @@ class Writer:
         self._opening = body.inputs if (full if wanted is None else wanted) else ""
         self._streamed: list[str] = []  # each token's part of generated_text
 
-    def whole(self, replies: list[Sequence[Event]]) -> shapes.Generated:
+    def whole(self, replies: list[Sequence[Event]]) -> responses.Generated:
         """The best comes first."""
         best, *others = replies
-        result: shapes.Generated = {"generated_text": self._text(best)}
+        result: responses.Generated = {"generated_text": self._text(best)}
         if self._own.details or self._own.decoder_input_details:
             result["details"] = self._details(best)
             if others:
@@ -42,10 +42,10 @@ class Writer:
     def events(self, events: list[Event]) -> list[bytes]:
         return [to_json(self._event(event)) for event in events]
 
-    def _event(self, event: Event) -> shapes.StreamEvent:
+    def _event(self, event: Event) -> responses.StreamEvent:
         token = self._token(event)
         self._streamed.append("" if token["special"] else event.text)
-        result: shapes.StreamEvent = {
+        result: responses.StreamEvent = {
             "index": len(self._streamed),
             "token": token,
             "generated_text": self._opening + "".join(self._streamed) if event.finish else None,
@@ -64,18 +64,18 @@ class Writer:
             event.text for event in events if event.token and event.token.id not in special
         )
 
-    def _ending(self, last: Event) -> shapes._Ending:
+    def _ending(self, last: Event) -> responses._Ending:
         job, choice = self._job, last.choice
-        reason: shapes.Reason = "eos_token" if last.finish is Finish.EOS else "stop_sequence"
+        reason: responses.Reason = "eos_token" if last.finish is Finish.EOS else "stop_sequence"
         return {
             "finish_reason": "length" if job.reached_max_tokens(choice) else reason,
             "generated_tokens": job.usage(choice).completion_tokens,
             "seed": job.seed(choice) if self._own.samples else None,
         }
 
-    def _details(self, events: Sequence[Event]) -> shapes.Details:
+    def _details(self, events: Sequence[Event]) -> responses.Details:
         display = self._tokenizer.display
-        details: shapes.Details = {
+        details: responses.Details = {
             **self._ending(events[-1]),  # type: ignore[typeddict-item]
             "prefill": _lazy(
                 {"id": token.id, "text": display(token.id), "logprob": token.logprob}
@@ -87,11 +87,11 @@ class Writer:
             details["top_tokens"] = _lazy(map(self._top, events))
         return details
 
-    def _token(self, event: Event) -> shapes.Token:
+    def _token(self, event: Event) -> responses.Token:
         assert event.token
         return self._entry(event.token.id, event.text, event.token.logprob)
 
-    def _top(self, event: Event) -> list[shapes.Token]:
+    def _top(self, event: Event) -> list[responses.Token]:
         """Without those that a filter or a grammar removed."""
         assert event.token
         return [
@@ -100,6 +100,6 @@ class Writer:
             if logprob > LOWEST_LOGPROB
         ]
 
-    def _entry(self, id: int, text: str, logprob: float | None) -> shapes.Token:
+    def _entry(self, id: int, text: str, logprob: float | None) -> responses.Token:
         special = id in self._tokenizer.special_ids
         return {"id": id, "text": text, "logprob": logprob, "special": special}

@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from shardline_router.api.auth import check_key
 from shardline_router.api.grpc.intake import Context, Intake, abort
 from shardline_router.api.grpc.stalled import StalledWrites
-from shardline_router.api.options import ApiOptions, check_key
+from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
 from shardline_router.core.parsing import parsed_message_bytes
 from shardline_router.engine.engine import Engine

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from shardline_router.api.http import Operation
+from shardline_router.api.http.endpoint import Operation
 
 
 def document(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from shardline_router.api.openai.schema import ChatBody, CompletionBody
+from shardline_router.api.openai.requests import ChatBody, CompletionBody
 from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta, joined_calls
 from shardline_router.generation.job import ScalingLabels
 from shardline_router.text.detokenizer import Detokenizer

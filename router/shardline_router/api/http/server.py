@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
-from shardline_router.api.connection import Connection
+from shardline_router.api.http.connection import Connection
 from shardline_router.runtime.stream_waker import StreamWaker
 
 _KEPT_FOR_HEALTH = 8  # connections that calls may not fill

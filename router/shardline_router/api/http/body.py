@@ -1,36 +1,16 @@
 """JSON bodies. Unknown keys are ignored, and null means unset; ranges are checked later."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from shardline_router.core.errors import ErrorKind, RequestError, invalid
-from shardline_router.core.parsing import load_json
+from shardline_router.api.translation import json_object, on_request, schema_constraint
+from shardline_router.core.errors import invalid
 from shardline_router.core.request import Constraint
-from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # or each bad entry would cost an error
-
-
-def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
-    subject = "" if field else "the body "
-    try:
-        data = load_json(text)
-    except ValueError as error:
-        raise RequestError(
-            ErrorKind.INVALID, f"{subject}is not valid JSON: {error}", field
-        ) from None
-    if not isinstance(data, dict):
-        raise RequestError(ErrorKind.INVALID, f"{subject}must be a JSON object", field)
-    return data
-
-
-async def on_request(call: Call, work: Callable[[], T]) -> T:
-    """Runs work that takes time in step with the size of the call's request."""
-    return await call.allowance.run(call.request_bytes // BYTES_PER_UNIT, work)
 
 
 def about(description: str, default: Any = None, **bounds: Any) -> Any:
@@ -64,14 +44,6 @@ class Document(BaseModel):
 def _path(location: tuple[int | str, ...]) -> list[str]:
     """Less the names of unions' members."""
     return [part for part in map(str, location) if part != "str" and "[" not in part]
-
-
-def schema_constraint(schema: Any, field: str) -> Constraint:
-    if isinstance(schema, str):
-        schema = json_object(schema, field)
-    if not isinstance(schema, dict):
-        raise invalid(field, "needs a JSON schema, as an object")
-    return Constraint("json_schema", schema)
 
 
 class NamedSchema(Document):

@@ -1,0 +1,38 @@
+"""Helpers that every API uses to turn its input into a `Request`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shardline_router.core.errors import ErrorKind, RequestError, invalid
+from shardline_router.core.parsing import load_json
+from shardline_router.core.request import Constraint
+from shardline_router.runtime.workers import BYTES_PER_UNIT
+from shardline_router.telemetry.calls import Call
+
+T = TypeVar("T")
+
+
+def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
+    subject = "" if field else "the body "
+    try:
+        data = load_json(text)
+    except ValueError as error:
+        raise RequestError(
+            ErrorKind.INVALID, f"{subject}is not valid JSON: {error}", field
+        ) from None
+    if not isinstance(data, dict):
+        raise RequestError(ErrorKind.INVALID, f"{subject}must be a JSON object", field)
+    return data
+
+
+async def on_request(call: Call, work: Callable[[], T]) -> T:
+    """Runs work that takes time in step with the size of the call's request."""
+    return await call.allowance.run(call.request_bytes // BYTES_PER_UNIT, work)
+
+
+def schema_constraint(schema: Any, field: str) -> Constraint:
+    if isinstance(schema, str):
+        schema = json_object(schema, field)
+    if not isinstance(schema, dict):
+        raise invalid(field, "needs a JSON schema, as an object")
+    return Constraint("json_schema", schema)
