@@ -7,7 +7,8 @@ import pytest
 
 from shardline_router.core.errors import RequestError
 from shardline_router.core.request import Constraint, Tool
-from shardline_router.grammar import matcher as guide
+from shardline_router.grammar import compiler as compiler_module
+from shardline_router.grammar import matcher as matcher_module
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.runtime.budget import MemoryBudget
 from shardline_router.text.grammar_source import Source
@@ -21,8 +22,8 @@ def source(kind, value):
     return own.finish(own.constraint(Constraint(kind, value)))
 
 
-async def compiled(compiler, source):
-    with MemoryBudget(1 << 30).allowance(None) as allowance:
+async def compiled(compiler, source, request_memory=1 << 30):
+    with MemoryBudget(request_memory).allowance(None) as allowance:
         return await compiler.compile(source, allowance)
 
 
@@ -44,6 +45,32 @@ def test_a_slow_grammar_holds_no_other_up_and_ends_at_the_limit(tiny):
             await compiled(Compiler(Tokenizer(tiny), False, 1), slow)
 
     asyncio.run(race())
+
+
+def test_a_grammar_that_overflows_the_stack_gets_one_trial(tiny, monkeypatch):
+    monkeypatch.setattr(compiler_module, "_QUICK_SECONDS", 60)
+    monkeypatch.setattr(Compiler, "_slow_trial", None)  # Calling it would raise a TypeError.
+    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(10_000))
+    deep = source("grammar", f'start: r0\n{rules}r10000: "b"')
+    with pytest.raises(RequestError, match="too deep"):
+        asyncio.run(compiled(Compiler(Tokenizer(tiny), True, 60), deep))
+
+
+def test_the_memory_for_compiling_grows_with_request_memory(tiny, monkeypatch):
+    monkeypatch.setattr(compiler_module, "_MIN_SLOW_BYTES", 0)
+    # Each reference copies the long text, and the second half of `allOf` then drops them all.
+    options = [{"$ref": "#/$defs/a", "type": "string"}] * 2000 + [{"type": "null"}]
+    schema = {"$defs": {"a": {"const": "x" * 50_000}}, "allOf": [{"anyOf": options}, options[-1]]}
+    large = source("json_schema", schema)
+
+    async def run():
+        compiler = Compiler(Tokenizer(tiny), True, 60)
+        with pytest.raises(RequestError, match=r"more than 64 MiB.*--request-memory"):
+            await compiled(compiler, large, 128 << 20)
+        assert not (await compiled(compiler, large, 4 << 30)).matcher.is_error()
+        await compiler.close()
+
+    asyncio.run(run())
 
 
 def test_a_call_that_exhausts_a_grammar_does_not_spoil_it_for_the_next(tiny):
@@ -78,9 +105,9 @@ def test_shared_definitions_count_each_time_that_they_are_copied():
 
 
 def test_a_call_whose_masks_are_slow_runs_out_of_time(monkeypatch):
-    monkeypatch.setattr(guide.time, "thread_time", itertools.count(step=0.3).__next__)
-    monkeypatch.setattr(guide.GrammarMatcher, "_mask", lambda *_: b"1")
-    slow = guide.GrammarMatcher(guide.Grammar(None), 0, 0)
+    monkeypatch.setattr(matcher_module.time, "thread_time", itertools.count(step=0.3).__next__)
+    monkeypatch.setattr(matcher_module.GrammarMatcher, "_mask", lambda *_: b"1")
+    slow = matcher_module.GrammarMatcher(matcher_module.Grammar(None), 0, 0)
     *given, refusal = (slow.compute([], at, (), 8) or slow.ready(at) for at in range(5))
     assert given == [b"1"] * 4 and "10 ms" in str(refusal)
 

@@ -12,7 +12,7 @@ from shardline_router.api.openai.requests import ChatBody, CompletionBody
 from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta
 from shardline_router.generation.job import Job
 from shardline_router.runtime.budget import Allowance, MemoryBudget
-from shardline_router.runtime.stream_waker import AT_ONCE, StreamWaker
+from shardline_router.runtime.stream_waker import MAX_WAKES_PER_PASS, StreamWaker
 from shardline_router.telemetry.histogram import Histogram
 
 
@@ -59,7 +59,7 @@ def test_streams_take_turns_and_later_tokens_join_those_that_wait():
         turns, seen = StreamWaker(), []
         jobs = [
             Job(None, turns, Allowance(MemoryBudget(1 << 20), None, False))
-            for _ in range(3 * AT_ONCE)
+            for _ in range(3 * MAX_WAKES_PER_PASS)
         ]
 
         async def read(number, job):
@@ -70,12 +70,14 @@ def test_streams_take_turns_and_later_tokens_join_those_that_wait():
         await asyncio.sleep(0)
         for job in jobs:
             job.put(event())
-        readers.pop(AT_ONCE).cancel()  # while it waits for its turn
+        readers.pop(MAX_WAKES_PER_PASS).cancel()  # while it waits for its turn
         await asyncio.sleep(0)
         for job in jobs:
             job.put(event())
         await asyncio.wait_for(asyncio.gather(*readers), 10)
         return seen
 
-    later = range(AT_ONCE + 1, 3 * AT_ONCE)
-    assert asyncio.run(run()) == [(n, 1) for n in range(AT_ONCE)] + [(n, 2) for n in later]
+    later = range(MAX_WAKES_PER_PASS + 1, 3 * MAX_WAKES_PER_PASS)
+    assert asyncio.run(run()) == [(n, 1) for n in range(MAX_WAKES_PER_PASS)] + [
+        (n, 2) for n in later
+    ]

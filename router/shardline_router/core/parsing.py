@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from shardline_router.core.limits import MAX_REQUEST_OBJECTS
 
+_SEND_LESS = "send fewer messages, tools or prompts in one request, or smaller schemas"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[{:'))
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5  # protobuf's wire types
 
@@ -22,7 +23,9 @@ def load_json(text: str | bytes) -> Any:
     """Raises ValueError."""
     data = text.encode() if isinstance(text, str) else text
     if len(data) > MAX_REQUEST_OBJECTS and _count_json_objects(data) > MAX_REQUEST_OBJECTS:
-        raise ValueError(f"it may have at most {MAX_REQUEST_OBJECTS} arrays, objects and keys")
+        raise ValueError(
+            f"it may have at most {MAX_REQUEST_OBJECTS} arrays, objects and keys; {_SEND_LESS}"
+        )
     return from_json(data)
 
 
@@ -40,7 +43,9 @@ def parsed_message_bytes(data: bytes, message_type: type[Message]) -> int:
         descriptor, at, end = messages.pop()
         while at < end:
             if (count := count + 1) > MAX_REQUEST_OBJECTS:
-                raise DecodeError(f"it may have at most {MAX_REQUEST_OBJECTS} fields and entries")
+                raise DecodeError(
+                    f"it may have at most {MAX_REQUEST_OBJECTS} fields and entries; {_SEND_LESS}"
+                )
             tag, at = _varint(data, at)
             wire_type = tag & 7
             if wire_type == _VARINT:

@@ -1,7 +1,7 @@
-"""A process that tries grammars before the router does, one line each: the CPU seconds and the
-bytes of memory that it may take, and its JSON, with spaces between them.
+"""The child process in which `Compiler` tries a grammar before the router compiles it.
 
-A thread could not be killed on a timeout, and an overflow of its stack would end the router.
+Each input line has the limit in CPU seconds, the limit in bytes and the grammar's JSON, separated
+by spaces. Each output line is a JSON answer. Exceeding a limit kills the process instead.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from shardline_router.runtime import memory
 
-STACK_BYTES = 2 << 20  # the router's threads have several times this
+STACK_BYTES = 2 << 20  # The router's threads have eight times this, as a safety margin.
 
 
 def attempt(source: str) -> dict[str, str | int]:
@@ -29,6 +29,8 @@ def attempt(source: str) -> dict[str, str | int]:
                 part["lark_grammar"] = any_to_lark(part.pop("lark_or_gbnf"))
         grammar = json.dumps(parsed)
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    except MemoryError:
+        raise  # Ending the process reports it, as llguidance's own failed allocations do.
     except Exception as error:  # the GBNF parser raises no narrower type
         return {"error": str(error) or type(error).__name__}
     if failed:
@@ -37,20 +39,20 @@ def attempt(source: str) -> dict[str, str | int]:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The process ends when its stdin closes.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin.buffer:
-            seconds, size, source = line.decode().split(" ", 2)
-            with contextlib.suppress(ValueError):  # the hard limit is lower still
-                resource.setrlimit(resource.RLIMIT_DATA, (int(size), hard_limit))
+            seconds, max_bytes, source = line.decode().split(" ", 2)
+            with contextlib.suppress(ValueError):  # raised if the hard limit is lower
+                resource.setrlimit(resource.RLIMIT_DATA, (int(max_bytes), hard_limit))
             signal.setitimer(signal.ITIMER_PROF, float(seconds))  # its signal kills the process
             answer = thread.submit(attempt, source).result()
             signal.setitimer(signal.ITIMER_PROF, 0)
             print(json.dumps(answer), flush=True)
-            memory.return_freed_memory()  # or the next grammar would seem to need none
+            memory.return_freed_memory()  # Reused memory would not count for the next grammar.
 
 
 if __name__ == "__main__":

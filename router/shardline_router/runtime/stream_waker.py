@@ -1,13 +1,17 @@
-"""Wakes the streams a few at a time, so that the shards never wait behind all of their writes.
+"""Limits how many waiting readers resume in one pass of the event loop.
 
-The loop never idles while one waits for its turn. When it cannot keep up, a step's result comes in
-between two turns, and a stream's tokens then share a write, which is most of their cost.
+The engine uses one waker for streams. A step's result can then be handled between two groups of
+them, so the shards never wait behind every stream's write. Tokens that arrive for a waiting stream
+share its next write, which saves most of their cost. The loop never idles while a reader waits.
+
+The HTTP server uses another to pace the reading of request bodies (api/http/connection.py).
 """
 
 import asyncio
 from collections import deque
 
-AT_ONCE = 64  # fewer would save little more, and make a busy router's streams jerkier
+# A lower limit would save little more time, and make a busy router's streams jerkier.
+MAX_WAKES_PER_PASS = 64
 
 
 class StreamWaker:
@@ -17,7 +21,8 @@ class StreamWaker:
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     def wake(self, reader: asyncio.Future[None]) -> None:
-        if self._woken == AT_ONCE:
+        """Resolves the future now, or in a later pass. Readers are woken in order."""
+        if self._woken == MAX_WAKES_PER_PASS:
             self._waiting.append(reader)
         elif not reader.cancelled():
             if not self._woken:
@@ -27,5 +32,5 @@ class StreamWaker:
 
     def _next_pass(self) -> None:
         self._woken = 0
-        while self._waiting and self._woken < AT_ONCE:
+        while self._waiting and self._woken < MAX_WAKES_PER_PASS:
             self.wake(self._waiting.popleft())

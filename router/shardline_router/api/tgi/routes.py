@@ -68,10 +68,12 @@ class Tgi:
             return Operation("POST", path, summary, handle, TGI, body, reply, event, generates=True)
 
         listed, event = list[responses.Generated], responses.StreamEvent
-        either = listed | openai_responses.ChatCompletion | openai_responses.Completion
+        completion = openai_responses.ChatCompletion | openai_responses.Completion
+        either, either_error = listed | completion, responses.TgiError | OPENAI.error_shape
         return [
             generating(
-                "/generate", "Continues a prompt.", self._generate, GenerateBody, responses.Generated
+                "/generate", "Continues a prompt.", self._generate, GenerateBody,
+                responses.Generated,
             ),
             generating(
                 "/generate_stream", "The same, token by token.", self._generate_stream,
@@ -80,9 +82,9 @@ class Tgi:
             generating("/", "Either, by `stream`.", self._compat, CompatBody, listed, event),
             Operation(
                 "POST", "/invocations", "SageMaker's: /, a chat or a completion, by the body.",
-                self._invoke, replace(TGI, error_shape=responses.TgiError | OPENAI.error_shape),
+                self._invoke, replace(TGI, error_shape=either_error),
                 CompatBody | ChatBody | CompletionBody, either,
-                event | openai_responses.ChatCompletion | openai_responses.Completion, generates=True,
+                event | completion, generates=True,
             ),
             Operation(
                 "POST", "/tokenize", "Gives a prompt's tokens, with UTF-8 offsets.", self._tokenize,
