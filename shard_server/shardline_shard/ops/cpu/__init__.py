@@ -22,6 +22,7 @@ from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.cpu.memory import Arena, mapped
 from shardline_shard.ops.cpu.packing import Packed, pack
 from shardline_shard.ops.cpu.recording import Recording
+from shardline_shard.ops.cpu.torch_guard import TorchGuard
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
     Activation,
@@ -136,7 +137,8 @@ class CpuOps(Ops[list[Packed]]):
         self._recording = recording = Recording(self._device, len(inputs[0]))
         try:
             recording.keep(inputs)
-            out = forward(*inputs)
+            with TorchGuard():  # type: ignore[no-untyped-call]
+                out = forward(*inputs)
         finally:
             del self._recording
 
