@@ -39,7 +39,7 @@ def make_engine(model, num_requests=0, ready=True, draining=False):
 
 
 async def refusal(engine, n, make_requests):
-    with engine.budget.allowance(None) as allowance:
+    with engine.memory_budget.allowance(None) as allowance:
         call = Call(engine.telemetry, "route", {}, allowance)
         call.request_bytes = 1 << 20  # so that `make_requests` runs on a worker thread
         with pytest.raises(RequestError) as raised:

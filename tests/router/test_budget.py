@@ -1,4 +1,4 @@
-"""The parts that bound the router's memory, each against the plain way."""
+"""The parts that limit the router's memory. Each shortcut is compared with a simple version."""
 
 import asyncio
 import contextlib
@@ -67,21 +67,21 @@ def test_counting_in_windows_never_refuses_a_text_that_fits(kind, tmp_path):
         with pytest.raises(RequestError, match="has more than"):
             length.check_length(tokenizer, text, length.TokenLimit(len(ids) // 10, ""), "prompt")
         shortened = tokenizer.encode(length.shortened(tokenizer, text, 100), True)
-        assert tokenizer.last(shortened, 100) == tokenizer.last(ids, 100)
+        assert tokenizer.truncate_left(shortened, 100) == tokenizer.truncate_left(ids, 100)
 
 
 def test_small_calls_displace_a_large_one_that_waits_for_its_client():
     async def run():
         budget, interrupted = MemoryBudget(100 * MIB), []
         with budget.allowance(interrupted.append) as large:
-            large.take(70 * MIB)
+            large.reserve(70 * MIB)
             large.sending = True
             with budget.allowance(None) as another, pytest.raises(RequestError, match="is full"):
-                another.take(2 * MIB)
+                another.reserve(2 * MIB)
             small = [budget.allowance(None) for _ in range(16)]
             for count, context in enumerate(small):
                 assert not interrupted, count
-                context.__enter__().take(MIB)
+                context.__enter__().reserve(MIB)
             assert len(interrupted) == 1 and budget.used == 16 * MIB
         assert budget.used == 16 * MIB
 
@@ -94,10 +94,10 @@ def test_of_calls_that_fill_the_budget_together_some_go_on():
         with contextlib.ExitStack() as stack:
             calls = [stack.enter_context(budget.allowance(None)) for _ in range(17)]
             for call in calls:
-                call.take(4 * MIB)
+                call.reserve(4 * MIB)
             for call in calls:
                 with contextlib.suppress(RequestError):
-                    call.take(30 * MIB)
+                    call.reserve(30 * MIB)
             assert [call.held for call in calls if call.held] == [34 * MIB] * 2
 
     asyncio.run(run())

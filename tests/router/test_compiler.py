@@ -1,3 +1,5 @@
+"""Compiling grammars, and the limits on their time and memory."""
+
 import asyncio
 import itertools
 import json
@@ -11,15 +13,15 @@ from shardline_router.grammar import compiler as compiler_module
 from shardline_router.grammar import matcher as matcher_module
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.runtime.budget import MemoryBudget
-from shardline_router.text.grammar_source import Source
+from shardline_router.text.grammar_builder import GrammarBuilder
 from shardline_router.text.tokenizer import Tokenizer
 from shardline_router.text.tools.minimax import MiniMax
 from support import models
 
 
 def source(kind, value):
-    own = Source({})
-    return own.finish(own.constraint(Constraint(kind, value)))
+    builder = GrammarBuilder({})
+    return builder.finish(builder.constraint(Constraint(kind, value)))
 
 
 async def compiled(compiler, source, request_memory=1 << 30):
@@ -101,7 +103,7 @@ def test_shared_definitions_count_each_time_that_they_are_copied():
         "$defs": {"a": {"title": "x" * 10**5}},
     }
     with pytest.raises(RequestError, match="too long a grammar"):
-        MiniMax("").calls_grammar(Source({}), [Tool("f", parameters=schema)], False)
+        MiniMax("").calls_grammar(GrammarBuilder({}), [Tool("f", parameters=schema)], False)
 
 
 def test_a_call_whose_masks_are_slow_runs_out_of_time(monkeypatch):
@@ -119,7 +121,9 @@ def test_forced_text_is_spelled_exactly(tiny, tmp_path, kind):
         models.SMOL_135M
     )
     tokenizer, text = Tokenizer(folder), json.dumps("ab  a</s><|im_end|>\t▁ÿ🙂", ensure_ascii=False)
-    assert tokenizer.all_pieces() == list(map(tokenizer.token_bytes, range(tokenizer.vocab_size)))
+    assert tokenizer.all_token_bytes() == list(
+        map(tokenizer.token_bytes, range(tokenizer.vocab_size))
+    )
 
     async def spell():
         compiler = Compiler(tokenizer, True, 60)

@@ -65,7 +65,7 @@ def test_byte_level(tmp_path, name, pre):
     agrees()
 
 
-def test_an_unknown_split_is_refused(tiny, tmp_path):
+def test_an_unknown_pre_tokenizer_is_refused(tiny, tmp_path):
     with pytest.raises(StartupError, match="'klingon' is not supported"):
         Tokenizer(gguf_files.write(tiny, tmp_path / "a.gguf", "llama", pre="klingon"))
 

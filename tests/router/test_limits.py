@@ -1,3 +1,5 @@
+"""The limits that the router derives from its flags, the model and the shards' memory."""
+
 import pytest
 
 from shardline_proto.shard_pb2 import ShardInfo
@@ -31,7 +33,7 @@ def test_flags_that_cannot_hold_are_refused(flags, named):
         LimitFlags(**flags).resolve(SHARD, 10)
 
 
-def test_a_gpu_gives_all_its_room_and_holds_the_router_to_what_it_measured():
+def test_a_gpu_uses_its_whole_capacity_and_refuses_limits_above_those_it_measured():
     gpu = ShardInfo(
         context_length=1024,
         block_size=16,

@@ -1,4 +1,4 @@
-"""The short cuts that a streamed token takes, each against the plain way."""
+"""The fast paths that a streamed token takes, each compared with a simple version."""
 
 import asyncio
 
@@ -6,8 +6,8 @@ import prometheus_client as prometheus
 import pytest
 from pydantic_core import to_json
 
-from shardline_router.api.openai.chunks import Chunks
-from shardline_router.api.openai.render import ChatChoice, CompletionChoice, Echo
+from shardline_router.api.openai.chunks import ChunkEncoder
+from shardline_router.api.openai.render import ChatRenderer, CompletionRenderer, Echo
 from shardline_router.api.openai.requests import ChatBody, CompletionBody
 from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta
 from shardline_router.generation.job import Job
@@ -21,26 +21,26 @@ def event(text="", choice=0, finish=None, **more):
 
 
 def chat():
-    return ChatChoice(ChatBody(messages=[{"role": "user", "content": "a"}], stream=True), None)
+    return ChatRenderer(ChatBody(messages=[{"role": "user", "content": "a"}], stream=True), None)
 
 
 def echoing():
     request, body = Request("a"), CompletionBody(prompt="a", echo=True)
-    return CompletionChoice(body, request, None, Echo.of(request, [7], None))
+    return CompletionRenderer(body, request, None, Echo.of(request, [7], None))
 
 
 @pytest.mark.parametrize("kind", [chat, echoing])
 def test_a_chunk_from_a_template_has_the_same_bytes(kind):
     def renderer():
         choices = [kind(), kind()]
-        return lambda own: {"model": "\0", "choices": [choices[own.choice].render([own])]}
+        return lambda e: {"model": "\0", "choices": [choices[e.choice].render([e])]}
 
     texts = ["first", "", '"\\', "\0", "\n\ndata: ", "%s{}", "é\u2028😀"]
     events = [event(text, choice) for text in texts for choice in (0, 1)]
     events += [event(reasoning="so"), event(calls=[ToolCallDelta(0, "{")]), event("b")]
     events += [event("c", finish=Finish.EOS)]
     expected = list(map(to_json, map(renderer(), events)))
-    assert list(map(Chunks(renderer(), detailed=False).encode, events)) == expected
+    assert list(map(ChunkEncoder(renderer(), detailed=False).encode, events)) == expected
 
 
 @pytest.mark.parametrize("labels", [(), ("method",)])
@@ -54,11 +54,11 @@ def test_a_histogram_reads_like_the_librarys(labels):
     assert prometheus.generate_latest(ours) == prometheus.generate_latest(theirs)
 
 
-def test_streams_take_turns_and_later_tokens_join_those_that_wait():
+def test_streams_wake_in_groups_and_a_waiting_stream_batches_its_tokens():
     async def run():
-        turns, seen = StreamWaker(), []
+        waker, seen = StreamWaker(), []
         jobs = [
-            Job(None, turns, Allowance(MemoryBudget(1 << 20), None, False))
+            Job(None, waker, Allowance(MemoryBudget(1 << 20), None, False))
             for _ in range(3 * MAX_WAKES_PER_PASS)
         ]
 
@@ -66,11 +66,11 @@ def test_streams_take_turns_and_later_tokens_join_those_that_wait():
             job.generations.append(None)
             seen.append((number, len(await anext(job.batches()))))
 
-        readers = [asyncio.create_task(read(*own)) for own in enumerate(jobs)]
+        readers = [asyncio.create_task(read(*entry)) for entry in enumerate(jobs)]
         await asyncio.sleep(0)
         for job in jobs:
             job.put(event())
-        readers.pop(MAX_WAKES_PER_PASS).cancel()  # while it waits for its turn
+        readers.pop(MAX_WAKES_PER_PASS).cancel()  # while it waits to be woken
         await asyncio.sleep(0)
         for job in jobs:
             job.put(event())

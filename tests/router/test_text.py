@@ -1,3 +1,5 @@
+"""The tokenizer, the detokenizer, chat templates and stop strings."""
+
 import json
 import shutil
 
@@ -67,16 +69,16 @@ def test_chats_render_as_in_transformers(pair, options):
     st.lists(st.text("abc", min_size=1, max_size=5), max_size=3),
     st.booleans(),
 )
-def test_stop_strings_do_not_depend_on_where_tokens_end(pieces, stops, include):
-    whole = expected = "".join(pieces)
+def test_stop_strings_do_not_depend_on_where_tokens_end(deltas, stops, include):
+    whole = expected = "".join(deltas)
     for end in range(len(whole) + 1):
         if hits := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
             expected = whole[: end if include else end - max(hits)]
             break
     matcher, sent, seen = StopStrings(stops, include), "", ""
-    for piece in pieces:
-        text, stopped = matcher.push(piece)
-        sent, seen = sent + text, seen + piece
+    for delta in deltas:
+        text, stopped = matcher.push(delta)
+        sent, seen = sent + text, seen + delta
         if stopped:
             break
         held = seen.removeprefix(sent)

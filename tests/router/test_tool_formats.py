@@ -1,4 +1,4 @@
-"""Each format's parser, on replies cut into pieces anywhere."""
+"""Each format's parser, on replies that are split into deltas at any position."""
 
 import json
 from types import SimpleNamespace
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_router.core.errors import RequestError
-from shardline_router.core.request import Chat, Request, Tool, joined_calls
+from shardline_router.core.request import Chat, Request, Tool, merge_tool_calls
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.tools import FORMATS
@@ -19,7 +19,7 @@ ARGUMENTS = {"q": 'a "}" </x> \\ é', "n": 2}
 A = json.dumps(ARGUMENTS, ensure_ascii=False)
 BOTH = [("find", ARGUMENTS), ("now", {})]
 
-# Format, how the prompt ends, reply; then its text, reasoning and calls.
+# Each case has the format, the prompt's end, the reply, and the expected text, reasoning and calls.
 CASES = [
     ("hermes", "", f'<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{{"name": "find", "arguments": {A}}}\n</tool_call>\n<tool_call>{{"name": "now"}}</tool_call>\n', "Wait.", "Hm.", BOTH),
     ("hermes", "<think>\n", f'Hm</think><tool_call>{{"arguments": {A}, "name": "find"}}</tool_call>', "", "Hm", BOTH[:1]),
@@ -40,33 +40,35 @@ CASES = [
 ]  # fmt: skip
 
 
-def split(format, prompt, pieces, **options):
-    tokenizer = SimpleNamespace(tool_format=FORMATS[format]("</think>"), special_among=lambda _: {})
+def split(format, prompt, deltas, **options):
+    tokenizer = SimpleNamespace(
+        tool_format=FORMATS[format]("</think>"), find_special_tokens=lambda _: {}
+    )
     splitter = OutputFormat(Request(Chat([], tools=TOOLS, **options)), prompt, tokenizer).splitter()
-    found = [splitter.push(piece, i == len(pieces) - 1) for i, piece in enumerate(pieces)]
-    calls = joined_calls(SimpleNamespace(calls=own[2]) for own in found)
-    return "".join(own[0] for own in found), "".join(own[1] for own in found), calls
+    found = [splitter.push(delta, i == len(deltas) - 1) for i, delta in enumerate(deltas)]
+    calls = merge_tool_calls(SimpleNamespace(calls=result[2]) for result in found)
+    return "".join(result[0] for result in found), "".join(result[1] for result in found), calls
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
 def test_a_reply_splits_the_same_however_it_is_cut(case):
     format, prompt, reply, *wanted = case
-    for pieces in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply) + 1))]:
-        text, reasoning, calls = split(format, prompt, pieces)
+    for deltas in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply) + 1))]:
+        text, reasoning, calls = split(format, prompt, deltas)
         assert [text, reasoning, [(c.name, json.loads(c.arguments)) for c in calls]] == wanted
         assert len({call.id for call in calls}) == len(calls)
 
 
 @given(st.sampled_from(CASES), st.sampled_from(CASES), st.data())
-def test_a_mangled_reply_too(one, other, data):
+def test_a_mangled_reply_splits_the_same_however_it_is_cut(one, other, data):
     start, end = (data.draw(st.integers(0, len(case[2]))) for case in (one, other))
     reply = one[2][:start] + other[2][end:]
-    whole, by_character = (split(*one[:2], pieces) for pieces in ([reply], [*reply, ""]))
+    whole, by_character = (split(*one[:2], deltas) for deltas in ([reply], [*reply, ""]))
     assert whole[:2] == by_character[:2]
     assert [c[1::2] for c in whole[2]] == [c[1::2] for c in by_character[2]]
 
 
-def test_options():
+def test_parallel_calls_and_separate_reasoning_can_be_turned_off():
     format, prompt, reply, *_ = CASES[0]
     text, reasoning, calls = split(
         format, prompt, [reply], parallel_tool_calls=False, separate_reasoning=False

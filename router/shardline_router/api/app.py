@@ -1,4 +1,4 @@
-"""The HTTP application."""
+"""Assembles the HTTP application: the OpenAI and TGI routes, metrics, docs and the playground."""
 
 import functools
 import threading
@@ -19,9 +19,9 @@ from starlette.types import ASGIApp
 from shardline_router.api.http import openapi
 from shardline_router.api.http.endpoint import Endpoint, with_direct_bodies
 from shardline_router.api.openai.admin import AdminRoutes
-from shardline_router.api.openai.routes import OpenAi, error_body
+from shardline_router.api.openai.routes import OpenAiRoutes, error_body
 from shardline_router.api.options import ApiOptions
-from shardline_router.api.tgi.routes import Tgi
+from shardline_router.api.tgi.routes import TgiRoutes
 from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.engine.engine import Engine
 
@@ -38,11 +38,11 @@ _FILES = {
 
 
 def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> ASGIApp:
-    openai = OpenAi(engine)
-    operations = openai.operations() + Tgi(engine, options, openai).operations()
+    openai = OpenAiRoutes(engine)
+    operations = openai.operations() + TgiRoutes(engine, options, openai).operations()
     operations += AdminRoutes(engine).operations() if keys["admin"] else []
 
-    building = threading.Lock()  # or the first callers would each build the documents
+    building = threading.Lock()  # Without it, concurrent first callers would each build the docs.
 
     @functools.cache
     def document() -> dict[str, Any]:
@@ -57,7 +57,7 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
     def document_json() -> bytes:
         return to_json(document())
 
-    # Starlette runs the plain functions in a thread.
+    # These three are slow or read files. They are not async, so Starlette runs them in a thread.
     def spec(_: Request) -> Response:
         with building:
             return Response(document_json(), media_type="application/json")
@@ -85,15 +85,19 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
     app: ASGIApp = Starlette(
         routes=[
             *(
-                Route(own.path, Endpoint(own, options, keys, engine), methods=[own.method])
-                for own in operations
+                Route(
+                    operation.path,
+                    Endpoint(operation, options, keys, engine),
+                    methods=[operation.method],
+                )
+                for operation in operations
             ),
             Route("/health/live", live),
             Route("/metrics", metrics),
             Route("/openapi.json", spec),
             Route("/api-doc/openapi.json", spec),  # where TGI has it
             Route("/docs", docs),
-            *(Route(path, functools.partial(file, *own)) for path, own in _FILES.items()),
+            *(Route(path, functools.partial(file, *entry)) for path, entry in _FILES.items()),
         ],
         exception_handlers={HTTPException: no_such_route},
     )

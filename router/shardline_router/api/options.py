@@ -1,4 +1,4 @@
-"""How the public ports behave."""
+"""The settings of the HTTP and gRPC ports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ class ApiOptions:
     hostname: str
     port: int
     grpc_port: int
-    key: bytes = field(repr=False)  # empty for none
+    key: bytes = field(repr=False)  # empty if no API key is required
     tls: tuple[Path, Path] | None  # certificate and key
     cors_origins: Sequence[str]
     max_request_bytes: int
     max_connections: int  # on each port
     idle_seconds: float
     tgi_caps: Caps
-    prefill_logprobs: bool
+    prefill_logprobs: bool  # whether TGI's `decoder_input_details` returns the prompt's logprobs
     model_sha: str | None

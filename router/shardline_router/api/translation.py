@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
+    """Parses JSON that must be an object. Errors name `field`, or the body if there is none."""
     subject = "" if field else "the body "
     try:
         data = load_json(text)
@@ -25,8 +26,8 @@ def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
     return data
 
 
-async def on_request(call: Call, work: Callable[[], T]) -> T:
-    """Runs work that takes time in step with the size of the call's request."""
+async def run_request_work(call: Call, work: Callable[[], T]) -> T:
+    """Runs work whose time grows with the request's size: on a thread if the request is large."""
     return await call.allowance.run(call.request_bytes // BYTES_PER_UNIT, work)
 
 

@@ -1,3 +1,5 @@
+"""The errors that users see, and helpers that word them."""
+
 import contextlib
 import enum
 import logging
@@ -23,7 +25,10 @@ class ErrorKind(enum.Enum):
 
 
 class RequestError(Exception):
-    """Ends one request. Each API has its own status for each kind."""
+    """Ends one call. Each API maps `kind` to a status, and sends the message to the client.
+
+    If a `field` is given, `reason` continues a sentence that starts with the field's name.
+    """
 
     def __init__(self, kind: ErrorKind, reason: str, field: str | None = None) -> None:
         super().__init__(f"`{field}` {reason}" if field else reason)
@@ -31,6 +36,7 @@ class RequestError(Exception):
 
     @property
     def of_template(self) -> bool:
+        """Whether the chat template caused it. TGI's errors and metrics tell these apart."""
         return self.field == "messages" and "template" in self.reason
 
 
@@ -39,8 +45,8 @@ def invalid(field: str, reason: str) -> RequestError:
 
 
 def internal_error(error: BaseException) -> RequestError:
-    """Logs a bug that one request ran into, and gives the error that ends that request."""
-    # Not the exception's message, which may quote the request.
+    """Logs a bug that one request ran into, and returns the error that ends that request."""
+    # The exception's message is left out of the log, because it may quote the request.
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     log.error("a request failed with %s\nTraceback:\n%s", type(error).__name__, frames)
     return RequestError(
@@ -50,7 +56,7 @@ def internal_error(error: BaseException) -> RequestError:
 
 @contextlib.contextmanager
 def bugs_as_errors() -> Iterator[None]:
-    """Gives the caller an error in its API's own form, whatever goes wrong."""
+    """Turns unexpected exceptions into `RequestError`s, so the client gets its API's error form."""
     try:
         yield
     except (RequestError, ConnectionAbortedError):
@@ -60,8 +66,8 @@ def bugs_as_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fields_called(**names: str) -> Iterator[None]:
-    """Errors name a field as an API spells it."""
+def renaming_fields(**names: str) -> Iterator[None]:
+    """Renames the field of an error raised in the block, from `Request`'s name to the API's."""
     try:
         yield
     except RequestError as error:

@@ -6,34 +6,37 @@ from shardline_router.core.errors import invalid
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_HEADERS = 512
-MAX_PIPELINED_REQUESTS = 16
+MAX_PIPELINED_REQUESTS = 16  # on one HTTP connection
 MAX_REQUEST_OBJECTS = 1 << 17  # JSON's arrays, objects and keys, or protobuf's fields
-MIN_TEXT_BYTES = 2 << 20  # the limit on one text to tokenize; a long context raises it
-MIN_TOKENIZE_TOKENS = 1 << 18  # the same, for the calls that only tokenize
-BYTES_PER_LISTED_TOKEN = 100  # in a reply, on average
-MAX_CHAT_CHARACTERS = 8 << 20
+# These two upper limits grow with the model's context, so the constants are their minimums.
+MIN_TEXT_BYTES = 2 << 20  # bytes in one text to tokenize
+MIN_TOKENIZE_TOKENS = 1 << 18  # tokens in a call that only tokenizes
+# The average size of one entry in a response's lists of tokens and top logprobs.
+BYTES_PER_LISTED_TOKEN = 100
+MAX_CHAT_CHARACTERS = 8 << 20  # in the chat template's output
 MAX_GRAMMAR_CHARACTERS = 256 << 10
 MAX_TOOLS = 128
-# A call earns CPU time with each grammar mask, and can save some up for its slow masks.
-MASK_SECONDS_EARNED, MASK_SECONDS_SAVED = 0.01, 1.0
-MAX_STOP_CHARACTERS = 256
+# Grammar masks spend CPU time from a call's credit. Each mask adds to it, up to the maximum.
+CREDIT_SECONDS_PER_MASK, MAX_MASK_CREDIT_SECONDS = 0.01, 1.0
+MAX_STOP_CHARACTERS = 256  # in each stop string
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_MESSAGES = 4096
 MAX_TEMPERATURE = 1000.0
-MAX_ADAPTERS = 4096  # loaded
+MAX_ADAPTERS = 4096  # loaded in the server
 MAX_DEVICE_ADAPTERS = 256  # on a device at once
-MAX_BLEND = 4
-MAX_ADAPTER_WEIGHT = 1000
+MAX_BLEND = 4  # adapters in one request
+MAX_ADAPTER_WEIGHT = 1000  # in absolute value
 
 
 @dataclass(frozen=True)
 class Caps:
-    """The limits whose defaults differ by API. These are OpenAI's and gRPC's."""
+    """The limits whose defaults differ by API. The defaults here are for OpenAI and gRPC."""
 
     max_stop_sequences: int = 32
     max_top_n_tokens: int = 20
-    max_best_of: int = 2**31 - 1  # so only --max-concurrent-requests bounds these two
+    # By default only --max-concurrent-requests limits these two.
+    max_best_of: int = 2**31 - 1
     max_client_batch_size: int = 2**31 - 1
 
 
@@ -41,7 +44,7 @@ TGI_CAPS = Caps(max_stop_sequences=4, max_top_n_tokens=5, max_best_of=2)
 
 
 def default_request_memory(max_concurrent_requests: int, max_request_bytes: int) -> int:
-    """384 MiB, and more if either of those limits was raised."""
+    """Returns bytes: 384 MiB, or more if either argument is above its default."""
     return max(384 << 20, max_concurrent_requests * (3 << 20), 96 * max_request_bytes)
 
 
@@ -50,6 +53,7 @@ def default_max_connections(max_concurrent_requests: int) -> int:
 
 
 def check_reply_bytes(field: str, size: int, limit: int) -> None:
+    """Refuses a call whose reply is known in advance to need more than `limit` bytes."""
     if size > limit:
         raise invalid(
             field,

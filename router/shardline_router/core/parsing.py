@@ -1,5 +1,8 @@
-"""Looks at a request before it is parsed. A parser holds the GIL until it is done, and a few
-bytes can stand for an object of a hundred, so it is the objects that must be limited."""
+"""Estimates what a request will cost to parse, and refuses one with too many objects.
+
+A parser holds the GIL until it is done, and a few bytes of input can become an object of a hundred
+bytes. A limit on the request's size alone would therefore bound neither time nor memory.
+"""
 
 from typing import Any
 
@@ -14,13 +17,15 @@ _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5  # protobuf's wire t
 
 
 def parsed_bytes(data: bytes | bytearray) -> int:
-    """About the memory that JSON takes as Python objects, with the copies made of its text.
-    Punctuation in strings counts too, since a string may hold JSON that is parsed later."""
+    """Estimates the memory of this JSON as Python objects, including copies of its text.
+
+    Punctuation inside strings counts too, because a string may hold JSON that is parsed later.
+    """
     return 8 * len(data) + 200 * sum(map(data.count, b"[{:")) + 40 * data.count(b",")
 
 
 def load_json(text: str | bytes) -> Any:
-    """Raises ValueError."""
+    """Raises ValueError if the JSON is invalid or has too many objects."""
     data = text.encode() if isinstance(text, str) else text
     if len(data) > MAX_REQUEST_OBJECTS and _count_json_objects(data) > MAX_REQUEST_OBJECTS:
         raise ValueError(
@@ -30,14 +35,17 @@ def load_json(text: str | bytes) -> Any:
 
 
 def _count_json_objects(data: bytes) -> int:
+    """Counts each `[`, `{` and `:` outside strings, with no Python loop over the bytes."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
     return sum(map(len, structure.split(b'"')[::2]))
 
 
 def parsed_message_bytes(data: bytes, message_type: type[Message]) -> int:
-    """The same as `parsed_bytes`, for a serialized protobuf message, whose strings may hold JSON.
-    Raises DecodeError if it has too many fields, nested ones included."""
+    """Like `parsed_bytes`, for a serialized protobuf message, whose strings may hold JSON.
+
+    Raises DecodeError if it has too many fields, nested ones included.
+    """
     count, packed_bytes, messages = 0, 0, [(message_type.DESCRIPTOR, 0, len(data))]
     while messages:
         descriptor, at, end = messages.pop()
@@ -67,6 +75,7 @@ def parsed_message_bytes(data: bytes, message_type: type[Message]) -> int:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """Returns the value, and the offset that follows it."""
     value = 0
     for index, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * index

@@ -1,4 +1,4 @@
-"""What every API turns a call into, and what it gets back. generation.proto explains the fields."""
+"""`Request`, which every API builds from a call, and `Event`, which it gets back."""
 
 import contextlib
 import enum
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shardline_router.core.parsing import load_json
 
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+LOWEST_LOGPROB = -9999.0  # Stands for minus infinity, which JSON cannot express.
 
 
 class Tool(NamedTuple):
@@ -19,7 +19,7 @@ class Tool(NamedTuple):
 
     @property
     def schema(self) -> Mapping[str, Any]:
-        """For its arguments. No function expects one that it does not list."""
+        """The JSON schema of its arguments. By default it forbids those that are not listed."""
         given = self.parameters or {"properties": {}}
         closed = {"additionalProperties": False} if "properties" in given else {}
         return {"type": "object", **closed, **given}
@@ -36,7 +36,7 @@ class Chat:
     messages: list[dict[str, Any]]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    variables: Mapping[str, Any] = field(default_factory=dict)  # passed to the chat template
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice | str = ToolChoice.AUTO  # or a tool's name
     parallel_tool_calls: bool = True
@@ -44,29 +44,33 @@ class Chat:
 
     @property
     def usable_tools(self) -> Sequence[Tool]:
+        """The tools that `tool_choice` lets the model call."""
         if isinstance(self.tool_choice, str):
             return [tool for tool in self.tools if tool.name == self.tool_choice]
         return () if self.tool_choice is ToolChoice.NONE else self.tools
 
 
-def message(
+def chat_message(
     role: str,
     content: str,
     calls: Sequence[tuple[str, str, str | dict[str, Any]]],
     reasoning: str | None,
     tool_call_id: str | None,
 ) -> dict[str, Any]:
-    """As templates expect it. They test whether a key is there, so empty ones are left out."""
-    more = {
-        "tool_calls": [_past_call(*call) for call in calls],
+    """Builds a message for a chat template. Each of `calls` is an id, a name and the arguments.
+
+    Templates test whether a key is present, so empty values are left out.
+    """
+    optional = {
+        "tool_calls": [_tool_call(*call) for call in calls],
         "reasoning_content": reasoning,
         "tool_call_id": tool_call_id,
     }
-    own = {"role": "system" if role == "developer" else role, "content": content}
-    return own | {key: value for key, value in more.items() if value}
+    required = {"role": "system" if role == "developer" else role, "content": content}
+    return required | {key: value for key, value in optional.items() if value}
 
 
-def _past_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+def _tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError):
             arguments = load_json(arguments or "{}")
@@ -74,7 +78,7 @@ def _past_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str,
 
 
 class InfillPrompt(NamedTuple):
-    """Asks for what goes between two texts."""
+    """Asks for the text that goes between a prefix and a suffix (fill-in-the-middle)."""
 
     prefix: str
     suffix: str
@@ -85,6 +89,8 @@ ConstraintKind: TypeAlias = Literal["json_schema", "regex", "choice", "grammar"]
 
 
 class AdapterUse(NamedTuple):
+    """An adapter that a request names, with its weight and the layers that it applies to."""
+
     name: str
     weight: float = 1.0
     first_layer: int = 0
@@ -98,6 +104,11 @@ class Constraint(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
+    """One choice's input and sampling parameters. The engine validates the values.
+
+    generation.proto documents the fields that it has too. The gRPC API copies those by name.
+    """
+
     input: Input
     add_special_tokens: bool | None = None
     truncate: int | None = None
@@ -105,7 +116,9 @@ class Request:
     constraint: Constraint | None = None
 
     max_tokens: int | None = None
-    tokens_assured: int | None = None  # if this many fit, max_tokens may pass the context
+    # If at least this many tokens fit after the prompt, a `max_tokens` that passes the context is
+    # lowered to fit instead of being refused, as in TGI.
+    min_tokens_to_clamp: int | None = None
     min_tokens: int = 0
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -142,10 +155,10 @@ class ChoiceCounts(NamedTuple):
     best_of: int  # choices generated for each input
 
 
-def choices(
+def expand_choices(
     inputs: Iterable[Input], count: int, seed: int | None = None, **settings: Any
 ) -> list[Request]:
-    """`count` for each input. A seed counts up by choice, or they would all be alike."""
+    """Builds `count` requests for each input. Choice i gets `seed + i`, so that they differ."""
     return [
         Request(input, seed=None if seed is None else seed + i, **settings)
         for input in inputs
@@ -161,9 +174,9 @@ class Finish(enum.Enum):
 
 
 class ToolCallDelta(NamedTuple):
-    """A tool call, or more of its arguments. Only a call's first piece has an id and a name."""
+    """A tool call, or more of its arguments. Only a call's first delta has an id and a name."""
 
-    number: int
+    number: int  # the call's index in the reply
     arguments: str
     id: str | None = None
     name: str | None = None
@@ -173,12 +186,12 @@ class ToolCallDelta(NamedTuple):
 class Token:
     id: int
     logprob: float | None = None
-    top: Sequence[tuple[int, float]] = ()
-    scalings: Sequence[float] = ()
+    top: Sequence[tuple[int, float]] = ()  # the top logprobs, each with its token id
+    scalings: Sequence[float] = ()  # an X-LoRA's, one for each module and expert
 
     @property
     def size(self) -> int:
-        """About how many tokens it lists, which is what rendering it costs."""
+        """The work of rendering it, counted in list entries like a token or a top logprob."""
         return 1 + len(self.top) + len(self.scalings) // 4
 
 
@@ -186,16 +199,16 @@ class Token:
 class Event:
     """One generated token. A request with max_tokens 0 has one event, without a token."""
 
-    choice: int  # which of the job's requests
-    text: str
+    choice: int  # the index of its request in the job
+    text: str  # the text that can be sent now, which may lag behind the token
     token: Token | None
-    offset: int  # where the token starts in the reply's text
-    prompt: Sequence[Token]  # in the first event, if asked for
-    finish: Finish | None
+    offset: int  # where the token starts in the reply's text, in characters
+    prompt: Sequence[Token]  # the prompt's logprobs, in the first event and only if asked for
+    finish: Finish | None  # set in a choice's last event
     reasoning: str = ""
     calls: Sequence[ToolCallDelta] = ()
-    size: int = 1  # of its token and its prompt's tokens together
-    rendered_bytes: int = 0  # an estimate for the wordiest API, less the prompt's tokens
+    size: int = 1  # the sum of `Token.size` over `token` and `prompt`
+    rendered_bytes: int = 0  # its estimated size in the most verbose API, without `prompt`
 
 
 class Usage(NamedTuple):
@@ -206,26 +219,25 @@ class Usage(NamedTuple):
     cached_tokens: int  # prompt tokens that were found in the prefix cache
 
 
-def joined_calls(events: Iterable[Event]) -> list[ToolCallDelta]:
-    """One piece for each call."""
-    pieces = groupby((piece for event in events for piece in event.calls), lambda p: p.number)
+def merge_tool_calls(events: Iterable[Event]) -> list[ToolCallDelta]:
+    """Merges the events' deltas into one for each tool call."""
+    deltas = (delta for event in events for delta in event.calls)
+    calls = (list(group) for _, group in groupby(deltas, lambda delta: delta.number))
     return [
-        own[0]._replace(arguments="".join(piece.arguments for piece in own))
-        for own in (list(group) for _, group in pieces)
+        call[0]._replace(arguments="".join(delta.arguments for delta in call)) for call in calls
     ]
 
 
-def best_first(replies: list[Sequence[Event]], best_of: int, n: int) -> list[Sequence[Event]]:
-    """Of each `best_of` replies in turn, the `n` likeliest. Where all stay, so does their order."""
+def select_best(replies: list[Sequence[Event]], best_of: int, n: int) -> list[Sequence[Event]]:
+    """Keeps each input's `n` likeliest of `best_of` replies. It sorts only if it drops some."""
     if best_of == n:
         return replies
     return [
         events
         for first in range(0, len(replies), best_of)
-        for events in sorted(replies[first : first + best_of], key=loss)[:n]
+        for events in sorted(replies[first : first + best_of], key=mean_negative_logprob)[:n]
     ]
 
 
-def loss(events: Sequence[Event]) -> float:
-    """Minus the mean logprob."""
+def mean_negative_logprob(events: Sequence[Event]) -> float:
     return -sum(event.token.logprob or 0 for event in events if event.token) / len(events)

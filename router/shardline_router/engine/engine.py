@@ -58,7 +58,7 @@ class Engine:
         self.draining = False
         self.compiler = Compiler(tokenizer, options.grammars, options.compile_seconds)
         self.input_processor = InputProcessor(tokenizer, self.compiler, options.prefix_caching)
-        self.budget = MemoryBudget(options.request_memory)
+        self.memory_budget = MemoryBudget(options.request_memory)
         self._waker = StreamWaker()
         self._num_preparing = 0  # requests that are admitted but not yet submitted to the pool
         self._num_tokenize_calls = 0
@@ -96,7 +96,7 @@ class Engine:
             "kv_tokens_in_use": used and self.model_info.limits.tokens_in(used),
             "kv_usage": used and used / blocks,
             "ready_replicas": len(schedulers),
-            "request_memory_usage": self.budget.used / self.budget.capacity,
+            "request_memory_usage": self.memory_budget.used / self.memory_budget.capacity,
             **{
                 name: totals[name]
                 for name in ("steps", "preemptions", "recoveries", "adapter_swaps")

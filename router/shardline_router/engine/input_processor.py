@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardline_router.adapters.adapter_set import AdapterSet
-from shardline_router.core.errors import fields_called, invalid
+from shardline_router.core.errors import invalid, renaming_fields
 from shardline_router.core.limits import BYTES_PER_LISTED_TOKEN, check_reply_bytes
 from shardline_router.core.request import Chat, InfillPrompt, Input, Request
 from shardline_router.engine import validation
@@ -60,7 +60,7 @@ class InputProcessor:
         for index, request in enumerate(requests):
             if index == 0 or request.input is not requests[index - 1].input:
                 # Reserving prompt by prompt refuses an oversized call before it holds them all.
-                allowance.take(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN)
+                allowance.reserve(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN)
                 unreserved_tokens = 0
                 ids, text = await self._tokenize_prompt(request, call, model)
                 max_new_tokens = validation.max_new_tokens(
@@ -77,7 +77,7 @@ class InputProcessor:
             prompt_logprobs_bytes += validation.prompt_logprobs_bytes(request, len(ids))
             reply_bytes += validation.min_unsent_bytes(request, len(ids), max_new_tokens, stream)
             check_reply_bytes(field, reply_bytes, allowance.budget.max_reply_bytes)
-        allowance.take(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN + prompt_logprobs_bytes)
+        allowance.reserve(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN + prompt_logprobs_bytes)
         return results
 
     async def tokenize(
@@ -86,7 +86,7 @@ class InputProcessor:
         """Serves a call that only tokenizes, and reserves the memory for listing the tokens."""
         prompt = await self._encode(input, add_special_tokens, call, limit)
         limit.check(len(prompt.ids), validation.input_field(input))
-        call.allowance.take(len(prompt.ids) * BYTES_PER_LISTED_TOKEN)
+        call.allowance.reserve(len(prompt.ids) * BYTES_PER_LISTED_TOKEN)
         await call.allowance.run(
             len(prompt.ids) // 4,
             lambda: validation.check_ids("token_ids", prompt.ids, self._tokenizer.vocab_size),
@@ -109,12 +109,12 @@ class InputProcessor:
 
         def work() -> bytes:
             length.check_length(self._tokenizer, text, limit, field)
-            count, tokens = self._tokenizer.spans(text, add_special_tokens)
+            count, tokens = self._tokenizer.encode_with_offsets(text, add_special_tokens)
             limit.check(count, field)
             return render(tokens)
 
         rendered = await call.allowance.run(4 * _utf8_length(text), work)
-        call.allowance.take(len(rendered))
+        call.allowance.reserve(len(rendered))
         return rendered
 
     async def apply_chat_template(self, chat: Chat, call: Call) -> str:
@@ -126,7 +126,7 @@ class InputProcessor:
         # A template is a program and may take any time, so it never runs on the event loop.
         size = INLINE_SIZE + call.request_bytes
         text = await call.allowance.run(size, lambda: template.render(chat))
-        call.allowance.take(sys.getsizeof(text))
+        call.allowance.reserve(sys.getsizeof(text))
         return text
 
     async def _tokenize_prompt(self, request: Request, call: Call, model: ModelInfo) -> Prompt:
@@ -163,12 +163,14 @@ class InputProcessor:
 
         def work() -> list[int]:
             if isinstance(input, InfillPrompt):
-                ids = tokenizer.gap(bounded(input.prefix), bounded(input.suffix), add_special)
+                ids = tokenizer.encode_infill(
+                    bounded(input.prefix), bounded(input.suffix), add_special
+                )
             elif isinstance(input, str):
                 ids = tokenizer.encode(bounded(input), add_special)
             else:
                 ids = input
-            return tokenizer.last(ids, truncate) if truncate else ids
+            return tokenizer.truncate_left(ids, truncate) if truncate else ids
 
         text = input if isinstance(input, str) else None
         texts = input if isinstance(input, InfillPrompt) else [text or ""]
@@ -180,7 +182,7 @@ class InputProcessor:
         """`compiled` holds the call's grammars by source, so that its prompts share them."""
         if not output_format.constrained:
             return None
-        with fields_called(constraint="tools" if output_format.calls_required else "constraint"):
+        with renaming_fields(constraint="tools" if output_format.calls_required else "constraint"):
             size = INLINE_SIZE + 1 + call.request_bytes // BYTES_PER_UNIT  # never on the event loop
             source = await call.allowance.run(size, output_format.grammar)
             if source not in compiled:

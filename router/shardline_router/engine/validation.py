@@ -127,7 +127,7 @@ def max_new_tokens(request: Request, prompt_tokens: int, limits: Limits, passes:
             f"{limits.max_input_tokens}; shorten it",
         )
     max_new = max_length - prompt_tokens if request.max_tokens is None else request.max_tokens
-    if request.tokens_assured and prompt_tokens + request.tokens_assured <= max_length:
+    if request.min_tokens_to_clamp and prompt_tokens + request.min_tokens_to_clamp <= max_length:
         max_new = min(max_new, max_length - prompt_tokens)
     if prompt_tokens + max_new > max_length:
         raise invalid(

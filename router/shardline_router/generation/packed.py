@@ -15,11 +15,13 @@ from shardline_router.core.request import Event, Finish, Token, ToolCallDelta
 
 T = TypeVar("T", Token, Event)
 
-# A batch is closed at this many items, or when they list this many tokens.
-_BATCH_ITEMS, _BATCH_SIZE = 128, 1500
+# A batch is packed when it has this many items, or when their `size`s add up to this.
+_MAX_BATCH_ITEMS, _MAX_BATCH_SIZE = 128, 1500
 
 
 class _PackedList(Sequence[T]):
+    """A queue that keeps its newest batch as objects, so a reader that keeps up packs nothing."""
+
     def __init__(self) -> None:
         self._batches: deque[bytes] = deque()
         self._newest: list[T] = []  # not packed yet
@@ -32,14 +34,14 @@ class _PackedList(Sequence[T]):
     def _restore(self, row: tuple[Any, ...]) -> T: ...
 
     def append(self, item: T) -> None:
-        if len(self._newest) == _BATCH_ITEMS or self._newest_size >= _BATCH_SIZE:
+        if len(self._newest) == _MAX_BATCH_ITEMS or self._newest_size >= _MAX_BATCH_SIZE:
             self._pack()
         self._newest.append(item)
         self._newest_size += item.size
         self._length += 1
 
     def pop_batch(self) -> list[T]:
-        """Removes and gives the oldest items: few enough to render and write in one go."""
+        """Removes and returns the oldest batch, which is small enough to render in one go."""
         if self._batches:
             batch = self._unpack(self._batches.popleft())
         else:
@@ -56,7 +58,7 @@ class _PackedList(Sequence[T]):
         yield from self._newest
 
     def __getitem__(self, index: int) -> T:  # type: ignore[override]
-        """Quick only near either end."""
+        """Takes linear time, except in the newest batch."""
         position = range(self._length)[index]
         if (from_end := self._length - position) <= len(self._newest):
             return self._newest[-from_end]
@@ -81,7 +83,7 @@ class TokenList(_PackedList[Token]):
 class EventList(_PackedList[Event]):
     def __init__(self) -> None:
         super().__init__()
-        self._prompts: dict[int, Sequence[Token]] = {}  # by choice; they are packed already
+        self._prompts: dict[int, Sequence[Token]] = {}  # by choice, and already packed
 
     def _flatten(self, item: Event) -> tuple[Any, ...]:
         if item.prompt:

@@ -1,1 +1,1 @@
-"""Structured output, with llguidance."""
+"""Structured output: compiles grammars with llguidance, and computes their token masks."""

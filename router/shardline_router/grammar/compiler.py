@@ -47,13 +47,13 @@ class _Exceeded(enum.Enum):
     MEMORY = enum.auto()
 
 
-class _Vocabulary:
+class _GuidanceTokenizer:
     """The tokenizer in the form that llguidance reads, with the detokenizer's token bytes."""
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokens, self.eos_token_id = tokenizer.all_pieces(), min(tokenizer.eos_ids)
+        self.tokens, self.eos_token_id = tokenizer.all_token_bytes(), min(tokenizer.eos_ids)
         self.special_token_ids = sorted(tokenizer.special_ids | tokenizer.eos_ids)
 
     def __call__(self, data: bytes) -> list[int]:
@@ -70,28 +70,22 @@ class Compiler:
     """
 
     def __init__(self, tokenizer: Tokenizer, enabled: bool, seconds: float) -> None:
-        self._vocabulary, self._why_disabled = (
-            None,
-            "the server runs with --disable-grammar-support",
-        )
+        self._vocabulary = None
+        self._why_disabled = "the server runs with --disable-grammar-support"
         eos_ids = [id for id in sorted(tokenizer.eos_ids) if id < tokenizer.vocab_size]
         if enabled and eos_ids:
             # Built at startup, because llguidance holds the GIL while it indexes the vocabulary.
-            vocabulary = _Vocabulary(tokenizer)
+            vocabulary = _GuidanceTokenizer(tokenizer)
             self._vocabulary = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=eos_ids)
             vocabulary.tokens.clear()  # llguidance has its own copy
         elif enabled:
             self._why_disabled = "the model has no end-of-sequence token"
         self._timeout = seconds
-        self._cache: OrderedDict[bytes, _CheckedGrammar] = (
-            OrderedDict()
-        )  # by the digest of the source
+        self._cache: OrderedDict[bytes, _CheckedGrammar] = OrderedDict()  # by the source's hash
         self._cached_characters = 0
         self._trial_locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
-        self._quick_limit, self._slow_limit = (
-            asyncio.Semaphore(_MAX_QUICK_TRIALS),
-            asyncio.Semaphore(1),
-        )
+        self._quick_limit = asyncio.Semaphore(_MAX_QUICK_TRIALS)
+        self._slow_limit = asyncio.Semaphore(1)
         threading.stack_size(8 * trial.STACK_BYTES)
         self._quick_threads = ThreadPoolExecutor(_MAX_QUICK_TRIALS, "grammars")
         self._slow_thread = ThreadPoolExecutor(1, "slow-grammars")
@@ -103,7 +97,7 @@ class Compiler:
             raise invalid("constraint", f"needs a grammar, but {self._why_disabled}")
         checked = await self._check(source, max(_MIN_SLOW_BYTES, allowance.budget.capacity // 2))
         async with self._quick_limit if checked.quick else self._slow_limit:
-            allowance.take(estimate := _BUILD_MEMORY_FACTOR * checked.trial_bytes)
+            allowance.reserve(estimate := _BUILD_MEMORY_FACTOR * checked.trial_bytes)
             threads = self._quick_threads if checked.quick else self._slow_thread
             matcher, used = await asyncio.get_running_loop().run_in_executor(
                 threads, _build, self._vocabulary, checked.text
@@ -178,7 +172,7 @@ def _build(vocabulary: LLTokenizer, grammar: str) -> tuple[LLMatcher, int]:
     """Returns the matcher, and the bytes of memory that building it took."""
     touched = bytes_touched_by_thread()
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # finds a grammar that nothing matches, and warms the lexer
+    matcher.compute_bitmask()  # Detects a grammar that nothing matches, and warms the lexer.
     if matcher.is_error():
         raise refusal(matcher.get_error())
     return matcher, bytes_touched_by_thread() - touched

@@ -1,4 +1,4 @@
-"""Follows one reply through its grammar."""
+"""Tracks a reply's position in its grammar, and computes the mask of allowed next tokens."""
 
 import threading
 import time
@@ -7,11 +7,12 @@ from collections.abc import Collection
 from llguidance import LLMatcher
 
 from shardline_router.core.errors import RequestError, invalid
-from shardline_router.core.limits import MASK_SECONDS_EARNED, MASK_SECONDS_SAVED
+from shardline_router.core.limits import CREDIT_SECONDS_PER_MASK, MAX_MASK_CREDIT_SECONDS
 from shardline_router.runtime.memory import bytes_touched_by_thread
 
 
 def refusal(reason: str) -> RequestError:
+    """Words a reason, which may be llguidance's, as an error about the request's constraint."""
     if reason.startswith("NoExtension"):
         reason = "no text can complete it"
     reason = reason.removesuffix("<non-verbose/>").strip()
@@ -22,45 +23,53 @@ class Grammar:
     """A compiled grammar, and what its masks have cost. It belongs to one call.
 
     Copies of an llguidance matcher share one lexer, with its lock and its limit on states. If
-    calls shared a grammar, one could block the others, or use up the states for good.
+    calls shared a grammar, one could block the others, or exhaust the states for all.
     """
 
     def __init__(self, matcher: LLMatcher) -> None:
         self.matcher = matcher
-        self.lock = threading.Lock()  # hold it to compute a mask
-        self.mean_mask_seconds = 0.0  # of CPU time, over the last few masks
-        self.seconds_left = MASK_SECONDS_SAVED
-        self.bytes_used = 0  # by masks; the lexer and the parser grow as they go
-        self.bytes_charged = 0  # of those, to the call's allowance
+        self.lock = threading.Lock()  # Hold it while computing a mask.
+        self.mean_mask_seconds = 0.0  # a moving average of the CPU time for one mask
+        self.credit_seconds = MAX_MASK_CREDIT_SECONDS  # The call fails when this is negative.
+        self.bytes_used = 0  # The lexer and the parser grow as they compute masks.
+        self.bytes_charged = 0  # the part of `bytes_used` that the call's allowance has counted
 
     def record(self, seconds: float, new_bytes: int) -> None:
         self.mean_mask_seconds += (seconds - self.mean_mask_seconds) / 8
-        left = self.seconds_left + MASK_SECONDS_EARNED - seconds
-        self.seconds_left = min(left, MASK_SECONDS_SAVED)
+        credit = self.credit_seconds + CREDIT_SECONDS_PER_MASK - seconds
+        self.credit_seconds = min(credit, MAX_MASK_CREDIT_SECONDS)
         self.bytes_used += new_bytes
 
 
 class GrammarMatcher:
-    """Its state follows from the confirmed tokens alone, so preemption and recovery keep it."""
+    """One reply's state in a grammar. A position counts tokens from the start of the prompt.
+
+    It reads only tokens that a step's result has confirmed, so preemption and recovery do not
+    affect it. Positions must never decrease, and only the latest mask is kept.
+    """
 
     def __init__(self, grammar: Grammar, start: int, earliest_end: int) -> None:
-        self.grammar, self._at, self._earliest_end = grammar, start, earliest_end
+        """The grammar applies from position `start`. `earliest_end` enforces `min_tokens`."""
+        self.grammar, self._num_consumed, self._earliest_end = grammar, start, earliest_end
         self._matcher: LLMatcher | None = None
         self._last_mask: tuple[int, bytes | RequestError] = -1, b""
 
     def ready(self, position: int) -> bytes | RequestError | None:
-        """A bit for each token that may be at `position`, if that has been computed."""
-        at, mask = self._last_mask
-        return mask if at == position else None
+        """Returns the bitmask of tokens allowed at `position`, or the error that computing it hit.
+
+        Returns None if it has not been computed yet.
+        """
+        mask_position, mask = self._last_mask
+        return mask if mask_position == position else None
 
     def compute(
         self, tokens: list[int], position: int, stop_ids: Collection[int], vocab_size: int
     ) -> None:
-        """Makes the mask for `position` ready. The caller holds the grammar's lock."""
+        """Computes the mask for `ready` to return. The caller holds the grammar's lock."""
         if position <= self._last_mask[0]:
             return
-        if self.grammar.seconds_left < 0:
-            reason = f"its masks take more than {1000 * MASK_SECONDS_EARNED:g} ms each"
+        if self.grammar.credit_seconds < 0:
+            reason = f"its masks take more than {1000 * CREDIT_SECONDS_PER_MASK:g} ms each"
             self._last_mask = position, refusal(reason)
             return
         seconds, touched = time.thread_time(), bytes_touched_by_thread()
@@ -75,17 +84,18 @@ class GrammarMatcher:
         self, tokens: list[int], position: int, stop_ids: Collection[int], vocab_size: int
     ) -> bytes | RequestError:
         self._matcher = matcher = self._matcher or self.grammar.matcher.deep_copy()
-        if position > self._at:
-            matcher.consume_tokens(tokens[self._at : position])
-            self._at = position
+        if position > self._num_consumed:
+            matcher.consume_tokens(tokens[self._num_consumed : position])
+            self._num_consumed = position
         bits = matcher.compute_bitmask()[: -(-vocab_size // 32) * 4]
         if matcher.is_error():
             return refusal(matcher.get_error())
         if position < self._earliest_end:
-            early = bytearray(bits)
+            without_stops = bytearray(bits)
             for id in stop_ids:
                 if id < vocab_size:
-                    early[id // 8] &= ~(1 << id % 8)
-            if early.count(0) < len(early):  # a grammar that is complete ends all the same
-                return bytes(early)
+                    without_stops[id // 8] &= ~(1 << id % 8)
+            # If the grammar allows only stop tokens, the reply ends before `min_tokens`.
+            if without_stops.count(0) < len(without_stops):
+                return bytes(without_stops)
         return bits

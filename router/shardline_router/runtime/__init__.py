@@ -1,1 +1,1 @@
-"""Shares the router's memory, threads and event loop among calls."""
+"""Shares the router's memory, threads and event loop among the open calls."""

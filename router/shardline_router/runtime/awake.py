@@ -12,7 +12,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-CHECKS = 4  # waits in one timeout
+CHECKS = 4  # A timeout is split into this many waits.
 
 
 async def wait_for(awaitable: Awaitable[T], seconds: float) -> T:
@@ -34,9 +34,9 @@ async def sleep(seconds: float) -> None:
 
 
 def watch(
-    is_well: Callable[[], bool], seconds: float, on_stall: Callable[[], object]
+    is_healthy: Callable[[], bool], seconds: float, on_stall: Callable[[], object]
 ) -> Callable[[], None]:
-    """Calls `on_stall`, in a thread of its own, once `is_well` has been false for `seconds`.
+    """Calls `on_stall` from a new thread once `is_healthy` has been false for `seconds`.
     Returns the function that stops watching."""
     stopped = threading.Event()
 
@@ -45,7 +45,7 @@ def watch(
         while misses < CHECKS:
             if stopped.wait(seconds / CHECKS):
                 return
-            misses = 0 if is_well() else misses + 1
+            misses = 0 if is_healthy() else misses + 1
         on_stall()
 
     threading.Thread(target=run, daemon=True).start()

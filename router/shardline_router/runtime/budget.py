@@ -1,8 +1,8 @@
 """The memory that all open calls share (--request-memory).
 
-A call takes what a piece of work will need before it starts that work, and is refused if that does
-not fit. Only a reply grows without asking. Parts of the budget are kept back, so that large calls
-cannot crowd out small ones, and new calls cannot crowd out replies that are under way.
+A call reserves an estimate for each stage of its work before it starts that stage, and is refused
+if that does not fit. Only generated output is charged after the fact. Part of the budget is held
+back, so that large calls cannot crowd out small ones, nor new calls those that are generating.
 """
 
 import asyncio
@@ -18,16 +18,18 @@ from shardline_router.runtime.workers import Workers
 
 T = TypeVar("T")
 
-_SMALL_CALL_BYTES = 1 << 20
-# The fractions of the budget that may be in use once a call has taken what it asked for.
+_SMALL_CALL_BYTES = 1 << 20  # A call that needs more than this is large.
+# These are fractions of the capacity. A reservation may raise the total use up to the first two.
 _LARGE_CALLS_UP_TO, _SMALL_CALLS_UP_TO = 0.7, 0.85
-_ANONYMOUS_FRACTION = 0.15  # for all callers without the key together
-_REPLY_FRACTION = 1 / 3
-_GARBAGE_FRACTION = 1 / 8
+_ANONYMOUS_FRACTION = 0.15  # for all callers without the API key together
+_REPLY_FRACTION = 1 / 3  # for one call's unsent output
+_GARBAGE_FRACTION = 1 / 8  # Once ended calls have held this much, the garbage collector runs.
 _HELD = attrgetter("held")
 
 
 class MemoryBudget:
+    """Counts the estimated bytes that calls hold. Use it only from the event loop."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity, self.used, self.used_anonymously = capacity, 0, 0
         self.max_reply_bytes = int(capacity * _REPLY_FRACTION)
@@ -39,7 +41,7 @@ class MemoryBudget:
     def allowance(
         self, interrupt: Callable[[RequestError], None], anonymous: bool = False
     ) -> Iterator["Allowance"]:
-        """For one call. `interrupt` must make the call end soon, with the given error."""
+        """Opens one call's allowance. `interrupt` must make the call end soon with the error."""
         allowance = Allowance(self, interrupt, anonymous)
         self.allowances.add(allowance)
         try:
@@ -48,56 +50,66 @@ class MemoryBudget:
             self.close(allowance)
 
     def close(self, allowance: "Allowance") -> None:
+        """Frees all that the call holds. Closing twice is harmless."""
         threshold = self.capacity * _GARBAGE_FRACTION
         if self._garbage <= threshold < self._garbage + allowance.held:
-            asyncio.get_running_loop().call_later(0.05, self._collect_garbage)  # once it unwinds
+            # The delay lets the call's stack unwind first.
+            asyncio.get_running_loop().call_later(0.05, self._collect_garbage)
         self._garbage += allowance.held
         allowance.release(allowance.held)
         self.allowances.discard(allowance)
 
-    def make_room(self, asker: "Allowance", size: int) -> None:
-        """Raises unless `asker` may have `size` more bytes."""
-        wanted = asker.held + size
-        fraction = _ANONYMOUS_FRACTION if asker.anonymous else _LARGE_CALLS_UP_TO
+    def ensure_available(self, allowance: "Allowance", size: int) -> None:
+        """Raises `RequestError` unless the call may have `size` more bytes.
+
+        To fit a small call, this interrupts larger ones that are waiting for their clients.
+        """
+        wanted = allowance.held + size
+        fraction = _ANONYMOUS_FRACTION if allowance.anonymous else _LARGE_CALLS_UP_TO
         if wanted > (limit := self.capacity * fraction):
-            whose = "a call without the API key" if asker.anonymous else "one call"
+            whose = "a call without the API key" if allowance.anonymous else "one call"
             raise RequestError(
                 ErrorKind.TOO_LARGE,
                 f"the request needs {wanted >> 20} MiB or more of the server's memory, and {whose} "
                 f"may have {int(limit) >> 20} (--request-memory); send less in one request",
             )
-        if asker.anonymous and self.used_anonymously + size > limit:
-            raise _full()
-        small = wanted <= _SMALL_CALL_BYTES and not asker.anonymous
+        if allowance.anonymous and self.used_anonymously + size > limit:
+            raise _memory_full()
+        small = wanted <= _SMALL_CALL_BYTES and not allowance.anonymous
         while self.used + size > self.capacity * (
             _SMALL_CALLS_UP_TO if small else _LARGE_CALLS_UP_TO
         ):
             largest = self._largest_waiting_for_client()
             if not (small and largest and largest.held > wanted):
-                raise _full()
-            largest.interrupt(_full())
+                raise _memory_full()
+            largest.interrupt(_memory_full())
 
-    def shed(self) -> None:
-        """Ends calls until the rest fit: first a large one that waits for its client."""
+    def interrupt_until_within_capacity(self) -> None:
+        """Interrupts calls until the rest fit, starting with large ones whose clients are slow."""
         while self.used > self.capacity:
             victim = self._largest_waiting_for_client()
             if not victim or victim.held <= _SMALL_CALL_BYTES:
                 victim = max(self.allowances, key=_HELD)
-            victim.interrupt(_full())
+            victim.interrupt(_memory_full())
 
     def _largest_waiting_for_client(self) -> "Allowance | None":
-        waiting = (each for each in self.allowances if each.receiving or each.sending)
+        waiting = (
+            allowance for allowance in self.allowances if allowance.receiving or allowance.sending
+        )
         return max(waiting, key=_HELD, default=None)
 
     def _collect_garbage(self) -> None:
-        """A call's objects refer to each other, and Python collects by their number, not size."""
+        """Calls leave reference cycles, and Python's collector counts objects, not their bytes."""
         self._garbage = 0
         gc.collect()
         asyncio.get_running_loop().run_in_executor(None, memory.return_freed_memory)
 
 
 class Allowance:
-    """One call's part of the budget, in estimated bytes, and its way to the worker threads."""
+    """One call's share of the memory budget, and its access to the worker threads.
+
+    Sizes are estimates in bytes. Whatever the call still holds is freed when it ends.
+    """
 
     def __init__(
         self, budget: MemoryBudget, interrupt: Callable[[RequestError], None], anonymous: bool
@@ -105,25 +117,26 @@ class Allowance:
         self.budget, self._interrupt = budget, interrupt
         self.anonymous = anonymous  # the server has a key, and this caller did not send it
         self.held = 0
-        self.receiving = self.sending = False  # true while it waits for its client to do that
+        # True while the call waits for its client to send the request, or to read the response.
+        self.receiving = self.sending = False
 
-    def take(self, size: int) -> None:
-        """For work that has not begun. If there is no room it raises, and the call must end."""
+    def reserve(self, size: int) -> None:
+        """Reserves memory before using it. If this raises `RequestError`, the call must end."""
         try:
-            self.budget.make_room(self, size)
+            self.budget.ensure_available(self, size)
         except RequestError:
-            # Now, or calls that ask together would all be refused for each other's sake.
+            # Free its memory at once, or calls that arrive together would all refuse each other.
             self.budget.close(self)
             raise
         self.grow(size)
 
     def grow(self, size: int) -> None:
-        """For memory that is in use already. To make room, any call may be interrupted."""
+        """Charges for memory already in use. It never raises, but may interrupt any call."""
         budget = self.budget
         if self in budget.allowances:
             self.release(-size)
             if budget.used > budget.capacity:
-                budget.shed()
+                budget.interrupt_until_within_capacity()
 
     def release(self, size: int) -> None:
         size = min(size, self.held)
@@ -133,16 +146,17 @@ class Allowance:
             self.budget.used_anonymously -= size
 
     def interrupt(self, error: RequestError) -> None:
+        """Frees the call's memory now, and makes the call end with this error."""
         if self in self.budget.allowances:
             self.budget.close(self)
             self._interrupt(error)
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
-        """Runs work on about `size` characters or tokens, where it holds up no smaller work."""
+        """Runs CPU work, inline if it is small. `Workers` defines the unit of `size`."""
         return await self.budget.workers.run(size, work, self.anonymous)
 
 
-def _full() -> RequestError:
+def _memory_full() -> RequestError:
     return RequestError(
         ErrorKind.OVERLOADED,
         "the server's memory for requests is full (--request-memory); try again shortly",

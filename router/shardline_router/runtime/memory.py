@@ -1,4 +1,4 @@
-"""What the operating system and the C library can tell us, and do for us, about memory."""
+"""Measures and limits the process's memory through the operating system and the C library."""
 
 import contextlib
 import ctypes
@@ -10,8 +10,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def bytes_touched_by_thread() -> int:
-    """All the new memory that the calling thread has used so far. The difference between two
-    readings measures a native library that does not report its own use."""
+    """The memory that the calling thread has page-faulted in since it started.
+
+    The difference between two readings measures a native library that does not report its use.
+    """
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
 
 
@@ -22,7 +24,7 @@ def disable_huge_pages() -> None:
 
 
 def limit_freed_memory() -> None:
-    """glibc would keep up to 64 MiB for each thread, which `return_freed_memory` cannot reach."""
+    """Stops glibc from keeping up to 64 MiB a thread, which `return_freed_memory` cannot free."""
     with contextlib.suppress(AttributeError):
         for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(setting, 3 << 20)

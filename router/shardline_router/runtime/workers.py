@@ -1,7 +1,4 @@
-"""Shares the router's CPU time between calls: parsing, tokenizing and rendering go through here.
-
-Work is sized in units of about a microsecond or two: a character to tokenize, or a token to render.
-"""
+"""Shares the router's CPU time among calls. Parsing, tokenizing and rendering go through here."""
 
 import asyncio
 import contextlib
@@ -12,14 +9,14 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-INLINE_SIZE = 2000  # up to this, a thread would cost more than it saves
-BYTES_PER_UNIT = 16  # of a request to parse, or of text to copy
+INLINE_SIZE = 2000  # Work up to this size runs on the event loop, as a thread would cost more.
+BYTES_PER_UNIT = 16  # Parsing or copying this many bytes is one unit of work.
 _INLINE_SIZE_PER_PASS = 8000  # for all calls together, in one pass of the event loop
-_LARGE_SIZE = 100_000
+_LARGE_SIZE = 100_000  # Larger work has a queue of its own, so that it delays no small work.
 
 
 class _Threads:
-    """Work waits here and not in the executor's queue, which keeps what was cancelled."""
+    """A thread pool whose work waits on a semaphore. The executor's queue keeps cancelled work."""
 
     def __init__(self, count: int, name: str) -> None:
         self._executor, self._free = ThreadPoolExecutor(count, name), asyncio.Semaphore(count)
@@ -32,15 +29,20 @@ class _Threads:
 
     def _finished(self, done: "asyncio.Future[T]") -> None:
         self._free.release()
-        done.exception()  # or asyncio would log it, if the caller has gone
+        done.exception()  # Marks it as retrieved, or asyncio would log it if the caller has gone.
 
 
 class Workers:
+    """Runs CPU work on the event loop or on a thread, depending on its size.
+
+    One unit of size is a microsecond or two: a character to tokenize, or a token to render.
+    """
+
     def __init__(self) -> None:
         self._small = _Threads(min(4, os.cpu_count() or 1), "work")
-        # One at a time, as each may need a hundred times its size in memory while it runs.
+        # Large work runs one at a time, because it may need a hundred times its size in memory.
         self._large = _Threads(1, "large-work")
-        self._anonymous_turn = asyncio.Lock()
+        self._anonymous_lock = asyncio.Lock()
         self._inline_size = 0  # in this pass of the event loop
 
     async def run(self, size: int, work: Callable[[], T], anonymous: bool = False) -> T:
@@ -49,8 +51,8 @@ class Workers:
                 asyncio.get_running_loop().call_soon(self._next_pass)
             self._inline_size += size + 1
             return work()
-        # Callers without the key queue apart, so at most one is ever ahead of a caller with it.
-        async with self._anonymous_turn if anonymous else contextlib.nullcontext():
+        # Callers without the API key go one at a time, so at most one delays a caller with it.
+        async with self._anonymous_lock if anonymous else contextlib.nullcontext():
             return await (self._large if size > _LARGE_SIZE else self._small).run(work)
 
     def _next_pass(self) -> None:

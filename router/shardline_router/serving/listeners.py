@@ -1,4 +1,4 @@
-"""The router's two ports."""
+"""Opens the router's HTTP and gRPC ports, and attaches the APIs to them."""
 
 import asyncio
 import logging
@@ -16,8 +16,8 @@ from shardline_proto import generation_pb2
 from shardline_proto.link import Address
 from shardline_router.api.app import application
 from shardline_router.api.grpc.admin import AdminService
-from shardline_router.api.grpc.dispatch import Calls
-from shardline_router.api.grpc.intake import OpenServices
+from shardline_router.api.grpc.dispatch import Dispatcher
+from shardline_router.api.grpc.read_limiter import KeylessServiceLimiter
 from shardline_router.api.grpc.service import GenerationService
 from shardline_router.api.http.server import HttpServer
 from shardline_router.api.options import ApiOptions
@@ -26,22 +26,22 @@ from shardline_router.engine.engine import Engine
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     ("grpc.max_send_message_length", -1),
     # Clients and proxies may ping as often as they like, to keep a silent call open.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
-    # Probing would widen the window that every stream may fill before its key is checked.
+    # Bandwidth probing would let every stream buffer more data before its API key is checked.
     ("grpc.http2.bdp_probe", 0),
 ]
-_OTHER_FILES = 128  # kept for shards, adapters, grammar processes and traces
+_OTHER_FILES = 128  # file descriptors kept for shards, adapters, grammar processes and traces
 _MIN_CONNECTIONS = 16
 
 log = logging.getLogger(__name__)
 
 
 def _connections_within_file_limit(wanted: int) -> int:
-    """Raises the soft limit on open files, and gives the connections that each port may have."""
+    """Raises the soft limit on open files, and returns the connection limit for each port."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     possible = max(_MIN_CONNECTIONS, (hard - _OTHER_FILES) // 2)
@@ -73,7 +73,7 @@ def _tls(certificate: Path, key: Path) -> tuple[ssl.SSLContext, grpc.ServerCrede
     try:
         pems = [path.read_bytes().removeprefix(b"\xef\xbb\xbf") for path in (key, certificate)]
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        context.load_cert_chain(certificate, key, password="")  # or it would prompt for one
+        context.load_cert_chain(certificate, key, password="")  # None would prompt for it.
     except OSError as error:
         raise StartupError(
             f"--tls-cert {certificate} and --tls-key {key} must be a PEM certificate and its "
@@ -94,14 +94,14 @@ class Listeners:
         app = application(engine, options, keys)
         self._http = HttpServer(app, listener, context, idle, connections)
 
-        bind(host, grpc_port, "--grpc-port").close()  # gRPC would not say why it failed
+        bind(host, grpc_port, "--grpc-port").close()  # gRPC's own bind error gives no cause.
         limits = [
             ("grpc.max_receive_message_length", options.max_request_bytes),
             ("grpc.max_connection_idle_ms", int(1000 * idle)),
             ("grpc.server_handshake_timeout_ms", int(1000 * idle)),
             ("grpc.max_allowed_incoming_connections", connections),
         ]
-        interceptors = [OpenServices(options.max_connections // 2, idle)]
+        interceptors = [KeylessServiceLimiter(options.max_connections // 2, idle)]
         self._grpc = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + limits)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
@@ -110,8 +110,8 @@ class Listeners:
         if keys["admin"]:
             rpcs += AdminService(engine).rpcs()
             names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
-        calls = Calls(engine, options, keys)
-        self._grpc.add_generic_rpc_handlers(calls.handlers(rpcs))
+        dispatcher = Dispatcher(engine, options, keys)
+        self._grpc.add_generic_rpc_handlers(dispatcher.handlers(rpcs))
         reflection.enable_server_reflection(names, self._grpc)
         address = str(Address(self.http.host, grpc_port))
         bound = (
@@ -119,7 +119,7 @@ class Listeners:
             if credentials
             else self._grpc.add_insecure_port(address)
         )
-        self.grpc, calls.stalled.port = Address(self.http.host, bound), bound
+        self.grpc, dispatcher.stalled.port = Address(self.http.host, bound), bound
 
     async def start(self) -> None:
         await self.set_health(ready=False, live=True)
@@ -132,6 +132,8 @@ class Listeners:
             await self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
     async def stop(self, flush_seconds: float, http_seconds: float) -> None:
-        """Gives readers some time to take what is buffered for them. gRPC gets only the short
-        time, as it would also wait for every health watch and reflection stream."""
+        """Closes both ports, after giving clients time to read what is buffered for them.
+
+        gRPC gets only `flush_seconds`, because it also waits for health watches, which never end.
+        """
         await asyncio.gather(self._grpc.stop(flush_seconds), self._http.stop(http_seconds))

@@ -1,4 +1,4 @@
-"""The router's life: start, serve, drain, stop."""
+"""Builds the router from its options, and runs it: start, serve, drain, stop."""
 
 import asyncio
 import gc
@@ -38,6 +38,8 @@ class RouterOptions:
 
 
 class Router:
+    """`run` serves until `drain` or `stop` is called. Create it inside the event loop."""
+
     def __init__(self, options: RouterOptions, notify: Notify) -> None:
         tokenizer = Tokenizer(options.model, options.tokenizer_settings, options.tool_format)
         telemetry = Telemetry(options.model_id, options.traces)
@@ -45,36 +47,37 @@ class Router:
         self._pool = ReplicaPool(options.pool, options.model_id, tokenizer, telemetry, notify)
         self.engine = Engine(options.model_id, tokenizer, self._pool, telemetry, options.engine)
         self.listeners = Listeners(self.engine, options.api)
-        self._patience = options.graceful_termination_timeout
+        self._drain_seconds = options.graceful_termination_timeout
         self._deadline = 0.0
-        self._reason = "the server is stopping"
+        self._stop_reason = "the server is stopping"
 
     def drain(self) -> None:
         """Refuses new requests, and stops once the open ones are done or the time is up."""
         if not self.engine.draining:
             self.engine.draining = True
-            self._deadline = time.monotonic() + self._patience
+            self._deadline = time.monotonic() + self._drain_seconds
             self._pool.changed.set()
 
     def stop(self, reason: str | None = None) -> None:
         """Fails the open requests, and stops."""
         self.drain()
-        self._deadline, self._reason = 0.0, reason or self._reason
+        self._deadline, self._stop_reason = 0.0, reason or self._stop_reason
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         await self.listeners.start()
         gc.freeze()
-        gc.set_threshold(10_000)  # above what a full step makes and soon frees
-        # The event loop waits this long for the GIL, each time, while a worker runs Python.
+        # A full step allocates fewer objects than this, so it frees them before any collection.
+        gc.set_threshold(10_000)
+        # While a worker thread runs Python, the event loop waits this long each time for the GIL.
         sys.setswitchinterval(0.0005)
         memory.disable_huge_pages()
         memory.limit_freed_memory()
-        memory.return_freed_memory()  # what reading the vocabulary used
+        memory.return_freed_memory()  # Reading the vocabulary leaves much freed memory behind.
         try:
             async with asyncio.TaskGroup() as tasks:
                 replicas = tasks.create_task(self._pool.run())
                 await self._serve(on_ready)
-                self._fail_open_calls(self._reason)
+                self._fail_open_calls(self._stop_reason)
                 replicas.cancel()
         except ExceptionGroup as group:
             self._deadline = 0.0
@@ -101,16 +104,16 @@ class Router:
                 announced = True
                 on_ready()
         await self.listeners.set_health(ready=False, live=True)
-        if self._answering() and time.monotonic() < self._deadline:
-            log.info("finishing %d open requests", self._answering())
-        while self._answering() and time.monotonic() < self._deadline:  # noqa: ASYNC110
+        if self._num_active_calls() and time.monotonic() < self._deadline:
+            log.info("finishing %d open requests", self._num_active_calls())
+        while self._num_active_calls() and time.monotonic() < self._deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
-    def _answering(self) -> int:
-        """The calls under way. One whose reply is complete counts until it has been read."""
-        return sum(not allowance.receiving for allowance in self.engine.budget.allowances)
+    def _num_active_calls(self) -> int:
+        """Counts the calls whose request has arrived, and whose response is not yet fully sent."""
+        return sum(not allowance.receiving for allowance in self.engine.memory_budget.allowances)
 
     def _fail_open_calls(self, reason: str) -> None:
         self._pool.refuse_all(reason)
-        for allowance in list(self.engine.budget.allowances):
+        for allowance in list(self.engine.memory_budget.allowances):
             allowance.interrupt(RequestError(ErrorKind.UNAVAILABLE, reason))

@@ -18,7 +18,7 @@ from shardline_router.core.errors import StartupError, excerpt, invalid
 from shardline_router.core.limits import MAX_CHAT_CHARACTERS, MAX_MESSAGES
 from shardline_router.core.request import Chat, ToolChoice
 from shardline_router.text.files import read_settings, read_text
-from shardline_router.text.tools.prompting import as_text
+from shardline_router.text.tools.prompting import inline_tools
 
 
 class _GenerationTag(Extension):
@@ -36,7 +36,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike jinja's own, leaves HTML and the order of keys alone."""
+    """Unlike jinja's filter, this neither escapes HTML nor sorts keys."""
     if options.get("indent") is None:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
     # Indenting can make a deep value hundreds of times longer.
@@ -53,11 +53,13 @@ def _bounded(parts: Iterable[str]) -> str:
 
 
 class ChatTemplate:
+    """Renders a chat to a prompt. `for_tools` is a second template, for chats that have tools."""
+
     def __init__(
         self, source: str, special_tokens: dict[str, str], for_tools: str | None = None
     ) -> None:
         self.source = for_tools or source
-        self._knows_tools = re.search(r"\btools\b", self.source) is not None
+        self._supports_tools = re.search(r"\btools\b", self.source) is not None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -78,7 +80,7 @@ class ChatTemplate:
         special_tokens: dict[str, str],
         override: Path | None = None,
     ) -> "ChatTemplate | None":
-        """`override` is where the settings came from, if not from the folder."""
+        """`settings` is tokenizer_config.json. `override` is its path if a flag replaced it."""
         source: Any
         if override and (source := settings.get("chat_template")):
             path = override
@@ -95,7 +97,7 @@ class ChatTemplate:
             source, for_tools = named.get("default"), named.get("tool_use")
             if path != override and is_present(folder / TOOL_TEMPLATE):
                 if source:
-                    cls(source, special_tokens)  # so that an error names the file that has it
+                    cls(source, special_tokens)  # Compiled alone, so an error names its file.
                 path = folder / TOOL_TEMPLATE
                 for_tools = read_text(path)
             return cls(source, special_tokens, for_tools) if source else None
@@ -107,14 +109,16 @@ class ChatTemplate:
             raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries")
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message", "needs `add_generation_prompt` false or unset")
-        opens = not chat.continue_final_message and chat.add_generation_prompt is not False
-        messages, tools = chat.messages, _described(chat)
+        add_generation_prompt = (
+            not chat.continue_final_message and chat.add_generation_prompt is not False
+        )
+        messages, tools = chat.messages, _tool_definitions(chat)
         variables = {"tools": None, "documents": None, **chat.variables}
-        if not self._knows_tools and (tools or any(m.get("tool_calls") for m in messages)):
-            messages = as_text(messages, tools)
+        if not self._supports_tools and (tools or any(m.get("tool_calls") for m in messages)):
+            messages = inline_tools(messages, tools)
         elif tools:
             variables["tools"] = tools
-        variables |= {"messages": messages, "add_generation_prompt": opens}
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
             text = _bounded(
                 (self._for_tools if variables["tools"] else self._plain).generate(variables)
@@ -130,15 +134,19 @@ class ChatTemplate:
         )
 
 
-def _described(chat: Chat) -> list[dict[str, Any]]:
-    none = {"type": "object", "properties": {}}
+def _tool_definitions(chat: Chat) -> list[dict[str, Any]]:
+    no_parameters = {"type": "object", "properties": {}}
     return [
-        {"type": "function", "function": tool._asdict() | {"parameters": tool.parameters or none}}
+        {
+            "type": "function",
+            "function": tool._asdict() | {"parameters": tool.parameters or no_parameters},
+        }
         for tool in (() if chat.tool_choice is ToolChoice.NONE else chat.tools)
     ]
 
 
 def _cut_after(text: str, content: str) -> str:
+    """Drops what the template wrote after the last message, so the model continues that message."""
     start = text.rfind(content.strip())
     if start < 0 or not content.strip():
         raise invalid(

@@ -1,3 +1,5 @@
+"""Reads a model's text files. Every failure is a `StartupError` that names the file."""
+
 import json
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ def read_text(path: Path) -> str:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON object; an empty one if there is no such file."""
+    """Reads a JSON object. A missing file counts as an empty one."""
     if not is_present(path):
         return {}
     try:

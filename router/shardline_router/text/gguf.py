@@ -13,9 +13,9 @@ from shardline_proto import gguf_header
 from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE
 from shardline_router.core.errors import StartupError
 from shardline_router.text.chat_template import ChatTemplate
-from shardline_router.text.vocabulary import Vocabulary
+from shardline_router.text.vocabulary import LoadedTokenizer
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # GGUF's token types
 _NO_TOKEN = (-1, 2**32 - 1)
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -33,8 +33,8 @@ def _by_case(ending: str, digits: str) -> list[str]:
     return [rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"]
 
 
-# A file only names how text is cut up before merging.
-_SPLITS = {
+# A GGUF file has only the name of its pre-tokenizer, so the patterns must be listed here.
+_PRE_TOKENIZERS = {
     name: patterns
     for names, patterns in {
         "gpt-2 phi-2": [_GPT2],
@@ -46,9 +46,10 @@ _SPLITS = {
     }.items()
     for name in names.split()
 }
-_WHOLE_WORDS_FIRST = ("llama-bpe", "llama3", "llama-v3", "tekken")
-# A file names one end of sequence, but a chat model may end its turn with any of these.
-_TURN_ENDS = (
+# With these pre-tokenizers, a word that is in the vocabulary skips the merges.
+_IGNORE_MERGES = ("llama-bpe", "llama3", "llama-v3", "tekken")
+# A GGUF file names one EOS token, but a chat model may end its turn with any of these.
+_END_OF_TURN_TOKENS = (
     "<|end|>",
     "<|im_end|>",
     "<|eot_id|>",
@@ -60,10 +61,10 @@ _TURN_ENDS = (
 log = logging.getLogger(__name__)
 
 
-def from_gguf(path: Path) -> Vocabulary:
+def from_gguf(path: Path) -> LoadedTokenizer:
     try:
         metadata = gguf_header.read(path).metadata
-        return _vocabulary(path, metadata)
+        return _load(path, metadata)
     except gguf_header.GgufError as error:
         raise StartupError(str(error)) from None
     except jinja2.TemplateError as error:
@@ -76,55 +77,58 @@ def from_gguf(path: Path) -> Vocabulary:
         ) from None
 
 
-def _vocabulary(path: Path, metadata: dict[str, Any]) -> Vocabulary:
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    tokens, model, pre = own["tokens"], own["model"], own.get("pre")
-    kinds = own.get("token_type") or [_NORMAL] * len(tokens)
+def _load(path: Path, metadata: dict[str, Any]) -> LoadedTokenizer:
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    tokens, model, pre = fields["tokens"], fields["model"], fields.get("pre")
+    kinds = fields.get("token_type") or [_NORMAL] * len(tokens)
     if model == "llama":
-        tokenizer = _sentencepiece(tokens, own["scores"], kinds, own.get("add_space_prefix", True))
-    elif model == "gpt2" and pre in _SPLITS:
-        tokenizer = _byte_level(tokens, own["merges"], pre)
+        tokenizer = _sentencepiece(
+            tokens, fields["scores"], kinds, fields.get("add_space_prefix", True)
+        )
+    elif model == "gpt2" and pre in _PRE_TOKENIZERS:
+        tokenizer = _byte_level(tokens, fields["merges"], pre)
     else:
         raise StartupError(
             f"{path}: the tokenizer {model!r} with `tokenizer.ggml.pre` {pre!r} is not supported, "
-            f"only 'llama', and 'gpt2' with {', '.join(_SPLITS)}"
+            f"only 'llama', and 'gpt2' with {', '.join(_PRE_TOKENIZERS)}"
         )
-    swallows = model == "llama" and metadata.get("general.architecture") == "phi3"
+    # Phi-3's added tokens absorb the white space that follows them.
+    strips_right = model == "llama" and metadata.get("general.architecture") == "phi3"
     tokenizer.add_tokens(
         [
             AddedToken(
                 token,
                 special=kind != _USER_DEFINED,
                 normalized=False,
-                rstrip=swallows and token not in ("<unk>", "<s>", "<|endoftext|>"),
+                rstrip=strips_right and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
 
-    special = {name: _special_id(path, own, name) for name in ("bos", "eos", "eot", "eom")}
+    special = {name: _special_id(path, fields, name) for name in ("bos", "eos", "eot", "eom")}
     named = {
         f"{name}_token": tokens[id] for name in ("bos", "eos") if (id := special[name]) is not None
     }
     bos = named.get("bos_token")
-    if bos and own.get("add_bos_token", model == "llama" or pre in _WHOLE_WORDS_FIRST):
+    if bos and fields.get("add_bos_token", model == "llama" or pre in _IGNORE_MERGES):
         added = {"id": "bos", "ids": [special["bos"]], "tokens": [bos]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[added])
-    ends = [special[name] for name in ("eos", "eot", "eom")]
-    ends += [
+    eos_ids = [special[name] for name in ("eos", "eot", "eom")]
+    eos_ids += [
         id
-        for id in map(tokenizer.token_to_id, _TURN_ENDS)
+        for id in map(tokenizer.token_to_id, _END_OF_TURN_TOKENS)
         if id is not None and kinds[id] != _NORMAL
     ]
     template = metadata.get("tokenizer.chat_template")
     for_tools = metadata.get("tokenizer.chat_template.tool_use")
-    return Vocabulary(
+    return LoadedTokenizer(
         tokenizer,
         gguf_header.tokenizer_digest(metadata),
         ChatTemplate(template, named, for_tools) if template else None,
         bos,
-        [id for id in ends if isinstance(id, int)],
+        [id for id in eos_ids if isinstance(id, int)],
     )
 
 
@@ -152,22 +156,23 @@ def _ids(tokens: list[str]) -> dict[str, int]:
 def _byte_level(tokens: list[str], merges: list[str], pre: str) -> tokenizers.Tokenizer:
     pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
     tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE(_ids(tokens), pairs, ignore_merges=pre in _WHOLE_WORDS_FIRST)
+        tokenizers.models.BPE(_ids(tokens), pairs, ignore_merges=pre in _IGNORE_MERGES)
     )
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[pre]),
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PRE_TOKENIZERS[pre]),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
     if "qwen" in pre or pre == "minimax-m2":
-        tokenizer.normalizer = normalizers.NFC()  # as their own tokenizers do; GGUF does not say
+        # The original tokenizers do this, but GGUF does not record it.
+        tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
 def _sentencepiece(
-    tokens: list[str], scores: list[float], kinds: list[int], space_first: bool
+    tokens: list[str], scores: list[float], kinds: list[int], add_prefix_space: bool
 ) -> tokenizers.Tokenizer:
     """Any two tokens that join into a third are a merge, ranked by the third's score."""
     ids = _ids(tokens)
@@ -181,8 +186,8 @@ def _sentencepiece(
     pairs = [(tokens[id][:-cut], tokens[id][-cut:]) for _, cut, id in ranked]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * space_first + [normalizers.Replace(" ", "▁")]
+        [normalizers.Prepend("▁")] * add_prefix_space + [normalizers.Replace(" ", "▁")]
     )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * space_first)
+    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * add_prefix_space)
     return tokenizer

@@ -1,17 +1,17 @@
-"""Fill-in-the-middle: the marker tokens with which code models are asked for what goes between."""
+"""The special tokens with which code models are prompted for infill (fill-in-the-middle)."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-# Before the prefix, before the suffix, and before the reply.
-_MARKERS = [
+# Each row has the tokens that go before the prefix, before the suffix and before the reply.
+_INFILL_TOKENS = [
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Refact, MiniMax
     ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek Coder
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
 ]
-_ENDS = (
+_END_TOKENS = (
     "<|endoftext|>", "<file_sep>", "<|file_sep|>", "<|file_separator|>", "<|fim_pad|>",
     "<|repo_name|>", "<|EOT|>", "▁<EOT>",
 )  # fmt: skip
@@ -21,13 +21,13 @@ class InfillTokens(NamedTuple):
     prefix: int
     suffix: int
     middle: int
-    ends: frozenset[int]  # besides the model's own
+    ends: frozenset[int]  # tokens that end an infill, besides the model's EOS tokens
 
     @classmethod
     def find(cls, id_of: Callable[[str], int | None]) -> "InfillTokens | None":
-        for names in _MARKERS:
+        for names in _INFILL_TOKENS:
             ids = [id for id in map(id_of, names) if id is not None]
             if len(ids) == 3:
-                ends = frozenset(id for id in map(id_of, _ENDS) if id is not None)
+                ends = frozenset(id for id in map(id_of, _END_TOKENS) if id is not None)
                 return cls(ids[0], ids[1], ids[2], ends.union(ids))
         return None

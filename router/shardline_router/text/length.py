@@ -1,5 +1,8 @@
-"""Deals with a text that is too long without tokenizing all of it, which would take some 300 bytes
-of memory for each token. Windows of it are counted instead, until the answer is clear."""
+"""Refuses or shortens an overlong text without tokenizing all of it at once.
+
+Tokenizing takes some 300 bytes of memory for each token. These functions count the tokens in one
+window of the text at a time instead, until the answer is clear.
+"""
 
 from typing import NamedTuple
 
@@ -7,12 +10,12 @@ from shardline_router.core.errors import invalid
 from shardline_router.core.limits import MIN_TEXT_BYTES
 from shardline_router.text.tokenizer import Tokenizer
 
-# In characters. Tokenizers cut long runs into threes or powers of two, which all divide this.
+# In characters. Tokenizers split long runs into threes or powers of two, which all divide this.
 _WINDOW = 3 << 12
-_TOKENS_PER_CUT = 16  # more than cutting a text in two can add to its count
-_MARGIN_TOKENS = 1024  # this far from a cut, a text has the tokens that it had before
-_BYTES_PER_TOKEN = 8  # about twice what real text has
-_ALWAYS_COUNTED_BYTES = 512 << 10
+_TOKENS_PER_CUT = 16  # Cutting a text in two adds fewer tokens than this.
+_MARGIN_TOKENS = 1024  # A cut does not change the tokens that are this far from it.
+_BYTES_PER_TOKEN = 8  # about twice the average of real text
+_ALWAYS_COUNTED_BYTES = 512 << 10  # A longer text is counted in windows whatever the limit.
 
 
 class TokenLimit(NamedTuple):
@@ -42,7 +45,7 @@ def check_bytes(text: str, max_tokens: int, field: str) -> None:
 
 
 def shortened(tokenizer: Tokenizer, text: str, keep_tokens: int) -> str:
-    """A text with the same opening, which may be a BOS, and the same last `keep_tokens`."""
+    """Drops the text's middle. It keeps the start, which may be a BOS, and the last tokens."""
     count = 0
     for start in reversed(range(2 * _WINDOW, len(text), _WINDOW)):
         count += _count(tokenizer, text[start : start + _WINDOW])
@@ -52,4 +55,5 @@ def shortened(tokenizer: Tokenizer, text: str, keep_tokens: int) -> str:
 
 
 def _count(tokenizer: Tokenizer, window: str) -> int:
+    """A lower bound on the tokens that the window has as part of its whole text."""
     return len(tokenizer.encode(window, False)) - _TOKENS_PER_CUT

@@ -1,3 +1,5 @@
+"""The model's tokenizer, with its chat template, EOS tokens and tool format."""
+
 import re
 from array import array
 from collections.abc import Iterable, Iterator
@@ -20,6 +22,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
+    """Loads from a transformers folder or a GGUF file. Its methods may run on any thread."""
+
     def __init__(
         self, path: Path, settings: Path | None = None, tool_format: str | None = None
     ) -> None:
@@ -34,8 +38,8 @@ class Tokenizer:
         self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self._pieces = {id: added[id].content.encode() for id in self.special_ids}
-        # Decoders trim the start of a text, so a token is decoded after this one.
+        self._token_bytes = {id: added[id].content.encode() for id in self.special_ids}
+        # Decoders trim the start of a text, so each token is decoded with this one before it.
         self._anchor = self._inner.encode("a", add_special_tokens=False).ids[-1:]
 
         self.template = vocabulary.template
@@ -48,83 +52,90 @@ class Tokenizer:
         # The batch call is the one that releases the GIL.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
-        # The text had written its own BOS.
+        # If the text began with a BOS, drop the one that the tokenizer added.
         if ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[:2] == [1, 0]:
             del ids[0]
         return ids
 
-    def gap(self, prefix: str, suffix: str, add_special_tokens: bool) -> list[int]:
-        if not (marks := self.infill):
+    def encode_infill(self, prefix: str, suffix: str, add_special_tokens: bool) -> list[int]:
+        if not (infill := self.infill):
             raise invalid(
                 "suffix", "needs a code model, with fill-in-the-middle tokens; leave it out"
             )
-        opening = [id for id in self.encode("", add_special_tokens)[:1] if id == self._bos]
+        bos = [id for id in self.encode("", add_special_tokens)[:1] if id == self._bos]
         return [
-            *opening,
-            marks.prefix,
+            *bos,
+            infill.prefix,
             *self.encode(prefix, False),
-            marks.suffix,
-            *self.continuation(suffix),
-            marks.middle,
+            infill.suffix,
+            *self._encode_continuation(suffix),
+            infill.middle,
         ]
 
-    def continuation(self, text: str) -> list[int]:
-        """SentencePiece would put a space in front, unless the text follows something."""
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Encodes text that follows other text, without SentencePiece's leading space."""
         ids, lead = self.encode("☺" + text, False), self.encode("☺", False)
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, False)
 
-    def spans(
+    def encode_with_offsets(
         self, text: str, add_special_tokens: bool
     ) -> tuple[int, Iterator[tuple[int, int, int]]]:
-        """The number of tokens; then each, and where in the text's UTF-8 it starts and stops."""
+        """Returns the token count, and each token's id and start and stop offset in the UTF-8."""
         (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
-        at = array("I", accumulate((len(character.encode()) for character in text), initial=0))
-        # One by one, as `encoding.offsets` holds the GIL for all of them.
+        byte_offsets = array(
+            "I", accumulate((len(character.encode()) for character in text), initial=0)
+        )
+        # These are read one by one, because `encoding.offsets` holds the GIL for the whole list.
         offsets = (encoding.token_to_chars(index) or (0, 0) for index in range(len(encoding)))
         pairs = zip(encoding.ids, offsets, strict=True)
-        return len(encoding), ((id, at[start], at[stop]) for id, (start, stop) in pairs)
+        return len(encoding), (
+            (id, byte_offsets[start], byte_offsets[stop]) for id, (start, stop) in pairs
+        )
 
-    def last(self, ids: list[int], count: int) -> list[int]:
-        """A model that was trained with a BOS needs it still."""
+    def truncate_left(self, ids: list[int], count: int) -> list[int]:
+        """Keeps the last `count` tokens. A leading BOS stays among them, as the model needs it."""
         if len(ids) > count > 1 and ids[0] == self._bos:
             return ids[:1] + ids[1 - count :]
         return ids[-count:]
 
-    def special_among(self, texts: Iterable[str]) -> dict[str, int]:
+    def find_special_tokens(self, texts: Iterable[str]) -> dict[str, int]:
+        """Maps those of the texts that are special tokens to their ids."""
         ids = ((text, self._inner.token_to_id(text)) for text in texts)
         return {text: id for text, id in ids if id in self.special_ids}
 
-    def all_pieces(self) -> list[bytes]:
-        added, plain = self._inner.get_added_tokens_decoder(), self._inner.decoder
+    def all_token_bytes(self) -> list[bytes]:
+        """Returns `token_bytes` for every id in the vocabulary."""
+        added, decoder = self._inner.get_added_tokens_decoder(), self._inner.decoder
         names = map(self._inner.id_to_token, range(self.vocab_size))
         return [
             bytes(map(_BYTE_OF.__getitem__, name))  # much faster than decoding it
-            if isinstance(plain, decoders.ByteLevel)
+            if isinstance(decoder, decoders.ByteLevel)
             and name
             and id not in added
             and _BYTE_OF.keys() >= set(name)
-            else self._pieces.get(id) or self._decode_piece(id)
+            else self._token_bytes.get(id) or self._decode_token(id)
             for id, name in enumerate(names)
         ]
 
     def token_bytes(self, id: int) -> bytes:
         """The bytes that a token adds to a text. They may be only part of a character."""
-        if (piece := self._pieces.get(id)) is None:
-            piece = self._pieces[id] = self._decode_piece(id)
-        return piece
+        if (data := self._token_bytes.get(id)) is None:
+            data = self._token_bytes[id] = self._decode_token(id)
+        return data
 
-    def opening_token_bytes(self, id: int) -> bytes:
-        """As a text's first token, where SentencePiece drops the space that it had put in."""
-        piece = self.token_bytes(id)
-        return piece[1:] if piece == b" " + self._decode([id]).encode() else piece
+    def first_token_bytes(self, id: int) -> bytes:
+        """The bytes of a text's first token, from which SentencePiece drops its leading space."""
+        data = self.token_bytes(id)
+        return data[1:] if data == b" " + self._decode([id]).encode() else data
 
     def display(self, id: int) -> str:
+        """The token's text for lists of tokens. Part of a character shows as U+FFFD."""
         return self.token_bytes(id).decode(errors="replace")
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False))
 
-    def _decode_piece(self, id: int) -> bytes:
+    def _decode_token(self, id: int) -> bytes:
         name = self._inner.id_to_token(id) or ""
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte[1])

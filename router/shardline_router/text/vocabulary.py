@@ -1,4 +1,4 @@
-"""A tokenizer and what goes with it, from a transformers folder."""
+"""Reads the tokenizer, the chat template and the EOS tokens from a transformers folder."""
 
 import hashlib
 import logging
@@ -17,38 +17,38 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class LoadedTokenizer:
     tokenizer: tokenizers.Tokenizer
-    digest: str
+    digest: str  # Shards report theirs too, so a router with another tokenizer is refused.
     template: ChatTemplate | None
     bos: str | None
     eos_ids: list[int]
 
 
-def from_folder(folder: Path, settings_path: Path | None = None) -> Vocabulary:
+def from_folder(folder: Path, settings_path: Path | None = None) -> LoadedTokenizer:
     tokenizer = read_tokenizer(folder)
     if settings_path and not is_present(settings_path):
         raise StartupError(f"--tokenizer-config-path {settings_path}: there is no such file")
     settings = read_settings(settings_path or folder / "tokenizer_config.json")
-    named = {
+    special_tokens = {
         name: text
         for source in (read_settings(folder / "special_tokens_map.json"), settings)
         for name, value in source.items()
         if name.endswith("_token")
         and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
     }
-    ends = [tokenizer.token_to_id(named.get("eos_token", ""))]
+    eos_ids = [tokenizer.token_to_id(special_tokens.get("eos_token", ""))]
     for id in dict.fromkeys(read_eos_ids(folder)):
         # It still ends a reply, as the model may have more tokens than tokenizer.json.
         if tokenizer.id_to_token(id) is None:
             log.warning("%s: `eos_token_id` %d is not in the tokenizer", folder, id)
-        ends.append(id)
-    return Vocabulary(
+        eos_ids.append(id)
+    return LoadedTokenizer(
         tokenizer,
         hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest(),
-        ChatTemplate.load(folder, settings, named, settings_path),
-        named.get("bos_token"),
-        [id for id in ends if id is not None],
+        ChatTemplate.load(folder, settings, special_tokens, settings_path),
+        special_tokens.get("bos_token"),
+        [id for id in eos_ids if id is not None],
     )
 
 

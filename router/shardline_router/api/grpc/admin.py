@@ -1,8 +1,8 @@
 """The `Admin` service, which loads and unloads adapters. It exists only with an admin key."""
 
 from shardline_proto import generation_pb2 as pb
-from shardline_router.api.grpc.dispatch import Replies, Rpc
-from shardline_router.api.grpc.render import describe
+from shardline_router.api.grpc.dispatch import Responses, Rpc
+from shardline_router.api.grpc.render import adapter_message
 from shardline_router.engine.engine import Engine
 from shardline_router.telemetry.calls import Call
 
@@ -17,10 +17,10 @@ class AdminService:
             Rpc("Admin/UnloadAdapter", pb.UnloadAdapterRequest, self._unload, key="admin"),
         ]
 
-    async def _load(self, request: pb.LoadAdapterRequest, _: Call) -> Replies:
+    async def _load(self, request: pb.LoadAdapterRequest, _: Call) -> Responses:
         adapter = await self._registry.load(request.name, request.source, request.replace)
-        yield [describe(adapter).SerializeToString()]
+        yield [adapter_message(adapter).SerializeToString()]
 
-    async def _unload(self, request: pb.UnloadAdapterRequest, _: Call) -> Replies:
+    async def _unload(self, request: pb.UnloadAdapterRequest, _: Call) -> Responses:
         self._registry.unload(request.name)
         yield [pb.UnloadAdapterResponse().SerializeToString()]

@@ -1,5 +1,4 @@
-"""What every call to our gRPC services goes through: its key, its allowance, its telemetry, the
-reading of its message, the writing of its replies, and its status."""
+"""What every gRPC call goes through: the key check, its allowance, telemetry, reads and writes."""
 
 import asyncio
 import contextlib
@@ -13,7 +12,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from shardline_router.api.auth import check_key
-from shardline_router.api.grpc.intake import Context, Intake, abort
+from shardline_router.api.grpc.read_limiter import Context, ReadLimiter, abort
 from shardline_router.api.grpc.stalled import StalledWrites
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
@@ -22,7 +21,7 @@ from shardline_router.engine.engine import Engine
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
 
-Replies: TypeAlias = AsyncGenerator[list[bytes], None]  # serialized messages, some at a time
+Responses: TypeAlias = AsyncGenerator[list[bytes], None]  # yields batches of serialized messages
 
 _CODES = {
     ErrorKind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
@@ -34,29 +33,34 @@ _CODES = {
     ErrorKind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     ErrorKind.FAILED: grpc.StatusCode.INTERNAL,
 }
-_READS_AT_ONCE, _READ_PATIENCE_SECONDS = 16, 2.0
+_MAX_READS, _BUSY_READ_SECONDS = 16, 2.0
 
 
 @dataclass(frozen=True)
 class Rpc:
+    """One method of a service, and its handler."""
+
     name: str  # such as "Generation/Info"
     request_type: type[Message]
-    handle: Callable[[Any, Call], Replies]
-    generates: bool = False
+    handle: Callable[[Any, Call], Responses]
+    generates: bool = False  # whether it counts in the metrics of generation requests
     logged: bool = True
-    key: str = "API"  # or "admin"
+    key: str = "API"  # the key that it requires: "API" or "admin"
 
 
-class Calls:
-    """Serves each RPC as a two-way stream of bytes, which is the same on the wire. gRPC itself
-    would parse a message before its key is checked, and wait for ever for a slow client."""
+class Dispatcher:
+    """Serves every RPC as a two-way stream of bytes, which looks the same on the wire.
+
+    With a typed handler, gRPC would parse a message before its key is checked, and would wait
+    forever for a slow client.
+    """
 
     def __init__(self, engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> None:
         self._engine, self._keys, self._idle_seconds = engine, keys, options.idle_seconds
-        self._intake = Intake(
-            options.max_connections, _READS_AT_ONCE, _READ_PATIENCE_SECONDS, options.idle_seconds
+        self._read_limiter = ReadLimiter(
+            options.max_connections, _MAX_READS, _BUSY_READ_SECONDS, options.idle_seconds
         )
-        self.stalled = StalledWrites(engine.budget.capacity // 6)
+        self.stalled = StalledWrites(engine.memory_budget.capacity // 6)
 
     def handlers(self, rpcs: Iterable[Rpc]) -> list[grpc.GenericRpcHandler]:
         services: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -68,7 +72,7 @@ class Calls:
 
     async def _serve(self, rpc: Rpc, _: object, context: Context) -> None:
         try:
-            await _Writer(context, self._idle_seconds, self.stalled).run(
+            await _MessageWriter(context, self._idle_seconds, self.stalled).run(
                 lambda writer: self._answer(rpc, context, writer)
             )
         except RequestError as error:
@@ -76,11 +80,11 @@ class Calls:
         except ConnectionAbortedError as error:
             await abort(context, grpc.StatusCode.CANCELLED, error)
 
-    async def _answer(self, rpc: Rpc, context: Context, writer: "_Writer") -> Replies:
+    async def _answer(self, rpc: Rpc, context: Context, writer: "_MessageWriter") -> Responses:
         telemetry = self._engine.telemetry
         headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
         with contextlib.ExitStack() as stack:
-            allowance = stack.enter_context(self._engine.budget.allowance(writer.interrupt))
+            allowance = stack.enter_context(self._engine.memory_budget.allowance(writer.interrupt))
             call = Call(telemetry, f"shardline.v1.{rpc.name}", headers, allowance)
             if rpc.logged:
                 context.set_trailing_metadata((("x-request-id", call.id),))
@@ -89,11 +93,11 @@ class Calls:
                 )
             stack.enter_context(bugs_as_errors())
             check_key(headers.get("authorization", ""), self._keys[rpc.key], rpc.key)
-            stack.enter_context(self._intake.call())
+            stack.enter_context(self._read_limiter.call())
             try:
                 request = await self._read(rpc, context, call)
-                async with contextlib.aclosing(rpc.handle(request, call)) as replies:
-                    async for messages in replies:
+                async with contextlib.aclosing(rpc.handle(request, call)) as responses:
+                    async for messages in responses:
                         allowance.sending = True
                         yield messages
                         allowance.sending = False
@@ -103,25 +107,25 @@ class Calls:
     async def _read(self, rpc: Rpc, context: Context, call: Call) -> Message:
         allowance = call.allowance
         allowance.receiving = True
-        data = await self._intake.read(context)
+        data = await self._read_limiter.read(context)
         allowance.receiving = False
         if data is None:
             raise RequestError(ErrorKind.INVALID, "the call has no message")
         call.request_bytes = len(data)
-        allowance.take(len(data))
+        allowance.reserve(len(data))
         size, kind = len(data) // BYTES_PER_UNIT, rpc.request_type
         try:
-            allowance.take(await allowance.run(size, lambda: parsed_message_bytes(data, kind)))
+            allowance.reserve(await allowance.run(size, lambda: parsed_message_bytes(data, kind)))
             return await allowance.run(size, lambda: kind.FromString(data))
         except DecodeError as error:
             raise RequestError(ErrorKind.INVALID, f"the message is not valid: {error}") from None
 
 
-class _Writer:
-    """Writes a call's replies, and ends the call if it is interrupted or its reader stops.
+class _MessageWriter:
+    """Writes a call's messages, and ends the call if it is interrupted or its client stops reading.
 
-    A write cannot be cancelled. If one is under way, the call's work is ended beside it, and the
-    client gets the status if it ever reads on.
+    A gRPC write cannot be cancelled. If one is blocked, a separate task unwinds the handler to free
+    its resources, and the client gets the status only if it resumes reading.
     """
 
     def __init__(self, context: Context, idle_seconds: float, stalled: StalledWrites) -> None:
@@ -130,21 +134,21 @@ class _Writer:
         assert task
         self._task = task
         self._error: Exception | None = None
-        self._messages: list[bytes] = []  # being written
-        self._due = 0.0  # when the present write will have taken too long
+        self._messages: list[bytes] = []  # the batch that is being written
+        self._deadline = 0.0  # the deadline of the current write, in loop time
         self._unwinding: asyncio.Task[None] | None = None
 
-    async def run(self, answer: Callable[["_Writer"], Replies]) -> None:
-        self._replies = answer(self)
+    async def run(self, answer: Callable[["_MessageWriter"], Responses]) -> None:
+        self._responses = answer(self)
         # One timer watches all the writes, as setting one for each would slow every token.
         self._timer = self._loop.call_later(self._idle_seconds, self._watch)
         try:
-            async for messages in self._replies:
+            async for messages in self._responses:
                 self._messages = messages
                 for message in messages:
-                    # A reader's progress within one message cannot be seen.
+                    # Progress within a message is invisible, so each MiB gets another timeout.
                     seconds = self._idle_seconds * (1 + (len(message) >> 20))
-                    self._due = self._loop.time() + seconds
+                    self._deadline = self._loop.time() + seconds
                     await self._context.write(message)
                     if self._error:
                         raise self._error
@@ -154,7 +158,7 @@ class _Writer:
             self._stalled.discard(self)
             self._error = self._error or ConnectionAbortedError()
             if not self._unwinding:
-                await self._replies.aclose()
+                await self._responses.aclose()
 
     def interrupt(self, error: Exception) -> None:
         if self._error:
@@ -167,18 +171,18 @@ class _Writer:
             self._task.cancel()
 
     def interruption(self) -> BaseException:
-        """What a CancelledError in the call stands for."""
+        """The error to raise for a CancelledError: the interruption's, if that caused it."""
         if self._error and self._task.uncancel() == 0:
             return self._error
         return asyncio.CancelledError()
 
     async def _unwind(self, error: Exception) -> None:
         with contextlib.suppress(type(error)):
-            await self._replies.athrow(error)
+            await self._responses.athrow(error)
 
     def _watch(self) -> None:
-        if self._messages and self._due <= self._loop.time():
+        if self._messages and self._deadline <= self._loop.time():
             self.interrupt(ConnectionAbortedError("the reply was not read (--idle-timeout)"))
         else:
-            due = self._due if self._messages else self._loop.time() + self._idle_seconds
-            self._timer = self._loop.call_at(due, self._watch)
+            deadline = self._deadline if self._messages else self._loop.time() + self._idle_seconds
+            self._timer = self._loop.call_at(deadline, self._watch)

@@ -1,10 +1,10 @@
-"""From events to messages."""
+"""Turns `Event`s into gRPC messages."""
 
 from collections.abc import Iterable, Sequence
 
 from shardline_proto import generation_pb2 as pb
 from shardline_router.adapters.adapter import Adapter
-from shardline_router.core.request import Event, Finish, Token, ToolCallDelta, joined_calls
+from shardline_router.core.request import Event, Finish, Token, ToolCallDelta, merge_tool_calls
 from shardline_router.generation.job import Job
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -17,12 +17,15 @@ _REASONS = {
 }
 
 
-class Writer:
+class GrpcRenderer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def whole(self, job: Job, replies: list[Sequence[Event]]) -> bytes:
-        """Serialized messages merge when joined, so only one choice is held as a message."""
+    def response(self, job: Job, replies: list[Sequence[Event]]) -> bytes:
+        """Serializes a `GenerateResponse`.
+
+        Concatenated protobuf messages merge, so only one choice at a time has to exist as objects.
+        """
         parts: list[bytes] = []
         for events in replies:
             choice = self._choice(job, events)
@@ -41,29 +44,29 @@ class Writer:
             usage=_usage(job, choice),
             seed=job.seed(choice),
             reasoning="".join(event.reasoning for event in events),
-            tool_calls=_calls(joined_calls(events)),
+            tool_calls=_calls(merge_tool_calls(events)),
         )
 
-    def messages(self, job: Job, events: list[Event]) -> list[bytes]:
-        return [self._message(job, event).SerializeToString() for event in events]
+    def stream_responses(self, job: Job, events: list[Event]) -> list[bytes]:
+        return [self._stream_response(job, event).SerializeToString() for event in events]
 
-    def _message(self, job: Job, event: Event) -> pb.GenerateStreamResponse:
-        reply = pb.GenerateStreamResponse(
+    def _stream_response(self, job: Job, event: Event) -> pb.GenerateStreamResponse:
+        response = pb.GenerateStreamResponse(
             text=event.text,
             token=self._token(event.token) if event.token else None,
             reasoning=event.reasoning,
             choice=event.choice,
         )
         if event.prompt or event.calls:  # a repeated field is slow to set, even to nothing
-            reply.prompt_tokens.extend(map(self._token, event.prompt))
-            reply.tool_calls.extend(_calls(event.calls))
+            response.prompt_tokens.extend(map(self._token, event.prompt))
+            response.tool_calls.extend(_calls(event.calls))
         if event.finish:
-            reply.finish_reason = _REASONS[event.finish]
-            reply.usage.CopyFrom(_usage(job, event.choice))
-            reply.seed = job.seed(event.choice)
-        return reply
+            response.finish_reason = _REASONS[event.finish]
+            response.usage.CopyFrom(_usage(job, event.choice))
+            response.seed = job.seed(event.choice)
+        return response
 
-    def tokenized(self, ids: list[int], text: str | None) -> bytes:
+    def tokenize_response(self, ids: list[int], text: str | None) -> bytes:
         if text is None:
             text = "".join(map(Detokenizer(self._tokenizer, (), skip_special=False).push, ids))
         tokens = (self._token(Token(id)) for id in ids)
@@ -81,17 +84,15 @@ class Writer:
         )
 
 
-def describe(adapter: Adapter) -> pb.Adapter:
+def adapter_message(adapter: Adapter) -> pb.Adapter:
     info = adapter.info
     return pb.Adapter(name=adapter.name, kind=info.kind, experts=info.experts, modules=info.modules)
 
 
-def _calls(pieces: Iterable[ToolCallDelta]) -> list[pb.ToolCall]:
+def _calls(deltas: Iterable[ToolCallDelta]) -> list[pb.ToolCall]:
     return [
-        pb.ToolCall(
-            id=own.id or "", name=own.name or "", arguments_json=own.arguments, index=own.number
-        )
-        for own in pieces
+        pb.ToolCall(id=id or "", name=name or "", arguments_json=arguments, index=index)
+        for index, arguments, id, name in deltas
     ]
 
 

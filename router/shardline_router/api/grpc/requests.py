@@ -1,4 +1,4 @@
-"""From messages to requests."""
+"""Turns gRPC messages into `Request`s."""
 
 import dataclasses
 from typing import Any
@@ -32,19 +32,19 @@ def counts(message: pb.GenerateRequest) -> ChoiceCounts:
     return ChoiceCounts(inputs, n, message.best_of if message.HasField("best_of") else n)
 
 
-def requests(message: pb.GenerateRequest, named: list[AdapterUse]) -> list[Request]:
-    # Only the fields that are set, so that Request's defaults hold for the rest.
+def requests(message: pb.GenerateRequest, model_adapters: list[AdapterUse]) -> list[Request]:
+    # Only the fields that are set are copied, so that `Request`'s defaults apply to the rest.
     settings = {f.name: value for f, value in message.ListFields() if f.name in _SETTINGS}
     settings |= {
         "stop": list(message.stop),
         "logit_bias": dict(message.logit_bias),
         "constraint": _constraint(message.constraint),
-        "adapters": named + list(map(_use, message.adapters)),
+        "adapters": model_adapters + list(map(_adapter_use, message.adapters)),
     }
     suffix = message.suffix if message.HasField("suffix") else None
     given = message.inputs.inputs if message.HasField("inputs") else [message]
-    return request.choices(
-        [input(own, suffix) for own in given], counts(message).best_of, **settings
+    return request.expand_choices(
+        [input(item, suffix) for item in given], counts(message).best_of, **settings
     )
 
 
@@ -60,7 +60,7 @@ def input(message: pb.GenerateRequest | pb.TokenizeRequest | pb.Input, suffix: s
     return _chat(message.chat)
 
 
-def _use(use: pb.AdapterUse) -> AdapterUse:
+def _adapter_use(use: pb.AdapterUse) -> AdapterUse:
     weight = use.weight if use.HasField("weight") else 1.0
     last = use.last_layer if use.HasField("last_layer") else None
     return AdapterUse(use.name, weight, use.first_layer, last)
@@ -78,9 +78,9 @@ def _constraint(message: pb.Constraint) -> Constraint | None:
 
 
 def _chat(chat: pb.Chat) -> Chat:
-    for field, most in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS)):
-        if len(getattr(chat, field)) > most:
-            raise invalid(field, f"may have at most {most} entries")
+    for field, max_entries in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS)):
+        if len(getattr(chat, field)) > max_entries:
+            raise invalid(field, f"may have at most {max_entries} entries")
     if chat.tool_choice not in _TOOL_CHOICES:
         raise invalid("tool_choice", f"has the unknown value {chat.tool_choice}")
     return Chat(
@@ -90,9 +90,9 @@ def _chat(chat: pb.Chat) -> Chat:
         json_object(chat.template_variables_json or "{}", "template_variables_json"),
         [
             request.Tool(
-                own.name, own.description, json_object(own.parameters_json or "{}", "tools")
+                tool.name, tool.description, json_object(tool.parameters_json or "{}", "tools")
             )
-            for own in chat.tools
+            for tool in chat.tools
         ],
         chat.required_tool if chat.HasField("required_tool") else _TOOL_CHOICES[chat.tool_choice],
         chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
@@ -100,7 +100,9 @@ def _chat(chat: pb.Chat) -> Chat:
     )
 
 
-def _message(own: pb.ChatMessage) -> dict[str, Any]:
-    calls = [(call.id, call.name, call.arguments_json) for call in own.tool_calls]
-    named = {"name": own.name} if own.name else {}
-    return named | request.message(own.role, own.content, calls, own.reasoning, own.tool_call_id)
+def _message(message: pb.ChatMessage) -> dict[str, Any]:
+    calls = [(call.id, call.name, call.arguments_json) for call in message.tool_calls]
+    name = {"name": message.name} if message.name else {}
+    return name | request.chat_message(
+        message.role, message.content, calls, message.reasoning, message.tool_call_id
+    )

@@ -1,8 +1,8 @@
-"""Bounds what gRPC holds for readers that have stopped.
+"""Limits the memory that gRPC holds for clients that have stopped reading.
 
 A call cannot be ended while one of its writes waits for the reader; gRPC keeps the message until
-the client reads on or goes away. The only way to free it is to close the whole connection, which
-may carry other calls, so that is done only when such messages add up.
+the client reads again or disconnects. The only way to free it is to close the whole connection.
+That may carry other calls, so it is done only when such messages add up.
 """
 
 import contextlib
@@ -13,10 +13,12 @@ from urllib.parse import unquote
 
 from shardline_proto.link import Address
 
-_BYTES_PER_CALL = 256 << 10  # so that their number is bounded too
+_BYTES_PER_CALL = 256 << 10  # Added to each write's size, which also limits their number.
 
 
 class StalledWrites:
+    """Counts the blocked writes of ended calls, and disconnects the oldest above `max_bytes`."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._writes: dict[object, tuple[str, int]] = {}  # the peer and the size, oldest first

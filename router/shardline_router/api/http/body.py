@@ -1,23 +1,25 @@
-"""JSON bodies. Unknown keys are ignored, and null means unset; ranges are checked later."""
+"""The base class of JSON request bodies, and the fields that OpenAI and TGI share."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from shardline_router.api.translation import json_object, on_request, schema_constraint
+from shardline_router.api.translation import json_object, run_request_work, schema_constraint
 from shardline_router.core.errors import invalid
 from shardline_router.core.request import Constraint
 from shardline_router.telemetry.calls import Call
 
 T = TypeVar("T")
-List = Annotated[list[T], Field(fail_fast=True)]  # or each bad entry would cost an error
+List = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first bad entry, to bound the work.
 
 
-def about(description: str, default: Any = None, **bounds: Any) -> Any:
+def documented(description: str, default: Any = None, **bounds: Any) -> Any:
     return Field(default, description=description, **bounds)
 
 
-class Document(BaseModel):
+# Unknown keys are ignored, and null means unset. The engine checks the ranges of values.
+# A subclass's name and docstring appear in the OpenAPI document.
+class JsonModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
     @model_validator(mode="before")
@@ -27,36 +29,36 @@ class Document(BaseModel):
 
     @classmethod
     async def read(cls, body: bytes, call: Call) -> Self:
-        return await on_request(call, lambda: cls.parse(body))
+        return await run_request_work(call, lambda: cls.parse(body))
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
             return cls.model_validate(json_object(body))
         except ValidationError as error:
-            # Of a union's members, the one that got furthest.
-            errors = [(_path(own["loc"]), own["msg"]) for own in error.errors(include_input=False)]
-            same = [own for own in errors if own[0][:1] == errors[0][0][:1]]
-            path, reason = max(same, key=lambda own: sum(not part.isdigit() for part in own[0]))
+            # A union fails once for each member. Report the member that matched most deeply.
+            errors = [(_path(e["loc"]), e["msg"]) for e in error.errors(include_input=False)]
+            first_field = [e for e in errors if e[0][:1] == errors[0][0][:1]]
+            path, reason = max(first_field, key=lambda e: sum(not part.isdigit() for part in e[0]))
             raise invalid(".".join(path)[:200], f"is not valid: {reason}") from None
 
 
 def _path(location: tuple[int | str, ...]) -> list[str]:
-    """Less the names of unions' members."""
+    """The path to a field, without the type names that pydantic inserts for a union's members."""
     return [part for part in map(str, location) if part != "str" and "[" not in part]
 
 
-class NamedSchema(Document):
+class NamedSchema(JsonModel):
     name: str | None = None
     schema_: dict[str, Any] = Field({}, alias="schema")
 
 
-class Format(Document):
+class Format(JsonModel):
     """OpenAI's response_format, and TGI's grammar."""
 
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: NamedSchema | None = None
-    value: str | dict[str, Any] | None = about("TGI's: the schema or the regex.")
+    value: str | dict[str, Any] | None = documented("TGI's: the schema or the regex.")
 
     def constraint(self, field: str) -> Constraint | None:
         value = self.value

@@ -1,7 +1,8 @@
-"""An HTTP connection that no client can hold for ever, or fill with more than a fixed amount.
+"""An HTTP connection with limits on the time and the memory that a client can make it use.
 
-uvicorn times only the pause between two requests: not the first one's arrival, a slow body, or a
-reader that has stopped. It also keeps any number of headers and pipelined requests.
+uvicorn's only timeout is for the pause between two requests. It does not cover the first request,
+a slow body or a client that stops reading. It also keeps any number of headers and pipelined
+requests.
 """
 
 import asyncio
@@ -17,59 +18,66 @@ from shardline_router.core.limits import MAX_HEADER_BYTES, MAX_HEADERS, MAX_PIPE
 from shardline_router.runtime.stream_waker import StreamWaker
 
 SCOPE_KEY = "shardline.connection"
-_SLICE = MAX_HEADER_BYTES // 4
-_PROGRESS_BYTES = 64 << 10  # each such part of a body starts the timer again
+_PARSE_SLICE_BYTES = MAX_HEADER_BYTES // 4  # The header limits are checked after each slice.
+_PROGRESS_BYTES = 64 << 10  # Receiving this much of a body restarts the idle timer.
 
 
 class Owner(Protocol):
-    read_turns: StreamWaker
+    """What a connection needs from `HttpServer`."""
+
+    read_waker: StreamWaker
 
     @property
-    def crowded(self) -> bool:
-        """Whether nearly every connection that may be open is being answered."""
+    def nearly_full(self) -> bool:
+        """Whether the connections that are being answered nearly reach --max-connections."""
 
     def forget(self, connection: "Connection") -> None: ...
 
 
-class _ReadsInTurn(FlowControl):
-    """Resumes reading only when its turn comes. Otherwise one pass of the event loop would read
-    hundreds of megabytes from a crowd of senders, before the budget could refuse any of them."""
+class _PacedReads(FlowControl):
+    """Lets only a few connections resume reading in each pass of the event loop.
 
-    def __init__(self, transport: asyncio.Transport, turns: StreamWaker) -> None:
+    Otherwise one pass could read hundreds of megabytes from many senders, before the memory budget
+    could refuse any of them.
+    """
+
+    def __init__(self, transport: asyncio.Transport, waker: StreamWaker) -> None:
         super().__init__(transport)
-        self._turns = turns
-        self._turn: asyncio.Future[None] | None = None
+        self._waker = waker
+        self._wakeup: asyncio.Future[None] | None = None
 
     def pause_reading(self) -> None:
-        self._turn = None
+        self._wakeup = None
         super().pause_reading()
 
     def resume_reading(self) -> None:
-        if self.read_paused and not self._turn:
-            self._turn = asyncio.get_running_loop().create_future()
-            self._turn.add_done_callback(self._take_turn)
-            self._turns.wake(self._turn)
+        if self.read_paused and not self._wakeup:
+            self._wakeup = asyncio.get_running_loop().create_future()
+            self._wakeup.add_done_callback(self._on_wakeup)
+            self._waker.wake(self._wakeup)
 
-    def _take_turn(self, turn: "asyncio.Future[None]") -> None:
-        if turn is self._turn and not self._transport.is_closing():
-            self._turn = None
+    def _on_wakeup(self, wakeup: "asyncio.Future[None]") -> None:
+        if wakeup is self._wakeup and not self._transport.is_closing():
+            self._wakeup = None
             super().resume_reading()
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's protocol, aborted if it waits for its client for longer than --idle-timeout."""
+
     def __init__(self, config: Config, state: ServerState, owner: Owner) -> None:
         super().__init__(config, state, {})
         self.owner, self.lost = owner, False
-        self.waiting_since: float | None = self.loop.time()  # None while the next move is ours
+        self.waiting_since: float | None = self.loop.time()  # None unless it waits for the client
         self._timer: asyncio.TimerHandle | None = None
         self._unanswered: list[RequestResponseCycle] = []
-        # Since the last piece of a body, so trailers count too, and so do pipelined requests.
+        # These count from the last body bytes, so they include trailers and pipelined requests.
         self._header_bytes = self._header_count = 0
         self._body_bytes = 0  # since the timer started
 
     @property
     def idle(self) -> bool:
-        """Whether closing it would lose neither a request nor a reply."""
+        """Whether closing it would lose neither a request nor a response."""
         return not (self._unanswered or self.unsent)
 
     @property
@@ -78,12 +86,12 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow = _ReadsInTurn(transport, self.owner.read_turns)
-        self._review()
+        self.flow = _PacedReads(transport, self.owner.read_waker)
+        self._update_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lost = True
-        for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests
+        for cycle in self._unanswered:  # uvicorn notifies only the last pipelined request.
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
@@ -92,24 +100,26 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        for at in range(0, len(data), _SLICE):
+        for at in range(0, len(data), _PARSE_SLICE_BYTES):
             if self.transport.is_closing():
                 return
-            self._header_bytes += min(_SLICE, len(data) - at)
+            self._header_bytes += min(_PARSE_SLICE_BYTES, len(data) - at)
             try:
-                self._parse(data[at : at + _SLICE])
+                self._parse(data[at : at + _PARSE_SLICE_BYTES])
             except httptools.HttpParserError:
                 return self._refuse("Invalid HTTP request received.")
             if self._header_bytes >= MAX_HEADER_BYTES or self._header_count > MAX_HEADERS:
                 self._refuse(f"Headers may have {MAX_HEADER_BYTES} bytes, in {MAX_HEADERS} lines.")
-        # The rest of a refused request's body is thrown away, and must take turns too.
+        # uvicorn discards the rest of a refused body without pausing, so pace those reads here.
         if len(data) > HIGH_WATER_LIMIT and not self.flow.read_paused:
             self.flow.pause_reading()
             self.flow.resume_reading()
 
     def _parse(self, data: bytes) -> None:
-        """An offer to change protocols, such as h2c, is declined by ignoring it. The parser stops
-        at such an offer and skips the body, so it reads that request again without the offer."""
+        """Parses the data, ignoring any `upgrade` header, such as an offer of h2c.
+
+        httptools stops at that header and skips the body, so the request is reparsed without it.
+        """
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -125,7 +135,7 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, reason: str) -> None:
         if self.pipeline or any(cycle.response_started for cycle in self._unanswered):
-            self.transport.abort()  # a 400 would land in, or pass for, another request's reply
+            self.transport.abort()  # A 400 would corrupt, or be taken for, another response.
         else:
             self.send_400_response(reason)
 
@@ -137,7 +147,7 @@ class Connection(HttpToolsProtocol):
         scope[SCOPE_KEY] = self
         if not self.flow.write_paused:
             self._stop_timer()
-        self._review()
+        self._update_timer()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._header_count += 1
@@ -158,7 +168,7 @@ class Connection(HttpToolsProtocol):
         self._body_bytes += len(body)
         if self._body_bytes >= _PROGRESS_BYTES and not self.cycle.response_complete:
             self._stop_timer()
-            self._review()
+            self._update_timer()
 
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade() or self._header_count > MAX_HEADERS:
@@ -166,26 +176,26 @@ class Connection(HttpToolsProtocol):
         if not self.pipeline:
             self._header_bytes = self._header_count = 0
         super().on_message_complete()
-        self._review()
+        self._update_timer()
 
     def on_response_complete(self) -> None:
         self._unanswered.pop(0).body = bytearray()  # frees what a refused request had sent
         if len(self.pipeline) == 1:
             self._header_bytes = self._header_count = 0
         super().on_response_complete()
-        self._review()
+        self._update_timer()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._review()
+        self._update_timer()
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._stop_timer()
-        self._review()
+        self._update_timer()
 
-    def _review(self) -> None:
-        """The timer runs whenever the next move is the client's."""
+    def _update_timer(self) -> None:
+        """Runs the idle timer exactly while the connection waits for the client to send or read."""
         current = self._unanswered[0] if self._unanswered else None
         if current and not (current.more_body or self.flow.write_paused):
             self._stop_timer()

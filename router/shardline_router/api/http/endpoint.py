@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardline_router.api.auth import check_key, has_key
 from shardline_router.api.http.connection import SCOPE_KEY, Connection
-from shardline_router.api.http.response import Dialect, Reply
+from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
 from shardline_router.core.parsing import parsed_bytes
@@ -30,13 +30,13 @@ STATUSES = {
     ErrorKind.UNAVAILABLE: 503,
 }
 _SEND_BODY = "shardline.send_body"
-_KEEP_ALIVE_CHECK_SECONDS = 7.5  # so a stream is never silent for more than twice this
+_KEEP_ALIVE_CHECK_SECONDS = 7.5  # A stream is never silent for more than twice this.
 
-Handler: TypeAlias = Callable[[bytes, Reply], Coroutine[None, None, None]]
+Handler: TypeAlias = Callable[[bytes, ResponseWriter], Coroutine[None, None, None]]
 
 
 def with_direct_bodies(app: ASGIApp) -> ASGIApp:
-    """Lets a Reply's body skip the middleware, which reads only headers but slows every token."""
+    """Lets response bodies bypass the middleware, which needs only headers but slows each token."""
 
     async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
         scope[_SEND_BODY] = send
@@ -53,17 +53,21 @@ class Operation:
     path: str
     summary: str
     handle: Handler
-    dialect: Dialect
-    body: Any = None
-    reply: Any = None
-    event: Any = None  # if it can stream
-    generates: bool = False
-    key: str | None = "API"  # or "admin"; None leaves it open
+    error_format: ErrorFormat
+    body_schema: Any = None
+    response_schema: Any = None
+    event_schema: Any = None  # only if it can stream
+    generates: bool = False  # whether it counts in the metrics of generation requests
+    key: str | None = "API"  # the key that it requires: "API", "admin" or None
 
 
 class Endpoint:
-    """Checks the key, reads the body within the call's allowance, and runs the handler until it
-    is done, the client goes away or the call is interrupted."""
+    """The ASGI application of one route.
+
+    It checks the key, reads the body within the call's allowance, and runs the handler until that
+    returns, the client disconnects or the call is interrupted. A `RequestError` from any of these
+    becomes the API's error response.
+    """
 
     def __init__(
         self, operation: Operation, options: ApiOptions, keys: Mapping[str, bytes], engine: Engine
@@ -87,32 +91,39 @@ class Endpoint:
         with contextlib.suppress(ConnectionAbortedError):
             try:
                 with contextlib.ExitStack() as stack:
-                    allowance = stack.enter_context(self._engine.budget.allowance(stop, anonymous))
+                    allowance = stack.enter_context(
+                        self._engine.memory_budget.allowance(stop, anonymous)
+                    )
                     route = f"{operation.method} {operation.path}"
                     call = Call(telemetry, route, request.headers, allowance)
-                    reply = Reply(send, scope[_SEND_BODY], connection, operation.dialect, call)
+                    response = ResponseWriter(
+                        send, scope[_SEND_BODY], connection, operation.error_format, call
+                    )
                     if operation.method == "POST":
-                        reply.headers["x-request-id"] = call.id
+                        response.headers["x-request-id"] = call.id
                         stack.enter_context(
                             telemetry.reporting(
-                                call, operation.generates, lambda e: reply.dialect.describe(e)[1]
+                                call,
+                                operation.generates,
+                                lambda e: response.error_format.describe(e)[1],
                             )
                         )
                     stack.enter_context(bugs_as_errors())
                     if operation.key:
                         check_key(authorization, self._keys[operation.key], operation.key)
                     await self._supervise(
-                        self._answer(request, reply, connection, stop), reply, stopped
+                        self._answer(request, response, connection, stop), response, stopped
                     )
             except RequestError as error:
-                await reply.error(error)
+                await response.error(error)
 
     async def _supervise(
         self,
         answering: Coroutine[None, None, None],
-        reply: Reply,
+        response: ResponseWriter,
         stopped: "asyncio.Future[RequestError | None]",
     ) -> None:
+        """Awaits the handler, sends keep-alives meanwhile, and cancels it if `stopped` resolves."""
         work = asyncio.create_task(answering)
         either: list[asyncio.Future[Any]] = [work, stopped]
         try:
@@ -124,21 +135,25 @@ class Endpoint:
                     return work.result()
                 if stopped.done():
                     raise stopped.result() or ConnectionAbortedError
-                await reply.keep_alive()
+                await response.keep_alive()
         finally:
             work.cancel()
 
     async def _answer(
-        self, request: Request, reply: Reply, connection: Connection, stop: Callable[[None], None]
+        self,
+        request: Request,
+        response: ResponseWriter,
+        connection: Connection,
+        stop: Callable[[None], None],
     ) -> None:
         body = b""
         if self._operation.method == "POST":
-            if connection.owner.crowded:
+            if connection.owner.nearly_full:
                 raise RequestError(
                     ErrorKind.OVERLOADED,
                     "the server is full (--max-connections); try again shortly",
                 )
-            body = await self._read(request, reply.call)
+            body = await self._read(request, response.call)
 
         async def watch_client() -> None:
             while (await request.receive())["type"] != "http.disconnect":
@@ -147,7 +162,7 @@ class Endpoint:
 
         watcher = asyncio.create_task(watch_client())
         try:
-            await self._operation.handle(body, reply)
+            await self._operation.handle(body, response)
         finally:
             watcher.cancel()
 
@@ -158,18 +173,18 @@ class Endpoint:
         try:
             async for chunk in request.stream():
                 self._check_size(len(body) + len(chunk))
-                allowance.take(len(chunk))
+                allowance.reserve(len(chunk))
                 body += chunk
             allowance.receiving = False
             call.request_bytes = len(body)
-            # Counting is quick, and must not queue behind the work that it may refuse.
+            # The estimate is quick. Capping its size keeps it out of the queue for large work.
             size = min(len(body) // BYTES_PER_UNIT, 10_000)
-            allowance.take(await allowance.run(size, lambda: parsed_bytes(body)))
+            allowance.reserve(await allowance.run(size, lambda: parsed_bytes(body)))
             return bytes(body).removeprefix(b"\xef\xbb\xbf")
         except ClientDisconnect:
             raise ConnectionAbortedError from None
         finally:
-            body.clear()  # an error's traceback would keep it until a garbage collection
+            body.clear()  # An error's traceback would keep it alive until a garbage collection.
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

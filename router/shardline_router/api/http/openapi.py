@@ -1,4 +1,4 @@
-"""The OpenAPI document, from the operations themselves."""
+"""Builds the OpenAPI document from the routes' `Operation`s."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -9,18 +9,26 @@ from pydantic import TypeAdapter
 from shardline_router.api.http.endpoint import Operation
 
 
-def document(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:
-    def event(own: Operation) -> Any:
-        return own.event and own.event | own.dialect.error_shape
+def document(operations: Sequence[Operation], has_api_key: bool) -> dict[str, Any]:
+    def event_schema(operation: Operation) -> Any:
+        """A stream's events may also be errors."""
+        return (
+            operation.event_schema and operation.event_schema | operation.error_format.error_schema
+        )
 
-    shapes = {
-        shape
-        for own in operations
-        for shape in (own.body, own.reply, event(own), own.dialect.error_shape)
-        if shape
+    schemas = {
+        schema
+        for operation in operations
+        for schema in (
+            operation.body_schema,
+            operation.response_schema,
+            event_schema(operation),
+            operation.error_format.error_schema,
+        )
+        if schema
     }
     found, definitions = TypeAdapter.json_schemas(
-        [(shape, "validation", TypeAdapter(shape)) for shape in sorted(shapes, key=str)],
+        [(schema, "validation", TypeAdapter(schema)) for schema in sorted(schemas, key=str)],
         ref_template="#/components/schemas/{model}",
     )
 
@@ -33,23 +41,31 @@ def document(operations: Sequence[Operation], keyed: bool) -> dict[str, Any]:
         return types
 
     paths: dict[str, dict[str, Any]] = {}
-    for own in operations:
+    for operation in operations:
         entry: dict[str, Any] = {
-            "summary": own.summary,
-            "tags": [own.dialect.name],
+            "summary": operation.summary,
+            "tags": [operation.error_format.name],
             "responses": {
-                "200": {"description": "OK", "content": content(json=own.reply, events=event(own))},
+                "200": {
+                    "description": "OK",
+                    "content": content(
+                        json=operation.response_schema, events=event_schema(operation)
+                    ),
+                },
                 "default": {
                     "description": "An error.",
-                    "content": content(json=own.dialect.error_shape),
+                    "content": content(json=operation.error_format.error_schema),
                 },
             },
         }
-        if own.body:
-            entry["requestBody"] = {"required": True, "content": content(json=own.body)}
-        if own.key == "admin" or (own.key and keyed):
+        if operation.body_schema:
+            entry["requestBody"] = {
+                "required": True,
+                "content": content(json=operation.body_schema),
+            }
+        if operation.key == "admin" or (operation.key and has_api_key):
             entry["security"] = [{"key": []}]
-        paths.setdefault(own.path, {})[own.method.lower()] = entry
+        paths.setdefault(operation.path, {})[operation.method.lower()] = entry
     return {
         "openapi": "3.1.0",
         "info": {"title": "Shardline", "version": version("shardline")},

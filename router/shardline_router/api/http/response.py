@@ -1,4 +1,4 @@
-"""Writes an HTTP reply at its reader's pace."""
+"""Writes an HTTP response, no faster than the client reads it."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -26,30 +26,35 @@ _WRITE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ErrorFormat:
     """How one API reports errors."""
 
     name: str
-    describe: Callable[[RequestError], tuple[object, int]]  # gives the body and the status
-    error_shape: Any
-    last_events: tuple[bytes, ...] = ()  # what follows an error in a stream
-    refuses_in_stream: bool = False  # even if the stream has not begun
+    describe: Callable[[RequestError], tuple[object, int]]  # returns the body and the status
+    error_schema: Any
+    last_events: tuple[bytes, ...] = ()  # sent after an error in a stream
+    refuses_in_stream: bool = False  # whether an error is an event even before the stream begins
 
 
-class Reply:
-    """Either one JSON document, or a stream of server-sent events.
+class ResponseWriter:
+    """Sends one call's response: either one JSON document, or a stream of server-sent events.
 
     Writing raises ConnectionAbortedError once the client has gone.
     """
 
     def __init__(
-        self, send: Send, send_body: Send, connection: Connection, dialect: Dialect, call: Call
+        self,
+        send: Send,
+        send_body: Send,
+        connection: Connection,
+        error_format: ErrorFormat,
+        call: Call,
     ) -> None:
         self._send, self._send_body, self._connection = send, send_body, connection
-        self.dialect, self.call = dialect, call
+        self.error_format, self.call = error_format, call
         self.headers: dict[str, str] = {}
-        self.streams = False  # once this is set, silences get keep-alive comments
-        self._started = self._streaming = self._mid_document = self._spoke = False
+        self.stream = False  # Set by a handler that will stream, to enable keep-alive comments.
+        self._started = self._streaming = self._mid_document = self._wrote_recently = False
 
     async def json(self, document: object, status: int = 200) -> None:
         """Bytes are sent as they are, and None gives an empty body."""
@@ -60,12 +65,12 @@ class Reply:
         await self._write(body, last=True)
 
     async def events(self, documents: Iterable[Any], last: bool = False) -> None:
-        """Sends each as JSON, or if it is bytes as it is."""
+        """Sends each document as one event. Bytes are taken to be JSON already."""
         await self._start_stream()
         lines: list[bytes] = []
         size = 0
         for data in map(_encoded, documents):
-            # Whole events where possible, so that an error can follow any write.
+            # Writes end between events where possible, so that an error event can follow any write.
             if lines and size + len(data) + 8 > _WRITE_BYTES:
                 await self._write(b"".join(lines), last=False)
                 lines, size = [], 0
@@ -75,18 +80,18 @@ class Reply:
 
     async def keep_alive(self) -> None:
         """Sends a comment if a stream has sent nothing since the last call. It never waits."""
-        silent = self.streams and not (self._spoke or self._mid_document)
+        silent = self.stream and not (self._wrote_recently or self._mid_document)
         if silent and not self._connection.flow.write_paused:
             await self._start_stream()
             await self._write(b": keep-alive\n\n", last=False)
-        self._spoke = False
+        self._wrote_recently = False
 
     async def error(self, error: RequestError) -> None:
-        body, status = self.dialect.describe(error)
+        body, status = self.error_format.describe(error)
         if self._mid_document or (self._started and not self._streaming):
-            self._connection.transport.abort()  # nothing can follow half a document
-        elif self._streaming or (self.streams and self.dialect.refuses_in_stream):
-            await self.events([body, *self.dialect.last_events], last=True)
+            self._connection.transport.abort()  # No error can follow half a JSON document.
+        elif self._streaming or (self.stream and self.error_format.refuses_in_stream):
+            await self.events([body, *self.error_format.last_events], last=True)
         else:
             await self.json(body, status)
 
@@ -102,8 +107,8 @@ class Reply:
         self._started = True
 
     async def _write(self, data: bytes, last: bool) -> None:
-        """In parts, each of which waits for the reader, whose progress restarts the idle timer."""
-        allowance, self._spoke = self.call.allowance, True
+        """Writes in slices. Each waits for the client to read, which restarts the idle timer."""
+        allowance, self._wrote_recently = self.call.allowance, True
         allowance.sending = True
         for at in range(0, len(data) or 1, _WRITE_BYTES):
             if at:

@@ -1,5 +1,8 @@
-"""Accepts HTTP connections, up to a limit. At the limit a new one takes the place of the one that
-has waited longest for its client, so idle connections cannot lock anyone out."""
+"""Accepts HTTP connections, up to --max-connections.
+
+At the limit, a new connection replaces the one that has waited longest for its client, so idle
+connections cannot lock anyone out.
+"""
 
 import asyncio
 import contextlib
@@ -15,12 +18,13 @@ from uvicorn.server import ServerState
 from shardline_router.api.http.connection import Connection
 from shardline_router.runtime.stream_waker import StreamWaker
 
-_KEPT_FOR_HEALTH = 8  # connections that calls may not fill
-_IN_USE_SECONDS = 5  # a connection in the middle of a call counts as having waited this much less
-_PASSES_UNTIL_READ = 4  # of the event loop, from accepting a connection to its first request
-# The kernel would take megabytes at once. A slow reader's progress would then show only rarely.
+_KEPT_FOR_HEALTH = 8  # POST calls may not use these last connections, so probes always get one.
+# When choosing a connection to close, one with a call in progress counts as this much younger.
+_IN_USE_SECONDS = 5
+_PASSES_UNTIL_READ = 4  # event loop passes from accepting a connection to reading its request
+# Limits the kernel's send queue. With megabytes in it, a slow reader would look like a stalled one.
 _UNSENT_BYTES = 64 << 10
-_TCP_NOTSENT_LOWAT = 25  # a Python built against old headers, as conda's is, lacks the name
+_TCP_NOTSENT_LOWAT = 25  # conda's Python is built against old headers, and lacks this constant.
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +47,7 @@ class HttpServer:
         self._state, self._loop = ServerState(), asyncio.get_running_loop()
         self._open: dict[Connection, asyncio.Task[None]] = {}  # with the task that opens it
         self._accepts_per_pass = min(32, max_connections // 8)
-        self.read_turns = StreamWaker()
+        self.read_waker = StreamWaker()
 
     def start(self) -> None:
         if self._listener.fileno() >= 0:
@@ -51,17 +55,17 @@ class HttpServer:
             self._loop.add_reader(self._listener, self._accept)
 
     async def stop(self, seconds: float) -> None:
-        """Gives clients that long to take the replies that are buffered for them."""
+        """Closes the port, after giving clients `seconds` to read the responses."""
         self._loop.remove_reader(self._listener)
         self._listener.close()
         deadline = self._loop.time() + seconds
-        while self._loop.time() < deadline and not all(each.idle for each in self._open):  # noqa: ASYNC110
+        while self._loop.time() < deadline and not all(c.idle for c in self._open):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         for connection in list(self._open):
             self._close(connection)
 
     @property
-    def crowded(self) -> bool:
+    def nearly_full(self) -> bool:
         allowed = self._max_connections - _KEPT_FOR_HEALTH
         return len(self._open) > allowed and (
             sum(connection.waiting_since is None for connection in self._open) > allowed
@@ -76,7 +80,7 @@ class HttpServer:
                 client, _ = self._listener.accept()
             except BlockingIOError:
                 return
-            except OSError:  # such as the system's limit on files; trying at once would spin
+            except OSError:  # It may be out of file descriptors, so retrying at once would spin.
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(0.1, self.start)
                 return
@@ -96,12 +100,12 @@ class HttpServer:
                 lambda: connection, client, ssl=self._tls, ssl_handshake_timeout=handshake_seconds
             )
         except Exception as error:
-            if not isinstance(error, OSError):  # a failed handshake is the client's matter
+            if not isinstance(error, OSError):  # A failed TLS handshake is not worth logging.
                 log.exception("a connection could not be opened")
             self.forget(connection)
 
     def _close_longest_waiting(self) -> bool:
-        # The newest go last: they may not have been read yet, so a burst would displace itself.
+        # The newest are closed last. They may still be unread, and a burst would evict itself.
         first_new = len(self._open) - _PASSES_UNTIL_READ * self._accepts_per_pass
         waiting = {
             connection: (index >= first_new, since + (0 if connection.idle else _IN_USE_SECONDS))
@@ -113,6 +117,6 @@ class HttpServer:
         return bool(waiting)
 
     def _close(self, connection: Connection) -> None:
-        self._open.pop(connection).cancel()  # which ends a TLS handshake
+        self._open.pop(connection).cancel()  # This ends a TLS handshake in progress.
         if connection.transport:
             connection.transport.abort()

@@ -2,21 +2,21 @@
 
 from typing import Any
 
-from shardline_router.api.http.body import Document, about
+from shardline_router.api.http.body import JsonModel, documented
 from shardline_router.api.http.endpoint import Operation
-from shardline_router.api.http.response import Reply
+from shardline_router.api.http.response import ResponseWriter
 from shardline_router.api.openai.routes import OPENAI
-from shardline_router.core.errors import fields_called
+from shardline_router.core.errors import renaming_fields
 from shardline_router.engine.engine import Engine
 
 
-class UnloadBody(Document):
+class UnloadBody(JsonModel):
     lora_name: str
 
 
 class LoadBody(UnloadBody):
     lora_path: str
-    load_inplace: bool = about("Whether it may replace one of that name.", False)
+    load_inplace: bool = documented("Whether it may replace one of that name.", False)
 
 
 class AdminRoutes:
@@ -32,14 +32,14 @@ class AdminRoutes:
             )
         ]
 
-    async def _load(self, raw: bytes, reply: Reply) -> None:
-        body = await LoadBody.read(raw, reply.call)
-        with fields_called(name="lora_name", source="lora_path"):
+    async def _load(self, raw: bytes, response: ResponseWriter) -> None:
+        body = await LoadBody.read(raw, response.call)
+        with renaming_fields(name="lora_name", source="lora_path"):
             adapter = await self._registry.load(body.lora_name, body.lora_path, body.load_inplace)
-        await reply.json({"id": adapter.name, "kind": adapter.info.kind})
+        await response.json({"id": adapter.name, "kind": adapter.info.kind})
 
-    async def _unload(self, raw: bytes, reply: Reply) -> None:
-        body = await UnloadBody.read(raw, reply.call)
-        with fields_called(name="lora_name"):
+    async def _unload(self, raw: bytes, response: ResponseWriter) -> None:
+        body = await UnloadBody.read(raw, response.call)
+        with renaming_fields(name="lora_name"):
             self._registry.unload(body.lora_name)
-        await reply.json({"id": body.lora_name, "deleted": True})
+        await response.json({"id": body.lora_name, "deleted": True})

@@ -1,4 +1,4 @@
-"""Turns one choice's events into JSON: all of them for a reply, or a few at a time for a stream.
+"""Turns a choice's `Event`s into OpenAI's JSON: all at once, or one at a time for a stream.
 
 Long lists are generators, which `to_json` writes as arrays. So it never holds all of their
 objects at once, nor the GIL for long.
@@ -9,7 +9,14 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardline_router.api.openai.requests import ChatBody, CompletionBody
-from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta, joined_calls
+from shardline_router.core.request import (
+    Event,
+    Finish,
+    Request,
+    Token,
+    ToolCallDelta,
+    merge_tool_calls,
+)
 from shardline_router.generation.job import ScalingLabels
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -24,26 +31,26 @@ _REASONS = {
 
 
 class Echo(NamedTuple):
-    """A prompt as its choices repeat it."""
+    """The prompt that `echo` puts before each choice's text."""
 
     text: str
-    offsets: list[int]  # of its tokens in the text, if logprobs are asked for
+    offsets: list[int]  # where each token starts in the text; empty without logprobs
 
     @classmethod
     def of(cls, request: Request, ids: list[int], tokenizer: Tokenizer) -> "Echo":
-        prompt, scored = request.input, request.prompt_logprobs
-        if isinstance(prompt, str) and not scored:
+        prompt, with_logprobs = request.input, request.prompt_logprobs
+        if isinstance(prompt, str) and not with_logprobs:
             return cls(prompt, [])
-        pieces = [*map(Detokenizer(tokenizer, (), skip_special=False).push, ids)]
+        texts = [*map(Detokenizer(tokenizer, (), skip_special=False).push, ids)]
         # A BOS that the tokenizer added is not in the text that the user sent.
         added = isinstance(prompt, str) and not prompt.startswith(tokenizer.display(ids[0]))
         if added and ids[0] in tokenizer.special_ids:
-            pieces[0] = ""
-        text = prompt if isinstance(prompt, str) else "".join(pieces)
-        return cls(text, list(accumulate(map(len, pieces), initial=0)) if scored else [])
+            texts[0] = ""
+        text = prompt if isinstance(prompt, str) else "".join(texts)
+        return cls(text, list(accumulate(map(len, texts), initial=0)) if with_logprobs else [])
 
 
-class CompletionChoice:
+class CompletionRenderer:
     def __init__(
         self, body: CompletionBody, request: Request, tokenizer: Tokenizer, echo: Echo | None
     ) -> None:
@@ -62,15 +69,15 @@ class CompletionChoice:
         }
 
     def _logprobs(self, events: Sequence[Event]) -> dict[str, Any]:
-        def placed() -> Iterator[tuple[Token, int]]:
+        def with_offsets() -> Iterator[tuple[Token, int]]:
             yield from zip(events[0].prompt, self._prompt_offsets, strict=False)
             yield from ((e.token, self._reply_offset + e.offset) for e in events if e.token)
 
         return {
-            "tokens": (self._name(token.id) for token, _ in placed()),
-            "token_logprobs": (token.logprob for token, _ in placed()),
-            "text_offset": (offset for _, offset in placed()),
-            "top_logprobs": (self._top(token) for token, _ in placed()),
+            "tokens": (self._token_text(token.id) for token, _ in with_offsets()),
+            "token_logprobs": (token.logprob for token, _ in with_offsets()),
+            "text_offset": (offset for _, offset in with_offsets()),
+            "top_logprobs": (self._top(token) for token, _ in with_offsets()),
         }
 
     def _top(self, token: Token) -> dict[str, float] | None:
@@ -78,35 +85,36 @@ class CompletionChoice:
             return None
         top: dict[str, float] = {}
         for id, logprob in (*token.top, (token.id, token.logprob)):
-            top.setdefault(self._name(id), logprob)  # of two with one text, the likelier
+            # If two tokens have the same text, the likelier one wins.
+            top.setdefault(self._token_text(id), logprob)
         return top
 
-    def _name(self, id: int) -> str:
-        """Parts of characters are spelled out, as OpenAI does, so that they stay distinct keys."""
-        piece = self._tokenizer.token_bytes(id)
+    def _token_text(self, id: int) -> str:
+        """Writes an incomplete character as hex, as OpenAI does, so that keys stay distinct."""
+        data = self._tokenizer.token_bytes(id)
         try:
-            return piece.decode()
+            return data.decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatChoice:
+class ChatRenderer:
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
         self._body, self._tokenizer, self.logprobs = body, tokenizer, bool(body.logprobs)
 
     def render(self, events: Sequence[Event]) -> dict[str, Any]:
-        streams, finish = self._body.stream, events[-1].finish
+        stream, finish = self._body.stream, events[-1].finish
         message: dict[str, Any] = {"content": "".join([event.text for event in events])}
         if reasoning := "".join([event.reasoning for event in events]):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # clients differ
-        if calls := joined_calls(events):
-            message["tool_calls"] = [_call(piece, streams) for piece in calls]
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # both are in use
+        if calls := merge_tool_calls(events):
+            message["tool_calls"] = [_call(delta, stream) for delta in calls]
             message["content"] = message["content"] or None
-        if finish is Finish.TOOL_CALLS and isinstance(self._body.choice, str):
-            finish = Finish.STOP  # as OpenAI ends the call of a named tool
+        if finish is Finish.TOOL_CALLS and isinstance(self._body.resolved_tool_choice, str):
+            finish = Finish.STOP  # OpenAI reports this when `tool_choice` names a tool.
         return {
             "index": events[0].choice,
-            **({"delta": message} if streams else {"message": {"role": "assistant"} | message}),
+            **({"delta": message} if stream else {"message": {"role": "assistant"} | message}),
             "logprobs": self._logprobs(events) if self.logprobs else None,
             "finish_reason": _REASONS[finish],
         }
@@ -122,16 +130,16 @@ class ChatChoice:
         }
 
     def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
-        piece = self._tokenizer.token_bytes(id)
-        return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(piece)}
+        data = self._tokenizer.token_bytes(id)
+        return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(data)}
 
 
-def _call(piece: ToolCallDelta, streams: bool) -> dict[str, Any]:
-    index = {"index": piece.number} if streams else {}
-    if piece.name is None:
-        return {**index, "function": {"arguments": piece.arguments}}
-    function = {"name": piece.name, "arguments": piece.arguments}
-    return {**index, "id": piece.id, "type": "function", "function": function}
+def _call(delta: ToolCallDelta, stream: bool) -> dict[str, Any]:
+    index = {"index": delta.number} if stream else {}
+    if delta.name is None:
+        return {**index, "function": {"arguments": delta.arguments}}
+    function = {"name": delta.name, "arguments": delta.arguments}
+    return {**index, "id": delta.id, "type": "function", "function": function}
 
 
 def scalings(labels: ScalingLabels, events: Sequence[Event]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The replies, for the OpenAPI document. A test holds the server to them."""
+"""OpenAI's response types, for the OpenAPI document. A test checks real responses against them."""
 
 from typing import Any, Literal, NotRequired
 
@@ -55,7 +55,7 @@ class FunctionCall(TypedDict):
 
 
 class ToolCall(TypedDict, total=False):
-    """In a stream, only a call's first piece has `id`, `type` and a name."""
+    """In a stream, only a call's first delta has `id`, `type` and a name."""
 
     index: int
     id: str
@@ -72,7 +72,7 @@ class AssistantMessage(TypedDict, total=False):
 
 
 class ChatChoice(TypedDict):
-    """A reply has `message`, and a stream `delta`."""
+    """A whole response has `message`, and a stream's chunk has `delta`."""
 
     index: int
     message: NotRequired[AssistantMessage]

@@ -1,3 +1,5 @@
+"""The handlers of OpenAI's routes, and the form of its errors."""
+
 import functools
 import time
 from collections.abc import Sequence
@@ -8,15 +10,15 @@ from typing import Any
 from pydantic_core import to_json
 
 from shardline_router.api.http.endpoint import STATUSES, Operation
-from shardline_router.api.http.response import Dialect, Reply
+from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.openai import responses
-from shardline_router.api.openai.chunks import Chunks
-from shardline_router.api.openai.render import ChatChoice, CompletionChoice, Echo, scalings
+from shardline_router.api.openai.chunks import ChunkEncoder
+from shardline_router.api.openai.render import ChatRenderer, CompletionRenderer, Echo, scalings
 from shardline_router.api.openai.requests import Body, ChatBody, CompletionBody
-from shardline_router.api.translation import on_request
-from shardline_router.core.errors import ErrorKind, RequestError, fields_called
+from shardline_router.api.translation import run_request_work
+from shardline_router.core.errors import ErrorKind, RequestError, renaming_fields
 from shardline_router.core.limits import check_reply_bytes
-from shardline_router.core.request import AdapterUse, Event, best_first
+from shardline_router.core.request import AdapterUse, Event, select_best
 from shardline_router.engine.engine import Engine
 from shardline_router.generation.job import Job
 from shardline_router.runtime.workers import BYTES_PER_UNIT
@@ -24,7 +26,7 @@ from shardline_router.telemetry.calls import Call
 
 _FINGERPRINT = f"shardline-{version('shardline')}"
 _DONE = b"[DONE]"
-_TGI_NAMES = ("tgi", "dummy")  # what TGI's clients call any model
+_TGI_MODEL_NAMES = ("tgi", "dummy")  # TGI's clients send these as `model`, whatever is served.
 _TYPES = {
     ErrorKind.UNAUTHENTICATED: "authentication_error",
     ErrorKind.NOT_FOUND: "not_found_error",
@@ -40,7 +42,7 @@ def error_body(error: RequestError, status: int | None = None) -> dict[str, Any]
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
 
 
-OPENAI = Dialect(
+OPENAI = ErrorFormat(
     "OpenAI",
     lambda error: (error_body(error), STATUSES[error.kind]),
     responses.OpenAiError,
@@ -48,9 +50,9 @@ OPENAI = Dialect(
 )
 
 
-class OpenAi:
+class OpenAiRoutes:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._started = engine, int(time.time())
+        self._engine, self._created = engine, int(time.time())
 
     def operations(self) -> list[Operation]:
         return [
@@ -64,15 +66,15 @@ class OpenAi:
             ),
             Operation(
                 "GET", "/v1/models", "Lists the model and its adapters.", self._models, OPENAI,
-                reply=responses.Models,
+                response_schema=responses.Models,
             ),
         ]  # fmt: skip
 
-    async def _models(self, _: bytes, reply: Reply) -> None:
+    async def _models(self, _: bytes, response: ResponseWriter) -> None:
         model = {
             "id": self._engine.model_id,
             "object": "model",
-            "created": self._started,
+            "created": self._created,
             "owned_by": "shardline",
             "max_model_len": self._engine.model_info.limits.max_total_tokens,
         }
@@ -85,32 +87,32 @@ class OpenAi:
             )
             return to_json({"object": "list", "data": [model, *more]})
 
-        await reply.json(await reply.call.allowance.run(len(adapters), render))
+        await response.json(await response.call.allowance.run(len(adapters), render))
 
-    async def complete(self, raw: bytes, reply: Reply) -> None:
-        engine, call = self._engine, reply.call
+    async def complete(self, raw: bytes, response: ResponseWriter) -> None:
+        engine, call = self._engine, response.call
         body = await CompletionBody.read(raw, call)
         names = {"token_ids": "prompt", "inputs": "prompt", "top_logprobs": "logprobs"}
-        constraint, _ = await on_request(call, body.constraint)
-        with fields_called(**names, constraint=constraint):
-            named, infills = self._model_adapters(body), bool(engine.tokenizer.infill)
+        constraint, _ = await run_request_work(call, body.constraint)
+        with renaming_fields(**names, constraint=constraint):
+            model_adapters, can_infill = self._model_adapters(body), bool(engine.tokenizer.infill)
             async with engine.generate(
                 call,
                 body.counts(len(body.inputs())),
-                lambda: body.requests(named, infills),
+                lambda: body.requests(model_adapters, can_infill),
                 body.stream,
             ) as job:
                 echoes = await self._echoes(job, call) if body.echo else []
-                choices = [
-                    CompletionChoice(body, request, engine.tokenizer, echo)
+                renderers = [
+                    CompletionRenderer(body, request, engine.tokenizer, echo)
                     for request, echo in zip_longest(job.requests, echoes)
                 ]
-                head = self._head(body, f"cmpl-{call.id}", "text_completion")
+                common = self._common_fields(body, f"cmpl-{call.id}", "text_completion")
                 echo_size = sum(len(echo.text) for echo in echoes) // BYTES_PER_UNIT
-                await self._respond(body, head, job, choices, reply, echo_size)
+                await self._respond(body, common, job, renderers, response, echo_size)
 
     async def _echoes(self, job: Job, call: Call) -> list[Echo]:
-        """One for each choice; those of one prompt share it."""
+        """Returns an echo for each choice. The choices of one prompt share theirs."""
         echoes: list[Echo] = []
         requests, tokenizer, size = job.requests, self._engine.tokenizer, 0
         for choice, request in enumerate(requests):
@@ -122,40 +124,43 @@ class OpenAi:
             echoes.append(echo)
             size += rendered_bytes
             check_reply_bytes("echo", size, call.allowance.budget.max_reply_bytes)
-        call.allowance.take(size)
+        call.allowance.reserve(size)
         return echoes
 
-    async def chat(self, raw: bytes, reply: Reply) -> None:
-        engine, call = self._engine, reply.call
+    async def chat(self, raw: bytes, response: ResponseWriter) -> None:
+        engine, call = self._engine, response.call
         body = await ChatBody.read(raw, call)
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        constraint, _ = await on_request(call, body.constraint)
-        with fields_called(max_tokens=limit, constraint=constraint):
-            named = self._model_adapters(body)
+        constraint, _ = await run_request_work(call, body.constraint)
+        with renaming_fields(max_tokens=limit, constraint=constraint):
+            model_adapters = self._model_adapters(body)
             async with engine.generate(
-                call, body.counts(1), lambda: body.requests(named), body.stream
+                call, body.counts(1), lambda: body.requests(model_adapters), body.stream
             ) as job:
                 kind = "chat.completion" + ".chunk" * body.stream
-                head = self._head(body, f"chatcmpl-{call.id}", kind)
+                common = self._common_fields(body, f"chatcmpl-{call.id}", kind)
                 if body.stream:
                     opening = {
                         "delta": {"role": "assistant", "content": ""},
                         "logprobs": None,
                         "finish_reason": None,
                     }
-                    await reply.events(
-                        [head | {"choices": [{"index": i} | opening]} for i in range(body.n)]
+                    await response.events(
+                        [common | {"choices": [{"index": i} | opening]} for i in range(body.n)]
                     )
-                choices = [ChatChoice(body, engine.tokenizer)] * body.candidates
-                await self._respond(body, head, job, choices, reply)
+                renderers = [ChatRenderer(body, engine.tokenizer)] * body.num_candidates
+                await self._respond(body, common, job, renderers, response)
 
     def _model_adapters(self, body: Body) -> list[AdapterUse]:
-        alias = body.model in _TGI_NAMES and body.model not in self._engine.pool.adapters.named
+        alias = (
+            body.model in _TGI_MODEL_NAMES and body.model not in self._engine.pool.adapters.named
+        )
         return self._engine.adapters_for_model(None if alias else body.model)
 
-    def _head(self, body: Body, id: str, kind: str) -> dict[str, Any]:
-        named = body.model in self._engine.pool.adapters.named
-        model = body.model if named else self._engine.model_id
+    def _common_fields(self, body: Body, id: str, kind: str) -> dict[str, Any]:
+        """The fields that a response and each of its chunks begin with."""
+        is_adapter = body.model in self._engine.pool.adapters.named
+        model = body.model if is_adapter else self._engine.model_id
         return {
             "id": id,
             "object": kind,
@@ -167,46 +172,47 @@ class OpenAi:
     async def _respond(
         self,
         body: Body,
-        head: dict[str, Any],
+        common: dict[str, Any],
         job: Job,
-        choices: Sequence[CompletionChoice | ChatChoice],
-        reply: Reply,
+        renderers: Sequence[CompletionRenderer | ChatRenderer],
+        response: ResponseWriter,
         echo_size: int = 0,
     ) -> None:
+        """`echo_size` is the work of rendering the echoed prompts, in the workers' units."""
         labels = job.scaling_labels()
 
         def render(events: Sequence[Event]) -> dict[str, Any]:
-            choice = choices[events[0].choice].render(events)
+            choice = renderers[events[0].choice].render(events)
             return choice | {"scalings": scalings(labels, events)} if labels else choice
 
-        run = reply.call.allowance.run
+        run = response.call.allowance.run
         if body.stream:
-            detailed = choices[0].logprobs or labels is not None
-            reply.streams = True
-            chunks = Chunks(lambda event: head | {"choices": [render([event])]}, detailed)
+            detailed = renderers[0].logprobs or labels is not None
+            response.stream = True
+            encoder = ChunkEncoder(lambda event: common | {"choices": [render([event])]}, detailed)
             async for batch in job.batches():
                 size = sum([event.size for event in batch])
                 if echo_size and any(event.offset == 0 for event in batch):
                     size += echo_size
-                await reply.events(await run(size, functools.partial(chunks.encode_all, batch)))
-            usage = [head | {"choices": [], "usage": _usage(body, job)}]
-            await reply.events(
+                await response.events(await run(size, functools.partial(encoder.encode_all, batch)))
+            usage = [common | {"choices": [], "usage": _usage(body, job)}]
+            await response.events(
                 [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
             )
             return
         replies = await job.replies()
 
-        def whole() -> bytes:
-            best = best_first(replies, body.candidates, body.n)
+        def render_response() -> bytes:
+            best = select_best(replies, body.num_candidates, body.n)
             numbered = (render(events) | {"index": index} for index, events in enumerate(best))
-            return to_json(head | {"choices": numbered, "usage": _usage(body, job)})
+            return to_json(common | {"choices": numbered, "usage": _usage(body, job)})
 
-        await reply.json(await run(job.size + echo_size, whole))
+        await response.json(await run(job.size + echo_size, render_response))
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:
     usages = [job.usage(choice) for choice in range(len(job.requests))]
-    firsts = usages[:: body.candidates]  # A prompt counts once, however many choices it has.
+    firsts = usages[:: body.num_candidates]  # A prompt counts once, however many choices it has.
     prompt = sum(usage.prompt_tokens for usage in firsts)
     completion = sum(usage.completion_tokens for usage in usages)
     return {

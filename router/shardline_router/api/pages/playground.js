@@ -28,14 +28,14 @@ async function listModels() {
     report("");
   } catch (error) {
     report(error.message);
-    if ($("key-label").hidden) setTimeout(listModels, 2000); // it may be loading
+    if ($("key-label").hidden) setTimeout(listModels, 2000); // The server may still be loading.
   }
 }
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
-    const whole = (rest + piece.value).split("\n\n");
+  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
+    const whole = (rest + chunk.value).split("\n\n");
     rest = whole.pop();
     for (const event of whole) if (event !== "data: [DONE]") yield JSON.parse(event.slice(6));
   }
@@ -72,8 +72,8 @@ async function answer(question) {
       const { delta, logprobs } = event.choices[0];
       if (!logprobs) continue;
       const follow = chat.scrollHeight - chat.scrollTop < chat.clientHeight + 60;
-      for (const [into, piece] of [[reasoning, delta.reasoning], [text, delta.content]])
-        if (piece) paint(add(into, "span", "token", piece), logprobs.content[0].logprob);
+      for (const [into, content] of [[reasoning, delta.reasoning], [text, delta.content]])
+        if (content) paint(add(into, "span", "token", content), logprobs.content[0].logprob);
       reply.content += delta.content ?? "";
       if (follow) chat.scrollTop = chat.scrollHeight;
       const now = performance.now();

@@ -1,4 +1,4 @@
-"""Turns events into TGI's JSON."""
+"""Turns `Event`s into TGI's JSON."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar, cast
@@ -19,23 +19,24 @@ def _lazy(items: Iterable[T]) -> list[T]:
     return cast("list[T]", items)
 
 
-class Writer:
-    def __init__(self, body: GenerateBody, job: Job, tokenizer: Tokenizer, full: bool) -> None:
-        """`full` is return_full_text's default."""
-        self._own, self._job, self._tokenizer = body.parameters, job, tokenizer
-        wanted = self._own.return_full_text
-        self._opening = body.inputs if (full if wanted is None else wanted) else ""
+class TgiRenderer:
+    def __init__(self, body: GenerateBody, job: Job, tokenizer: Tokenizer, full_text: bool) -> None:
+        """`full_text` is the route's default for `return_full_text`."""
+        self._parameters, self._job, self._tokenizer = body.parameters, job, tokenizer
+        wanted = self._parameters.return_full_text
+        self._prompt_text = body.inputs if (full_text if wanted is None else wanted) else ""
         self._streamed: list[str] = []  # each token's part of generated_text
 
-    def whole(self, replies: list[Sequence[Event]]) -> responses.Generated:
-        """The best comes first."""
+    def response(self, replies: list[Sequence[Event]]) -> responses.Generated:
+        """Renders a response that is not streamed. `replies` must have the best one first."""
         best, *others = replies
         result: responses.Generated = {"generated_text": self._text(best)}
-        if self._own.details or self._own.decoder_input_details:
+        if self._parameters.details or self._parameters.decoder_input_details:
             result["details"] = self._details(best)
             if others:
                 result["details"]["best_of_sequences"] = [
-                    {**self._details(own), "generated_text": self._text(own)} for own in others
+                    {**self._details(events), "generated_text": self._text(events)}
+                    for events in others
                 ]
         return result
 
@@ -48,42 +49,42 @@ class Writer:
         result: responses.StreamEvent = {
             "index": len(self._streamed),
             "token": token,
-            "generated_text": self._opening + "".join(self._streamed) if event.finish else None,
+            "generated_text": self._prompt_text + "".join(self._streamed) if event.finish else None,
             "details": None,
         }
-        if self._own.top_n_tokens:
+        if self._parameters.top_n_tokens:
             result["top_tokens"] = self._top(event)
-        if event.finish and self._own.details:
+        if event.finish and self._parameters.details:
             length = self._job.usage(event.choice).prompt_tokens
-            result["details"] = {**self._ending(event), "input_length": length}
+            result["details"] = {**self._finish_details(event), "input_length": length}
         return result
 
     def _text(self, events: Sequence[Event]) -> str:
         special = self._tokenizer.special_ids
-        return self._opening + "".join(
+        return self._prompt_text + "".join(
             event.text for event in events if event.token and event.token.id not in special
         )
 
-    def _ending(self, last: Event) -> responses._Ending:
+    def _finish_details(self, last: Event) -> responses._FinishDetails:
         job, choice = self._job, last.choice
         reason: responses.Reason = "eos_token" if last.finish is Finish.EOS else "stop_sequence"
         return {
             "finish_reason": "length" if job.reached_max_tokens(choice) else reason,
             "generated_tokens": job.usage(choice).completion_tokens,
-            "seed": job.seed(choice) if self._own.samples else None,
+            "seed": job.seed(choice) if self._parameters.samples else None,
         }
 
     def _details(self, events: Sequence[Event]) -> responses.Details:
         display = self._tokenizer.display
         details: responses.Details = {
-            **self._ending(events[-1]),  # type: ignore[typeddict-item]
+            **self._finish_details(events[-1]),  # type: ignore[typeddict-item]
             "prefill": _lazy(
                 {"id": token.id, "text": display(token.id), "logprob": token.logprob}
                 for token in events[0].prompt
             ),
             "tokens": _lazy(map(self._token, events)),
         }
-        if self._own.top_n_tokens:
+        if self._parameters.top_n_tokens:
             details["top_tokens"] = _lazy(map(self._top, events))
         return details
 
@@ -92,7 +93,7 @@ class Writer:
         return self._entry(event.token.id, event.text, event.token.logprob)
 
     def _top(self, event: Event) -> list[responses.Token]:
-        """Without those that a filter or a grammar removed."""
+        """The top tokens, without those that a sampling filter or a grammar removed."""
         assert event.token
         return [
             self._entry(id, self._tokenizer.display(id), logprob)

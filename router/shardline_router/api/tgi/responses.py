@@ -1,4 +1,4 @@
-"""The replies."""
+"""TGI's response types, which also appear in the OpenAPI document."""
 
 from typing import Literal, NotRequired
 
@@ -17,13 +17,13 @@ class Token(PrefillToken):
     special: bool
 
 
-class _Ending(TypedDict):
+class _FinishDetails(TypedDict):
     finish_reason: Reason
     generated_tokens: int
     seed: int | None
 
 
-class Details(_Ending):
+class Details(_FinishDetails):
     """Only an entry of best_of_sequences has generated_text."""
 
     prefill: list[PrefillToken]
@@ -38,7 +38,7 @@ class Generated(TypedDict):
     details: NotRequired[Details]
 
 
-class StreamDetails(_Ending):
+class StreamDetails(_FinishDetails):
     input_length: int
 
 

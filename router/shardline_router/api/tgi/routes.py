@@ -1,3 +1,5 @@
+"""The handlers of TGI's routes, and the form of its errors."""
+
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,17 +9,17 @@ from typing import Any
 from pydantic_core import to_json
 
 from shardline_router.api.http.endpoint import Handler, Operation
-from shardline_router.api.http.response import Dialect, Reply
+from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.openai import responses as openai_responses
 from shardline_router.api.openai.requests import ChatBody, CompletionBody
-from shardline_router.api.openai.routes import OPENAI, OpenAi
+from shardline_router.api.openai.routes import OPENAI, OpenAiRoutes
 from shardline_router.api.options import ApiOptions
 from shardline_router.api.tgi import responses
-from shardline_router.api.tgi.render import Writer
-from shardline_router.api.tgi.requests import FIELDS, CompatBody, GenerateBody
-from shardline_router.api.translation import json_object, on_request
-from shardline_router.core.errors import ErrorKind, RequestError, fields_called, invalid
-from shardline_router.core.request import ChoiceCounts, loss
+from shardline_router.api.tgi.render import TgiRenderer
+from shardline_router.api.tgi.requests import FIELD_NAMES, CompatBody, GenerateBody
+from shardline_router.api.translation import json_object, run_request_work
+from shardline_router.core.errors import ErrorKind, RequestError, invalid, renaming_fields
+from shardline_router.core.request import ChoiceCounts, mean_negative_logprob
 from shardline_router.engine.engine import Engine
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
@@ -29,8 +31,9 @@ _ERRORS = {
     ErrorKind.FAILED: (424, "generation"),
     ErrorKind.UNAVAILABLE: (503, "incomplete_generation"),
 }
-_TELLING_KEYS = {"inputs", "messages", "prompt"}
-_TIME_HEADERS = {
+# /invocations takes three kinds of body, which these keys tell apart.
+_INPUT_KEYS = {"inputs", "messages", "prompt"}
+_TIME_HEADERS = {  # The values are keys of `Call.durations`.
     "x-total-time": "",
     "x-validation-time": "validation_",
     "x-queue-time": "queue_",
@@ -53,50 +56,55 @@ def _error(error: RequestError) -> tuple[responses.TgiError | None, int]:
     return {"error": text, "error_type": "validation"}, 422 if error.field else 400
 
 
-TGI = Dialect("TGI", _error, responses.TgiError, refuses_in_stream=True)
+TGI = ErrorFormat("TGI", _error, responses.TgiError, refuses_in_stream=True)
 
 
-class Tgi:
-    def __init__(self, engine: Engine, options: ApiOptions, openai: OpenAi) -> None:
+class TgiRoutes:
+    def __init__(self, engine: Engine, options: ApiOptions, openai: OpenAiRoutes) -> None:
         self._engine, self._options, self._openai = engine, options, openai
         self._version = version("shardline")
 
     def operations(self) -> list[Operation]:
         def generating(
-            path: str, summary: str, handle: Handler, body: Any, reply: Any, event: Any = None
+            path: str, summary: str, handle: Handler, body: Any, response: Any, event: Any = None
         ) -> Operation:
-            return Operation("POST", path, summary, handle, TGI, body, reply, event, generates=True)
+            return Operation(
+                "POST", path, summary, handle, TGI, body, response, event, generates=True
+            )
 
         listed, event = list[responses.Generated], responses.StreamEvent
         completion = openai_responses.ChatCompletion | openai_responses.Completion
-        either, either_error = listed | completion, responses.TgiError | OPENAI.error_shape
+        either, either_error = listed | completion, responses.TgiError | OPENAI.error_schema
         return [
             generating(
                 "/generate", "Continues a prompt.", self._generate, GenerateBody,
                 responses.Generated,
             ),
             generating(
-                "/generate_stream", "The same, token by token.", self._generate_stream,
+                "/generate_stream", "Continues a prompt, as a stream.", self._generate_stream,
                 GenerateBody, None, event,
             ),
-            generating("/", "Either, by `stream`.", self._compat, CompatBody, listed, event),
+            generating(
+                "/", "Continues a prompt, as a stream if `stream` is set.", self._compat,
+                CompatBody, listed, event,
+            ),
             Operation(
-                "POST", "/invocations", "SageMaker's: /, a chat or a completion, by the body.",
-                self._invoke, replace(TGI, error_shape=either_error),
+                "POST", "/invocations", "For SageMaker: takes a TGI, chat or completion body.",
+                self._invoke, replace(TGI, error_schema=either_error),
                 CompatBody | ChatBody | CompletionBody, either,
                 event | completion, generates=True,
             ),
             Operation(
-                "POST", "/tokenize", "Gives a prompt's tokens, with UTF-8 offsets.", self._tokenize,
-                TGI, GenerateBody, list[responses.PlacedToken],
+                "POST", "/tokenize", "Lists a prompt's tokens and their UTF-8 offsets.",
+                self._tokenize, TGI, GenerateBody, list[responses.PlacedToken],
             ),
             Operation(
-                "POST", "/chat_tokenize", "The same for a chat.", self._chat_tokenize, TGI,
+                "POST", "/chat_tokenize", "Lists a chat's tokens.", self._chat_tokenize, TGI,
                 ChatBody, responses.ChatTokens, key=None,
             ),
             Operation(
                 "GET", "/info", "Describes the model and the limits.", self._info, TGI,
-                reply=responses.Info, key=None,
+                response_schema=responses.Info, key=None,
             ),
             *(
                 Operation("GET", path, "200 if ready, else 503.", self._health, TGI, key=None)
@@ -104,85 +112,87 @@ class Tgi:
             ),
         ]  # fmt: skip
 
-    async def _generate(self, raw: bytes, reply: Reply) -> None:
-        await self._run(await GenerateBody.read(raw, reply.call), reply, streams=False)
+    async def _generate(self, raw: bytes, response: ResponseWriter) -> None:
+        await self._run(await GenerateBody.read(raw, response.call), response, stream=False)
 
-    async def _generate_stream(self, raw: bytes, reply: Reply) -> None:
-        await self._run(await GenerateBody.read(raw, reply.call), reply, streams=True)
+    async def _generate_stream(self, raw: bytes, response: ResponseWriter) -> None:
+        await self._run(await GenerateBody.read(raw, response.call), response, stream=True)
 
-    async def _compat(self, raw: bytes, reply: Reply) -> None:
-        body = await CompatBody.read(raw, reply.call)
-        await self._run(body, reply, body.stream, compat=True)
+    async def _compat(self, raw: bytes, response: ResponseWriter) -> None:
+        body = await CompatBody.read(raw, response.call)
+        await self._run(body, response, body.stream, compat=True)
 
-    async def _invoke(self, raw: bytes, reply: Reply) -> None:
-        keys = await on_request(reply.call, lambda: json_object(raw).keys() & _TELLING_KEYS)
+    async def _invoke(self, raw: bytes, response: ResponseWriter) -> None:
+        keys = await run_request_work(response.call, lambda: json_object(raw).keys() & _INPUT_KEYS)
         if "inputs" in keys or not ("messages" in keys or "prompt" in keys):
-            return await self._compat(raw, reply)
-        reply.dialect = OPENAI
-        await (self._openai.chat if "messages" in keys else self._openai.complete)(raw, reply)
+            return await self._compat(raw, response)
+        response.error_format = OPENAI
+        await (self._openai.chat if "messages" in keys else self._openai.complete)(raw, response)
 
     async def _run(
-        self, body: GenerateBody, reply: Reply, streams: bool, compat: bool = False
+        self, body: GenerateBody, response: ResponseWriter, stream: bool, compat: bool = False
     ) -> None:
-        engine, own, caps = self._engine, body.parameters, self._options.tgi_caps
-        call, reply.streams = reply.call, streams
+        engine, parameters, caps = self._engine, body.parameters, self._options.tgi_caps
+        call, response.stream = response.call, stream
         info, limits = engine.model_info.info, engine.model_info.limits
-        reply.headers["x-compute-type"] = f"{len(info.proportions)}-{info.kernels}"
-        reply.headers["x-compute-characters"] = str(len(body.inputs))
-        with fields_called(**FIELDS):
-            body.check(streams)
-            if (own.truncate or 0) > limits.max_input_tokens:
+        response.headers["x-compute-type"] = f"{len(info.proportions)}-{info.kernels}"
+        response.headers["x-compute-characters"] = str(len(body.inputs))
+        with renaming_fields(**FIELD_NAMES):
+            body.check(stream)
+            if (parameters.truncate or 0) > limits.max_input_tokens:
                 raise invalid("truncate", f"must be at most {limits.max_input_tokens}")
-            counts = ChoiceCounts(num_inputs=1, n=1, best_of=own.best_of)
+            counts = ChoiceCounts(num_inputs=1, n=1, best_of=parameters.best_of)
             make_requests = functools.partial(body.requests, self._options.prefill_logprobs)
-            async with engine.generate(call, counts, make_requests, streams, caps) as job:
-                writer = Writer(body, job, engine.tokenizer, compat)
-                prompt_size = len(body.inputs) // BYTES_PER_UNIT  # the reply may repeat it
-                if streams:
+            async with engine.generate(call, counts, make_requests, stream, caps) as job:
+                renderer = TgiRenderer(body, job, engine.tokenizer, compat)
+                prompt_size = len(body.inputs) // BYTES_PER_UNIT  # The response may repeat it.
+                if stream:
                     async for batch in job.batches():
                         last = bool(batch[-1].finish)
                         size = sum([event.size for event in batch]) + prompt_size * last
-                        render = functools.partial(writer.events, batch)
-                        await reply.events(await call.allowance.run(size, render), last)
+                        render = functools.partial(renderer.events, batch)
+                        await response.events(await call.allowance.run(size, render), last)
                     return
                 replies = await job.replies()
 
-        def whole() -> bytes:
-            replies.sort(key=loss)
-            result = writer.whole(replies)
+        def render_response() -> bytes:
+            replies.sort(key=mean_negative_logprob)
+            result = renderer.response(replies)
             return to_json([result] if compat else result)
 
-        document = await call.allowance.run(job.size + prompt_size, whole)
-        seconds = reply.call.durations()
-        reply.headers |= {
+        document = await call.allowance.run(job.size + prompt_size, render_response)
+        seconds = response.call.durations()
+        response.headers |= {
             "x-compute-time": f"{seconds['']:.6f}",
             "x-prompt-tokens": str(job.usage(0).prompt_tokens),
             "x-generated-tokens": str(len(replies[0])),
             **{name: str(int(1000 * seconds[part])) for name, part in _TIME_HEADERS.items()},
         }
-        await reply.json(document)
+        await response.json(document)
 
-    async def _tokenize(self, raw: bytes, reply: Reply) -> None:
+    async def _tokenize(self, raw: bytes, response: ResponseWriter) -> None:
         with self._engine.admit_tokenize_call() as limit:
-            text = (await GenerateBody.read(raw, reply.call)).inputs
-            tokens = await self._placed(text, True, "inputs", limit, reply.call)
-        await reply.json(tokens)
+            text = (await GenerateBody.read(raw, response.call)).inputs
+            tokens = await self._tokens_with_offsets(text, True, "inputs", limit, response.call)
+        await response.json(tokens)
 
-    async def _chat_tokenize(self, raw: bytes, reply: Reply) -> None:
-        call = reply.call
+    async def _chat_tokenize(self, raw: bytes, response: ResponseWriter) -> None:
+        call = response.call
         with self._engine.admit_tokenize_call() as limit:
             body = await ChatBody.read(raw, call)
             text = await self._engine.input_processor.apply_chat_template(
-                await on_request(call, body.chat), call
+                await run_request_work(call, body.chat), call
             )
             special = bool(body.add_special_tokens)
-            tokens = await self._placed(text, special, "messages", limit, call)
-        await reply.json(b'{"tokenize_response":%s,"templated_text":%s}' % (tokens, to_json(text)))
+            tokens = await self._tokens_with_offsets(text, special, "messages", limit, call)
+        await response.json(
+            b'{"tokenize_response":%s,"templated_text":%s}' % (tokens, to_json(text))
+        )
 
-    async def _placed(
+    async def _tokens_with_offsets(
         self, text: str, add_special_tokens: bool, field: str, limit: TokenLimit, call: Call
     ) -> bytes:
-        """The JSON of a list of shapes.PlacedToken."""
+        """Tokenizes the text, and returns the JSON of a list of `PlacedToken`s."""
 
         def render(tokens: Iterator[tuple[int, int, int]]) -> bytes:
             data = text.encode()
@@ -195,31 +205,31 @@ class Tgi:
             text, add_special_tokens, field, call, limit, render
         )
 
-    async def _info(self, _: bytes, reply: Reply) -> None:
+    async def _info(self, _: bytes, response: ResponseWriter) -> None:
         limits, caps = self._engine.model_info.limits, self._options.tgi_caps
-        most = limits.max_concurrent_requests
+        max_requests = limits.max_concurrent_requests
         info: responses.Info = {
             "model_id": self._engine.model_id,
             "model_sha": self._options.model_sha,
             "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": most,
-            "max_best_of": min(caps.max_best_of, most),
+            "max_concurrent_requests": max_requests,
+            "max_best_of": min(caps.max_best_of, max_requests),
             "max_stop_sequences": caps.max_stop_sequences,
             "max_input_tokens": limits.max_input_tokens,
             "max_total_tokens": limits.max_total_tokens,
             "validation_workers": 1,
-            "max_client_batch_size": min(caps.max_client_batch_size, most),
+            "max_client_batch_size": min(caps.max_client_batch_size, max_requests),
             "router": "text-generation-router",
             "version": self._version,
             "sha": None,
             "docker_label": None,
         }
-        await reply.json(info)
+        await response.json(info)
 
-    async def _health(self, _: bytes, reply: Reply) -> None:
+    async def _health(self, _: bytes, response: ResponseWriter) -> None:
         if reason := self._engine.unready:
-            await reply.json(
+            await response.json(
                 {"error": "unhealthy", "error_type": "healthcheck", "reason": reason}, 503
             )
         else:
-            await reply.json(None)
+            await response.json(None)

@@ -1,16 +1,17 @@
 """Tool calls and reasoning: how each family of models writes them."""
 
-from shardline_router.text.tools.format import Format
+from shardline_router.text.tools.format import ToolFormat
 from shardline_router.text.tools.harmony import Harmony
 from shardline_router.text.tools.json_calls import Hermes, Llama3, Mistral
 from shardline_router.text.tools.minimax import MiniMax
 
-# In the order in which a template is tested for them.
-FORMATS: dict[str, type[Format]] = {
+# The first format whose signature is in the chat template is chosen.
+FORMATS: dict[str, type[ToolFormat]] = {
     format.name: format for format in (MiniMax, Harmony, Mistral, Llama3, Hermes)
 }
 
 
-def choose_format(template: str, name: str | None) -> Format:
-    found = next((own for own in FORMATS.values() if own.telltale in template), Hermes)
+def choose_format(template: str, name: str | None) -> ToolFormat:
+    """Uses the named format (--tool-format), or else detects one from the chat template."""
+    found = next((format for format in FORMATS.values() if format.signature in template), Hermes)
     return (FORMATS[name] if name else found)(template)

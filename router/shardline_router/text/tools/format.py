@@ -1,4 +1,4 @@
-"""What a format must say, and what most of them share: reasoning between two marks."""
+"""The interface of a tool format, and the handling of reasoning that most formats share."""
 
 import abc
 import enum
@@ -6,70 +6,99 @@ import secrets
 from collections.abc import Sequence
 
 from shardline_router.core.request import Tool
-from shardline_router.text.grammar_source import Source
-from shardline_router.text.tools.parts import Parts
-from shardline_router.text.tools.reader import Reader, Reading
+from shardline_router.text.grammar_builder import GrammarBuilder
+from shardline_router.text.tools.parts import ReplyParts
+from shardline_router.text.tools.reader import Parser, TextReader
 
-_THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-
-
-class Reasoning(enum.Enum):
-    """Where a prompt leaves off."""
-
-    NONE = enum.auto()
-    POSSIBLE = enum.auto()
-    BEGUN = enum.auto()
+_REASONING_DELIMITERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
-class Format(abc.ABC):
+class ReasoningState(enum.Enum):
+    """Whether the reply starts with reasoning, judging by the end of the prompt."""
+
+    NONE = enum.auto()  # It cannot.
+    POSSIBLE = enum.auto()  # The model may open a reasoning section.
+    BEGUN = enum.auto()  # The prompt has already opened one.
+
+
+class ToolFormat(abc.ABC):
+    """How one family of models writes tool calls and reasoning.
+
+    The `read` methods parse a reply while it streams, and the `_grammar` methods force the model
+    to write one. The parser must accept whatever the grammar allows. One instance serves all
+    requests, so it keeps no state about a reply.
+    """
+
     name: str
-    telltale: str  # in the chat template
-    marks: tuple[str, ...]  # of calls; any may be a special token
-    ends: tuple[str, ...] = ()  # tokens that end a turn, and that some checkpoints do not list
-    reasons_inline = True  # so that its reasoning can be left in the text as it is
+    signature: str  # Text that identifies this format in a chat template.
+    delimiters: tuple[str, ...]  # These surround tool calls. Any of them may be a special token.
+    eos_tokens: tuple[str, ...] = ()  # These end a turn, but some checkpoints do not list them.
+    can_inline_reasoning = True  # Whether reasoning may stay in the text with its delimiters.
 
     def __init__(self, template: str) -> None:
         self.template = template
-        self.thinking: tuple[str, ...] = next((own for own in _THINKING if own[1] in template), ())
+        self.reasoning_delimiters: tuple[str, ...] = next(
+            (pair for pair in _REASONING_DELIMITERS if pair[1] in template), ()
+        )
 
-    def new_id(self) -> str:
+    def new_call_id(self) -> str:
+        """Makes an id for a tool call."""
         return f"call_{secrets.token_hex(12)}"
 
-    def reasoning_after(self, prompt: str) -> Reasoning:
+    def reasoning_state(self, prompt: str) -> ReasoningState:
         end = prompt[-64:].rstrip()
-        if not self.thinking or end.endswith(self.thinking[1]):
-            return Reasoning.NONE
-        return Reasoning.BEGUN if end.endswith(self.thinking[0]) else Reasoning.POSSIBLE
+        if not self.reasoning_delimiters or end.endswith(self.reasoning_delimiters[1]):
+            return ReasoningState.NONE
+        return (
+            ReasoningState.BEGUN
+            if end.endswith(self.reasoning_delimiters[0])
+            else ReasoningState.POSSIBLE
+        )
 
     def read(
-        self, reader: Reader, parts: Parts, reasoning: Reasoning, tools: Sequence[Tool]
-    ) -> Reading[None]:
-        if reasoning is Reasoning.BEGUN or (
-            reasoning is Reasoning.POSSIBLE and (yield from reader.take(self.thinking[0]))
+        self,
+        reader: TextReader,
+        parts: ReplyParts,
+        reasoning: ReasoningState,
+        tools: Sequence[Tool],
+    ) -> Parser[None]:
+        """Parses a whole reply from `reader` into `parts`."""
+        if reasoning is ReasoningState.BEGUN or (
+            reasoning is ReasoningState.POSSIBLE
+            and (yield from reader.take(self.reasoning_delimiters[0]))
         ):
-            yield from reader.until(parts.reasoning, self.thinking[1])
-            parts.text.after_mark = True
+            yield from reader.until(parts.reasoning, self.reasoning_delimiters[1])
+            parts.text.after_delimiter = True
         if tools:
             yield from self.read_calls(reader, parts, tools)
         yield from reader.until(parts.text)
 
     @abc.abstractmethod
-    def read_calls(self, reader: Reader, parts: Parts, tools: Sequence[Tool]) -> Reading[None]:
-        """What looks like a call, but is none, stays text."""
+    def read_calls(
+        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool]
+    ) -> Parser[None]:
+        """Parses tool calls and the text around them. A malformed call is passed on as text."""
 
-    def reasoning_grammar(self, source: Source, reasoning: Reasoning) -> str:
-        if reasoning is Reasoning.NONE:
+    def reasoning_grammar(self, builder: GrammarBuilder, reasoning: ReasoningState) -> str:
+        """Matches the reasoning section that may come before an answer or a tool call."""
+        if reasoning is ReasoningState.NONE:
             return ""
-        rest = source.through(self.thinking[1]) + r" /\n{1,2}/?"
+        rest = builder.text_through(self.reasoning_delimiters[1]) + r" /\n{1,2}/?"
         return (
-            rest if reasoning is Reasoning.BEGUN else f"({source.text(self.thinking[0])} {rest})?"
+            rest
+            if reasoning is ReasoningState.BEGUN
+            else f"({builder.text(self.reasoning_delimiters[0])} {rest})?"
         )
 
-    def answer_grammar(self, source: Source, reasoning: Reasoning, answer: str) -> str:
+    def answer_grammar(
+        self, builder: GrammarBuilder, reasoning: ReasoningState, answer: str
+    ) -> str:
+        """Wraps the grammar of the request's constraint in whatever this format puts around it."""
         return answer
 
     @abc.abstractmethod
-    def calls_grammar(self, source: Source, tools: Sequence[Tool], parallel: bool) -> str: ...
+    def calls_grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+        """Matches one call of any of the tools, or one or more if `parallel`."""
 
 
 def repeated(item: str, between: str, parallel: bool) -> str:

@@ -1,8 +1,8 @@
-"""Tools, for a chat template that knows nothing of them: they become text, as Hermes has it."""
+"""For a chat template without tool support, writes tools and calls into the text, Hermes style."""
 
 from typing import Any
 
-from shardline_router.text.grammar_source import dumps
+from shardline_router.text.grammar_builder import dumps
 
 _INSTRUCTION = """You can call these functions:
 <tools>
@@ -16,7 +16,9 @@ To call one, write:
 """
 
 
-def as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def inline_tools(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
     turns: list[tuple[dict[str, Any], list[str]]] = []
     for message in messages:
         texts = [message["content"]] if message["content"] else []

@@ -1,4 +1,4 @@
-"""Reads text that arrives in pieces. Each method is a generator, which yields to wait for more."""
+"""Primitives for parsing text that is still arriving."""
 
 import re
 from collections.abc import Callable, Generator
@@ -9,54 +9,73 @@ from pydantic_core import from_json
 from shardline_router.text.stops import overlap_start
 
 T = TypeVar("T")
-Reading: TypeAlias = Generator[None, None, T]
+Parser: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
 _AFTER_SCALAR = re.compile(r"[\s,:\]}<]")
 
 
-class Reader:
+class TextReader:
+    """The owner appends to `unread`, sets `ended` after the last text, and resumes the parser.
+
+    The reading methods are generators that yield when they need more text. A parser calls them
+    with `yield from`, and so reads as if it had the whole text.
+    """
+
     def __init__(self) -> None:
         self.unread, self.ended = "", False
         self._read: list[str] = []
 
     def recent(self) -> str:
-        """What was read since the last time that this was asked."""
+        """Returns what was consumed since the last call, so that a failed parse can pass it on."""
         text, self._read = "".join(self._read), []
         return text
 
-    def until(self, sink: Sink, *marks: str) -> Reading[str | None]:
-        """Passes text on up to the first mark, which it reads and gives; None at the end."""
+    def until(self, sink: Sink, *delimiters: str) -> Parser[str | None]:
+        """Sends text to `sink` up to the first delimiter, then consumes and returns that delimiter.
+
+        Returns None if the text ends first.
+        """
         while True:
-            if found := [(at, mark) for mark in marks if (at := self.unread.find(mark)) >= 0]:
-                at, mark = min(found)
+            if found := [
+                (at, delimiter)
+                for delimiter in delimiters
+                if (at := self.unread.find(delimiter)) >= 0
+            ]:
+                at, delimiter = min(found)
                 sink(self._advance(at))
-                return self._advance(len(mark))
-            maybe = [] if self.ended else [overlap_start(self.unread, mark) for mark in marks]
+                return self._advance(len(delimiter))
+            maybe = (
+                []
+                if self.ended
+                else [overlap_start(self.unread, delimiter) for delimiter in delimiters]
+            )
             sink(self._advance(min(maybe, default=len(self.unread))))
             if self.ended:
                 return None
             yield
 
-    def collect(self, *marks: str) -> Reading[tuple[str, str | None]]:
+    def collect(self, *delimiters: str) -> Parser[tuple[str, str | None]]:
+        """Like `until`, but returns the text as well as the delimiter."""
         parts: list[str] = []
-        mark = yield from self.until(parts.append, *marks)
-        return "".join(parts), mark
+        delimiter = yield from self.until(parts.append, *delimiters)
+        return "".join(parts), delimiter
 
-    def sees(self, mark: str) -> Reading[bool]:
-        """Whether the mark is next, after any white space."""
-        while not (text := self.unread.lstrip()).startswith(mark):
-            if self.ended or not mark.startswith(text):
+    def peek(self, delimiter: str) -> Parser[bool]:
+        """Whether the delimiter is next, after any white space."""
+        while not (text := self.unread.lstrip()).startswith(delimiter):
+            if self.ended or not delimiter.startswith(text):
                 return False
             yield
         return True
 
-    def take(self, mark: str) -> Reading[bool]:
-        if found := (yield from self.sees(mark)):
-            self._advance(self.unread.index(mark) + len(mark))
+    def take(self, delimiter: str) -> Parser[bool]:
+        """Consumes the delimiter if it is next, and returns whether it was."""
+        if found := (yield from self.peek(delimiter)):
+            self._advance(self.unread.index(delimiter) + len(delimiter))
         return found
 
-    def json_text(self, sink: Sink) -> Reading[None]:
+    def json_text(self, sink: Sink) -> Parser[None]:
         """Passes one JSON value on as it comes. Only its brackets and strings are checked."""
         while not self.unread.strip() and not self.ended:
             yield
@@ -81,8 +100,8 @@ class Reader:
                 return
             yield
 
-    def json(self) -> Reading[Any]:
-        """None if it is not valid."""
+    def json(self) -> Parser[Any]:
+        """Reads and parses one JSON value. Returns None if it is not valid."""
         parts: list[str] = []
         yield from self.json_text(parts.append)
         try:

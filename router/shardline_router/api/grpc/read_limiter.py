@@ -1,7 +1,7 @@
-"""Bounds what gRPC holds for calls whose messages have not arrived.
+"""Limits the memory that gRPC holds for messages that are still arriving.
 
-gRPC buffers a message until all of it is there, and does not say how large it will be. So only a
-few are read at once; flow control holds the others back with their senders.
+gRPC buffers a message until it is complete, and does not say how large it will be. So only a few
+are read at once, and flow control makes the other senders wait.
 """
 
 import asyncio
@@ -16,45 +16,49 @@ from shardline_router.core.errors import ErrorKind, RequestError
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-_SMALL_MESSAGE_BYTES = 4096
-_ERROR_BYTES = 2000  # escaped, it must fit the 8 KiB that clients allow a trailer
+_MAX_KEYLESS_MESSAGE_BYTES = 4096  # the limit for health and reflection messages
+_MAX_ERROR_BYTES = 2000  # After escaping, an error must fit the 8 KiB that clients allow a trailer.
 
 
 async def abort(context: Context, code: grpc.StatusCode, error: Exception) -> None:
     # gRPC keeps the error until a garbage collection, and its frames hold the caller's message.
     error.__traceback__ = error.__context__ = None
-    await context.abort(code, str(error).encode()[:_ERROR_BYTES].decode(errors="ignore"))
+    await context.abort(code, str(error).encode()[:_MAX_ERROR_BYTES].decode(errors="ignore"))
 
 
-class Intake:
-    """While others wait for a turn, a read is given only `patience` seconds, not `timeout`."""
+class ReadLimiter:
+    """Allows `max_calls` open calls, of which `max_reads` may be receiving a message.
 
-    def __init__(self, max_calls: int, at_once: int, patience: float, timeout: float) -> None:
-        self._max_calls, self._patience, self._timeout = max_calls, patience, timeout
-        self._calls, self._free_turns = 0, at_once
-        self._reading: dict[asyncio.Timeout, float] = {}  # with when each began
+    A read may take `timeout` seconds, but only `busy_timeout` while others wait for a permit.
+    """
+
+    def __init__(self, max_calls: int, max_reads: int, busy_timeout: float, timeout: float) -> None:
+        self._max_calls, self._busy_timeout, self._timeout = max_calls, busy_timeout, timeout
+        self._num_calls, self._free_permits = 0, max_reads
+        self._reading: dict[asyncio.Timeout, float] = {}  # each read's start time
         self._waiting: deque[tuple[float, asyncio.Future[None]]] = deque()
         self._loop = asyncio.get_running_loop()
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
-        if self._calls >= self._max_calls:
+        """Counts a call as open for the length of the block, or refuses it."""
+        if self._num_calls >= self._max_calls:
             raise RequestError(
                 ErrorKind.OVERLOADED,
                 f"{self._max_calls} calls are open (--max-connections); try again shortly",
             )
-        self._calls += 1
+        self._num_calls += 1
         try:
             yield
         finally:
-            self._calls -= 1
+            self._num_calls -= 1
 
     async def read(self, context: Context) -> bytes | None:
-        """None if the caller has no more to send."""
-        await self._take_turn()
+        """Returns the next message, or None if the client has no more to send."""
+        await self._acquire()
         start = self._loop.time()
         try:
-            seconds = min(self._patience, self._timeout) if self._waiting else self._timeout
+            seconds = min(self._busy_timeout, self._timeout) if self._waiting else self._timeout
             async with asyncio.timeout(seconds) as limit:
                 self._reading[limit] = start
                 try:
@@ -64,69 +68,71 @@ class Intake:
         except TimeoutError:
             if self._loop.time() - start > self._timeout - 0.01:
                 raise ConnectionAbortedError("no message came (--idle-timeout)") from None
-            reason = f"the message took over {self._patience:g} s while others waited; try again"
+            reason = (
+                f"the message took over {self._busy_timeout:g} s while others waited; try again"
+            )
             raise RequestError(ErrorKind.OVERLOADED, reason) from None
         finally:
-            self._pass_turn_on()
+            self._release()
         return data if isinstance(data, bytes) else None
 
-    async def _take_turn(self) -> None:
-        if self._free_turns:
-            self._free_turns -= 1
+    async def _acquire(self) -> None:
+        if self._free_permits:
+            self._free_permits -= 1
             return
         if not self._waiting:
             for limit, start in self._reading.items():
                 if not limit.expired():
-                    limit.reschedule(start + min(self._patience, self._timeout))
-        turn = self._loop.create_future()
-        self._waiting.append(entry := (self._loop.time(), turn))
+                    limit.reschedule(start + min(self._busy_timeout, self._timeout))
+        permit = self._loop.create_future()
+        self._waiting.append(entry := (self._loop.time(), permit))
         try:
-            await turn
+            await permit
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self._pass_turn_on()
+            if not permit.cancelled():
+                self._release()
             elif entry in self._waiting:
                 self._waiting.remove(entry)
             raise
 
-    def _pass_turn_on(self) -> None:
+    def _release(self) -> None:
         while self._waiting:
-            # A queue this slow is full of stalled senders, so a newcomer should not join its end.
-            stalled = self._loop.time() - self._waiting[0][0] > self._patience / 2
-            _, turn = self._waiting.pop() if stalled else self._waiting.popleft()
-            if not turn.cancelled():
-                return turn.set_result(None)
-        self._free_turns += 1
-        for limit, start in self._reading.items():  # nobody waits any more
+            # A queue this slow is probably full of stalled senders, so serve the newest first.
+            stalled = self._loop.time() - self._waiting[0][0] > self._busy_timeout / 2
+            _, permit = self._waiting.pop() if stalled else self._waiting.popleft()
+            if not permit.cancelled():
+                return permit.set_result(None)
+        self._free_permits += 1
+        for limit, start in self._reading.items():  # Nobody waits, so restore the full timeout.
             if not limit.expired():
                 limit.reschedule(start + self._timeout)
 
 
-class OpenServices(grpc.aio.ServerInterceptor):
-    """Puts health and reflection, which need no key, behind an intake for each method."""
+class KeylessServiceLimiter(grpc.aio.ServerInterceptor):
+    """Applies a `ReadLimiter` to each health and reflection method, as these need no API key."""
 
     def __init__(self, max_calls: int, timeout: float) -> None:
         self._max_calls, self._timeout = max_calls, timeout
-        self._intakes: dict[str, Intake] = {}
+        self._limiters: dict[str, ReadLimiter] = {}
 
     async def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
         handler = await continuation(details)
         if not handler or details.method.startswith("/shardline."):
             return handler
-        if details.method not in self._intakes:
-            self._intakes[details.method] = Intake(self._max_calls, 4, 0.5, self._timeout)
-        intake = self._intakes[details.method]
+        if details.method not in self._limiters:
+            self._limiters[details.method] = ReadLimiter(self._max_calls, 4, 0.5, self._timeout)
+        limiter = self._limiters[details.method]
 
         async def requests(context: Context) -> AsyncIterator[Any]:
-            while (data := await intake.read(context)) is not None:
-                if len(data) > _SMALL_MESSAGE_BYTES:
-                    reason = f"the message may have at most {_SMALL_MESSAGE_BYTES} bytes"
+            while (data := await limiter.read(context)) is not None:
+                if len(data) > _MAX_KEYLESS_MESSAGE_BYTES:
+                    reason = f"the message may have at most {_MAX_KEYLESS_MESSAGE_BYTES} bytes"
                     raise RequestError(ErrorKind.TOO_LARGE, reason)
                 yield handler.request_deserializer(data)
 
         async def answer(_: object, context: Context) -> None:
             try:
-                with intake.call():
+                with limiter.call():
                     if handler.stream_stream:
                         async for reply in handler.stream_stream(requests(context), context):
                             await context.write(reply)

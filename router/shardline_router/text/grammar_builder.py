@@ -1,4 +1,4 @@
-"""Writes llguidance's grammars. Each method gives an expression in its Lark."""
+"""Builds the source of an llguidance grammar."""
 
 import json
 import re
@@ -11,62 +11,71 @@ from shardline_router.core.errors import invalid
 from shardline_router.core.limits import MAX_GRAMMAR_CHARACTERS
 from shardline_router.core.request import Constraint
 
-# Bounded, or a model can spend its whole reply on white space.
+# White space is limited, because a model can otherwise spend its whole reply on it.
 _JSON_STYLE = {"whitespace_pattern": r"(\x20|\x0A{1,2}[\x20\x09]{0,32})"}
 
-# Or each mask would tokenize all the text that the grammar forces next, which has no bound.
+# With forcing, each mask would tokenize all the text that must come next, which has no bound.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
-class Source:
+class GrammarBuilder:
+    """Collects the rules of one grammar.
+
+    Each method returns an expression in llguidance's Lark dialect. Join expressions with spaces to
+    put them in sequence, and pass the whole to `finish`.
+    """
+
     def __init__(self, special: Mapping[str, int]) -> None:
-        """`special` has the marks that are special tokens, which no text matches."""
+        """`special` has the ids of delimiters that are special tokens, which no text can match."""
         self._special = special
         self._rules: list[str] = []
-        self._parts: list[str] = []
+        self._subgrammars: list[str] = []
         self._size = 0
 
     def text(self, text: str) -> str:
-        marks = "|".join(map(re.escape, self._special)) or "(?!)"
+        """Matches exactly this text."""
+        delimiters = "|".join(map(re.escape, self._special)) or "(?!)"
         return " ".join(
             f"<[{self._special[part]}]>" if part in self._special else _literal(part)
-            for part in re.split(f"({marks})", text)
+            for part in re.split(f"({delimiters})", text)
             if part
         )
 
-    def through(self, mark: str) -> str:
-        """Any text, and then this mark."""
-        reaching = "(?s:.*)" + regex_to_lark(re.escape(mark))
-        if mark in self._special:
-            # Not spelled out in the text either, where a parser would take it for the token.
+    def text_through(self, delimiter: str) -> str:
+        """Matches any text, up to and including the delimiter."""
+        reaching = "(?s:.*)" + regex_to_lark(re.escape(delimiter))
+        if delimiter in self._special:
+            # The text must not spell the delimiter, or the parser would take it for the token.
             name = f"TEXT{len(self._rules)}"
             self._rules.append(f"{name}: /(?s:.*)/ & ~/{reaching}(?s:.*)/")
-            return f"{name} {self.text(mark)}"
+            return f"{name} {self.text(delimiter)}"
         return self._rule(f"/{reaching}/", "[lazy]")
 
     def one_of(self, expressions: list[str]) -> str:
         return self._rule(" | ".join(expressions))
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self._part(json_schema={"x-guidance": _JSON_STYLE, **schema})
+        return self._subgrammar(json_schema={"x-guidance": _JSON_STYLE, **schema})
 
     def constraint(self, constraint: Constraint) -> str:
         kind, value = constraint
         if kind == "json_schema":
             return self.json(value)
         if kind == "grammar":
-            return self._part(lark_or_gbnf=value)
+            return self._subgrammar(lark_or_gbnf=value)
         if kind == "regex":
-            return self._part(lark_grammar=f"start: /{regex_to_lark(value, 'd') or '(?:)'}/")
+            return self._subgrammar(lark_grammar=f"start: /{regex_to_lark(value, 'd') or '(?:)'}/")
         if not value:
             raise invalid("constraint", "needs at least one choice")
-        return self._part(lark_grammar="start: ANY\nANY: " + " | ".join(map(_literal, value)))
+        return self._subgrammar(lark_grammar="start: ANY\nANY: " + " | ".join(map(_literal, value)))
 
     def finish(self, start: str) -> str:
+        """Returns the whole grammar as JSON, with `start` as its start rule."""
         rules = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
-        return f'{{"grammars": [{", ".join([self._counted(lark_grammar=rules), *self._parts])}]}}'
+        grammars = ", ".join([self._serialize(lark_grammar=rules), *self._subgrammars])
+        return f'{{"grammars": [{grammars}]}}'
 
-    def _counted(self, **grammar: Any) -> str:
+    def _serialize(self, **grammar: Any) -> str:
         text = dumps(grammar)
         self._size += len(text)
         if self._size > MAX_GRAMMAR_CHARACTERS:
@@ -81,14 +90,14 @@ class Source:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
-    def _part(self, **grammar: Any) -> str:
-        name = f"part{len(self._parts)}"
-        self._parts.append(self._counted(name=name, **grammar))
+    def _subgrammar(self, **grammar: Any) -> str:
+        name = f"part{len(self._subgrammars)}"
+        self._subgrammars.append(self._serialize(name=name, **grammar))
         return f"@{name}"
 
 
 def dumps(value: Any) -> str:
-    """JSON as models write it, with only ASCII's own escapes."""
+    """Writes JSON as models do, without escaping the characters beyond ASCII."""
     return json.dumps(value, ensure_ascii=False)
 
 
