@@ -1,3 +1,5 @@
+"""Each Triton kernel against the `reference` back end."""
+
 import numpy as np
 import pytest
 import torch
@@ -24,15 +26,15 @@ from support.cases import (
 REFERENCE = ReferenceOps()
 
 
-def random(ops, *shape):
-    """On the device, and the same values as float32 on the host."""
+def random_pair(ops, *shape):
+    """Gives a random tensor on the device, and the same values as float32 on the host."""
     x = torch.randn(shape).to(ops.dtype)
     return x.to(ops.device, copy=True), x.float()
 
 
-def close(ops, ours, truth, slack=1):
-    error = (ours.float().cpu() - truth).norm(dim=-1) / truth.norm(dim=-1)
-    assert ours.shape == truth.shape
+def assert_close(ops, actual, expected, slack=1):
+    error = (actual.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert actual.shape == expected.shape
     assert error.max() / slack < (0.002 if ops.dtype == torch.float16 else 0.016)
 
 
@@ -41,112 +43,117 @@ def close(ops, ours, truth, slack=1):
 @pytest.mark.parametrize("added", [False, True])
 def test_norm(ops, width, layer_norm, added):
     weight, bias, residual = torch.randn(width), torch.randn(width), torch.randn(5, width) + 1
-    delta, host_delta = random(ops, 5, width) if added else (None, None)
+    delta, host_delta = random_pair(ops, 5, width) if added else (None, None)
 
     def norm(device):
         return Norm(weight.to(device), bias.to(device) if layer_norm else None, 1e-5, layer_norm)
 
-    ours = residual.to(ops.device, copy=True)
-    close(
+    actual = residual.to(ops.device, copy=True)
+    assert_close(
         ops,
-        ops.add_norm(ours, delta, norm(ops.device)),
+        ops.add_norm(actual, delta, norm(ops.device)),
         REFERENCE.add_norm(residual, host_delta, norm("cpu")),
     )
-    close(ops, ours, residual)
+    assert_close(ops, actual, residual)
 
 
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "clamped_silu"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(ops, kind, gated):
-    x, host = random(ops, 3, 2 * 1031)
+    x, host = random_pair(ops, 3, 2 * 1031)
     gain = None if gated else torch.rand(2 * 1031)
-    ours = ops.activate(4 * x, kind, gated, None if gated else gain.to(ops.device))
-    close(ops, ours, REFERENCE.activate(4 * host, kind, gated, gain))
+    actual = ops.activate(4 * x, kind, gated, None if gated else gain.to(ops.device))
+    assert_close(ops, actual, REFERENCE.activate(4 * host, kind, gated, gain))
 
 
 @pytest.mark.parametrize("widths", [None, (200, 70)])
-def test_head_norm(ops, widths):
-    heads, weight, pair = Heads(7, 3, 20, 3, skipped=1), torch.randn(200), random(ops, 3, 260)
+def test_qk_norm(ops, widths):
+    heads, weight, pair = Heads(7, 3, 20, 3, skipped=1), torch.randn(200), random_pair(ops, 3, 260)
     for back_end, x in zip((ops, REFERENCE), pair, strict=True):
         norm = QkNorm(weight.to(back_end.device), 1e-5, widths)
         back_end.qk_norm(x, heads, norm, widths and back_end.mean_squares(x, heads, widths))
-    close(ops, *pair)
+    assert_close(ops, *pair)
 
 
 @pytest.mark.parametrize(("name", "rows"), [*((name, 2) for name in MIXTURES), ("float", 70)])
-def test_experts(ops, name, rows):
-    x, host = random(ops, rows, 96)
+def test_moe(ops, name, rows):
+    x, host = random_pair(ops, rows, 96)
     for fallbacks in (set(), {"experts", "linear"}):
         ops.fallbacks = fallbacks
-        close(ops, moe(ops, name)(x), moe(REFERENCE, name)(host), slack=2)
+        assert_close(ops, moe(ops, name)(x), moe(REFERENCE, name)(host), slack=2)
 
 
 @pytest.mark.parametrize("rows", [1, *(pytest.param(n, marks=LONG) for n in (17, 64)), 70])
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_linear(ops, name, rows):
     weight = WEIGHTS[name]()
-    (x, host), (_, bias) = random(ops, rows, weight.shape[1]), random(ops, weight.shape[0])
+    (x, host), (_, bias) = (
+        random_pair(ops, rows, weight.shape[1]),
+        random_pair(ops, weight.shape[0]),
+    )
     bias = bias if rows % 2 else None
-    truth = REFERENCE.linear(host, REFERENCE.matrix([weight], bias))
+    expected = REFERENCE.linear(host, REFERENCE.matrix([weight], bias))
     for fallbacks in (set(), {"linear"}):
         ops.fallbacks = fallbacks
-        close(ops, ops.linear(x, ops.matrix([weight], bias)), truth)
+        assert_close(ops, ops.linear(x, ops.matrix([weight], bias)), expected)
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_embedding(ops, name):
     weight = WEIGHTS[name]()
     ids = torch.arange(weight.shape[0] + 6, dtype=torch.int32)
-    ours = ops.embed(ops.matrix([weight]), ids.to(ops.device), 3)
-    close(ops, ours[3:-3], REFERENCE.embed(REFERENCE.matrix([weight]), ids, 3)[3:-3])
-    assert not ours[:3].any() and not ours[-3:].any()
+    actual = ops.embed(ops.matrix([weight]), ids.to(ops.device), 3)
+    assert_close(ops, actual[3:-3], REFERENCE.embed(REFERENCE.matrix([weight]), ids, 3)[3:-3])
+    assert not actual[:3].any() and not actual[-3:].any()
 
 
-def attend(ops, heads, runs, tables, pages, host_pages, rope, processors, variant="plain"):
-    """Runs are (slot, first position, tokens)."""
-    most, tiles, places = attention.tile_tokens(heads), [], []
+def check_attention(ops, heads, runs, tables, cache, host_cache, rope, num_sms, variant="plain"):
+    """Stores and attends on both back ends. A run is (slot, first position, token count)."""
+    max_tile, tiles, rows = attention.tile_tokens(heads), [], []
     for slot, start, count in runs:
-        tiles += [(len(places) + at, min(most, count - at)) for at in range(0, count, most)]
-        places += [(start + i, slot) for i in range(count)]
+        tiles += [(len(rows) + at, min(max_tile, count - at)) for at in range(0, count, max_tile)]
+        rows += [(start + i, slot) for i in range(count)]
     tensors = [
-        *torch.tensor(places, dtype=torch.int32).T,
+        *torch.tensor(rows, dtype=torch.int32).T,
         tables,
         torch.tensor(tiles, dtype=torch.int32),
     ]
-    tensors = tensors[:3] if len(places) == len(runs) else tensors
+    tensors = tensors[:3] if len(rows) == len(runs) else tensors
     batch = Batch(*(x.contiguous().to(ops.device) for x in tensors))
-    qkv, host = random(ops, len(places), (heads.query + 2 * heads.kv) * heads.size)
-    ops._processors, own = processors, attention_variants(heads, ops.device)[variant]
-    queries = ops.store_kv(qkv, own, pages, batch, None if rope is None else rope.to(ops.device))
-    ours = ops.attend(queries, own, pages, batch)
-    own = attention_variants(heads)[variant]
-    queries = REFERENCE.store_kv(host, own, host_pages, Batch(*tensors), rope)
-    truth = REFERENCE.attend(queries, own, host_pages, Batch(*tensors))
-    if pages.data.is_floating_point():
-        close(ops, ours, truth)
-    else:  # a last bit may change a code
-        close(ops, ours.flatten(), truth.flatten(), slack=25)
+    qkv, host = random_pair(ops, len(rows), (heads.query + 2 * heads.kv) * heads.size)
+    ops._num_sms, params = num_sms, attention_variants(heads, ops.device)[variant]
+    queries = ops.store_kv(qkv, params, cache, batch, None if rope is None else rope.to(ops.device))
+    actual = ops.attend(queries, params, cache, batch)
+    params = attention_variants(heads)[variant]
+    queries = REFERENCE.store_kv(host, params, host_cache, Batch(*tensors), rope)
+    expected = REFERENCE.attend(queries, params, host_cache, Batch(*tensors))
+    if cache.data.is_floating_point():
+        assert_close(ops, actual, expected)
+    else:  # a difference in the last bit may change a quantized code
+        assert_close(ops, actual.flatten(), expected.flatten(), slack=25)
 
 
-def dirty_pages(ops, blocks, heads, kind="float16"):
+def dirty_caches(ops, blocks, heads, kind="float16"):
+    """A cache for each back end, filled with NaN so that reading an unwritten token shows."""
     kind = str(ops.dtype).removeprefix("torch.") if kind == "float16" else kind
-    pages = [
-        own.allocate_kv_cache(blocks, heads, KvFormat.of(kind, heads.size))
-        for own in (ops, REFERENCE)
+    caches = [
+        back_end.allocate_kv_cache(blocks, heads, KvFormat.of(kind, heads.size))
+        for back_end in (ops, REFERENCE)
     ]
-    for own in pages:
-        own.data[:4096].view(torch.uint8).fill_(255)  # NaN
-    return pages
+    for cache in caches:
+        cache.data[:4096].view(torch.uint8).fill_(255)
+    return caches
 
 
 @pytest.mark.parametrize(("kind", "variant"), ATTENTIONS)
 def test_attention_variants_and_cache_types(ops, kind, variant):
     heads, tables = Heads(4, 2, 48, 3, skipped=1), torch.randperm(16, dtype=torch.int32).view(2, 8)
-    pages, rope = dirty_pages(ops, 17, heads, kind), Rope(torch.rand(8)).table(200)
-    attend(ops, heads, [(0, 0, 90), (1, 0, 1)], tables, *pages, rope, 1, variant)
+    caches, rope = dirty_caches(ops, 17, heads, kind), Rope(torch.rand(8)).table(200)
+    check_attention(ops, heads, [(0, 0, 90), (1, 0, 1)], tables, *caches, rope, 1, variant)
     if "window" in variant:
+        # Blocks that have left the window may be freed, so point them at an unwritten one.
         tables[0, :4] = 16
-    attend(ops, heads, [(0, 90, 1), (1, 1, 1)], tables, *pages, None, 24, variant)
+    check_attention(ops, heads, [(0, 90, 1), (1, 1, 1)], tables, *caches, None, 24, variant)
 
 
 @pytest.mark.parametrize("rotated", [pytest.param(0, marks=LONG), 0.5, pytest.param(1, marks=LONG)])
@@ -154,33 +161,34 @@ def test_attention_variants_and_cache_types(ops, kind, variant):
 def test_attention_over_ragged_batches_split_or_not(ops, heads, rotated):
     rope = Rope(torch.rand(int(heads.size * rotated) // 2)).table(200) if rotated else None
     tables = torch.randperm(3 * 12, dtype=torch.int32).view(3, 12)
-    pages = dirty_pages(ops, 36, heads)
+    caches = dirty_caches(ops, 36, heads)
     long = 130 if heads.group < 50 else 20
-    for runs, processors in [
+    for runs, num_sms in [
         ([(0, 0, long), (1, 0, 1), (2, 0, 17)], 1),
         ([(1, 1, 1), (0, long, 3), (2, 17, 5)], 24),
         ([(2, 22, 1), (0, long + 3, 1)], 1),
         ([(0, long + 4, 1), (1, 2, 1)], 24),
     ]:
-        attend(ops, heads, runs, tables, *pages, rope, processors)
+        check_attention(ops, heads, runs, tables, *caches, rope, num_sms)
 
 
-def test_pages_past_two_to_the_31_elements(ops):
+def test_kv_blocks_past_two_to_the_31_elements(ops):
     heads = Heads(2, 1, 64, 2)
     blocks = 2**31 // (16 * 2 * 64) + 2
-    pages = dirty_pages(ops, blocks, heads)
-    attend(
+    caches = dirty_caches(ops, blocks, heads)
+    check_attention(
         ops,
         heads,
         [(0, 0, 20)],
         torch.tensor([[blocks - 1, 3]], dtype=torch.int32),
-        *pages,
+        *caches,
         None,
         1,
     )
 
 
-def draw(ops, logits, vocab, position=8, masks=None, **settings):
+def check_sampling(ops, logits, vocab, position=8, masks=None, **settings):
+    """Checks that the kernel and the reference sample alike, and gives the tokens."""
     rows, width = logits.shape
     host, device = HostSlots(rows, 16, vocab), DeviceSlots(rows, 16, vocab, width, 0, ops.device)
     settings = {"temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1} | settings
@@ -197,13 +205,13 @@ def draw(ops, logits, vocab, position=8, masks=None, **settings):
     slots = torch.arange(rows, dtype=torch.int32, device=ops.device)
     out, logits = slots.new_zeros(rows, 6), logits.to(ops.dtype)
     sample.sample(logits.to(ops.device), device.sampler, slots, slots * 0 + position - 1, out)
-    truth = REFERENCE.sample(logits, host.sample_batch(list(range(rows)), [position] * rows))
-    out, sound = out.cpu().numpy(), truth.tokens >= 0
-    assert out[:, 0].tolist() == truth.tokens.tolist()
-    assert out[sound, 2::2].tolist() == truth.top_ids[sound].tolist()
-    logprobs = np.column_stack([truth.logprobs, truth.top_logprobs])
-    np.testing.assert_allclose(out.view(np.float32)[sound, 1::2], logprobs[sound], atol=1e-4)
-    return truth.tokens.tolist()
+    expected = REFERENCE.sample(logits, host.sample_batch(list(range(rows)), [position] * rows))
+    out, finite = out.cpu().numpy(), expected.tokens >= 0
+    assert out[:, 0].tolist() == expected.tokens.tolist()
+    assert out[finite, 2::2].tolist() == expected.top_ids[finite].tolist()
+    logprobs = np.column_stack([expected.logprobs, expected.top_logprobs])
+    np.testing.assert_allclose(out.view(np.float32)[finite, 1::2], logprobs[finite], atol=1e-4)
+    return expected.tokens.tolist()
 
 
 @pytest.mark.parametrize(
@@ -221,7 +229,7 @@ def draw(ops, logits, vocab, position=8, masks=None, **settings):
 def test_sampling(ops, settings):
     logits = torch.randn(6, 4500) * 3
     logits[:, [3, 4, 7, 9]] = 11
-    draw(ops, logits, 4490, **settings)
+    check_sampling(ops, logits, 4490, **settings)
 
 
 @pytest.mark.parametrize("settings", cases.TGI_SAMPLING, ids=str)
@@ -229,10 +237,10 @@ def test_masks_and_processed_logprobs(ops, settings):
     logits = torch.randn(4, 1001)
     logits[:, [3, 4, 7, 9]] = torch.tensor([4, 4.25, 4.5, 4.75])
     masks, allowed = cases.random_masks(4, 990)
-    assert allowed[range(4), draw(ops, logits, 990, masks=masks, **settings)].all()
+    assert allowed[range(4), check_sampling(ops, logits, 990, masks=masks, **settings)].all()
 
 
 def test_broken_logits_fail_their_own_row(ops):
     logits = torch.zeros(4, 50)
     logits[0, 7], logits[1, 49], logits[2] = torch.nan, torch.inf, -torch.inf
-    assert draw(ops, logits, 50, temperature=0) == [-1, -1, -1, 0]
+    assert check_sampling(ops, logits, 50, temperature=0) == [-1, -1, -1, 0]

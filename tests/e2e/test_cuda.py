@@ -14,13 +14,13 @@ pytest.importorskip("triton")
 
 FLAGS = "--kernels=cuda", "--dtype=float16"
 ENV = {"TRITON_INTERPRET": "1"}
-QUICK = ("gptq-4bit-g32-asym-actorder",)  # each takes the interpreter a minute
+DEFAULT_RUN = ("gptq-4bit-g32-asym-actorder",)  # each checkpoint takes the interpreter a minute
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name in QUICK else pytest.mark.full)
+        pytest.param(name, marks=[] if name in DEFAULT_RUN else pytest.mark.full)
         for name in ["base", *models.QUANTIZED]
     ],
 )
@@ -37,7 +37,7 @@ def test_reference_checkpoints(name, request):
         results = list(threads.map(lambda case: generate(case["prompt_ids"], count), cases))
     in_order = iter(results)
     oracle.check_cases(cases, lambda *_: next(in_order), 0.05)
-    # expected.json has no logprobs of decoded tokens; the reference back end has.
+    # expected.json lacks the logprobs of generated tokens, so the reference back end gives them.
     reference = Shards(folder, "reference")
     for case, (_, tokens, logprobs) in zip(cases, results, strict=True):
         scores = reference.generate(case["prompt_ids"] + tokens, 1)[0]
@@ -54,8 +54,8 @@ def test_two_shards_under_mixed_traffic_and_preemption(tiny):
         assert len(guided.text) == 2 and set(guided.text) <= set("<>")
     for request, stream in zip(requests, streams, strict=True):
         tokens = [token for _, token, _ in stream]
-        truth = oracle.logprobs(oracle.cached(tiny), request["input"] + [t.id for t in tokens])
-        assert oracle.distance([t.logprob for t in tokens], truth[-6:]) < 0.05
+        expected = oracle.logprobs(oracle.cached(tiny), request["input"] + [t.id for t in tokens])
+        assert oracle.distance([t.logprob for t in tokens], expected[-6:]) < 0.05
         assert {len(token.top) for token in tokens} == {request["top_logprobs"]}
 
 
@@ -92,16 +92,18 @@ def test_speculation_accepts_and_rejects_draft_tokens_and_keeps_the_reply(tmp_pa
 @pytest.mark.full
 def test_a_lora_and_an_xlora_on_two_shards(tmp_path):
     base, prompt = models.llama(tmp_path / "base"), list(range(2, 11))
-    truths = {
+    oracles = {
         "a": adapters.lora(base, tmp_path / "a"),
         "x": adapters.xlora(base, tmp_path / "x", [["v_proj", "down_proj"], ["o_proj"]])[1],
     }
-    listed = ",".join(f"{name}={tmp_path / name}" for name in truths)
+    listed = ",".join(f"{name}={tmp_path / name}" for name in oracles)
     with Server.serve(
         base, *FLAGS, "--num-shard=2", f"--lora-adapters={listed}", env=ENV
     ) as server:
-        for name, truth in truths.items():
-            oracle.check(truth, prompt, oracle.through(server.client, model=name)(prompt, 3), 0.05)
+        for name, expected in oracles.items():
+            oracle.check(
+                expected, prompt, oracle.through(server.client, model=name)(prompt, 3), 0.05
+            )
 
 
 def test_a_kernel_that_fails_on_one_shard_is_replaced_on_all_and_reported(tiny):

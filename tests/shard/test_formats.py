@@ -15,22 +15,23 @@ from support.quantizers import stream
 OUTPUTS, INPUTS = 64, 96
 
 
-def random_parts(bits, group, act_order=False):
+def random_quantized(bits, group, act_order=False):
+    """Gives codes, zero points, scales, groups, and the float weight that they stand for."""
     torch.manual_seed(0)
     groups = torch.arange(INPUTS) // (group if group > 0 else INPUTS)
-    count = int(groups[-1]) + 1
+    num_groups = int(groups[-1]) + 1
     groups = groups[torch.randperm(INPUTS)] if act_order else groups
     codes, zeros = (
         torch.randint(2**bits, (INPUTS, OUTPUTS)),
-        torch.randint(2**bits, (count, OUTPUTS)),
+        torch.randint(2**bits, (num_groups, OUTPUTS)),
     )
     zeros[:, ::5] = 0
-    scales = torch.rand(count, OUTPUTS).half()
+    scales = torch.rand(num_groups, OUTPUTS).half()
     return codes, zeros, scales, groups, (scales.float()[groups] * (codes - zeros[groups])).T
 
 
 def gptq_tensors(bits, group, act_order=False, writer="v2"):
-    codes, zeros, scales, groups, truth = random_parts(bits, group, act_order)
+    codes, zeros, scales, groups, expected = random_quantized(bits, group, act_order)
     if writer == "v2":
         qzeros = stream(zeros, bits)
     elif writer == "gptqmodel" and bits != 3:
@@ -38,54 +39,55 @@ def gptq_tensors(bits, group, act_order=False, writer="v2"):
     else:
         qzeros = stream((zeros - 1) % 2**bits, bits)
     tensors = {"qweight": stream(codes.T, bits).T, "qzeros": qzeros, "scales": scales}
-    return tensors | ({"g_idx": groups.int()} if act_order else {}), truth
+    return tensors | ({"g_idx": groups.int()} if act_order else {}), expected
 
 
-def opened(folder, tensors, config, extra=None, file="model.safetensors"):
+def write_and_open(folder, tensors, config, extra=None, file="model.safetensors"):
     named = {f"model.proj.{name}": tensor.contiguous() for name, tensor in tensors.items()}
     save_file(named | {"model.norm.weight": torch.ones(4)} | (extra or {}), folder / file)
     return Folder(folder, Config({"quantization_config": config}, "config.json"), ["model."])
 
 
-def check(checkpoint, truth):
+def check(checkpoint, expected):
+    """Reads the whole weight, then a slice whose edges fall inside words and groups."""
     for rows, columns in [(range(OUTPUTS), range(INPUTS)), (range(11, 45), range(21, 70))]:
         weight = checkpoint.matrix(Slice("proj", (OUTPUTS, INPUTS), rows, columns))
-        assert torch.equal(weight.dequantize(), truth[rows][:, columns])
+        assert torch.equal(weight.dequantize(), expected[rows][:, columns])
 
 
 @pytest.mark.parametrize("writer", ["v2", "gptqmodel", "other"])
 @pytest.mark.parametrize(("group", "act_order"), [(32, True), (-1, False), (40, False), (16, True)])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_gptq(tmp_path, bits, group, act_order, writer):
-    tensors, truth = gptq_tensors(bits, group, act_order, writer)
+    tensors, expected = gptq_tensors(bits, group, act_order, writer)
     config = {"quant_method": "gptq", "bits": bits, "group_size": group}
     config |= (
         {"checkpoint_format": "gptq_v2"} if writer == "v2" else {"meta": {"quantizer": [writer]}}
     )
-    check(opened(tmp_path, tensors, config), truth)
+    check(write_and_open(tmp_path, tensors, config), expected)
 
 
-def test_gptq_with_old_names_in_a_file_of_its_own(tmp_path):
-    tensors, truth = gptq_tensors(8, 32, writer="other")
+def test_gptq_with_old_key_names_in_quantize_config_json(tmp_path):
+    tensors, expected = gptq_tensors(8, 32, writer="other")
     (tmp_path / "quantize_config.json").write_text(json.dumps({"wbits": 8, "q_group_size": 32}))
-    check(opened(tmp_path, tensors, None, file="gptq_model-8bit-32g.safetensors"), truth)
+    check(write_and_open(tmp_path, tensors, None, file="gptq_model-8bit-32g.safetensors"), expected)
 
 
 def test_gptq_settings_as_tensors(tmp_path):
-    tensors, truth = gptq_tensors(2, 32, writer="other")
+    tensors, expected = gptq_tensors(2, 32, writer="other")
     extra = {"gptq_bits": torch.tensor([2]), "gptq_groupsize": torch.tensor(32)}
-    check(opened(tmp_path, tensors, None, extra), truth)
+    check(write_and_open(tmp_path, tensors, None, extra), expected)
 
 
 def test_gptq_settings_by_module(tmp_path):
-    tensors, truth = gptq_tensors(8, 16)
+    tensors, expected = gptq_tensors(8, 16)
     dynamic = {"-:.*other": {}, "proj": {"bits": 2}, r"+:model\.pr": {"bits": 8, "group_size": 16}}
     config = {"bits": 4, "group_size": 128, "format": "gptq_v2", "dynamic": dynamic}
-    check(opened(tmp_path, tensors, config), truth)
+    check(write_and_open(tmp_path, tensors, config), expected)
 
 
 def test_awq(tmp_path):
-    codes, zeros, scales, _, truth = random_parts(4, 32)
+    codes, zeros, scales, _, expected = random_quantized(4, 32)
     order = [8 * word + i for word in range(OUTPUTS // 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
     tensors = {
         "qweight": stream(codes[:, order], 4),
@@ -93,13 +95,13 @@ def test_awq(tmp_path):
         "scales": scales,
     }
     config = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}
-    check(opened(tmp_path, tensors, config), truth)
+    check(write_and_open(tmp_path, tensors, config), expected)
 
 
 def compressed(layout, **weights):
     groups = {
         "other": {"targets": ["Linear"], "weights": {"num_bits": 8, "strategy": "channel"}},
-        "own": {"targets": ["re:.*proj$"], "weights": weights, "format": layout},
+        "matching": {"targets": ["re:.*proj$"], "weights": weights, "format": layout},
     }
     return {
         "quant_method": "compressed-tensors",
@@ -112,18 +114,18 @@ def compressed(layout, **weights):
 @pytest.mark.parametrize(("group", "act_order"), [(32, True), (40, False), (-1, False)])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_compressed_integers(tmp_path, bits, group, act_order, symmetric):
-    codes, zeros, scales, groups, truth = random_parts(bits, group, act_order)
+    codes, zeros, scales, groups, expected = random_quantized(bits, group, act_order)
     tensors = {"weight_packed": stream(codes.T, bits), "weight_scale": scales.T}
     tensors["weight_g_idx"] = groups.int() if act_order else torch.full((INPUTS,), -1).int()
     if symmetric:
-        truth = (scales.float()[groups] * (codes - 2 ** (bits - 1))).T
+        expected = (scales.float()[groups] * (codes - 2 ** (bits - 1))).T
     else:
         tensors["weight_zero_point"] = stream(zeros, bits).T
     strategy = "group" if group > 0 else "channel"
     config = compressed(
         "pack-quantized", num_bits=bits, symmetric=symmetric, strategy=strategy, group_size=group
     )
-    check(opened(tmp_path, tensors, config), truth)
+    check(write_and_open(tmp_path, tensors, config), expected)
 
 
 @pytest.mark.parametrize(
@@ -135,8 +137,8 @@ def test_compressed_fp8(tmp_path, strategy, shape, block):
     config = compressed(
         "float-quantized", num_bits=8, type="float", strategy=strategy, block_structure=block
     )
-    truth = weight.float() * (torch.kron(scales, torch.ones(block)) if block else scales)
-    check(opened(tmp_path, {"weight": weight, "weight_scale": scales}, config), truth)
+    expected = weight.float() * (torch.kron(scales, torch.ones(block)) if block else scales)
+    check(write_and_open(tmp_path, {"weight": weight, "weight_scale": scales}, config), expected)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +161,9 @@ def test_compressed_fp8(tmp_path, strategy, shape, block):
     ],
 )
 def test_refused_by_name(tmp_path, config, named):
-    tensors, truth = gptq_tensors(4, 32)
+    tensors, expected = gptq_tensors(4, 32)
     with pytest.raises(LoadError, match=named):
-        check(opened(tmp_path, tensors, config and {"bits": 4, "group_size": 32} | config), truth)
+        check(
+            write_and_open(tmp_path, tensors, config and {"bits": 4, "group_size": 32} | config),
+            expected,
+        )

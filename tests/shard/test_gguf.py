@@ -18,8 +18,8 @@ PROMPT = random.Random(0).choices(range(400), k=100)
 NAMES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K".split()  # noqa: SIM905
 
 
-def check(path, truth, kernels="reference", count=2, tolerance=0.003):
-    oracle.check(truth, PROMPT, Shards(path, kernels, count).generate(PROMPT, 30), tolerance)
+def check(path, hf_model, kernels="reference", count=2, tolerance=0.003):
+    oracle.check(hf_model, PROMPT, Shards(path, kernels, count).generate(PROMPT, 30), tolerance)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -28,16 +28,17 @@ def test_every_type_unpacks_exactly_and_runs_packed(name):
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(256, size=(20000, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
-        peaks = np.abs(gguf.dequantize(blocks, kind)).max(1)
-    data = blocks[(peaks > 1e-2) & (peaks < 1e2)][: 24 * 768 // values].reshape(24, -1)
-    truth = torch.from_numpy(gguf.dequantize(data, kind))
+        abs_max = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    # Keeps the random blocks whose scales happen to be reasonable.
+    data = blocks[(abs_max > 1e-2) & (abs_max < 1e2)][: 24 * 768 // values].reshape(24, -1)
+    expected = torch.from_numpy(gguf.dequantize(data, kind))
     ops = CpuOps(1)
     for columns in (range(768), range(300, 700)):
         weight = BLOCK_TYPES[kind].weight(torch.from_numpy(data), columns)
-        assert torch.equal(weight.dequantize(), truth[:, columns])
+        assert torch.equal(weight.dequantize(), expected[:, columns])
         x, matrix = torch.eye(len(columns)), ops.matrix([weight])
-        ours = ops.record(lambda x, matrix=matrix: ops.linear(x, matrix), x)(len(x))
-        assert (ours.T - truth[:, columns]).norm() < 1e-3 * truth[:, columns].norm()
+        actual = ops.record(lambda x, matrix=matrix: ops.linear(x, matrix), x)(len(x))
+        assert (actual.T - expected[:, columns]).norm() < 1e-3 * expected[:, columns].norm()
 
 
 @pytest.mark.parametrize(
@@ -53,16 +54,16 @@ def test_every_type_unpacks_exactly_and_runs_packed(name):
     ],
 )
 def test_architectures(tmp_path, name, architecture, changes):
-    truth = families.write(name, tmp_path, **changes)
-    check(gguf_files.write(tmp_path, tmp_path / "a.gguf", architecture), truth)
+    hf_model = families.write(name, tmp_path, **changes)
+    check(gguf_files.write(tmp_path, tmp_path / "a.gguf", architecture), hf_model)
     path = gguf_files.write(tmp_path, tmp_path / "b.gguf", architecture, "Q8_0", split=7)
     assert "-00001-of-" in path.name
-    check(path, truth, "cpu", tolerance=0.05)
+    check(path, hf_model, "cpu", tolerance=0.05)
 
 
 def test_phi3_with_longrope_and_a_window(tmp_path):
-    truth = families.write("phi3", tmp_path)
-    rope = truth.config.rope_parameters
+    hf_model = families.write("phi3", tmp_path)
+    rope = hf_model.config.rope_parameters
     keys = {
         "rope.dimension_count": 12,
         "rope.scaling.original_context_length": 16,
@@ -71,26 +72,26 @@ def test_phi3_with_longrope_and_a_window(tmp_path):
     extra = {
         f"rope_factors_{n}.weight": torch.tensor(rope[f"{n}_factor"]) for n in ("long", "short")
     }
-    check(gguf_files.write(tmp_path, tmp_path / "a.gguf", "phi3", "F32", keys, extra), truth)
+    check(gguf_files.write(tmp_path, tmp_path / "a.gguf", "phi3", "F32", keys, extra), hf_model)
 
 
 def test_yarn(tmp_path):
-    truth = families.write("qwen3", tmp_path)
+    hf_model = families.write("qwen3", tmp_path)
     keys = {"type": "yarn", "factor": 4.0, "original_context_length": 32}
     keys = {f"rope.scaling.{key}": value for key, value in keys.items()}
-    check(gguf_files.write(tmp_path, tmp_path / "a.gguf", "qwen3", keys=keys), truth)
+    check(gguf_files.write(tmp_path, tmp_path / "a.gguf", "qwen3", keys=keys), hf_model)
 
 
 def test_llama_3_divisors_permuted_biases_and_bfloat16(tmp_path):
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     rope |= {"rope_theta": 500.0, "original_max_position_embeddings": 64}
-    truth = oracle.load(
+    hf_model = oracle.load(
         models.llama(tmp_path, torch.bfloat16, attention_bias=True, rope_parameters=rope)
     )
     plain = 500 ** -(torch.arange(16) / 16)
-    extra = {"rope_freqs.weight": plain / truth.model.rotary_emb.inv_freq}
+    extra = {"rope_freqs.weight": plain / hf_model.model.rotary_emb.inv_freq}
     path = gguf_files.write(tmp_path, tmp_path / "a.gguf", "llama", "BF16", extra=extra)
-    check(path, truth, "cpu")
+    check(path, hf_model, "cpu")
     assert load(path, quantize="int4").quantization == "int4"
 
 

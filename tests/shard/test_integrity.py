@@ -50,7 +50,7 @@ def flip_bit(path, offset):
 
 
 def test_the_fingerprint_covers_every_byte_and_is_the_same_on_every_rank(tmp_path):
-    folder = models.llama(tmp_path, vocab_size=6000)  # an embedding of three chunks
+    folder = models.llama(tmp_path, vocab_size=6000)  # the embedding spans three checksum chunks
     model = load(folder)
     entry, found = model.checkpoint.files.entry("embed_tokens.weight"), {model.fingerprint}
     offsets = [0, 5000, 2**20 - 2, 2**20, entry.size // 3, entry.size - 2]
@@ -111,14 +111,15 @@ def test_a_new_mode_or_hard_link_while_loading_is_no_change(folder, tiny, monkey
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_a_loaded_model_does_not_depend_on_its_files(tmp_path, kernels):
     families.write("mixtral", tmp_path)
-    families.rewrite(tmp_path, lambda name, tensor: {name: tensor.float()})  # needs no conversion
+    # float32 needs no conversion, so a back end could mistakenly keep a view of the file.
+    families.rewrite(tmp_path, lambda name, tensor: {name: tensor.float()})
     shards, path = Shards(tmp_path, kernels), tmp_path / "model.safetensors"
     before = shards.generate([5, 6, 7], 8)
     path.write_bytes(bytes(path.stat().st_size))
     assert shards.generate([5, 6, 7], 8) == before
 
 
-def test_an_adapter_reads_the_weights_that_were_loaded_or_none(folder):
+def test_a_read_after_loading_fails_while_the_tensor_differs_from_the_loaded_one(folder):
     checkpoint = load(folder).checkpoint
     entry, before = (
         checkpoint.files.entry("norm.weight"),
@@ -143,7 +144,7 @@ def test_a_float_that_is_not_finite_is_named_on_every_rank(tmp_path, dtype):
     assert load(folder).dtype == dtype
 
 
-def test_drafts_and_the_quantizer_refuse_it_too(folder):
+def test_the_draft_model_and_the_quantizer_refuse_a_weight_that_is_not_finite(folder):
     set_last_value(folder, "lm_head.weight", torch.nan)
     with pytest.raises(LoadError, match=r"--draft-model: .*lm_head.weight .* not finite"):
         load_draft(folder, "auto", None, "cpu", 1, 0)
@@ -175,7 +176,7 @@ def test_a_quantized_weight_that_is_not_finite_is_named(tmp_path, family, method
 
 
 @pytest.mark.parametrize("name", "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K".split())  # noqa: SIM905
-def test_a_gguf_block_is_refused_just_where_the_gguf_package_finds_it_not_finite(tmp_path, name):
+def test_a_gguf_block_is_refused_exactly_when_the_gguf_package_finds_it_not_finite(tmp_path, name):
     kind = gguf_files.TYPES[name]
     size = gguf.GGML_QUANT_SIZES[kind][1]
     blocks = np.full((2**20 // size + 9, size), 0x11, np.uint8)  # more than one chunk

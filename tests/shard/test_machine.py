@@ -1,3 +1,5 @@
+"""Core and memory detection, against made-up /sys and /proc trees."""
+
 import os
 
 import pytest

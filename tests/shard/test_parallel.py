@@ -1,3 +1,5 @@
+"""Partitioning, and the shared-memory and gloo groups with one thread for each rank."""
+
 import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,49 +28,49 @@ def test_cuts_follow_the_proportions():
 
 
 @pytest.fixture(params=["shared memory", "gloo"])
-def joined(request, tmp_path):
+def join_groups(request, tmp_path):
     def join(dtype="float32"):
-        meetings = [Rendezvous(rank, 3, "127.0.0.1", tmp_path) for rank in range(3)]
-        plan = pb.Allocate(
+        rendezvous = [Rendezvous(rank, 3, "127.0.0.1", tmp_path) for rank in range(3)]
+        allocate = pb.Allocate(
             session=secrets.token_hex(4),
             reduce_dtype=dtype,
             shared_memory=request.param == "shared memory",
             hosts=["127.0.0.1"] * 3,
-            port=meetings[0].port,
+            port=rendezvous[0].port,
         )
-        groups = [meeting.group(plan, torch.device("cpu")) for meeting in meetings]
-        on_all(groups, lambda group: group.join())
+        groups = [of_rank.group(allocate, torch.device("cpu")) for of_rank in rendezvous]
+        on_every_rank(groups, lambda group: group.join())
         assert not list(tmp_path.iterdir())
         return groups
 
     return join
 
 
-def on_all(groups, call):
+def on_every_rank(groups, call):
     with ThreadPoolExecutor(len(groups)) as threads:
         return list(threads.map(call, groups))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_parts_are_summed_in_rank_order(joined, dtype):
+def test_all_reduce_sums_in_rank_order(join_groups, dtype):
     parts = torch.randn(3, 7, 30_001)
     a, b, c = parts.to(getattr(torch, dtype)).float().clone()
-    on_all(joined(dtype), lambda group: group.all_reduce(parts[group.rank]))
+    on_every_rank(join_groups(dtype), lambda group: group.all_reduce(parts[group.rank]))
     assert all(torch.equal(part, a + b + c) for part in parts)
 
 
-def test_gather_and_broadcast(joined):
-    groups, widths = joined(), [70_000, 3, 140_001]
+def test_gather_and_broadcast(join_groups):
+    groups, widths = join_groups(), [70_000, 3, 140_001]
     parts = [torch.randn(2, width) for width in widths]
-    first, *others = on_all(groups, lambda group: group.gather(parts[group.rank], widths))
+    first, *others = on_every_rank(groups, lambda group: group.gather(parts[group.rank], widths))
     assert torch.equal(first, torch.cat(parts, 1)) and others == [None, None]
     numbers = torch.arange(12, dtype=torch.int32).reshape(3, 4)
-    on_all(groups, lambda group: group.broadcast(numbers[group.rank]))
+    on_every_rank(groups, lambda group: group.broadcast(numbers[group.rank]))
     assert numbers.tolist() == [[0, 1, 2, 3]] * 3
 
 
-def test_abort_ends_a_wait_for_a_peer_that_never_comes(joined):
-    groups = joined()
+def test_abort_ends_a_wait_for_a_peer_that_never_comes(join_groups):
+    groups = join_groups()
     threading.Timer(0.2, groups[0].abort).start()
     with pytest.raises((GroupAborted, ConnectionAbortedError)):
         groups[0].all_reduce(torch.zeros(4))

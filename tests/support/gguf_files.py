@@ -27,6 +27,7 @@ _KEYS = {
 
 
 def write(folder, path, architecture, kind="F16", keys=None, extra=None, split=0, pre="gpt-2"):
+    """`keys` and `extra` add metadata and tensors. `split` is the max tensors in one file."""
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
     values = {key: config[n] for key, names in _KEYS.items() for n in names if config.get(n)}
@@ -36,12 +37,15 @@ def write(folder, path, architecture, kind="F16", keys=None, extra=None, split=0
         add[type(value)](f"{architecture}.{key}", value)
     add_tokenizer(writer, folder, pre)
     for name, tensor in (_tensors(folder, config, architecture) | (extra or {})).items():
-        own = TYPES[kind if tensor.ndim > 1 and "gate_inp" not in name else "F32"]
-        writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), own), raw_dtype=own)
+        tensor_type = TYPES[kind if tensor.ndim > 1 and "gate_inp" not in name else "F32"]
+        writer.add_tensor(
+            name, gguf.quantize(tensor.float().numpy(), tensor_type), raw_dtype=tensor_type
+        )
     return finish(writer)
 
 
 def finish(writer):
+    """Writes the files, and gives the path of the first."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -61,8 +65,9 @@ def add_tokenizer(writer, folder, pre):
 
 
 def _tensors(folder, config, architecture):
+    """The folder's tensors, named and laid out as llama.cpp's converter would."""
     number = next(k for k, v in gguf.MODEL_ARCH_NAMES.items() if v == architecture)
-    names, found, experts = gguf.get_tensor_name_map(number, 8), {}, defaultdict(dict)
+    names, tensors, experts = gguf.get_tensor_name_map(number, 8), {}, defaultdict(dict)
     for name, tensor in load_file(folder / "model.safetensors").items():
         name = name.replace("correction_bias", "correction.bias")
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
@@ -70,15 +75,19 @@ def _tensors(folder, config, architecture):
         elif architecture == "refact" and re.search("kv|gate_up", name):
             at = f"blk.{name.split('.')[2]}"
             halves = ("attn_k", "attn_v") if "kv" in name else ("ffn_gate", "ffn_up")
-            found |= {f"{at}.{n}.weight": x for n, x in zip(halves, tensor.chunk(2), strict=True)}
+            tensors |= {f"{at}.{n}.weight": x for n, x in zip(halves, tensor.chunk(2), strict=True)}
         else:
             if architecture == "llama" and re.search("[qk]_proj", name):
                 half = (config.get("head_dim") or 16) // 2
                 tensor = tensor.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
-            own = "blk.{2}.attn_q.weight".format(*name.split(".")) if "attn.q." in name else None
-            found[own or names.get_name(name, (".weight", ".bias"))] = tensor
-    for name, own in experts.items():
+            override = (
+                "blk.{2}.attn_q.weight".format(*name.split(".")) if "attn.q." in name else None
+            )
+            tensors[override or names.get_name(name, (".weight", ".bias"))] = tensor
+    for name, by_index in experts.items():
         name = name.removeprefix("model.") if "block_sparse" in name else name
         name = name.replace("block_sparse_moe", "feed_forward")
-        found[names.get_name(name, (".weight",))] = torch.stack([own[i] for i in sorted(own)])
-    return found
+        tensors[names.get_name(name, (".weight",))] = torch.stack(
+            [by_index[i] for i in sorted(by_index)]
+        )
+    return tensors

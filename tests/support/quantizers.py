@@ -10,6 +10,7 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -
 
 
 def stream(rows, bits, subtract=0):
+    """Packs each row into little-endian int32 words, and takes `subtract` from each word."""
     words = []
     for row in rows.tolist():
         number = sum(value << i * bits for i, value in enumerate(row))
@@ -20,7 +21,7 @@ def stream(rows, bits, subtract=0):
 
 
 def _four_bits(weight, groups):
-    """Codes, zeros and scales as [inputs or groups, outputs], and the weight they stand for."""
+    """Gives codes [inputs, outputs], zeros and scales [groups, outputs], and the float weight."""
     scales = torch.stack([weight[:, groups == g].abs().amax(1) / 7 for g in groups.unique()]).half()
     zeros = torch.randint(7, 9, scales.shape)
     codes = (weight.T / scales[groups]).round().long() + zeros[groups]
@@ -28,35 +29,36 @@ def _four_bits(weight, groups):
 
 
 def _gptq(weight):
-    # Modules with one input share their order, as in a real export.
+    # The seed is fixed, so modules with the same input have the same act-order, as in a real
+    # export.
     order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0))
     groups = (torch.arange(weight.shape[1]) // 32)[order]
-    codes, zeros, scales, truth = _four_bits(weight, groups)
+    codes, zeros, scales, dequantized = _four_bits(weight, groups)
     tensors = {"qweight": stream(codes.T, 4).T, "qzeros": stream(zeros - 1, 4)}
-    return tensors | {"scales": scales, "g_idx": groups.int()}, truth
+    return tensors | {"scales": scales, "g_idx": groups.int()}, dequantized
 
 
 def _awq(weight):
-    codes, zeros, scales, truth = _four_bits(weight, torch.arange(weight.shape[1]) // 32)
+    codes, zeros, scales, dequantized = _four_bits(weight, torch.arange(weight.shape[1]) // 32)
     order = [8 * word + i for word in range(len(weight) // 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
     packed = {"qweight": stream(codes[:, order], 4), "qzeros": stream(zeros[:, order], 4)}
-    return packed | {"scales": scales}, truth
+    return packed | {"scales": scales}, dequantized
 
 
 def _block_fp8(weight):
     scales = torch.rand(-(-weight.shape[0] // 64), -(-weight.shape[1] // 64)) * 1e-3 + 2e-3
-    spread = torch.kron(scales, torch.ones(64, 64))[: weight.shape[0], : weight.shape[1]]
-    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+    full_scales = torch.kron(scales, torch.ones(64, 64))[: weight.shape[0], : weight.shape[1]]
+    codes = (weight / full_scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * full_scales
 
 
 def _mxfp4(weights):
     blocks = weights.mT.unflatten(2, (-1, 32))
-    powers = (blocks.abs().amax(-1) / 6).log2().ceil()
-    codes = ((blocks / powers.exp2()[..., None])[..., None] - FP4).abs().argmin(-1)
+    exponents = (blocks.abs().amax(-1) / 6).log2().ceil()
+    codes = ((blocks / exponents.exp2()[..., None])[..., None] - FP4).abs().argmin(-1)
     pairs = (codes[..., ::2] | codes[..., 1::2] << 4).byte()
-    truth = (FP4[codes] * powers.exp2()[..., None]).flatten(2).mT
-    return {"blocks": pairs, "scales": (powers + 127).byte()}, truth
+    dequantized = (FP4[codes] * exponents.exp2()[..., None]).flatten(2).mT
+    return {"blocks": pairs, "scales": (exponents + 127).byte()}, dequantized
 
 
 _FORMATS = {
@@ -68,26 +70,28 @@ _FORMATS = {
 
 
 def quantize(method, folder, target):
-    """Writes `target`, and leaves in `folder` the float weights that it stands for."""
+    """Writes a quantized copy to `target`, and replaces the weights in `folder` with its
+    dequantized ones.
+    """
     torch.manual_seed(0)
     shutil.copytree(folder, target)
-    (pack, config), truths = _FORMATS[method], {}
+    (pack, config), float_weights = _FORMATS[method], {}
 
     def change(name, tensor):
-        layered = ".layers." in name or ".h." in name
+        in_layer = ".layers." in name or ".h." in name
         wanted = tensor.ndim == (3 if method == "mxfp4" else 2) and "gate.weight" not in name
-        if not (layered and wanted):
+        if not (in_layer and wanted):
             return {name: tensor}
         weight, extra = tensor.float(), {}
         if method == "awq" and name.endswith("mlp.c_proj.weight"):
             scales = torch.rand(weight.shape[1]).half() + 0.5
             weight, extra = weight * scales, {name.replace("c_proj.weight", "act.scales"): scales}
-        parts, truth = pack(weight)
-        truths[name] = truth / scales if extra else truth
+        tensors, dequantized = pack(weight)
+        float_weights[name] = dequantized / scales if extra else dequantized
         stem = f"{name}_" if method == "mxfp4" else name.removesuffix("weight")
-        return extra | {stem + part: value for part, value in parts.items()}
+        return extra | {stem + suffix: value for suffix, value in tensors.items()}
 
     families.rewrite(target, change)
-    families.rewrite(folder, lambda name, tensor: {name: truths.get(name, tensor).float()})
+    families.rewrite(folder, lambda name, tensor: {name: float_weights.get(name, tensor).float()})
     models.edit_json(target / "config.json", quantization_config=config | {"quant_method": method})
     return target

@@ -1,4 +1,4 @@
-"""One of two `cuda` shards, as a process of its own and without a router."""
+"""Runs one of two `cuda` shards in its own process, without a router."""
 
 from pathlib import Path
 
@@ -10,17 +10,19 @@ from shardline_shard.runner import device
 
 
 def generate(folder, rank, ports, prompt):
+    """Gives the prompt's logprobs, five greedy tokens, and their logprobs."""
     model = load(folder, kernels="cuda", rank=rank, proportions=(1, 1), device_index=rank)
-    meeting = Rendezvous(rank, 2, "127.0.0.1", Path("/nonexistent"))
+    rendezvous = Rendezvous(rank, 2, "127.0.0.1", Path("/nonexistent"))
     if rank == 0:
-        ports.put(meeting.port)
-    plan = pb.Allocate(
+        ports.put(rendezvous.port)
+    port = ports.get() if rank else rendezvous.port
+    allocate = pb.Allocate(
         blocks=2, slots=2, max_sequence_tokens=32, max_step_tokens=32, vocab_size=400, session="1",
-        reduce_dtype="float32", hosts=["127.0.0.1"] * 2, port=ports.get() if rank else meeting.port,
+        reduce_dtype="float32", hosts=["127.0.0.1"] * 2, port=port,
     )  # fmt: skip
-    group = meeting.group(plan, model.decoder.ops.device)
+    group = rendezvous.group(allocate, model.decoder.ops.device)
     group.join()
-    runner, size = device.runner(model, plan, group), len(prompt)
+    runner, size = device.runner(model, allocate, group), len(prompt)
     new_sequence = pb.NewSequence(tokens=prompt, prompt_length=size, sampling=GREEDY)
     steps = [
         pb.Step(new_sequences=[new_sequence], blocks=[0, 0, 1, 0, 1, 0], chunks=[0, 0, size, size])

@@ -1,1 +1,1 @@
-"""What every other folder may use."""
+"""The lowest layer of the shard: any other folder may import it."""

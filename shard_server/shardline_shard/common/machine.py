@@ -10,7 +10,7 @@ import psutil
 
 
 def physical_cores(root: Path = Path("/")) -> list[set[int]]:
-    """The CPUs of each core that this process may run on, with a NUMA node's cores together."""
+    """The usable logical CPUs, as one set for each physical core, sorted by NUMA node."""
     if not hasattr(os, "sched_getaffinity"):
         return [{core} for core in range(psutil.cpu_count(logical=False) or 1)]
     cores: dict[tuple[int, str], set[int]] = {}
@@ -23,17 +23,18 @@ def physical_cores(root: Path = Path("/")) -> list[set[int]]:
 
 
 def host_share(index: int, count: int, root: Path = Path("/")) -> tuple[set[int], int]:
-    """The CPUs and the thread count for one of `count` shards on this host.
+    """Gives the CPUs and the thread count for shard `index` of the `count` on this host.
 
-    One thread per physical core, as a core's second hardware thread adds nothing to the kernels.
+    It gets one thread per physical core, because a second hardware thread does not speed up the
+    kernels.
     """
     cores = physical_cores(root)
     if count <= len(cores):
-        each = len(cores) // count
+        threads = len(cores) // count
         first = index * len(cores) // count
-        cores = cores[first : first + each]
+        cores = cores[first : first + threads]
     else:
-        each = 1
+        threads = 1
     for group in _control_groups(root, "cpu"):
         limit = _text(group / "cpu.max").split() or [
             _text(group / "cpu.cfs_quota_us"),
@@ -41,16 +42,17 @@ def host_share(index: int, count: int, root: Path = Path("/")) -> tuple[set[int]
         ]
         if limit[0].isdigit():
             # Rounded down: a spinning thread that is throttled stalls all the others.
-            each = min(each, max(1, int(limit[0]) // int(limit[1]) // count))
-    return set().union(*cores), each
+            threads = min(threads, max(1, int(limit[0]) // int(limit[1]) // count))
+    return set().union(*cores), threads
 
 
 def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that this process can still allocate, within its cgroup limits."""
     free = psutil.virtual_memory().available
     for group in _control_groups(root, "memory"):
         limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
         if limit.isdigit():
-            # Cached files count towards the limit too, but give way.
+            # The page cache counts towards the limit too, but the kernel can reclaim it.
             stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
             used = sum(
                 int(stat.get(key, 0)) for key in ("anon", "shmem", "total_rss", "total_shmem")
@@ -60,13 +62,13 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what loading freed, unless asked."""
+    """Returns freed heap memory to the system. glibc would keep what loading has freed."""
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's group and its ancestors, in cgroup v2 or v1."""
+    """The folders of this process's cgroup and its ancestors, in cgroup v2 or v1."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

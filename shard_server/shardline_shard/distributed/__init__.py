@@ -1,1 +1,1 @@
-"""How the shards of a replica combine their results."""
+"""Tensor-parallel collectives, with which the shards of a replica combine their results."""

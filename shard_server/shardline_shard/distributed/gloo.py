@@ -12,16 +12,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardline_shard.distributed.group import TensorParallelGroup, as_part
+from shardline_shard.distributed.group import TensorParallelGroup, to_reduce_dtype
 
-# Only frees what a lost peer left behind: the router notices the loss much sooner.
+# The router notices a lost peer much sooner. This timeout only frees the threads that still wait
+# for one.
 _TIMEOUT = timedelta(minutes=5)
 _POLL = timedelta(milliseconds=100)
 
 
 @contextlib.contextmanager
 def _as_connection_error() -> Iterator[None]:
-    """torch reports a peer that has gone as it would a bug."""
+    """torch raises a plain RuntimeError for a lost peer, which would look like a bug here."""
     try:
         yield
     except RuntimeError as error:
@@ -30,7 +31,7 @@ def _as_connection_error() -> Iterator[None]:
 
 
 class GlooGroup(TensorParallelGroup):
-    """gloo cannot be interrupted, so it works on other threads while this one watches abort()."""
+    """gloo cannot be interrupted, so it runs on other threads while the caller polls for aborts."""
 
     def __init__(
         self, store: Callable[[], dist.Store], host: str, rank: int, size: int, dtype: torch.dtype
@@ -57,29 +58,32 @@ class GlooGroup(TensorParallelGroup):
         thread = threading.Thread(target=connect, daemon=True)
         thread.start()
         while not joined.done():
-            self._check()
+            self._raise_if_aborted()
             thread.join(_POLL.total_seconds())
         with _as_connection_error():
             self._gloo = joined.result()
 
     def all_reduce(self, x: Tensor, exact: bool = False) -> None:
-        # gloo's own all-reduce sums in an order that depends on the tensor's size.
-        own = x.clone() if exact else as_part(x, self._dtype)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._wait(self._gloo.allgather([parts], [own]))
-        x.copy_(parts[0])
-        for part in parts[1:]:
-            x += part
+        # gloo's all-reduce sums in an order that depends on the tensor's size. Gathering and then
+        # adding in rank order gives a row the same bits in any batch.
+        local = x.clone() if exact else to_reduce_dtype(x, self._dtype)
+        received = [torch.empty_like(local) for _ in range(self.size)]
+        self._wait(self._gloo.allgather([received], [local]))
+        x.copy_(received[0])
+        for x_of_rank in received[1:]:
+            x += x_of_rank
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
-        own = pad(x, (0, max(widths) - x.shape[1]))
-        parts = [torch.empty_like(own) for _ in widths if self.rank == 0]
+        local = pad(x, (0, max(widths) - x.shape[1]))
+        received = [torch.empty_like(local) for _ in widths if self.rank == 0]
         options = dist.GatherOptions()
         options.rootRank = 0
-        self._wait(self._gloo.gather([parts] if parts else [], [own], options))
-        if not parts:
+        self._wait(self._gloo.gather([received] if received else [], [local], options))
+        if not received:
             return None
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+        return torch.cat(
+            [x_of_rank[:, :width] for x_of_rank, width in zip(received, widths, strict=True)], 1
+        )
 
     def broadcast(self, x: Tensor) -> None:
         self._wait(self._gloo.broadcast(x, 0))
@@ -87,13 +91,13 @@ class GlooGroup(TensorParallelGroup):
     def _wait(self, work: Any) -> None:
         self._work = work
         while not work.is_completed():
-            self._check()
+            self._raise_if_aborted()
             with contextlib.suppress(RuntimeError):  # a timeout; a real error is raised below
                 work.wait(_POLL)
         with _as_connection_error():
             work.wait()
 
-    def _check(self) -> None:
+    def _raise_if_aborted(self) -> None:
         if self._aborted:
             raise ConnectionAbortedError("the group was given up")
 
@@ -101,11 +105,12 @@ class GlooGroup(TensorParallelGroup):
         self._aborted = True
 
     def close(self) -> None:
-        def hold(gloo: Any, work: Any) -> None:
+        def keep_alive(gloo: Any, work: Any) -> None:
             with contextlib.suppress(RuntimeError):
                 work.wait()
 
-        # Dropping the group blocks until its last operation has ended.
+        # gloo's destructor blocks until its last operation ends, so another thread keeps the last
+        # reference.
         if self._work is not None and not self._work.is_completed():
-            threading.Thread(target=hold, args=(self._gloo, self._work), daemon=True).start()
+            threading.Thread(target=keep_alive, args=(self._gloo, self._work), daemon=True).start()
         self._gloo = self._work = None

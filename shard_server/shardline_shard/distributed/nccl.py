@@ -1,4 +1,4 @@
-"""Collectives between GPUs. They are queued on the device, so a CUDA graph can hold them."""
+"""Collectives between GPUs. They are queued on the device, so a CUDA graph can capture them."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from shardline_shard.distributed.group import TensorParallelGroup, as_part
+from shardline_shard.distributed.group import TensorParallelGroup, to_reduce_dtype
 
 
 class NcclGroup(TensorParallelGroup):
@@ -20,7 +20,7 @@ class NcclGroup(TensorParallelGroup):
         self.rank, self.size = rank, size
         self._store, self._dtype = store, dtype
         self._nccl: Any = None
-        self._abortable = threading.Lock()
+        self._abort_once = threading.Lock()
 
     def join(self) -> None:
         self._nccl = self._connect()
@@ -35,30 +35,31 @@ class NcclGroup(TensorParallelGroup):
     def _device(self) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device())
 
-    # Here wait() only orders two streams; it does not block the host.
+    # With NCCL, wait() makes the current CUDA stream wait. It does not block the host.
     def all_reduce(self, x: Tensor, exact: bool = False) -> None:
-        part = x if exact else as_part(x, self._dtype)
-        self._nccl.allreduce([part]).wait()
-        if part is not x:
-            x.copy_(part)
+        sent = x if exact else to_reduce_dtype(x, self._dtype)
+        self._nccl.allreduce([sent]).wait()
+        if sent is not x:
+            x.copy_(sent)
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
-        own = pad(x, (0, max(widths) - x.shape[1]))
-        parts = own.new_empty(self.size * len(own), own.shape[1])
-        self._nccl._allgather_base(parts, own).wait()
+        local = pad(x, (0, max(widths) - x.shape[1]))
+        received = local.new_empty(self.size * len(local), local.shape[1])
+        self._nccl._allgather_base(received, local).wait()
         if self.rank:
             return None
         return torch.cat(
-            [p[:, :width] for p, width in zip(parts.chunk(self.size), widths, strict=True)], 1
+            [p[:, :width] for p, width in zip(received.chunk(self.size), widths, strict=True)], 1
         )
 
     def broadcast(self, x: Tensor) -> None:
-        there = x.to(self._device())  # the reference back end samples on the host
-        self._nccl.broadcast(there, 0).wait()
-        if there is not x:
-            x.copy_(there)
+        on_device = x.to(self._device())  # the reference back end samples on the host
+        self._nccl.broadcast(on_device, 0).wait()
+        if on_device is not x:
+            x.copy_(on_device)
 
     def abort(self) -> None:
-        # NCCL's abort returns only once the graphs that use it are gone, which comes after this.
-        if (nccl := self._nccl) and self._abortable.acquire(blocking=False):
+        # NCCL's abort blocks until the CUDA graphs that use the communicator are freed. They are
+        # freed only after this method returns, so the abort needs a thread.
+        if (nccl := self._nccl) and self._abort_once.acquire(blocking=False):
             threading.Thread(target=nccl.abort, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Forms a new group for each session, so a restarted shard needs nothing of the last one."""
+"""Forms a new group for each session, so that a restarted shard needs no earlier state."""
 
 import contextlib
 import importlib.util
@@ -22,8 +22,14 @@ _STORE_TIMEOUT = timedelta(seconds=60)
 
 
 class Rendezvous:
+    """Lives as long as its shard, and makes the tensor-parallel group of each session.
+
+    The shard reports `host`, `port` and `shared_memory()` to the router, which passes what the
+    ranks need to find each other in `Allocate`. Only rank 0 has a port.
+    """
+
     def __init__(self, rank: int, size: int, host: str, shared_folder: Path) -> None:
-        """`host` is this shard's address for the others; empty for any."""
+        """`host` is the address at which other shards reach this one; empty means any."""
         self._rank, self._size, self._folder = rank, size, shared_folder
         self.host, self.port = host, 0
         self._boot_id = _boot_id()
@@ -31,33 +37,37 @@ class Rendezvous:
         self._server: dist.TCPStore | None = None
         self._lock = threading.Lock()
         if rank == 0 and size > 1:
-            self._socket = _reserve(host)
+            self._socket = _reserve_port(host)
             self.port = self._socket.getsockname()[1]
 
     def shared_memory(self) -> str:
-        """Equal in two processes, in any containers, only if they can map each other's files."""
+        """An id that two shards have in common only if they can map the same files.
+
+        That holds across containers too. It is empty if this shard cannot use shared memory.
+        """
         with contextlib.suppress(OSError):
-            if self._had_folder:  # a cleaner may have removed it since
+            if self._had_folder:  # a temp file cleaner may have removed it
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            found = self._folder.stat()
+            status = self._folder.stat()
             if self._boot_id and os.access(self._folder, os.W_OK):
-                return f"{self._boot_id}/{found.st_dev}/{found.st_ino}/{os.geteuid()}"
+                return f"{self._boot_id}/{status.st_dev}/{status.st_ino}/{os.geteuid()}"
         return ""
 
-    def group(self, plan: pb.Allocate, device: torch.device) -> TensorParallelGroup:
+    def group(self, allocate: pb.Allocate, device: torch.device) -> TensorParallelGroup:
+        """Gives a group that has not joined yet: NCCL on GPUs, else shared memory or gloo."""
         if self._size == 1:
             return TensorParallelGroup()
-        dtype = getattr(torch, plan.reduce_dtype)
+        dtype = getattr(torch, allocate.reduce_dtype)
 
         def store() -> dist.Store:
-            return dist.PrefixStore(plan.session, self._store(plan))
+            return dist.PrefixStore(allocate.session, self._store(allocate))
 
         if device.type == "cuda":
             return NcclGroup(store, self._rank, self._size, dtype)
-        if plan.shared_memory:
+        if allocate.shared_memory:
             from shardline_shard.distributed.shared import SharedMemoryGroup  # needs the C++
 
-            path = self._folder / f"{scratch.PREFIX}{int(plan.session, 16):032x}"
+            path = self._folder / f"{scratch.PREFIX}{int(allocate.session, 16):032x}"
             try:
                 return SharedMemoryGroup(path, self._rank, self._size, dtype)
             except OSError as error:
@@ -65,30 +75,31 @@ class Rendezvous:
                     f"cannot make the shards' shared memory in {self._folder}: {error.strerror}; "
                     "free some space there, or choose another --shm-dir"
                 ) from None
-        return GlooGroup(store, plan.hosts[self._rank], self._rank, self._size, dtype)
+        return GlooGroup(store, allocate.hosts[self._rank], self._rank, self._size, dtype)
 
-    def _store(self, plan: pb.Allocate) -> dist.Store:
+    def _store(self, allocate: pb.Allocate) -> dist.Store:
         if self._rank:
-            return dist.TCPStore(plan.hosts[0], plan.port, timeout=_STORE_TIMEOUT)
+            return dist.TCPStore(allocate.hosts[0], allocate.port, timeout=_STORE_TIMEOUT)
         with self._lock:
             self._server = self._server or dist.TCPStore(
-                plan.hosts[0],
+                allocate.hosts[0],
                 self.port,
                 is_master=True,
                 timeout=_STORE_TIMEOUT,
                 wait_for_workers=False,
                 master_listen_fd=os.dup(self._socket.fileno()),
             )
-        # A client of its own, as a wait left over from a lost session would block the server's.
-        return dist.TCPStore(plan.hosts[0], self.port, timeout=_STORE_TIMEOUT)
+        # Rank 0 also connects as a client. A wait left over from a lost session would block the
+        # server's built-in client.
+        return dist.TCPStore(allocate.hosts[0], self.port, timeout=_STORE_TIMEOUT)
 
 
-def _reserve(host: str) -> socket.socket:
-    """A port for gloo's or NCCL's meeting point. Nothing listens there unless one is needed."""
+def _reserve_port(host: str) -> socket.socket:
+    """Binds a port for gloo's or NCCL's TCPStore. Nothing listens on it until a group needs it."""
     try:
-        both = not host and socket.has_dualstack_ipv6()
-        reserved = socket.socket(socket.AF_INET6 if both or ":" in host else socket.AF_INET)
-        if both:
+        dual_stack = not host and socket.has_dualstack_ipv6()
+        reserved = socket.socket(socket.AF_INET6 if dual_stack or ":" in host else socket.AF_INET)
+        if dual_stack:
             reserved.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         reserved.bind((host, 0))
     except OSError as error:
@@ -99,7 +110,7 @@ def _reserve(host: str) -> socket.socket:
 
 
 def _boot_id() -> str:
-    """Names this host. Empty if it is unknown, or the C++ that shares memory is not built."""
+    """Identifies this host. Empty if unknown, or if the C++ for shared memory is not built."""
     if importlib.util.find_spec("shardline_shard.ops.cpu._kernels"):
         with contextlib.suppress(OSError):
             return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

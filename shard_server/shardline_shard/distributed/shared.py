@@ -19,6 +19,11 @@ _CHECK_SECONDS = 1.0
 
 
 class SharedMemoryGroup(TensorParallelGroup):
+    """Every rank maps the file at `path`, and the C++ extension runs the collectives in it.
+
+    The result of `gather` is valid only until the next one, which reuses its buffer.
+    """
+
     native: _kernels.SharedGroup
 
     def __init__(self, path: Path, rank: int, size: int, dtype: torch.dtype) -> None:
@@ -29,7 +34,8 @@ class SharedMemoryGroup(TensorParallelGroup):
         try:
             scratch.mark_in_use(file)  # for as long as the mapping lasts
             self._inode = os.fstat(file).st_ino
-            # Takes the pages now: a full tmpfs is then an error here, not a SIGBUS in a step.
+            # Allocates the memory now, so that a full tmpfs is an error here and not a SIGBUS in a
+            # step.
             os.posix_fallocate(file, 0, length)
             memory = np.frombuffer(mmap.mmap(file, length), np.uint8)
         except OSError:
@@ -43,14 +49,15 @@ class SharedMemoryGroup(TensorParallelGroup):
         finished, removed = threading.Event(), threading.Event()
 
         def watch() -> None:
-            # A peer that comes after a cleaner makes a new file, and the two would never meet.
-            # A peer that has joined removes the file as well, but then this rank is nearly done.
-            was_there = True
+            # If a temp file cleaner removes the file, a later peer creates another, and the two
+            # would wait forever. A peer that has joined also removes it, but then this rank is
+            # about to finish. So a missing file aborts the join only at the next check.
+            existed = True
             while not finished.wait(_CHECK_SECONDS):
-                if not was_there:
+                if not existed:
                     removed.set()
                     return self.abort()
-                was_there = self._is_there()
+                existed = self._file_exists()
 
         threading.Thread(target=watch, daemon=True).start()
         try:
@@ -61,9 +68,11 @@ class SharedMemoryGroup(TensorParallelGroup):
             raise
         finally:
             finished.set()
-        self.close()  # everyone has mapped it, so now not even SIGKILL leaves a file behind
+        # Every rank has mapped the file. Removing it now means that even SIGKILL leaves nothing
+        # behind.
+        self.close()
 
-    def _is_there(self) -> bool:
+    def _file_exists(self) -> bool:
         try:
             return self._path.stat().st_ino == self._inode
         except OSError:

@@ -1,1 +1,1 @@
-"""Checkpoint readers. Every format comes out as one of the types in `types`."""
+"""Checkpoint readers. Every format is read into a float tensor or a `types.QuantizedWeight`."""

@@ -1,3 +1,5 @@
+"""Reads AutoAWQ's 4-bit GEMM format."""
+
 import torch
 from torch import Tensor
 
@@ -22,30 +24,30 @@ class Awq:
             "the llm-awq backend": config.get("backend", "").lower() == "llm-awq",
             "`zero_point` false": not config.get("zero_point", True),
         }
-        for what, present in refused.items():
+        for feature, present in refused.items():
             if present:
-                raise config.error(f"AWQ with {what} is not supported; use a 4-bit GEMM export")
+                raise config.error(f"AWQ with {feature} is not supported; use a 4-bit GEMM export")
 
-    def read(self, part: Slice) -> QuantizedWeight:
-        files, name, (outputs, inputs) = self._files, part.module, part.shape
-        rows, columns = part.rows, part.columns
+    def read(self, slice_: Slice) -> QuantizedWeight:
+        files, name, (outputs, inputs) = self._files, slice_.module, slice_.shape
+        rows, columns = slice_.rows, slice_.columns
         group_size = self._group_size if self._group_size > 0 else inputs
-        count = -(-inputs // group_size)
-        words, wanted = words_for(rows, 4)
+        num_groups = -(-inputs // group_size)
+        words, in_words = words_for(rows, 4)
         codes = files.read(f"{name}.qweight", (inputs, outputs // 8), columns, words, types=["I32"])
         zeros = files.read(
-            f"{name}.qzeros", (count, outputs // 8), range(count), words, types=["I32"]
+            f"{name}.qzeros", (num_groups, outputs // 8), range(num_groups), words, types=["I32"]
         )
-        scales = files.read(f"{name}.scales", (count, outputs), range(count), rows)
+        scales = files.read(f"{name}.scales", (num_groups, outputs), range(num_groups), rows)
         return QuantizedWeight(
-            codes=_in_order(codes)[:, wanted].T,
+            codes=_unpack_in_order(codes)[:, in_words].T,
             scales=scales.T.float(),
-            zeros=_in_order(zeros)[:, wanted].T,
+            zeros=_unpack_in_order(zeros)[:, in_words].T,
             groups=torch.arange(columns.start, columns.stop) // group_size,
             bits=4,
         )
 
 
-def _in_order(words: Tensor) -> Tensor:
-    """A word holds its four even outputs, then its four odd ones."""
+def _unpack_in_order(words: Tensor) -> Tensor:
+    """AWQ packs eight outputs in a word: the four even ones, then the four odd ones."""
     return unpack(words, 4).view(len(words), -1, 2, 4).transpose(2, 3).reshape(len(words), -1)

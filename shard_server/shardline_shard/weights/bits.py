@@ -1,3 +1,5 @@
+"""Packs and unpacks 2-, 3-, 4- and 8-bit integers in int32 words."""
+
 import math
 
 import torch
@@ -5,7 +7,8 @@ from torch import Tensor
 
 
 def words_for(values: range, bits: int) -> tuple[range, slice]:
-    """The int32 words that hold these values, and where the values are among those words' own."""
+    """Gives the int32 words that hold these values, and the slice to take after unpacking."""
+    # A run is the fewest values that fill whole words: for 3 bits, 32 values in 3 words.
     per_run, run_words = 32 // math.gcd(bits, 32), bits // math.gcd(bits, 32)
     first, last = values.start // per_run, -(-values.stop // per_run)
     skipped = first * per_run

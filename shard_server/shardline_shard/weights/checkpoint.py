@@ -1,4 +1,4 @@
-"""One reader over all formats: a layer asks for its own slice, and never learns the format."""
+"""One interface over all formats: a layer asks for its slice, and never learns the format."""
 
 import math
 import re
@@ -15,18 +15,23 @@ from shardline_shard.weights.types import Weight
 
 @dataclass(frozen=True)
 class Slice:
-    """[rows, columns] of a module's weight [outputs, inputs]."""
+    """The rows and columns that a shard wants of a module's weight [outputs, inputs]."""
 
     module: str
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # of the whole weight
     rows: range
     columns: range
-    transposed: bool = False  # if it is float, it is stored [inputs, outputs]
-    expert: tuple[int, int] | None = None  # its index and their count, where one tensor has all
+    transposed: bool = False  # a float weight is stored as [inputs, outputs], as in GPT-2
+    expert: tuple[int, int] | None = None  # (index, count), if one tensor stacks all experts
 
 
 class Checkpoint(ABC):
-    """Modules have the names that transformers gives them, without the model's prefix."""
+    """A model's weights, under the names that transformers gives them, less the model's prefix.
+
+    A missing tensor, or one of the wrong shape or type, raises a `LoadError` that names it. A
+    result may be a view of a mapped file, so copy whatever must outlive a change to that file.
+    Reads are noted, so that `check_all_read` can find the tensors that the model ignored.
+    """
 
     files: TensorFiles
     quantization: str  # empty if all weights are float
@@ -43,11 +48,11 @@ class Checkpoint(ABC):
         """A small tensor, such as a norm's weight or a bias, in its stored type."""
 
     @abstractmethod
-    def matrix(self, part: Slice) -> Weight:
-        """A float one keeps its stored type."""
+    def matrix(self, slice_: Slice) -> Weight:
+        """Reads only this slice. A float weight keeps its stored type."""
 
     def kv_scales(self, attention: str, heads: int) -> Tensor | None:
-        """[keys | values, KV heads], for an FP8 cache."""
+        """An attention module's FP8 cache scales as [keys | values, KV heads], if it has any."""
         return None
 
     def is_known_extra(self, name: str) -> bool:
@@ -55,7 +60,7 @@ class Checkpoint(ABC):
         return False
 
     def check_all_read(self) -> None:
-        """Refuses tensors that the model did not ask for, as it would then be another model."""
+        """Refuses unread tensors, because ignoring them could change the output."""
         files = self.files
         unread = [n for n in files.entries.keys() - files.names_read if not self.is_known_extra(n)]
         if not unread:
@@ -72,7 +77,7 @@ class Checkpoint(ABC):
         )
 
     def stored_dtype(self) -> torch.dtype:
-        """That of the largest float matrix."""
+        """The type of the largest float matrix, or float16 if there is none."""
         matrices = [
             entry
             for name, entry in self.files.entries.items()

@@ -1,3 +1,5 @@
+"""Typed and range-checked access to a checkpoint's settings."""
+
 import json
 import reprlib
 import sys
@@ -11,8 +13,8 @@ T = TypeVar("T")
 
 MAX_CONTEXT = 1 << 24  # float32 cannot tell later positions apart
 _MAX_INT32 = 2**31 - 1
-# The lowest and the highest value of each key. They are far past any real model's, and close enough
-# that nothing overflows or takes much memory before the tensors' shapes are compared with them.
+# The lowest and highest value of each key. The bounds are far beyond any real model's. They keep a
+# bad config from overflowing or exhausting memory before it is compared with the tensors' shapes.
 _RANGES: dict[str, tuple[float, float]] = {
     key: bounds
     for keys, bounds in {
@@ -36,14 +38,18 @@ _RANGES: dict[str, tuple[float, float]] = {
     }.items()
     for key in keys.split()
 }
-_ANY: dict[type, tuple[float, float]] = {
+_DEFAULT_RANGES: dict[type, tuple[float, float]] = {
     int: (-_MAX_INT32, _MAX_INT32),
     float: (-sys.float_info.max, sys.float_info.max),
 }
 
 
 class Config:
-    """A JSON object from a checkpoint, whose errors name the file and the key."""
+    """A JSON object from a checkpoint, which is not trusted.
+
+    Every getter checks type and range, and raises a `LoadError` that names the file and the key. A
+    null counts as a missing key.
+    """
 
     def __init__(self, values: dict[str, Any], source: str) -> None:
         self.values = values
@@ -71,23 +77,24 @@ class Config:
         return None
 
     def checked(self, kind: type[T], key: str, value: Any, range_of: str | None = None) -> T:
-        """A value of this type, within the range of `key`, or of the key that it stands for."""
+        """Checks type and range. `range_of` names another key whose range applies."""
         if type(value) is not kind and (kind, type(value)) != (float, int):
             raise self.error(f"`{key}` must be of type {kind.__name__}, not {reprlib.repr(value)}")
-        if kind in _ANY:
-            low, high = _RANGES.get(range_of or key, _ANY[kind])
+        if kind in _DEFAULT_RANGES:
+            low, high = _RANGES.get(range_of or key, _DEFAULT_RANGES[kind])
             if not low <= value <= high:
                 raise self.error(
                     f"`{key}` must be from {low:,.10g} to {high:,.10g}, not {reprlib.repr(value)}"
                 )
-        found: T = float(value) if kind is float else value  # type: ignore[assignment]
-        return found
+        result: T = float(value) if kind is float else value  # type: ignore[assignment]
+        return result
 
     def get(self, key: str, default: T) -> T:
         value = self.find(type(default), key)
         return default if value is None else value
 
     def size(self, *keys: str, default: int | None = None) -> int:
+        """A positive integer, from the first of these keys that is set."""
         value = self.find(int, *keys)
         value = default if value is None else value
         if value is None or value <= 0:
@@ -95,6 +102,7 @@ class Config:
         return value
 
     def section(self, *keys: str) -> "Config":
+        """A nested object, which is empty if none of these keys is set."""
         return Config(self.find(dict, *keys) or {}, self.source)
 
     def numbers(self, key: str, count: int) -> list[float]:
@@ -104,14 +112,14 @@ class Config:
         return [self.checked(float, key, value) for value in values]
 
     def with_defaults(self, **defaults: Any) -> "Config":
-        """transformers leaves out what equals its family's default, but does write a null."""
+        """Fills in missing keys, as transformers omits a family's defaults. A null stays null."""
         return Config(defaults | self.values, self.source)
 
     def require(self, **implemented: Any) -> None:
-        """Refuses settings that would change the output, unless they have this one value."""
+        """Refuses a setting that has any value but the one that is implemented."""
         for key, value in implemented.items():
-            if (found := self.values.get(key)) not in (None, value):
-                raise self.error(f"`{key}` {reprlib.repr(found)} is not supported, only {value!r}")
+            if (actual := self.values.get(key)) not in (None, value):
+                raise self.error(f"`{key}` {reprlib.repr(actual)} is not supported, only {value!r}")
 
     def error(self, message: str) -> LoadError:
         return LoadError(f"{self.source}: {message}")

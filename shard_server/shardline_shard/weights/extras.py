@@ -18,18 +18,19 @@ _EXTRAS = re.compile(
             r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|mm_projector)\..*",
             # Heads for multi-token prediction, and for training.
             r"(mtp\w*|medusa_head|v_head|value_head|score|multiple_choice_head)\..*",
-            # Quantization of activations and of the KV cache, which we do at a higher precision.
+            # Scales for quantized activations and KV, which run at a higher precision here.
             r".*\.(input|output|act|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)",
             r".*\._extra_state",
         ]
     )
 )
-# What a quantizer saves although its config, or the other tensors of the module, already say it.
+# Quantizers save these even where their config or the module's other tensors make them redundant.
 _QUANTIZER_EXTRAS = re.compile(r"gptq_\w+|.*\.(g_idx|weight_(shape|scale|zero_point|g_idx))")
 _LAYER = re.compile(r"layers\.(\d{1,9})\..*")
 
 
 def is_known_extra(name: str, files: TensorFiles, config: Config, quantized: bool) -> bool:
+    """Whether the model can leave this tensor unread without changing its output."""
     if _EXTRAS.fullmatch(name) or (quantized and _QUANTIZER_EXTRAS.fullmatch(name)):
         return True
     if (layer := _LAYER.fullmatch(name)) and int(layer[1]) in _mtp_layers(config):
@@ -42,7 +43,7 @@ def is_known_extra(name: str, files: TensorFiles, config: Config, quantized: boo
 
 
 def _mtp_layers(config: Config) -> range:
-    """Some checkpoints number their multi-token prediction layers after the model's own."""
+    """Some checkpoints number their multi-token prediction layers after the decoder's layers."""
     first = config.find(int, "num_hidden_layers") or 0
     count = config.find(int, "num_nextn_predict_layers", "num_mtp_modules") or 0
     return range(first, first + count)

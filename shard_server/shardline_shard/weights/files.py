@@ -1,4 +1,4 @@
-"""Named tensors in files, read by mapping them: only what is touched leaves the disk."""
+"""Named tensors in files. They are memory-mapped, so only the bytes in use are read from disk."""
 
 import mmap
 import os
@@ -18,7 +18,7 @@ _DTYPES = FLOATS | {
     "I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8,
     "F8_E4M3": torch.uint8,
 }  # fmt: skip
-_CHUNK_BYTES = 1 << 20  # stays in the processor's cache between its checksum and its inspection
+_CHUNK_BYTES = 1 << 20  # small enough to stay in the CPU cache from checksum to `inspect`
 
 
 class FileVersion(NamedTuple):
@@ -26,7 +26,8 @@ class FileVersion(NamedTuple):
 
     size: int
     modified_ns: int
-    changed_ns: int  # a writer cannot set it back, but a new owner, mode or hard link moves it too
+    # ctime. A writer cannot set it back, but a new owner, mode or hard link also changes it.
+    changed_ns: int
 
     def was_written_since(self, earlier: "FileVersion") -> bool:
         return (self.size, self.modified_ns) != (earlier.size, earlier.modified_ns)
@@ -45,9 +46,11 @@ def _changed(file: Path) -> LoadError:
 
 @dataclass(frozen=True)
 class Entry:
+    """Where one tensor is in its file."""
+
     file: Path
     version: FileVersion  # from before the file's header was read
-    key: str
+    key: str  # its full name in the file
     shape: tuple[int, ...]
     dtype: str  # as its format spells it
     offset: int
@@ -56,9 +59,10 @@ class Entry:
     def checksum(
         self, unit: int = 1, inspect: Callable[[memoryview], None] = lambda _: None
     ) -> bytes:
-        """Covers every byte. `inspect` sees them on the way, in multiples of `unit` bytes.
+        """The CRC-32 of all its bytes. `inspect` gets each chunk, a multiple of `unit` bytes long.
 
-        CRC-32 is four times as fast as SHA-256, and the aim is to notice accidents."""
+        CRC-32 is four times as fast as SHA-256, and only has to catch accidental damage.
+        """
         buffer, crc = memoryview(bytearray(min(self.size, _CHUNK_BYTES // unit * unit))), 0
         try:
             with self.file.open("rb") as file:
@@ -77,14 +81,20 @@ class Entry:
 
 
 class TensorFiles:
-    """Names are given without `prefixes`, which some writers put before them and some do not."""
+    """The tensors of one checkpoint, by name, whichever files they are in.
+
+    Names have `prefixes` removed, because some writers add them and some do not. A read raises
+    `LoadError` if the tensor may have changed since the headers were read. After `scan`, a file
+    that was touched or restored is still accepted if the tensor's checksum matches.
+    """
 
     def __init__(self, path: Path, entries: Iterable[Entry], prefixes: Iterable[str] = ()) -> None:
         self.path = path
         self.entries: dict[str, Entry] = {}
         self.names_read: set[str] = set()
         self.checksums: dict[str, bytes] = {}  # filled by `scan`
-        self._checked_in: dict[str, FileVersion] = {}  # a later version with the same tensor
+        # For a tensor, the latest version of its file in which its checksum still matched.
+        self._verified_version: dict[str, FileVersion] = {}
         prefixes = tuple(prefixes)
         for entry in entries:
             name = entry.key
@@ -111,7 +121,7 @@ class TensorFiles:
         return entry
 
     def check_unchanged(self) -> None:
-        """Refuses what was read so far, if it may have come from two versions of a file."""
+        """Raises if a file has changed, as the reads so far could then mix two versions of it."""
         versions = {}
         for file in {entry.file for entry in self.entries.values()}:
             try:
@@ -124,19 +134,19 @@ class TensorFiles:
             self._check_tensor(name, versions[entry.file])
 
     def _check_tensor(self, name: str, version: FileVersion) -> None:
-        """Refuses a tensor that is another one in this version of its file."""
+        """Raises if the tensor may be different in this version of its file."""
         entry = self.entries[name]
-        if version in (entry.version, self._checked_in.get(name)):
+        if version in (entry.version, self._verified_version.get(name)):
             return
         if name in self.checksums:
             if entry.checksum() != self.checksums[name]:
                 raise _changed(entry.file)
-            self._checked_in[name] = version
+            self._verified_version[name] = version
         elif version.was_written_since(entry.version):
             raise _changed(entry.file)
 
     def data(self, name: str) -> Tensor:
-        """A tensor's bytes, mapped anew each time, so that its pages leave this process with it."""
+        """Maps a tensor's bytes. Each call maps anew, so dropping the result frees its memory."""
         entry = self.entry(name)
         self.names_read.add(name)
         if not entry.size:
@@ -144,7 +154,8 @@ class TensorFiles:
         skipped = entry.offset % mmap.ALLOCATIONGRANULARITY
         try:
             with entry.file.open("rb") as file:
-                # Adapters read weights long after loading, perhaps from a file that was restored.
+                # Adapters read base weights long after loading, when the file may have been
+                # replaced.
                 self._check_tensor(name, file_version(file.fileno()))
                 area = mmap.mmap(
                     file.fileno(),
@@ -159,11 +170,11 @@ class TensorFiles:
         return torch.frombuffer(area, dtype=torch.uint8, offset=skipped)
 
     def read(
-        self, name: str, shape: tuple[int, ...], *parts: range, types: Iterable[str] = FLOATS
+        self, name: str, shape: tuple[int, ...], *ranges: range, types: Iterable[str] = FLOATS
     ) -> Tensor:
-        """Part of a tensor, as a view of its file. FP8 comes as bytes."""
+        """A view of the mapped tensor, cut to `ranges` on its first axes. FP8 comes as uint8."""
         entry = self.entry(name, shape)
         if entry.dtype not in types:
             raise LoadError(f"{entry.file}: {entry.key} is {entry.dtype}, not {' or '.join(types)}")
         tensor = self.data(name).view(_DTYPES[entry.dtype]).view(shape)
-        return tensor[tuple(slice(part.start, part.stop) for part in parts)]
+        return tensor[tuple(slice(axis.start, axis.stop) for axis in ranges)]

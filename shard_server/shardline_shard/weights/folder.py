@@ -1,4 +1,4 @@
-"""A folder as transformers and the quantizers save it."""
+"""A checkpoint folder of safetensors files, as transformers and the quantizers save it."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -23,15 +23,18 @@ from shardline_shard.weights.safetensors import folder_entries
 from shardline_shard.weights.types import QuantizedWeight, Weight
 
 
-class Format(Protocol):
-    name: str
+class QuantizedFormat(Protocol):
+    """Reads one quantization method. Its constructor refuses settings that it does not support."""
 
-    def read(self, part: Slice) -> QuantizedWeight: ...
+    name: str  # the `quant_method` in config.json
+
+    def read(self, slice_: Slice) -> QuantizedWeight: ...
 
 
-_FORMATS: dict[str, Callable[[Config, TensorFiles], Format]] = {
+_FORMATS: dict[str, Callable[[Config, TensorFiles], QuantizedFormat]] = {
     kind.name: kind for kind in (Gptq, Awq, CompressedTensors, Fp8, Mxfp4)
 }
+# The names that different writers give to the FP8 key and value scales.
 _KV_SCALES = [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",) * 2]
 
 
@@ -45,7 +48,7 @@ class Folder(Checkpoint):
         return name in self.files or f"{name}.weight" in self.files or self.is_quantized(name)
 
     def is_quantized(self, module: str) -> bool:
-        """By its tensors, as the configs' skip lists are ambiguous."""
+        """Decided from the tensors, because the configs' lists of skipped modules are ambiguous."""
         weight = self.files.entries.get(f"{module}.weight")
         return (weight is not None and weight.dtype == "F8_E4M3") or any(
             module + suffix in self.files for suffix in (".qweight", ".weight_packed", "_blocks")
@@ -57,21 +60,22 @@ class Folder(Checkpoint):
     def floats(self, name: str, *shape: int) -> Tensor:
         return self.files.read(name, shape)
 
-    def matrix(self, part: Slice) -> Weight:
-        if self.is_quantized(part.module):
+    def matrix(self, slice_: Slice) -> Weight:
+        if self.is_quantized(slice_.module):
             if self._format is None:
                 raise LoadError(
                     f"{self.files.path} has quantized tensors but no `quantization_config` in "
                     "config.json and no quantize_config.json; restore the quantizer's config"
                 )
-            return self._format.read(part)
-        shape = part.shape[::-1] if part.transposed else part.shape
-        if part.expert:
-            whole = self.files.read(part.module, (part.expert[1], *shape))[part.expert[0]]
+            return self._format.read(slice_)
+        shape = slice_.shape[::-1] if slice_.transposed else slice_.shape
+        if slice_.expert:
+            whole = self.files.read(slice_.module, (slice_.expert[1], *shape))[slice_.expert[0]]
         else:
-            whole = self.files.read(f"{part.module}.weight", shape)
-        whole = whole.T if part.transposed else whole
-        return whole[part.rows.start : part.rows.stop, part.columns.start : part.columns.stop]
+            whole = self.files.read(f"{slice_.module}.weight", shape)
+        whole = whole.T if slice_.transposed else whole
+        rows, columns = slice_.rows, slice_.columns
+        return whole[rows.start : rows.stop, columns.start : columns.stop]
 
     def kv_scales(self, attention: str, heads: int) -> Tensor | None:
         def read(name: str) -> Tensor:
@@ -88,13 +92,14 @@ class Folder(Checkpoint):
         return torch.stack([read(name) for name in names]) if names else None
 
 
-def quantized_format(model: Config, files: TensorFiles) -> Format | None:
+def quantized_format(model: Config, files: TensorFiles) -> QuantizedFormat | None:
+    """Chooses the reader from config.json and the quantizer's config file; None if all is float."""
     config = model.section("quantization_config")
     for name in ("quantize_config.json", "quant_config.json"):
         if is_present(files.path / name):
-            beside = Config.read(files.path / name)
-            source = config.source if config.values else beside.source
-            config = Config(beside.values | config.values, source)
+            from_file = Config.read(files.path / name)
+            source = config.source if config.values else from_file.source
+            config = Config(from_file.values | config.values, source)
     if not config.values and "gptq_bits" not in files:
         # A copy that was converted back to floats may still have this file.
         only_floats = files.entries and all(e.dtype in FLOATS for e in files.entries.values())

@@ -1,3 +1,5 @@
+"""Reads GPTQ weights of 2, 3, 4 and 8 bits, as AutoGPTQ and GPTQModel save them."""
+
 import re
 
 import torch
@@ -27,16 +29,19 @@ class Gptq:
             ),
             "`rotation`": config.values.get("rotation") is not None,
         }
-        for what, present in refused.items():
+        for feature, present in refused.items():
             if present:
-                raise config.error(f"GPTQ with {what} is not supported; use a plain GPTQ export")
-        self._stores_zero_less_one = layout == "gptq"
-        # GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
-        self._borrows = "gptqmodel" in str(config.section("meta").values.get("quantizer")).lower()
+                raise config.error(f"GPTQ with {feature} is not supported; use a plain GPTQ export")
+        self._stores_zeros_minus_one = layout == "gptq"
+        # GPTQModel subtracts that 1 from all fields of a word at once, so a zero point of 0 borrows
+        # from the next field.
+        self._subtracts_by_word = (
+            "gptqmodel" in str(config.section("meta").values.get("quantizer")).lower()
+        )
 
     def _settings(self, name: str) -> tuple[int, int]:
-        """Bits and group size, which `dynamic` may set by module."""
-        if "gptq_bits" in self._files:
+        """Gives a module's bits and group size, which the `dynamic` section can override."""
+        if "gptq_bits" in self._files:  # old exports store the settings as tensors
             old = [self._files.entry(key) for key in ("gptq_bits", "gptq_groupsize")]
             bits, group = (
                 int(self._files.read(entry.key, entry.shape, types=_INTEGERS)) for entry in old
@@ -54,28 +59,32 @@ class Gptq:
         group_size = config.find(int, "group_size", "q_group_size")
         return config.size("bits", "w_bit", "wbits"), -1 if group_size is None else group_size
 
-    def read(self, part: Slice) -> QuantizedWeight:
-        files, name, (outputs, inputs) = self._files, part.module, part.shape
-        rows, columns = part.rows, part.columns
+    def read(self, slice_: Slice) -> QuantizedWeight:
+        files, name, (outputs, inputs) = self._files, slice_.module, slice_.shape
+        rows, columns = slice_.rows, slice_.columns
         bits, group_size = self._settings(name)
         if bits not in (2, 3, 4, 8):
             raise self._config.error(f"{bits}-bit GPTQ is not supported, only 2, 3, 4 and 8 bits")
         group_size = group_size if group_size > 0 else inputs
-        count = -(-inputs // group_size)
+        num_groups = -(-inputs // group_size)
 
-        words, wanted = words_for(columns, bits)
+        words, in_words = words_for(columns, bits)
         packed = files.read(
             f"{name}.qweight", (-(-inputs * bits // 32), outputs), words, rows, types=["I32"]
         )
-        codes = unpack(packed.T, bits)[:, wanted]
+        codes = unpack(packed.T, bits)[:, in_words]
 
-        words, wanted = words_for(rows, bits)
+        words, in_words = words_for(rows, bits)
         packed = files.read(
-            f"{name}.qzeros", (count, -(-outputs * bits // 32)), range(count), words, types=["I32"]
+            f"{name}.qzeros",
+            (num_groups, -(-outputs * bits // 32)),
+            range(num_groups),
+            words,
+            types=["I32"],
         )
-        if not self._stores_zero_less_one:
+        if not self._stores_zeros_minus_one:
             zeros = unpack(packed, bits)
-        elif self._borrows and bits != 3:
+        elif self._subtracts_by_word and bits != 3:
             zeros = unpack(packed + _ONE_IN_EVERY_FIELD[bits], bits)
         else:
             zeros = (unpack(packed, bits) + 1) & (2**bits - 1)
@@ -83,9 +92,11 @@ class Gptq:
         groups = torch.arange(columns.start, columns.stop) // group_size
         if f"{name}.g_idx" in files:
             groups = files.read(f"{name}.g_idx", (inputs,), columns, types=_INTEGERS).long()
-            if groups.min() < 0 or groups.max() >= count:
-                raise LoadError(f"{files.path}: {name}.g_idx names a group outside 0..{count - 1}")
-        scales = files.read(f"{name}.scales", (count, outputs), range(count), rows)
+            if groups.min() < 0 or groups.max() >= num_groups:
+                raise LoadError(
+                    f"{files.path}: {name}.g_idx names a group outside 0..{num_groups - 1}"
+                )
+        scales = files.read(f"{name}.scales", (num_groups, outputs), range(num_groups), rows)
         return QuantizedWeight(
-            codes, scales.T.float(), zeros[:, wanted].T, groups, bits=8 if bits == 8 else 4
+            codes, scales.T.float(), zeros[:, in_words].T, groups, bits=8 if bits == 8 else 4
         )

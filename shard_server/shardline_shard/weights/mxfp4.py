@@ -1,3 +1,5 @@
+"""Reads gpt-oss's MXFP4 experts."""
+
 import torch
 
 from shardline_shard.common.errors import LoadError
@@ -8,27 +10,27 @@ from shardline_shard.weights.types import QuantizedWeight
 
 
 class Mxfp4:
-    """gpt-oss's experts: FP4 codes, with a power of two for each 32."""
+    """FP4 codes, two to a byte, with a power-of-two scale for each 32 inputs."""
 
     name = "mxfp4"
 
     def __init__(self, config: Config, files: TensorFiles) -> None:
         self._files = files
 
-    def read(self, part: Slice) -> QuantizedWeight:
-        if part.expert is None:
-            raise LoadError(f"{self._files.path}: MXFP4 is only for experts, not {part.module}")
-        (index, count), columns = part.expert, part.columns
-        shape = (count, part.shape[0], -(-part.shape[1] // 32))
+    def read(self, slice_: Slice) -> QuantizedWeight:
+        if slice_.expert is None:
+            raise LoadError(f"{self._files.path}: MXFP4 is only for experts, not {slice_.module}")
+        (index, count), columns = slice_.expert, slice_.columns
+        shape = (count, slice_.shape[0], -(-slice_.shape[1] // 32))
         blocks = range(columns.start // 32, -(-columns.stop // 32))
-        wanted = range(index, index + 1), part.rows, blocks
-        (pairs,) = self._files.read(f"{part.module}_blocks", (*shape, 16), *wanted, types=["U8"])
-        (powers,) = self._files.read(f"{part.module}_scales", shape, *wanted, types=["U8"])
+        ranges = range(index, index + 1), slice_.rows, blocks
+        (pairs,) = self._files.read(f"{slice_.module}_blocks", (*shape, 16), *ranges, types=["U8"])
+        (exponents,) = self._files.read(f"{slice_.module}_scales", shape, *ranges, types=["U8"])
         inputs = torch.arange(len(columns)) + columns.start % 32
         codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
         return QuantizedWeight.of_floats(
             codes[:, columns.start % 32 :][:, : len(columns)],
-            (powers.float() - 127).exp2(),
+            (exponents.float() - 127).exp2(),
             inputs // 32,
             bits=4,
         )

@@ -1,18 +1,24 @@
+"""Reorders a quantized weight's inputs so that kernels see contiguous groups of one size."""
+
 import torch
 from torch import Tensor
 
 
 def regroup(groups: Tensor, bits: int) -> tuple[int, Tensor, Tensor | None]:
-    """Lays any assignment of inputs to groups out as equal runs, padded as little as can be.
+    """Cuts every quantization group into runs of one size, which is chosen to waste the least.
 
-    Gives the runs' size, each run's group, and the input at each place (-1 for padding), or None if
-    inputs stay where they are.
+    `groups` has the group of each input. Act-order scatters a group's inputs, and tensor
+    parallelism can cut a group short, so a group's last run may need padding.
+
+    Gives the run size, each run's group, and the input in each packed column (-1 for padding). The
+    last is None if the inputs are already in that order.
     """
     counts = groups.bincount()
     largest = int(counts.max())
 
     def cost(size: int) -> float:
-        # Blocks of 16 take more arithmetic than blocks of 32.
+        # Bytes for the codes, plus 3 for scale and zero point. A size that is not a multiple of 32
+        # takes more arithmetic.
         runs = int((-(-counts // size)).sum())
         return runs * (size * bits / 8 + 3) * (1.2 if size % 32 else 1)
 

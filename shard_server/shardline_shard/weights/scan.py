@@ -1,5 +1,7 @@
-"""One pass over every byte of the weights, for their fingerprint and for numbers that are not
-finite. Every rank reads all of them, so all agree on both without talking to each other."""
+"""Reads every byte of the weights once, to fingerprint them and to find NaN and infinity.
+
+Every rank scans all tensors, so the ranks agree on the result without communicating.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -20,12 +22,12 @@ _NOT_FINITE = {
     "BF16": (2, 0x7F80),
     "F8_E4M3": (1, 0x7F),
 }
-_BLOCKS = {block.name: block for block in BLOCK_TYPES.values()}
+_BLOCK_TYPES_BY_NAME = {block.name: block for block in BLOCK_TYPES.values()}
 _MXFP4_NAN = 255
 
 
 def scan(files: TensorFiles, threads: int) -> bytes:
-    """Gives a digest of all tensors. Those that the model reads must be finite."""
+    """Gives a digest of all tensors. Raises if one that the model has read is not finite."""
 
     def checksum(name: str) -> bytes:
         entry = files.entries[name]
@@ -39,10 +41,10 @@ def scan(files: TensorFiles, threads: int) -> bytes:
                     "download the model again, or repeat the conversion that wrote it"
                 )
 
-        block = _BLOCKS.get(entry.dtype)
+        block = _BLOCK_TYPES_BY_NAME.get(entry.dtype)
         return entry.checksum(block.size if block else 4, inspect)
 
-    # In the files' order, so that the disk reads ahead and a host's shards share the page cache.
+    # Reading in file order helps read-ahead, and lets a host's shards share the OS page cache.
     names = sorted(files.entries, key=lambda n: (files.entries[n].file, files.entries[n].offset))
     with ThreadPoolExecutor(threads) as pool:
         files.checksums = dict(zip(names, pool.map(checksum, names), strict=True))
@@ -55,8 +57,8 @@ def scan(files: TensorFiles, threads: int) -> bytes:
 def _finite_test(entry: Entry) -> Callable[[NDArray[np.uint8]], bool] | None:
     if entry.dtype in _NOT_FINITE:
         return lambda data: _floats_are_finite(data, entry.dtype)
-    if entry.dtype in _BLOCKS:
-        return lambda data: _blocks_are_finite(data, _BLOCKS[entry.dtype])
+    if entry.dtype in _BLOCK_TYPES_BY_NAME:
+        return lambda data: _blocks_are_finite(data, _BLOCK_TYPES_BY_NAME[entry.dtype])
     if entry.dtype == "U8" and entry.key.endswith("_scales"):
         return lambda data: bool(data.max() != _MXFP4_NAN)
     return None
@@ -64,7 +66,8 @@ def _finite_test(entry: Entry) -> Callable[[NDArray[np.uint8]], bool] | None:
 
 def _floats_are_finite(data: NDArray[np.uint8], dtype: str) -> bool:
     width, limit = _NOT_FINITE[dtype]
-    # Read as signed integers, the positive numbers are the largest; as unsigned, the negative ones.
+    # The signed maximum is the positive float of greatest magnitude, and the unsigned maximum the
+    # negative one.
     positive, negative = (int(data.view(f"<{kind}{width}").max()) for kind in "iu")
     return positive < limit and negative < limit + (1 << 8 * width - 1)
 

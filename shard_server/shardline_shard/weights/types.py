@@ -1,3 +1,5 @@
+"""The weight types that every reader gives and every back end packs."""
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +10,10 @@ from torch import Tensor
 
 
 def minifloats(codes: Tensor, bits: int) -> Tensor:
-    """FP4 (e2m1) or FP8 (e4m3fn) codes as float32."""
+    """Decodes FP4 (e2m1) or FP8 (e4m3fn) codes to float32."""
     if bits == 8:
         return codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
-    # Moved into a half-precision number, whose exponent is 14 further from zero.
+    # Moves the bits into a float16, whose exponent bias is larger by 14.
     wide = codes.to(torch.int16)
     return ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float() * 2**14
 
@@ -20,15 +22,16 @@ def minifloats(codes: Tensor, bits: int) -> Tensor:
 class QuantizedWeight:
     """weight[n, k] = scales[n, g] * (codes[n, k] - zeros[n, g] * zero_step), for g = groups[k].
 
-    One byte a code, so it lives only until a back end has packed it.
+    Every quantized format is read into this form without loss. It takes a whole byte for each code,
+    so it is kept only until a back end has packed it.
     """
 
     codes: Tensor  # uint8 [outputs, inputs]
     scales: Tensor  # float32 [outputs, groups]
     zeros: Tensor  # uint8 [outputs, groups]; or float32 offsets, which are added after scaling
-    groups: Tensor  # int64 [inputs]
-    bits: Literal[4, 8]  # narrower codes are widened
-    zero_step: float = 1.0
+    groups: Tensor  # int64 [inputs]: the group of each input
+    bits: Literal[4, 8]  # 2-bit and 3-bit codes count as 4, and 5-bit and 6-bit ones as 8
+    zero_step: float = 1.0  # below 1, zero points can be fractions
     floats: bool = False  # the codes are FP4 or FP8, and the zeros are 0
 
     @classmethod
@@ -59,10 +62,13 @@ class QuantizedWeight:
         return (values - zeros.float() * self.zero_step) * scales
 
     def halved(self) -> tuple[Tensor, Tensor, float]:
-        """Scales and any offsets as float16, in units of a power of two that makes them fit."""
+        """Gives (scales, zeros, unit), with the scales and any offsets as float16.
+
+        They are divided by `unit`, a power of two that brings them into float16's range.
+        """
         floats = [self.scales, self.zeros] if self.has_offsets else [self.scales]
-        peak = max(float(x.abs().max()) for x in floats)
-        unit = 2.0 ** (math.frexp(peak)[1] - 15)
+        abs_max = max(float(x.abs().max()) for x in floats)
+        unit = 2.0 ** (math.frexp(abs_max)[1] - 15)
         zeros = (self.zeros / unit).half() if self.has_offsets else self.zeros
         return (self.scales / unit).half(), zeros, unit
 
@@ -72,31 +78,31 @@ Weight: TypeAlias = Tensor | QuantizedWeight
 
 
 def fuse(weights: Sequence[Weight]) -> list[Weight]:
-    """Stacks neighbours along their outputs, where they have the same type and groups."""
+    """Concatenates neighbouring weights along their outputs, where their type and groups match."""
     runs: list[list[Weight]] = []
     for weight in weights:
-        if runs and _alike(runs[-1][0], weight):
+        if runs and _can_fuse(runs[-1][0], weight):
             runs[-1].append(weight)
         else:
             runs.append([weight])
-    return [run[0] if len(run) == 1 else _stack(run) for run in runs]
+    return [run[0] if len(run) == 1 else _concatenate(run) for run in runs]
 
 
 def with_biases(weights: list[Weight], bias: Tensor | None) -> list[tuple[Weight, Tensor | None]]:
-    """Gives each of some weights that lie side by side its part of their bias."""
+    """Splits the bias of weights whose outputs lie side by side, and pairs each with its slice."""
     if bias is None:
         return [(weight, None) for weight in weights]
     return list(zip(weights, bias.split([weight.shape[0] for weight in weights]), strict=True))
 
 
-def _alike(a: Weight, b: Weight) -> bool:
+def _can_fuse(a: Weight, b: Weight) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype
     kinds = {(w.bits, w.zero_step, w.floats, w.has_offsets, w.scales.shape[1]) for w in (a, b)}
     return len(kinds) == 1 and torch.equal(a.groups, b.groups)
 
 
-def _stack(run: list[Weight]) -> Weight:
+def _concatenate(run: list[Weight]) -> Weight:
     quantized = [weight for weight in run if isinstance(weight, QuantizedWeight)]
     if not quantized:
         return torch.cat([weight for weight in run if isinstance(weight, Tensor)])

@@ -1,4 +1,7 @@
-"""Triton kernels and cuBLAS. Under TRITON_INTERPRET=1 the same code runs on the CPU, slowly."""
+"""The `cuda` back end: Triton kernels and cuBLAS.
+
+Under TRITON_INTERPRET=1 the same code runs on the CPU, slowly.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,10 +12,16 @@ from torch import Tensor
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
-from shardline_shard.ops.cuda.kernels import adapt as adapting
-from shardline_shard.ops.cuda.kernels import attention, kv_cache, quantized, rowwise, short_conv
-from shardline_shard.ops.cuda.kernels import experts as grouping
-from shardline_shard.ops.cuda.packing import Packed, Part, Stack
+from shardline_shard.ops.cuda.kernels import (
+    adapt,
+    attention,
+    kv_cache,
+    moe,
+    quantized,
+    rowwise,
+    short_conv,
+)
+from shardline_shard.ops.cuda.packing import Packed, Part, StackedExperts
 from shardline_shard.ops.interface import (
     Activation,
     AttentionParams,
@@ -32,7 +41,12 @@ from shardline_shard.weights.types import Weight, fuse, with_biases
 
 
 class CudaOps(EagerOps[list[Part]]):
-    """Activations are 16-bit, the residual float32. A kernel in `fallbacks` runs as plain torch."""
+    """Activations are 16-bit, and the residual is float32.
+
+    An operation whose name is in `fallbacks` runs in plain torch in place of its kernel. The
+    kernels never read a result on the host, so a CUDA graph can capture them. The fallbacks for
+    "attention", "experts", "adapters" and "short_conv" do, and cannot be captured.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device)
@@ -40,21 +54,22 @@ class CudaOps(EagerOps[list[Part]]):
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
             self.name = f"cuda/sm_{properties.major}{properties.minor}"
-            self._processors: int = properties.multi_processor_count
+            self._num_sms: int = properties.multi_processor_count
         else:
-            # An H100's when tracing; in the interpreter, so few that small shapes take each path.
-            self.name, self._processors = "cuda/interpreter", 132 if device.type == "meta" else 4
+            # Tracing on the meta device assumes an H100. The interpreter gets so few SMs that small
+            # test shapes reach both the split and the unsplit kernels.
+            self.name, self._num_sms = "cuda/interpreter", 132 if device.type == "meta" else 4
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[Part]:
-        def placed(x: Tensor) -> Tensor:
+        def to_device(x: Tensor) -> Tensor:
             return x.to(self.device, self.dtype, copy=True).contiguous()
 
         return [
             Part(
-                placed(weight) if isinstance(weight, Tensor) else Packed.of(weight, self.device),
-                None if own is None else placed(own),
+                to_device(weight) if isinstance(weight, Tensor) else Packed.of(weight, self.device),
+                None if part_bias is None else to_device(part_bias),
             )
-            for weight, own in with_biases(fuse(parts), bias)
+            for weight, part_bias in with_biases(fuse(parts), bias)
         ]
 
     def moe(
@@ -68,10 +83,10 @@ class CudaOps(EagerOps[list[Part]]):
     ) -> Callable[[Tensor], Tensor]:
         if len({(len(up), len(down)) for up, down in experts}) > 1:
             raise LoadError("on a GPU, a layer's experts must all be quantized alike")
-        ups = [Stack.of(parts) for parts in zip(*(up for up, _ in experts), strict=True)]
-        down = Stack.of([part for _, (part,) in experts])
+        ups = [StackedExperts.of(parts) for parts in zip(*(up for up, _ in experts), strict=True)]
+        down = StackedExperts.of([part for _, (part,) in experts])
         router, bias = router.to(self.device), bias if bias is None else bias.to(self.device)
-        numbers = torch.arange(routing.experts, dtype=torch.int32, device=self.device)
+        expert_ids = torch.arange(routing.experts, dtype=torch.int32, device=self.device)
 
         def forward(x: Tensor) -> Tensor:
             if "experts" in self.fallbacks:
@@ -79,22 +94,23 @@ class CudaOps(EagerOps[list[Part]]):
                 return EagerOps.moe(
                     self, routing, router, bias, score_correction_bias, views, activation
                 )(x)
-            ids, weights = grouping.route(
+            ids, weights = moe.route(
                 F.linear(x.float(), router, bias), routing, score_correction_bias
             )
+            # Sorts the (token, choice) pairs by expert, so that one launch serves all experts.
             ids, order = ids.flatten().sort()
-            ends = torch.searchsorted(ids, numbers, right=True, out_int32=True)
-            raised = [grouping.grouped(x, up, order, ends) for up in ups]
-            y = self.activate(torch.cat(raised, 1) if raised[1:] else raised[0], activation, True)
-            y = grouping.grouped(y, down, order, ends, weights)
+            ends = torch.searchsorted(ids, expert_ids, right=True, out_int32=True)
+            hidden = [moe.grouped_matmul(x, up, order, ends) for up in ups]
+            y = self.activate(torch.cat(hidden, 1) if hidden[1:] else hidden[0], activation, True)
+            y = moe.grouped_matmul(y, down, order, ends, weights)
             return y.view(len(x), routing.top_k, -1).sum(1, dtype=torch.float32)
 
         return forward
 
     def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
         cache = super().allocate_kv_cache(blocks, heads, format)
-        rotation = cache.hadamard
-        return cache if rotation is None else replace(cache, hadamard=rotation.to(self.dtype))
+        hadamard = cache.hadamard
+        return cache if hadamard is None else replace(cache, hadamard=hadamard.to(self.dtype))
 
     def embed(self, table: list[Part], ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         weight = table[0].weight
@@ -103,26 +119,27 @@ class CudaOps(EagerOps[list[Part]]):
         return torch.where((inside == ids - first)[:, None], rows.float() * scale, 0).contiguous()
 
     def linear(self, x: Tensor, weight: list[Part]) -> Tensor:
-        self._products += 1
-        results = [self._product(x, part.weight, part.bias) for part in weight]
+        self._matmul_count += 1
+        results = [self._matmul(x, part.weight, part.bias) for part in weight]
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
-    def _product(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+    def _matmul(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor):
             return F.linear(x, weight, bias)
         if "linear" not in self.fallbacks:
-            return quantized.linear(x, weight, bias, self._processors)
+            return quantized.linear(x, weight, bias, self._num_sms)
+        # The fallback dequantizes a slice at a time, to bound its memory.
         outputs = weight.shape[0]
-        pieces = [slice(at, min(outputs, at + 8192)) for at in range(0, outputs, 8192)]
-        y = torch.cat([x.float() @ weight.rows(piece).T for piece in pieces], dim=1)
+        slices = [slice(at, min(outputs, at + 8192)) for at in range(0, outputs, 8192)]
+        y = torch.cat([x.float() @ weight.rows(rows).T for rows in slices], dim=1)
         return (y if bias is None else y + bias).to(self.dtype)
 
     def adapt(
-        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
+        self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
         if "adapters" in self.fallbacks:
-            return super().adapt(y, x, site, batch, adapters)
-        return adapting.adapt(y, x, site, batch, adapters, self._processors)
+            return super().adapt(y, x, target, batch, adapters)
+        return adapt.adapt(y, x, target, batch, adapters, self._num_sms)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if "norm" in self.fallbacks:
@@ -162,7 +179,7 @@ class CudaOps(EagerOps[list[Part]]):
     ) -> Tensor:
         if "attention" in self.fallbacks:
             return super().attend(queries, params, cache, batch).to(self.dtype)
-        out = attention.attend(queries, params, cache, batch, self._processors)
+        out = attention.attend(queries, params, cache, batch, self._num_sms)
         return hadamard_transform(out, cache)
 
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:

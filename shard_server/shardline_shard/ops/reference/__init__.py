@@ -1,4 +1,6 @@
-"""Plain torch in float32: slow, readable, and the oracle for the other back ends."""
+"""The `reference` back end: plain torch in float32. It is slow, and the tests check the other back
+ends against it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +26,7 @@ from shardline_shard.ops.interface import (
     Routing,
 )
 from shardline_shard.ops.reference import kv_cache
-from shardline_shard.ops.reference.adapt import adapt
+from shardline_shard.ops.reference.adapters import adapt
 from shardline_shard.ops.reference.quantize import quantize_groups
 from shardline_shard.ops.reference.sample import sample
 from shardline_shard.ops.reference.short_conv import short_conv
@@ -44,46 +46,55 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Matrix:
-    parts: list[Weight]  # 4-bit codes are kept two to a byte
+    """Weights that share their input, with their outputs side by side."""
+
+    parts: list[Weight]  # as `_pack` leaves them
     bias: Tensor | None
 
 
 def _pack(weight: Weight, device: torch.device) -> Weight:
+    """Copies a weight to the device, with 4-bit codes packed two to a byte."""
     if isinstance(weight, Tensor):
         return weight.to(device, copy=True).contiguous()
     codes = F.pad(weight.codes, (0, weight.shape[1] % 2))
     codes = codes[:, ::2] | codes[:, 1::2] << 4 if weight.bits == 4 else codes
-    parts = {
+    tensors = {
         "codes": codes,
         "scales": weight.scales,
         "zeros": weight.zeros,
         "groups": weight.groups,
     }
-    moved: dict[str, Any] = {name: x.to(device, copy=True) for name, x in parts.items()}
+    moved: dict[str, Any] = {name: x.to(device, copy=True) for name, x in tensors.items()}
     return replace(weight, **moved)
 
 
-def _rows(weight: Weight, rows: Tensor | slice) -> Tensor:
+def _float_rows(weight: Weight, rows: Tensor | slice) -> Tensor:
+    """Unpacks and dequantizes some rows of a weight that `_pack` made."""
     if isinstance(weight, Tensor):
         return weight[rows].float()
-    own = weight[rows]
-    codes = own.codes
+    selected = weight[rows]
+    codes = selected.codes
     if weight.bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
-    return replace(own, codes=codes[:, : len(weight.groups)]).dequantize()
+    return replace(selected, codes=codes[:, : len(weight.groups)]).dequantize()
 
 
 class EagerOps(Ops[M]):
-    """All that needs no matrix, which `cuda` also falls back on."""
+    """Every operation that does not depend on how matrices are packed, in plain torch.
+
+    A subclass chooses the packed type `M`, and adds `matrix`, `embed` and `linear`. `CudaOps` also
+    falls back on these methods when one of its kernels fails the self-check. Nothing is recorded:
+    `record` gives a function that runs the forward pass again.
+    """
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device or torch.device("cpu")
         self.fallbacks = set()
-        self._products = 0
+        self._matmul_count = 0
 
     @property
     def progress(self) -> int:
-        return self._products
+        return self._matmul_count
 
     def quantize_groups(
         self, weights: Tensor, importance: Tensor, bits: int, zero_step: float
@@ -107,9 +118,9 @@ class EagerOps(Ops[M]):
             )
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert in ids.unique().tolist():
-                (up, down), (rows, picks) = experts[expert], torch.where(ids == expert)
+                (up, down), (rows, choices) = experts[expert], torch.where(ids == expert)
                 y = self.linear(self.activate(self.linear(x[rows], up), activation, True), down)
-                out[rows] += y * weights[rows, picks, None]
+                out[rows] += y * weights[rows, choices, None]
             return out
 
         return forward
@@ -117,11 +128,10 @@ class EagerOps(Ops[M]):
     def route(
         self, logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Each row's experts, and their weights."""
+        """Gives each row's experts and their weights, both [rows, top_k]."""
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-        ids = (scores if score_correction_bias is None else scores + score_correction_bias).topk(
-            routing.top_k
-        )[1]
+        corrected = scores if score_correction_bias is None else scores + score_correction_bias
+        ids = corrected.topk(routing.top_k).indices
         weights = scores.gather(1, ids)
         return ids, weights / weights.sum(-1, keepdim=True) if routing.renormalize else weights
 
@@ -132,9 +142,9 @@ class EagerOps(Ops[M]):
         return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
 
     def adapt(
-        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
+        self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
-        adapt(y, x, site, batch.slots, adapters)
+        adapt(y, x, target, batch.slots, adapters)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if delta is not None:
@@ -161,6 +171,7 @@ class EagerOps(Ops[M]):
 
     def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
         sums = qkv.view(len(qkv), -1, heads.size).float().square().sum(-1)
+        # If an earlier shard also holds the first KV head, that shard counts it.
         keys = sums[:, heads.query + bool(heads.skipped) : heads.query + heads.kv]
         return torch.stack([sums[:, : heads.query].sum(1) / widths[0], keys.sum(1) / widths[1]], 1)
 
@@ -175,6 +186,7 @@ class EagerOps(Ops[M]):
         x.copy_(x * torch.rsqrt(means[..., None] + norm.eps) * norm.weight.view(-1, heads.size))
 
     def rope(self, qkv: Tensor, heads: Heads, positions: Tensor, table: Tensor) -> None:
+        """Rotates queries and keys in place. Dimensions past the table's width stay as they are."""
         x = qkv.view(len(qkv), -1, heads.size)[:, : heads.query + heads.kv, : table.shape[1]]
         cos, sin = table[positions, None].chunk(2, dim=-1)
         a, b = x.chunk(2, dim=-1)
@@ -220,6 +232,7 @@ class EagerOps(Ops[M]):
             scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
             weights = scores.softmax(-1)
             if params.sinks is not None:
+                # The same as a softmax with the sink as one more score.
                 weights *= (scores.logsumexp(-1) - params.sinks[:, None]).sigmoid()[..., None]
             out[rows] = torch.einsum("hqk,khd->qhd", weights, values[:, kv_head])
         return kv_cache.hadamard_transform(out.flatten(1), cache)
@@ -236,6 +249,8 @@ class EagerOps(Ops[M]):
 
 
 class ReferenceOps(EagerOps[Matrix]):
+    """Dequantizes a weight at every matmul, so that quantized models stay small in memory."""
+
     name = "reference"
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
@@ -247,9 +262,9 @@ class ReferenceOps(EagerOps[Matrix]):
     def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         (weight,) = table.parts
         inside = (ids - first).clamp(0, weight.shape[0] - 1)
-        return torch.where((inside == ids - first)[:, None], _rows(weight, inside) * scale, 0)
+        return torch.where((inside == ids - first)[:, None], _float_rows(weight, inside) * scale, 0)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        self._products += 1
-        y = torch.cat([x @ _rows(part, slice(None)).T for part in weight.parts], dim=1)
+        self._matmul_count += 1
+        y = torch.cat([x @ _float_rows(part, slice(None)).T for part in weight.parts], dim=1)
         return y if weight.bias is None else y + weight.bias

@@ -1,6 +1,8 @@
-"""The KV cache as `reference` and `cuda` lay it out: [token, keys | values by head, head size].
+"""The KV cache's layout on `reference` and `cuda`, with reads and writes in plain torch.
 
-At 4 bits a key and its value share bytes, the key in the low halves.
+The data is [blocks * BLOCK_SIZE, key heads | value heads, head size]. In int4 a key and its value
+share their bytes, with the key in the low four bits. The integer formats also keep a float32 scale
+for each token and head.
 """
 
 import torch
@@ -12,17 +14,17 @@ _FP8 = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def allocate(blocks: int, heads: Heads, format: KvFormat, device: torch.device) -> KvCache:
-    tokens, count = blocks * BLOCK_SIZE, heads.kv * (1 if format.levels == 16 else 2)
+    tokens, stored_heads = blocks * BLOCK_SIZE, heads.kv * (1 if format.levels == 16 else 2)
     return KvCache(
         format,
-        torch.empty(tokens, count, heads.size, dtype=format.dtype, device=device),
+        torch.empty(tokens, stored_heads, heads.size, dtype=format.dtype, device=device),
         torch.empty(tokens, 2 * heads.kv, device=device) if format.levels else None,
         hadamard(format.rotation).to(device) if format.rotation else None,
     )
 
 
 def hadamard(size: int) -> Tensor:
-    """Sylvester's, scaled to be its own inverse."""
+    """Sylvester's Hadamard matrix, scaled so that it is its own inverse."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), matrix)
@@ -30,6 +32,11 @@ def hadamard(size: int) -> Tensor:
 
 
 def hadamard_transform(x: Tensor, cache: KvCache) -> Tensor:
+    """Spreads each head's outliers over its dimensions, if the cache's format asks for that.
+
+    Queries and keys both get it, which leaves their dot products unchanged. Values get it too, and
+    a second transform of the attention output undoes that.
+    """
     if cache.hadamard is None:
         return x
     return (x.reshape(-1, len(cache.hadamard)) @ cache.hadamard.to(x.dtype)).view(x.shape)
@@ -42,6 +49,7 @@ def cache_indices(block_tables: Tensor, slots: Tensor, positions: Tensor) -> Ten
 
 
 def write(cache: KvCache, indices: Tensor, x: Tensor, fp8_scales: Tensor | None) -> None:
+    """Stores x [tokens, key heads | value heads, head size] in the format of the cache."""
     if cache.scales is not None:
         levels = cache.format.levels
         scales = x.abs().amax(-1).clamp(min=1e-30) * (2 / levels)
@@ -58,6 +66,7 @@ def write(cache: KvCache, indices: Tensor, x: Tensor, fp8_scales: Tensor | None)
 
 
 def read(cache: KvCache, indices: Tensor, fp8_scales: Tensor | None) -> Tensor:
+    """Gives float32 [tokens, key heads | value heads, head size]."""
     data, levels = cache.data[indices], cache.format.levels
     if cache.scales is not None:
         codes = torch.cat([data & 15, data >> 4], dim=1) if levels == 16 else data

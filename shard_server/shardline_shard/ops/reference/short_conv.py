@@ -12,6 +12,7 @@ def short_conv(x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> T
     in_gate, out_gate, u = x.float().chunk(3, dim=1)
     gated, state_length = in_gate * u, len(params.weight) - 1
     state_in = batch.state_in.tolist()
+    # A run is a row that starts from a block or from zeros, and the rows that continue it.
     starts = [row for row, block in enumerate(state_in) if block != CONTINUE_STATE]
 
     # Each row's window is the state before the row, followed by the row's own input.

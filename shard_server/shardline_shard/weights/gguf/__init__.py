@@ -14,7 +14,7 @@ from shardline_shard.weights.gguf.files import open_gguf
 from shardline_shard.weights.types import Weight
 
 _BY_NAME = {block.name: block for block in BLOCK_TYPES.values()}
-# GGUF's name for a module, and the families' own.
+# GGUF's name for a module, and the names that the model families use for it.
 _MODULES = {
     "token_embd": "embed_tokens wte",
     "output_norm": "norm ln_f",
@@ -37,65 +37,71 @@ _MODULES = {
     "ffn_up_exps": "w3 up_proj",
     "ffn_down_exps": "w2 down_proj",
 }
-_NAMES = {theirs: ours for ours, names in _MODULES.items() for theirs in names.split()}
+_GGUF_NAMES = {name: gguf_name for gguf_name, names in _MODULES.items() for name in names.split()}
 _PATH = re.compile(r"(?:(?:layers|h)\.(\d+)\.)?(?:\w+\.experts\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
 
 
 class Gguf(Checkpoint):
+    """`config` holds the config.json that the metadata stands for."""
+
     def __init__(self, path: Path) -> None:
         metadata, self.files = open_gguf(path)
         self.config = model_config(metadata, self.files)
-        self._permuted = metadata.get("general.architecture", "") == "llama"
-        packed = any(entry.dtype not in FLOATS for entry in self.files.entries.values())
-        self.quantization = "gguf" if packed else ""
+        self._qk_permuted = metadata.get("general.architecture", "") == "llama"
+        quantized = any(entry.dtype not in FLOATS for entry in self.files.entries.values())
+        self.quantization = "gguf" if quantized else ""
 
     def _locate(self, name: str) -> tuple[str, int | None]:
-        """A tensor's name here, and which of its experts is meant."""
+        """Gives a tensor's name in the GGUF file, and the expert's index if the name has one."""
         match = _PATH.fullmatch(name)
         assert match
         layer, expert, module, suffix = match.groups("")
-        here = (f"blk.{layer}." if layer else "") + _NAMES.get(module, module) + suffix
-        return here, int(expert) if expert else None
+        gguf_name = (f"blk.{layer}." if layer else "") + _GGUF_NAMES.get(module, module) + suffix
+        return gguf_name, int(expert) if expert else None
 
     def has(self, name: str) -> bool:
-        here, _ = self._locate(name)
-        # Where there is a gate of its own, `ffn_up` is not the two together.
-        if name.endswith("gate_up_proj") and f"{here.replace('_up', '_gate')}.weight" in self.files:
+        gguf_name, _ = self._locate(name)
+        # `ffn_up` is the fused gate and up projection only if there is no separate `ffn_gate`.
+        gate = f"{gguf_name.replace('_up', '_gate')}.weight"
+        if name.endswith("gate_up_proj") and gate in self.files:
             return False
-        return here in self.files or f"{here}.weight" in self.files
+        return gguf_name in self.files or f"{gguf_name}.weight" in self.files
 
     def is_quantized(self, module: str) -> bool:
         entry = self.files.entries.get(self._locate(f"{module}.weight")[0])
         return entry is not None and entry.dtype not in FLOATS
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        here, _ = self._locate(name)
-        return self.files.read(here, shape)[self._rows(here, range(shape[0]))]
+        gguf_name, _ = self._locate(name)
+        return self.files.read(gguf_name, shape)[self._stored_rows(gguf_name, range(shape[0]))]
 
-    def matrix(self, part: Slice) -> Weight:
-        name, expert = self._locate(f"{part.module}.weight")
+    def matrix(self, slice_: Slice) -> Weight:
+        name, expert = self._locate(f"{slice_.module}.weight")
         count = () if expert is None else (self.config.size("num_local_experts"),)
-        entry = self.files.entry(name, (*count, *part.shape))
-        data = self.files.data(name).view(*count or (1,), part.shape[0], -1)[expert or 0]
-        rows = data[self._rows(name, part.rows)]
+        entry = self.files.entry(name, (*count, *slice_.shape))
+        data = self.files.data(name).view(*count or (1,), slice_.shape[0], -1)[expert or 0]
+        rows = data[self._stored_rows(name, slice_.rows)]
         if entry.dtype in FLOATS:
-            return rows.view(FLOATS[entry.dtype])[:, part.columns.start : part.columns.stop]
-        return _BY_NAME[entry.dtype].weight(rows, part.columns)
+            return rows.view(FLOATS[entry.dtype])[:, slice_.columns.start : slice_.columns.stop]
+        return _BY_NAME[entry.dtype].weight(rows, slice_.columns)
 
-    def _rows(self, name: str, rows: range) -> Tensor | slice:
-        """Llama's queries and keys are stored with each pair that RoPE rotates side by side."""
-        if not self._permuted or name.split(".")[-2] not in ("attn_q", "attn_k"):
+    def _stored_rows(self, name: str, rows: range) -> Tensor | slice:
+        """Finds these rows in the file, where Llama's queries and keys are permuted.
+
+        llama.cpp stores the two dimensions that RoPE rotates together side by side. transformers
+        has them half a head apart.
+        """
+        if not self._qk_permuted or name.split(".")[-2] not in ("attn_q", "attn_k"):
             return slice(rows.start, rows.stop)
-        usual = self.config.size("hidden_size") // self.config.size("num_attention_heads")
-        size, wanted = (
-            self.config.size("head_dim", default=usual),
-            torch.arange(rows.start, rows.stop),
-        )
-        return wanted // size * size + wanted % (size // 2) * 2 + wanted % size // (size // 2)
+        default_size = self.config.size("hidden_size") // self.config.size("num_attention_heads")
+        size = self.config.size("head_dim", default=default_size)
+        row, half = torch.arange(rows.start, rows.stop), size // 2
+        return row // size * size + row % half * 2 + row % size // half
 
     def is_known_extra(self, name: str) -> bool:
         return name.startswith("rope_")
 
     def stored_dtype(self) -> torch.dtype:
-        # Beside quantized weights, the only float matrices may be the routers' float32.
+        # In a quantized file, the only float matrices may be float32 MoE routers, which should not
+        # decide the type.
         return torch.float16 if self.quantization else super().stored_dtype()

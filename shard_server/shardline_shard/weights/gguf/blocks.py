@@ -1,4 +1,4 @@
-"""GGUF's block types, as codes, scales and zero points or offsets. Nothing is quantized again."""
+"""Unpacks GGUF's block types without loss. The byte layouts are ggml's `block_q*` structs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,17 +9,19 @@ from torch import Tensor
 
 from shardline_shard.weights.types import QuantizedWeight
 
-# Each takes bytes [blocks, size], and gives codes, scales, and offsets or the one zero point.
+# An unpacker takes bytes [blocks, block size]. It gives the codes, the scales, and either offsets
+# or one zero point for all.
 _Unpacked: TypeAlias = tuple[Tensor, Tensor, Tensor | int]
-_PIECE_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 22  # unpacked at a time, which bounds the temporaries
 
 
-def _half(block: Tensor, at: int) -> Tensor:
+def _fp16(block: Tensor, at: int) -> Tensor:
+    """The float16 at byte `at` of each block, as float32 [blocks, 1]."""
     return block[:, at : at + 2].reshape(-1).clone().view(torch.float16).float()[:, None]
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
-    """Each run of bytes gives all its lowest fields, then all its next, and so on."""
+    """Unpacks each `run` bytes into the lowest field of every byte, then the next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     return torch.flatten(data.reshape(len(data), -1, 1, run) >> shifts & 2**bits - 1, 1)
 
@@ -30,20 +32,20 @@ def _five_bits(data: Tensor) -> Tensor:
 
 def _q2_k(b: Tensor) -> _Unpacked:
     scales, mins = b[:, :16] & 15, b[:, :16] >> 4
-    return _fields(b[:, 16:80], 2, 32), _half(b, 80) * scales, -_half(b, 82) * mins
+    return _fields(b[:, 16:80], 2, 32), _fp16(b, 80) * scales, -_fp16(b, 82) * mins
 
 
 def _q3_k(b: Tensor) -> _Unpacked:
     scales = _fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4
     codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
-    return codes, _half(b, 108) * (scales.float() - 32), 4
+    return codes, _fp16(b, 108) * (scales.float() - 32), 4
 
 
 def _with_six_bit_scales(b: Tensor, codes: Tensor) -> _Unpacked:
     scales, mins, rest = b[:, 4:16].chunk(3, dim=1)
     scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], dim=1)
     mins = torch.cat([mins & 63, rest >> 4 | mins >> 6 << 4], dim=1)
-    return codes, _half(b, 0) * scales, -_half(b, 2) * mins
+    return codes, _fp16(b, 0) * scales, -_fp16(b, 2) * mins
 
 
 def _q5_k(b: Tensor) -> _Unpacked:
@@ -52,34 +54,34 @@ def _q5_k(b: Tensor) -> _Unpacked:
 
 def _q6_k(b: Tensor) -> _Unpacked:
     codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
-    return codes, _half(b, 208) * b[:, 192:208].view(torch.int8), 32
+    return codes, _fp16(b, 208) * b[:, 192:208].view(torch.int8), 32
 
 
 @dataclass(frozen=True)
 class BlockType:
     name: str
-    values: int
-    size: int  # in bytes
-    bits: Literal[4, 8]  # once widened
-    scale_offsets: tuple[int, ...]  # of the block's float16 numbers, in bytes
+    values: int  # weights in a block
+    size: int  # bytes in a block
+    bits: Literal[4, 8]  # as in `QuantizedWeight.bits`
+    scale_offsets: tuple[int, ...]  # byte offsets of the block's float16 scales and offsets
     unpack: Callable[[Tensor], _Unpacked]
 
     def weight(self, rows: Tensor, columns: range) -> QuantizedWeight:
-        """From whole rows of bytes."""
+        """Unpacks these columns from `rows`, which has the bytes of whole rows of a matrix."""
         first, end = columns.start // self.values, -(-columns.stop // self.values)
         rows = rows[:, first * self.size : end * self.size]
-        step = max(1, _PIECE_BYTES // rows.shape[1])
-        whole: list[Tensor] = []
+        step = max(1, _CHUNK_BYTES // rows.shape[1])
+        results: list[Tensor] = []
         for at in range(0, len(rows), step):
-            piece = rows[at : at + step]
-            codes, scales, zeros = self.unpack(piece.reshape(-1, self.size))
+            chunk = rows[at : at + step]
+            codes, scales, zeros = self.unpack(chunk.reshape(-1, self.size))
             if isinstance(zeros, int):
                 zeros = torch.full(scales.shape, zeros, dtype=torch.uint8)
-            parts = [x.reshape(len(piece), -1) for x in (codes, scales, zeros)]
-            whole = whole or [x.new_empty(len(rows), x.shape[1]) for x in parts]
-            for target, part in zip(whole, parts, strict=True):
-                target[at : at + step] = part
-        codes, scales, zeros = whole
+            unpacked = [x.reshape(len(chunk), -1) for x in (codes, scales, zeros)]
+            results = results or [x.new_empty(len(rows), x.shape[1]) for x in unpacked]
+            for result, values in zip(results, unpacked, strict=True):
+                result[at : at + step] = values
+        codes, scales, zeros = results
         skipped, group = columns.start % self.values, codes.shape[1] // scales.shape[1]
         groups = (torch.arange(len(columns)) + skipped) // group
         return QuantizedWeight(
@@ -87,17 +89,17 @@ class BlockType:
         )
 
 
-# By their numbers in the file.
+# By ggml's type number.
 BLOCK_TYPES = {
-    2: BlockType("Q4_0", 32, 18, 4, (0,), lambda b: (_fields(b[:, 2:], 4, 16), _half(b, 0), 8)),
+    2: BlockType("Q4_0", 32, 18, 4, (0,), lambda b: (_fields(b[:, 2:], 4, 16), _fp16(b, 0), 8)),
     3: BlockType(
-        "Q4_1", 32, 20, 4, (0, 2), lambda b: (_fields(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
+        "Q4_1", 32, 20, 4, (0, 2), lambda b: (_fields(b[:, 4:], 4, 16), _fp16(b, 0), _fp16(b, 2))
     ),
-    6: BlockType("Q5_0", 32, 22, 8, (0,), lambda b: (_five_bits(b[:, 2:]), _half(b, 0), 16)),
+    6: BlockType("Q5_0", 32, 22, 8, (0,), lambda b: (_five_bits(b[:, 2:]), _fp16(b, 0), 16)),
     7: BlockType(
-        "Q5_1", 32, 24, 8, (0, 2), lambda b: (_five_bits(b[:, 4:]), _half(b, 0), _half(b, 2))
+        "Q5_1", 32, 24, 8, (0, 2), lambda b: (_five_bits(b[:, 4:]), _fp16(b, 0), _fp16(b, 2))
     ),
-    8: BlockType("Q8_0", 32, 34, 8, (0,), lambda b: (b[:, 2:] ^ 128, _half(b, 0), 128)),
+    8: BlockType("Q8_0", 32, 34, 8, (0,), lambda b: (b[:, 2:] ^ 128, _fp16(b, 0), 128)),
     10: BlockType("Q2_K", 256, 84, 4, (80, 82), _q2_k),
     11: BlockType("Q3_K", 256, 110, 4, (108,), _q3_k),
     12: BlockType(

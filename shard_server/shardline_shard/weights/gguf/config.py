@@ -9,6 +9,7 @@ _MODEL_TYPES = {
     "llama": "llama", "phi3": "phi3", "refact": "gpt_refact", "minimax-m2": "minimax_m2",
     "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe",
 }  # fmt: skip
+# GGUF's key, and the config.json keys that the model families read it from.
 _KEYS = {
     "context_length": "max_position_embeddings n_positions",
     "embedding_length": "hidden_size n_embd",
@@ -32,7 +33,7 @@ _ROPE_KEYS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
-# Read below, or implied by the tensors' shapes or the architecture.
+# Keys that need no mapping: code below reads them, or the tensors or the architecture imply them.
 _OTHER_KEYS = {
     "vocab_size", "attention.value_length", "expert_gating_func", "rope.freq_base",
     "rope.scaling.attn_factor", "rope.scaling.finetuned", "nextn_predict_layers",
@@ -45,42 +46,48 @@ _FLOAT_KEYS = {
 
 
 def model_config(metadata: Config, files: TensorFiles, headers_only: bool = False) -> Config:
-    """With `headers_only`, ones stand in for the RoPE factors that are stored as tensors."""
+    """Refuses any key that it does not know and that could change the output.
+
+    With `headers_only` no tensor is read, and the RoPE factors that are stored as tensors become
+    ones.
+    """
     architecture = metadata.get("general.architecture", "")
     if architecture not in _MODEL_TYPES:
         raise metadata.error(
             f"the GGUF architecture {architecture!r} is not supported, only "
             + ", ".join(_MODEL_TYPES)
         )
-    own = {
+    settings = {
         key.removeprefix(f"{architecture}."): value
         for key, value in metadata.values.items()
         if key.startswith(f"{architecture}.")
     }
-    for key, value in own.items():
+    for key, value in settings.items():
         harmless = not value or (key == "attention.causal" and value is True)
         if key not in {*_KEYS, *_ROPE_KEYS, *_OTHER_KEYS} and (not harmless or value is False):
             raise metadata.error(f"`{architecture}.{key}` is not supported")
-    _check_numbers(metadata, architecture, own)
-    values = {name: own[key] for key in _KEYS if own.get(key) for name in _KEYS[key].split()}
-    kind = _MODEL_TYPES[architecture]
-    if kind == "llama" and "num_local_experts" in values:
-        kind = "mixtral"
-    elif kind == "llama" and "sliding_window" in values:
-        kind = "mistral"
-    elif kind != "phi3" and "sliding_window" in values:
+    _check_numbers(metadata, architecture, settings)
+    values = {
+        name: settings[key] for key in _KEYS if settings.get(key) for name in _KEYS[key].split()
+    }
+    model_type = _MODEL_TYPES[architecture]
+    if model_type == "llama" and "num_local_experts" in values:
+        model_type = "mixtral"
+    elif model_type == "llama" and "sliding_window" in values:
+        model_type = "mistral"
+    elif model_type != "phi3" and "sliding_window" in values:
         raise metadata.error(f"`{architecture}.attention.sliding_window` is not supported")
     values |= {
-        "model_type": kind,
+        "model_type": model_type,
         "vocab_size": files.entry("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in files,
         "attention_bias": "blk.0.attn_output.bias" in files,
         "mlp_bias": "blk.0.ffn_down.bias" in files,
         "norm_topk_prob": True,
-        "rope_parameters": _rope(Config(own, metadata.source), files, headers_only),
+        "rope_parameters": _rope(Config(settings, metadata.source), files, headers_only),
     }
-    if kind == "phi3" and "attention.sliding_window" not in own:
-        values["sliding_window"] = 2047 if own.get("context_length") == 4096 else None
+    if model_type == "phi3" and "attention.sliding_window" not in settings:
+        values["sliding_window"] = 2047 if settings.get("context_length") == 4096 else None
     return Config(values, metadata.source)
 
 
@@ -93,31 +100,33 @@ def _check_numbers(metadata: Config, architecture: str, values: dict[str, Any]) 
             metadata.checked(kind, f"{architecture}.{key}", values[key], names.split()[0])
 
 
-def _rope(own: Config, files: TensorFiles, headers_only: bool) -> dict[str, Any]:
+def _rope(settings: Config, files: TensorFiles, headers_only: bool) -> dict[str, Any]:
     def divisors(name: str) -> list[float]:
         entry = files.entry(f"{name}.weight")
         if len(entry.shape) != 1:
-            raise own.error(f"{entry.key} must be a vector")
-        count = own.checked(int, entry.key, entry.shape[0], "rotary_dim")
+            raise settings.error(f"{entry.key} must be a vector")
+        count = settings.checked(int, entry.key, entry.shape[0], "rotary_dim")
         values = [1.0] * count if headers_only else files.read(entry.key, entry.shape).tolist()
-        return [own.checked(float, entry.key, value, "divisors") for value in values]
+        return [settings.checked(float, entry.key, value, "divisors") for value in values]
 
-    rope = {name: own.values[key] for key, name in _ROPE_KEYS.items() if own.values.get(key)}
+    rope = {
+        name: settings.values[key] for key, name in _ROPE_KEYS.items() if settings.values.get(key)
+    }
     kind = rope.get("rope_type", "linear" if "factor" in rope else "none")
     rope |= {
         "rope_type": "default" if kind == "none" else kind,
-        "rope_theta": own.get("rope.freq_base", 10000.0),
+        "rope_theta": settings.get("rope.freq_base", 10000.0),
     }
-    gain = own.get("rope.scaling.attn_factor", 1.0)
+    attention_factor = settings.get("rope.scaling.attn_factor", 1.0)
     if "rope_factors_long.weight" in files:
         return rope | {
             "rope_type": "longrope",
             "long_factor": divisors("rope_factors_long"),
             "short_factor": divisors("rope_factors_short"),
-            "attention_factor": gain,
+            "attention_factor": attention_factor,
         }
-    if gain != 1:
-        raise own.error("`rope.scaling.attn_factor` is supported only with LongRoPE")
+    if attention_factor != 1:
+        raise settings.error("`rope.scaling.attn_factor` is supported only with LongRoPE")
     if "rope_freqs.weight" in files:
         rope["divisors"] = divisors("rope_freqs")
     return rope

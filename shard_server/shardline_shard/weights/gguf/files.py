@@ -11,8 +11,9 @@ from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import FLOATS, Entry, FileVersion, TensorFiles, file_version
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 
+# Both by ggml's type number. The second only serves to name a type in an error.
 _FLOATS = {0: "F32", 1: "F16", 30: "BF16"}
-_OTHERS = {
+_UNSUPPORTED_TYPES = {
     16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S",
     22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
 }  # fmt: skip
@@ -58,9 +59,9 @@ def _entries(path: Path, header: gguf_header.Header, version: FileVersion) -> It
         elif (block := BLOCK_TYPES.get(kind)) and shape[-1] % block.values == 0:
             dtype, size = block.name, math.prod(shape) // block.values * block.size
         else:
-            known = ", ".join([*_FLOATS.values(), *(b.name for b in BLOCK_TYPES.values())])
+            supported = ", ".join([*_FLOATS.values(), *(b.name for b in BLOCK_TYPES.values())])
             raise LoadError(
-                f"{path}: {name} is of type {_OTHERS.get(kind, kind)}, which is not supported; "
-                f"choose a file that has only {known}"
+                f"{path}: {name} is of type {_UNSUPPORTED_TYPES.get(kind, kind)}, "
+                f"which is not supported; choose a file that has only {supported}"
             )
         yield Entry(path, version, name, shape, dtype, offset, size)

@@ -1,8 +1,9 @@
 """Paged attention for any mix of prefill and decode.
 
 A program takes a *tile*, a few consecutive tokens of one sequence, with all the query heads of one
-KV head, so each key is read once for all of them. When tiles are too few to fill the GPU, each
-context is split over several programs, and a second kernel merges their parts.
+KV head, so each key is read once for all of them. When there are too few tiles to fill the GPU,
+each context is split over several programs, and a second kernel merges their partial results, as in
+Flash-Decoding.
 """
 
 import torch
@@ -10,134 +11,147 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_shard.ops.cuda.kernels.kv_cache import format_of, read
+from shardline_shard.ops.cuda.kernels.kv_cache import format_constants, read
 from shardline_shard.ops.cuda.kernels.launch import launch
 from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, Heads, KvCache
 
-_MOST_SPLITS = 16
+_MAX_SPLITS = 16
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def tile_tokens(heads: Heads) -> int:
-    """The most tokens in one of `Batch.tiles`."""
+    """The maximum number of tokens in one entry of `Batch.tiles`."""
     return max(1, 64 // int(triton.next_power_of_2(heads.group)))
 
 
 def attend(
-    qkv: Tensor, attention: AttentionParams, cache: KvCache, batch: Batch, processors: int
+    qkv: Tensor, params: AttentionParams, cache: KvCache, batch: Batch, num_sms: int
 ) -> Tensor:
-    heads = attention.heads
+    heads = params.heads
     rows, group = len(qkv), triton.next_power_of_2(heads.group)
     tiles = rows if batch.tiles is None else len(batch.tiles)
-    splits = max(1, min(_MOST_SPLITS, 2 * processors // (tiles * heads.kv)))
+    splits = max(1, min(_MAX_SPLITS, 2 * num_sms // (tiles * heads.kv)))
     width = max(16, triton.next_power_of_2(heads.size))
     out = qkv.new_empty(rows, heads.query * heads.size)
-    parts = sums = None
+    partials = lse = None
     if splits > 1:
-        parts = qkv.new_empty(rows * heads.query, splits, heads.size, dtype=torch.float32)
-        sums = qkv.new_empty(rows * heads.query, splits, dtype=torch.float32)
+        partials = qkv.new_empty(rows * heads.query, splits, heads.size, dtype=torch.float32)
+        lse = qkv.new_empty(rows * heads.query, splits, dtype=torch.float32)
     launch(
-        _attend, (tiles, heads.kv, splits), qkv, cache.data, cache.scales, out, parts, sums,
-        batch.tiles,
-        batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0),
-        attention.scale, attention.sinks, attention.slopes, attention.kv_scales,
-        WINDOW=attention.window, CAP=attention.cap, **format_of(cache),
-        QUERY=heads.query, KV=heads.kv, SIZE=heads.size, GROUP=heads.group, SKIPPED=heads.skipped,
+        _attend, (tiles, heads.kv, splits), qkv, cache.data, cache.scales, out, partials, lse,
+        batch.tiles, batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0),
+        params.scale, params.sinks, params.slopes, params.kv_scales,
+        WINDOW=params.window, CAP=params.cap, **format_constants(cache),
+        Q_HEADS=heads.query, KV_HEADS=heads.kv, HEAD_SIZE=heads.size,
+        GROUP=heads.group, SKIPPED=heads.skipped,
         BLOCK_G=group, BLOCK_M=max(group, 16 if batch.tiles is None else 64),
-        BLOCK_N=64 if width <= 128 else 32, BLOCK_D=width, PAGE=BLOCK_SIZE, num_stages=3,
+        BLOCK_N=64 if width <= 128 else 32, BLOCK_D=width, KV_BLOCK=BLOCK_SIZE, num_stages=3,
     )  # fmt: skip
-    if parts is not None:
+    if partials is not None:
         launch(
-            _merge, (len(parts),), parts, sums, out, splits,
-            SIZE=heads.size, BLOCK_S=_MOST_SPLITS, BLOCK_D=width,
+            _merge, (len(partials),), partials, lse, out, splits,
+            HEAD_SIZE=heads.size, BLOCK_S=_MAX_SPLITS, BLOCK_D=width,
         )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
-    qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor,
-    sums: tl.tensor, tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor, tables: tl.tensor,
-    table_stride: tl.tensor, scale: tl.tensor, sinks: tl.tensor, slopes: tl.tensor,
-    fp8_scales: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor, out: tl.tensor, partials: tl.tensor,
+    lse: tl.tensor, tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    block_tables: tl.tensor, table_stride: tl.tensor, scale: tl.tensor, sinks: tl.tensor,
+    slopes: tl.tensor, fp8_scales: tl.tensor,
     WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
-    QUERY: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, GROUP: tl.constexpr,
+    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, GROUP: tl.constexpr,
     SKIPPED: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """An online softmax in base 2, over one split of the context.
+
+    With one split it writes `out`. With more it writes `partials`, and each one's log-sum-exp to
+    `lse`.
+    """
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     if tiles is None:
-        first, count = tl.program_id(0), 1
+        first_row, count = tl.program_id(0), 1
     else:
-        first = tl.load(tiles + 2 * tl.program_id(0))
+        first_row = tl.load(tiles + 2 * tl.program_id(0))
         count = tl.load(tiles + 2 * tl.program_id(0) + 1)
-    start = tl.load(positions + first)
-    table = tables + tl.load(slots + first).to(tl.int64) * table_stride
+    first_position = tl.load(positions + first_row)
+    table = block_tables + tl.load(slots + first_row).to(tl.int64) * table_stride
 
+    # Each of the BLOCK_M queries is a (token, query head) pair.
     m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, head = m // BLOCK_G, kv_head * GROUP + m % BLOCK_G - SKIPPED
-    real = (token < count) & (m % BLOCK_G < GROUP) & (head >= 0) & (head < QUERY)
-    row, inside = (first + token).to(tl.int64), real[:, None] & (d < SIZE)
-    q = tl.load(qkv + (row * (QUERY + 2 * KV) + head)[:, None] * SIZE + d, inside, 0.0)
+    valid = (token < count) & (m % BLOCK_G < GROUP) & (head >= 0) & (head < Q_HEADS)
+    row, inside = (first_row + token).to(tl.int64), valid[:, None] & (d < HEAD_SIZE)
+    q = tl.load(qkv + (row * (Q_HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_SIZE + d, inside, 0.0)
 
-    earliest = tl.maximum(start + 1 - WINDOW, 0) if WINDOW > 0 else start * 0
-    span = tl.cdiv(tl.cdiv(start + count - earliest, splits), BLOCK_N) * BLOCK_N
-    end = tl.minimum(start + count, earliest + (split + 1) * span)
+    window_start = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW > 0 else first_position * 0
+    span = tl.cdiv(tl.cdiv(first_position + count - window_start, splits), BLOCK_N) * BLOCK_N
+    end = tl.minimum(first_position + count, window_start + (split + 1) * span)
     if MANTISSA > 0 and fp8_scales is not None:
         scale *= tl.load(fp8_scales + kv_head)
-    # Finite, so that a query which sees no key of its split stays free of NaN.
-    peak = tl.full([BLOCK_M], -1e30, tl.float32)
-    mass = tl.zeros([BLOCK_M], tl.float32)
-    mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    if sinks is not None:  # a key without a value, which only the first split counts
-        peak = tl.where(split == 0, tl.load(sinks + head, real, 0.0) * _LOG2_E, peak)
-        mass = tl.where(split == 0, 1.0, mass)
-    for base in range(earliest + split * span, end, BLOCK_N):
+    # Not -inf, which would give NaN for a query that sees no key in this split.
+    running_max = tl.full([BLOCK_M], -1e30, tl.float32)
+    exp_sum = tl.zeros([BLOCK_M], tl.float32)
+    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    if sinks is not None:  # a sink is a key without a value; only the first split counts it
+        running_max = tl.where(split == 0, tl.load(sinks + head, valid, 0.0) * _LOG2_E, running_max)
+        exp_sum = tl.where(split == 0, 1.0, exp_sum)
+    for base in range(window_start + split * span, end, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
-        cache_index = tl.load(table + n // PAGE, n < end, 0).to(tl.int64) * PAGE + n % PAGE
-        stored, distance = (n < end)[:, None] & (d < SIZE), (start + token)[:, None] - n[None, :]
-        keys = read(cache, cache_index, kv_head, d, stored, 0, KV, SIZE, LEVELS, MANTISSA)
+        block = tl.load(table + n // KV_BLOCK, n < end, 0).to(tl.int64)
+        cache_index = block * KV_BLOCK + n % KV_BLOCK
+        mask = (n < end)[:, None] & (d < HEAD_SIZE)
+        distance = (first_position + token)[:, None] - n[None, :]
+        keys = read(cache, cache_index, kv_head, d, mask, 0, KV_HEADS, HEAD_SIZE, LEVELS, MANTISSA)
         scores = tl.dot(q, tl.trans(keys.to(q.dtype))) * scale
         if LEVELS > 0:
-            scores *= tl.load(scales + cache_index * 2 * KV + kv_head, n < end, 0.0)[None, :]
+            scores *= tl.load(scales + cache_index * 2 * KV_HEADS + kv_head, n < end, 0.0)[None, :]
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if slopes is not None:
-            scores -= tl.load(slopes + head, real, 0.0)[:, None] * distance
+            scores -= tl.load(slopes + head, valid, 0.0)[:, None] * distance
         visible = (n < end)[None, :] & (distance >= 0)
         if WINDOW > 0:
             visible &= distance < WINDOW
         scores = tl.where(visible, scores * _LOG2_E, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        values = read(cache, cache_index, kv_head, d, stored, 1, KV, SIZE, LEVELS, MANTISSA)
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+        values = read(
+            cache, cache_index, kv_head, d, mask, 1, KV_HEADS, HEAD_SIZE, LEVELS, MANTISSA
+        )
         if LEVELS > 0:
-            values *= tl.load(scales + (cache_index * 2 + 1) * KV + kv_head, n < end, 0.0)[:, None]
-        mixed = tl.dot(weights.to(q.dtype), values.to(q.dtype), mixed * shrink[:, None])
-        mass = mass * shrink + tl.sum(weights, 1)
-        peak = higher
+            value_scales = scales + (cache_index * 2 + 1) * KV_HEADS + kv_head
+            values *= tl.load(value_scales, n < end, 0.0)[:, None]
+        acc = tl.dot(weights.to(q.dtype), values.to(q.dtype), acc * rescale[:, None])
+        exp_sum = exp_sum * rescale + tl.sum(weights, 1)
+        running_max = new_max
     if MANTISSA > 0 and fp8_scales is not None:
-        mixed *= tl.load(fp8_scales + KV + kv_head)
+        acc *= tl.load(fp8_scales + KV_HEADS + kv_head)
 
-    mass = tl.where(mass == 0, 1.0, mass)
-    at = row * QUERY + head
-    if parts is None:
-        tl.store(out + at[:, None] * SIZE + d, mixed / mass[:, None], inside)
+    exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)
+    at = row * Q_HEADS + head
+    if partials is None:
+        tl.store(out + at[:, None] * HEAD_SIZE + d, acc / exp_sum[:, None], inside)
     else:
         at = at * splits + split
-        tl.store(parts + at[:, None] * SIZE + d, mixed / mass[:, None], inside)
-        tl.store(sums + at, peak + tl.log2(mass), real)
+        tl.store(partials + at[:, None] * HEAD_SIZE + d, acc / exp_sum[:, None], inside)
+        tl.store(lse + at, running_max + tl.log2(exp_sum), valid)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts: tl.tensor, sums: tl.tensor, out: tl.tensor, splits: tl.tensor,
-    SIZE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+    partials: tl.tensor, lse: tl.tensor, out: tl.tensor, splits: tl.tensor,
+    HEAD_SIZE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Averages one head's partial results, each weighted by its split's exp sum."""
     at = tl.program_id(0).to(tl.int64)
     split, d = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    logs = tl.load(sums + at * splits + split, split < splits, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = (split < splits)[:, None] & (d < SIZE)[None, :]
-    own = tl.load(parts + (at * splits + split)[:, None] * SIZE + d[None, :], inside, 0.0)
-    tl.store(out + at * SIZE + d, tl.sum(own * weights[:, None], 0) / tl.sum(weights), d < SIZE)
+    split_lse = tl.load(lse + at * splits + split, split < splits, float("-inf"))
+    weights = tl.exp2(split_lse - tl.max(split_lse))
+    inside = (split < splits)[:, None] & (d < HEAD_SIZE)[None, :]
+    partials += (at * splits + split)[:, None] * HEAD_SIZE + d[None, :]
+    weighted = tl.sum(tl.load(partials, inside, 0.0) * weights[:, None], 0)
+    tl.store(out + at * HEAD_SIZE + d, weighted / tl.sum(weights), d < HEAD_SIZE)

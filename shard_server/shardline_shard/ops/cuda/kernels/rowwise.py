@@ -1,4 +1,4 @@
-"""Residual and norm in one pass, norms of heads, and gated activations."""
+"""Kernels that take each row by itself: residual and norm, QK norm, and activations."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dt
     out, block = residual.new_empty(rows, width, dtype=dtype), triton.next_power_of_2(width)
     launch(
         _add_norm, (rows,), residual, delta, norm.weight, norm.bias, out, norm.eps,
-        WIDTH=width, BLOCK=block, CENTERED=norm.layer_norm, num_warps=8 if block > 2048 else 4,
+        WIDTH=width, BLOCK=block, LAYER_NORM=norm.layer_norm, num_warps=8 if block > 2048 else 4,
     )  # fmt: skip
     return out
 
@@ -22,7 +22,7 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dt
 @triton.jit
 def _add_norm(
     residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
+    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, LAYER_NORM: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -30,9 +30,9 @@ def _add_norm(
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if delta is not None:
         x += tl.load(delta + at, inside, 0.0).to(tl.float32)
-        tl.debug_barrier()  # several warps may hold one element; all read before any writes
+        tl.debug_barrier()  # warps may share an element, so all read before any writes
         tl.store(residual + at, x, inside)
-    if CENTERED:
+    if LAYER_NORM:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + column, inside, 0.0)
     if bias is not None:
@@ -43,26 +43,29 @@ def _add_norm(
 def qk_norm(qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
     launch(
         _head_norm, (len(qkv), triton.cdiv(heads.query + heads.kv, 8)), qkv, norm.weight, means,
-        norm.eps, QUERY=heads.query, KV=heads.kv, SIZE=heads.size,
+        norm.eps, Q_HEADS=heads.query, KV_HEADS=heads.kv, HEAD_SIZE=heads.size,
         BLOCK_H=8, BLOCK_D=triton.next_power_of_2(heads.size),
     )  # fmt: skip
 
 
 @triton.jit
 def _head_norm(
-    qkv: tl.tensor, weight: tl.tensor, means: tl.tensor, eps: tl.tensor, QUERY: tl.constexpr,
-    KV: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    qkv: tl.tensor, weight: tl.tensor, means: tl.tensor, eps: tl.tensor, Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     d = tl.arange(0, BLOCK_D)[None, :]
-    column, inside = head[:, None] * SIZE + d, (head < QUERY + KV)[:, None] & (d < SIZE)
-    at = qkv + row * ((QUERY + 2 * KV) * SIZE) + column
+    column, inside = (
+        head[:, None] * HEAD_SIZE + d,
+        (head < Q_HEADS + KV_HEADS)[:, None] & (d < HEAD_SIZE),
+    )
+    at = qkv + row * ((Q_HEADS + 2 * KV_HEADS) * HEAD_SIZE) + column
     x = tl.load(at, inside, 0.0).to(tl.float32)
     if means is None:
-        mean = tl.sum(x * x, 1) / SIZE
+        mean = tl.sum(x * x, 1) / HEAD_SIZE
     else:
-        mean = tl.load(means + 2 * row + tl.where(head < QUERY, 0, 1))
-    tl.debug_barrier()  # several warps may hold one element; all read before any writes
+        mean = tl.load(means + 2 * row + tl.where(head < Q_HEADS, 0, 1))
+    tl.debug_barrier()  # warps may share an element, so all read before any writes
     tl.store(at, x * tl.rsqrt(mean + eps)[:, None] * tl.load(weight + column, inside, 0.0), inside)
 
 
@@ -89,6 +92,7 @@ def _activate(
     elif KIND == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
     elif KIND == "gelu_tanh":
+        # (1 + tanh(z)) / 2 equals sigmoid(2 z).
         x *= tl.sigmoid(1.59576912 * (x + 0.044715 * x * x * x))
     elif KIND == "clamped_silu":
         x = tl.minimum(x, 7.0)

@@ -1,6 +1,7 @@
 """Sampling on the device, one program per row, by the rules of ops/reference/sample.py.
 
-There is no sort: each filter finds its threshold four bits at a time, in passes over the row.
+A token's *weight* is its probability before normalizing. Nothing is sorted: each filter finds its
+threshold with a radix search, four bits for each pass over the row.
 """
 
 import torch
@@ -9,45 +10,49 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.cuda.sampler_state import FIELDS, SamplerState
+from shardline_shard.ops.cuda.sampler_state import WORD_OFFSETS, SamplerState
 
 _BLOCK = 4096
 # Where each setting is in a slot's row of 32-bit words.
 _SEED, _TEMPERATURE, _TOP_P, _MIN_P, _TYPICAL_P, _REPETITION, _PRESENCE, _FREQUENCY = (
-    tl.constexpr(FIELDS[name])
+    tl.constexpr(WORD_OFFSETS[name])
     for name in (
         "seed", "temperature", "top_p", "min_p", "typical_p",
         "repetition_penalty", "presence_penalty", "frequency_penalty",
     )
 )  # fmt: skip
 _TOP_K, _TOP_LOGPROBS, _PROMPT_LENGTH, _RELATIVE, _PROCESSED, _BIASED, _BANNED_UNTIL = (
-    tl.constexpr(FIELDS[name])
+    tl.constexpr(WORD_OFFSETS[name])
     for name in (
         "top_k", "top_logprobs", "prompt_length", "relative_frequency", "processed_logprobs",
         "biased", "banned_until",
     )
 )  # fmt: skip
-_WORDS = tl.constexpr(len(FIELDS) + 1)
+_WORDS = tl.constexpr(len(WORD_OFFSETS) + 1)  # the seed takes two
 
 
 def sample(
-    logits: Tensor, table: SamplerState, slots: Tensor, positions: Tensor, out: Tensor
+    logits: Tensor, state: SamplerState, slots: Tensor, positions: Tensor, out: Tensor
 ) -> None:
-    """Row i follows positions[i]. Its `out` is pairs of id and logprob: chosen, then likeliest."""
+    """Row i chooses the token after positions[i], or scores it if it is in the prompt.
+
+    A row of `out` gets (id, logprob bits) pairs: the chosen token, then the top logprobs. The id is
+    -1 if the logits are not finite.
+    """
     scratch, width = logits.new_empty(logits.shape, dtype=torch.float32), logits.shape[1]
     launch(
-        _sample, (len(logits),), logits, scratch, slots, positions, table.settings, table.tokens,
-        table.bias, table.banned, table.counts, table.forbidden, out, table.tokens.stride(0),
-        out.stride(0), table.vocab,
+        _sample, (len(logits),), logits, scratch, slots, positions, state.settings, state.tokens,
+        state.bias, state.banned, state.counts, state.forbidden, out, state.tokens.stride(0),
+        out.stride(0), state.vocab,
         WIDTH=width, BLOCK=min(_BLOCK, triton.next_power_of_2(width)), num_warps=16,
     )  # fmt: skip
 
 
-def commit(out: Tensor, table: SamplerState, slots: Tensor, positions: Tensor) -> None:
+def commit(out: Tensor, state: SamplerState, slots: Tensor, positions: Tensor) -> None:
     """Appends the sampled tokens to their slots, where the next step finds them."""
     launch(
-        _commit, (len(slots),), out, slots, positions, table.settings, table.tokens, table.counts,
-        table.tokens.stride(0), out.stride(0), WIDTH=table.counts.shape[1], num_warps=1,
+        _commit, (len(slots),), out, slots, positions, state.settings, state.tokens, state.counts,
+        state.tokens.stride(0), out.stride(0), WIDTH=state.counts.shape[1], num_warps=1,
     )  # fmt: skip
 
 
@@ -65,12 +70,12 @@ def _commit(
 
 
 @triton.jit
-def _setting(settings: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def _float_setting(settings: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(settings + FIELD).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _mix(z: tl.tensor) -> tl.tensor:
+def _splitmix(z: tl.tensor) -> tl.tensor:
     z = (z ^ z >> 30) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
     z = (z ^ z >> 27) * tl.full([], 0x94D049BB133111EB, tl.uint64)
     return z ^ z >> 31
@@ -78,17 +83,18 @@ def _mix(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _uniform(settings: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """The top 24 bits of the number that `uniform` in ops/reference/sample.py gives."""
     low = tl.load(settings + _SEED).to(tl.uint32, bitcast=True).to(tl.uint64)
     high = tl.load(settings + _SEED + 1).to(tl.uint32, bitcast=True).to(tl.uint64)
     step = tl.full([], 0x9E3779B97F4A7C15, tl.uint64) * (position + 1).to(tl.uint64)
-    return (_mix(_mix(low | high << 32) + step) >> 40).to(tl.float32) / 16777216
+    return (_splitmix(_splitmix(low | high << 32) + step) >> 40).to(tl.float32) / 16777216
 
 
 @triton.jit
 def _best_after(
     x: tl.tensor, count: tl.tensor, last: tl.tensor, last_id: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The next in order of falling value, then rising id."""
+    """Gives the (value, id) that follows (last, last_id), by falling value and then rising id."""
     best = tl.full([BLOCK], float("-inf"), tl.float32)
     ids = tl.zeros([BLOCK], tl.int32)
     for base in range(0, count, BLOCK):
@@ -96,13 +102,17 @@ def _best_after(
         value = tl.load(x + id, id < count, float("-inf")).to(tl.float32)
         better = (value > best) & ((value < last) | ((value == last) & (id > last_id)))
         best, ids = tl.where(better, value, best), tl.where(better, id, ids)
-    peak = tl.max(best)
-    return peak, tl.min(tl.where(best == peak, ids, count))
+    best_value = tl.max(best)
+    return best_value, tl.min(tl.where(best == best_value, ids, count))
 
 
 @triton.jit
-def _key(weight: tl.tensor, mean: tl.tensor, BY: tl.constexpr) -> tl.tensor:
-    """Higher is kept first. It is never negative, so its bits are in the same order."""
+def _filter_key(weight: tl.tensor, mean: tl.tensor, BY: tl.constexpr) -> tl.tensor:
+    """A filter keeps the highest keys. Typical sampling ranks by closeness to the `mean` log
+    weight.
+
+    Keys are floats that are never negative, so they compare the same way as integers.
+    """
     if BY == "typical":
         weight = tl.where(
             weight > 0, 1 / (1e-3 + tl.abs(tl.log(tl.maximum(weight, 1e-37)) - mean)), 0.0
@@ -111,95 +121,112 @@ def _key(weight: tl.tensor, mean: tl.tensor, BY: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _keep(
+def _keep_top(
     weights: tl.tensor, count: tl.tensor, target: tl.tensor, mean: tl.tensor,
     BY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Zeroes all but the highest keys that reach `target`, by "count" or else by weight."""
+    """Keeps the highest keys until they reach `target`, and zeroes the other weights.
+
+    `target` is a number of tokens if BY is "count", and otherwise a sum of weights. The result is
+    the sum of the weights that are left.
+    """
     SPAN: tl.constexpr = BLOCK if BLOCK < 1024 else 1024
     digits = tl.arange(0, 16).to(tl.int64)
-    floor = tl.zeros([], tl.int64)
-    for place in range(8):
-        trials = floor + (digits << (28 - 4 * place))
+    threshold = tl.zeros([], tl.int64)
+    for digit in range(8):
+        trials = threshold + (digits << (28 - 4 * digit))
         bounds = tl.minimum(trials, 0x7FFFFFFF).to(tl.int32)[:, None]
         reached = tl.zeros([16, SPAN], tl.float32)
         for base in range(0, count, SPAN):
             id = base + tl.arange(0, SPAN)
             weight = tl.load(weights + id, id < count, 0.0)
             amount = (weight > 0).to(tl.float32) if BY == "count" else weight
-            reached += tl.where(_key(weight, mean, BY)[None, :] >= bounds, amount[None, :], 0.0)
-        floor = tl.max(tl.where(tl.sum(reached, 1) >= target, trials, floor))
-    return _cut(weights, count, floor.to(tl.int32), mean, BY, BLOCK)
+            reached += tl.where(
+                _filter_key(weight, mean, BY)[None, :] >= bounds, amount[None, :], 0.0
+            )
+        threshold = tl.max(tl.where(tl.sum(reached, 1) >= target, trials, threshold))
+    return _drop_below(weights, count, threshold.to(tl.int32), mean, BY, BLOCK)
 
 
 @triton.jit
-def _cut(
-    weights: tl.tensor, count: tl.tensor, floor: tl.tensor, mean: tl.tensor,
+def _drop_below(
+    weights: tl.tensor, count: tl.tensor, threshold: tl.tensor, mean: tl.tensor,
     BY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Zeroes the weights whose key is under `floor`, and gives the sum of the rest."""
+    """Zeroes the weights whose key is below `threshold`, and gives the sum of the rest."""
     tl.debug_barrier()
-    mass = tl.zeros([BLOCK], tl.float32)
+    exp_sum = tl.zeros([BLOCK], tl.float32)
     for base in range(0, count, BLOCK):
         id = base + tl.arange(0, BLOCK)
         weight = tl.load(weights + id, id < count, 0.0)
-        weight = tl.where(_key(weight, mean, BY) >= floor, weight, 0.0)
+        weight = tl.where(_filter_key(weight, mean, BY) >= threshold, weight, 0.0)
         tl.store(weights + id, weight, id < count)
-        mass += weight
+        exp_sum += weight
     tl.debug_barrier()
-    return tl.sum(mass)
+    return tl.sum(exp_sum)
 
 
 @triton.jit
 def _draw(
-    x: tl.tensor, vocab: tl.tensor, peak: tl.tensor, settings: tl.tensor, position: tl.tensor,
+    x: tl.tensor, vocab: tl.tensor, max_logit: tl.tensor, settings: tl.tensor, position: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    lanes, temperature = tl.arange(0, BLOCK), _setting(settings, _TEMPERATURE)
-    masses = tl.zeros([BLOCK], tl.float32)
+    """Overwrites the logits `x` with weights, applies the filters, and draws a token."""
+    offsets, temperature = tl.arange(0, BLOCK), _float_setting(settings, _TEMPERATURE)
+    exp_sums = tl.zeros([BLOCK], tl.float32)
     for base in range(0, vocab, BLOCK):
-        inside = base + lanes < vocab
-        weight = tl.exp((tl.load(x + base + lanes, inside, float("-inf")) - peak) / temperature)
-        tl.debug_barrier()  # several warps may hold one element; all read before any writes
-        tl.store(x + base + lanes, weight, inside)
-        masses += weight
+        inside = base + offsets < vocab
+        weight = tl.exp(
+            (tl.load(x + base + offsets, inside, float("-inf")) - max_logit) / temperature
+        )
+        tl.debug_barrier()  # warps may share an element, so all read before any writes
+        tl.store(x + base + offsets, weight, inside)
+        exp_sums += weight
     tl.debug_barrier()
-    mass, unused = tl.sum(masses), tl.zeros([], tl.float32)
+    exp_sum, unused = tl.sum(exp_sums), tl.zeros([], tl.float32)
 
-    top_k, top_p = tl.load(settings + _TOP_K), _setting(settings, _TOP_P)
+    top_k, top_p = tl.load(settings + _TOP_K), _float_setting(settings, _TOP_P)
     if (top_k > 0) & (top_k < vocab):
-        mass = _keep(x, vocab, top_k.to(tl.float32), unused, "count", BLOCK)
+        exp_sum = _keep_top(x, vocab, top_k.to(tl.float32), unused, "count", BLOCK)
     if top_p < 1:
-        mass = _keep(x, vocab, top_p * mass, unused, "weight", BLOCK)
-    if _setting(settings, _MIN_P) > 0:
-        mass = _cut(x, vocab, tl.load(settings + _MIN_P), unused, "weight", BLOCK)
-    if _setting(settings, _TYPICAL_P) < 1:
+        exp_sum = _keep_top(x, vocab, top_p * exp_sum, unused, "weight", BLOCK)
+    if _float_setting(settings, _MIN_P) > 0:
+        exp_sum = _drop_below(x, vocab, tl.load(settings + _MIN_P), unused, "weight", BLOCK)
+    if _float_setting(settings, _TYPICAL_P) < 1:
         logs = tl.zeros([BLOCK], tl.float32)
         for base in range(0, vocab, BLOCK):
-            weight = tl.load(x + base + lanes, base + lanes < vocab, 0.0)
+            weight = tl.load(x + base + offsets, base + offsets < vocab, 0.0)
             logs += weight * tl.log(tl.maximum(weight, 1e-37))
-        mass = _keep(
-            x, vocab, _setting(settings, _TYPICAL_P) * mass, tl.sum(logs) / mass, "typical", BLOCK
+        exp_sum = _keep_top(
+            x,
+            vocab,
+            _float_setting(settings, _TYPICAL_P) * exp_sum,
+            tl.sum(logs) / exp_sum,
+            "typical",
+            BLOCK,
         )
 
-    # The last survivor whose predecessors weigh no more than the point.
-    point, before = _uniform(settings, position) * mass, tl.zeros([], tl.float32)
+    # Inverts the CDF: takes the last kept token whose predecessors sum to at most the draw.
+    uniform_draw, before = _uniform(settings, position) * exp_sum, tl.zeros([], tl.float32)
     chosen = tl.zeros([BLOCK], tl.int32)
     for base in range(0, vocab, BLOCK):
-        weight = tl.load(x + base + lanes, base + lanes < vocab, 0.0)
-        reached = (weight > 0) & (before + (tl.cumsum(weight, 0) - weight) <= point)
-        chosen = tl.where(reached, base + lanes, chosen)
+        weight = tl.load(x + base + offsets, base + offsets < vocab, 0.0)
+        reached = (weight > 0) & (before + (tl.cumsum(weight, 0) - weight) <= uniform_draw)
+        chosen = tl.where(reached, base + offsets, chosen)
         before += tl.sum(weight)
     return tl.max(chosen)
 
 
 @triton.jit
-def _finalize(
+def _weights_to_logits(
     x: tl.tensor, vocab: tl.tensor, token: tl.tensor, drawn: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Turns the weights that a draw leaves into logits again, and gives their normalizer."""
-    peak = tl.where(drawn, 0.0, tl.load(x + token))
-    masses = tl.zeros([BLOCK], tl.float32)
+    """Takes the log of the weights that `_draw` left in `x`, and gives their log-sum-exp.
+
+    After a greedy choice nothing was `drawn`, and `x` still holds logits.
+    """
+    max_logit = tl.where(drawn, 0.0, tl.load(x + token))
+    exp_sums = tl.zeros([BLOCK], tl.float32)
     for base in range(0, vocab, BLOCK):
         id = base + tl.arange(0, BLOCK)
         value = tl.load(x + id, id < vocab, float("-inf"))
@@ -207,24 +234,24 @@ def _finalize(
         value = tl.where(drawn, logs, value)
         tl.debug_barrier()
         tl.store(x + id, value, id < vocab)
-        masses += tl.exp(value - peak)
+        exp_sums += tl.exp(value - max_logit)
     tl.debug_barrier()
-    return peak + tl.log(tl.sum(masses))
+    return max_logit + tl.log(tl.sum(exp_sums))
 
 
 @triton.jit
-def _report(
-    x: tl.tensor, vocab: tl.tensor, normalizer: tl.tensor, token: tl.tensor, settings: tl.tensor,
+def _write_result(
+    x: tl.tensor, vocab: tl.tensor, log_sum_exp: tl.tensor, token: tl.tensor, settings: tl.tensor,
     out: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    logprob = tl.load(x + tl.maximum(token, 0)).to(tl.float32) - normalizer
+    logprob = tl.load(x + tl.maximum(token, 0)).to(tl.float32) - log_sum_exp
     tl.store(out, token)
     tl.store(out + 1, logprob.to(tl.int32, bitcast=True))
     value, last = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
     for rank in range(tl.load(settings + _TOP_LOGPROBS)):
         value, last = _best_after(x, vocab, value, last, BLOCK)
         tl.store(out + 2 + 2 * rank, last)
-        tl.store(out + 3 + 2 * rank, (value - normalizer).to(tl.int32, bitcast=True))
+        tl.store(out + 3 + 2 * rank, (value - log_sum_exp).to(tl.int32, bitcast=True))
 
 
 @triton.jit(do_not_specialize=["history_stride", "out_stride", "vocab"])
@@ -242,47 +269,50 @@ def _sample(
     forbidden += slot * ((vocab + 31) // 32)
     out += row * out_stride
 
-    # One pass: the raw logits' normalizer, and the logits with bias and penalties.
-    repetition = _setting(settings, _REPETITION)
-    presence, frequency = _setting(settings, _PRESENCE), _setting(settings, _FREQUENCY)
+    # One pass finds the raw logits' log-sum-exp, and writes the logits to `scratch` with the bias,
+    # penalties and grammar mask applied.
+    repetition = _float_setting(settings, _REPETITION)
+    presence, frequency = _float_setting(settings, _PRESENCE), _float_setting(settings, _FREQUENCY)
     frequency /= tl.where(tl.load(settings + _RELATIVE) != 0, position, 1).to(tl.float32)
-    # How much of each of the slot's tables to read: all, or nothing.
-    penalized = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), WIDTH, 0)
-    biased = tl.where(tl.load(settings + _BIASED) != 0, WIDTH, 0)
-    early = tl.where(position < tl.load(settings + _BANNED_UNTIL), WIDTH, 0)
-    peaks, masses = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    # A table that the slot does not use may be stale, and gets a width of 0, which masks its loads.
+    counts_width = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), WIDTH, 0)
+    bias_width = tl.where(tl.load(settings + _BIASED) != 0, WIDTH, 0)
+    banned_width = tl.where(position < tl.load(settings + _BANNED_UNTIL), WIDTH, 0)
+    running_max, exp_sums = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
     for base in range(0, WIDTH, BLOCK):
         id = base + tl.arange(0, BLOCK)
-        inside, own = id < WIDTH, slot * WIDTH + id
+        inside, in_table = id < WIDTH, slot * WIDTH + id
         x = tl.load(logits + id, inside, float("-inf")).to(tl.float32)
-        higher = tl.maximum(peaks, x)
-        masses = masses * tl.exp(peaks - higher) + tl.exp(x - higher)
-        peaks = higher
-        x += tl.load(bias + own, id < biased, 0.0)
-        x = tl.where(tl.load(banned + own, id < early, 0) != 0, float("-inf"), x)
-        count = tl.load(counts + own, id < penalized, 0)
+        new_max = tl.maximum(running_max, x)
+        exp_sums = exp_sums * tl.exp(running_max - new_max) + tl.exp(x - new_max)
+        running_max = new_max
+        x += tl.load(bias + in_table, id < bias_width, 0.0)
+        x = tl.where(tl.load(banned + in_table, id < banned_width, 0) != 0, float("-inf"), x)
+        count = tl.load(counts + in_table, id < counts_width, 0)
         x = tl.where(count > 0, tl.where(x < 0, x * repetition, x / repetition), x)
         x -= tl.where(count > 1, presence + frequency * (count >> 1).to(tl.float32), 0.0)
         word = tl.load(forbidden + id // 32, id < vocab, 0)
         tl.store(scratch + id, tl.where((word >> (id % 32)) & 1 != 0, float("-inf"), x), inside)
     tl.debug_barrier()
-    peak = tl.max(peaks)
-    normalizer = peak + tl.log(tl.sum(masses * tl.exp(peaks - peak)))
+    max_logit = tl.max(running_max)
+    log_sum_exp = max_logit + tl.log(tl.sum(exp_sums * tl.exp(running_max - max_logit)))
 
-    highest, nobody = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
-    token = nobody
-    if tl.abs(normalizer) < highest:
+    infinity, no_id = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
+    token = no_id
+    if tl.abs(log_sum_exp) < infinity:
         if position < tl.load(settings + _PROMPT_LENGTH):
             token = tl.load(history + slot * history_stride + position)
         else:
-            best, likeliest = _best_after(scratch, vocab, highest, nobody, BLOCK)
-            if tl.abs(best) < highest:
-                token = likeliest
-                if _setting(settings, _TEMPERATURE) > 0:
+            best, argmax = _best_after(scratch, vocab, infinity, no_id, BLOCK)
+            if tl.abs(best) < infinity:
+                token = argmax
+                if _float_setting(settings, _TEMPERATURE) > 0:
                     token = _draw(scratch, vocab, best, settings, position, BLOCK)
     generated = (token >= 0) & (position >= tl.load(settings + _PROMPT_LENGTH))
     if generated & (tl.load(settings + _PROCESSED) != 0):
-        final = _finalize(scratch, vocab, token, _setting(settings, _TEMPERATURE) > 0, BLOCK)
-        _report(scratch, vocab, final, token, settings, out, BLOCK)
+        processed_lse = _weights_to_logits(
+            scratch, vocab, token, _float_setting(settings, _TEMPERATURE) > 0, BLOCK
+        )
+        _write_result(scratch, vocab, processed_lse, token, settings, out, BLOCK)
     else:
-        _report(logits, vocab, normalizer, token, settings, out, BLOCK)
+        _write_result(logits, vocab, log_sum_exp, token, settings, out, BLOCK)

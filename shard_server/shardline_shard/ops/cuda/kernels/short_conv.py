@@ -22,9 +22,9 @@ def short_conv(x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> T
     rows, (taps, channels) = len(x), params.weight.shape
     out = x.new_empty(rows, channels)
     new_states = x.new_empty(rows, taps - 1, channels, dtype=torch.float32)
-    block = min(_BLOCK_C, triton.next_power_of_2(channels))
-    grid = (rows, triton.cdiv(channels, block))
-    sizes: dict[str, Any] = {"TAPS": taps, "CHANNELS": channels, "BLOCK_C": block}
+    block_c = min(_BLOCK_C, triton.next_power_of_2(channels))
+    grid = (rows, triton.cdiv(channels, block_c))
+    sizes: dict[str, Any] = {"TAPS": taps, "CHANNELS": channels, "BLOCK_C": block_c}
     launch(
         _short_conv, grid, x, params.weight, params.bias, states, states.stride(0),
         batch.state_in, batch.state_out, new_states, out, **sizes,
@@ -43,7 +43,8 @@ def _short_conv(
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     inside = channel < CHANNELS
 
-    # Walks back to the first row of the run, but no further than the convolution reaches.
+    # Walks back to the row that starts from a block or from zeros, but no further than the
+    # convolution reaches.
     first_row, block = row, tl.load(state_in + row)
     for _ in tl.static_range(TAPS - 1):
         first_row -= ((block == _CONTINUE_STATE) & (first_row > 0)).to(tl.int64)
@@ -53,7 +54,7 @@ def _short_conv(
 
     total = tl.zeros([BLOCK_C], tl.float32)
     for tap in tl.static_range(TAPS):
-        # A tap reads a row of this step or, before the run's first row, the stored state.
+        # A tap reads a row of this step or, before `first_row`, the stored state.
         source_row = row - (TAPS - 1 - tap)
         in_step = source_row >= first_row
         source = x + source_row * (3 * CHANNELS) + channel

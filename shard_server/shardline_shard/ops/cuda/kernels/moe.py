@@ -1,0 +1,149 @@
+"""MoE routing and a grouped matmul over all experts. The routing never leaves the device."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline_shard.ops.cuda.kernels.launch import launch
+from shardline_shard.ops.cuda.kernels.quantized import (
+    dequantize_fragment,
+    layout_constants,
+    load_words,
+)
+from shardline_shard.ops.cuda.packing import FRAGMENT, StackedExperts
+from shardline_shard.ops.interface import Routing
+
+_BLOCK_N = 64
+_FRAGMENT = tl.constexpr(FRAGMENT)
+
+
+def route(
+    logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Gives each row's experts and their weights, both [rows, top_k]."""
+    ids = logits.new_empty(len(logits), routing.top_k, dtype=torch.int32)
+    weights = logits.new_empty(ids.shape)
+    launch(
+        _route, (len(logits),), logits, score_correction_bias, ids, weights,
+        EXPERTS=routing.experts, TOP_K=routing.top_k, SIGMOID=routing.sigmoid,
+        RENORMALIZE=routing.renormalize, BLOCK_E=triton.next_power_of_2(routing.experts),
+        BLOCK_C=triton.next_power_of_2(routing.top_k), num_warps=1,
+    )  # fmt: skip
+    return ids, weights
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor, score_correction_bias: tl.tensor, ids: tl.tensor, weights: tl.tensor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    row, e, c = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_C)
+    x = tl.load(logits + row * EXPERTS + e, e < EXPERTS, float("-inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(x)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores /= tl.sum(scores)
+    corrected = tl.where(scores == scores, scores, 0.0)  # NaN must still give valid ids
+    if score_correction_bias is not None:
+        corrected += tl.load(score_correction_bias + e, e < EXPERTS, 0.0)
+    corrected = tl.where(e < EXPERTS, corrected, float("-inf"))
+    top_ids, top_weights = tl.zeros([BLOCK_C], tl.int32), tl.zeros([BLOCK_C], tl.float32)
+    for j in tl.static_range(TOP_K):
+        best = tl.argmax(corrected, 0)
+        top_ids = tl.where(c == j, best, top_ids)
+        top_weights = tl.where(c == j, tl.sum(tl.where(e == best, scores, 0.0)), top_weights)
+        corrected = tl.where(e == best, float("-inf"), corrected)
+    if RENORMALIZE:
+        top_weights /= tl.sum(top_weights)
+    tl.store(ids + row * TOP_K + c, top_ids, c < TOP_K)
+    tl.store(weights + row * TOP_K + c, top_weights, c < TOP_K)
+
+
+def grouped_matmul(
+    x: Tensor, experts: StackedExperts, order: Tensor, ends: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """Multiplies each (token, choice) pair by its expert's matrix, to [pairs, outputs].
+
+    `x` has a row for each pair, or one for each token. `order` lists the pairs sorted by expert,
+    and `ends` says where each expert's pairs end in it. `weights`, if given, scale the results.
+    """
+    pairs, num_experts, (outputs, inputs) = len(order), len(ends), experts.shape
+    block_m = 16 if pairs <= 16 * num_experts else 64
+    layout: dict[str, Any] = {"N": outputs, "K": inputs, "STRIDE": outputs, "BITS": 16}
+    layout |= {"GROUP": 0, "RUN": 0, "ZERO_STEP": 0, "FLOATS": True}
+    out = x.new_empty(pairs, outputs)
+    # Each expert's last tile may be partly empty, so allow one more tile for each.
+    grid = (triton.cdiv(outputs, _BLOCK_N), min(pairs, pairs // block_m + num_experts))
+    launch(
+        _grouped, grid, x, experts.words, experts.scales, experts.zeros, experts.units,
+        experts.gather, experts.bias, order, ends, weights, out,
+        EXPERTS=num_experts, PAIRS_PER_ROW=pairs // len(x), INPUTS=inputs,
+        BLOCK_E=triton.next_power_of_2(num_experts), BLOCK_M=block_m, BLOCK_N=_BLOCK_N,
+        **(layout if experts.scales is None else layout_constants(experts)),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _grouped(
+    x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, units: tl.tensor,
+    gather: tl.tensor, bias: tl.tensor, order: tl.tensor, ends: tl.tensor, weights: tl.tensor,
+    out: tl.tensor, EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, INPUTS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    RUN: tl.constexpr, ZERO_STEP: tl.constexpr, FLOATS: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    # Finds the expert that this tile belongs to. A surplus tile has none, and returns.
+    tile, e = tl.program_id(1), tl.arange(0, BLOCK_E)
+    stops = tl.load(ends + e, e < EXPERTS, 0)
+    starts = tl.load(ends + e - 1, (e > 0) & (e < EXPERTS), 0)
+    tiles = tl.cdiv(stops - starts, BLOCK_M)
+    first_tile = tl.cumsum(tiles, 0) - tiles
+    is_expert = (first_tile <= tile) & (tile < first_tile + tiles)
+    end = tl.sum(tl.where(is_expert, stops, 0))
+    if end == 0:
+        return
+    expert = tl.sum(tl.where(is_expert, e, 0)).to(tl.int64)
+    start = tl.sum(tl.where(is_expert, starts + (tile - first_tile) * BLOCK_M, 0))
+    m = start + tl.arange(0, BLOCK_M)
+    pair, valid = tl.load(order + m, m < end, 0).to(tl.int64)[None, :], (m < end)[None, :]
+    x += pair // PAIRS_PER_ROW * INPUTS
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    if scales is None:
+        rows = words + (expert * N + n)[:, None] * K
+        for base in range(0, K, 64):
+            k = base + tl.arange(0, 64)
+            inputs = tl.load(x + k[:, None], valid & (k < K)[:, None], 0.0)
+            w = tl.load(rows + k[None, :], (n < N)[:, None] & (k < K)[None, :], 0.0)
+            acc = tl.dot(w, inputs, acc)
+    else:
+        k_tiles: tl.constexpr = (K * BITS + 32 * _FRAGMENT - 1) // (32 * _FRAGMENT)
+        words += expert * (k_tiles * STRIDE * _FRAGMENT)
+        scales += expert * (K // GROUP * STRIDE)
+        zeros += expert * (K // GROUP * STRIDE)
+        unit = tl.load(units + expert)
+        for i in range(k_tiles):
+            k_tile = tl.zeros([], tl.int32) + i
+            packed = load_words(words, k_tile, n, K, STRIDE, BITS)
+            for field in tl.static_range(32 // BITS):
+                k = (k_tile * (32 // BITS) + field) * _FRAGMENT + tl.arange(0, _FRAGMENT)[:, None]
+                if gather is not None:
+                    k = tl.load(gather + expert * K + k, k < K, INPUTS)
+                inputs = tl.load(x + k, valid & (k < INPUTS), 0.0)
+                w = dequantize_fragment(
+                    packed, scales, zeros, unit, k_tile, n, field,
+                    K, STRIDE, BITS, GROUP, RUN, ZERO_STEP, FLOATS,
+                )  # fmt: skip
+                acc = tl.dot(w.to(inputs.dtype), inputs, acc)
+    column = n[:, None]
+    if bias is not None:
+        acc += tl.load(bias + expert * N + column, column < N, 0.0).to(tl.float32)
+    if weights is not None:
+        acc *= tl.load(weights + pair, valid, 0.0)
+    tl.store(out + pair * N + column, acc, valid & (column < N))
