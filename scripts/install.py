@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,6 +35,15 @@ class Installation:
     torch_build: str = ""
     dependencies_hash: str = ""
     kernels_hash: str = ""
+    # An editable install records the path of every module, and imports from there even after the
+    # module has moved. So it is built again whenever the list of modules changes.
+    module_paths_hash: str = ""
+
+    def with_build_of(self, other: "Installation") -> "Installation":
+        """Returns a copy whose kernels and editable install are those of `other`."""
+        return dataclasses.replace(
+            self, kernels_hash=other.kernels_hash, module_paths_hash=other.module_paths_hash
+        )
 
 
 def read_record() -> Installation:
@@ -54,6 +64,12 @@ def content_hash(files: Iterable[Path]) -> str:
     for file in sorted(files):
         digest.update(file.name.encode() + file.read_bytes())
     return digest.hexdigest()
+
+
+def module_paths_hash() -> str:
+    packages = tomllib.loads(PYPROJECT.read_text())["tool"]["scikit-build"]["wheel"]["packages"]
+    paths = (path.relative_to(ROOT) for name in packages for path in (ROOT / name).rglob("*.py"))
+    return hashlib.sha256(b"\0".join(sorted(map(bytes, paths)))).hexdigest()
 
 
 def has_nvidia_driver() -> bool:
@@ -82,6 +98,7 @@ def wanted_installation(installed: Installation, dev_tools: bool) -> Installatio
         torch_build=choose_torch_build(installed.torch_build),
         dependencies_hash=content_hash([PYPROJECT, CONSTRAINTS]),
         kernels_hash=content_hash([PYPROJECT, ROOT / "CMakeLists.txt", *cpp_files]),
+        module_paths_hash=module_paths_hash(),
     )
 
 
@@ -139,8 +156,8 @@ def main() -> None:
     if installed == wanted:
         return
 
-    needs_build = installed.kernels_hash != wanted.kernels_hash
-    needs_dependencies = dataclasses.replace(installed, kernels_hash=wanted.kernels_hash) != wanted
+    needs_build = installed.with_build_of(wanted) != installed
+    needs_dependencies = installed.with_build_of(wanted) != wanted
     if needs_build:
         prerequisites.require(prerequisites.for_kernels())
     if RECORD.exists():  # if this install is cut short, the next must trust none of its steps

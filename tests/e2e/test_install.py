@@ -122,6 +122,21 @@ def test_serving_installs_the_least_and_later_runs_only_what_changed(machine):
     assert machine.installed["torch"] == DEFAULT_TORCH
 
 
+def test_moving_a_module_renews_the_editable_install_but_editing_one_does_not(machine):
+    """The install maps each module to its path, and that map wins over the files on disk."""
+    machine.make("serve")
+    module = machine.checkout / "shardline/client.py"
+    module.write_text(module.read_text() + "# changed\n")
+    assert BUILDING not in machine.make("serve")
+
+    module.with_suffix("").mkdir()
+    module.rename(module.with_suffix("") / "__init__.py")
+    machine.pypi.requests.clear()
+    assert BUILDING in machine.make("serve")
+    assert not any("grpcio" in path for path in machine.pypi.requests)
+    assert BUILDING not in machine.make("serve")
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
