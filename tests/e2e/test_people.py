@@ -106,7 +106,7 @@ def test_the_playground_and_the_docs(server, page):
     expect(page.locator("#speed")).to_have_text(re.compile(r"^\d\.\d$"))
     page.get_by_role("button", name="Stop").click()
     server.wait_idle()
-    page.get_by_label("Most tokens").fill("9999")
+    page.get_by_label("Max tokens").fill("9999")
     say("more")
     expect(page.get_by_role("alert")).to_contain_text("max_tokens")
     expect(page.locator("#message")).to_have_value("more")
