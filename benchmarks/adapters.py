@@ -1,4 +1,4 @@
-"""What LoRAs and an X-LoRA cost, against the base and against peft."""
+"""What LoRAs and an X-LoRA cost, compared with the base model and with peft."""
 
 import tempfile
 import time
@@ -22,7 +22,7 @@ def base(model_id: str) -> torch.nn.Module:
 
 
 def write_loras(model_id: str, folder: Path, count: int) -> dict[str, str]:
-    """Of rank 16, on all projections."""
+    """Writes random LoRAs of rank 16 on all projections. Returns their paths by name."""
     model = peft.get_peft_model(base(model_id), peft.LoraConfig(r=16, target_modules="all-linear"))
     for index in range(count):
         for name, tensor in model.named_parameters():

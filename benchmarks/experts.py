@@ -1,4 +1,4 @@
-"""A random mixture of experts against a dense model with as many active weights, at 4 bits."""
+"""Compares a random MoE model with a dense one that has as many active weights, at 4 bits."""
 
 import contextlib
 import shutil

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import statistics
 import sys
 import tempfile
 import threading
@@ -13,9 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from serving import serving
+from serving import TURNS, serving
 from shardline import _hub
-from shardline._bench.load import measure
+from shardline._bench.load import Measurement, measure, throughput
+from shardline._bench.turns import take_turns
 from shardline._bench.workloads import WORKLOADS, Prompts
 from shardline._cli.flags import DEFAULT_MODEL
 from shardline_router.text.tokenizer import Tokenizer
@@ -24,13 +24,13 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.collector import Collector
 
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}}
-# Too long to finish, so that every reply has all its tokens.
+# No reply can complete this schema early, so every reply has max_tokens tokens.
 _SCHEMA = {
     "type": "array",
     "minItems": 50,
     "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON)},
 }
-# The server has no switch for its metrics.
+# No flag turns metrics off, so a sitecustomize.py does.
 _NO_METRICS = """
 import prometheus_client as p
 p.Histogram.observe = p.Counter.inc = lambda *_: None
@@ -64,15 +64,16 @@ def main() -> None:
             "schema": (bare, replace(chat, fields={"guided_json": _SCHEMA})),
             "traces and metrics": (watched, chat),
         }
-        speeds: dict[str, list[float]] = {name: [] for name in sides}
-        for turn in range(3):
-            for name, (url, workload) in list(sides.items())[:: -1 if turn % 2 else 1]:
-                with scraped(url) if url == watched else contextlib.nullcontext():
-                    result = asyncio.run(measure(url, workload, prompts.of(workload)))
-                speeds[name].append(result.tokens_per_second)
-    for name, turns in speeds.items():
-        ratio = statistics.median(turns) / statistics.median(speeds["plain"])
-        print(f"{name}: {ratio:.3f}x, from {[round(speed, 1) for speed in turns]} tokens/s")
+
+        def run(name: str, _: int) -> Measurement:
+            url, workload = sides[name]
+            with scraped(url) if url == watched else contextlib.nullcontext():
+                return asyncio.run(measure(url, workload, prompts.of(workload)))
+
+        results = take_turns(sides, TURNS, run)
+    for name in sides:
+        speeds = [round(speed, 1) for speed in results.values(name, throughput)]
+        print(f"{name}: {results.ratio(name, 'plain', throughput):.3f}x, from {speeds} tokens/s")
     print(len(collector.spans), "spans arrived")
 
 

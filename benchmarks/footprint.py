@@ -26,7 +26,7 @@ def megabytes(process: psutil.Process, field: str = "VmRSS") -> float:
 
 @contextlib.contextmanager
 def serving(*flags: str) -> Iterator[tuple[Client, list[psutil.Process]]]:
-    """Gives the launcher, the router and the shards."""
+    """Yields a client, and the processes: the launcher, the router, then the shards."""
     start = time.monotonic()
     command = [*SHARDLINE, "serve", f"--port={PORT}", f"--grpc-port={GRPC_PORT}", *flags]
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as serve:
@@ -73,10 +73,10 @@ def split_in_two() -> None:
         process.communicate(b"\n")
     with serving("--num-shard=2") as (client, processes):
         for moment in ("loaded", "after a request"):
-            shares = [(megabytes(p, "RssAnon") - bare) / weights for p in processes[2:]]
+            fractions = [(megabytes(p, "RssAnon") - bare) / weights for p in processes[2:]]
             print(
-                f"  {moment}, anonymous memory over a bare shard: {shares[0]:.0%} and "
-                f"{shares[1]:.0%} of the weights"
+                f"  {moment}, anonymous memory over a bare shard: {fractions[0]:.0%} and "
+                f"{fractions[1]:.0%} of the weights"
             )
             client.generate("Hello", max_tokens=16)
 

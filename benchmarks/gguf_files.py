@@ -1,4 +1,7 @@
-"""GGUF files of the default model against our int4: python benchmarks/gguf_files.py FILE..."""
+"""Compares GGUF files of the default model with --quantize int4.
+
+Usage: python benchmarks/gguf_files.py FILE...
+"""
 
 import contextlib
 import sys

@@ -27,12 +27,12 @@ CONTEXT = 8192
 
 
 class IdleShard(shard_pb2_grpc.ShardServicer):
-    """Answers with this project's documents, each slot from another place in them."""
+    """Replies with the text of this project's docs, from a different offset in each slot."""
 
     def __init__(self, step_seconds: float, context: int) -> None:
         tokenizer = Tokenizer(_hub.resolve(DEFAULT_MODEL, None, weights=False))
-        pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
-        ids = tokenizer.encode("".join(page.read_text() for page in pages), False)
+        documents = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+        ids = tokenizer.encode("".join(document.read_text() for document in documents), False)
         self._ids = [id for id in ids if id not in tokenizer.special_ids]
         self._vocab_size, self._seconds, self._context = tokenizer.vocab_size, step_seconds, context
         self._top_logprobs: dict[int, int] = {}  # by slot
@@ -69,9 +69,9 @@ class IdleShard(shard_pb2_grpc.ShardServicer):
         top_ids: list[int] = []
         for slot, first, count, outputs in zip(*[iter(step.chunks)] * 4, strict=True):
             for position in range(first + count - outputs, first + count):
-                at = (slot * 997 + position) % (len(self._ids) - 32)
-                tokens.append(self._ids[at])
-                top_ids += self._ids[at : at + self._top_logprobs[slot]]
+                offset = (slot * 997 + position) % (len(self._ids) - 32)
+                tokens.append(self._ids[offset])
+                top_ids += self._ids[offset : offset + self._top_logprobs[slot]]
             if slot in allowed and not allowed[slot] >> tokens[-1] & 1:
                 tokens[-1] = allowed[slot].bit_length() - 1
         return shard_pb2.StepResult(

@@ -22,19 +22,19 @@ GET_PATHS = (
     "/health", "/health/live", "/info", "/metrics", "/v1/models", "/openapi.json", "/docs",
     "/playground",
 )  # fmt: skip
-# A text, by how many tokens the route takes. SmolLM2 has a token for each digit and comma.
+# Each builds a text, given the route's token limit. SmolLM2 has a token for each digit and comma.
 TEXTS: dict[str, Callable[[int], str]] = {
     "4 MB of digits": lambda _: "1," * (PAYLOAD // 2),
     "4 MB of emoji": lambda _: "🙂" * (PAYLOAD // 4),
-    "the most tokens": lambda tokens: "1," * (tokens // 2),
-    "the most bytes": lambda tokens: "-" * min(limits.MIN_TEXT_BYTES - 200, 16 * tokens),
+    "max tokens": lambda tokens: "1," * (tokens // 2),
+    "max bytes": lambda tokens: "-" * min(limits.MIN_TEXT_BYTES - 200, 16 * tokens),
 }
 
 
 class Case(NamedTuple):
-    path: str  # of a route, or of an RPC
+    path: str  # an HTTP route, or the full name of an RPC
     name: str
-    body: Callable[[int], bytes | None]  # for the caller with that number
+    body: Callable[[int], bytes | None]  # takes a number that differs for each caller
     finishes: bool = True  # whether the caller sends all of its body
     reads: bool = True  # whether it reads the reply
 
@@ -45,7 +45,7 @@ def cases(context: int) -> Iterator[Case]:
     yield Case(f"{SERVICE}/Info", "empty", lambda _: b"")
     for path in OPEN_RPCS:
         for size in (4000, PAYLOAD):
-            # Each of these messages begins with a string, as ours does.
+            # The first field of each of these RPCs' messages is a string, as in TokenizeRequest.
             data = pb.TokenizeRequest(prompt="a" * size).SerializeToString()
             yield Case(path, f"{size} bytes", lambda _, data=data: data)
     yield from _text_cases(context)
@@ -61,13 +61,13 @@ def _encode(path: str, body: dict[str, Any]) -> bytes:
     return ParseDict(body, message).SerializeToString()
 
 
-def _case(path: str, name: str, body: dict[str, Any], **manner: bool) -> Case:
+def _case(path: str, name: str, body: dict[str, Any], **behaviour: bool) -> Case:
     data = _encode(path, body)
-    return Case(path, name, lambda _: data, **manner)
+    return Case(path, name, lambda _: data, **behaviour)
 
 
-def _asking(path: str, text: str) -> dict[str, Any]:
-    """A body that gives the text, and asks for one token."""
+def _one_token_body(path: str, text: str) -> dict[str, Any]:
+    """Returns a body in the route's format, with this text, that asks for one token."""
     if "chat" in path:
         return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
     if path.endswith("Tokenize"):
@@ -83,9 +83,9 @@ def _text_cases(context: int) -> Iterator[Case]:
     for path in [*generating, "/tokenize", "/chat_tokenize", f"{SERVICE}/Tokenize"]:
         tokens = (context if path in generating else limits.MIN_TOKENIZE_TOKENS) - 100
         for name, text in TEXTS.items():
-            yield _case(path, name, _asking(path, text(tokens)))
+            yield _case(path, name, _one_token_body(path, text(tokens)))
         if not path.startswith(SERVICE):
-            body = _asking(path, "a" * PAYLOAD)
+            body = _one_token_body(path, "a" * PAYLOAD)
             yield _case(path, "an unfinished 4 MB", body, finishes=False)
     truncated = {"inputs": "1," * (PAYLOAD // 2), "parameters": {"truncate": context - 100}}
     yield _case("/generate", "4 MB, truncated", truncated)
@@ -99,30 +99,30 @@ def _structure_cases() -> Iterator[Case]:
     messages = [{"role": "user", "content": "a" * 990}] * limits.MAX_MESSAGES
     parts = [{"type": "text", "text": "a"}] * (OBJECTS // 3)
     for path in ("/v1/chat/completions", "/chat_tokenize", "/invocations"):
-        small = _asking("chat", "a")
-        yield _case(path, "the most objects", small | {"more": [{}] * OBJECTS})
+        small = _one_token_body("chat", "a")
+        yield _case(path, "max objects", small | {"more": [{}] * OBJECTS})
         yield _case(path, "too many objects", small | {"more": [{}] * (PAYLOAD // 3)})
         yield _case(path, "1M strings", small | {"more": ["a"] * (PAYLOAD // 4)})
-        yield _case(path, "the most messages", small | {"messages": messages})
-        yield _case(path, "the most parts", {"messages": [{"role": "user", "content": parts}]})
-        yield _case(path, "the most tools", small | {"tools": [{"function": t} for t in tools]})
+        yield _case(path, "max messages", small | {"messages": messages})
+        yield _case(path, "max parts", {"messages": [{"role": "user", "content": parts}]})
+        yield _case(path, "max tools", small | {"tools": [{"function": t} for t in tools]})
     for count in (PAYLOAD // 16, PAYLOAD // 4):
         yield _case("/v1/completions", f"{count} ids", {"prompt": [999] * count})
         for rpc in ("Generate", "Tokenize"):
             yield _case(f"{SERVICE}/{rpc}", f"{count} ids", {"token_ids": {"ids": [999] * count}})
     for rpc in ("Generate", "Tokenize"):
         path = f"{SERVICE}/{rpc}"
-        yield _case(path, "the most messages", {"chat": {"messages": messages}})
-        yield _case(path, "the most fields", {"chat": {"messages": [{}] * OBJECTS}})
+        yield _case(path, "max messages", {"chat": {"messages": messages}})
+        yield _case(path, "max fields", {"chat": {"messages": [{}] * OBJECTS}})
         variables = json.dumps({"more": [{}] * OBJECTS})
         chat = {"messages": messages[:1], "template_variables_json": variables}
-        yield _case(path, "the most objects", {"chat": chat})
+        yield _case(path, "max objects", {"chat": chat})
 
 
 def _reply_cases(context: int) -> Iterator[Case]:
     tokens = context - 100
     endless = {"max_tokens": tokens, "top_logprobs": 20}
-    chat = _asking("chat", "a") | endless | {"logprobs": True}
+    chat = _one_token_body("chat", "a") | endless | {"logprobs": True}
     completion = {"prompt": "a", "max_tokens": tokens, "logprobs": 20}
     details = {"max_new_tokens": tokens, "top_n_tokens": 5, "details": True}
     for path, body in {
@@ -154,7 +154,7 @@ def _reply_cases(context: int) -> Iterator[Case]:
         "stop_token_ids": list(range(48000, 48000 + limits.MAX_STOP_TOKEN_IDS)),
     }
     body = {"prompt": "a", "max_tokens": 500} | settings
-    yield _case("/v1/completions", "the most stops and biases", body)
+    yield _case("/v1/completions", "max stops and biases", body)
 
 
 def _grammar_cases() -> Iterator[Case]:
@@ -179,8 +179,8 @@ def _grammar_cases() -> Iterator[Case]:
     for name, (kind, grammar) in grammars.items():
 
         def body(number: int, kind: str = kind, grammar: Callable[[int], Any] = grammar) -> bytes:
-            asked = {"prompt": "a", "max_tokens": 100, f"guided_{kind}": grammar(number)}
-            return json.dumps(asked).encode()
+            request = {"prompt": "a", "max_tokens": 100, f"guided_{kind}": grammar(number)}
+            return json.dumps(request).encode()
 
         yield Case("/v1/completions", name, body)
     body_with_grammar = {"prompt": "a", "max_tokens": 100, "constraint": {"grammar": SLOW_MASKS}}

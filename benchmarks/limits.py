@@ -1,7 +1,7 @@
 """The router's peak memory and longest stall, while callers do the worst that the limits allow.
 
 One router with default flags and a key takes every case in turn, from 128 callers at once, with
-the key and without; then random mixes of the cases. It fails past 1 GB, or a stall of 0.25 s.
+the key and without; then random mixes of the cases. It fails above 1 GB or a 0.25 s stall.
 A stall is the smaller of loop_probe.py's two bounds; the table also has the CPU one alone.
 """
 
@@ -50,9 +50,9 @@ async def http_call(server: Server, case: Case, body: bytes | None, key: str) ->
 
 async def grpc_call(server: Server, case: Case, body: bytes | None, key: str) -> str:
     options = [
-        ("grpc.use_local_subchannel_pool", 1),  # a connection of its own
+        ("grpc.use_local_subchannel_pool", 1),  # one connection per caller
         ("grpc.max_receive_message_length", -1),
-        ("grpc.http2.bdp_probe", int(case.reads)),  # or it would read ahead
+        ("grpc.http2.bdp_probe", int(case.reads)),  # otherwise gRPC would read ahead
     ]
     async with grpc.aio.insecure_channel(server.grpc, options) as channel:
         call = channel.unary_stream(case.path)(body, metadata=[("authorization", f"Bearer {key}")])
@@ -72,10 +72,10 @@ async def outcome(server: Server, case: Case, body: bytes | None, key: str, seco
         return "closed"
 
 
-async def crowd(
+async def run_callers(
     server: Server, callers: list[tuple[Case, str]], seconds: float
 ) -> tuple[Counter[str], int]:
-    """Gives the callers' outcomes, and the most memory that the router's child processes had."""
+    """Runs all callers at once. Returns their outcomes, and the peak bytes of router children."""
     bodies = [case.body(random.randrange(10**6)) for case, _ in callers]
     outcomes = asyncio.gather(
         *(
@@ -97,7 +97,7 @@ async def crowd(
 
 
 def take_peak_bytes(process: psutil.Process) -> int:
-    """The most memory that it has had since the last call."""
+    """Returns the peak resident bytes of the process since the last call."""
     folder = Path(f"/proc/{process.pid}")
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", (folder / "status").read_text())
     (folder / "clear_refs").write_text("5")
@@ -106,9 +106,9 @@ def take_peak_bytes(process: psutil.Process) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a regex, for a case's path and name")
+    parser.add_argument("--only", default="", help="a regex that selects cases by path and name")
     parser.add_argument("--callers", type=int, default=128)
-    parser.add_argument("--seconds", type=float, default=20, help="then the callers give up")
+    parser.add_argument("--seconds", type=float, default=20, help="how long a caller waits")
     parser.add_argument("--mixes", type=int, default=10)
     parser.add_argument("--mixes-only", action="store_true")
     parser.add_argument("--context", type=int, default=CONTEXT)
@@ -134,7 +134,7 @@ def main() -> None:
         server = stack.enter_context(serving([f"--api-key={KEY}"], 0, options.context, probe))
         print(f"{'case':64}peak MB  stall s    CPU s  outcomes")
         for name, callers in rounds.items():
-            outcomes, children_bytes = uvloop.run(crowd(server, callers, options.seconds))
+            outcomes, children_bytes = uvloop.run(run_callers(server, callers, options.seconds))
             peak = take_peak_bytes(server.router) + children_bytes
             bounds = [tuple(map(float, line.split())) for line in stalls.readlines()] or [(0, 0)]
             stall, cpu = max(map(min, bounds)), max(cpu for cpu, _ in bounds)

@@ -1,4 +1,4 @@
-"""Runs Shardline's command line, and notes in a file each time that the event loop stalls.
+"""Runs Shardline's command line, and logs each stall of the event loop to a file.
 
     python loop_probe.py FILE router ...
 

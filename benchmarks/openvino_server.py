@@ -27,7 +27,7 @@ arrivals: asyncio.Queue[tuple[dict[str, Any], asyncio.Queue[list[int]]]] = async
 
 
 async def work(pipeline: genai.ContinuousBatchingPipeline) -> None:
-    """Steps on the event loop: from a thread, they kept requests and tokens waiting."""
+    """Runs the steps on the event loop. In a thread, they delayed requests and tokens."""
     running, numbers = [], itertools.count()
     while True:
         while not running or not arrivals.empty():
@@ -44,8 +44,10 @@ async def work(pipeline: genai.ContinuousBatchingPipeline) -> None:
                 tokens.put_nowait(
                     [id for out in handle.read().values() for id in out.generated_ids]
                 )
-        running = [own for own in running if own[0].get_status() == genai.GenerationStatus.RUNNING]
-        for _ in range(10):  # turns enough to send the tokens and to take a new connection
+        running = [
+            entry for entry in running if entry[0].get_status() == genai.GenerationStatus.RUNNING
+        ]
+        for _ in range(10):  # enough loop iterations to send tokens and accept a connection
             await asyncio.sleep(0)
 
 
@@ -56,7 +58,7 @@ async def completions(request: Request) -> StreamingResponse:
     async def events() -> AsyncIterator[str]:
         sent = 0
         while sent < body["max_tokens"]:
-            for id in await tokens.get():  # not even detokenized, which is in its favour
+            for id in await tokens.get():  # not detokenized, which favours OpenVINO
                 sent += 1
                 yield f"data: {json.dumps({'choices': [{'text': str(id)}]})}\n\n"
 

@@ -1,7 +1,8 @@
-"""How many tokens a second one router carries, against a shard that does no work.
+"""Measures the tokens per second that one router can relay from a shard that does no work.
 
-Three processes: `shardline router`, the shard, and this one as the client. Times include starting
-and ending the requests. `--streams=1 --step-ms=25` gives the cost of a step, with cold caches.
+It runs three processes: `shardline router`, the shard, and this one as the client. Times include
+starting and ending the requests. `--streams=1 --step-ms=25` gives the cost of a step, with cold
+caches.
 """
 
 import argparse
@@ -71,7 +72,7 @@ async def grpc_stream(channel: grpc.aio.Channel, prompt: str, tokens: int) -> Co
 
 
 async def load(server: Server, api: str, streams: int, tokens: int) -> int:
-    """Gives how many writes brought the tokens."""
+    """Runs the streams to their end. Returns how many writes delivered their tokens."""
     prompts = [f"Write page {number} of a manual for a server." for number in range(streams)]
     async with grpc.aio.insecure_channel(server.grpc) as channel:
         counts = await asyncio.gather(
@@ -82,9 +83,9 @@ async def load(server: Server, api: str, streams: int, tokens: int) -> int:
                 for prompt in prompts
             )
         )
-    if (lengths := {own.tokens for own in counts}) != {tokens}:
+    if (lengths := {count.tokens for count in counts}) != {tokens}:
         sys.exit(f"{api}: streams had {sorted(lengths)} tokens, not {tokens}")
-    return sum(own.writes for own in counts)
+    return sum(count.writes for count in counts)
 
 
 def measure(server: Server, api: str, streams: int, tokens: int) -> None:
@@ -93,19 +94,21 @@ def measure(server: Server, api: str, streams: int, tokens: int) -> None:
 
     uvloop.run(load(server, api, streams, -(-tokens // 16)))
     before = clocks()
-    shared = streams * tokens / uvloop.run(load(server, api, streams, tokens))
+    tokens_per_write = streams * tokens / uvloop.run(load(server, api, streams, tokens))
     wall, router, client = (
         (end - start) / (streams * tokens) for start, end in zip(before, clocks(), strict=True)
     )
-    print(f"{api:12}{1 / wall:9.0f}{shared:14.1f}{router * 1e6:17.1f}{client * 1e6:17.1f}")
+    print(
+        f"{api:12}{1 / wall:9.0f}{tokens_per_write:14.1f}{router * 1e6:17.1f}{client * 1e6:17.1f}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--apis", nargs="+", choices=APIS, default=APIS)
-    parser.add_argument("--tokens", type=int, default=512, help="in each stream")
+    parser.add_argument("--tokens", type=int, default=512, help="tokens in each stream")
     parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--step-ms", type=float, default=0, help="how long the shard sleeps")
+    parser.add_argument("--step-ms", type=float, default=0, help="sleep in each step")
     options = parser.parse_args()
     flags = [f"--max-concurrent-requests={options.streams}"]
     with serving(flags, options.step_ms / 1000) as server:

@@ -1,4 +1,4 @@
-"""Ten times the usual size: many streams, long prompts, and the shape of an 8B model."""
+"""Measures ten times the usual sizes: many streams, long prompts, and the shape of an 8B model."""
 
 import argparse
 import asyncio
@@ -20,8 +20,9 @@ from random_model import LLAMA_8B
 from serving import serving
 from shardline import _hub
 from shardline._bench import servers
-from shardline._bench.load import Turn, measure
+from shardline._bench.load import Measurement, measure, throughput
 from shardline._bench.report import percentiles
+from shardline._bench.turns import take_turns
 from shardline._bench.workloads import WORKLOADS, Prompts, Workload
 from shardline._cli.flags import DEFAULT_MODEL
 from shardline_router.text.tokenizer import Tokenizer
@@ -29,22 +30,31 @@ from shardline_router.text.tokenizer import Tokenizer
 STREAMS, PEER_STREAMS = (1, 2, 4, 8, 16, 32, 160), (1, 2, 4, 8, 16, 32)
 
 
+def race_once(urls: dict[str, str], workload: Workload, prompts: Prompts) -> dict[str, float]:
+    """Returns each server's tokens/s on the same prompts, after a short warm-up."""
+    same_prompts, warm_up = prompts.of(workload), replace(workload, output_tokens=4)
+
+    def run(name: str, _: int) -> Measurement:
+        asyncio.run(measure(urls[name], warm_up, [prompts.take(8)]))
+        return asyncio.run(measure(urls[name], workload, same_prompts))
+
+    results = take_turns(urls, 1, run)
+    return {name: results.median(name, throughput) for name in urls}
+
+
 def streams(prompts: Prompts, options: argparse.Namespace) -> None:
-    """One request a stream, of 32 tokens in and 64 out."""
+    """Each stream sends one request, of 32 tokens in and 64 out."""
     speeds: dict[str, dict[int, float]] = {"Shardline": {}}
+    short_chat = replace(WORKLOADS["chat16"], unique_tokens=32, output_tokens=64)
     with serving(quantize="int4", max_concurrent_requests=max(STREAMS)) as url:
         for count in STREAMS:
-            own = replace(
-                WORKLOADS["chat16"], streams=count, requests=count, own_tokens=32, output_tokens=64
-            )
+            workload = replace(short_chat, streams=count, requests=count)
             with contextlib.ExitStack() as stack:
-                urls, same = {"Shardline": url}, prompts.of(own)
+                urls = {"Shardline": url}
                 if options.llama_server and count in PEER_STREAMS:
-                    peer = servers.llama_server(options.llama_server, options.gguf, None, own)
+                    peer = servers.llama_server(options.llama_server, options.gguf, None, workload)
                     urls["llama-server"] = stack.enter_context(peer)
-                for name, at in urls.items():
-                    asyncio.run(measure(at, replace(own, output_tokens=4), [prompts.take(8)]))
-                    speed = asyncio.run(measure(at, own, same)).tokens_per_second
+                for name, speed in race_once(urls, workload, prompts).items():
                     speeds.setdefault(name, {})[count] = speed
                     print(f"{count} streams, {name}: {speed:.1f} tokens/s", flush=True)
     if options.plot:
@@ -56,8 +66,8 @@ def plot(speeds: dict[str, dict[int, float]], path: Path) -> None:
 
     rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(6.4, 3.4), layout="constrained")
-    for name, own in speeds.items():
-        axes.plot(list(own), list(own.values()), "o-", label=name)
+    for name, by_streams in speeds.items():
+        axes.plot(list(by_streams), list(by_streams.values()), "o-", label=name)
     axes.set_xscale("log")
     axes.set_xticks(STREAMS, map(str, STREAMS))
     axes.minorticks_off()
@@ -69,28 +79,36 @@ def plot(speeds: dict[str, dict[int, float]], path: Path) -> None:
 
 def long_prompts(prompts: Prompts, _: argparse.Namespace) -> None:
     async def beside_streams(url: str) -> list[float]:
-        """The times between the tokens of four streams, while a 4,000-token prompt is read."""
-        others, reader = Workload("streams", 4, 4, 32, 4000), Workload("reader", 1, 1, 4000, 1)
-        turn = Turn()
-        task = asyncio.create_task(measure(url, others, prompts.of(others), turn=turn))
+        """Returns four streams' inter-token latencies during the prefill of 4,000 tokens."""
+        others, long_prompt = (
+            Workload("streams", 4, 4, 32, 4000),
+            Workload("long_prompt", 1, 1, 4000, 1),
+        )
+        measurement = Measurement()
+        task = asyncio.create_task(
+            measure(url, others, prompts.of(others), measurement=measurement)
+        )
         await asyncio.sleep(3)
         start = time.perf_counter()
-        speed = (await measure(url, reader, prompts.of(reader))).tokens_per_second
-        print(f"4,000 tokens beside four streams: read at {speed:.1f} tokens/s")
+        speed = (await measure(url, long_prompt, prompts.of(long_prompt))).tokens_per_second
+        print(f"4,000 tokens beside four streams: prefill at {speed:.1f} tokens/s")
         task.cancel()
-        return [b - a for own in turn.arrivals for a, b in pairwise(own) if b > start]
+        return [b - a for times in measurement.arrivals for a, b in pairwise(times) if b > start]
 
     with serving(quantize="int4") as url:
         gaps = asyncio.run(beside_streams(url))
         print(f"  {len(gaps)} gaps, in ms: {percentiles(gaps)}, longest {1000 * max(gaps):.0f}")
         alone = Workload("long", 1, 1, 8000, 64)
-        turn = asyncio.run(measure(url, alone, prompts.of(alone)))
-        reading, writing = 8000 / turn.first_token_seconds[0], 63 / sum(turn.between_token_seconds)
-        print(f"8,000 tokens: read at {reading:.1f} tokens/s, then {writing:.1f} generated")
+        measurement = asyncio.run(measure(url, alone, prompts.of(alone)))
+        prefill, decode = (
+            8000 / measurement.first_token_seconds[0],
+            63 / sum(measurement.between_token_seconds),
+        )
+        print(f"8,000 tokens: prefill at {prefill:.1f} tokens/s, then decode at {decode:.1f}")
 
 
 def write_8b(folder: Path, gptq: bool) -> float:
-    """Gives the megabytes of its matrices once they are packed."""
+    """Writes a random 8B checkpoint. Returns the megabytes of its matrices, once packed."""
     hidden, width, vocab = (LLAMA_8B[f"{k}_size"] for k in ("hidden", "intermediate", "vocab"))
     shapes = {"self_attn.q": (hidden, hidden), "self_attn.o": (hidden, hidden)}
     shapes |= {f"self_attn.{k}": (hidden // 4, hidden) for k in "kv"}
@@ -101,10 +119,10 @@ def write_8b(folder: Path, gptq: bool) -> float:
             words = torch.randint(-(2**31), 2**31, (inputs // 8, outputs), dtype=torch.int32)
             zeros = torch.full((inputs // 128, outputs // 8), 0x77777777, dtype=torch.int32)
             scales = torch.full((inputs // 128, outputs), 0.002).half()
-            own = {"qweight": words, "qzeros": zeros, "scales": scales}
+            tensors = {"qweight": words, "qzeros": zeros, "scales": scales}
         else:
-            own = {"weight": torch.randn(outputs, inputs).half() / 100}
-        layer |= {f"{name}_proj.{key}": value for key, value in own.items()}
+            tensors = {"weight": torch.randn(outputs, inputs).half() / 100}
+        layer |= {f"{name}_proj.{key}": value for key, value in tensors.items()}
     for n in range(LLAMA_8B["num_hidden_layers"]):
         named = {f"model.layers.{n}.{key}": value for key, value in layer.items()}
         save_file(named, folder / f"{n}.safetensors")
@@ -130,12 +148,13 @@ def eight_billion(prompts: Prompts, _: argparse.Namespace) -> None:
             with serving(model_id=folder, **flags) as url:
                 seconds, processes = time.monotonic() - start, psutil.Process().children(True)
                 peak = sum(megabytes(process, "VmHWM") for process in processes)
-                own = Workload("single", 1, 1, 32, 16)
-                turn = asyncio.run(measure(url, own, prompts.of(own)))
+                workload = Workload("single", 1, 1, 32, 16)
+                measurement = asyncio.run(measure(url, workload, prompts.of(workload)))
             print(
                 f"8B, {name}: ready in {seconds:.0f} s; all processes peak at {peak:.0f} MB for "
-                f"{packed:.0f} MB packed; reads {32 / turn.first_token_seconds[0]:.1f} tokens/s, "
-                f"generates {15 / sum(turn.between_token_seconds):.1f}",
+                f"{packed:.0f} MB packed; "
+                f"prefill at {32 / measurement.first_token_seconds[0]:.1f} tokens/s, "
+                f"decode at {15 / sum(measurement.between_token_seconds):.1f}",
                 flush=True,
             )
 
@@ -144,9 +163,11 @@ if __name__ == "__main__":
     parts = {"streams": streams, "long": long_prompts, "8b": eight_billion}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--llama-server", type=Path, help="for streams, with --gguf")
-    parser.add_argument("--gguf", type=Path)
-    parser.add_argument("--plot", type=Path, help="an SVG to draw streams in; needs matplotlib")
+    parser.add_argument("--llama-server", type=Path, help="a server to compare `streams` with")
+    parser.add_argument("--gguf", type=Path, help="the model for --llama-server")
+    parser.add_argument(
+        "--plot", type=Path, help="an SVG file to plot `streams` to; needs matplotlib"
+    )
     options = parser.parse_args()
     tokenizer = Tokenizer(_hub.resolve(DEFAULT_MODEL, None, weights=False))
     parts[options.part](Prompts(tokenizer, None), options)

@@ -4,14 +4,14 @@ import argparse
 import asyncio
 import contextlib
 import re
-import statistics
 import urllib.request
 from dataclasses import replace
 
 from serving import serving
 from shardline import _hub
-from shardline._bench.load import measure
-from shardline._bench.workloads import WORKLOADS, Prompts
+from shardline._bench.load import Measurement, measure, throughput
+from shardline._bench.turns import take_turns
+from shardline._bench.workloads import WORKLOADS, Prompts, Workload
 from shardline._cli.flags import DEFAULT_MODEL
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -38,20 +38,47 @@ def invoice(orders, tax_rate, discount):
 ```"""
 
 
-def _counts(url: str) -> list[float]:
-    """Drafted, then accepted."""
+def _draft_counts(url: str) -> list[float]:
+    """Returns how many tokens the server has drafted, and how many of them it accepted."""
     with urllib.request.urlopen(f"{url}/metrics") as reply:
         pattern = r"^shardline_(?:drafted|accepted)_tokens_total (.*)"
         return [float(n) for n in re.findall(pattern, reply.read().decode(), re.MULTILINE)]
 
 
+def _run_case(
+    name: str, workload: Workload, prompts: list[list[int]], urls: dict[str, str]
+) -> None:
+    """Runs one turn for each prompt, and prints every server's speed-up over "off"."""
+
+    def run(side: str, turn: int) -> Measurement:
+        return asyncio.run(measure(urls[side], workload, [prompts[turn]]))
+
+    def decode_speed(result: Measurement) -> float:
+        seconds = workload.output_tokens / result.tokens_per_second
+        return 1 / (seconds - result.first_token_seconds[0])
+
+    before = {side: _draft_counts(url) for side, url in urls.items()}
+    results = take_turns(urls, len(prompts), run)
+    for side, url in urls.items():
+        drafted, accepted = (a - b for a, b in zip(_draft_counts(url), before[side], strict=True))
+        print(
+            f"{name}, {side}: {results.median(side, throughput):.1f} tokens/s, "
+            f"{results.paired_ratio(side, 'off', throughput):.2f}x; "
+            f"{results.paired_ratio(side, 'off', decode_speed):.2f}x after the first token; "
+            f"{accepted:.0f} of {drafted:.0f} draft tokens accepted",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--bfloat16", action="store_true", help="not int4")
+    parser.add_argument(
+        "--bfloat16", action="store_true", help="keep the weights in bfloat16, not int4"
+    )
     parser.add_argument("--cases", nargs="+", default=["copy", "edit", "single", "sampled"])
     options = parser.parse_args()
-    turns, quantize = options.turns, None if options.bfloat16 else "int4"
+    quantize = None if options.bfloat16 else "int4"
     tokenizer = Tokenizer(_hub.resolve(DEFAULT_MODEL, None, weights=False))
     prompts, single = Prompts(tokenizer, 0), replace(WORKLOADS["single"], requests=1)
     sampled = replace(single, temperature=1, fields={"seed": 1})
@@ -76,29 +103,8 @@ def main() -> None:
         for url in urls.values():
             asyncio.run(measure(url, replace(single, output_tokens=16), prompts.of(single)))
         for name in options.cases:
-            workload, prompt = cases[name]
-            before = {side: _counts(url) for side, url in urls.items()}
-            speeds: dict[str, list[float]] = {side: [] for side in urls}
-            decoding: dict[str, list[float]] = {side: [] for side in urls}
-            for turn in range(turns):
-                same = [prompt()]
-                for side, url in list(urls.items())[:: -1 if turn % 2 else 1]:
-                    result = asyncio.run(measure(url, workload, same))
-                    speeds[side].append(speed := result.tokens_per_second)
-                    seconds = workload.output_tokens / speed - result.first_token_seconds[0]
-                    decoding[side].append(1 / seconds)
-            for side, url in urls.items():
-                whole, decode = (
-                    statistics.median(a / b for a, b in zip(own[side], own["off"], strict=True))
-                    for own in (speeds, decoding)
-                )
-                drafted, accepted = (a - b for a, b in zip(_counts(url), before[side], strict=True))
-                print(
-                    f"{name}, {side}: {statistics.median(speeds[side]):.1f} tokens/s, "
-                    f"{whole:.2f}x; {decode:.2f}x after the first token; "
-                    f"{accepted:.0f} of {drafted:.0f} guesses accepted",
-                    flush=True,
-                )
+            workload, make_prompt = cases[name]
+            _run_case(name, workload, [make_prompt() for _ in range(options.turns)], urls)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""`shardline bench`."""
+"""The code behind `shardline bench` and `shardline profile`."""

@@ -16,14 +16,21 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
 
 
 @dataclass
-class Turn:
+class Measurement:
+    """The timings of one run of a workload."""
+
     tokens_per_second: float = 0
     first_token_seconds: list[float] = field(default_factory=list)
-    arrivals: list[list[float]] = field(default_factory=list)  # of each request's tokens
+    arrivals: list[list[float]] = field(default_factory=list)  # each request's token times
 
     @property
     def between_token_seconds(self) -> list[float]:
-        return [b - a for own in self.arrivals for a, b in pairwise(own)]
+        return [b - a for times in self.arrivals for a, b in pairwise(times)]
+
+
+def throughput(measurement: Measurement) -> float:
+    """The usual metric for `turns.Results`."""
+    return measurement.tokens_per_second
 
 
 async def model_name(url: str) -> str:
@@ -43,11 +50,17 @@ async def measure(
     workload: Workload,
     prompts: list[list[int]],
     models: Sequence[str] = (),
-    turn: Turn | None = None,
-) -> Turn:
-    """Requests take turns among `models`; by default there is the server's first. A `turn` that
-    is given fills as the tokens come."""
-    turn, queue = turn or Turn(), zip(prompts, cycle(models or [await model_name(url)]))
+    measurement: Measurement | None = None,
+) -> Measurement:
+    """Sends the prompts to /v1/completions, `workload.streams` of them at a time.
+
+    Requests cycle through `models`, which defaults to the first that the server lists. Pass a
+    `measurement` to read the timings while tokens are still arriving.
+    """
+    measurement, queue = (
+        measurement or Measurement(),
+        zip(prompts, cycle(models or [await model_name(url)])),
+    )
     body = {
         "max_tokens": workload.output_tokens,
         "temperature": workload.temperature,
@@ -60,12 +73,12 @@ async def measure(
 
     async def stream(session: aiohttp.ClientSession) -> None:
         for prompt, model in queue:
-            sent, own = time.perf_counter(), body | {"prompt": prompt, "model": model}
-            turn.arrivals.append(arrivals := list[float]())
-            await _request(session, url, own, workload.output_tokens, arrivals)
-            turn.first_token_seconds.append(arrivals[0] - sent)
+            sent, request = time.perf_counter(), body | {"prompt": prompt, "model": model}
+            measurement.arrivals.append(arrivals := list[float]())
+            await _request(session, url, request, workload.output_tokens, arrivals)
+            measurement.first_token_seconds.append(arrivals[0] - sent)
 
-    # A connection each: llama-server closes them after a stream without saying so.
+    # One connection per request, as llama-server closes it after a stream without saying so.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=_TIMEOUT) as session:
         start = time.perf_counter()
@@ -79,15 +92,15 @@ async def measure(
     tokens = (
         sum(map(len, prompts)) if workload.counts_input else len(prompts) * workload.output_tokens
     )
-    turn.tokens_per_second = tokens / seconds
-    return turn
+    measurement.tokens_per_second = tokens / seconds
+    return measurement
 
 
 async def _request(
     session: aiohttp.ClientSession,
     url: str,
     body: dict[str, object],
-    wanted: int,
+    output_tokens: int,
     arrivals: list[float],
 ) -> None:
     generated = None
@@ -103,8 +116,9 @@ async def _request(
             if event.get("choices"):
                 arrivals.append(time.perf_counter())
             generated = (event.get("usage") or {}).get("completion_tokens", generated)
-    if not arrivals or (generated or len(arrivals)) != wanted:
+    if not arrivals or (generated or len(arrivals)) != output_tokens:
         raise CommandError(
-            f"{generated or len(arrivals)} tokens came, not {wanted}; does it honour ignore_eos?"
+            f"{generated or len(arrivals)} tokens came, not {output_tokens}; "
+            "does it honour ignore_eos?"
         )
-    del arrivals[wanted:]  # some servers close with an event that has no token
+    del arrivals[output_tokens:]  # some servers close with an event that has no token

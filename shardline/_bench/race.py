@@ -1,4 +1,4 @@
-"""Runs workloads on one server, or on two in turns, so that both see the same machine."""
+"""Runs workloads on one server, or on two in turns, so that both meet the same conditions."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,8 @@ from typing import Any
 
 from shardline import _hub
 from shardline._bench import report, servers
-from shardline._bench.load import Turn, measure, model_name
+from shardline._bench.load import Measurement, measure, model_name
+from shardline._bench.turns import take_turns
 from shardline._bench.workloads import Prompts, Workload
 from shardline._errors import CommandError
 from shardline_router.core.errors import StartupError
@@ -19,12 +20,14 @@ from shardline_router.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Race:
+    """The servers to measure. Without `url`, Shardline is started with the next three fields."""
+
     url: str | None
     model_id: str | None
     quantize: str | None
     threads: int | None
     peer_url: str | None
-    llama_server: tuple[Path, Path] | None  # the program, and its model
+    llama_server: tuple[Path, Path] | None  # the program and its GGUF file
 
 
 def run(
@@ -32,7 +35,7 @@ def run(
 ) -> list[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         if race.url:
-            url = _base(race.url)
+            url = _base_url(race.url)
         else:
             assert race.model_id
             url = stack.enter_context(servers.shardline(race.model_id, race.quantize, race.threads))
@@ -54,25 +57,23 @@ def _run_workload(
                 servers.llama_server(*race.llama_server, race.threads, workload)
             )
         elif race.peer_url:
-            urls["peer"] = _base(race.peer_url)
+            urls["peer"] = _base_url(race.peer_url)
         warm_up = dataclasses.replace(
-            workload, requests=workload.streams, own_tokens=32, shared_tokens=0, output_tokens=4
+            workload, requests=workload.streams, unique_tokens=32, shared_tokens=0, output_tokens=4
         )
-        for at in urls.values():
-            asyncio.run(measure(at, warm_up, prompts.of(warm_up)))
+        for side_url in urls.values():
+            asyncio.run(measure(side_url, warm_up, prompts.of(warm_up)))
 
-        results: dict[str, list[Turn]] = {side: [] for side in urls}
-        for turn in range(turns):
-            same = prompts.of(workload)
-            for side, at in list(urls.items())[:: -1 if turn % 2 else 1]:
-                results[side].append(asyncio.run(measure(at, workload, same)))
-                speed = results[side][-1].tokens_per_second
-                print(
-                    f"{workload.name} {turn + 1}/{turns}, {side}: {speed:.1f} tokens/s",
-                    file=sys.stderr,
-                )
-    return report.summarize(workload, results)
+        prompts_by_turn = [prompts.of(workload) for _ in range(turns)]
+
+        def run_turn(side: str, turn: int) -> Measurement:
+            result = asyncio.run(measure(urls[side], workload, prompts_by_turn[turn]))
+            speed = f"{result.tokens_per_second:.1f} tokens/s"
+            print(f"{workload.name} {turn + 1}/{turns}, {side}: {speed}", file=sys.stderr)
+            return result
+
+        return report.summarize(workload, take_turns(urls, turns, run_turn))
 
 
-def _base(url: str) -> str:
+def _base_url(url: str) -> str:
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")

@@ -1,34 +1,36 @@
+"""Prints the results of `shardline bench` and `shardline profile`."""
+
 import math
-import statistics
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shardline._bench.load import Turn
+from shardline._bench.load import Measurement, throughput
+from shardline._bench.turns import Results
 from shardline._bench.workloads import Workload
 
 
-def summarize(workload: Workload, results: dict[str, list[Turn]]) -> dict[str, Any]:
+def summarize(workload: Workload, results: Results[Measurement]) -> dict[str, Any]:
+    """Returns the workload's entry in the output of `shardline bench --json`."""
     row: dict[str, Any] = {"workload": workload.name}
-    for side, turns in results.items():
-        speeds = [turn.tokens_per_second for turn in turns]
+    for side, runs in results.runs.items():
         row[side] = {
-            "tokens_per_second": statistics.median(speeds),
-            "turns": speeds,
-            "first_token_ms": percentiles([s for turn in turns for s in turn.first_token_seconds]),
+            "tokens_per_second": results.median(side, throughput),
+            "turns": results.values(side, throughput),
+            "first_token_ms": percentiles([s for run in runs for s in run.first_token_seconds]),
             "between_tokens_ms": percentiles(
-                [s for turn in turns for s in turn.between_token_seconds]
+                [s for run in runs for s in run.between_token_seconds]
             ),
         }
     if "peer" in row:
-        row["ratio"] = row["server"]["tokens_per_second"] / row["peer"]["tokens_per_second"]
+        row["ratio"] = results.ratio("server", "peer", throughput)
     return row
 
 
 def percentiles(seconds: list[float]) -> dict[str, float] | None:
-    """By nearest rank."""
+    """Returns the 50th and 99th percentiles in milliseconds, by the nearest-rank method."""
     if not seconds:
         return None
     ordered = sorted(seconds)
@@ -44,13 +46,15 @@ def print_table(rows: list[dict[str, Any]]) -> None:
         table.add_column(title, justify="right")
     for row in rows:
         for side in ("server", "peer")[: 1 + raced]:
-            own = row[side]
+            result = row[side]
             times = [
                 f"{spread['p50']:.0f} / {spread['p99']:.0f}" if spread else "-"
-                for spread in (own["first_token_ms"], own["between_tokens_ms"])
+                for spread in (result["first_token_ms"], result["between_tokens_ms"])
             ]
             ratio = [f"{row['ratio']:.2f}x"] if raced and side == "server" else []
-            table.add_row(row["workload"], side, f"{own['tokens_per_second']:.1f}", *times, *ratio)
+            table.add_row(
+                row["workload"], side, f"{result['tokens_per_second']:.1f}", *times, *ratio
+            )
     Console().print(table)
 
 
@@ -76,14 +80,14 @@ def _operations_table(steps: dict[str, Any]) -> Table:
     table = Table(f"mean of {steps['count']} {steps['kind']} steps", box=box.SIMPLE_HEAD)
     for title in ("ms", "of step", "GB/s", "Gop/s", "of limit"):
         table.add_column(title, justify="right")
-    total = sum(own["seconds"] for own in steps["operations"].values())
-    for name, own in steps["operations"].items():
-        seconds = own["seconds"]
+    total = sum(cost["seconds"] for cost in steps["operations"].values())
+    for name, cost in steps["operations"].items():
+        seconds = cost["seconds"]
         rates = [
-            f"{own['bytes'] / seconds / 1e9:.1f}",
-            f"{2 * (own['integers'] + own['shorts'] + own['floats']) / seconds / 1e9:.0f}",
-            f"{own['limit_seconds'] / seconds:.0%}",
+            f"{cost['bytes'] / seconds / 1e9:.1f}",
+            f"{2 * (cost['integers'] + cost['shorts'] + cost['floats']) / seconds / 1e9:.0f}",
+            f"{cost['limit_seconds'] / seconds:.0%}",
         ]
-        shown = rates if own["limit_seconds"] else []
+        shown = rates if cost["limit_seconds"] else []
         table.add_row(name, f"{1000 * seconds:.2f}", f"{seconds / total:.1%}", *shown)
     return table

@@ -14,7 +14,7 @@ from shardline._errors import CommandError
 from shardline._launcher.child import command_line
 from shardline_shard.common import machine
 
-_SLOT_TOKENS = 1280  # holds every workload's longest request
+_SLOT_TOKENS = 1280  # the context of one llama-server slot; every workload's requests fit
 
 
 def shardline(
@@ -41,6 +41,7 @@ def llama_server(
 
 @contextlib.contextmanager
 def running(command: list[str]) -> Iterator[str]:
+    """Runs a server on a free port, and yields its URL once /health answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:
@@ -52,8 +53,8 @@ def running(command: list[str]) -> Iterator[str]:
             while not _healthy(port):
                 if process.poll() is not None:
                     log.seek(0)
-                    said = log.read()[-2000:].decode(errors="replace")
-                    raise CommandError(f"{command[0]} did not start:\n{said}")
+                    output = log.read()[-2000:].decode(errors="replace")
+                    raise CommandError(f"{command[0]} did not start:\n{output}")
                 time.sleep(0.1)
             yield f"http://127.0.0.1:{port}"
         finally:

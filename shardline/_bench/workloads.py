@@ -1,3 +1,5 @@
+"""The standard workloads, and the prompts for them."""
+
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,27 +11,31 @@ from shardline_router.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Workload:
+    """A set of requests that all have the same lengths and sampling settings."""
+
     name: str
-    streams: int
+    streams: int  # requests that are open at once
     requests: int
-    own_tokens: int
+    unique_tokens: int  # of each prompt, after the shared prefix
     output_tokens: int
-    shared_tokens: int = 0
+    shared_tokens: int = 0  # the length of a prefix that all prompts have
     temperature: float = 0
     top_p: float = 1
-    fields: Mapping[str, object] = field(default_factory=dict)  # more for each request
+    fields: Mapping[str, object] = field(default_factory=dict)  # extra fields of the request body
 
     @property
     def counts_input(self) -> bool:
-        """Whether its speed is in prompt tokens, not generated ones."""
+        """Whether throughput counts prompt tokens rather than generated ones."""
         return self.output_tokens == 1
 
     @property
     def length(self) -> int:
-        return self.shared_tokens + self.own_tokens + self.output_tokens
+        """The tokens of one request: its prompt plus its output."""
+        return self.shared_tokens + self.unique_tokens + self.output_tokens
 
     @property
     def counted_tokens(self) -> int:
+        """The tokens that count towards throughput, over all requests."""
         return self.requests * (self.length - 1 if self.counts_input else self.output_tokens)
 
 
@@ -64,16 +70,16 @@ class Prompts:
         self._openings: set[tuple[int, ...]] = set()
 
     def take(self, length: int) -> list[int]:
-        """No two begin alike, so that a prefix cache helps only where a workload means it to."""
+        """Returns `length` tokens. No two results start alike, so none hits a prefix cache."""
         while True:
             start = self._random.randrange(len(self._ids) - length)
             opening = tuple(self._ids[start : start + 3])
             if len(self._openings) > len(self._ids) // 10:
-                self._openings.clear()  # long evicted by now
+                self._openings.clear()  # the server evicted these prefixes long ago
             if opening not in self._openings:
                 self._openings.add(opening)
                 return self._ids[start : start + length]
 
     def of(self, workload: Workload) -> list[list[int]]:
         shared = self.take(workload.shared_tokens) if workload.shared_tokens else []
-        return [shared + self.take(workload.own_tokens) for _ in range(workload.requests)]
+        return [shared + self.take(workload.unique_tokens) for _ in range(workload.requests)]

@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 from shardline._bench import report
+from shardline._bench.turns import take_turns
 from shardline._bench.workloads import WORKLOADS, Prompts
 from shardline_router.text.tokenizer import Tokenizer
 from support.server import SHARDLINE, free_port, run
@@ -38,6 +39,19 @@ def test_a_race_starts_both_servers_and_takes_turns(tiny, tmp_path):
     sides = [line.split(", ")[1].split(":")[0] for line in done.stderr.splitlines()]
     assert sides == ["server", "peer", "peer", "server"]
     assert "ratio" in done.stdout and "-t 1 -np 1 -c 1280" in (tmp_path / "arguments").read_text()
+
+
+def test_contestants_alternate_their_order_and_medians_ignore_an_outlier():
+    speeds, order = {"a": [10, 20, 900], "b": [30, 20, 40], "c": [1, 1, 1]}, []
+
+    def run_turn(name, turn):
+        order.append(name)
+        return speeds[name][turn]
+
+    results = take_turns(speeds, 3, run_turn)
+    assert "".join(order) == "abccbaabc" and results.runs == speeds
+    assert (results.median("a", float), results.ratio("b", "a", float)) == (20, 1.5)
+    assert results.paired_ratio("b", "a", float) == 1
 
 
 def test_prompts_are_english_and_share_only_what_they_should(tiny):
