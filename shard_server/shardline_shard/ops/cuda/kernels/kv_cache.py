@@ -20,9 +20,7 @@ def format_constants(cache: KvCache) -> dict[str, Any]:
 def store(
     qkv: Tensor, params: AttentionParams, cache: KvCache, batch: Batch, rope: Tensor | None
 ) -> Tensor:
-    """Implements `Ops.store_kv`. The queries that it gives have had the same transforms as the
-    keys.
-    """
+    """Implements `Ops.store_kv`. The queries get the same transforms as the stored keys."""
     heads, is_float = params.heads, cache.data.is_floating_point()
     all_heads, half = heads.query + 2 * heads.kv, 0 if rope is None else rope.shape[1] // 2
     addressing = batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0)
@@ -50,9 +48,8 @@ def _locate_row(
     """Gives this program's row, the row's position, and its index in the cache."""
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row).to(tl.int64)
-    block = tl.load(
-        block_tables + tl.load(slots + row).to(tl.int64) * table_stride + position // KV_BLOCK
-    )
+    table = block_tables + tl.load(slots + row).to(tl.int64) * table_stride
+    block = tl.load(table + position // KV_BLOCK)
     return row, position, block.to(tl.int64) * KV_BLOCK + position % KV_BLOCK
 
 
@@ -102,12 +99,8 @@ def _store_codes(
     row, _, cache_index = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
     side, d = tl.arange(0, 2)[:, None], tl.arange(0, BLOCK_D)
     head, inside = tl.program_id(1) + side * KV_HEADS, (d < HEAD_SIZE)[None, :]
-    x = tl.load(
-        qkv + (row * (Q_HEADS + 2 * KV_HEADS) + Q_HEADS + head) * HEAD_SIZE + d[None, :],
-        inside,
-        0.0,
-    )
-    x = x.to(tl.float32)
+    source = qkv + (row * (Q_HEADS + 2 * KV_HEADS) + Q_HEADS + head) * HEAD_SIZE
+    x = tl.load(source + d[None, :], inside, 0.0).to(tl.float32)
     if LEVELS > 0:
         # The sum adds 0, or NaN if an input is not finite, so that quantizing does not hide it.
         abs_max = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0.0, 1)
@@ -120,28 +113,21 @@ def _store_codes(
         codes = _fp8_codes(x, MANTISSA)
     if LEVELS == 16:
         both = tl.sum(codes << 4 * side, 0)
-        tl.store(
-            cache + (cache_index * KV_HEADS + tl.program_id(1)) * HEAD_SIZE + d,
-            both.to(tl.uint8),
-            d < HEAD_SIZE,
-        )
+        destination = cache + (cache_index * KV_HEADS + tl.program_id(1)) * HEAD_SIZE
+        tl.store(destination + d, both.to(tl.uint8), d < HEAD_SIZE)
     else:
-        tl.store(
-            cache + (cache_index * 2 * KV_HEADS + head) * HEAD_SIZE + d[None, :],
-            codes.to(tl.uint8),
-            inside,
-        )
+        destination = cache + (cache_index * 2 * KV_HEADS + head) * HEAD_SIZE
+        tl.store(destination + d[None, :], codes.to(tl.uint8), inside)
 
 
 @triton.jit
 def _fp8_codes(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     """Rounds to the nearest even FP8 code, and saturates. GPUs before sm_89 cannot convert."""
     magnitude = tl.minimum(tl.abs(x), 448.0 if MANTISSA == 3 else 57344.0)
-    binade = tl.maximum(magnitude, 2.0**-6 if MANTISSA == 3 else 2.0**-14).to(
-        tl.int32, bitcast=True
-    )
+    at_least_normal = tl.maximum(magnitude, 2.0**-6 if MANTISSA == 3 else 2.0**-14)
+    exponent_bits = at_least_normal.to(tl.int32, bitcast=True) & 0x7F800000
     # Adding and subtracting this power of two rounds away the bits that FP8 lacks.
-    rounder = ((binade & 0x7F800000) + (23 - MANTISSA << 23)).to(tl.float32, bitcast=True)
+    rounder = (exponent_bits + (23 - MANTISSA << 23)).to(tl.float32, bitcast=True)
     half = (((magnitude + rounder) - rounder) * (2.0**-8 if MANTISSA == 3 else 1.0)).to(tl.float16)
     bits = half.to(tl.int16, bitcast=True).to(tl.int32)
     return bits >> 10 - MANTISSA & 0x7F | x.to(tl.int32, bitcast=True) >> 24 & 0x80
@@ -166,11 +152,8 @@ def read(
         at = cache + (cache_index[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + d
         x = tl.load(at, mask, 0) >> 4 * SIDE & 15
     else:
-        x = tl.load(
-            cache + ((cache_index[:, None] * 2 + SIDE) * KV_HEADS + kv_head) * HEAD_SIZE + d,
-            mask,
-            0,
-        )
+        at = cache + ((cache_index[:, None] * 2 + SIDE) * KV_HEADS + kv_head) * HEAD_SIZE + d
+        x = tl.load(at, mask, 0)
     if LEVELS > 0:
         return x.to(tl.float32) - (LEVELS - 1) / 2
     elif MANTISSA > 0:

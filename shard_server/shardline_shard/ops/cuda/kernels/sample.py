@@ -176,9 +176,8 @@ def _draw(
     exp_sums = tl.zeros([BLOCK], tl.float32)
     for base in range(0, vocab, BLOCK):
         inside = base + offsets < vocab
-        weight = tl.exp(
-            (tl.load(x + base + offsets, inside, float("-inf")) - max_logit) / temperature
-        )
+        logit = tl.load(x + base + offsets, inside, float("-inf"))
+        weight = tl.exp((logit - max_logit) / temperature)
         tl.debug_barrier()  # warps may share an element, so all read before any writes
         tl.store(x + base + offsets, weight, inside)
         exp_sums += weight
@@ -197,14 +196,8 @@ def _draw(
         for base in range(0, vocab, BLOCK):
             weight = tl.load(x + base + offsets, base + offsets < vocab, 0.0)
             logs += weight * tl.log(tl.maximum(weight, 1e-37))
-        exp_sum = _keep_top(
-            x,
-            vocab,
-            _float_setting(settings, _TYPICAL_P) * exp_sum,
-            tl.sum(logs) / exp_sum,
-            "typical",
-            BLOCK,
-        )
+        target = _float_setting(settings, _TYPICAL_P) * exp_sum
+        exp_sum = _keep_top(x, vocab, target, tl.sum(logs) / exp_sum, "typical", BLOCK)
 
     # Inverts the CDF: takes the last kept token whose predecessors sum to at most the draw.
     uniform_draw, before = _uniform(settings, position) * exp_sum, tl.zeros([], tl.float32)
@@ -310,9 +303,8 @@ def _sample(
                     token = _draw(scratch, vocab, best, settings, position, BLOCK)
     generated = (token >= 0) & (position >= tl.load(settings + _PROMPT_LENGTH))
     if generated & (tl.load(settings + _PROCESSED) != 0):
-        processed_lse = _weights_to_logits(
-            scratch, vocab, token, _float_setting(settings, _TEMPERATURE) > 0, BLOCK
-        )
+        drawn = _float_setting(settings, _TEMPERATURE) > 0
+        processed_lse = _weights_to_logits(scratch, vocab, token, drawn, BLOCK)
         _write_result(scratch, vocab, processed_lse, token, settings, out, BLOCK)
     else:
         _write_result(logits, vocab, log_sum_exp, token, settings, out, BLOCK)
