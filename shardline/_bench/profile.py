@@ -10,8 +10,12 @@ from typing import Any
 from shardline._bench.workloads import Prompts, Workload
 from shardline._errors import CommandError
 from shardline_proto import shard_pb2 as pb
-from shardline_router.core.errors import StartupError
-from shardline_router.kv_cache.tables import Tables
+from shardline_router.adapters.adapter_set import AdapterSet
+from shardline_router.core.errors import RequestError, StartupError
+from shardline_router.core.request import Request, Token
+from shardline_router.kv_cache.manager import KVCacheManager
+from shardline_router.kv_cache.spec import CacheGroup, CacheSpec
+from shardline_router.replicas.pipeline import StepPipeline
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.text.tokenizer import Tokenizer
@@ -22,7 +26,6 @@ from shardline_shard.models.loader import load
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.interface import BLOCK_SIZE
-from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner.host import HostRunner
 from shardline_shard.serving.server import STEP_TOKENS
 
@@ -51,56 +54,58 @@ def run(
         "threads": threads,
         "limits_per_second": asdict(limits),
         "workloads": [
-            _summary(own, list(_steps(model, ops, own, prompts.of(own))), limits)
-            for own in workloads
+            _summary(workload, list(_steps(model, ops, workload, prompts.of(workload))), limits)
+            for workload in workloads
         ],
     }
+
+
+class _Stream:
+    """Owns one sequence of a workload, and ends it at its length."""
+
+    stop_ids, traced = (), False
+
+    def __init__(self, prompt: list[int], workload: Workload) -> None:
+        self.sequence = Sequence(prompt, workload.output_tokens, owner=self)
+        self.request = Request(prompt, temperature=workload.temperature, top_p=workload.top_p)
+        self.seed, self.adapter_set, self.ended = 0, AdapterSet(), False
+
+    def receive(self, position: int, token: Token) -> None:
+        self.ended = position + 1 == self.sequence.max_length
+
+    def fail(self, error: RequestError) -> None:
+        raise CommandError(str(error))
 
 
 def _steps(
     model: Model, ops: CpuOps, workload: Workload, prompts: list[list[int]]
 ) -> Iterator[tuple[bool, dict[str, Cost]]]:
-    """Whether each step read a prompt, and what it cost."""
-    tables = Tables(BLOCK_SIZE, STEP_TOKENS["cpu"], model.layout.windows)
+    """For each step, whether it had a prefill, and what each operation cost."""
+    groups = tuple(CacheGroup(id, window) for id, window in enumerate(model.layout.windows))
+    spec = CacheSpec(BLOCK_SIZE, STEP_TOKENS["cpu"], groups)
     sizes = pb.Allocate(
-        blocks=workload.streams * tables.most_blocks(workload.length),
+        blocks=workload.streams * spec.max_blocks(workload.length),
         slots=workload.streams,
         max_sequence_tokens=workload.length,
-        max_step_tokens=tables.step_tokens,
+        max_step_tokens=spec.max_step_tokens,
         vocab_size=model.decoder.spec.vocab_size,
     )
     runner = HostRunner(model, sizes, TensorParallelGroup())
-    scheduler = Scheduler[Sequence](sizes.blocks, sizes.slots, tables)
+    scheduler = Scheduler(KVCacheManager(spec, sizes.blocks), sizes.slots)
+    pipeline = StepPipeline(scheduler, sizes.vocab_size)
     for prompt in prompts:
-        scheduler.add(Sequence(prompt, workload.output_tokens))
-    sampling = pb.Sampling(temperature=workload.temperature)
-    sampling.MergeFrom(GREEDY)
-    sampling.top_p = workload.top_p
+        pipeline.add(_Stream(prompt, workload))
 
-    while plan := scheduler.schedule():
-        step = pb.Step(
-            new_sequences=[
-                pb.NewSequence(
-                    slot=s.slot or 0,
-                    tokens=s.tokens,
-                    prompt_length=s.prompt_length,
-                    sampling=sampling,
-                )
-                for s in plan.admitted
-            ],
-            blocks=plan.blocks,
-            chunks=[n for c in plan.chunks for n in (c.slot, c.start, c.end - c.start, c.outputs)],
-        )
+    while step := pipeline.schedule():
+        command = pipeline.encode(step)
         with ops.profile() as costs:
             start = time.perf_counter()
-            tokens = iter(runner.step(step).tokens)
-            seconds = time.perf_counter() - start
-        costs[_PYTHON] = Cost(seconds - sum(cost.seconds for cost in costs.values()), 0, 0, 0, 0)
-        yield any(c.start < c.sequence.prompt_length for c in plan.chunks), costs
-        for chunk in plan.chunks:
-            scheduler.confirm(chunk, [next(tokens) for _ in range(chunk.outputs)])
-            if len(chunk.sequence.tokens) == chunk.sequence.max_length:
-                scheduler.remove(chunk.sequence)
+            result = runner.step(command.step)
+            end = time.perf_counter()
+        in_kernels = sum(cost.seconds for cost in costs.values())
+        costs[_PYTHON] = Cost(end - start - in_kernels, 0, 0, 0, 0)
+        yield any(chunk.start < chunk.sequence.prompt_length for chunk in step.chunks), costs
+        pipeline.apply(result, end)
 
 
 def _summary(
@@ -108,7 +113,7 @@ def _summary(
 ) -> dict[str, Any]:
     costs = [cost for _, step in steps for cost in step.values()]
     kinds = {
-        name: [step for reads, step in steps if reads == wanted]
+        name: [step for has_prefill, step in steps if has_prefill == wanted]
         for name, wanted in (("prompt", True), ("decode", False))
     }
     return {
@@ -116,15 +121,15 @@ def _summary(
         "tokens_per_second": workload.counted_tokens / sum(cost.seconds for cost in costs),
         "limit_tokens_per_second": workload.counted_tokens / sum(map(limits.seconds, costs)),
         "steps": [
-            {"kind": kind, "count": len(own), "operations": _means(own, limits)}
-            for kind, own in kinds.items()
-            if own
+            {"kind": kind, "count": len(of_kind), "operations": _means(of_kind, limits)}
+            for kind, of_kind in kinds.items()
+            if of_kind
         ],
     }
 
 
 def _means(steps: list[dict[str, Cost]], limits: Limits) -> dict[str, dict[str, float]]:
-    """Of one step, by operation, the slowest first."""
+    """Each operation's mean cost in a step, the slowest first."""
     means = defaultdict[str, dict[str, float]](lambda: defaultdict(float))
     for step in steps:
         for name, cost in step.items():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardline_proto.shard_pb2 import ShardInfo
+from shardline_proto.shard_pb2 import CacheGroup, ShardInfo
 from shardline_router.scheduling.sizing import LimitFlags
 
 
@@ -10,7 +10,8 @@ def gpu(blocks, context=32768):
     return ShardInfo(
         context_length=context,
         block_size=16,
-        block_capacity=blocks,
+        cache_bytes=1000 * blocks,
+        cache_groups=[CacheGroup(block_bytes=1000)],
         step_tokens=256,
         slots=128,
         gpu=True,
@@ -19,7 +20,7 @@ def gpu(blocks, context=32768):
 
 def first(blocks, context=32768):
     """On a GPU the cache takes every block that was measured."""
-    return LimitFlags().resolve(gpu(blocks, context), blocks)
+    return LimitFlags().limits_on([gpu(blocks, context)])
 
 
 @pytest.mark.parametrize(
@@ -28,17 +29,17 @@ def first(blocks, context=32768):
 )
 def test_the_cache_shrinks_and_then_the_context(blocks, cache, context):
     assert first(4000).misfit(gpu(blocks)) is None
-    limits = first(4000).within(blocks)
+    limits = first(4000).within([gpu(blocks)])
     assert (limits.kv_cache_tokens, limits.max_total_tokens) == (cache, context)
     assert limits.max_input_tokens == context - 1
 
 
-@pytest.mark.parametrize(("context", "least"), [(32768, 128), (1024, 32)])
-def test_too_little_is_refused(context, least):
+@pytest.mark.parametrize(("context", "min_blocks"), [(32768, 128), (1024, 32)])
+def test_too_little_is_refused(context, min_blocks):
     limits = first(4000, context)
-    assert limits.misfit(gpu(least, context)) is None
-    for blocks in (least - 1, 0):
-        assert f"less than {16 * least} tokens" in limits.misfit(gpu(blocks, context))
+    assert limits.misfit(gpu(min_blocks, context)) is None
+    for blocks in (min_blocks - 1, 0):
+        assert f"less than {16 * min_blocks} tokens" in limits.misfit(gpu(blocks, context))
 
 
 @pytest.mark.parametrize(
@@ -47,4 +48,4 @@ def test_too_little_is_refused(context, least):
 )
 def test_it_grows_for_a_tenth_more_or_for_the_whole_context(now, possible, grows):
     full = first(4000)
-    assert full.within(now).is_worth_growing(full.within(possible), full) == grows
+    assert full.within([gpu(now)]).is_worth_growing(full.within([gpu(possible)]), full) == grows

@@ -1,120 +1,163 @@
-"""A scheduler with a fake shard, which checks every KV cache_index that a step reads."""
+"""The router's step pipeline, joined to a fake shard through the real messages."""
 
 from collections import Counter, deque
+from typing import NamedTuple
 
-from shardline_router.kv_cache.tables import GONE, Tables
+from shardline_proto import shard_pb2 as pb
+from shardline_router.adapters.adapter_set import AdapterSet, AdapterWeight
+from shardline_router.core.request import Request
+from shardline_router.generation.generation import new_sequence
+from shardline_router.kv_cache.block_pool import NULL_BLOCK
+from shardline_router.kv_cache.manager import KVCacheManager
+from shardline_router.kv_cache.spec import CacheSpec
 from shardline_router.replicas.blame import blame
+from shardline_router.replicas.pipeline import StepPipeline
+from shardline_router.scheduling.draft_slots import DraftSlots
+from shardline_router.scheduling.prefill_budget import PrefillBudget
+from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.scheduler import Scheduler
-from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.speculator import Speculator
+from support.fake_shard import BLOCK, FakeShard, next_token
 
-BLOCK = 4
+CPU, GPU = (0.020, 0.005), (0.006, 0.00002)  # seconds for a step, and for each of its tokens
+_ROUTER_SECONDS = 0.001  # that the shard waits when no step is queued
 
 
-def next_token(context):
-    return hash(tuple(context)) % 3
+class FakeAdapter(NamedTuple):
+    id: str
+    num_values: int
+    info: pb.AdapterInfo = pb.AdapterInfo()
+
+    def __hash__(self):
+        return int(self.id)
+
+
+LORAS = [FakeAdapter("1", 2), FakeAdapter("2", 3), FakeAdapter("3", 4)]
+XLORA = FakeAdapter("4", 3, pb.AdapterInfo(experts=["a", "b"]))
+_ADAPTER_VALUES, _MAX_ADAPTERS = 7, 3  # any two adapters fit, but not all
+
+
+def shard_info(windows=(0,), recurrent=False):
+    """Of a model with an attention group for each window; 0 is full attention."""
+    kinds = [(pb.CacheGroup.SLIDING if w else pb.CacheGroup.FULL, w) for w in windows]
+    kinds[:0] = [(pb.CacheGroup.RECURRENT, 0)] * recurrent
+    groups = [
+        pb.CacheGroup(kind=kind, window=window, scaling_pass=scaling_pass)
+        for scaling_pass in (False, True)
+        for kind, window in kinds
+    ]
+    return pb.ShardInfo(block_size=BLOCK, cache_groups=groups)
+
+
+class Owner:
+    """Collects a sequence's outputs, in place of a Generation."""
+
+    seed, stop_ids, traced = 0, (), False
+
+    def __init__(self, request, adapters, length):
+        self.request, self.length, self.outputs, self.ended = request, length, [], False
+        weights = tuple(AdapterWeight(adapter, 1.0, 0, 0) for adapter in adapters)
+        self.adapter_set = AdapterSet(weights, XLORA if XLORA in adapters else None)
+        self.sequence = new_sequence(
+            self, request, request.input, request.max_tokens, self.adapter_set
+        )
+        self.sequence.cache.salt = self.adapter_set.salt
+        self.sequence.may_draft = XLORA not in adapters
+
+    def receive(self, position, token):
+        first = 1 if self.request.prompt_logprobs else self.sequence.prompt_length
+        assert position == first + len(self.outputs) and not self.ended
+        self.outputs.append(token.id)
+        self.ended = position + 1 == self.length
+
+    def fail(self, error):
+        raise error
 
 
 class Rig:
-    def __init__(self, blocks=12, slots=4, budget=8, windows=(0,)):
-        self.windows, self.budget = windows, budget
-        self.sizes = blocks, slots, Tables(BLOCK, budget, windows)
-        self.outputs, self.finished = {}, []
-        self._boot()
+    """The shard runs a step as soon as it is sent, and its result waits for `receive`. Steps take
+    made-up times. `agreement` is how often the draft model is right, if there is one."""
 
-    def _boot(self):
-        self.scheduler = Scheduler(*self.sizes)
-        self.in_flight, self.kv, self.tokens, self.tables = deque(), {}, {}, {}
+    def __init__(
+        self, blocks=12, slots=4, budget=8, windows=(0,), *, model=next_token, device=CPU,
+        max_draft_tokens=0, agreement=None, draft_slots=2, step_seconds=0,
+    ):  # fmt: skip
+        self._info = shard_info(windows)
+        self._sizes = pb.Allocate(
+            blocks=blocks, slots=slots, max_step_tokens=budget, adapter_values=_ADAPTER_VALUES
+        )
+        self._model, self._device, self._step_seconds = model, device, step_seconds
+        self._speculation = max_draft_tokens, agreement, draft_slots
+        self.finished = []
+        self.seconds = 0
+        self.counts = Counter()
+        self._start_replica()
 
-    def add(self, prompt, new_tokens, score=False, priority=0):
-        sequence = Sequence(prompt, new_tokens, score)
-        sequence.priority = priority
-        self.scheduler.add(sequence)
-        self.outputs[sequence] = []
-        return sequence
+    def _start_replica(self):
+        sizes, (max_draft_tokens, agreement, num_draft_slots) = self._sizes, self._speculation
+        spec = CacheSpec.of(self._info, sizes.max_step_tokens)
+        self.scheduler = Scheduler(
+            KVCacheManager(spec, sizes.blocks),
+            sizes.slots,
+            AdapterResidency(_ADAPTER_VALUES, _MAX_ADAPTERS),
+            PrefillBudget(self._step_seconds),
+        )
+        draft_slots = None if agreement is None else DraftSlots(num_draft_slots, 4096)
+        speculator = Speculator(self.scheduler, max_draft_tokens, draft_slots)
+        self.pipeline = StepPipeline(
+            self.scheduler, 10**4, speculator if max_draft_tokens else None
+        )
+        adapters = {adapter.id: adapter for adapter in (*LORAS, XLORA)}
+        self.shard = FakeShard(self._info.cache_groups, sizes, self._model, agreement, adapters)
+        self._results = deque()
 
-    def _schedule(self):
-        return self.scheduler.schedule()
+    def add(self, prompt, max_tokens, score=False, adapters=(), stops_after=None, **settings):
+        """The reply ends after `stops_after` tokens, as by an EOS, which no step can foresee."""
+        request = Request(prompt, max_tokens=max_tokens, prompt_logprobs=score, **settings)
+        owner = Owner(request, adapters, len(prompt) + (stops_after or max_tokens))
+        self.pipeline.add(owner)
+        return owner.sequence
 
     def send(self):
-        if len(self.in_flight) == 2 or not (plan := self._schedule()):
+        if self.pipeline.is_full or not (step := self.pipeline.schedule()):
             return None
-        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.budget
-        self.in_flight.append((plan, self._compute(plan)))
-        return plan
+        self._results.append(self.shard.step(self.pipeline.encode(step).step))
+        is_overlapped = len(self._results) > 1
+        self.seconds += 0 if is_overlapped else _ROUTER_SECONDS
+        self.counts.update(
+            steps=1,
+            overlapped=is_overlapped,
+            computed=step.num_tokens,
+            drafted=step.num_draft_tokens,
+            fed=sum(fed.end - fed.start for fed in step.draft_inputs),
+        )
+        return step
 
-    def _compute(self, plan):
-        for sequence in plan.admitted:
-            self.tokens[sequence.slot] = list(sequence.tokens)
-        for slot, index, block in zip(*[iter(plan.blocks)] * 3, strict=True):
-            self.tables[slot, index] = block
-
-        self._draft(plan)
-
-        def cache_index(slot, group, position):
-            return self.tables[
-                slot * len(self.windows) + group, position // BLOCK
-            ], position % BLOCK
-
-        # Groups take turns, as their layers do.
-        for group, window in enumerate(self.windows):
-            for c in plan.chunks:
-                for p in range(c.start, c.end):
-                    self.kv[cache_index(c.slot, group, p)] = group, self.tokens[c.slot][: p + 1]
-            for c in plan.chunks:
-                for p in range(max(0, c.start + 1 - window) if window else 0, c.end):
-                    assert self.kv[cache_index(c.slot, group, p)] == (
-                        group,
-                        self.tokens[c.slot][: p + 1],
-                    )
-        return [self._sample(chunk, self.tokens[chunk.slot]) for chunk in plan.chunks]
-
-    def _draft(self, plan):
-        pass
-
-    def _sample(self, chunk, own):
-        if chunk.outputs and chunk.end == len(own):
-            own.append(next_token(own))
-        return own[chunk.end + 1 - chunk.outputs : chunk.end + 1]
-
-    def _verify(self, plan, chunk, tokens):
-        return tokens
-
-    def receive(self):
-        if not self.in_flight:
+    def receive(self, seconds=None):
+        if not self._results:
             return
-        plan, results = self.in_flight.popleft()
-        for chunk, tokens in zip(plan.chunks, results, strict=True):
-            if chunk.current:
-                if (tokens := self._verify(plan, chunk, tokens)) is None:
-                    continue
-                self.scheduler.confirm(chunk, tokens)
-                self.outputs[chunk.sequence] += tokens
-                if len(chunk.sequence.tokens) == chunk.sequence.max_length:
-                    self.scheduler.remove(chunk.sequence)
-                    self.finished.append(chunk.sequence)
+        step, result = self.pipeline.in_flight[0], self._results.popleft()
+        fixed, per_token = self._device
+        passes = [max(1, len(fed.chunk.draft)) for fed in step.draft_inputs]
+        draft_tokens = sum(fed.end - fed.start - 1 for fed in step.draft_inputs) + sum(passes)
+        # The draft model is an eighth of the size.
+        result.draft_seconds = (fixed * max(passes, default=0) + per_token * draft_tokens) / 8
+        result.seconds = seconds or fixed + per_token * step.num_tokens + result.draft_seconds
+        self.seconds += result.seconds
+        running = [chunk.sequence for chunk in step.chunks if chunk.is_valid]
+        self.counts["accepted"] += self.pipeline.apply(result, self.seconds).num_accepted_tokens
+        self.finished += [sequence for sequence in running if sequence.owner.ended]
 
     def crash(self):
-        culprit = blame(plan for plan, _ in self.in_flight)
-        sequences = self.scheduler.evacuate()
-        assert self.scheduler.pool.in_use == 0
-        self._boot()
+        """Moves the sequences to a new replica, but for the one that is blamed, if any."""
+        culprit = blame(self.pipeline.in_flight)
+        sequences = self.scheduler.remove_all()
+        self.check_all_free()
+        self._start_replica()
         for sequence in sequences:
             if sequence is not culprit:
                 self.scheduler.add(sequence)
         return culprit
-
-    def check_blocks(self):
-        pool = self.scheduler.pool
-        held = Counter(
-            block
-            for s in self.scheduler.running
-            for table in s.tables
-            for block in table
-            if block != GONE
-        )
-        assert held == pool._users
-        everywhere = [*held, *pool._idle, *pool._blank, *range(pool._untouched, pool.size)]
-        assert sorted(everywhere) == list(range(pool.size))
 
     def drain(self):
         for _ in range(5000):
@@ -122,6 +165,22 @@ class Rig:
             self.send()
             self.receive()
             self.check_blocks()
-            if not len(self.scheduler):
+            if not (len(self.scheduler) or self._results):
                 return
         raise AssertionError("a request starved")
+
+    def check_blocks(self):
+        tables = [table for sequence in self.scheduler.running for table in sequence.cache.tables]
+        _check_pool(self.scheduler.kv_cache.pool, [block for table in tables for block in table])
+
+    def check_all_free(self):
+        assert self.scheduler.schedule() is None
+        assert self.scheduler.kv_cache.pool.in_use == 0
+
+
+def _check_pool(pool, references):
+    """The pool counts exactly these references, and has every other block once among its free."""
+    counts = Counter(block for block in references if block != NULL_BLOCK)
+    assert counts == pool._ref_counts
+    free = [*pool._evictable, *pool._uncached, *range(pool._first_unused, pool.size)]
+    assert sorted([*counts, *free]) == list(range(pool.size))

@@ -45,7 +45,7 @@ class Adapter:
         self._extents[file_name] = range(start, self.file_bytes)
 
     @property
-    def room(self) -> int:
+    def num_values(self) -> int:
         return self.info.num_values
 
     def chunks(self) -> Iterator[pb.AdapterChunk]:

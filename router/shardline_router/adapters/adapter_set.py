@@ -22,7 +22,7 @@ class AdapterWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class AdapterSet:
-    terms: tuple[AdapterWeight, ...] = ()
+    weights: tuple[AdapterWeight, ...] = ()
     gated: Adapter | None = None  # its X-LoRA
 
     @classmethod
@@ -31,7 +31,7 @@ class AdapterSet:
             raise invalid(
                 "adapters", f"may have at most {limits.MAX_BLEND} entries, `model` included"
             )
-        terms = []
+        weights = []
         for use in request.adapters:
             last = layers - 1 if use.last_layer is None else use.last_layer
             if not abs(use.weight) <= (most := limits.MAX_ADAPTER_WEIGHT):
@@ -40,22 +40,22 @@ class AdapterSet:
                 )
             if not 0 <= use.first_layer <= last < layers:
                 raise invalid("adapters", f"need 0 <= first_layer <= last_layer < {layers}")
-            terms.append(
+            weights.append(
                 AdapterWeight(registry.get(use.name, "adapters"), use.weight, use.first_layer, last)
             )
-        if reason := registry.misfit(list({term.adapter for term in terms})):
+        if reason := registry.misfit(list({term.adapter for term in weights})):
             raise invalid("adapters", f"is a blend that {reason}")
-        gated = [term.adapter for term in terms if term.adapter.info.experts]
+        gated = [term.adapter for term in weights if term.adapter.info.experts]
         if len(gated) > 1:
             raise invalid("adapters", "may have only one X-LoRA")
         if not gated and (request.scalings or request.freeze_scalings_after is not None):
             field = "scalings" if request.scalings else "freeze_scalings_after"
             raise invalid(field, "needs an X-LoRA; name one in `model` or `adapters`")
-        return cls(tuple(terms), gated[0] if gated else None)
+        return cls(tuple(weights), gated[0] if gated else None)
 
     @property
     def adapters(self) -> list[Adapter]:
-        return list(dict.fromkeys(term.adapter for term in self.terms))
+        return list(dict.fromkeys(term.adapter for term in self.weights))
 
     @property
     def passes(self) -> int:
@@ -64,7 +64,7 @@ class AdapterSet:
     @property
     def salt(self) -> bytes:
         """Stands for all that it changes in the KV cache."""
-        spelled = [(term.adapter.id, *term[1:]) for term in self.terms]
+        spelled = [(term.adapter.id, *term[1:]) for term in self.weights]
         return hashlib.sha256(repr(spelled).encode()).digest() if spelled else b""
 
 

@@ -55,17 +55,15 @@ class AdapterRegistry:
         self.memory_bytes = wanted if self.live or options.admin_key else 0
 
     @property
-    def values(self) -> int:
+    def capacity(self) -> int:
         """That the memory holds, at 16 bits each."""
         return self.memory_bytes // 2
 
     def misfit(self, adapters: Sequence[Adapter]) -> str | None:
-        if (room := sum(adapter.room for adapter in adapters)) <= self.values:
+        if (num_values := sum(adapter.num_values for adapter in adapters)) <= self.capacity:
             return None
-        return (
-            f"needs {room / 2**19:,.1f} MiB, but --adapter-memory is {self.values / 2**19:,.1f}; "
-            "raise it"
-        )
+        needed, available = num_values / 2**19, self.capacity / 2**19
+        return f"needs {needed:,.1f} MiB, but --adapter-memory is {available:,.1f}; raise it"
 
     def get(self, name: str, field: str) -> Adapter:
         if name not in self.named:

@@ -1,80 +1,95 @@
-"""KV blocks, and the prefix cache over them."""
+"""A pool of equal blocks, and the prefix cache over them."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 
+NULL_BLOCK = -1  # a cache miss, or a block table's entry that has left the sliding window
+
 
 def extend_keys(keys: list[bytes], tokens: list[int], block_size: int, salt: bytes = b"") -> None:
-    """Adds the keys of full blocks that lack one. A key stands for all the tokens up to it,
-    and for the salt."""
+    """Appends the keys of the full blocks that lack one.
+
+    A key hashes the previous key and the block's tokens, so it stands for the salt and for every
+    token up to the block's end.
+    """
     for index in range(len(keys), len(tokens) // block_size):
-        own = array("I", tokens[index * block_size : (index + 1) * block_size])
-        keys.append(
-            hashlib.sha256(
-                (keys[-1] if keys else hashlib.sha256(salt).digest()) + own.tobytes()
-            ).digest()
-        )
+        parent = keys[-1] if keys else hashlib.sha256(salt).digest()
+        block = array("I", tokens[index * block_size : (index + 1) * block_size])
+        keys.append(hashlib.sha256(parent + block.tobytes()).digest())
 
 
 class BlockPool:
+    """Counts references to blocks, and finds cached ones by group and key.
+
+    A block without references is free. If it is cached, it can still be found until `allocate`
+    evicts it. Eviction starts only when no uncached block is free, with the least recently used.
+    """
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self._users: dict[int, int] = {}
-        self._blank: list[int] = []
-        self._untouched = 0  # blocks from here up were never used, so they take no memory yet
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, unused, least recent first
+        self._ref_counts: dict[int, int] = {}
+        self._uncached: list[int] = []  # free
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, oldest first
+        # Blocks from this one up were never used. They go last, as they take no host memory yet.
+        self._first_unused = 0
         self._by_key: dict[tuple[int, bytes], int] = {}
         self._key_of: dict[int, tuple[int, bytes]] = {}
 
     @property
     def in_use(self) -> int:
-        return len(self._users)
+        return len(self._ref_counts)
 
     @property
-    def free(self) -> int:
-        return self.size - len(self._users)
+    def num_free(self) -> int:
+        return self.size - len(self._ref_counts)
 
-    def find(self, group: int, key: bytes, default: int) -> int:
-        return self._by_key.get((group, key), default)
+    def find(self, group: int, key: bytes) -> int:
+        return self._by_key.get((group, key), NULL_BLOCK)
 
-    def count_idle(self, blocks: list[int]) -> int:
-        return sum(block in self._idle for block in blocks)
+    def count_evictable(self, blocks: list[int]) -> int:
+        return sum(block in self._evictable for block in blocks)
 
-    def share(self, blocks: list[int]) -> None:
+    def touch(self, blocks: list[int]) -> None:
+        """Adds a reference to each of these cached blocks."""
         for block in blocks:
-            self._idle.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+            self._evictable.pop(block, None)
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
-    def take(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        elif self._untouched < self.size:
-            block, self._untouched = self._untouched, self._untouched + 1
+    def allocate(self) -> int:
+        """Gives a block with one reference. The caller has checked `num_free`."""
+        if self._uncached:
+            block = self._uncached.pop()
+        elif self._first_unused < self.size:
+            block = self._first_unused
+            self._first_unused += 1
         else:
-            block, _ = self._idle.popitem(last=False)
+            block, _ = self._evictable.popitem(last=False)
             del self._by_key[self._key_of.pop(block)]
-        self._users[block] = 1
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, group: int, key: bytes) -> None:
+    def cache(self, block: int, group: int, key: bytes) -> None:
+        """Lets `find` give this block, unless another block already has the key."""
         if self._by_key.setdefault((group, key), block) == block:
             self._key_of[block] = group, key
 
-    def withdraw(self, blocks: list[int]) -> None:
-        """Takes blocks that are in use out of the prefix cache."""
+    def uncache(self, blocks: list[int]) -> None:
         for block in blocks:
             if key := self._key_of.pop(block, None):
                 del self._by_key[key]
+                if block in self._evictable:
+                    del self._evictable[block]
+                    self._uncached.append(block)
 
-    def release(self, blocks: list[int]) -> None:
-        # Last first, so that a prefix outlives what follows it.
+    def free(self, blocks: list[int]) -> None:
+        """Drops a reference to each. The last is evicted first, so a prefix outlives its tail."""
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            del self._users[block]
+            del self._ref_counts[block]
             if block in self._key_of:
-                self._idle[block] = None
+                self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._uncached.append(block)

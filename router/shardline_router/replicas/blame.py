@@ -1,20 +1,21 @@
-"""Tells a request that kills shards from those that were only nearby."""
+"""Tells a request that crashes the shards from those that only shared its steps."""
 
 from collections.abc import Iterable
 
-from shardline_router.scheduling.scheduler import S, ScheduledStep
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.step import ScheduledStep
 
-# Two crashes make a suspect, which runs alone; two more convict it.
-_CONVICTION = 4
+# After two crashes a sequence is a suspect, and runs alone. Two more prove that it is the cause.
+_MAX_CRASHES = 4
 
 
-def blame(in_flight: Iterable[ScheduledStep[S]]) -> S | None:
-    """Counts a crash against the sequences that were being computed; gives the culprit, if sure."""
-    chunks = [chunk for plan in in_flight for chunk in plan.chunks]
-    ends = {chunk.sequence: chunk.end for chunk in chunks if chunk.current}
+def blame(in_flight: Iterable[ScheduledStep]) -> Sequence | None:
+    """Counts a crash against the sequences in these steps. Returns the cause, if it is certain."""
+    chunks = [chunk for step in in_flight for chunk in step.chunks]
+    ends = {chunk.sequence: chunk.end for chunk in chunks if chunk.is_valid}
     alone = len({chunk.sequence for chunk in chunks}) == 1
     for sequence, end in ends.items():
-        sequence.struck_at = end
-        if alone or not sequence.suspect:
-            sequence.strikes += 1
-    return next((sequence for sequence in ends if sequence.strikes >= _CONVICTION), None)
+        sequence.crash_position = end
+        if alone or not sequence.is_suspect:
+            sequence.num_crashes += 1
+    return next((sequence for sequence in ends if sequence.num_crashes >= _MAX_CRASHES), None)

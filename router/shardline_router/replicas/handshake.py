@@ -9,7 +9,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION
 from shardline_router.core.errors import StartupError
 from shardline_router.replicas.shard import Shard
-from shardline_router.scheduling.sizing import LimitFlags, Limits, block_capacity
+from shardline_router.scheduling.sizing import LimitFlags, Limits
 from shardline_router.text.tokenizer import Tokenizer
 
 
@@ -49,7 +49,7 @@ class ModelInfo:
         cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer, adapter_bytes: int
     ) -> "ModelInfo":
         info = shards[0].info
-        limits = flags.resolve(info, _capacity(shards, adapter_bytes))
+        limits = flags.limits_on([shard.info for shard in shards], adapter_bytes)
         for shard in shards:
             if reason := limits.misfit(shard.info, adapter_bytes):
                 raise StartupError(f"shard {shard.address} is refused: {reason}")
@@ -57,11 +57,7 @@ class ModelInfo:
 
     def limits_on(self, shards: list[Shard]) -> Limits:
         """The limits of a replica of these shards, which may have less memory than the first."""
-        return self.limits.within(_capacity(shards, self.adapter_bytes))
-
-
-def _capacity(shards: list[Shard], adapter_bytes: int) -> int:
-    return min(block_capacity(shard.info, adapter_bytes) for shard in shards)
+        return self.limits.within([shard.info for shard in shards], self.adapter_bytes)
 
 
 def objection(info: pb.ShardInfo, tokenizer: Tokenizer, served: ModelInfo | None) -> str | None:

@@ -15,60 +15,57 @@ from typing import NoReturn
 from shardline_proto import shard_pb2 as pb
 from shardline_router.core.errors import RequestError, internal_error
 from shardline_router.generation.generation import Generation
-from shardline_router.scheduling.scheduler import Chunk, ScheduledStep, Scheduler
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.step import Chunk, ScheduledStep
 
 # The CPU time that all of a step's masks should take: this, or half the last step if that is more.
 _MIN_BUDGET_SECONDS = 0.02
-_PATIENCE = 3  # a step leaves without the missing masks after this many budgets
+_BUDGETS_WAITED = 3  # a step samples without the missing masks after this many budgets
 
 # Several, because a mask that a step gave up on keeps its thread until it is done.
 _STEP_THREADS = ThreadPoolExecutor(4, "masks")
 _BACKGROUND_THREAD = ThreadPoolExecutor(1, "slow-masks")
 
 
-def guided(plan: ScheduledStep[Generation]) -> list[Chunk[Generation]]:
-    """The chunks that sample under a grammar."""
-    return [
-        chunk
-        for chunk in plan.chunks
-        if chunk.sequence.matcher and chunk.outputs and chunk.end >= chunk.sequence.prompt_length
-    ]
-
-
 class Masker:
     """Computes one replica's masks. `wake` tells the step loop that a sequence can run again."""
 
-    def __init__(
-        self, scheduler: Scheduler[Generation], vocab_size: int, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, vocab_size: int, wake: Callable[[], None]) -> None:
         self._scheduler, self._vocab_size, self._wake = scheduler, vocab_size, wake
-        self.last_step_seconds = 0.0
+        self._last_step_seconds = 0.0
         self._background: dict[Generation, None] = {}  # an ordered set
         self._has_work = asyncio.Event()
 
-    async def for_step(self, plan: ScheduledStep[Generation]) -> pb.Masks:
-        """All earlier steps must have been confirmed."""
-        chunks = [chunk for chunk in guided(plan) if chunk.current]
-        chunks.sort(key=lambda chunk: _mean_seconds(chunk.sequence))
-        await _Batch(chunks, self._vocab_size).wait(_PATIENCE * self._budget_seconds)
+    async def for_step(self, step: ScheduledStep) -> pb.Masks:
+        """The results of all earlier steps must have been applied."""
+        chunks = [chunk for chunk in step.masked_chunks if chunk.is_valid]
+        chunks.sort(key=lambda chunk: _mean_seconds(chunk.sequence.owner))
+        await _Batch(chunks, self._vocab_size).wait(_BUDGETS_WAITED * self._budget_seconds)
 
         slots, masks, share = [], [], self._share_seconds()
         for chunk in chunks:
-            generation = chunk.sequence
-            if mask := chunk.current and self._collect(generation, chunk.end, share):
+            if mask := chunk.is_valid and self._collect(chunk.sequence.owner, chunk.end, share):
                 slots.append(chunk.slot)
                 masks.append(mask)
-            elif chunk.current:
+            elif chunk.is_valid:
                 # The shard samples without a mask, so that token must be thrown away.
-                self._scheduler.requeue(generation)
-                generation.sample_limit = chunk.end - 1
-        for chunk in guided(plan):  # also those that were preempted since it was planned
-            self.follow(chunk.sequence)
+                self._scheduler.requeue(chunk.sequence)
+                chunk.sequence.sample_limit = chunk.end - 1
+        for chunk in step.masked_chunks:  # also those that were preempted since it was scheduled
+            self.queue_if_waiting(chunk.sequence.owner)
         return pb.Masks(slots=slots, bits=b"".join(masks))
 
-    def follow(self, generation: Generation) -> None:
-        """Queues the sequence's next mask, if it waits for one from the background."""
-        if generation.awaits_mask and not (generation.num_output_placeholders or generation.ended):
+    def after_step(self, step: ScheduledStep, seconds: float) -> None:
+        """Call it once the step's result has been applied."""
+        self._last_step_seconds = seconds
+        for chunk in step.masked_chunks:
+            if chunk.is_valid:
+                self.queue_if_waiting(chunk.sequence.owner)
+
+    def queue_if_waiting(self, generation: Generation) -> None:
+        """Queues the next mask for the background, if the sequence cannot run without it."""
+        sequence = generation.sequence
+        if sequence.awaits_mask and not (sequence.num_output_placeholders or generation.ended):
             self._background[generation] = None
             self._has_work.set()
 
@@ -79,7 +76,7 @@ class Masker:
                 self._has_work.clear()
                 await self._has_work.wait()
             # Those that have ended go first, or their grammars would stay in memory.
-            generation = min(self._background, key=lambda own: (not own.ended, _mean_seconds(own)))
+            generation = min(self._background, key=lambda g: (not g.ended, _mean_seconds(g)))
             del self._background[generation]
             if not generation.ended:
                 position = len(generation.tokens)
@@ -87,16 +84,16 @@ class Masker:
                     _BACKGROUND_THREAD, _compute, generation, position, self._vocab_size, True
                 )
                 self._collect(generation, position, self._share_seconds())
-                self.follow(generation)
+                self.queue_if_waiting(generation)
                 self._wake()
 
     @property
     def _budget_seconds(self) -> float:
-        return max(_MIN_BUDGET_SECONDS, self.last_step_seconds / 2)
+        return max(_MIN_BUDGET_SECONDS, self._last_step_seconds / 2)
 
     def _share_seconds(self) -> float:
         """A mask that takes longer than its share of the budget is slow."""
-        sharing = sum(sequence.matcher is not None for sequence in self._scheduler.running)
+        sharing = sum(sequence.has_grammar for sequence in self._scheduler.running)
         return self._budget_seconds / max(sharing, 1)
 
     def _collect(self, generation: Generation, position: int, share: float) -> bytes | None:
@@ -107,20 +104,20 @@ class Masker:
             grammar.bytes_charged += uncharged
             generation.job.allowance.grow(uncharged)
         if isinstance(mask, RequestError):
-            generation.job.fail(mask)
+            generation.fail(mask)
             return None
         if mask:
-            slow = _mean_seconds(generation) > share
-            generation.sample_limit = position if slow else generation.max_length
+            sequence, is_slow = generation.sequence, _mean_seconds(generation) > share
+            sequence.sample_limit = position if is_slow else sequence.max_length
         return mask
 
 
 class _Batch:
     """One step's masks, under way in a thread."""
 
-    def __init__(self, chunks: list[Chunk[Generation]], vocab_size: int) -> None:
+    def __init__(self, chunks: list[Chunk], vocab_size: int) -> None:
         self._chunks, self._vocab_size = chunks, vocab_size
-        self._cpu_clock: tuple[int, float] | None = None  # the thread's, and its first reading
+        self._cpu_clock: tuple[int, float] | None = None  # the thread's, and its time at the start
         self._abandoned = False
 
     async def wait(self, cpu_seconds: float) -> None:
@@ -144,19 +141,19 @@ class _Batch:
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident()), time.thread_time()
         for chunk in self._chunks:
             if not self._abandoned:
-                _compute(chunk.sequence, chunk.end, self._vocab_size, wait_for_lock=False)
+                _compute(chunk.sequence.owner, chunk.end, self._vocab_size, wait_for_lock=False)
 
 
 def _compute(generation: Generation, position: int, vocab_size: int, wait_for_lock: bool) -> None:
-    guide = generation.matcher
-    assert guide
-    if guide.ready(position) is None and guide.grammar.lock.acquire(wait_for_lock):
+    matcher = generation.matcher
+    assert matcher
+    if matcher.ready(position) is None and matcher.grammar.lock.acquire(wait_for_lock):
         try:
-            guide.compute(generation.tokens, position, generation.stop_ids, vocab_size)
+            matcher.compute(generation.tokens, position, generation.stop_ids, vocab_size)
         except BaseException as error:  # a panic in Rust is not an Exception
-            guide.fail(position, internal_error(error))
+            matcher.fail(position, internal_error(error))
         finally:
-            guide.grammar.lock.release()
+            matcher.grammar.lock.release()
 
 
 def _mean_seconds(generation: Generation) -> float:

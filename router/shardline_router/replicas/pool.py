@@ -17,7 +17,8 @@ from shardline_router.generation.generation import Generation
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
 from shardline_router.replicas.handshake import ModelInfo, ProblemKind, objection
-from shardline_router.replicas.replica import Replica, ReplicaGrows, ReplicaLost
+from shardline_router.replicas.replica import Replica, ReplicaGrows
+from shardline_router.replicas.session import ReplicaLost
 from shardline_router.replicas.shard import Shard
 from shardline_router.scheduling.sizing import LimitFlags
 from shardline_router.telemetry.calls import Telemetry
@@ -64,7 +65,9 @@ class ReplicaPool:
         # Why only a restart of the router can help, if that is so. Liveness fails while it is set.
         self.needs_restart: str | None = None
         self.changed = asyncio.Event()
-        self.adapters = AdapterRegistry(options.adapters, model_id, lambda: self.replicas)
+        self.adapters = AdapterRegistry(
+            options.adapters, model_id, lambda: [replica.adapter_sync for replica in self.replicas]
+        )
         self._options, self._tokenizer, self._notify = options, tokenizer, notify
         self._id = secrets.token_hex(8)
         self._metrics = telemetry.metrics
@@ -169,7 +172,9 @@ class ReplicaPool:
     def _best_for(self, generation: Generation) -> Replica | None:
         def cost(replica: Replica) -> int:
             scheduler = replica.scheduler
-            return len(scheduler) * _TOKENS_PER_REQUEST - scheduler.cached_tokens(generation)
+            return len(scheduler) * _TOKENS_PER_REQUEST - scheduler.num_hit_tokens(
+                generation.sequence
+            )
 
         large_enough = (replica for replica in self.replicas if replica.can_extend(generation))
         return min(large_enough, key=cost, default=None)
@@ -185,7 +190,7 @@ class ReplicaPool:
                 f"more than this request's {len(generation.tokens)} tokens",
             )
             loop = asyncio.get_running_loop()
-            self._too_long[generation] = loop.call_later(seconds, generation.job.fail, error)
+            self._too_long[generation] = loop.call_later(seconds, generation.fail, error)
 
     def _cancel_wait(self, generation: Generation) -> None:
         if deadline := self._too_long.pop(generation, None):
@@ -193,13 +198,15 @@ class ReplicaPool:
 
     def _move_outgrown(self, replica: Replica) -> None:
         """The scheduler needs every sequence to fit the replica's cache alone."""
-        for generation in [g for g in replica.scheduler.running if not replica.can_extend(g)]:
+        for generation in [
+            s.owner for s in replica.scheduler.running if not replica.can_extend(s.owner)
+        ]:
             replica.remove(generation)
             self.submit([generation])
 
     def withdraw(self, generation: Generation) -> None:
         for replica in self.replicas:
-            if generation in replica.scheduler:
+            if generation.sequence in replica.scheduler:
                 return replica.remove(generation)
         self._stranded.remove(generation)
         self._cancel_wait(generation)
@@ -207,9 +214,11 @@ class ReplicaPool:
     def refuse_all(self, reason: str) -> None:
         """Fails the open requests, and new ones until a replica becomes ready."""
         self._refusal = reason
-        held = [g for r in self.replicas for g in (*r.scheduler.running, *r.scheduler.waiting)]
+        held = [
+            s.owner for r in self.replicas for s in (*r.scheduler.running, *r.scheduler.waiting)
+        ]
         for generation in held + self._stranded:
-            generation.job.fail(RequestError(ErrorKind.UNAVAILABLE, reason))
+            generation.fail(RequestError(ErrorKind.UNAVAILABLE, reason))
 
     def _start(self, shards: list[Shard]) -> None:
         if self._settled is None:
@@ -225,7 +234,7 @@ class ReplicaPool:
         )
 
         def on_step() -> None:
-            if replica.steps == 1:
+            if replica.pipeline.num_steps == 1:
                 self._progressed(replica)
             if replica.is_reduced:
                 self._move_outgrown(replica)
@@ -255,7 +264,7 @@ class ReplicaPool:
                 "differ in their last bits, and a seeded reply may too",
                 info.replica,
             )
-        if replica.is_reduced:
+        if replica.limits.blocks < served.limits.blocks:
             log.warning(
                 "replica %r has less free memory than the first had: its KV cache holds %d tokens, "
                 "not %d, and a request up to %d",
@@ -282,16 +291,16 @@ class ReplicaPool:
 
     def _recover(self, replica: Replica, lost: ReplicaLost) -> None:
         is_fault = not isinstance(lost, ReplicaGrows)
-        if is_fault and (culprit := blame(replica.in_flight)):
+        if is_fault and (culprit := blame(replica.pipeline.in_flight)):
             log.error("a request is failed, as it brings its replica down even when it runs alone")
-            culprit.job.fail(
+            culprit.owner.fail(
                 RequestError(ErrorKind.FAILED, "this request makes the model's shards fail")
             )
             self._progressed(replica)
         self.replicas.remove(replica)
         self._update_limits()
         self._past.update(replica.totals, recoveries=int(is_fault))
-        generations = replica.scheduler.evacuate()
+        generations = [sequence.owner for sequence in replica.scheduler.remove_all()]
         log.log(
             logging.WARNING if is_fault else logging.INFO,
             "a replica %s (%s); %d requests will be computed again",

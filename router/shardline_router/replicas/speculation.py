@@ -1,4 +1,4 @@
-"""What a replica's shards allow of speculation."""
+"""Sets speculative decoding up for what a replica's shards support."""
 
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import DRAFT_CACHE_TOKENS, MAX_DRAFT_SLOTS
@@ -8,25 +8,25 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sizing import Limits
 from shardline_router.scheduling.speculator import Speculator
 
-_WITH_DRAFT_MODEL = 8  # unless --speculate says otherwise
+_DEFAULT_DRAFT_TOKENS = 8  # with a draft model, unless --speculate says otherwise
 
 
-def speculator(
-    scheduler: Scheduler[Generation], limits: Limits, leader: pb.ShardInfo
-) -> Speculator[Generation] | None:
-    most, draft_slots = limits.speculate, None
-    if length := min(leader.draft_context, limits.max_total_tokens):
-        most = _WITH_DRAFT_MODEL if most is None else most
-        draft_slots = DraftSlots[Generation](
-            min(DRAFT_CACHE_TOKENS // length, MAX_DRAFT_SLOTS, limits.slots), length
-        )
-    return Speculator(scheduler, most, draft_slots) if most else None
+def speculator(scheduler: Scheduler, limits: Limits, rank_0: pb.ShardInfo) -> Speculator | None:
+    max_draft_tokens, draft_slots = limits.max_draft_tokens, None
+    if length := min(rank_0.draft_context, limits.max_total_tokens):
+        if max_draft_tokens is None:
+            max_draft_tokens = _DEFAULT_DRAFT_TOKENS
+        count = min(DRAFT_CACHE_TOKENS // length, MAX_DRAFT_SLOTS, limits.slots)
+        draft_slots = DraftSlots(count, length)
+    return Speculator(scheduler, max_draft_tokens, draft_slots) if max_draft_tokens else None
 
 
-def may_draft(generation: Generation, leader: pb.ShardInfo) -> bool:
-    """A mask and an X-LoRA's scalings are for confirmed tokens only. So are the counts that the
-    CUDA sampler keeps for penalties."""
-    own = generation.request
-    penalized = own.repetition_penalty != 1 or own.presence_penalty or own.frequency_penalty
-    counted = penalized and leader.kernels.startswith("cuda")
-    return not (generation.matcher or generation.adapter_set.gated or counted)
+def may_draft(generation: Generation, rank_0: pb.ShardInfo) -> bool:
+    """Grammar masks, X-LoRA's scalings and the CUDA sampler's token counts for penalties follow
+    only confirmed tokens, so a request that needs any of them cannot draft."""
+    request = generation.request
+    has_penalty = (
+        request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
+    )
+    needs_counts = has_penalty and rank_0.kernels.startswith("cuda")
+    return not (generation.matcher or generation.adapter_set.gated or needs_counts)

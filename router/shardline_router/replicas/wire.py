@@ -1,134 +1,142 @@
-"""Between the scheduler's plans and the shards' messages."""
+"""Translates scheduled steps to the shards' messages, and their results back."""
 
 from collections.abc import Iterator
 
 from shardline_proto import shard_pb2 as pb
+from shardline_router.adapters.adapter_set import scalings_frozen_at
 from shardline_router.core.request import LOWEST_LOGPROB, Token
-from shardline_router.generation.generation import Generation
-from shardline_router.replicas.masks import guided
-from shardline_router.scheduling.residency import Place
-from shardline_router.scheduling.scheduler import Chunk, DraftInput, ScheduledStep
+from shardline_router.replicas.owner import SequenceOwner
+from shardline_router.scheduling.residency import Placement
+from shardline_router.scheduling.step import Chunk, DraftInput, ScheduledStep
 
-_GREEDY_BELOW = 1e-5  # a temperature's inverse must stay finite
+_MIN_TEMPERATURE = 1e-5  # a lower one means greedy, so that its inverse stays finite
+_TINY = 1e-30  # a positive setting must not round to 0 in a 32-bit float
 
 
-def encode(
-    plan: ScheduledStep[Generation], vocab_size: int, places: dict[str, Place]
-) -> pb.Command:
-    chunks = [n for c in plan.chunks for n in (c.slot, c.start, c.end - c.start, c.outputs)]
-    new_sequences = [_admission(generation, vocab_size, places) for generation in plan.admitted]
-    placements = [
-        pb.AdapterPlacement(
-            adapter=id, adapter_index=places[id].adapter_index, offset=places[id].start
-        )
-        for id in plan.placed
-    ]
+def encode(step: ScheduledStep, vocab_size: int, placements: dict[str, Placement]) -> pb.Command:
+    """Call it before the next step is scheduled, as it reads the sequences' present state."""
+    updates = step.cache_updates
     return pb.Command(
         step=pb.Step(
-            placements=placements,
-            new_sequences=new_sequences,
-            blocks=plan.blocks,
-            chunks=chunks,
-            masked=bool(guided(plan)),
-            drafts=_drafts(plan) if plan.drafted else (),
-            draft_inputs=[_reading(reading, vocab_size) for reading in plan.draft_inputs],
+            placements=[_placement(id, placements[id]) for id in step.placed_adapters],
+            new_sequences=[
+                _new_sequence(sequence.owner, vocab_size, placements)
+                for sequence in step.new_sequences
+            ],
+            block_updates=updates.block_updates,
+            chunks=[
+                n for c in step.chunks for n in (c.slot, c.start, c.end - c.start, c.num_outputs)
+            ],
+            masked=bool(step.masked_chunks),
+            drafts=_ngram_drafts(step) if step.num_draft_tokens else (),
+            draft_inputs=[_draft_input(fed, vocab_size) for fed in step.draft_inputs],
         )
     )
 
 
-def _drafts(plan: ScheduledStep[Generation]) -> list[pb.Draft]:
-    by_model = {reading.chunk.slot for reading in plan.draft_inputs}
+def _placement(id: str, placement: Placement) -> pb.AdapterPlacement:
+    index, offset, _ = placement
+    return pb.AdapterPlacement(adapter=id, adapter_index=index, offset=offset)
+
+
+def _ngram_drafts(step: ScheduledStep) -> list[pb.Draft]:
+    from_draft_model = {fed.chunk.slot for fed in step.draft_inputs}
     return [
         pb.Draft(slot=chunk.slot, start=chunk.end - len(chunk.draft), tokens=chunk.draft)
-        for chunk in plan.chunks
-        if chunk.draft and chunk.slot not in by_model
+        for chunk in step.chunks
+        if chunk.draft and chunk.slot not in from_draft_model
     ]
 
 
-def _reading(reading: DraftInput[Generation], vocab_size: int) -> pb.DraftInput:
-    chunk, generation = reading.chunk, reading.chunk.sequence
-    own = pb.DraftInput(
-        draft_slot=reading.draft_slot,
-        slot=chunk.slot,
-        start=reading.start,
-        tokens=generation.tokens[reading.start : reading.end],
-        num_draft_tokens=len(chunk.draft),
+def _draft_input(fed: DraftInput, vocab_size: int) -> pb.DraftInput:
+    sequence = fed.chunk.sequence
+    message = pb.DraftInput(
+        draft_slot=fed.draft_slot,
+        slot=fed.chunk.slot,
+        start=fed.start,
+        tokens=sequence.tokens[fed.start : fed.end],
+        num_draft_tokens=len(fed.chunk.draft),
     )
-    if not reading.start:
-        own.new_sequence.prompt_length = generation.prompt_length
-        own.new_sequence.sampling.CopyFrom(_sampling(generation, vocab_size))
-    return own
+    if not fed.start:
+        message.new_sequence.prompt_length = sequence.prompt_length
+        message.new_sequence.sampling.CopyFrom(_sampling(sequence.owner, vocab_size))
+    return message
 
 
-def _admission(generation: Generation, vocab_size: int, places: dict[str, Place]) -> pb.NewSequence:
-    request = generation.request
+def _new_sequence(
+    owner: SequenceOwner, vocab_size: int, placements: dict[str, Placement]
+) -> pb.NewSequence:
+    sequence, request = owner.sequence, owner.request
     return pb.NewSequence(
-        slot=generation.slot or 0,
-        tokens=generation.tokens,
-        prompt_length=generation.prompt_length,
+        slot=sequence.slot or 0,
+        tokens=sequence.tokens,
+        prompt_length=sequence.prompt_length,
         adapters=[
             pb.AdapterWeight(
-                adapter_index=places[adapter.id].adapter_index,
+                adapter_index=placements[adapter.id].adapter_index,
                 weight=weight,
-                first_layer=first,
-                last_layer=last,
+                first_layer=first_layer,
+                last_layer=last_layer,
             )
-            for adapter, weight, first, last in generation.adapter_set.terms
+            for adapter, weight, first_layer, last_layer in owner.adapter_set.weights
         ],
-        scalings_frozen_at=generation.private_from,
+        scalings_frozen_at=scalings_frozen_at(request, sequence.prompt_length),
         reports_scalings=request.scalings,
-        traced=generation.timeline.traced,
-        sampling=_sampling(generation, vocab_size),
+        traced=owner.traced,
+        sampling=_sampling(owner, vocab_size),
     )
 
 
-def _sampling(generation: Generation, vocab_size: int) -> pb.Sampling:
-    request = generation.request
+def _sampling(owner: SequenceOwner, vocab_size: int) -> pb.Sampling:
+    request = owner.request
     return pb.Sampling(
-        seed=generation.seed,
-        temperature=request.temperature if request.temperature >= _GREEDY_BELOW else 0,
+        seed=owner.seed,
+        temperature=request.temperature if request.temperature >= _MIN_TEMPERATURE else 0,
         top_k=request.top_k,
-        top_p=max(request.top_p, 1e-30),
+        top_p=max(request.top_p, _TINY),
         min_p=request.min_p,
-        typical_p=max(request.typical_p, 1e-30),
-        repetition_penalty=max(request.repetition_penalty, 1e-30),
+        typical_p=max(request.typical_p, _TINY),
+        repetition_penalty=max(request.repetition_penalty, _TINY),
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
         logit_bias=request.logit_bias,
         top_logprobs=min(request.top_logprobs, vocab_size),
-        stop_ids=[id for id in generation.stop_ids if id < vocab_size],
-        min_tokens=0 if generation.matcher else request.min_tokens,  # its masks see to that
+        stop_ids=[id for id in owner.stop_ids if id < vocab_size],
+        # A grammar's masks enforce min_tokens, as only they know when nothing else may follow.
+        min_tokens=0 if owner.sequence.has_grammar else request.min_tokens,
         relative_frequency=request.relative_frequency,
         processed_logprobs=request.processed_logprobs,
     )
 
 
 def decode(
-    plan: ScheduledStep[Generation], result: pb.StepResult, vocab_size: int
-) -> Iterator[tuple[Chunk[Generation], list[Token]]]:
-    """Also fills in the drafts that the draft model guessed."""
-    guesses = iter(result.draft_tokens)
-    for reading in plan.draft_inputs:
-        reading.chunk.draft = [next(guesses) for _ in reading.chunk.draft]
+    step: ScheduledStep, result: pb.StepResult, vocab_size: int
+) -> Iterator[tuple[Chunk, list[Token]]]:
+    """Yields each chunk with its outputs. It first fills in the draft model's drafts."""
+    draft_tokens = iter(result.draft_tokens)
+    for fed in step.draft_inputs:
+        fed.chunk.draft = [next(draft_tokens) for _ in fed.chunk.draft]
     ids, logprobs = list(result.tokens), list(result.logprobs)
     tops = [
         (id, max(p, LOWEST_LOGPROB))
         for id, p in zip(result.top_ids, result.top_logprobs, strict=True)
     ]
     at = top_at = scalings_at = 0
-    if not (tops or result.scalings):  # as in most steps
+    if not (tops or result.scalings):  # the fast path, which most steps take
         plain = [Token(id, max(p, LOWEST_LOGPROB)) for id, p in zip(ids, logprobs, strict=True)]
-        for chunk in plan.chunks:
-            yield chunk, plain[at : (at := at + chunk.outputs)]
+        for chunk in step.chunks:
+            yield chunk, plain[at : (at := at + chunk.num_outputs)]
         return
-    for chunk in plan.chunks:
-        count = min(chunk.sequence.request.top_logprobs, vocab_size)
-        tokens, size = [], 0
-        if chunk.sequence.request.scalings and (gated := chunk.sequence.adapter_set.gated):
-            size = len(gated.info.experts) * max(1, len(gated.info.modules))
-        for _ in range(chunk.outputs):
-            scalings = result.scalings[scalings_at : scalings_at + size] if size else ()
+    for chunk in step.chunks:
+        owner: SequenceOwner = chunk.sequence.owner
+        num_top, num_scalings = min(owner.request.top_logprobs, vocab_size), 0
+        if owner.request.scalings and (xlora := owner.adapter_set.gated):
+            num_scalings = len(xlora.info.experts) * max(1, len(xlora.info.modules))
+        tokens = []
+        for _ in range(chunk.num_outputs):
+            scalings_end = scalings_at + num_scalings
+            scalings = result.scalings[scalings_at:scalings_end] if num_scalings else ()
             logprob = max(logprobs[at], LOWEST_LOGPROB)
-            tokens.append(Token(ids[at], logprob, tops[top_at : top_at + count], scalings))
-            at, top_at, scalings_at = at + 1, top_at + count, scalings_at + size
+            tokens.append(Token(ids[at], logprob, tops[top_at : top_at + num_top], scalings))
+            at, top_at, scalings_at = at + 1, top_at + num_top, scalings_end
         yield chunk, tokens

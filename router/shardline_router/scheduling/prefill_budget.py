@@ -1,24 +1,28 @@
-"""Keeps a prompt from stalling the streams that share its steps."""
+"""Keeps a long prefill from stalling the sequences that decode in the same steps."""
 
 from math import inf
 
-_LEAST_TOKENS = 16  # fewer would hardly shorten a step, which reads all the weights anyway
-_TILE_ROWS = 4
+_MIN_TOKENS = 16  # fewer would hardly shorten a step, which reads all the weights anyway
+_TILE_ROWS = 4  # the matmul kernels take this many tokens at a time
 
 
 class PrefillBudget:
-    """A row's cost grows with its context, so only the last step with a prompt counts."""
+    """Limits a step's prefill tokens so that the step takes about `seconds`; 0 is no limit.
+
+    A token's cost grows with its context, so the estimate uses only the last step with a prefill.
+    """
 
     def __init__(self, seconds: float = 0) -> None:
-        self._seconds = seconds  # 0 is no limit
-        self._rows = inf
+        self._seconds = seconds
+        self._step_tokens = inf  # the size of a step that would take that long
 
-    def learn(self, rows: int, seconds: float) -> None:
+    def observe(self, num_tokens: int, seconds: float) -> None:
         if self._seconds and seconds > 0:
-            self._rows = rows * self._seconds / seconds // _TILE_ROWS * _TILE_ROWS
+            self._step_tokens = num_tokens * self._seconds / seconds // _TILE_ROWS * _TILE_ROWS
 
-    def prompt_tokens(self, streams: int, most: int) -> int:
-        """Never fewer than the streams' tokens, or a full batch would starve the prompts."""
-        if not streams:
-            return most
-        return int(min(most, max(self._rows - streams, streams, _LEAST_TOKENS)))
+    def tokens(self, num_decoding: int, max_tokens: int) -> int:
+        """Prefill gets at least as many tokens as decode, or a full batch would starve it."""
+        if not num_decoding:
+            return max_tokens
+        affordable = self._step_tokens - num_decoding
+        return int(min(max_tokens, max(affordable, num_decoding, _MIN_TOKENS)))

@@ -1,80 +1,83 @@
-"""Which adapters are on the device, and where. Unused ones stay until their room is needed."""
+"""Lays adapters out in the shards' adapter pool, which is one flat array on the device."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 
-class Sized(Protocol):
+class SizedAdapter(Protocol):
     @property
     def id(self) -> str: ...
     @property
-    def room(self) -> int: ...
+    def num_values(self) -> int: ...
 
 
-class Place(NamedTuple):
-    adapter_index: int
+class Placement(NamedTuple):
+    adapter_index: int  # by which sequences refer to it
     start: int
     end: int
 
 
-class Residency:
-    def __init__(self, room: int = 0, max_adapters: int = 0) -> None:
-        self.places: dict[str, Place] = {}  # by id, least recently used first
-        self.swaps = 0
-        self._room, self._max_adapters = room, max_adapters
-        self._users: Counter[str] = Counter()
+class AdapterResidency:
+    """An adapter never moves between `acquire` and `release`. An idle one stays in the pool until
+    its space is needed, and the least recently used is evicted first."""
 
-    def acquire(self, adapters: Sequence[Sized]) -> list[str] | None:
-        """Gives the ids to copy in, or None while those in use leave too little room."""
+    def __init__(self, capacity: int = 0, max_adapters: int = 0) -> None:
+        self.placements: dict[str, Placement] = {}  # by id, least recently used first
+        self.num_swaps = 0
+        self._capacity, self._max_adapters = capacity, max_adapters
+        self._ref_counts: Counter[str] = Counter()
+
+    def acquire(self, adapters: Sequence[SizedAdapter]) -> list[str] | None:
+        """Returns the ids to copy to the device, or None if those in use leave too little space."""
         if not adapters:
             return []
-        busy = {id: place for id, place in self.places.items() if self._users[id]}
-        # The idle ones that are wanted may be in each other's way; then they move too.
-        places = self._arranged(dict(self.places), adapters) or self._arranged(busy, adapters)
-        if places is None:
+        current = self.placements
+        in_use = {id: placement for id, placement in current.items() if self._ref_counts[id]}
+        # Wanted adapters that are idle may fragment the pool. The second try moves them too.
+        placements = self._place(dict(current), adapters) or self._place(in_use, adapters)
+        if placements is None:
             return None
-        moved = [a.id for a in adapters if places[a.id] != self.places.get(a.id)]
-        self.places = places
-        self.swaps += len(moved)
-        self._users.update(adapter.id for adapter in adapters)
+        ids = [adapter.id for adapter in adapters]
+        moved = [id for id in ids if placements[id] != current.get(id)]
+        self.placements = placements
+        self.num_swaps += len(moved)
+        self._ref_counts.update(ids)
         return moved
 
-    def release(self, adapters: Iterable[Sized]) -> None:
+    def release(self, adapters: Iterable[SizedAdapter]) -> None:
         for adapter in adapters:
-            self._users[adapter.id] -= 1
-            self.places[adapter.id] = self.places.pop(adapter.id)
+            self._ref_counts[adapter.id] -= 1
+            self.placements[adapter.id] = self.placements.pop(adapter.id)
 
     def forget(self, id: str) -> None:
-        self.places.pop(id, None)
-        del self._users[id]
+        """Frees the space of an adapter that has been unloaded."""
+        self.placements.pop(id, None)
+        del self._ref_counts[id]
 
-    def _arranged(
-        self, places: dict[str, Place], wanted: Sequence[Sized]
-    ) -> dict[str, Place] | None:
+    def _place(
+        self, placements: dict[str, Placement], wanted: Sequence[SizedAdapter]
+    ) -> dict[str, Placement] | None:
+        """Adds the wanted adapters to `placements`, and evicts idle ones as needed."""
         ids = {adapter.id for adapter in wanted}
-        idle = [id for id in reversed(places) if not self._users[id] and id not in ids]
+        idle = [id for id in reversed(placements) if not self._ref_counts[id] and id not in ids]
         for adapter in wanted:
-            while adapter.id not in places:
-                if place := self._gap(places, adapter.room):
-                    places[adapter.id] = place
+            while adapter.id not in placements:
+                if placement := self._first_fit(placements, adapter.num_values):
+                    placements[adapter.id] = placement
                 elif idle:
-                    del places[idle.pop()]
+                    del placements[idle.pop()]
                 else:
                     return None
-        return places
+        return placements
 
-    def _gap(self, places: dict[str, Place], room: int) -> Place | None:
-        if len(places) == self._max_adapters:
+    def _first_fit(self, placements: dict[str, Placement], size: int) -> Placement | None:
+        if len(placements) == self._max_adapters:
             return None
-        adapter_index, start = (
-            min(
-                set(range(self._max_adapters)) - {place.adapter_index for place in places.values()}
-            ),
-            0,
-        )
-        for place in sorted(places.values(), key=lambda place: place.start):
-            if place.start - start >= room:
+        taken = {placement.adapter_index for placement in placements.values()}
+        index, start = min(set(range(self._max_adapters)) - taken), 0
+        for placement in sorted(placements.values(), key=lambda placement: placement.start):
+            if placement.start - start >= size:
                 break
-            start = place.end
-        return Place(adapter_index, start, start + room) if start + room <= self._room else None
+            start = placement.end
+        return Placement(index, start, start + size) if start + size <= self._capacity else None

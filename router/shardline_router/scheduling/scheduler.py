@@ -1,319 +1,239 @@
-"""One token budget per step, spent on what sequences know but have not computed: by priority,
-then oldest first.
-
-Shards run steps in order, and within a step store all keys before reading any. So a block can be
-shared as soon as the step that fills it is planned, and taken back while steps that use it are
-still in flight.
-"""
+"""Decides which tokens of which sequences each step computes."""
 
 from bisect import insort_left, insort_right
-from collections import abc, deque
-from dataclasses import dataclass, field
+from collections import deque
 from operator import attrgetter
-from typing import Generic, TypeVar
 
-from shardline_router.kv_cache.block_pool import BlockPool, extend_keys
-from shardline_router.kv_cache.tables import GONE, Tables
+from shardline_router.kv_cache.block_pool import BlockPool
+from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.scheduling.prefill_budget import PrefillBudget
-from shardline_router.scheduling.residency import Residency
+from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.step import Chunk, ScheduledStep
 
-S = TypeVar("S", bound=Sequence)
 _PRIORITY = attrgetter("priority")
-# Admitting a sequence takes time in step with its length, even if all of it is cached. A step
-# admits no more once it has this many tokens' worth, so that planning it stays quick.
+# Admitting a sequence takes time in proportion to its length, even if all of it is cached. A step
+# stops admitting at this many tokens, so that scheduling does not block the event loop.
 _ADMITTED_TOKENS = 1 << 17
-# Reading a step's result takes time too, so it scores prompts only up to this many logprobs.
+# Decoding a step's result takes time too, so a step scores prompts only up to this many logprobs.
 _STEP_LOGPROBS = 1 << 14
 
 
-@dataclass(slots=True)
-class Chunk(Generic[S]):
-    sequence: S
-    epoch: int
-    slot: int
-    start: int
-    end: int
-    outputs: int  # for the positions just after its last `outputs` tokens
-    draft: abc.Sequence[int] = ()  # guesses, which are its last tokens until some are accepted
+class Scheduler:
+    """Spends each step's token budget on the tokens that sequences have but have not computed.
 
-    @property
-    def current(self) -> bool:
-        return self.epoch == self.sequence.epoch
+    There is no prefill or decode phase. Sequences go by priority and then oldest first, and when
+    blocks run out, the last in that order is preempted. Every sequence must fit in the KV cache
+    alone, so that the first one always advances.
 
-
-@dataclass(slots=True)
-class DraftInput(Generic[S]):
-    """Tokens for the draft model, which then guesses the chunk's draft, if that has one."""
-
-    chunk: Chunk[S]
-    draft_slot: int
-    start: int
-    end: int
-
-
-@dataclass(slots=True)
-class ScheduledStep(Generic[S]):
-    placed: list[str] = field(default_factory=list)  # ids of adapters
-    admitted: list[S] = field(default_factory=list)
-    blocks: list[int] = field(default_factory=list)  # triples of table, index, block
-    chunks: list[Chunk[S]] = field(default_factory=list)
-    draft_inputs: list[DraftInput[S]] = field(default_factory=list)
-    tokens: int = 0
-    drafted: int = 0  # of those
-    logprobs: int = 0  # in the chunks' outputs
-    admitted_tokens: int = 0  # the lengths of `admitted`, added up
-    prompt_room: int | None = None  # tokens left for chunks longer than one, once there is any
-
-
-class Scheduler(Generic[S]):
-    """Every sequence must fit the pool alone; then the first always advances."""
+    A step may be scheduled before the results of earlier ones are known. The caller sends every
+    step to the shards, in order, and passes each valid chunk's outputs to `confirm`, in order.
+    """
 
     def __init__(
         self,
-        blocks: int,
-        slots: int,
-        tables: Tables,
-        residency: Residency | None = None,
-        pace: PrefillBudget | None = None,
+        kv_cache: KVCacheManager,
+        num_slots: int,
+        residency: AdapterResidency | None = None,
+        prefill_budget: PrefillBudget | None = None,
     ) -> None:
-        self.pool = BlockPool(blocks)
-        self.running: list[S] = []  # both by priority, then oldest first
-        self.waiting: deque[S] = deque()
-        self.preemptions = 0
-        self.residency = residency or Residency()
-        self.pace = pace or PrefillBudget()
-        self._tables = {passes: tables.for_passes(passes) for passes in (1, 2)}
-        self._slot_count, self._groups = slots, len(tables.windows)
-        self._block_size, self.step_tokens = tables.block_size, tables.step_tokens
-        self._slides = any(tables.windows)
-        self._slots = list(reversed(range(slots)))
+        self.kv_cache = kv_cache
+        self.residency = residency or AdapterResidency()
+        self.prefill_budget = prefill_budget or PrefillBudget()
+        self.max_step_tokens = kv_cache.spec.max_step_tokens
+        # Both are ordered by priority, and then oldest first.
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.num_preemptions = 0
+        self._free_slots = list(reversed(range(num_slots)))
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
-    def __contains__(self, sequence: S) -> bool:
+    def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self.running or sequence in self.waiting
 
-    def add(self, sequence: S) -> None:
+    @property
+    def pool(self) -> BlockPool:
+        return self.kv_cache.pool
+
+    def add(self, sequence: Sequence) -> None:
         insort_right(self.waiting, sequence, key=_PRIORITY)
 
-    def remove(self, sequence: S) -> None:
+    def remove(self, sequence: Sequence) -> None:
         if sequence.slot is None:
             self.waiting.remove(sequence)
         else:
             self._free(sequence)
 
-    def requeue(self, sequence: S) -> None:
-        """Frees a running sequence's blocks, and voids its steps in flight."""
+    def requeue(self, sequence: Sequence) -> None:
+        """Frees a running sequence's slot and cache, and voids its chunks in flight."""
         self._free(sequence)
         insort_left(self.waiting, sequence, key=_PRIORITY)
 
-    def evacuate(self) -> list[S]:
-        """Gives up every sequence, oldest first, ready for another scheduler."""
+    def remove_all(self) -> list[Sequence]:
+        """Returns the sequences in order, ready to be added to another scheduler."""
         sequences = [*self.running, *self.waiting]
         while self.running:
             self._free(self.running[-1])
         self.waiting.clear()
         return sequences
 
-    def cached_tokens(self, sequence: S) -> int:
-        return len(self._hits(sequence)[0]) * self._block_size
+    def num_hit_tokens(self, sequence: Sequence) -> int:
+        """The prefix hit that the sequence would get here."""
+        return self.kv_cache.num_hit_tokens(sequence.cache, sequence.next_output - 1)
 
-    def schedule(self) -> ScheduledStep[S] | None:
-        plan: ScheduledStep[S] = ScheduledStep()
+    def schedule(self) -> ScheduledStep | None:
+        step = ScheduledStep(self.kv_cache.begin_step())
         self._isolate_suspect()
-        preemptions = self.preemptions
+        num_preemptions = self.num_preemptions
         for sequence in list(self.running):
             if self.waiting and self.waiting[0].priority < sequence.priority:
-                self._overtake(sequence, plan)
+                self._admit_before(sequence, step)
             if sequence.slot is not None:
-                self._advance(sequence, plan)
-        if self.preemptions == preemptions or not self.running:
-            while self._has_room(plan) and (first := self._next()) and self._admit(first, plan):
-                self._advance(first, plan)
-        return plan if plan.chunks else None
+                self._schedule_chunk(sequence, step)
+        # After a preemption the cache is full, and a new sequence would only be the next victim.
+        if self.num_preemptions == num_preemptions or not self.running:
+            while (first := self._next_to_admit(step)) and self._admit(first, step):
+                self._schedule_chunk(first, step)
+        return step if step.chunks else None
 
-    def _next(self) -> S | None:
-        """The first waiting sequence that could run."""
-        return next((sequence for sequence in self.waiting if not sequence.awaits_mask), None)
-
-    def _has_room(self, plan: ScheduledStep[S]) -> bool:
-        return (
-            plan.tokens < self.step_tokens
-            and plan.prompt_room != 0
-            and plan.admitted_tokens < _ADMITTED_TOKENS
-        )
-
-    def _overtake(self, rival: S, plan: ScheduledStep[S]) -> None:
-        """Starts the more urgent sequences, in the room of those that are not yet in the plan."""
-        while (
-            rival.slot is not None
-            and not rival.suspect
-            and self._has_room(plan)
-            and (first := self._next())
-            and first.priority < rival.priority
-        ):
-            if self._admit(first, plan):
-                self._advance(first, plan)
-            else:
-                self._preempt_last()
-
-    def confirm(self, chunk: Chunk[S], tokens: list[int]) -> None:
-        """Takes a current chunk's outputs."""
+    def confirm(self, chunk: Chunk, token_ids: list[int]) -> None:
+        """Records a valid chunk's outputs. Past the prompt, the last one is a new token."""
         sequence = chunk.sequence
-        if chunk.end >= sequence.struck_at:
-            sequence.strikes = 0
-        if tokens:
+        if chunk.end >= sequence.crash_position:
+            sequence.num_crashes = 0
+        if token_ids:
             sequence.next_output = chunk.end + 1
             if chunk.end >= sequence.prompt_length:
-                sequence.tokens.append(tokens[-1])
+                sequence.tokens.append(token_ids[-1])
                 sequence.num_output_placeholders -= 1
 
-    def extend(self, plan: ScheduledStep[S], chunk: Chunk[S], draft: list[int]) -> None:
-        """Adds as much of a draft as the step and the free blocks have room for. The chunk must
-        end with its sequence's last confirmed token, and get no successor until `accept`."""
-        sequence = chunk.sequence
-        held = len(sequence.tables[0])
-        room = (held + self.pool.free // len(sequence.tables)) * self._block_size - chunk.end
-        chunk.draft = draft[: min(room, self.step_tokens - plan.tokens)]
-        count = len(chunk.draft)
+    def add_draft(self, step: ScheduledStep, chunk: Chunk, draft: list[int]) -> None:
+        """Appends as much of a draft as the token budget and the free blocks allow.
+
+        The chunk must end with its sequence's last confirmed token. No other step may be scheduled
+        until the chunk has been passed to `accept_draft` or `undo_chunk`, or is void.
+        """
+        count = min(len(draft), self.max_step_tokens - step.num_tokens)
+        count = self.kv_cache.allocate_draft(chunk.sequence.cache, chunk.end, count)
+        chunk.draft = draft[:count]
         chunk.end += count
-        chunk.outputs += count
-        plan.tokens += count
-        plan.drafted += count
-        self._grow(sequence, self._tables[1].blocks_for(chunk.end) - held, plan)
+        chunk.num_outputs += count
+        step.num_tokens += count
+        step.num_draft_tokens += count
 
-    def accept(self, chunk: Chunk[S], count: int) -> None:
-        """Keeps that much of a current chunk's draft. Only now does it count as computed, so a
-        block with a wrong guess in it is never published."""
+    def accept_draft(self, chunk: Chunk, num_accepted: int) -> None:
+        """Cuts a valid chunk after its accepted draft tokens, which only now count as computed."""
         sequence = chunk.sequence
-        sequence.tokens += chunk.draft[:count]
+        sequence.tokens += chunk.draft[:num_accepted]
         sequence.num_computed_tokens = chunk.end = len(sequence.tokens)
-        self._trim(sequence)
+        self.kv_cache.accept_draft(sequence.cache, chunk.end)
 
-    def undo(self, chunk: Chunk[S]) -> None:
-        """In place of `accept` and `confirm`: a later step computes it again, without its draft."""
+    def undo_chunk(self, chunk: Chunk) -> None:
+        """Replaces `accept_draft` and `confirm`, so that a later step computes the chunk again."""
         sequence = chunk.sequence
         sequence.num_computed_tokens, sequence.num_output_placeholders = chunk.start, 0
-        sequence.num_cached_blocks = min(
-            sequence.num_cached_blocks, chunk.start // self._block_size
-        )
-        for table in sequence.tables:
-            self.pool.withdraw(table[sequence.num_cached_blocks :])
-        self._trim(sequence)
+        self.kv_cache.undo_chunk(sequence.cache, chunk.start)
 
-    def _trim(self, sequence: S) -> None:
-        kept = self._tables[1].blocks_for(sequence.num_computed_tokens)
-        for table in sequence.tables:
-            self.pool.release(table[kept:])
-            del table[kept:]
-
-    def _advance(self, sequence: S, plan: ScheduledStep[S]) -> None:
-        start, known = sequence.num_computed_tokens, sequence.num_tokens
-        if known > sequence.sample_limit:
+    def _schedule_chunk(self, sequence: Sequence, step: ScheduledStep) -> None:
+        """Gives a running sequence its share of the step, preempting others for the blocks."""
+        start, num_tokens = sequence.num_computed_tokens, sequence.num_tokens
+        if num_tokens > sequence.sample_limit:
             return
-        end = min(known, start + self.step_tokens - plan.tokens)
+        end = min(num_tokens, start + self.max_step_tokens - step.num_tokens)
         first_output = max(start, sequence.next_output - 1)
-        if known - start > 1:
-            max_outputs = max(1, (_STEP_LOGPROBS - plan.logprobs) // sequence.output_size)
-            end = min(end, first_output + max_outputs)
-            if plan.prompt_room is None:
-                streams = sum(own.streaming for own in self.running)
-                plan.prompt_room = self.pace.prompt_tokens(streams, self.step_tokens)
-            end = min(end, start + plan.prompt_room)
-            plan.prompt_room -= end - start
-        if end == start or known == sequence.max_length:
+        if num_tokens - start > 1:
+            max_outputs = (_STEP_LOGPROBS - step.num_logprobs) // sequence.logprobs_per_output
+            end = min(end, first_output + max(1, max_outputs))
+            end = start + self._take_prefill_tokens(step, end - start)
+        # The last token of a reply is sampled, but never computed.
+        if end == start or num_tokens == sequence.max_length:
             return
-        if self._slides:
-            self._slide(sequence)
-        needed = self._tables[1].blocks_for(end) - len(sequence.tables[0])
-        while needed * len(sequence.tables) > self.pool.free:
+        while not self.kv_cache.allocate(sequence.cache, start, end):
             if self._preempt_last() is sequence:
                 return
-        assert sequence.slot is not None
-        if needed:
-            self._grow(sequence, needed, plan)
 
-        outputs = max(0, end - first_output)
-        plan.logprobs += outputs * sequence.output_size
-        plan.chunks.append(Chunk(sequence, sequence.epoch, sequence.slot, start, end, outputs))
-        plan.tokens += end - start
+        assert sequence.slot is not None
+        num_outputs = max(0, end - first_output)
+        chunk = Chunk(sequence, sequence.epoch, sequence.slot, start, end, num_outputs)
+        step.chunks.append(chunk)
+        if sequence.has_grammar and num_outputs and end >= sequence.prompt_length:
+            step.masked_chunks.append(chunk)
+        step.num_tokens += end - start
+        step.num_logprobs += num_outputs * sequence.logprobs_per_output
         sequence.num_computed_tokens = end
-        sequence.num_output_placeholders += end == known
-        self._publish(sequence)
+        sequence.num_output_placeholders += end == num_tokens
 
-    def _grow(self, sequence: S, blocks: int, plan: ScheduledStep[S]) -> None:
-        assert sequence.slot is not None
-        for _ in range(blocks):
-            for group, table in enumerate(sequence.tables):
-                table.append(self.pool.take())
-                plan.blocks += self._table_number(sequence.slot, group), len(table) - 1, table[-1]
+    def _take_prefill_tokens(self, step: ScheduledStep, wanted: int) -> int:
+        if step.prefill_tokens_left is None:
+            decoding = sum(sequence.is_decoding for sequence in self.running)
+            step.prefill_tokens_left = self.prefill_budget.tokens(decoding, self.max_step_tokens)
+        granted = min(wanted, step.prefill_tokens_left)
+        step.prefill_tokens_left -= granted
+        return granted
 
-    def _slide(self, sequence: S) -> None:
-        """Gives back the blocks that have left their window."""
-        for group, table in enumerate(sequence.tables):
-            index = self._tables[sequence.passes].first_read(group, sequence.num_computed_tokens)
-            while (index := index - 1) >= 0 and table[index] != GONE:
-                self.pool.release([table[index]])
-                table[index] = GONE
+    def _next_to_admit(self, step: ScheduledStep) -> Sequence | None:
+        """The first waiting sequence that could run, unless the step takes no more."""
+        if (
+            not (self.waiting and step.admits)
+            or step.num_tokens >= self.max_step_tokens
+            or step.prefill_tokens_left == 0
+            or step.num_admitted_tokens >= _ADMITTED_TOKENS
+        ):
+            return None
+        return next((sequence for sequence in self.waiting if not sequence.awaits_mask), None)
 
-    def _admit(self, sequence: S, plan: ScheduledStep[S]) -> bool:
-        if not self._slots or (self.running and (sequence.suspect or self.running[0].suspect)):
+    def _admit_before(self, running: Sequence, step: ScheduledStep) -> None:
+        """Admits the waiting sequences that are more urgent than `running`. It may preempt that
+        one and those after it, since none of them has a chunk in this step yet."""
+        while (
+            running.slot is not None
+            and not running.is_suspect
+            and (first := self._next_to_admit(step))
+            and first.priority < running.priority
+        ):
+            if self._admit(first, step):
+                self._schedule_chunk(first, step)
+            elif step.admits:
+                self._preempt_last()
+
+    def _admit(self, sequence: Sequence, step: ScheduledStep) -> bool:
+        """Gives a waiting sequence a slot, its prefix hit and its adapters, or none of them."""
+        if not self._free_slots:
             return False
-        tables = self._hits(sequence)
-        hits = [block for table in tables for block in table if block != GONE]
-        # Blocks are taken as chunks need them, but a start that cannot finish would be wasted.
-        needed = self._tables[sequence.passes].most_blocks(sequence.num_tokens) - len(hits)
-        if needed > self.pool.free - self.pool.count_idle(hits):
+        if self.running and (sequence.is_suspect or self.running[0].is_suspect):
+            return False
+        # An output needs the logits of the token before it, so that token must be computed.
+        hit = self.kv_cache.find_prefix(sequence.cache, sequence.next_output - 1)
+        if hit is None:
+            step.admits = False
+            return False
+        if not self.kv_cache.can_admit(sequence.cache, hit, sequence.num_tokens):
             return False
         if (placed := self.residency.acquire(sequence.adapters)) is None:
             return False
-        plan.placed += placed
-        self.pool.share(hits)
+
         self.waiting.remove(sequence)
         insort_right(self.running, sequence, key=_PRIORITY)
-        sequence.slot, sequence.tables, sequence.num_cached_blocks = (
-            self._slots.pop(),
-            tables,
-            len(tables[0]),
-        )
-        sequence.num_computed_tokens = len(tables[0]) * self._block_size
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.num_computed_tokens
-        plan.admitted.append(sequence)
-        plan.admitted_tokens += sequence.num_tokens
-        for group, table in enumerate(tables):
-            number = self._table_number(sequence.slot, group)
-            plan.blocks += [n for i, b in enumerate(table) if b != GONE for n in (number, i, b)]
+        sequence.slot = self._free_slots.pop()
+        self.kv_cache.admit(sequence.cache, sequence.slot, hit)
+        sequence.num_computed_tokens = hit.num_tokens
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = hit.num_tokens
+        step.placed_adapters += placed
+        step.new_sequences.append(sequence)
+        step.num_admitted_tokens += sequence.num_tokens
         return True
 
-    def _hits(self, sequence: S) -> list[list[int]]:
-        """Cached blocks, up to the first token whose logits are needed."""
-        extend_keys(sequence.keys, sequence.tokens, self._block_size, sequence.salt)
-        usable = min(sequence.next_output - 1, sequence.private_from) // self._block_size
-        return self._tables[sequence.passes].cached(self.pool, sequence.keys[:usable])
-
-    def _publish(self, sequence: S) -> None:
-        full = (
-            min(sequence.num_computed_tokens, len(sequence.tokens), sequence.private_from)
-            // self._block_size
-        )
-        if full > sequence.num_cached_blocks:
-            extend_keys(sequence.keys, sequence.tokens, self._block_size, sequence.salt)
-            for index in range(sequence.num_cached_blocks, full):
-                for group, table in enumerate(sequence.tables):
-                    if table[index] != GONE:
-                        self.pool.publish(table[index], group, sequence.keys[index])
-            sequence.num_cached_blocks = full
-
     def _isolate_suspect(self) -> None:
+        """Preempts all running sequences if it is the turn of one that must run alone."""
         if (
             self.waiting
-            and self.waiting[0].suspect
+            and self.waiting[0].is_suspect
             and not self.waiting[0].awaits_mask
             and self.running
-            and not self.running[0].suspect
+            and not self.running[0].is_suspect
             and self.waiting[0].priority <= self.running[0].priority
         ):
             suspect = self.waiting.popleft()
@@ -321,27 +241,18 @@ class Scheduler(Generic[S]):
                 self._preempt_last()
             self.waiting.appendleft(suspect)
 
-    def _preempt_last(self) -> S:
+    def _preempt_last(self) -> Sequence:
         victim = self.running[-1]
         self.requeue(victim)
-        self.preemptions += 1
+        self.num_preemptions += 1
         return victim
 
-    def _free(self, sequence: S) -> None:
+    def _free(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
-        self._publish(sequence)
-        self.pool.release(
-            [b for row in zip(*sequence.tables, strict=True) for b in row if b != GONE]
-        )
+        self.kv_cache.free(sequence.cache, sequence.num_computed_tokens)
         self.residency.release(sequence.adapters)
         self.running.remove(sequence)
-        self._slots.append(sequence.slot)
-        sequence.slot, sequence.tables = None, []
-        sequence.num_computed_tokens = sequence.num_output_placeholders = (
-            sequence.num_cached_blocks
-        ) = 0
+        self._free_slots.append(sequence.slot)
+        sequence.slot = None
+        sequence.num_computed_tokens = sequence.num_output_placeholders = 0
         sequence.epoch += 1
-
-    def _table_number(self, slot: int, group: int) -> int:
-        which, own = divmod(group, self._groups)
-        return (which * self._slot_count + slot) * self._groups + own

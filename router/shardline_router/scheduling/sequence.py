@@ -1,47 +1,52 @@
-from collections import abc
+"""What the scheduler knows about one reply."""
 
-from shardline_router.scheduling.ngrams import Ngrams
-from shardline_router.scheduling.residency import Sized
+from collections import abc
+from typing import Any
+
+from shardline_router.kv_cache.sequence_cache import SequenceCache
+from shardline_router.scheduling.ngrams import NgramProposer
+from shardline_router.scheduling.residency import SizedAdapter
 
 
 class Sequence:
-    """A prompt and what followed it. All but `tokens` can be thrown away and computed again."""
+    """A prompt and the tokens generated after it.
 
-    def __init__(self, prompt: list[int], max_new_tokens: int, score_prompt: bool = False) -> None:
-        self.tokens = list(prompt)  # confirmed by a step's result
+    All that the shards hold for it can be computed again from `tokens`. So a sequence that loses
+    its slot, to a preemption or a crash, can continue in any scheduler.
+    """
+
+    def __init__(
+        self, prompt: list[int], max_new_tokens: int, score_prompt: bool = False, owner: Any = None
+    ) -> None:
+        self.owner = owner  # receives the outputs; the scheduler never looks at it
+        self.tokens = list(prompt)  # the prompt, and the tokens that step results have confirmed
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + max_new_tokens
-        # The first position whose logits are still needed: to score it, or to sample it.
+        # The first position that still needs an output: a score in the prompt, or a token after it.
         self.next_output = 1 if score_prompt else len(prompt)
-        self.output_size = 1  # logprobs in each output
-        self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
-        self.keys: list[bytes] = []  # of its full blocks
-
+        self.logprobs_per_output = 1
         self.priority = 0  # the lowest goes first
-        self.adapters: abc.Sequence[Sized] = ()
-        self.salt = b""  # whatever else than its tokens decides what its blocks hold
-        self.passes = 1
-        # Its tokens from this one on are computed by itself, and for itself alone.
-        self.private_from = self.max_length
+        self.adapters: abc.Sequence[SizedAdapter] = ()
 
+        self.cache = SequenceCache(self.tokens, len(prompt), max_shared_tokens=self.max_length)
+        self.num_cached_tokens: int | None = None  # its prefix hit when it was first admitted
+
+        self.has_grammar = False
         # The last position that a step may sample. A slow grammar raises it one mask at a time.
         self.sample_limit = self.max_length
 
         self.may_draft = True
-        self.ngrams: Ngrams | None = None  # from when it first might draft
-        self.accepted = 0  # drafted tokens that are part of its reply
+        self.ngrams: NgramProposer | None = None  # made when it first might draft
+        self.num_accepted_tokens = 0  # draft tokens that became part of the reply
 
-        # Only while it runs:
-        self.slot: int | None = None
-        self.tables: list[list[int]] = []  # its blocks, for each group of layers
-        self.num_cached_blocks = 0  # blocks offered to the prefix cache
-        self.num_computed_tokens = 0  # tokens whose KV a step, perhaps still in flight, provides
-        self.num_output_placeholders = 0  # tokens that steps in flight will sample
-        self.epoch = 0  # grows when it loses its slot, which voids the steps in flight
+        self.slot: int | None = None  # None while it waits
+        self.num_computed_tokens = 0  # counts the steps in flight too
+        self.num_output_placeholders = 0  # tokens that the steps in flight will sample
+        self.epoch = 0  # grows when it loses its slot, which voids its chunks in flight
 
-        # Crashes that it was being computed in, since it last got past one's position.
-        self.strikes = 0
-        self.struck_at = 0
+        # Shard crashes while this sequence ran. Reset once it passes the position of the last.
+        self.num_crashes = 0
+        self.crash_position = 0
 
     @property
     def num_tokens(self) -> int:
@@ -52,14 +57,15 @@ class Sequence:
         return self.num_tokens > self.sample_limit
 
     @property
-    def streaming(self) -> bool:
-        """Whether every step gives it a token: not its prompt's, nor one that it had before."""
-        known = self.num_tokens
+    def is_decoding(self) -> bool:
+        """Whether each step gives it a new token, unlike a prefill or a recomputation."""
+        num_tokens = self.num_tokens
         return (
-            self.prompt_length < known < self.max_length and known - self.num_computed_tokens <= 1
+            self.prompt_length < num_tokens < self.max_length
+            and num_tokens - self.num_computed_tokens <= 1
         )
 
     @property
-    def suspect(self) -> bool:
-        """Whether it has to run alone, to show that it is not what kills shards."""
-        return self.strikes >= 2
+    def is_suspect(self) -> bool:
+        """Whether it must run alone, to find out if it is what crashes the shards."""
+        return self.num_crashes >= 2

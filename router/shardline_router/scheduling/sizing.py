@@ -1,79 +1,95 @@
 """The limits that follow from the flags, the model and the shards' memory."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.core.errors import StartupError
-from shardline_router.kv_cache.tables import Tables
+from shardline_router.kv_cache.capacity import block_capacity
+from shardline_router.kv_cache.manager import KVCacheManager
+from shardline_router.kv_cache.spec import CacheSpec
 
-# A later replica may have less memory, down to this context or half the first one's.
+# A later replica may have less memory, as long as it holds this context or half the first one's.
 _MIN_CONTEXT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes of one replica, and so of the requests that it can serve."""
+
     max_input_tokens: int
     max_total_tokens: int
     max_concurrent_requests: int
     blocks: int
-    tables: Tables
+    cache_spec: CacheSpec
     max_batch_size: int | None = None
-    speculate: int | None = None  # the longest draft
-    step_seconds: float = 0  # of a step that reads a prompt beside streams; 0 is any
+    max_draft_tokens: int | None = None
+    step_seconds: float = 0  # the target for a step that has both prefill and decode; 0 is none
+
+    @property
+    def tables(self) -> CacheSpec:
+        return self.cache_spec
 
     @property
     def max_batch_prefill_tokens(self) -> int:
-        return self.tables.step_tokens
-
-    @property
-    def kv_cache_tokens(self) -> int:
-        return _tokens(self.blocks, self.tables)
-
-    @cached_property
-    def longest_in_cache(self) -> int:
-        """Past kv_cache_tokens where layers slide."""
-        return _longest(self.max_total_tokens, self.blocks, self.tables)
-
-    @cached_property
-    def longest_with_two_passes(self) -> int:
-        return _longest(self.max_total_tokens, self.blocks, self.tables.for_passes(2))
-
-    def tokens_in(self, blocks: int) -> int:
-        return -(-blocks * self.tables.block_size // len(self.tables.windows))
+        return self.cache_spec.max_step_tokens
 
     @property
     def slots(self) -> int:
-        most = min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
-        return min(most, self.max_batch_size or most)
+        slots = min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
+        return min(slots, self.max_batch_size or slots)
 
-    def longest_sequence(self, passes: int) -> int:
-        return self.longest_in_cache if passes == 1 else self.longest_with_two_passes
+    @property
+    def kv_cache_tokens(self) -> int:
+        return _tokens_held(self.cache_spec, self.blocks)
 
-    def within(self, block_capacity: int) -> "Limits":
-        """These limits, with the cache cut down to that capacity and the context to the cache."""
-        if block_capacity >= self.blocks:
+    @cached_property
+    def longest_in_cache(self) -> int:
+        """The longest sequence that fits. With sliding windows it can exceed kv_cache_tokens."""
+        return _longest(self.cache_spec, self.blocks, self.max_total_tokens)
+
+    @cached_property
+    def longest_with_two_passes(self) -> int:
+        """The same for a sequence with an X-LoRA, which uses more cache groups."""
+        return _longest(self.cache_spec, self.blocks, self.max_total_tokens, scaling_pass=True)
+
+    def longest_sequence(self, scaling_pass: bool) -> int:
+        return self.longest_with_two_passes if scaling_pass else self.longest_in_cache
+
+    def tokens_in(self, blocks: int) -> int:
+        """Converts a count of blocks to tokens for the metrics, rounding up."""
+        return -(-blocks * self.cache_spec.block_size // len(self.cache_spec.base_groups))
+
+    def new_cache_manager(self) -> KVCacheManager:
+        return KVCacheManager(self.cache_spec, self.blocks)
+
+    def within(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> "Limits":
+        """These limits, with the cache cut to the shards' memory, and the context to the cache."""
+        capacity = block_capacity(shards, adapter_bytes)
+        if capacity >= self.blocks:
             return self
-        total = _longest(self.max_total_tokens, block_capacity, self.tables)
+        total = _longest(self.cache_spec, capacity, self.max_total_tokens)
         return replace(
             self,
-            blocks=block_capacity,
+            blocks=capacity,
             max_total_tokens=total,
             max_input_tokens=min(self.max_input_tokens, total - 1),
         )
 
     def is_worth_growing(self, to: "Limits", full: "Limits") -> bool:
-        """Growing costs a pause and the prefix cache, so a few more blocks do not count."""
+        """Growing costs a pause and the prefix cache. So it must bring back the full context, or
+        add a tenth to the cache."""
         if to.longest_in_cache == full.longest_in_cache > self.longest_in_cache:
             return True
         return 10 * to.blocks >= 11 * self.blocks
 
     def misfit(self, info: pb.ShardInfo, adapter_bytes: int = 0) -> str | None:
         """Why a shard cannot serve under these limits, even with a smaller cache."""
-        context = self.within(block_capacity(info, adapter_bytes)).longest_in_cache
+        context = self.within([info], adapter_bytes).longest_in_cache
         if context < (needed := min(_MIN_CONTEXT_TOKENS, -(-self.longest_in_cache // 2))):
-            # Without its own figure, which changes from one look to the next.
+            # The shard's figure is left out: it keeps changing, and each new text is logged.
             return f"its free memory holds less than {needed} tokens of KV cache; free some memory"
         if info.gpu and (
             self.max_batch_prefill_tokens > info.step_tokens or self.slots > info.slots
@@ -88,6 +104,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class LimitFlags:
+    """The limits as the user gave them. None leaves one to the model and the memory."""
+
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     max_batch_prefill_tokens: int | None = None
@@ -97,65 +115,64 @@ class LimitFlags:
     speculate: int | None = None
     step_seconds: float = 0
 
-    def resolve(self, info: pb.ShardInfo, block_capacity: int) -> Limits:
-        """Fills in what was left open, from the model's context and the shards' memory."""
-        context, step_tokens = (
-            info.context_length,
-            self.max_batch_prefill_tokens or info.step_tokens,
-        )
-        tables = Tables(info.block_size, step_tokens, tuple(info.windows) or (0,))
-        total = self.max_total_tokens or context
-        if total > context:
+    def limits_on(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> Limits:
+        """The limits for the first replica. Raises StartupError if the flags cannot hold."""
+        return self.resolve(shards[0], block_capacity(shards, adapter_bytes))
+
+    def resolve(self, info: pb.ShardInfo, capacity: int) -> Limits:
+        """Fills in what the flags left open, for memory that holds `capacity` KV blocks."""
+        spec = CacheSpec.of(info, self.max_batch_prefill_tokens or info.step_tokens)
+        total = self.max_total_tokens or info.context_length
+        if total > info.context_length:
             raise StartupError(
-                f"--max-total-tokens is {total}, but the model's context is {context} "
+                f"--max-total-tokens is {total}, but the model's context is {info.context_length} "
                 "tokens; lower it"
             )
-        per_request = tables.most_blocks(total)
-        if self.kv_cache_tokens:
-            flag = "--kv-cache-tokens"
-            blocks = tables.blocks_for(self.kv_cache_tokens) * len(tables.windows)
-        else:
-            # The prefix cache fills whatever it is given, so leave most of a host's memory free.
-            useful = per_request * self.max_concurrent_requests
-            wanted = block_capacity if info.gpu else min(useful, block_capacity // 4)
-            flag, blocks = "--max-total-tokens", max(per_request, wanted)
-            if not self.max_total_tokens:
-                blocks = max(len(tables.windows), min(blocks, block_capacity))
-        if blocks > block_capacity:
-            fix = f"lower {flag}" if block_capacity else "choose a smaller model"
-            raise StartupError(
-                f"the KV cache needs {_tokens(blocks, tables)} tokens, but free memory holds only "
-                f"{_tokens(block_capacity, tables)}; {fix} or free some memory"
-            )
-        total = self.max_total_tokens or _longest(total, blocks, tables)
+        blocks = self._num_blocks(spec, total, capacity, info.gpu)
+        total = self.max_total_tokens or _longest(spec, blocks, total)
         if self.max_input_tokens and self.max_input_tokens >= total:
             raise StartupError(
                 f"--max-input-tokens is {self.max_input_tokens}, but must be below "
                 f"--max-total-tokens, which is {total}"
             )
-        longest_input, most = self.max_input_tokens or total - 1, self.max_concurrent_requests
         return Limits(
-            longest_input,
-            total,
-            most,
-            blocks,
-            tables,
-            self.max_batch_size,
-            self.speculate,
-            self.step_seconds,
+            max_input_tokens=self.max_input_tokens or total - 1,
+            max_total_tokens=total,
+            max_concurrent_requests=self.max_concurrent_requests,
+            blocks=blocks,
+            cache_spec=spec,
+            max_batch_size=self.max_batch_size,
+            max_draft_tokens=self.speculate,
+            step_seconds=self.step_seconds,
         )
 
+    def _num_blocks(self, spec: CacheSpec, context: int, capacity: int, gpu: bool) -> int:
+        if self.kv_cache_tokens:
+            flag = "--kv-cache-tokens"
+            blocks = spec.blocks_for(self.kv_cache_tokens) * len(spec.base_groups)
+        else:
+            # The prefix cache fills whatever it is given, so leave most of a host's memory free.
+            per_request = spec.max_blocks(context)
+            useful = per_request * self.max_concurrent_requests
+            wanted = capacity if gpu else min(useful, capacity // 4)
+            flag, blocks = "--max-total-tokens", max(per_request, wanted)
+            if not self.max_total_tokens:
+                blocks = max(len(spec.base_groups), min(blocks, capacity))
+        if blocks > capacity:
+            fix = f"lower {flag}" if capacity else "choose a smaller model"
+            raise StartupError(
+                f"the KV cache needs {_tokens_held(spec, blocks)} tokens, but free memory holds "
+                f"only {_tokens_held(spec, capacity)}; {fix} or free some memory"
+            )
+        return blocks
 
-def block_capacity(info: pb.ShardInfo, adapter_bytes: int) -> int:
-    """On a GPU adapters take their room at once, and up to 512 MiB more to work in."""
-    taken = adapter_bytes + min(adapter_bytes, 512 << 20) if info.gpu else 0
-    return max(0, info.block_capacity - (taken and -(-taken // info.block_bytes)))
+
+def _tokens_held(spec: CacheSpec, blocks: int) -> int:
+    """How many tokens the blocks would hold if every layer kept every token."""
+    return blocks // len(spec.base_groups) * spec.block_size
 
 
-def _tokens(blocks: int, tables: Tables) -> int:
-    """If every layer kept every token."""
-    return blocks // len(tables.windows) * tables.block_size
-
-
-def _longest(most: int, blocks: int, tables: Tables) -> int:
-    return bisect_right(range(1, most + 1), blocks, key=tables.most_blocks)
+def _longest(spec: CacheSpec, blocks: int, max_length: int, scaling_pass: bool = False) -> int:
+    """The longest sequence, up to `max_length`, that fits in these blocks."""
+    lengths = range(1, max_length + 1)
+    return bisect_right(lengths, blocks, key=lambda length: spec.max_blocks(length, scaling_pass))

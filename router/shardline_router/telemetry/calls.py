@@ -5,21 +5,21 @@ import logging
 import re
 import secrets
 import time
+from collections import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from shardline_proto import tracing
 from shardline_router.core.errors import ErrorKind, RequestError
-from shardline_router.core.request import Chat
+from shardline_router.core.request import Chat, Finish, Request
 from shardline_router.runtime.budget import Allowance
+from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.metrics import Metrics
-
-if TYPE_CHECKING:
-    from shardline_router.generation.generation import Generation
+from shardline_router.telemetry.timeline import Timeline
 
 _ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _TGI_FAILURES = {
@@ -37,6 +37,21 @@ class TraceOptions:
     service: str = "shardline"
 
 
+class GenerationRecord(Protocol):
+    """What telemetry reads of a `Generation`."""
+
+    request: Request
+    sequence: Sequence
+    timeline: Timeline
+    seed: int
+    budget: int
+    sibling: bool
+    finish: Finish | None
+
+    @property
+    def completion_tokens(self) -> int: ...
+
+
 class Call:
     def __init__(
         self, telemetry: "Telemetry", route: str, headers: Mapping[str, str], allowance: Allowance
@@ -47,7 +62,7 @@ class Call:
         self.id = given if _ID.fullmatch(given) else secrets.token_hex(12)
         self.route, self.started = route, time.monotonic()
         self.metrics, self.tracer = telemetry.metrics, telemetry.tracer
-        self.generations: list[Generation] = []
+        self.generations: abc.Sequence[GenerationRecord] = []
         self.span: trace.Span = trace.INVALID_SPAN
 
     def start_span(self) -> None:
@@ -114,16 +129,16 @@ class Telemetry:
         for part, seconds in call.durations().items():
             metrics.durations[part].observe(seconds)
         for generation in call.generations:
-            metrics.lengths["input_length"].observe(generation.prompt_length)
+            metrics.lengths["input_length"].observe(generation.sequence.prompt_length)
             metrics.lengths["generated_tokens"].observe(generation.completion_tokens)
             metrics.lengths["max_new_tokens"].observe(generation.budget)
-            metrics.skipped.observe(generation.accepted)
+            metrics.skipped.observe(generation.sequence.num_accepted_tokens)
 
     def _report(self, call: Call, outcome: str, details: dict[str, int | str]) -> None:
         fields: dict[str, Any] = {"request_id": call.id, "route": call.route, "outcome": outcome}
         fields |= details | {"seconds": round(time.monotonic() - call.started, 4)}
         if own := call.generations:
-            fields["prompt_tokens"] = sum(g.prompt_length for g in own if not g.sibling)
+            fields["prompt_tokens"] = sum(g.sequence.prompt_length for g in own if not g.sibling)
             fields["generated_tokens"] = sum(g.completion_tokens for g in own)
             if first := min((t for g in own if (t := g.timeline.first_token)), default=0):
                 fields["first_token_seconds"] = round(first - call.started, 4)

@@ -1,15 +1,25 @@
 """When one generation waited, read its prompt and decoded."""
 
 import time
+from typing import Protocol
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from shardline_router.telemetry.calls import Call
+from shardline_router.telemetry.metrics import Metrics
+
+
+class CallContext(Protocol):
+    """What a timeline needs of its `Call`."""
+
+    metrics: Metrics
+    tracer: trace.Tracer | None
+    span: trace.Span
+    started: float
 
 
 class Timeline:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallContext) -> None:
         self._call, self._metrics = call, call.metrics
         self.queued = time.monotonic()
         self.started = self.first_token = self.last_token = 0.0
@@ -40,7 +50,7 @@ class Timeline:
                 self._enter("decode")
         self.last_token = now
 
-    def parents(self) -> tuple[str, str]:
+    def traceparents(self) -> tuple[str, str]:
         """For a shard's spans of the present slot: prefill, then decode."""
         return self._scheduled_in, self._traceparent()
 

@@ -1,0 +1,46 @@
+"""From the cache groups and the memory that the shards report, to the sizes of the pools."""
+
+from shardline_proto.shard_pb2 import CacheGroup, ShardInfo
+from shardline_router.scheduling.sizing import LimitFlags
+
+MIB = 1 << 20
+
+
+def shard(memory, block_bytes=MIB, windows=(0,), gpu=True, context=1024):
+    groups = [{"kind": CacheGroup.SLIDING if w else CacheGroup.FULL, "window": w} for w in windows]
+    groups = [group | {"block_bytes": block_bytes} for group in groups]
+    return ShardInfo(
+        context_length=context, block_size=16, step_tokens=64, slots=128, gpu=gpu,
+        cache_bytes=memory,
+        cache_groups=[CacheGroup(**g, scaling_pass=on) for on in (False, True) for g in groups],
+    )  # fmt: skip
+
+
+def test_a_gpu_uses_all_its_memory_and_refuses_limits_above_those_it_measured():
+    gpu = shard(5000 * MIB)
+    limits = LimitFlags().limits_on([gpu])
+    assert (limits.blocks, limits.max_batch_prefill_tokens, limits.misfit(gpu)) == (5000, 64, None)
+    assert "measured" in LimitFlags(max_batch_prefill_tokens=65).limits_on([gpu]).misfit(gpu)
+    gpu.slots = 63
+    assert "measured" in limits.misfit(gpu)
+
+
+def test_only_a_gpu_sets_memory_aside_for_adapters():
+    assert LimitFlags().limits_on([shard(5000 * MIB)], 1024 * MIB).blocks == 5000 - 1024 - 512
+    assert LimitFlags().limits_on([shard(5000 * MIB, gpu=False)], 1024 * MIB).blocks == 5000 // 4
+
+
+def test_the_shard_that_holds_the_fewest_blocks_decides():
+    shards = [shard(1000 * MIB), shard(1500 * MIB, block_bytes=3 * MIB)]
+    assert LimitFlags().limits_on(shards).blocks == 500
+
+
+def test_sliding_layers_fit_a_longer_context_in_the_same_cache():
+    sliding = shard(1000 * MIB, windows=(0, 128), context=8192)
+    limits = LimitFlags(kv_cache_tokens=1024).limits_on([sliding])
+    assert (limits.kv_cache_tokens, limits.max_total_tokens) == (1024, (128 - 13) * 16)
+
+
+def test_an_xlora_fits_half_as_many_tokens():
+    limits = LimitFlags(kv_cache_tokens=512).limits_on([shard(1000 * MIB)])
+    assert [limits.longest_sequence(scaling_pass) for scaling_pass in (False, True)] == [512, 256]

@@ -1,0 +1,113 @@
+"""Seeded random traffic through the step pipeline. The fake shard checks all that it reads."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from shardline_router.kv_cache.spec import CacheSpec
+from support.rig import GPU, LORAS, XLORA, Rig, shard_info
+
+ACTIONS = {"add": 8, "send": 60, "receive": 50, "cancel": 2, "requeue": 1, "crash": 1}
+MAX_PROMPT = MAX_REPLY = 30
+
+
+def noisy_loop(error_rate):
+    """A model that repeats its last three tokens, but for that share of positions."""
+
+    def model(context):
+        noise = hash(tuple(context)) // 7
+        return context[-3:][0] if noise % 100 >= 100 * error_rate else noise % 5
+
+    return model
+
+
+def random_rig(rng, model, with_xlora):
+    budget, windows = rng.randint(1, 24), rng.choice([(0,), (0,), (5,), (0, 1), (0, 6, 6)])
+    spec = CacheSpec.of(shard_info(windows), budget)
+    blocks = spec.max_blocks(MAX_PROMPT + MAX_REPLY, with_xlora) + rng.choice([0, 3, 12, 60])
+    slots = min(rng.randint(1, 6), budget)
+    return Rig(
+        blocks, slots, budget, windows, model=model, device=GPU,
+        max_draft_tokens=rng.choice([0, rng.randint(1, 9), rng.randint(1, 9)]),
+        agreement=rng.choice([None, 0.8]), draft_slots=rng.randint(1, 2),
+    )  # fmt: skip
+
+
+def add_request(rng, rig, adapter_sets):
+    # Prompts come from all that the shard holds, so that a cached rejected draft would be hit.
+    prompt = rng.choice([[1, 2, 3] * 6, *rig.shard.tokens.values()])[: rng.randint(1, MAX_PROMPT)]
+    if rng.random() < 0.3:
+        prompt[rng.randrange(len(prompt))] = 7
+    adapters, max_tokens = rng.choice(adapter_sets), rng.randint(1, MAX_REPLY)
+    return [
+        rig.add(
+            prompt,
+            max_tokens,
+            score=rng.random() < 0.15,
+            adapters=adapters,
+            stops_after=rng.choice([None, rng.randint(1, max_tokens)]),
+            priority=rng.choice([-1, 0, 0, 1]),
+            freeze_scalings_after=rng.choice([None, 0, 3]) if XLORA in adapters else None,
+        )
+        for _ in range(rng.choice([1, 1, 1, 3]))
+    ]
+
+
+def run(seed):
+    rng = random.Random(seed)
+    model, failing_drafts = noisy_loop(rng.choice([0, 0.1, 0.3])), rng.choice([0, 0, 0.2])
+    blends = [[lora] for lora in LORAS] + [LORAS[:2], LORAS[1:]]
+    adapter_sets = rng.choice(
+        [[[]], [[]], [[], *blends], [[], [XLORA], [XLORA, LORAS[0]], *blends]]
+    )
+    rig = random_rig(rng, model, with_xlora=[XLORA] in adapter_sets)
+    wanted = []
+    for action in rng.choices(list(ACTIONS), list(ACTIONS.values()), k=200):
+        # NaNs in KV blocks have a test of their own, as a request in the same step may share them.
+        rig.shard.failing_drafts, rig.shard.nan_reaches_kv = failing_drafts, False
+        if action == "add":
+            wanted += add_request(rng, rig, adapter_sets)
+        elif action == "cancel":
+            if unfinished := [sequence for sequence in wanted if sequence in rig.scheduler]:
+                rig.scheduler.remove(victim := rng.choice(unfinished))
+                wanted.remove(victim)
+        elif action == "requeue":  # as when a grammar's mask comes too late
+            if rig.scheduler.running:
+                rig.scheduler.requeue(rng.choice(rig.scheduler.running))
+        elif action == "crash":
+            if culprit := rig.crash():
+                wanted.remove(culprit)
+        else:
+            getattr(rig, action)()
+        rig.check_blocks()
+    rig.shard.nan_reaches_kv = False
+    rig.drain()
+    rig.check_all_free()
+
+    for sequence in wanted:
+        owner, expected = sequence.owner, sequence.tokens[: sequence.prompt_length]
+        while len(expected) < owner.length:
+            expected.append(model(expected))
+        first_output = 1 if owner.request.prompt_logprobs else sequence.prompt_length
+        assert owner.outputs == expected[first_output:]
+    return rig.counts + Counter(
+        rejected=rig.counts["drafted"] - rig.counts["accepted"],
+        hits=sum(sequence.num_cached_tokens for sequence in wanted),
+        xlora_hits=sum(s.num_cached_tokens for s in wanted if s.cache.scaling_pass),
+        preemptions=rig.scheduler.num_preemptions,
+        swaps=rig.scheduler.residency.num_swaps,
+    )
+
+
+@pytest.mark.parametrize("seeds", [200, pytest.param(5000, marks=pytest.mark.full)])
+def test_no_token_changes_no_block_is_lost_and_no_request_starves(seeds):
+    counts = Counter()
+    for seed in range(seeds):
+        try:
+            counts += run(seed)
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+    exercised = ["accepted", "rejected", "fed", "overlapped", "hits", "xlora_hits", "swaps"]
+    assert [name for name in (*exercised, "preemptions") if counts[name] < seeds] == []
