@@ -36,7 +36,7 @@ TOY = {
 }
 CONFIG = LLAMA_8B if REAL else LLAMA_8B | TOY
 BATCHES, CONTEXT, STEPS, PROMPT = ((1, 32, 256), 256, 64, 4096) if REAL else ((1, 2, 3), 4, 3, 8)
-PAGES = -(-(CONTEXT + STEPS + 1) // BLOCK_SIZE)
+BLOCKS = -(-(CONTEXT + STEPS + 1) // BLOCK_SIZE)
 
 
 def now() -> float:
@@ -74,19 +74,19 @@ def kernels(
 ) -> Iterator[tuple[str, Callable[[int], object], int, int]]:
     """A name, a call for layer i, and that call's bytes and operations. Going through the layers
     keeps the second-level cache from helping."""
-    decoder, spec, ops, heads = (
-        model.decoder,
-        model.decoder.spec,
-        model.decoder.ops,
-        model.decoder.heads,
-    )
+    decoder, heads = model.decoder, model.layout.heads
+    spec, ops = decoder.spec, decoder.ops
 
     def random(rows: int, width: int) -> torch.Tensor:
         return torch.randn(rows, width, dtype=DTYPE, device=DEVICE)
 
+    def attend(qkv: torch.Tensor, batch: Batch, layer: int) -> torch.Tensor:
+        arguments = decoder.blocks[layer].mixer.params, runner.caches.by_block[layer].kv, batch
+        return ops.attend(ops.store_kv(qkv, *arguments), *arguments)
+
     for rows in (*BATCHES[:2], PROMPT):
-        for name in ("qkv", "attention_out", "mlp.up", "mlp.down"):
-            weight = attrgetter(name)(decoder.layers[0])[0].weight
+        for name in ("mixer.qkv", "mixer.out", "feed_forward.up", "feed_forward.down"):
+            weight = attrgetter(name)(decoder.blocks[0]).weight[0].weight
             outputs, inputs = weight.shape
             stored = (
                 [weight]
@@ -96,30 +96,30 @@ def kernels(
             x = random(rows, inputs)
             yield (
                 f"{name}, {rows} rows",
-                lambda i, x=x, name=name: ops.linear(x, attrgetter(name)(decoder.layers[i])),
+                lambda i, x=x, name=name: ops.linear(x, attrgetter(name)(decoder.blocks[i]).weight),
                 sum(t.nbytes for t in stored) + 2 * rows * (inputs + outputs),
                 2 * rows * inputs * outputs,
             )
     if model.quantization:
         return
-    width, most = (heads.query + 2 * heads.kv) * heads.size, attention.tile_tokens(heads)
+    width, tile_size = (heads.query + 2 * heads.kv) * heads.size, attention.tile_tokens(heads)
     for sequences, tokens in [*((batch, 1) for batch in BATCHES), (PROMPT // CONTEXT, CONTEXT)]:
         rows = torch.arange(sequences * tokens, dtype=torch.int32, device=DEVICE)
-        starts = rows[:: min(most, tokens)]
-        tiles = torch.stack([starts, starts * 0 + min(most, tokens)], 1) if tokens > 1 else None
+        starts = rows[:: min(tile_size, tokens)]
+        tiles = (
+            torch.stack([starts, starts * 0 + min(tile_size, tokens)], 1) if tokens > 1 else None
+        )
         batch = Batch(
-            CONTEXT - tokens + rows % tokens, rows // tokens, runner.slots.block_tables[0], tiles
+            CONTEXT - tokens + rows % tokens, rows // tokens, runner.slots.block_tables, tiles
         ).of_group(0)
         qkv = random(len(rows), width)
         yield (
             f"attention, {sequences} x {tokens} tokens",
-            lambda i, qkv=qkv, batch=batch: ops.attention(
-                qkv, decoder.layers[i].attention, runner.cache[i].pages, batch
-            ),
+            functools.partial(attend, qkv, batch),
             sequences * CONTEXT * 4 * heads.kv * heads.size + 2 * qkv.nbytes,
             len(rows) * (2 * CONTEXT - tokens) * 2 * heads.query * heads.size,
         )
-    x, wide = random(PROMPT, spec.hidden_size), random(PROMPT, 2 * spec.mlp_size)
+    x, wide = random(PROMPT, spec.hidden_size), random(PROMPT, 2 * CONFIG["intermediate_size"])
     residual = x.float()
     yield (
         f"norm, {PROMPT} rows",
@@ -146,20 +146,20 @@ def kernels(
 
 
 def prefilled(model: Model) -> CudaRunner:
-    sizes = pb.Allocate(
-        blocks=BATCHES[-1] * PAGES,
+    allocate = pb.Allocate(
+        blocks=BATCHES[-1] * BLOCKS,
         slots=BATCHES[-1],
-        max_sequence_tokens=PAGES * BLOCK_SIZE,
+        max_sequence_tokens=BLOCKS * BLOCK_SIZE,
         vocab_size=model.decoder.spec.vocab_size,
     )
-    runner = CudaRunner(model, sizes, TensorParallelGroup())
-    for slot in range(sizes.slots):
-        tokens = torch.randint(sizes.vocab_size, (CONTEXT,)).tolist()
+    runner = CudaRunner(model, allocate, TensorParallelGroup())
+    for slot in range(allocate.slots):
+        tokens = torch.randint(allocate.vocab_size, (CONTEXT,)).tolist()
         step = pb.Step(
             new_sequences=[
                 pb.NewSequence(slot=slot, tokens=tokens, prompt_length=CONTEXT, sampling=GREEDY)
             ],
-            blocks=[n for page in range(PAGES) for n in (slot, page, slot * PAGES + page)],
+            block_updates=[n for i in range(BLOCKS) for n in (slot, 0, i, slot * BLOCKS + i)],
             chunks=[slot, 0, CONTEXT, 1],
         )
         runner.step(step)
@@ -203,7 +203,7 @@ def through_layers(call: Callable[[int], object], layers: int) -> None:
 def measure(bits: int | None, bandwidth: float, flops: float) -> list[float]:
     model = random_model(CONFIG, DEVICE, DTYPE, bits)
     self_check(model, strict=True)
-    runner, layers = prefilled(model), len(model.decoder.layers)
+    runner, layers = prefilled(model), len(model.decoder.blocks)
     speeds = [our_speed(runner, batch) for batch in BATCHES]
     print(f"\n{model.quantization or DTYPE}")
     for name, call, moved, operations in kernels(model, runner):

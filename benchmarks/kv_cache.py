@@ -4,6 +4,7 @@ import dataclasses
 import math
 import statistics
 import sys
+from itertools import product
 
 from shardline import _hub
 from shardline._bench.workloads import Prompts
@@ -22,19 +23,19 @@ PASSAGES, LENGTH = 4, 1024
 
 
 def perplexity(model: Model, passages: list[list[int]]) -> float:
-    each, tables = LENGTH // BLOCK_SIZE, len(model.layout.windows)
-    sizes = pb.Allocate(
-        blocks=each * tables,
+    tables = list(product(range(len(model.layout.windows)), range(LENGTH // BLOCK_SIZE)))
+    config = pb.Allocate(
+        blocks=len(tables),
         slots=1,
         max_sequence_tokens=LENGTH,
         max_step_tokens=LENGTH,
         vocab_size=model.decoder.spec.vocab_size,
     )
-    runner, logprobs = HostRunner(model, sizes, TensorParallelGroup()), []
+    runner, logprobs = HostRunner(model, config, TensorParallelGroup()), []
     for passage in passages:
         step = pb.Step(
             new_sequences=[pb.NewSequence(tokens=passage, prompt_length=LENGTH, sampling=GREEDY)],
-            blocks=[n for block in range(sizes.blocks) for n in (*divmod(block, each), block)],
+            block_updates=[n for block, entry in enumerate(tables) for n in (0, *entry, block)],
             chunks=[0, 0, LENGTH - 1, LENGTH - 1],
         )
         logprobs += runner.step(step).logprobs
@@ -44,14 +45,16 @@ def perplexity(model: Model, passages: list[list[int]]) -> float:
 def main(model_id: str = DEFAULT_MODEL) -> None:
     path = _hub.resolve(model_id, None, weights=True)
     model = load(path, kernels="cpu", threads=machine.host_share(0, 1)[1])
-    prompts, size = Prompts(Tokenizer(path), seed=0), model.decoder.spec.head_size
+    prompts, size = Prompts(Tokenizer(path), seed=0), model.layout.heads.size
     passages = [prompts.take(LENGTH) for _ in range(PASSAGES)]
     base = perplexity(model, passages)
-    print(f"{model.kv.name}: {base:.3f}")
+    print(f"{model.kv_format.name}: {base:.3f}")
     for name in ("fp8_e4m3fn", "fp8_e5m2", "int8", "int4"):
         for rotation in (0, KvFormat.of("int8", size).rotation):
-            own = perplexity(dataclasses.replace(model, kv=KvFormat(name, rotation)), passages)
-            print(f"{name}{', rotated' * bool(rotation)}: {own:.3f} ({own / base - 1:+.2%})")
+            found = perplexity(
+                dataclasses.replace(model, kv_format=KvFormat(name, rotation)), passages
+            )
+            print(f"{name}{', rotated' * bool(rotation)}: {found:.3f} ({found / base - 1:+.2%})")
 
 
 if __name__ == "__main__":

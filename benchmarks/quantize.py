@@ -46,15 +46,21 @@ def calibration_text() -> str:
 
 def scorer(model: Model) -> Callable[[list[int]], Tensor]:
     """Gives the logprobs of the whole vocabulary after each token but the last."""
-    decoder, each, groups = model.decoder, LENGTH // BLOCK_SIZE, len(model.layout.windows)
-    cache = model.cache(each * groups, LENGTH)
-    tables = torch.arange(each * groups, dtype=torch.int32).view(1, groups, each)
+    decoder, blocks_per_table, groups = (
+        model.decoder,
+        LENGTH // BLOCK_SIZE,
+        len(model.layout.windows),
+    )
+    cache = model.layout.allocate(decoder.ops, blocks_per_table * groups, 0, LENGTH).by_block
+    tables = torch.arange(blocks_per_table * groups, dtype=torch.int32).view(
+        1, groups, blocks_per_table
+    )
     inputs = torch.zeros(3, LENGTH, dtype=torch.int32)
     inputs[1] = torch.arange(LENGTH)
 
     def forward(tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-        batch = Batch(positions, slots, tables)
-        return decoder.logits(decoder.hidden(tokens, batch, cache, TensorParallelGroup()), batch)
+        batch, group = Batch(positions, slots, tables), TensorParallelGroup()
+        return decoder.logits(decoder.hidden(tokens, batch, cache, group), batch, group)
 
     replay = decoder.ops.record(forward, *inputs)
 
@@ -89,8 +95,13 @@ def main(folder: str, model_id: str = DEFAULT_MODEL, *flags: str) -> dict[str, d
     if not Path(folder, "config.json").exists():
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
             print(calibration_text(), file=text, flush=True)
-            own = [f"--model-id={model_id}", f"--text={text.name}", f"--output={folder}", *flags]
-            subprocess.run([sys.executable, "-m", "shardline", "quantize", *own], check=True)
+            arguments = [
+                f"--model-id={model_id}",
+                f"--text={text.name}",
+                f"--output={folder}",
+                *flags,
+            ]
+            subprocess.run([sys.executable, "-m", "shardline", "quantize", *arguments], check=True)
 
     path = _hub.resolve(model_id, None, weights=True)
     floats = load(path, "float32", kernels="reference")
@@ -115,7 +126,7 @@ def main(folder: str, model_id: str = DEFAULT_MODEL, *flags: str) -> dict[str, d
                 gap = truth - score(passage)
                 distances[name].append(float(gap[range(LENGTH - 1), passage[1:]].abs().mean()))
                 divergences[name].append(float((truth.exp() * gap).sum(1).mean()))
-        results[kind] = {name: statistics.fmean(own) for name, own in distances.items()}
+        results[kind] = {name: statistics.fmean(arguments) for name, arguments in distances.items()}
         for name, distance in results[kind].items():
             print(
                 f"{kind:10}{name:20}distance {distance:.3f} "

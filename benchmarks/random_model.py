@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline_shard.models.builder import Builder
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.partition import Partition
+from shardline_shard.models.decoder import load_decoder
 from shardline_shard.models.families import read_spec
 from shardline_shard.models.loaded import Model
-from shardline_shard.models.partition import Partition
 from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.interface import KvFormat
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
@@ -74,7 +75,8 @@ def random_model(
 ) -> Model:
     spec, ops = read_spec(Config(config, "config")), CudaOps(device, dtype)
     checkpoint = _RandomCheckpoint(ops, bits, group)
-    share = Partition.of(spec, 0, (1,))
-    decoder = Builder(ops, spec, checkpoint, dtype, None, share).decoder()
-    cache = KvFormat.of(kv or str(dtype).removeprefix("torch."), spec.head_size)
-    return Model(decoder, dtype, cache, f"{bits} bits" if bits else "", checkpoint, share, "")
+    decoder = load_decoder(spec, checkpoint, ops, dtype, Partition())
+    head_size = next(spec.layers(AttentionSpec)).head_size
+    kv_format = KvFormat.of(kv or str(dtype).removeprefix("torch."), head_size)
+    quantization = f"{bits} bits" if bits else ""
+    return Model(decoder, dtype, kv_format, quantization, checkpoint, Partition(), "")

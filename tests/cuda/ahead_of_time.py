@@ -16,7 +16,8 @@ from random_model import LLAMA_8B, MINIMAX, random_model
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.runner import warm_up
-from shardline_shard.runner.cuda import CudaRunner, Pass
+from shardline_shard.runner.base import Pass
+from shardline_shard.runner.cuda import CudaRunner
 from shardline_shard.runner.rows import Rows
 
 TYPES = {
@@ -68,15 +69,17 @@ def specialization(launch):
     return launch.kernel, tuple(found), tuple(values.items())
 
 
-def launched(model, sizes, steps):
+def launched(model, allocate, steps):
     traced.clear()
-    sizes.MergeFrom(pb.Allocate(adapter_values=1024, max_adapters=4))
-    runner = CudaRunner(model, sizes, warm_up.DryRunGroup(model), {})
+    allocate.MergeFrom(pb.Allocate(adapter_values=1024, max_adapters=4))
+    runner = CudaRunner(model, allocate, warm_up.DryRunGroup(model), {})
     for size in runner.buckets:
-        runner.decode(size)
+        runner.decode_eagerly(size)
     for step in steps:
         runner.submit(step)
-        runner._run(Rows.of(step), Pass.ADAPTED)
+        rows = Rows.of(step)
+        inputs, _ = runner._pass_inputs(step, rows, Pass.WITH_ADAPTERS)
+        runner._forward_and_sample(Pass.WITH_ADAPTERS, rows, inputs, pb.Masks, [])
     return dict.fromkeys(map(specialization, traced))
 
 
@@ -96,9 +99,9 @@ def constants(key):
 
 
 def multiplies(key):
-    """Whether it has a matrix product, which belongs on the tensor cores."""
-    own = constants(key)
-    thin = "thin" not in own and not own.get("LOOK_UP")
+    """Whether it has a matmul, which belongs on the tensor cores."""
+    values = constants(key)
+    thin = "thin" not in values and not values.get("LOOK_UP")
     return key[0].__name__ in ("_attend", "_multiply", "_grouped", "_shrink", "_expand") and thin
 
 
@@ -125,16 +128,16 @@ def main(every, targets):
             model = random_model(
                 config, torch.device("meta"), getattr(torch, dtype), bits, group, kv
             )
-            sizes = warm_up.sizes(model, 64, 4096)
-            warm = launched(model, sizes, warm_up.steps(sizes))
-            sizes.MergeFrom(
+            allocate = warm_up.config(model, 64, 4096)
+            warm = launched(model, allocate, warm_up.steps(allocate))
+            allocate.MergeFrom(
                 pb.Allocate(
                     blocks=999, max_sequence_tokens=1001, max_top_logprobs=20, vocab_size=1000
                 )
             )
             report["late"] += [
                 str(key)
-                for key in launched(model, sizes, traffic(random.Random(0)))
+                for key in launched(model, allocate, traffic(random.Random(0)))
                 if key not in warm
             ]
             # Unless all are asked for: of each kernel, the variant with the tallest tile.

@@ -26,7 +26,7 @@ def base(tmp_path):
 def check(base, dtype, truth, uses, scalings_frozen_at=None):
     model = load(base, dtype, kernels="cuda")
     driver = Direct(model, 16, uses, scalings_frozen_at)
-    runner = device.runner(model, driver.sizes, TensorParallelGroup(), driver.store)
+    runner = device.runner(model, driver.config, TensorParallelGroup(), driver.store)
     oracle.check(truth, PROMPT, driver.generate(runner.step, PROMPT, 3), 0.05)
 
 

@@ -14,11 +14,12 @@ from shardline_shard.ops.cuda.kernels import adapt, attention, quantized, rowwis
 from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import device
 from shardline_shard.runner.load import load
+from shardline_shard.runner.memory import measure_cache_bytes
 from support import models, oracle, ranked
 from support.cases import LONG
 
 PROMPTS = [random.Random(n).choices(range(400), k=n) for n in (21, 5, 9)]
-SIZES = pb.Allocate(
+CONFIG = pb.Allocate(
     blocks=8,
     slots=4,
     max_sequence_tokens=32,
@@ -35,16 +36,18 @@ def llama(tmp_path_factory):
 
 def started(model, sampling=GREEDY):
     """The first prompt is read in two chunks, the second of them beside the others' decoding."""
-    runner = device.runner(model, SIZES, TensorParallelGroup())
+    runner = device.runner(model, CONFIG, TensorParallelGroup())
     new_sequences = [
         pb.NewSequence(slot=slot, tokens=prompt, prompt_length=len(prompt), sampling=sampling)
         for slot, prompt in enumerate(PROMPTS)
     ]
     blocks = [
-        n for slot in range(3) for index in (0, 1) for n in (slot, index, 2 * slot + 1 - index)
+        n for slot in range(3) for index in (0, 1) for n in (slot, 0, index, 2 * slot + 1 - index)
     ]
     first = pb.Step(
-        new_sequences=new_sequences, blocks=blocks, chunks=[1, 0, 5, 5, 2, 0, 9, 9, 0, 0, 10, 10]
+        new_sequences=new_sequences,
+        block_updates=blocks,
+        chunks=[1, 0, 5, 5, 2, 0, 9, 9, 0, 0, 10, 10],
     )
     return runner, [first, pb.Step(chunks=[1, 5, 1, 1, 2, 9, 1, 1, 0, 10, 11, 11])]
 
@@ -107,8 +110,7 @@ def test_penalties_count_the_tokens_that_the_device_fed_back(llama):
     assert [token for token, _ in outputs[-5:]] == [5, 6, 5, 6, 5]
 
 
-@pytest.mark.full
-def test_a_draft_is_checked_in_the_decoding_pass_and_a_wrong_guess_leaves_no_trace(llama):
+def test_a_draft_is_checked_in_the_decoding_pass_and_a_wrong_token_leaves_no_trace(llama):
     model = load(llama, kernels="cuda")
     runner, steps = started(model)
     truth = [runner.step(step) for step in steps]
@@ -116,7 +118,7 @@ def test_a_draft_is_checked_in_the_decoding_pass_and_a_wrong_guess_leaves_no_tra
     runner, steps = started(model)
     for step in steps:
         runner.step(step)
-    runner._mixed = None
+    runner._run_mixed = None
     draft = pb.Draft(slot=1, start=7, tokens=[truth[1], truth[2] ^ 1])
     assert runner.step(pb.Step(chunks=[1, 6, 3, 3], drafts=[draft])).tokens[:2] == truth[1:3]
     assert runner.step(pb.Step(chunks=[1, 8, 1, 1])).tokens == truth[3:]
@@ -126,22 +128,22 @@ def test_a_mask_holds_for_its_own_step_and_slot(llama):
     runner, steps = started(load(llama, kernels="cuda"))
     for step in steps:
         runner.step(step)
-    only = pb.Masks(slots=[1], bits=(1 << 77).to_bytes(-(-SIZES.vocab_size // 32) * 4, "little"))
+    only = pb.Masks(slots=[1], bits=(1 << 77).to_bytes(-(-CONFIG.vocab_size // 32) * 4, "little"))
     first, second = decoding(2)
     masked, free = runner.submit(first, lambda: only)().tokens, runner.step(second).tokens
     assert masked[0] == 77 and 77 not in (*masked[1:], *free)  # slot 1 has the first row
 
 
-def test_padding_rows_write_to_no_live_page_and_no_live_slot(llama):
+def test_padding_rows_write_to_no_live_block_and_no_live_slot(llama):
     runner, steps = started(load(llama, kernels="cuda"))
-    cache = runner.cache[0].pages.data.zero_()
+    cache = runner.caches.by_block[0].kv.data.zero_()
     for step in steps:
         runner.step(step)
-    pages, tokens = cache.clone(), runner.slots.tokens.clone()
+    before, tokens = cache.clone(), runner.slots.tokens.clone()
     assert 3 not in runner.buckets
     runner.step(*decoding(1))
-    written = (cache != pages).flatten(1).any(1).nonzero()[:, 0].tolist()
-    assert written == [0 * 16 + 5, 3 * 16 + 6, 5 * 16 + 10, SIZES.blocks * 16]
+    written = (cache != before).flatten(1).any(1).nonzero()[:, 0].tolist()
+    assert written == [0 * 16 + 5, 3 * 16 + 6, 5 * 16 + 10, CONFIG.blocks * 16]
     assert {(0, 22), (1, 7), (2, 11)} >= set(
         map(tuple, (runner.slots.tokens != tokens).nonzero().tolist())
     )
@@ -202,8 +204,8 @@ def test_types_that_the_kernels_lack_are_refused(llama):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_no_step_waits_and_the_measured_pool_fits(llama):
     model = load(llama)
-    room = device.kv_bytes(model, 4, 64, neighbours=1, cuda_fraction=0.5)
-    assert 0 < room < torch.cuda.mem_get_info()[1] / 2
+    cache_bytes = measure_cache_bytes(model, 4, 64, shards_on_host=1, cuda_fraction=0.5)
+    assert 0 < cache_bytes < torch.cuda.mem_get_info()[1] / 2
     runner, steps = started(model)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -34,5 +34,5 @@ def test_prefill_and_decode(tmp_path, dtype, name, method):
         truth = oracle.load(tmp_path / "float")
     model = load(folder, dtype, kernels="cuda")
     driver = Direct(model, 32)
-    runner = device.runner(model, driver.sizes, TensorParallelGroup())
+    runner = device.runner(model, driver.config, TensorParallelGroup())
     oracle.check(truth, PROMPT, driver.generate(runner.step, PROMPT, 4), 0.05)

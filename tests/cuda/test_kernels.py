@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.models.rope import Rope
+from shardline_shard.layers.rope import Rope
 from shardline_shard.ops.cuda.kernels import attention, sample
 from shardline_shard.ops.interface import Batch, Heads, KvFormat, Norm, QkNorm
 from shardline_shard.ops.reference import ReferenceOps

@@ -12,7 +12,8 @@ import torch
 from random_model import LLAMA_8B, MINIMAX, random_model
 from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.runner import warm_up
-from shardline_shard.runner.cuda import CudaRunner, Pass
+from shardline_shard.runner.base import Pass
+from shardline_shard.runner.cuda import CudaRunner
 
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10}  # the most for one block
@@ -29,18 +30,18 @@ KERNELS = {
 def test_what_a_graph_captures_reads_nothing_back(config, bits, kv):
     config = config | {"num_hidden_layers": 2}
     model = random_model(config, torch.device("meta"), torch.bfloat16, bits, kv=kv)
-    sizes = warm_up.sizes(model, 256, 4096)
-    sizes.adapter_values = sizes.max_adapters = 16
-    runner = CudaRunner(model, sizes, warm_up.DryRunGroup(model), {})
+    allocate = warm_up.config(model, 256, 4096)
+    allocate.adapter_values = allocate.max_adapters = 16
+    runner = CudaRunner(model, allocate, warm_up.DryRunGroup(model), {})
     for size in runner.buckets:
         traced.clear()
-        assert runner.decode(size, Pass.ADAPTED if size % 16 else Pass.PLAIN).is_meta
+        assert runner.decode_eagerly(size, Pass.WITH_ADAPTERS if size % 16 else Pass.PLAIN).is_meta
         assert all(x.is_meta for call in traced for x in call.args if isinstance(x, torch.Tensor))
         assert [call.kernel.__name__ for call in traced[-2:]] == ["_sample", "_commit"]
     # The check can fail: the reference attention does read back.
     model.decoder.ops.fallbacks.add("attention")
     with pytest.raises((NotImplementedError, RuntimeError)):
-        runner.decode(1)
+        runner.decode_eagerly(1)
 
 
 @pytest.mark.parametrize("variants", ["few", pytest.param("all", marks=pytest.mark.full)])

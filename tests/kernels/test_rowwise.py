@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shardline_shard.models.rope import Rope
+from shardline_shard.layers.rope import Rope
 from shardline_shard.ops.interface import Heads, Norm, QkNorm
 from shardline_shard.ops.reference import ReferenceOps
 

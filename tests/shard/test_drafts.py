@@ -16,7 +16,7 @@ POISON = 399
 
 
 @pytest.mark.parametrize("kv", ["auto", "int8"])
-def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_again(
+def test_a_wrong_draft_token_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_again(
     tmp_path, monkeypatch, kv
 ):
     # The infinite weight stands for an activation that overflows, so it must get past the check.
@@ -29,19 +29,19 @@ def test_a_wrong_guess_that_is_not_finite_leaves_no_trace_once_its_chunk_is_run_
 
     families.rewrite(models.llama(tmp_path), poisoned)
     model = load(tmp_path, kernels="cpu", kv_cache_dtype=kv)
-    sizes = pb.Allocate(
+    config = pb.Allocate(
         blocks=1, slots=1, max_sequence_tokens=16, max_step_tokens=16, vocab_size=POISON
     )
 
     def decode(draft):
-        runner = HostRunner(model, sizes, TensorParallelGroup())
+        runner = HostRunner(model, config, TensorParallelGroup())
         new_sequence = pb.NewSequence(tokens=[5, 6, 7], prompt_length=3, sampling=GREEDY)
         runner.step(pb.Step(new_sequences=[new_sequence], chunks=[0, 0, 3, 1]))
         if draft:
             step = pb.Step(chunks=[0, 3, 4, 4], drafts=[pb.Draft(start=4, tokens=draft)])
             assert runner.step(step).tokens[1:] == [-1] * 3
         results = [runner.step(pb.Step(chunks=[0, start, 1, 1])) for start in (3, 4)]
-        return [(own.tokens[0], own.logprobs[0]) for own in results]
+        return [(result.tokens[0], result.logprobs[0]) for result in results]
 
     assert decode([POISON] * 3) == decode([])
 

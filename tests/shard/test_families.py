@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shardline_shard.common.errors import LoadError
-from shardline_shard.models.cache import Layout
+from shardline_shard.models.cache import KvGroups
 from shardline_shard.models.loader import load
 from support import families, models, oracle, quantizers
 from support.shards import TOLERANCE, Shards
@@ -136,7 +136,7 @@ def test_a_missing_tensor_is_found_before_any_layer_is_loaded(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("windows", "groups", "depth"),
+    ("windows", "num_groups", "layers_per_group"),
     [
         ([0] * 7, 1, 7),
         ([9, 0] * 12, 2, 12),
@@ -144,11 +144,11 @@ def test_a_missing_tensor_is_found_before_any_layer_is_loaded(tmp_path):
         ([0, 9, 9], 3, 1),
     ],
 )
-def test_layers_form_groups_of_one_depth(windows, groups, depth):
-    layout = Layout.of(windows)
-    assert (len(layout.windows), layout.depth) == (groups, depth)
-    assert len(set(layout.places)) == len(windows)
-    assert [layout.windows[group] for group, place in layout.places if place < depth] == windows
+def test_layers_form_cache_groups_of_equal_size(windows, num_groups, layers_per_group):
+    groups = KvGroups.of(windows)
+    assert (len(groups.windows), groups.layers_per_group) == (num_groups, layers_per_group)
+    assert len(set(groups.places)) == len(windows)
+    assert [groups.windows[g] for g, index in groups.places if index < layers_per_group] == windows
 
 
 @pytest.mark.parametrize("kernels", TOLERANCE)
@@ -158,7 +158,7 @@ def test_layers_form_groups_of_one_depth(windows, groups, depth):
 )
 def test_quantized_kv_cache(tiny, kernels, kind, size, tolerance):
     check(tiny, oracle.cached(tiny), kernels, 2, tolerance, kv_cache_dtype=kind)
-    assert load(tiny, kv_cache_dtype=kind).block_bytes == 2 * 16 * 2 * size
+    assert load(tiny, kv_cache_dtype=kind).layout.kv_block_bytes == 2 * 16 * 2 * size
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.distributed.rendezvous import Rendezvous
-from shardline_shard.models.partition import cut
+from shardline_shard.layers.partition import cut
 from shardline_shard.ops.cpu._kernels import GroupAborted
 
 

@@ -36,7 +36,7 @@ class Shards:
         self._driver, self._runners = (
             drivers[0],
             [
-                HostRunner(m, d.sizes, g, d.store)
+                HostRunner(m, d.config, g, d.store)
                 for m, d, g in zip(self.models, drivers, self._groups, strict=True)
             ],
         )

@@ -1,1 +1,1 @@
-"""LoRA, X-LoRA and control vectors: from their files to the device, and into each step."""
+"""Reads LoRAs, X-LoRAs and control vectors into the one form that the kernels apply."""

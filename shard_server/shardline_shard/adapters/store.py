@@ -6,22 +6,22 @@ from pathlib import Path, PurePosixPath
 
 from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.adapters.base import Base
-from shardline_shard.adapters.prepared import Prepared, prepare
+from shardline_shard.adapters.base_model import BaseModel
+from shardline_shard.adapters.packed import PackedAdapter, read_adapter
 from shardline_shard.common.errors import LoadError
 from shardline_shard.models.loaded import Model
 
 
-class Store(dict[str, Prepared]):
-    """By the router's id for each."""
+class AdapterStore(dict[str, PackedAdapter]):
+    """The adapters in the host's memory, by the router's id for each."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
         self._model = model
 
     @cached_property
-    def base(self) -> Base:
-        return Base(self._model)
+    def base(self) -> BaseModel:
+        return BaseModel(self._model)
 
     def receive(self, chunks: Iterable[pb.AdapterChunk]) -> pb.AdapterInfo:
         try:
@@ -29,15 +29,15 @@ class Store(dict[str, Prepared]):
                 adapter = self._read(chunks, folder.path)
         except OSError as error:
             raise LoadError(f"the shard {scratch.explain(error)}") from None
-        gate = adapter.gate
+        classifier = adapter.classifier
         return pb.AdapterInfo(
             kind=adapter.kind,
-            num_values=adapter.room,
-            experts=gate.experts if gate else [],
-            modules=gate.modules if gate else [],
+            num_values=adapter.num_values,
+            experts=classifier.experts if classifier else [],
+            modules=classifier.modules if classifier else [],
         )
 
-    def _read(self, chunks: Iterable[pb.AdapterChunk], folder: Path) -> Prepared:
+    def _read(self, chunks: Iterable[pb.AdapterChunk], folder: Path) -> PackedAdapter:
         id = ""
         for chunk in chunks:
             id, relative = chunk.adapter, PurePosixPath(chunk.file)
@@ -47,7 +47,7 @@ class Store(dict[str, Prepared]):
             with (folder / relative).open("ab") as file:
                 file.write(chunk.data)
         try:
-            self[id] = adapter = prepare(folder, self.base)
+            self[id] = adapter = read_adapter(folder, self.base)
         except (LoadError, FileNotFoundError) as error:
             reason = str(error).replace(f"{folder}/", "").replace(str(folder), "it")
             raise LoadError(reason) from None

@@ -1,1 +1,1 @@
-"""One decoder; each family is a short spec for it."""
+"""A family turns config.json into a list of blocks; the loader turns that into a decoder."""

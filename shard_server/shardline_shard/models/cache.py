@@ -1,46 +1,120 @@
-"""How the layers share the KV cache.
+"""Turns the layers' cache specs into cache groups for the router, and into tensors.
 
-Layers with the same window form groups, each with a block table of its own, so that a sliding
-group can give pages back while a full one keeps them. All groups have room for equally many
-layers, so one pool of blocks serves them all.
+Attention layers with the same window form groups. Each group has its own block table, so a sliding
+group can free blocks that a full one must keep. All these groups hold equally many layers, so one
+pool of blocks serves them all. The recurrent layers form one more group, with a pool of its own.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from shardline_shard.ops.interface import KvCache
+from shardline_proto import shard_pb2 as pb
+from shardline_shard.layers.cache_spec import (
+    AttentionCache,
+    CacheSpec,
+    KvCacheSpec,
+    LayerCache,
+    StateCacheSpec,
+)
+from shardline_shard.ops.interface import BLOCK_SIZE, KvFormat, Ops
 
-_MOST_WASTE = 1.1  # room for layers, over layers
+_MAX_PADDING = 1.1  # groups are padded to equal size, up to this many times the layers there are
 
 
 @dataclass(frozen=True)
-class Layout:
-    windows: tuple[int, ...]  # of each group; 0 is none
-    depth: int  # layers in a group
-    places: tuple[tuple[int, int], ...]  # each layer's group, and its place there
+class KvGroups:
+    windows: tuple[int, ...]  # of each group; 0 is full attention
+    layers_per_group: int
+    places: tuple[tuple[int, int], ...]  # each attention layer's group, and its index in the group
 
     @classmethod
-    def of(cls, windows: Sequence[int]) -> "Layout":
+    def of(cls, windows: Sequence[int]) -> "KvGroups":
+        """The fewest groups for layers with these windows."""
         counts = Counter(windows)
-        depth = max(
+        per_group = max(
             size
-            for size in range(1, len(windows) + 1)
-            if sum(count + -count % size for count in counts.values()) <= _MOST_WASTE * len(windows)
-            and size <= max(counts.values())
+            for size in range(1, max(counts.values()) + 1)
+            if sum(n + -n % size for n in counts.values()) <= _MAX_PADDING * len(windows)
         )
-        groups = [window for window in sorted(counts) for _ in range(0, counts[window], depth)]
+        groups = [window for window in sorted(counts) for _ in range(0, counts[window], per_group)]
         places = []
         for layer, window in enumerate(windows):
-            group, place = divmod(windows[:layer].count(window), depth)
-            places.append((groups.index(window) + group, place))
-        return cls(tuple(groups), depth, tuple(places))
+            group, index = divmod(windows[:layer].count(window), per_group)
+            places.append((groups.index(window) + group, index))
+        return cls(tuple(groups), per_group, tuple(places))
 
 
 @dataclass(frozen=True)
-class LayerCache:
-    pages: KvCache
-    group: int
-    rope: Tensor | None  # [position, cosines | sines]
+class Caches:
+    by_block: list[LayerCache]  # for each decoder block's mixer
+    states: list[Tensor]  # the recurrent layers' caches again, stacked: [layers, blocks, ...]
+
+
+class CacheLayout:
+    """How one shard lays out the caches of a model's mixers."""
+
+    def __init__(self, specs: list[CacheSpec], kv_format: KvFormat) -> None:
+        self._specs, self._kv_format = specs, kv_format
+        self._kv_specs = [spec for spec in specs if isinstance(spec, KvCacheSpec)]
+        self._state_counts = Counter(spec for spec in specs if isinstance(spec, StateCacheSpec))
+        self._kv_groups = KvGroups.of([spec.window for spec in self._kv_specs])
+        (self.heads,) = {spec.heads for spec in self._kv_specs}  # or blocks would differ in size
+        self.windows = self._kv_groups.windows
+        # The index of the recurrent group, if there is one.
+        self.state_group = len(self.windows) if self._state_counts else None
+        self.groups_per_pass = len(self.windows) + bool(self._state_counts)
+
+    @property
+    def kv_block_bytes(self) -> int:
+        token_bytes = self.heads.kv * self._kv_format.token_bytes(self.heads.size)
+        return self._kv_groups.layers_per_group * BLOCK_SIZE * token_bytes
+
+    @property
+    def state_block_bytes(self) -> int:
+        values = sum(count * math.prod(spec.shape) for spec, count in self._state_counts.items())
+        return values * torch.float32.itemsize
+
+    def groups(self) -> list[pb.CacheGroup]:
+        """The main pass's groups, then the same again for X-LoRA's scaling pass."""
+        kinds = [
+            (pb.CacheGroup.SLIDING if window else pb.CacheGroup.FULL, window, self.kv_block_bytes)
+            for window in self.windows
+        ]
+        if self._state_counts:
+            kinds.append((pb.CacheGroup.RECURRENT, 0, self.state_block_bytes))
+        return [
+            pb.CacheGroup(kind=kind, window=window, block_bytes=size, scaling_pass=scaling_pass)
+            for scaling_pass in (False, True)
+            for kind, window, size in kinds
+        ]
+
+    def allocate(self, ops: Ops[Any], kv_blocks: int, state_blocks: int, max_tokens: int) -> Caches:
+        """For sequences of at most `max_tokens`."""
+        # Layers at the same index of different groups share a tensor, but never a block of it.
+        tensors = [
+            ops.allocate_kv_cache(kv_blocks, self.heads, self._kv_format)
+            for _ in range(self._kv_groups.layers_per_group)
+        ]
+        ropes = {spec.rope for spec in self._kv_specs}
+        tables = {rope: rope.table(max_tokens).to(ops.device) if rope else None for rope in ropes}
+        attention = (
+            AttentionCache(tensors[index], group, tables[spec.rope])
+            for spec, (group, index) in zip(self._kv_specs, self._kv_groups.places, strict=True)
+        )
+        blocks = max(1, state_blocks)  # a dry run asks for none
+        stacks = {
+            spec: ops.allocate_state(count * blocks, spec.shape).unflatten(0, (count, blocks))
+            for spec, count in self._state_counts.items()
+        }
+        states = {spec: iter(stack) for spec, stack in stacks.items()}
+        by_block: list[LayerCache] = [
+            next(attention) if isinstance(spec, KvCacheSpec) else next(states[spec])
+            for spec in self._specs
+        ]
+        return Caches(by_block, list(stacks.values()))

@@ -1,109 +1,75 @@
-"""The forward pass of every family. It knows nothing of devices, file formats or shard counts."""
+"""The forward pass of every family. It knows nothing of devices or file formats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from shardline_shard.distributed.group import TensorParallelGroup
-from shardline_shard.models.cache import LayerCache
-from shardline_shard.models.sites import LayerSites, Sites
-from shardline_shard.models.spec import Spec
-from shardline_shard.ops.adapters import LoraTarget
-from shardline_shard.ops.interface import AttentionParams, Batch, Heads, Matrix, Norm, Ops, QkNorm
+from shardline_shard.layers.block import Block
+from shardline_shard.layers.cache_spec import LayerCache
+from shardline_shard.layers.context import ForwardContext
+from shardline_shard.layers.loader import LayerLoader
+from shardline_shard.layers.lora_targets import LoraTargets
+from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.vocab import Embedding, LmHead
+from shardline_shard.models.spec import ModelSpec
+from shardline_shard.ops.interface import Batch, Norm, Ops
+from shardline_shard.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Mlp(Generic[Matrix]):
-    up: Matrix
-    down: Matrix
-    gated: bool
-    gain: Tensor | None  # of the activation's output
+class Decoder:
+    """One shard's weights. All state of a sequence is in the batch and the caches."""
 
-
-@dataclass(frozen=True)
-class Layer(Generic[Matrix]):
-    attention_norm: Norm
-    qkv: Matrix
-    qk_norm: QkNorm | None
-    attention: AttentionParams
-    attention_out: Matrix
-    mlp_norm: Norm | None  # without one, the MLP reads the attention's input
-    mlp: Mlp[Matrix] | Callable[[Tensor], Tensor]  # or a mixture of experts
-    post_norms: tuple[Norm, Norm] | None
-
-
-@dataclass(frozen=True)
-class Decoder(Generic[Matrix]):
-    ops: Ops[Matrix]
-    spec: Spec
-    heads: Heads  # this shard's
-    vocab_parts: list[range]  # every shard's
-    sites: Sites
-    embedding: Matrix
-    positions: Matrix | None
-    layers: list[Layer[Matrix]]
+    ops: Ops[Any]
+    spec: ModelSpec  # as the family gave it, whatever the checkpoint's layout
+    lora_targets: LoraTargets
+    embedding: Embedding
+    blocks: list[Block]
     final_norm: Norm
-    head: Matrix
+    head: LmHead
 
     def hidden(
-        self, tokens: Tensor, batch: Batch, cache: list[LayerCache], group: TensorParallelGroup
+        self, tokens: Tensor, batch: Batch, caches: list[LayerCache], group: TensorParallelGroup
     ) -> Tensor:
-        """Tokens [rows] to hidden states [rows, hidden size]; fills the cache on the way."""
-        ops, first = self.ops, self.vocab_parts[group.rank].start
-        residual = ops.embed(self.embedding, tokens, first, self.spec.embedding_scale)
-        residual = ops.all_reduce(self._adapt(residual, tokens, self.sites.embedding, batch), group)
-        delta = None if self.positions is None else ops.embed(self.positions, batch.positions)
-        for layer, sites, own in zip(self.layers, self.sites.layers, cache, strict=True):
-            x = ops.add_norm(residual, delta, layer.attention_norm)
-            delta = self._attention(x, layer, sites, batch, own, group)
-            if layer.mlp_norm is None:
-                delta = ops.all_reduce(ops.add(delta, self._mlp(x, layer, sites, batch)), group)
-            else:
-                delta = ops.all_reduce(delta, group)
-                delta = ops.norm(delta, layer.post_norms[0]) if layer.post_norms else delta
-                x = ops.add_norm(residual, delta, layer.mlp_norm)
-                delta = ops.all_reduce(self._mlp(x, layer, sites, batch), group)
-                delta = ops.norm(delta, layer.post_norms[1]) if layer.post_norms else delta
-            delta = self._adapt(delta, None, sites.end, batch)
-        return ops.add_norm(residual, delta, self.final_norm)
+        """Tokens [rows] to hidden states [rows, hidden size]. It fills the caches on the way.
 
-    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """[rows, hidden size] to [rows, this shard's part of the vocabulary]"""
-        logits = self._linear(hidden, self.head, self.sites.head, batch)
-        return self.ops.soft_cap(logits, self.spec.logit_cap) if self.spec.logit_cap else logits
+        Every shard of the group must make this call, with the same tokens.
+        """
+        context = ForwardContext(self.ops, batch, group)
+        residual, delta = self.embedding.forward(tokens, context)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            delta = block.forward(residual, delta, context, cache)
+        return self.ops.add_norm(residual, delta, self.final_norm)
 
-    def _attention(
-        self,
-        x: Tensor,
-        layer: Layer[Matrix],
-        sites: LayerSites,
-        batch: Batch,
-        cache: LayerCache,
-        group: TensorParallelGroup,
-    ) -> Tensor:
-        ops, heads, norm = self.ops, self.heads, layer.qk_norm
-        x = self._linear(x, layer.qkv, sites.qkv, batch)
-        if norm:
-            means = None
-            if norm.widths:
-                means = ops.all_reduce(ops.mean_squares(x, heads, norm.widths), group, exact=True)
-            ops.qk_norm(x, heads, norm, means)
-        x = ops.attention(x, layer.attention, cache.pages, batch.of_group(cache.group), cache.rope)
-        return self._linear(x, layer.attention_out, sites.attention_out, batch)
+    def logits(self, hidden: Tensor, batch: Batch, group: TensorParallelGroup) -> Tensor:
+        """[rows, hidden size] to [rows, this shard's part of the vocabulary]."""
+        return self.head.forward(hidden, ForwardContext(self.ops, batch, group))
 
-    def _mlp(self, x: Tensor, layer: Layer[Matrix], sites: LayerSites, batch: Batch) -> Tensor:
-        if not isinstance(mlp := layer.mlp, Mlp):
-            return mlp(x)
-        x = self._linear(x, mlp.up, sites.mlp_in, batch)
-        x = self.ops.activate(x, self.spec.activation, mlp.gated, mlp.gain)
-        return self._linear(x, mlp.down, sites.mlp_out, batch)
 
-    def _linear(self, x: Tensor, weight: Matrix, site: LoraTarget, batch: Batch) -> Tensor:
-        return self._adapt(self.ops.linear(x, weight), x, site, batch)
-
-    def _adapt(self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch) -> Tensor:
-        if batch.adapters:
-            self.ops.adapt(y, x, site, batch, batch.adapters)
-        return y
+def load_decoder(
+    spec: ModelSpec,
+    checkpoint: Checkpoint,
+    ops: Ops[Any],
+    dtype: torch.dtype,
+    partition: Partition,
+    bits: Literal[4, 8] | None = None,
+    *,
+    dry_run: bool = False,
+    progress: Callable[[range], Iterable[int]] = iter,
+    loader_class: type[LayerLoader] = LayerLoader,
+) -> Decoder:
+    """`progress` wraps the range of blocks, as tqdm would. LayerLoader explains the rest."""
+    stored = spec.as_stored(checkpoint)
+    targets = stored.lora_targets(partition)
+    loader = loader_class(ops, checkpoint, dtype, bits, partition, spec.norm, targets, dry_run)
+    embedding, head = spec.vocab.load(loader, spec.hidden_size, spec.context_length)
+    blocks = [
+        stored.blocks[index].load(loader, spec.scope(index, partition))
+        for index in progress(range(len(spec.blocks)))
+    ]
+    final_norm = loader.norm(spec.final_norm, spec.hidden_size)
+    return Decoder(ops, spec, targets, embedding, blocks, final_norm, head)

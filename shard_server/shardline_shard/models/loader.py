@@ -1,4 +1,4 @@
-"""From a folder or a GGUF file, and a few options, to a decoder that is ready to run."""
+"""Loads one shard's part of a model, from a folder or a GGUF file."""
 
 import hashlib
 import json
@@ -14,11 +14,12 @@ from shardline_proto.checkpoint_files import is_present, why_unreadable
 from shardline_shard import ops
 from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
-from shardline_shard.models.builder import Builder
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.partition import Partition
+from shardline_shard.models.decoder import load_decoder
 from shardline_shard.models.families import read_spec
 from shardline_shard.models.loaded import Model
-from shardline_shard.models.partition import Partition
-from shardline_shard.models.spec import Spec
+from shardline_shard.models.spec import ModelSpec
 from shardline_shard.ops.interface import KvFormat
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.weights.checkpoint import Checkpoint
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def check_config(path: Path) -> None:
-    """All that can be refused from a folder's settings, or from just the headers of GGUF files."""
+    """Raises every LoadError that config.json or the GGUF headers show, without any weights."""
     if path.is_file():
         read_spec(model_config(*open_gguf(path, headers_only=True), headers_only=True))
         return
@@ -45,34 +46,34 @@ def check_config(path: Path) -> None:
     quantized_format(config, TensorFiles(path, []))
 
 
-def open_checkpoint(path: Path) -> tuple[Config, Spec, Checkpoint]:
+def open_checkpoint(path: Path) -> tuple[Config, ModelSpec, Checkpoint]:
     if path.is_file():
         gguf = Gguf(path)
         return gguf.config, read_spec(gguf.config), gguf
     config = Config.read(path / "config.json")
     spec = read_spec(config)
-    return config, spec, Folder(path, config, spec.names.prefixes)
+    return config, spec, Folder(path, config, spec.prefixes)
 
 
-def _stretched(config: Config, spec: Spec, factor: float) -> Config:
+def _with_linear_rope(config: Config, spec: ModelSpec, factor: float) -> Config:
     """With linear RoPE scaling in place of the checkpoint's own."""
-    if not any(layer.rope for layer in spec.layers):
+    if not any(layer.rope for layer in spec.layers(AttentionSpec)):
         raise LoadError(f"--rope-scaling needs RoPE, which {spec.architecture} does not have")
     nested = "text_config" in config.values
-    own = config.section("text_config") if nested else config
-    context = int(own.size("max_position_embeddings", default=spec.context_length) * factor)
+    text = config.section("text_config") if nested else config
+    context = int(text.size("max_position_embeddings", default=spec.context_length) * factor)
     if context > MAX_CONTEXT:
         raise LoadError(f"--rope-factor {factor:g} makes the context pass {MAX_CONTEXT:,} tokens")
     linear = {"rope_type": "linear", "factor": factor}
-    values = own.values | {
-        "rope_scaling": own.section("rope_parameters").values | linear,
+    values = text.values | {
+        "rope_scaling": text.section("rope_parameters").values | linear,
         "max_position_embeddings": context,
     }
     return Config(config.values | {"text_config": values} if nested else values, config.source)
 
 
 def tokenizer_digest(path: Path) -> str:
-    """As the router computes it; empty if there is no tokenizer."""
+    """The hash that the router compares with its own; empty if there is no tokenizer."""
     if path.is_file():
         return gguf_header.tokenizer_digest(read_metadata(path).values)
     file = path / "tokenizer.json"
@@ -83,8 +84,8 @@ def tokenizer_digest(path: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def _warn_of_an_unused_head(spec: Spec, files: TensorFiles) -> None:
-    head, embedding = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
+def _warn_of_an_unused_head(spec: ModelSpec, files: TensorFiles) -> None:
+    head, embedding = f"{spec.vocab.head}.weight", f"{spec.vocab.embedding}.weight"
     unused = head in files and head not in files.names_read and embedding in files
     if unused and files.checksums[head] != files.checksums[embedding]:
         log.warning(
@@ -107,14 +108,17 @@ def load(
     kv_cache_dtype: str = "auto",
     rope_factor: float | None = None,
 ) -> Model:
+    """The options are the shard's flags. All that can be refused is, before the slow part."""
     config, spec, checkpoint = open_checkpoint(path)
     if rope_factor:
-        config = _stretched(config, spec, rope_factor)
+        config = _with_linear_rope(config, spec, rope_factor)
         spec = read_spec(config)
-    chosen, device = ops.choose(kernels, dtype, device_index)
-    floats: torch.dtype = checkpoint.stored_dtype() if dtype == "auto" else getattr(torch, dtype)
-    if chosen == "cuda" and dtype == "auto" and floats == torch.float32:
-        floats = torch.float16
+    backend_name, device = ops.choose(kernels, dtype, device_index)
+    float_dtype: torch.dtype = (
+        checkpoint.stored_dtype() if dtype == "auto" else getattr(torch, dtype)
+    )
+    if backend_name == "cuda" and dtype == "auto" and float_dtype == torch.float32:
+        float_dtype = torch.float16
     if quantize == "fp8" and not checkpoint.quantization:
         log.warning("--quantize fp8 on float weights runs as int8, which has the same size")
         quantize = "int8"
@@ -125,12 +129,12 @@ def load(
             f"--quantize {quantize} does not fit {path}, which holds {stored or 'float'} "
             "weights; leave the flag out"
         )
-    share = Partition.of(spec, rank, proportions)
-    backend = ops.create(chosen, device, floats, threads)
-    Builder(ReferenceOps(), spec, checkpoint, torch.float32, None, share, dry_run=True).decoder()
+    partition = Partition(rank, proportions)
+    backend = ops.create(backend_name, device, float_dtype, threads)
+    load_decoder(spec, checkpoint, ReferenceOps(), torch.float32, partition, dry_run=True)
     checkpoint.check_all_read()
 
-    needed = checkpoint.loaded_bytes(bits + 1 if bits else 8 * floats.itemsize)
+    needed = checkpoint.loaded_bytes(bits + 1 if bits else 8 * float_dtype.itemsize)
     needed = int(needed * proportions[rank] / sum(proportions))
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
     if needed > free:
@@ -141,18 +145,20 @@ def load(
         )
     digest = scan(checkpoint.files, threads)
     _warn_of_an_unused_head(spec, checkpoint.files)
-    decoder = Builder(backend, spec, checkpoint, floats, bits, share).decoder(progress)
+    decoder = load_decoder(
+        spec, checkpoint, backend, float_dtype, partition, bits, progress=progress
+    )
     checkpoint.files.check_unchanged()
     machine.release_freed_memory()
 
     quantization = f"{stored} and int8" if stored and bits else quantize or stored
     settings = json.dumps(
-        [config.values, str(floats), quantization, kv_cache_dtype], sort_keys=True
+        [config.values, str(float_dtype), quantization, kv_cache_dtype], sort_keys=True
     )
     fingerprint = hashlib.sha256(digest + settings.encode()).hexdigest()[:16]
     if kv_cache_dtype == "auto":
-        # Half precision even beside bfloat16 weights: it has three more bits, and range enough.
-        own = chosen == "cuda" or (floats == torch.float32 and not bits)
-        kv_cache_dtype = str(floats).removeprefix("torch.") if own else "float16"
-    kv = KvFormat.of(kv_cache_dtype, spec.head_size)
-    return Model(decoder, floats, kv, quantization, checkpoint, share, fingerprint)
+        # On a CPU, float16 even for bfloat16 weights: it has three more bits, and enough range.
+        as_weights = backend_name == "cuda" or (float_dtype == torch.float32 and not bits)
+        kv_cache_dtype = str(float_dtype).removeprefix("torch.") if as_weights else "float16"
+    kv_format = KvFormat.of(kv_cache_dtype, next(spec.layers(AttentionSpec)).head_size)
+    return Model(decoder, float_dtype, kv_format, quantization, checkpoint, partition, fingerprint)

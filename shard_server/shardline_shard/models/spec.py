@@ -1,107 +1,91 @@
-from dataclasses import dataclass
+"""A model's architecture: all that config.json says about it, and no weights."""
 
-from shardline_shard.models.rope import Rope
-from shardline_shard.ops.interface import Activation, Routing
-from shardline_shard.weights.config import Config
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
+from shardline_shard.layers.base import LayerSpec
+from shardline_shard.layers.block import BlockSpec
+from shardline_shard.layers.loader import NormSpec
+from shardline_shard.layers.lora_targets import LoraTargets
+from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.projection import Scope
+from shardline_shard.layers.vocab import VocabSpec
+from shardline_shard.weights.checkpoint import Checkpoint
 
-
-@dataclass(frozen=True)
-class Names:
-    """Modules in the checkpoint. Those from `attention_norm` on are under `layers`.i.
-
-    Where one module is named for several parts, it stacks them in that order.
-    """
-
-    prefixes: tuple[str, ...]  # which some writers leave out
-    embedding: str
-    final_norm: str
-    layers: str
-    attention_norm: str
-    qkv: tuple[str, str, str]
-    attention_out: str
-    mlp_norm: str | None  # without one, the MLP runs beside the attention, on the same input
-    mlp_in: tuple[str, ...]  # gate and up, or only up
-    mlp_out: str
-    qk_norms: tuple[str, str] | None = None
-    post_norms: tuple[str, str] | None = None  # of the attention's output, and of the MLP's
-    sinks: str | None = None
-    router: str = ""
-    score_correction_bias: str | None = None  # a bias that only picks the experts
-    expert_in: tuple[str, ...] = ()  # with {} for the expert's number, or one tensor for all
-    expert_out: str = ""
-    head: str = "lm_head"
-    positions: str | None = None  # learned position embeddings
-    transposed: bool = False  # the layers' float matrices are [inputs, outputs]
-    attention_out_first: bool = False  # transformers creates it before the queries
-    qkv_by_head: bool = False  # stacked head by head, not part by part
-    experts_interleaved: bool = False  # gate and up take turns, in a tensor [inputs, outputs]
-    for_gptq: bool = False  # the only layout that GPTQModel loads, and so the one to write
+L = TypeVar("L", bound=LayerSpec[Any])
+AnyLayer: type[Any] = LayerSpec
 
 
-@dataclass(frozen=True)
-class MoeSpec:
-    routing: Routing
-    size: int  # of one expert's MLP
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    scale: float  # of attention scores
-    rope: Rope | None = None
-    window: int = 0
-    moe: MoeSpec | None = None
-
-
-@dataclass(frozen=True)
-class Spec:
-    """All that the decoder needs to know of a model."""
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """What a family returns. Names are those of transformers' modules, by default Llama's."""
 
     architecture: str
-    names: Names
-    vocab_size: int
     context_length: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    layers: tuple[LayerSpec, ...]
-    norm_eps: float
-    activation: Activation
-    tied: bool
-    other_names: tuple[Names, ...] = ()  # of the same model, as other writers lay it out
-    layer_norm: bool = False
-    norm_offset: float = 0  # added to every norm's weight
-    norm_bias: bool = False
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False  # also of routers and experts
-    head_bias: bool = False
-    qk_norm_spans_heads: bool = False
-    alibi: bool = False
-    embedding_scale: float = 1
-    score_cap: float = 0
-    logit_cap: float = 0
+    vocab: VocabSpec
+    blocks: tuple[BlockSpec, ...]
+    norm: NormSpec
+    prefixes: tuple[str, ...] = ("model.",)  # before every name, though some tools leave them out
+    blocks_name: str = "layers"
+    final_norm: str = "norm"
 
+    @property
+    def vocab_size(self) -> int:
+        return self.vocab.size
 
-def read_head_size(config: Config, hidden_key: str, heads_key: str) -> int:
-    """For a config that does not state it."""
-    size = config.size(hidden_key) // config.size(heads_key)
-    return config.checked(int, f"{hidden_key} / {heads_key}", size, range_of="head_dim")
+    def scope(self, index: int, partition: Partition) -> Scope:
+        return Scope(f"{self.blocks_name}.{index}.", self.hidden_size, partition)
 
+    def layers(self, kind: type[L]) -> Iterator[L]:
+        return (layer for block in self.blocks for layer in block.layers if isinstance(layer, kind))
 
-def read_activation(config: Config, key: str, default: str) -> Activation:
-    name = config.get(key, default)
-    if name not in _ACTIVATIONS:
-        raise config.error(f"`{key}` {name!r} is not supported, only {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+    def map_layers(self, kind: type[L], change: Callable[[int, L], LayerSpec[Any]]) -> "ModelSpec":
+        """Replaces each layer of this kind by change(its block's index, the layer)."""
+
+        def changed(index: int, layer: LayerSpec[Any]) -> LayerSpec[Any]:
+            return change(index, layer) if isinstance(layer, kind) else layer
+
+        blocks = [
+            replace(b, mixer=changed(i, b.mixer), feed_forward=changed(i, b.feed_forward))
+            for i, b in enumerate(self.blocks)
+        ]
+        return replace(self, blocks=tuple(blocks))
+
+    def with_layers(self, kind: type[L], **fields: Any) -> "ModelSpec":
+        """Sets these fields in every layer of this kind."""
+        return self.map_layers(kind, lambda _, layer: replace(layer, **fields))
+
+    def with_blocks(self, **fields: Any) -> "ModelSpec":
+        """Sets these fields in every block."""
+        return replace(self, blocks=tuple(replace(block, **fields) for block in self.blocks))
+
+    def as_stored(self, checkpoint: Checkpoint) -> "ModelSpec":
+        """With each layer in the checkpoint's layout."""
+        return self.map_layers(
+            AnyLayer, lambda i, layer: layer.as_stored(checkpoint, self.scope(i, Partition()))
+        )
+
+    def in_gptq_layout(self) -> "ModelSpec":
+        return self.map_layers(AnyLayer, lambda _, layer: replace(layer, **layer.gptq_layout))
+
+    def layouts(self) -> Iterator["ModelSpec"]:
+        """Versions of this spec that, between them, have every layer in each of its layouts."""
+        for n in range(max(len(layer.layouts()) for layer in self.layers(AnyLayer))):
+            yield self._in_layout(n)
+
+    def _in_layout(self, n: int) -> "ModelSpec":
+        return self.map_layers(AnyLayer, lambda _, layer: layer.layouts()[: n + 1][-1])
+
+    def lora_targets(self, partition: Partition) -> LoraTargets:
+        """A module has the same number in every layout."""
+        targets, vocab = LoraTargets(), self.vocab
+        embedding = vocab.embedding_lora_slice(self.hidden_size, partition)
+        targets.add(0, [embedding], first_id=embedding.columns.start)
+        for index, block in enumerate(self.blocks):
+            for slices in block.lora_slices(self.scope(index, partition)):
+                targets.add(index, slices)
+        head = vocab.table_slice(vocab.head, self.hidden_size, partition)
+        targets.add(len(self.blocks) - 1, [head])
+        return targets

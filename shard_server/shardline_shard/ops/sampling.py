@@ -1,8 +1,7 @@
 """What a back end's sampler reads and writes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +12,6 @@ GREEDY = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
-# Waits for a step's masks. A runner calls it once, as late as it can.
-AwaitMasks: TypeAlias = Callable[[], pb.Masks]
-
-
-class Runner(Protocol):
-    def submit(self, step: pb.Step, masks: AwaitMasks = ...) -> Callable[[], pb.StepResult]:
-        """Starts a step, and gives what waits for its result."""
 
 
 # Mirrors Sampling in csrc/kernels.h.

@@ -1,7 +1,8 @@
-"""One forward pass over all passages, which quantizes each matrix as it gets there.
+"""One forward pass over all passages, which quantizes each matrix when it reaches it.
 
-Every activation holds the tokens twice: first in the float model, then in the quantized one. So a
-matrix is fitted to the inputs that it will really get, and makes up for the errors before it.
+Every activation holds the tokens twice: the first half of its rows is the float model's, and the
+second half the quantized model's. So a matrix is fitted to the inputs that it will really get, and
+makes up for the errors of the matrices before it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,16 +13,22 @@ from torch import Tensor
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
-from shardline_shard.models.builder import Builder
-from shardline_shard.models.cache import LayerCache
-from shardline_shard.models.partition import Partition
-from shardline_shard.models.projections import Projections, WeightSlice
-from shardline_shard.models.spec import Names, Spec
+from shardline_shard.layers.loader import LayerLoader
+from shardline_shard.layers.moe import MoeSpec
+from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.projection import Projection, WeightSlice
+from shardline_shard.models.cache import CacheLayout
+from shardline_shard.models.decoder import load_decoder
+from shardline_shard.models.spec import ModelSpec
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
+    CONTINUE_STATE,
+    NO_BLOCK,
+    ZERO_STATE,
     Activation,
     AttentionParams,
     Batch,
+    Heads,
     KvCache,
     KvFormat,
     Norm,
@@ -32,76 +39,85 @@ from shardline_shard.quantizer.solver import Grid, Moments, solve
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.types import QuantizedWeight, Weight
 
-_ROWS = 2048  # tokens in one product, which bounds its temporaries
+_ROWS = 2048  # tokens in one matmul, which bounds its temporaries
 
 
 @dataclass(frozen=True, eq=False)
-class _Unread(Matrix):
-    """A layer's matrix, which stays on the disk until its turn."""
+class _UnreadMatrix(Matrix):
+    """A block's matrix, which stays on the disk until the forward pass reaches it."""
 
-    pieces: list[WeightSlice]
-    to_residual: bool  # its result is added to the residual as it is, and alone
+    projection: Projection
 
 
-class _Builder(Builder[Matrix]):
+class _LazyLoader(LayerLoader):
     ops: "Calibration"
 
-    def _from_hidden(self, pieces: list[WeightSlice], biased: bool, norm: Norm) -> Matrix:
-        return self._unread(pieces, biased, False)
-
-    def _to_hidden(self, pieces: list[WeightSlice], biased: bool) -> Matrix:
-        names = self.names
-        plain = pieces[0].module.endswith((names.attention_out, names.mlp_out))
-        return self._unread(pieces, biased, plain and bool(names.mlp_norm) and not names.post_norms)
-
-    def _unread(self, pieces: list[WeightSlice], biased: bool, to_residual: bool) -> Matrix:
-        bias = self._placed(self._bias(pieces)) if biased else None
-        self.ops.waiting[id(pieces)] = matrix = _Unread([], bias, pieces, to_residual)
+    def matrix(self, projection: Projection, input_norm: Norm | None = None) -> Matrix:
+        bias = self.bias(projection)
+        matrix = _UnreadMatrix([], None if bias is None else self.to_device(bias), projection)
+        self.ops.unread[projection.name] = matrix
         return matrix
 
 
-def _matrices(spec: Spec, names: Names) -> Iterator[list[WeightSlice]]:
-    for index, layer in enumerate(spec.layers):
-        own = Projections(spec, names, Partition.of(spec, 0, (1,)), index)
-        yield from (own.qkv, own.attention_out)
-        if layer.moe:
-            for expert in range(layer.moe.routing.experts):
-                yield from own.expert(expert)
-        else:
-            yield from (own.mlp_in, own.mlp_out)
+def _projections(spec: ModelSpec) -> Iterator[tuple[Projection, bool]]:
+    """Every matmul of the blocks, and whether its output goes straight into the residual."""
+    for index, block in enumerate(spec.blocks):
+        plain_block = bool(block.feed_forward_norm) and not block.output_norms
+        for layer in block.layers:
+            for matmul in layer.projections(spec.scope(index, Partition())):
+                last = matmul.parallel == "row" and not isinstance(layer, MoeSpec)
+                yield matmul, plain_block and last
 
 
 class Calibration(ReferenceOps):
+    """The reference back end, except that `linear` first quantizes its matrix."""
+
     def __init__(
-        self, spec: Spec, checkpoint: Checkpoint, grid: Grid, device: torch.device
+        self, spec: ModelSpec, checkpoint: Checkpoint, grid: Grid, device: torch.device
     ) -> None:
         super().__init__(device)
         self._checkpoint, self._grid = checkpoint, grid
-        self.waiting: dict[int, _Unread] = {}
-        share = Partition.of(spec, 0, (1,))
-        builder = _Builder(self, spec, checkpoint, checkpoint.stored_dtype(), None, share)
-        self._decoder, self.names = builder.decoder(), builder.names
-        self.new_names = next((own for own in spec.other_names if own.for_gptq), self.names)
-        pairs = zip(_matrices(spec, self.names), _matrices(spec, self.new_names), strict=True)
-        self._new_pieces = {old[0].module: new for old, new in pairs}
-        self.modules = {p.module: p for matrix in self.waiting.values() for p in matrix.pieces}
+        self._kv_cache: KvCache | None = None
+        self.unread: dict[str, _UnreadMatrix] = {}
+        self._decoder = load_decoder(
+            spec, checkpoint, self, checkpoint.stored_dtype(), Partition(), loader_class=_LazyLoader
+        )
+        self.modules = {
+            part.module: part
+            for matrix in self.unread.values()
+            for part in matrix.projection.slices
+        }
+        stored = spec.as_stored(checkpoint)
+        pairs = list(zip(_projections(stored), _projections(stored.in_gptq_layout()), strict=True))
+        # By its name in the source: each matmul as it will be written.
+        self.written_as = {old.name: new for (old, _), (new, _) in pairs}
+        self._feed_residual = {old.name for (old, feeds), _ in pairs if feeds}
 
     def run(self, passages: Tensor, emit: Callable[[str, QuantizedWeight], None]) -> None:
-        """`passages` is [count, length] token ids, and `emit` gets modules by their `new_names`."""
+        """`passages` is [count, length] token ids. `emit` gets each module under its new name."""
         decoder, (count, length) = self._decoder, passages.shape
         self._emit, self._length = emit, length
+        layout = CacheLayout([b.mixer.cache_spec for b in decoder.blocks], KvFormat("float32"))
         blocks = torch.arange(-(-length // BLOCK_SIZE), device=self.device)
         positions = torch.arange(length, device=self.device).repeat(2 * count)
-        batch = Batch(positions, torch.zeros_like(positions), blocks.view(1, 1, -1))
-        pages = self.allocate_kv_cache(len(blocks), decoder.heads, KvFormat("float32"))
-        ropes = [layer.rope for layer in decoder.spec.layers]
-        tables = {rope: rope.table(length).to(self.device) if rope else None for rope in set(ropes)}
-        cache = [LayerCache(pages, 0, tables[rope]) for rope in ropes]
-        decoder.hidden(
-            passages.flatten().repeat(2).to(self.device), batch, cache, TensorParallelGroup()
+        batch = Batch(
+            positions,
+            torch.zeros_like(positions),
+            blocks.expand(1, len(layout.windows), -1),
+            state_in=torch.where(positions == 0, ZERO_STATE, CONTINUE_STATE),
+            state_out=torch.full_like(positions, NO_BLOCK),
         )
-        for matrix in list(self.waiting.values()):  # experts that no token chose
-            self.linear(torch.empty(0, matrix.pieces[0].shape[1], device=self.device), matrix)
+        caches = layout.allocate(self, len(blocks), 0, length).by_block
+        tokens = passages.flatten().repeat(2).to(self.device)
+        decoder.hidden(tokens, batch, caches, TensorParallelGroup())
+        for matrix in list(self.unread.values()):  # experts that no token chose
+            inputs = matrix.projection.slices[0].shape[1]
+            self.linear(torch.empty(0, inputs, device=self.device), matrix)
+
+    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
+        """No layer reads its cache after its turn, so all can share one."""
+        self._kv_cache = self._kv_cache or super().allocate_kv_cache(blocks, heads, format)
+        return self._kv_cache
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
         if self.device.type == "cpu":
@@ -109,48 +125,56 @@ class Calibration(ReferenceOps):
         return super().matrix(parts, bias)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        assert isinstance(weight, _Unread)
-        pieces, half = self.waiting.pop(id(weight.pieces)).pieces, len(x) // 2
-        floats = torch.cat([self._read(piece) for piece in pieces]).to(self.device, torch.float32)
+        assert isinstance(weight, _UnreadMatrix)
+        projection, half = self.unread.pop(weight.projection.name).projection, len(x) // 2
+        floats = torch.cat([self._read(weight_slice) for weight_slice in projection.slices]).to(
+            self.device, torch.float32
+        )
         y = x.new_empty(len(x), len(floats))
         torch.mm(x[:half], floats.T, out=y[:half])
 
         moments = Moments(floats)
         for start in range(0, half, _ROWS):
             rows = slice(start, min(start + _ROWS, half))
-            exact, own = x[:half][rows], x[half:][rows]
-            if weight.to_residual:
-                residual, own_residual = (part[rows] for part in self._residual.chunk(2))
-                # A norm comes next, so an error counts by its share of the token's residual.
+            exact, actual = x[:half][rows], x[half:][rows]
+            if projection.name in self._feed_residual:
+                residual, actual_residual = (part[rows] for part in self._residual.chunk(2))
+                # A norm comes next, so an error counts relative to the size of the residual.
                 gain = ((residual + y[rows]).square().mean(1, keepdim=True) + 1e-12).rsqrt()
-                moments.add(own * gain, exact * gain, (residual - own_residual) * gain)
+                moments.add(actual * gain, exact * gain, (residual - actual_residual) * gain)
             else:
-                moments.add(own, exact)
+                moments.add(actual, exact)
         if not all(part.isfinite().all() for part in (floats, moments.hessian, moments.pull)):
             raise LoadError(
-                f"{self._checkpoint.files.path}: {pieces[0].module} has weights or inputs that "
+                f"{self._checkpoint.files.path}: {projection.name} has weights or inputs that "
                 "are not finite; download the model again"
             )
         quantized = solve(moments, self._grid)
-        self._emit_modules(self._new_pieces[pieces[0].module], quantized)
+        self._emit_modules(self.written_as[projection.name].slices, quantized)
         torch.mm(x[half:], quantized.dequantize().T, out=y[half:])
         return y if weight.bias is None else y.add_(weight.bias)
 
-    def _read(self, piece: WeightSlice) -> Tensor:
-        rows, columns = map(range, piece.shape)
-        whole = Slice(piece.module, piece.shape, rows, columns, piece.transposed)
+    def _read(self, weight_slice: WeightSlice) -> Tensor:
+        rows, columns = map(range, weight_slice.shape)
+        whole = Slice(
+            weight_slice.module, weight_slice.shape, rows, columns, weight_slice.transposed
+        )
         weight = self._checkpoint.matrix(whole)
         assert isinstance(weight, Tensor)
-        return weight[piece.rows]
+        return weight[weight_slice.rows]
 
-    def _emit_modules(self, pieces: list[WeightSlice], quantized: QuantizedWeight) -> None:
+    def _emit_modules(self, slices: list[WeightSlice], quantized: QuantizedWeight) -> None:
         """With each module's rows back in the checkpoint's order."""
-        places = torch.arange(quantized.shape[0]).split([len(piece.rows) for piece in pieces])
-        for module, outputs in {piece.module: piece.shape[0] for piece in pieces}.items():
+        places = torch.arange(quantized.shape[0]).split(
+            [len(weight_slice.rows) for weight_slice in slices]
+        )
+        for module, outputs in {
+            weight_slice.module: weight_slice.shape[0] for weight_slice in slices
+        }.items():
             rows = torch.empty(outputs, dtype=torch.int64)
-            for piece, place in zip(pieces, places, strict=True):
-                if piece.module == module:
-                    rows[piece.rows] = place
+            for weight_slice, place in zip(slices, places, strict=True):
+                if weight_slice.module == module:
+                    rows[weight_slice.rows] = place
             self._emit(module, quantized[rows])
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
@@ -168,19 +192,28 @@ class Calibration(ReferenceOps):
         self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
     ) -> Tensor:
         y = x[:, : x.shape[1] // (1 + gated)]  # in place, as this is the widest activation
-        for own, out in zip(x.split(_ROWS), y.split(_ROWS), strict=True):
-            out.copy_(super().activate(own, kind, gated, gain))
+        for rows, out in zip(x.split(_ROWS), y.split(_ROWS), strict=True):
+            out.copy_(super().activate(rows, kind, gated, gain))
         return y
 
-    def attention(
+    def store_kv(
         self,
         qkv: Tensor,
-        attention: AttentionParams,
-        pages: KvCache,
+        params: AttentionParams,
+        cache: KvCache,
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
-        """A passage at a time, all in the same pages."""
-        length, attend = self._length, super().attention
+        """Leaves the work to `attend`, as the cache holds only one passage at a time."""
+        self._rope = rope
+        return qkv
+
+    def attend(
+        self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
+    ) -> Tensor:
+        length, outputs = self._length, []
         one = replace(batch, positions=batch.positions[:length], slots=batch.slots[:length])
-        return torch.cat([attend(own, attention, pages, one, rope) for own in qkv.split(length)])
+        for passage in queries.split(length):
+            passage = super().store_kv(passage, params, cache, one, self._rope)
+            outputs.append(super().attend(passage, params, cache, one))
+        return torch.cat(outputs)

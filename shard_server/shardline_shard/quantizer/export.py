@@ -62,7 +62,7 @@ def write_settings(source: Path, config: Config, grid: Grid, target: Path) -> No
 
 
 class WeightFiles:
-    """Holds one file's tensors at a time."""
+    """Writes the safetensors files, with only one file's tensors in memory at a time."""
 
     def __init__(self, folder: Path, file_bytes: int) -> None:
         self._folder, self._file_bytes = folder, file_bytes

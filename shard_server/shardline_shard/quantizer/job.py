@@ -1,4 +1,4 @@
-"""One model's way from floats to GPTQ, with all that can be refused first."""
+"""Quantizes one model to GPTQ. All that can be refused is, before the slow part begins."""
 
 import math
 import shutil
@@ -10,9 +10,10 @@ from safetensors import SafetensorError, safe_open
 
 from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
-from shardline_shard.models.builder import Builder
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.partition import Partition
+from shardline_shard.models.decoder import load_decoder
 from shardline_shard.models.loader import open_checkpoint
-from shardline_shard.models.partition import Partition
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.quantizer import export
 from shardline_shard.quantizer.calibration import Calibration
@@ -25,7 +26,7 @@ from shardline_shard.weights.types import QuantizedWeight
 
 
 def check_float(folder: Path, files: TensorFiles | None = None) -> None:
-    """Without `files`, as far as the configs tell."""
+    """Refuses a model that is already quantized. Without `files`, it checks only the configs."""
     config = Config.read(folder / "config.json")
     if stored := quantized_format(config, files or TensorFiles(folder, [])):
         raise LoadError(
@@ -39,30 +40,29 @@ class Job:
         self._config, self.spec, checkpoint = open_checkpoint(source)
         self._files, spec = checkpoint.files, self.spec
         check_float(source, self._files)
-        share = Partition.of(spec, 0, (1,))
-        Builder(ReferenceOps(), spec, checkpoint, torch.float32, None, share, True).decoder()
+        load_decoder(spec, checkpoint, ReferenceOps(), torch.float32, Partition(), dry_run=True)
         checkpoint.check_all_read()
         scan(self._files, torch.get_num_threads())
         self._calibration = Calibration(spec, checkpoint, grid, device)
         self._modules = self._calibration.modules
         unit = 32 // math.gcd(grid.bits, 32)
-        for module, piece in self._modules.items():
-            if piece.expert:
+        for module, part in self._modules.items():
+            if part.expert:
                 raise LoadError(
                     f"{source} keeps all of a layer's experts in one tensor, {module}, for which "
                     "GPTQ has no layout; serve it with --quantize int4 instead"
                 )
-            if any(width % unit for width in piece.shape):
+            if any(width % unit for width in part.shape):
                 raise LoadError(
-                    f"{source}: {module} has shape {list(piece.shape)}, but {grid.bits}-bit GPTQ "
+                    f"{source}: {module} has shape {list(part.shape)}, but {grid.bits}-bit GPTQ "
                     f"packs multiples of {unit}; try other --bits, or serve it with --quantize int4"
                 )
         weights = {f"{module}.weight" for module in self._modules}
         self._kept = [name for name in self._files.entries if name not in weights]
         # GPT-2's own file leaves out a prefix that loaders of GPTQ need.
         found = self._files.entry(first := min(weights)).key.removesuffix(first)
-        self._bare, self._prefix = not found, found or spec.names.prefixes[-1]
-        self.weights = sum(math.prod(piece.shape) for piece in self._modules.values())
+        self._bare, self._prefix = not found, found or spec.prefixes[-1]
+        self.weights = sum(math.prod(part.shape) for part in self._modules.values())
 
     def run(
         self,
@@ -71,14 +71,14 @@ class Job:
         advance: Callable[[int], None] = lambda _: None,
         file_bytes: int = 10**9,
     ) -> None:
-        """Passages are equally long. `advance` hears how many more of `weights` are done."""
+        """Passages are equally long. `advance` is called with each number of weights done."""
         tokens = torch.tensor(passages)
         if (highest := int(tokens.max())) >= self.spec.vocab_size:
             raise LoadError(
                 f"{self._source}: the tokenizer gives id {highest}, but the model has only "
                 f"{self.spec.vocab_size} tokens; restore its own tokenizer.json"
             )
-        self._check_room(tokens.numel(), target)
+        self._check_memory_and_disk(tokens.numel(), target)
         export.write_settings(self._source, self._config, self._grid, target)
         files = export.WeightFiles(target, file_bytes)
 
@@ -103,16 +103,20 @@ class Job:
 
     def _key(self, name: str) -> str:
         """A float tensor's key in the new files."""
-        old, new = self._calibration.names, self._calibration.new_names
-        if name.startswith(f"{old.layers}."):
-            return self._prefix + name.replace(f".{old.router}.", f".{new.router}.")
-        key = self._files.entry(name).key
-        return self._prefix + key if self._bare and not name.startswith(f"{old.head}.") else key
+        if name.startswith(f"{self.spec.blocks_name}."):
+            module, _, tensor = name.rpartition(".")
+            # The GPTQ layout may have another name for the router of an MoE.
+            if renamed := self._calibration.written_as.get(module):
+                name = f"{renamed.name}.{tensor}" if renamed.parallel == "replicated" else name
+            return self._prefix + name
+        key, is_head = self._files.entry(name).key, name.startswith(f"{self.spec.vocab.head}.")
+        return self._prefix + key if self._bare and not is_head else key
 
-    def _check_room(self, tokens: int, target: Path) -> None:
-        spec, shapes = self.spec, [piece.shape for piece in self._modules.values()]
+    def _check_memory_and_disk(self, tokens: int, target: Path) -> None:
+        spec, shapes = self.spec, [part.shape for part in self._modules.values()]
+        query_width = max(layer.heads * layer.head_size for layer in spec.layers(AttentionSpec))
         # Both models' activations, and the solver's copies of a matrix and of its Hessian.
-        widest = max(2 * max(map(max, shapes)), 4 * spec.heads * spec.head_size)
+        widest = max(2 * max(map(max, shapes)), 4 * query_width)
         solver = max(6 * inputs**2 + 12 * inputs * outputs for outputs, inputs in shapes)
         needed = 4 * (2 * tokens * (widest + 6 * spec.hidden_size) + solver)
         on_gpu = self._device.type == "cuda"

@@ -1,4 +1,4 @@
-"""GPTQ for one matrix: each rounding error moves the weights yet to round."""
+"""GPTQ for one matrix: each rounding error is made up for in the weights still to round."""
 
 import math
 from dataclasses import dataclass
@@ -9,30 +9,35 @@ from torch.nn.functional import pad
 
 from shardline_shard.weights.types import QuantizedWeight
 
-_BLOCK = 64  # inputs whose errors are passed on in one product
-_PIECE = {"cpu": 1 << 16, "cuda": 1 << 25}  # weights searched at a time
-_CLIPS = [step / 4 for step in range(-2, 13)]  # of a group's range, in steps of the grid
-_LEAST_DAMPING = 0.01
+_BLOCK = 64  # inputs whose errors are passed on in one matmul
+_WEIGHTS_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 25}  # in the search for scales
+_CLIPS = [step / 4 for step in range(-2, 13)]  # how many quantization steps to clip off a range
+_MIN_DAMPING = 0.01
 
 
 @dataclass(frozen=True)
 class Grid:
+    """The values that a quantized weight can take."""
+
     bits: int
     group_size: int  # -1 is a whole row
     symmetric: bool
 
 
 class Moments:
-    """Sums over the tokens that reach a matrix."""
+    """The statistics of the tokens that reach a matrix, from which `solve` quantizes it."""
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
         self.tokens = 0
         self.hessian = weight.new_zeros(weight.shape[1], weight.shape[1])
-        self.pull = torch.zeros_like(weight)  # towards the outputs that are wanted
+        self.pull = torch.zeros_like(weight)  # (wanted output - float output).T @ x
 
     def add(self, x: Tensor, exact: Tensor, drift: Tensor | None = None) -> None:
-        """The matrix will get `x`, and should give its float result for `exact`, plus `drift`."""
+        """The quantized model feeds the matrix `x`, where the float model feeds it `exact`.
+
+        The wanted output is the float model's, plus `drift`, the error so far in the residual.
+        """
         self.tokens += len(x)
         self.hessian.addmm_(x.T, x)
         if drift is None:
@@ -42,12 +47,13 @@ class Moments:
 
 
 def solve(moments: Moments, grid: Grid) -> QuantizedWeight:
-    """The largest inputs go first, but keep their own groups, so that no reader needs a gather."""
+    """Act-order with static groups: the largest inputs are rounded first, but the groups stay
+    consecutive, so that no reader needs a gather."""
     inputs = len(moments.hessian)
     order = moments.hessian.diagonal().argsort(descending=True, stable=True)
     back, hessian = order.argsort(), moments.hessian[order][:, order]
-    # The fewer the tokens, the more of what they show is chance.
-    factor = _inverse_factor(hessian, _LEAST_DAMPING + 2 * inputs / max(moments.tokens, 1))
+    # Fewer tokens give noisier statistics, and so need more damping.
+    factor = _inverse_factor(hessian, _MIN_DAMPING + 2 * inputs / max(moments.tokens, 1))
     # A ridge regression, to the float weights that come closest to what is wanted.
     weight = moments.weight[:, order] + moments.pull[:, order] @ factor.T @ factor
 
@@ -61,7 +67,7 @@ def solve(moments: Moments, grid: Grid) -> QuantizedWeight:
 def _inverse_factor(hessian: Tensor, damping: float) -> Tensor:
     """The upper triangle U for which U'U is the damped Hessian's inverse."""
     diagonal = hessian.diagonal()
-    # Each input by its own size, as a few huge ones would make a common term drown the others.
+    # Damps each input by its own size. The usual mean would be dominated by a few outliers.
     sizes = diagonal + (diagonal.median() or diagonal.mean() or 1)
     while damping < math.inf:
         lower, failed = torch.linalg.cholesky_ex((hessian + (damping * sizes).diag()).flip(0, 1))
@@ -78,7 +84,7 @@ def _search(weight: Tensor, cost: Tensor, size: int, grid: Grid) -> tuple[Tensor
     top, padding = 2**grid.bits - 1, -len(cost) % size
     cost = pad(cost / cost.max(), (0, padding)).view(-1, size)
     found = []
-    for rows in weight.split(max(1, _PIECE[weight.device.type] // weight.shape[1])):
+    for rows in weight.split(max(1, _WEIGHTS_AT_ONCE[weight.device.type] // weight.shape[1])):
         x = pad(rows, (0, padding)).view(len(rows), -1, size)
         low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
         if grid.symmetric:

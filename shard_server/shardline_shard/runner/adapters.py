@@ -1,12 +1,13 @@
 """The adapters on the device, and which of them each slot uses. The router decides both."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.adapters.prepared import Prepared
+from shardline_shard.adapters.packed import PackedAdapter
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.adapters import (
     FIELDS,
@@ -16,64 +17,78 @@ from shardline_shard.ops.adapters import (
     AdapterTables,
 )
 from shardline_shard.ops.transfer import upload
-from shardline_shard.runner.xlora import Gating
+from shardline_shard.runner.xlora import XLoraScalings
+
+_NUM_OFFSETS = 4  # the first fields of a table's entry are offsets into the pool
+_MIN_ROWS = 256  # a CUDA graph's padding may take a step past max_step_tokens, up to this
 
 
-class Resident:
-    def __init__(self, model: Model, sizes: pb.Allocate, store: Mapping[str, Prepared]) -> None:
-        ops, modules, slots = model.decoder.ops, len(model.decoder.sites.pieces), sizes.slots + 1
+class DeviceAdapters:
+    """Fills in the tables that the kernels read, as each step's placements and sequences say."""
+
+    def __init__(
+        self, model: Model, config: pb.Allocate, store: Mapping[str, PackedAdapter]
+    ) -> None:
+        ops, modules = model.decoder.ops, len(model.decoder.lora_targets.slices)
         self._store, self._device = store, ops.device
-        self._loaded: dict[int, Prepared] = {}
-        self._users: set[int] = set()  # slots
+        self._placed: dict[int, PackedAdapter] = {}  # by adapter index
+        self._slots_with_adapters: set[int] = set()
 
-        def ints(*shape: int) -> Tensor:
+        def empty_table(*shape: int) -> Tensor:
             return torch.full(shape, -1, dtype=torch.int32, device=ops.device)
 
-        pool = torch.empty(sizes.adapter_values, dtype=ops.adapter_dtype, device=ops.device)
-        rows = max(sizes.max_step_tokens, 256)
-        scalings = torch.empty(rows, modules, MAX_XLORA_EXPERTS, device=ops.device)
-        table, weights = (
-            ints(sizes.max_adapters, modules, len(FIELDS)),
-            ints(slots, MAX_ADAPTERS_PER_SEQUENCE).float(),
+        per_slot = config.slots + 1, MAX_ADAPTERS_PER_SEQUENCE  # with the slot of the padding rows
+        rows = max(config.max_step_tokens, _MIN_ROWS)
+        self.for_main_pass = main = AdapterTables(
+            torch.empty(config.adapter_values, dtype=ops.adapter_dtype, device=ops.device),
+            empty_table(config.max_adapters, modules, len(FIELDS)),
+            empty_table(*per_slot, 3),
+            empty_table(*per_slot).float(),
+            torch.empty(rows, modules, MAX_XLORA_EXPERTS, device=ops.device),
         )
-        # For the real pass, and for X-LoRA's scaling pass.
-        self.passes = [
-            AdapterTables(pool, table, ints(slots, MAX_ADAPTERS_PER_SEQUENCE, 3), weights, scalings)
-            for _ in "12"
-        ]
-        self.gating = Gating(ops, scalings)
+        self.for_scaling_pass = replace(main, terms=empty_table(*per_slot, 3))
+        self.xlora = XLoraScalings(ops, main.scalings)
 
-    def any_in(self, slots: list[int]) -> bool:
-        return not self._users.isdisjoint(slots)
+    def used_by_any(self, slots: list[int]) -> bool:
+        return not self._slots_with_adapters.isdisjoint(slots)
 
     def apply(self, step: pb.Step) -> None:
-        real, scaling = self.passes
         for placement in step.placements:
-            self._loaded[placement.adapter_index] = adapter = self._store[placement.adapter]
-            real.pool[placement.offset :][: len(adapter.values)].copy_(adapter.values)
-            table = adapter.table.clone()
-            table[:, :4] += (table[:, :4] >= 0) * (placement.offset // UNIT)
-            real.table[placement.adapter_index] = upload(table, self._device)
-            self.gating.place(placement.adapter_index, adapter.gate)
-        for new_sequence in step.new_sequences:
-            slot, terms = new_sequence.slot, new_sequence.adapters
-            gated = next((term for term in terms if self._loaded[term.adapter_index].gate), None)
-            self.gating.admit(new_sequence, gated and gated.adapter_index)
-            if not terms and slot not in self._users:
-                continue
-            (self._users.add if terms else self._users.remove)(slot)
-            # With scalings of 0, an X-LoRA changes nothing in its scaling pass.
-            idle = gated and not self.gating.acts_in_scaling_pass(gated.adapter_index)
-            for own, skipped in ((real, None), (scaling, gated if idle else None)):
-                rows = [
-                    (-1 if t == skipped else t.adapter_index, t.first_layer, t.last_layer)
-                    for t in terms
-                ]
-                own.terms[slot] = self._padded(rows, (-1, 0, 0), torch.int32)
-            real.weights[slot] = self._padded([term.weight for term in terms], 0, torch.float32)
+            self._place(placement)
+        for sequence in step.new_sequences:
+            self._admit(sequence)
+
+    def _place(self, placement: pb.AdapterPlacement) -> None:
+        self._placed[placement.adapter_index] = adapter = self._store[placement.adapter]
+        tables = self.for_main_pass
+        tables.pool[placement.offset :][: len(adapter.values)].copy_(adapter.values)
+        entries = adapter.table.clone()
+        offsets = entries[:, :_NUM_OFFSETS]
+        offsets += (offsets >= 0) * (placement.offset // UNIT)
+        tables.table[placement.adapter_index] = upload(entries, self._device)
+        self.xlora.place(placement.adapter_index, adapter.classifier)
+
+    def _admit(self, sequence: pb.NewSequence) -> None:
+        slot, uses = sequence.slot, sequence.adapters
+        xlora = next((use for use in uses if self._placed[use.adapter_index].classifier), None)
+        self.xlora.admit(sequence, xlora.adapter_index if xlora else None)
+        if uses:
+            self._slots_with_adapters.add(slot)
+        elif slot in self._slots_with_adapters:
+            self._slots_with_adapters.remove(slot)
+        else:
+            return
+        # An X-LoRA whose scalings are 0 in the scaling pass can be left out of it.
+        idle = xlora if xlora and not self.xlora.acts_in_scaling_pass(xlora.adapter_index) else None
+        for tables, left_out in ((self.for_main_pass, None), (self.for_scaling_pass, idle)):
+            entries = [
+                (-1 if use == left_out else use.adapter_index, use.first_layer, use.last_layer)
+                for use in uses
+            ]
+            tables.terms[slot] = self._padded(entries, (-1, 0, 0), torch.int32)
+        weights = [use.weight for use in uses]
+        self.for_main_pass.weights[slot] = self._padded(weights, 0, torch.float32)
 
     def _padded(self, values: Sequence[object], fill: object, dtype: torch.dtype) -> Tensor:
-        padded = torch.tensor(
-            [*values, *[fill] * (MAX_ADAPTERS_PER_SEQUENCE - len(values))], dtype=dtype
-        )
-        return upload(padded, self._device)
+        padding = [fill] * (MAX_ADAPTERS_PER_SEQUENCE - len(values))
+        return upload(torch.tensor([*values, *padding], dtype=dtype), self._device)

@@ -1,209 +1,199 @@
-"""Runs steps on a GPU. submit() only queues work; nothing in a step waits for the device."""
+"""Runs steps on the `cuda` back end. Nothing in a step waits for the device."""
 
-import enum
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.adapters.prepared import Prepared
+from shardline_shard.adapters.packed import PackedAdapter
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.cuda.kernels import attention, sample
-from shardline_shard.ops.interface import Batch
-from shardline_shard.ops.sampling import AwaitMasks
+from shardline_shard.ops.interface import NO_BLOCK, ZERO_STATE, Batch
 from shardline_shard.ops.transfer import staged, upload
-from shardline_shard.runner.adapters import Resident
+from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner, Pass, PassInputs
 from shardline_shard.runner.cuda_slots import DeviceSlots
 from shardline_shard.runner.rows import Chunk, Rows
 
-_HEAD_ROWS = 256  # rows of logits held at once
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-# The reference kernels among these read their batch on the host, which a graph cannot hold.
+_MAX_LOGIT_ROWS = 256  # the head runs on this many rows at a time, which bounds its memory
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # the graphs' batch sizes
+# The plain torch versions of these kernels read the batch on the host, which a graph cannot do.
 _NEEDED_FOR_GRAPHS = {"graphs", "attention", "experts"}
 
 
-class Pass(enum.Enum):
-    """Each has graphs of its own, so that a step without adapters launches nothing for them."""
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    output: Tensor
 
-    PLAIN = enum.auto()
-    ADAPTED = enum.auto()
-    SCALING = enum.auto()  # X-LoRA's, which ends with the hidden states
+    def replay(self) -> Tensor:
+        self.graph.replay()
+        return self.output
 
 
-class CudaRunner:
+class CudaRunner(ModelRunner[DeviceSlots]):
+    """Pads a decode step to a bucket and replays its CUDA graphs. Other steps run eagerly."""
+
     def __init__(
         self,
         model: Model,
-        sizes: pb.Allocate,
+        config: pb.Allocate,
         group: TensorParallelGroup,
-        store: Mapping[str, Prepared] | None = None,
+        adapters: Mapping[str, PackedAdapter] | None = None,
     ) -> None:
-        decoder, spec, ops = model.decoder, model.decoder.spec, model.decoder.ops
-        self._decoder, self._group, self._device = decoder, group, ops.device
-        self._widths = [len(part) for part in decoder.vocab_parts]
-        self._out_width = 2 + 2 * sizes.max_top_logprobs
-        length, groups = sizes.max_sequence_tokens, len(model.layout.windows)
-        self.slots = DeviceSlots(
-            sizes.slots, length, sizes.vocab_size, spec.vocab_size, sizes.blocks, ops.device, groups
-        )
-        self.cache = model.cache(sizes.blocks + 1, length)
-        self._resident = Resident(model, sizes, store) if store is not None else None
+        ops = model.decoder.ops
+        slots = DeviceSlots(
+            config.slots, config.max_sequence_tokens, config.vocab_size,
+            model.decoder.spec.vocab_size, config.blocks, ops.device, len(model.layout.groups()),
+        )  # fmt: skip
+        super().__init__(model, config, group, adapters, slots, spare_blocks=1)
+        self._output_width = 2 + 2 * config.max_top_logprobs
+        self.buckets = [size for size in _BUCKETS if size < config.slots]
+        self.buckets += [size for size in _BUCKETS if size >= config.slots][:1]
 
-        self.buckets = [size for size in _BUCKETS if size < sizes.slots]
-        self.buckets += [size for size in _BUCKETS if size >= sizes.slots][:1]
-        # Slots, then positions. Each row starts aligned, which Triton compiles for.
-        self._inputs = torch.zeros(2, _BUCKETS[-1], dtype=torch.int32, device=ops.device)
-        self._inputs[0] = self.slots.spare
-        # The forward pass, then sampling: a step's masks arrive between the two.
-        self._graphs: dict[tuple[Pass, int], list[tuple[torch.cuda.CUDAGraph, Tensor]]] = {}
-        if self._resident and ops.device.type != "cpu":
-            # Compiles the adapters' kernels, which the shard's warm-up did not know it would need.
-            self.decode(1, Pass.ADAPTED)
-            self._mixed(Rows([Chunk(self.slots.spare, 0, 1, 1)]), Pass.ADAPTED)
+        # The graphs' PassInputs. Each of them starts aligned, which Triton compiles for.
+        padding_row = [slots.spare, 0, ZERO_STATE, NO_BLOCK][: self._num_inputs]
+        self._padding = np.array([[value] * _BUCKETS[-1] for value in padding_row], np.int32)
+        self._inputs = torch.from_numpy(self._padding).to(ops.device, copy=True)
+        # Sampling has graphs of its own, as a step's masks arrive during its forward pass.
+        self._forward_graphs: dict[tuple[Pass, int], _Graph] = {}
+        self._sample_graphs: dict[tuple[Pass, int], _Graph] = {}
+
+        if self._adapters and ops.device.type != "cpu":
+            # Compiles the adapters' kernels: at warm-up, the shard did not know it would need them.
+            self.decode_eagerly(1, Pass.WITH_ADAPTERS)
+            rows = Rows([Chunk(slots.spare, 0, 1, 1)])
+            self._run_mixed(Pass.WITH_ADAPTERS, rows, [[value] for value in padding_row], pb.Masks)
         if ops.device.type == "cuda" and not ops.fallbacks & _NEEDED_FOR_GRAPHS:
-            self._capture(
-                list(Pass) if self._resident and "adapters" not in ops.fallbacks else [Pass.PLAIN]
-            )
+            self._capture([Pass.PLAIN] if "adapters" in ops.fallbacks else self._passes)
+
+    def decode_eagerly(self, size: int, kind: Pass = Pass.PLAIN) -> Tensor:
+        """Runs what a bucket's graphs capture, on whatever inputs they last had."""
+        batch = self._bucket_batch(kind, size)
+        hidden = self._hidden(batch)
+        return hidden if kind is Pass.SCALING else self._sample(hidden, batch)
 
     def _capture(self, passes: list[Pass]) -> None:
         pool = torch.cuda.graph_pool_handle()
 
-        def captured(
-            work: Callable[..., Tensor], *inputs: object
-        ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        def capture(work: Callable[..., Tensor], *inputs: object) -> _Graph:
             graph = torch.cuda.CUDAGraph()
             # Other threads, NCCL's watchdog among them, may call CUDA meanwhile.
             with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                return graph, work(*inputs)
+                return _Graph(graph, work(*inputs))
 
         for size in reversed(self.buckets):  # the smaller ones then fit in the largest's memory
             for kind in passes:
-                self.decode(size, kind)  # loads kernels and makes cuBLAS's workspace, uncaptured
-                batch = self._batch(kind, self._inputs[0, :size], self._inputs[1, :size])
-                self._graphs[kind, size] = parts = [captured(self._hidden, batch)]
+                self.decode_eagerly(size, kind)  # loads kernels and allocates cuBLAS's workspace
+                batch = self._bucket_batch(kind, size)
+                self._forward_graphs[kind, size] = forward = capture(self._hidden, batch)
                 if kind is not Pass.SCALING:
-                    parts.append(captured(self._sample, parts[0][1], batch))
+                    self._sample_graphs[kind, size] = capture(self._sample, forward.output, batch)
 
-    def decode(self, size: int, kind: Pass = Pass.PLAIN, masks: AwaitMasks = pb.Masks) -> Tensor:
-        """All of a pass in which every sequence has one token: what the graphs capture."""
-        batch = self._batch(kind, self._inputs[0, :size], self._inputs[1, :size])
-        hidden = self._hidden(batch)
-        if kind is Pass.SCALING:
-            return hidden
-        self.slots.set_masks(masks())
-        return self._sample(hidden, batch)
-
-    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> Callable[[], pb.StepResult]:
-        for new_sequence in step.new_sequences:
-            self.slots.admit(new_sequence)
-        if step.drafts:
-            self.slots.set_drafts(list(step.drafts))
-        count = self.slots.block_tables.shape[2]
-        for slot, group, index, block in zip(*[iter(step.block_updates)] * 4, strict=True):
-            table = (group // count * self.slots.spare + slot) * count + group % count
-            step.blocks.extend((table, index, block))
-        if step.blocks:
-            self.slots.set_blocks(list(step.blocks))
-        rows, kind, scalings = Rows.of(step), Pass.PLAIN, []
-        if resident := self._resident:
-            resident.apply(step)
-            scalings = resident.gating.run(rows, lambda own: self._run(own, Pass.SCALING)[0])
-            kind = Pass.ADAPTED if resident.any_in(rows.slots) else kind
-        tops = [self.slots.top_logprobs[rows.slots[r]] for r in rows.wanted]
-        return self._collect(self._run(rows, kind, masks, bool(step.drafts)), tops, scalings)
-
-    def step(self, step: pb.Step) -> pb.StepResult:
-        return self.submit(step)()
-
-    def _run(
-        self, rows: Rows, kind: Pass, masks: AwaitMasks = pb.Masks, drafted: bool = False
-    ) -> list[Tensor]:
+    def _forward(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Tensor:
         count = len(rows.slots)
-        sampled = kind is Pass.SCALING or len(rows.wanted) == count
+        if count == len(rows.chunks) <= self.buckets[-1]:
+            return self._forward_padded(kind, inputs)[:count]
+        return self._hidden(self._mixed_batch(kind, rows, inputs))
+
+    def _forward_and_sample(
+        self,
+        kind: Pass,
+        rows: Rows,
+        inputs: PassInputs,
+        masks: AwaitMasks,
+        scalings: list[Tensor],
+    ) -> AwaitResult:
         # A draft's few rows go through the graphs too, each as if it were a sequence.
-        if not (sampled and (drafted or count == len(rows.chunks)) and count <= self.buckets[-1]):
-            return self._mixed(rows, kind, masks)
-        inputs = np.zeros(self._inputs.shape, np.int32)
-        inputs[0] = self.slots.spare
-        inputs[:, :count] = rows.slots, rows.positions
-        self._inputs.copy_(staged(inputs, self._device), non_blocking=True)
-        size = next(size for size in self.buckets if size >= count)
-        if (kind, size) not in self._graphs:
-            return [self.decode(size, kind, masks)[:count]]
-        parts = self._graphs[kind, size]
-        parts[0][0].replay()
-        if kind is not Pass.SCALING:
-            self.slots.set_masks(masks())
-            parts[1][0].replay()
-        return [parts[-1][1][:count]]
+        decodes = rows.has_drafts or len(rows.slots) == len(rows.chunks)
+        if decodes and len(rows.output_rows) == len(rows.slots) <= self.buckets[-1]:
+            outputs = [self._run_decode(kind, inputs, masks)]
+        else:
+            outputs = self._run_mixed(kind, rows, inputs, masks)
+        num_top = [self.slots.top_logprobs[rows.slots[row]] for row in rows.output_rows]
+        return self._start_download(outputs, num_top, scalings)
 
-    def _mixed(self, rows: Rows, kind: Pass, masks: AwaitMasks = pb.Masks) -> list[Tensor]:
-        most = attention.tile_tokens(self._decoder.heads)
-        tiles = [
-            (first + at, min(most, chunk.length - at))
-            for first, chunk in rows.placed()
-            for at in range(0, chunk.length, most)
-        ]
-        slots, positions, tile_table = (
-            upload(np.array(values, np.int32), self._device)
-            for values in (rows.slots, rows.positions, tiles)
-        )
-        hidden = self._hidden(self._batch(kind, slots, positions, tile_table))
-        if kind is Pass.SCALING:
-            return [hidden]
+    def _run_decode(self, kind: Pass, inputs: PassInputs, masks: AwaitMasks) -> Tensor:
+        hidden, count = self._forward_padded(kind, inputs), len(inputs[0])
         self.slots.set_masks(masks())
-        outs = []
-        for at in range(0, len(rows.wanted), _HEAD_ROWS):
-            picked = upload(np.array(rows.wanted[at : at + _HEAD_ROWS]), self._device)
-            outs.append(
-                self._sample(hidden[picked], self._batch(kind, slots[picked], positions[picked]))
-            )
-        return outs
+        if graph := self._sample_graphs.get((kind, len(hidden))):
+            return graph.replay()[:count]
+        return self._sample(hidden, self._bucket_batch(kind, len(hidden)))[:count]
 
-    def _batch(
-        self, kind: Pass, slots: Tensor, positions: Tensor, tiles: Tensor | None = None
-    ) -> Batch:
-        which = int(kind is Pass.SCALING)
-        adapters = (
-            self._resident.passes[which] if self._resident and kind is not Pass.PLAIN else None
+    def _run_mixed(
+        self, kind: Pass, rows: Rows, inputs: PassInputs, masks: AwaitMasks
+    ) -> list[Tensor]:
+        batch = self._mixed_batch(kind, rows, inputs)
+        hidden, outputs = self._hidden(batch), []
+        self.slots.set_masks(masks())
+        for at in range(0, len(rows.output_rows), _MAX_LOGIT_ROWS):
+            picked = upload(np.array(rows.output_rows[at : at + _MAX_LOGIT_ROWS]), self._ops.device)
+            head_batch = self._batch(kind, (batch.slots[picked], batch.positions[picked]))
+            outputs.append(self._sample(hidden[picked], head_batch))
+        return outputs
+
+    def _forward_padded(self, kind: Pass, inputs: PassInputs) -> Tensor:
+        """The hidden states of the smallest bucket that holds these rows."""
+        padded, count = self._padding.copy(), len(inputs[0])
+        padded[:, :count] = inputs
+        self._inputs.copy_(staged(padded, self._ops.device), non_blocking=True)
+        size = next(size for size in self.buckets if size >= count)
+        if graph := self._forward_graphs.get((kind, size)):
+            return graph.replay()
+        return self._hidden(self._bucket_batch(kind, size))
+
+    def _bucket_batch(self, kind: Pass, size: int) -> Batch:
+        return self._batch(kind, self._inputs[:, :size].unbind())
+
+    def _mixed_batch(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Batch:
+        """Cuts the chunks into tiles, each of which one attention program takes."""
+        tile_size = attention.tile_tokens(self._layout.heads)
+        tiles = [
+            (first_row + at, min(tile_size, chunk.length - at))
+            for first_row, chunk in rows.with_first_rows()
+            for at in range(0, chunk.length, tile_size)
+        ]
+        *on_device, tile_table = (
+            upload(np.array(values, np.int32), self._ops.device) for values in (*inputs, tiles)
         )
-        return Batch(positions, slots, self.slots.block_tables[which], tiles, adapters)
+        return self._batch(kind, on_device, tile_table)
 
     def _hidden(self, batch: Batch) -> Tensor:
         tokens = self.slots.tokens[batch.slots, batch.positions]
-        return self._decoder.hidden(tokens, batch, self.cache, self._group)
+        return self._decoder.hidden(tokens, batch, self.caches.by_block, self._group)
 
     def _sample(self, hidden: Tensor, batch: Batch) -> Tensor:
-        logits = self._group.gather(self._decoder.logits(hidden, batch), self._widths)
-        out = batch.slots.new_zeros(len(hidden), self._out_width)
-        if logits is not None:
-            sample.sample(logits, self.slots.sampler, batch.slots, batch.positions, out)
+        """int32 [rows, pairs of id and logprob]: the sampled token, then the likeliest ones."""
+        logits = self._decoder.logits(hidden, batch, self._group)
+        all_logits = self._group.gather(logits, self._decoder.head.widths)
+        out = batch.slots.new_zeros(len(hidden), self._output_width)
+        if all_logits is not None:
+            sample.sample(all_logits, self.slots.sampler, batch.slots, batch.positions, out)
         self._group.broadcast(out)
         sample.commit(out, self.slots.sampler, batch.slots, batch.positions)
         return out
 
-    def _collect(
-        self, outs: list[Tensor], tops: list[int], scalings: list[Tensor]
-    ) -> Callable[[], pb.StepResult]:
-        """Starts the copy to the host. Only what this returns waits for it, on another thread."""
+    def _start_download(
+        self, outputs: list[Tensor], num_top: list[int], scalings: list[Tensor]
+    ) -> AwaitResult:
+        """Queues the copy to the host. Only the function that this returns waits for it."""
         done = None
-        if self._device.type == "cuda":
-            outs = [out.to("cpu", non_blocking=True) for out in outs]  # into pinned memory
-            scalings = [own.to("cpu", non_blocking=True) for own in scalings]
+        if self._ops.device.type == "cuda":
+            outputs = [x.to("cpu", non_blocking=True) for x in outputs]  # into pinned memory
+            scalings = [x.to("cpu", non_blocking=True) for x in scalings]
             done = torch.cuda.Event(blocking=True)
             done.record()
 
         def result() -> pb.StepResult:
             if done:
                 done.synchronize()
-            if not outs:
+            if not outputs:
                 return pb.StepResult()
-            words = np.concatenate([out.numpy() for out in outs])
+            words = np.concatenate([x.numpy() for x in outputs])
             ids, logprobs = words[:, ::2], words.view(np.float32)[:, 1::2]
-            asked = np.arange(ids.shape[1] - 1) < np.array(tops)[:, None]
+            asked = np.arange(ids.shape[1] - 1) < np.array(num_top)[:, None]
             return pb.StepResult(
                 tokens=ids[:, 0].tolist(),
                 logprobs=logprobs[:, 0].tolist(),

@@ -1,4 +1,7 @@
-"""What the device holds for each running sequence, so that a step needs nothing from the last."""
+"""The running sequences' state on the GPU, so that a step can start before the host has seen the
+previous one's result."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,14 +17,17 @@ from shardline_shard.runner.host_slots import settings_of
 
 
 class DeviceSlots:
-    """One slot more than asked for takes the padding rows. Its every page is `spare_block`."""
+    """There is one more slot than asked for, `spare`, which the padding rows of a CUDA graph use.
+
+    Its block tables point only to `spare_block`. SamplerState describes the tensors.
+    """
 
     def __init__(
         self,
         count: int,
         max_tokens: int,
         vocab: int,
-        width: int,
+        num_logits: int,
         spare_block: int,
         device: torch.device,
         groups: int = 1,
@@ -32,14 +38,11 @@ class DeviceSlots:
         self.spare, self.vocab, self._device = count, vocab, device
         self.tokens = table(max_tokens + 1)
         blocks = -(-max_tokens // (4 * BLOCK_SIZE)) * 4  # each table starts aligned
-        # For the real pass, and for X-LoRA's scaling pass.
-        self.block_tables = (
-            table(2 * groups * blocks).fill_(spare_block).view(2, -1, groups, blocks)
-        )
+        self.block_tables = table(groups * blocks).fill_(spare_block).view(-1, groups, blocks)
         self.settings = table(SETTINGS.itemsize // 4)
-        self.bias, self.banned = table(width, torch.float32), table(width, torch.int8)
-        self.counts = table(width)  # 1 if in the prompt, plus 2 for each time that counts
-        self.forbidden = table(-(-vocab // 32))  # a bit for each id
+        self.bias, self.banned = table(num_logits, torch.float32), table(num_logits, torch.int8)
+        self.counts = table(num_logits)
+        self.forbidden = table(-(-vocab // 32))
         self.sampler = SamplerState(
             vocab, self.tokens, self.settings, self.bias, self.banned, self.counts, self.forbidden
         )
@@ -50,19 +53,19 @@ class DeviceSlots:
             self.settings, self.spare, _settings(pb.NewSequence(prompt_length=2, sampling=idle))
         )
 
-    def admit(self, new_sequence: pb.NewSequence) -> None:
-        slot, sampling = new_sequence.slot, new_sequence.sampling
-        tokens, width = np.array(new_sequence.tokens, np.int32), self.counts.shape[1]
+    def admit(self, sequence: pb.NewSequence) -> None:
+        slot, sampling = sequence.slot, sequence.sampling
+        tokens, num_logits = np.array(sequence.tokens, np.int32), self.counts.shape[1]
         self.top_logprobs[slot] = sampling.top_logprobs
         self._write(self.tokens, slot, tokens)
-        self._write(self.settings, slot, _settings(new_sequence))
-        # The sampler reads each of these only under the same condition.
+        self._write(self.settings, slot, _settings(sequence))
+        # The sampler reads each of these only if its setting is on, so stale rows do no harm.
         if sampling.logit_bias:
-            bias = np.zeros(width, np.float32)
+            bias = np.zeros(num_logits, np.float32)
             bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
             self._write(self.bias, slot, bias)
         if sampling.min_tokens:
-            banned = np.zeros(width, np.int8)
+            banned = np.zeros(num_logits, np.int8)
             banned[list(sampling.stop_ids)] = 1
             self._write(self.banned, slot, banned)
         if (
@@ -70,22 +73,22 @@ class DeviceSlots:
             or sampling.presence_penalty
             or sampling.frequency_penalty
         ):
-            first = 0 if sampling.relative_frequency else new_sequence.prompt_length
-            counts = 2 * np.bincount(tokens[first:], minlength=width)
-            counts[tokens[: new_sequence.prompt_length]] |= 1
+            first = 0 if sampling.relative_frequency else sequence.prompt_length
+            counts = 2 * np.bincount(tokens[first:], minlength=num_logits)
+            counts[tokens[: sequence.prompt_length]] |= 1
             self._write(self.counts, slot, counts.astype(np.int32))
 
-    def set_drafts(self, drafts: list[pb.Draft]) -> None:
-        """`counts` does not follow them, so the router drafts for no slot that has penalties."""
-        width = self.tokens.shape[1]
-        places = [d.slot * width + d.start + i for d in drafts for i in range(len(d.tokens))]
+    def set_drafts(self, drafts: Sequence[pb.Draft]) -> None:
+        """`counts` is not updated, so the router drafts for no sequence that has penalties."""
+        stride = self.tokens.shape[1]
+        places = [d.slot * stride + d.start + i for d in drafts for i in range(len(d.tokens))]
         tokens = np.array([token for draft in drafts for token in draft.tokens], np.int32)
         self.tokens.view(-1).scatter_(
             0, upload(np.array(places, np.int64), self._device), upload(tokens, self._device)
         )
 
     def set_masks(self, masks: pb.Masks) -> None:
-        """In place of all the last ones."""
+        """Replaces the previous step's masks."""
         if self._masked:
             self.forbidden.zero_()
         self._masked = bool(masks.slots)
@@ -94,11 +97,9 @@ class DeviceSlots:
             words = upload(~mask_words(masks, self.vocab), self._device)
             self.forbidden.index_copy_(0, slots, words)
 
-    def set_blocks(self, triples: list[int]) -> None:
-        tables, indices, blocks = np.array(triples, np.int64).reshape(-1, 3).T
-        groups, width = self.block_tables.shape[2:]
-        tables += tables // (self.spare * groups) * groups  # the router knows of no spare slot
-        places = upload(tables * width + indices, self._device)
+    def set_blocks(self, block_updates: Sequence[int]) -> None:
+        *entries, blocks = np.array(block_updates, np.int64).reshape(-1, 4).T
+        places = upload(np.ravel_multi_index(entries, self.block_tables.shape), self._device)
         self.block_tables.view(-1).scatter_(
             0, places, upload(blocks.astype(np.int32), self._device)
         )
@@ -107,8 +108,8 @@ class DeviceSlots:
         table[slot, : len(values)].copy_(staged(values, self._device), non_blocking=True)
 
 
-def _settings(new_sequence: pb.NewSequence) -> NDArray[np.int32]:
-    sampling = new_sequence.sampling
-    until = new_sequence.prompt_length + sampling.min_tokens if sampling.min_tokens else 0
-    row = (*settings_of(new_sequence), bool(sampling.logit_bias), until)
+def _settings(sequence: pb.NewSequence) -> NDArray[np.int32]:
+    sampling = sequence.sampling
+    until = sequence.prompt_length + sampling.min_tokens if sampling.min_tokens else 0
+    row = (*settings_of(sequence), bool(sampling.logit_bias), until)
     return np.array([row], SETTINGS).view(np.int32)

@@ -25,11 +25,11 @@ def check_draft(draft: Path, model: Path) -> None:
 def load_draft(
     path: Path, dtype: str, quantize: str | None, kernels: str, threads: int, device_index: int
 ) -> Model:
-    """Whole, whatever the split. `quantize` applies only if its weights are floats."""
+    """The draft model is never split. `quantize` applies only if its weights are floats."""
     try:
         if quantize not in ("int4", "int8") or open_checkpoint(path)[2].quantization:
             quantize = None
-        return load(path, dtype, quantize, kernels, threads, device_index=device_index)
+        return load(path, dtype, quantize, kernels, threads=threads, device_index=device_index)
     except LoadError as error:
         raise LoadError(f"--draft-model: {error}") from None
 
@@ -44,9 +44,11 @@ def _tokens(path: Path) -> dict[int, str]:
         vocab = tokenizer["model"]["vocab"]
         if isinstance(vocab, dict):
             tokens = {id: text for text, id in vocab.items()}
-        else:  # Unigram's, of texts and scores
+        else:  # a Unigram tokenizer lists (text, score) pairs
             tokens = {id: text for id, (text, _) in enumerate(vocab)}
-        return tokens | {own["id"]: own["content"] for own in tokenizer.get("added_tokens", ())}
+        return tokens | {
+            added["id"]: added["content"] for added in tokenizer.get("added_tokens", ())
+        }
     except (LoadError, OSError, ValueError, LookupError, TypeError):
         raise LoadError(
             f"--draft-model needs the tokenizers of both models, and {path} has none that can be "

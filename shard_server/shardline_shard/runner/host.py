@@ -1,4 +1,4 @@
-"""Runs the router's steps."""
+"""Runs steps on the `cpu` and `reference` back ends, with the slots in the host's memory."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,119 +8,118 @@ import torch
 from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.adapters.prepared import Prepared
+from shardline_shard.adapters.packed import PackedAdapter
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
-from shardline_shard.ops.interface import Batch
-from shardline_shard.ops.sampling import AwaitMasks, SampleBatch, Samples
-from shardline_shard.runner.adapters import Resident
+from shardline_shard.ops.sampling import SampleBatch, Samples
+from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner, Pass, PassInputs
 from shardline_shard.runner.host_slots import HostSlots
 from shardline_shard.runner.rows import Rows
 
-_HEAD_ROWS = 64  # rows of logits held at once
+_MAX_LOGIT_ROWS = 64  # the head runs on this many rows at a time, which bounds its memory
 
 
-class HostRunner:
-    """Keeps the slots on the host, and finishes a step before it returns."""
+class HostRunner(ModelRunner[HostSlots]):
+    """Records each pass once, over fixed buffers, and replays it for every step.
+
+    A step has ended by the time that submit() returns.
+    """
 
     def __init__(
         self,
         model: Model,
-        sizes: pb.Allocate,
+        config: pb.Allocate,
         group: TensorParallelGroup,
-        store: Mapping[str, Prepared] | None = None,
+        adapters: Mapping[str, PackedAdapter] | None = None,
     ) -> None:
-        decoder, spec = model.decoder, model.decoder.spec
-        self._ops = ops = decoder.ops
-        self._group = group
-        self._widths = [len(part) for part in decoder.vocab_parts]
-        length, groups = sizes.max_sequence_tokens, len(model.layout.windows)
-        self._slots = HostSlots(sizes.slots, length, sizes.vocab_size, groups)
-        cache = model.cache(sizes.blocks, length)
-        self._resident = Resident(model, sizes, store) if store is not None else None
+        num_groups = len(model.layout.groups())
+        slots = HostSlots(config.slots, config.max_sequence_tokens, config.vocab_size, num_groups)
+        super().__init__(model, config, group, adapters, slots)
+        self._slots = slots  # TRANSITIONAL
+        decoder, ops = self._decoder, self._ops
 
-        def batch(which: int, positions: Tensor, slots: Tensor) -> Batch:
-            tables = torch.from_numpy(self._slots.block_tables[which]).to(ops.device)
-            adapters = self._resident.passes[which] if self._resident else None
-            return Batch(positions, slots, tables, adapters=adapters)
+        def forward(kind: Pass, tokens: Tensor, *inputs: Tensor) -> Tensor:
+            return decoder.hidden(tokens, self._batch(kind, inputs), self.caches.by_block, group)
 
-        def forward(which: int, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
-            return decoder.hidden(tokens, batch(which, positions, slots), cache, group)
+        def head(kind: Pass, hidden: Tensor, slots: Tensor) -> Tensor:
+            positions = slots  # which the head does not read
+            return decoder.logits(hidden, self._batch(kind, (slots, positions)), group)
 
-        def head(hidden: Tensor, slots: Tensor) -> Tensor:
-            return decoder.logits(hidden, batch(0, slots, slots))
-
-        self._inputs = np.zeros((3, sizes.max_step_tokens), np.int32)
-        # The real pass, then X-LoRA's scaling pass.
-        self._passes = [
-            ops.record(partial(forward, which), *torch.from_numpy(self._inputs))
-            for which in range(2 if self._resident else 1)
-        ]
-        self._picked = torch.zeros(_HEAD_ROWS, spec.hidden_size, dtype=ops.dtype, device=ops.device)
-        # numpy picks rows in a fraction of torch's time.
+        # The rows' tokens, then their PassInputs.
+        self._inputs = np.zeros((1 + self._num_inputs, config.max_step_tokens), np.int32)
+        self._replay_forward = {
+            kind: ops.record(partial(forward, kind), *torch.from_numpy(self._inputs))
+            for kind in self._passes
+        }
+        shape = _MAX_LOGIT_ROWS, decoder.spec.hidden_size
+        self._head_input = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+        self._head_slots = np.zeros(_MAX_LOGIT_ROWS, np.int32)
+        self._replay_head: dict[Pass, Callable[[int], Tensor]] = {
+            kind: ops.record(
+                partial(head, kind), self._head_input, torch.from_numpy(self._head_slots)
+            )
+            for kind in self._passes
+            if kind is not Pass.SCALING
+        }
+        self._logits = self._replay_head[Pass.PLAIN]  # TRANSITIONAL
+        # numpy copies rows in a fraction of torch's time.
         on_host = ops.device.type == "cpu" and ops.dtype == torch.float32
-        self._host_picked = self._picked.numpy() if on_host else None
-        self._picked_slots = np.zeros(_HEAD_ROWS, np.int32)
-        self._logits = ops.record(head, self._picked, torch.from_numpy(self._picked_slots))
+        self._head_input_array = self._head_input.numpy() if on_host else None
 
-    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> Callable[[], pb.StepResult]:
+    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> AwaitResult:  # TRANSITIONAL
         result = self.step(step, masks)
         return lambda: result
 
-    def step(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> pb.StepResult:
-        table = self._slots
-        for new_sequence in step.new_sequences:
-            table.admit(new_sequence)
-        for draft in step.drafts:
-            table.tokens[draft.slot, draft.start : draft.start + len(draft.tokens)] = draft.tokens
-        tables = table.block_tables.reshape(-1, table.block_tables.shape[-1])
-        for number, index, block in zip(*[iter(step.blocks)] * 3, strict=True):
-            tables[number, index] = block
-        groups = table.block_tables.shape[2]
-        for slot, group, index, block in zip(*[iter(step.block_updates)] * 4, strict=True):
-            table.block_tables[group // groups, slot, group % groups, index] = block
+    def step(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> pb.StepResult:  # TRANSITIONAL
+        return super().submit(step, masks)()
 
-        rows, result = Rows.of(step), pb.StepResult()
-        if self._resident:
-            self._resident.apply(step)
-            for scalings in self._resident.gating.run(rows, partial(self._hidden, 1)):
-                result.scalings.extend(scalings.tolist())
-        hidden = self._hidden(0, rows)
-        table.set_masks(masks())
-        for first in range(0, len(rows.wanted), _HEAD_ROWS):
-            own = rows.wanted[first : first + _HEAD_ROWS]
-            if self._host_picked is not None:
-                self._host_picked[: len(own)] = hidden.numpy()[own]
+    def _forward(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Tensor:
+        buffer = self._inputs[:, : len(rows.slots)]
+        buffer[1:] = inputs
+        buffer[0] = self.slots.tokens[buffer[1], buffer[2]]
+        return self._replay_forward[kind](len(rows.slots))
+
+    def _forward_and_sample(
+        self, kind: Pass, rows: Rows, inputs: PassInputs, masks: AwaitMasks, scalings: list[Tensor]
+    ) -> AwaitResult:
+        result = pb.StepResult()
+        for values in scalings:
+            result.scalings.extend(values.tolist())
+        hidden = self._forward(kind, rows, inputs)
+        self.slots.set_masks(masks())
+        for first in range(0, len(rows.output_rows), _MAX_LOGIT_ROWS):
+            picked = rows.output_rows[first : first + _MAX_LOGIT_ROWS]
+            if self._head_input_array is not None:
+                self._head_input_array[: len(picked)] = hidden.numpy()[picked]
             else:
-                self._picked[: len(own)] = hidden[own]
-            self._sample([rows.slots[r] for r in own], [rows.positions[r] + 1 for r in own], result)
-        return result
+                self._head_input[: len(picked)] = hidden[picked]
+            slots = [rows.slots[row] for row in picked]
+            self._sample(kind, slots, [rows.positions[row] + 1 for row in picked], result)
+        return lambda: result
 
-    def _hidden(self, which: int, rows: Rows) -> Tensor:
-        inputs = self._inputs[:, : len(rows.slots)]
-        inputs[1:] = rows.positions, rows.slots
-        inputs[0] = self._slots.tokens[inputs[2], inputs[1]]
-        return self._passes[which](len(rows.slots))
-
-    def _sample(self, slots: list[int], positions: list[int], result: pb.StepResult) -> None:
-        self._picked_slots[: len(slots)] = slots
-        logits = self._group.gather(self._logits(len(slots)), self._widths)
+    def _sample(
+        self, kind: Pass, slots: list[int], positions: list[int], result: pb.StepResult
+    ) -> None:
+        """Runs the head on its input buffer, and chooses the tokens at these positions."""
+        self._head_slots[: len(slots)] = slots
+        logits = self._replay_head[kind](len(slots))
+        all_logits = self._group.gather(logits, self._decoder.head.widths)
         tokens = np.zeros(len(slots), np.int32)
-        if logits is not None:
-            batch = self._slots.sample_batch(slots, positions)
-            samples = self._ops.sample(logits, batch)
-            _report(batch, samples, result)
-            # The step in flight reads a token even where this one failed.
+        if all_logits is not None:
+            batch = self.slots.sample_batch(slots, positions)
+            samples = self._ops.sample(all_logits, batch)
+            _append_to_result(batch, samples, result)
+            # A row that failed gives -1, but the next step is already on its way, and needs an id.
             np.maximum(samples.tokens, 0, out=tokens)
         if self._group.size > 1:
             self._group.broadcast(torch.from_numpy(tokens))
-        self._slots.tokens[slots, positions] = tokens
+        self.slots.tokens[slots, positions] = tokens
 
 
-def _report(batch: SampleBatch, samples: Samples, result: pb.StepResult) -> None:
+def _append_to_result(batch: SampleBatch, samples: Samples, result: pb.StepResult) -> None:
     result.tokens.extend(samples.tokens.tolist())
     result.logprobs.extend(samples.logprobs.tolist())
-    if most := samples.top_ids.shape[1]:
-        asked = np.arange(most) < batch.settings["top_logprobs"][batch.slots, None]
+    if max_top := samples.top_ids.shape[1]:
+        asked = np.arange(max_top) < batch.settings["top_logprobs"][batch.slots, None]
         result.top_ids.extend(samples.top_ids[asked].tolist())
         result.top_logprobs.extend(samples.top_logprobs[asked].tolist())

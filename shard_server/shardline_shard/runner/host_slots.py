@@ -1,48 +1,57 @@
-"""What the shard holds for each running sequence. The router can rebuild all of it."""
+"""The running sequences' tokens, block tables and sampling settings, in the host's memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.ops.sampling import SAMPLING, Ints, SampleBatch, mask_words
+from shardline_shard.runner.rows import tuples
 
 
 @dataclass(frozen=True)
 class _Bias:
     always: dict[int, float]
-    early: dict[int, float]  # also bans the stop tokens
-    early_until: int
+    early: dict[int, float]  # the same, but it also bans the stop tokens
+    early_until: int  # the position at which the reply has its min_tokens
 
 
 class HostSlots:
     def __init__(self, count: int, max_tokens: int, vocab: int, groups: int = 1) -> None:
         self.tokens = np.zeros((count, max_tokens), np.int32)
-        # For the real pass, and for X-LoRA's scaling pass.
-        self.block_tables = np.zeros((2, count, groups, -(-max_tokens // BLOCK_SIZE)), np.int32)
+        self._tables = np.zeros((count, groups, -(-max_tokens // BLOCK_SIZE)), np.int32)
+        self.block_tables = torch.from_numpy(self._tables)
         self.settings = np.zeros(count, SAMPLING)
         self._vocab = vocab
         self._biases: dict[int, _Bias] = {}
         self.set_masks(pb.Masks())
 
+    def set_drafts(self, drafts: Sequence[pb.Draft]) -> None:
+        for draft in drafts:
+            self.tokens[draft.slot, draft.start : draft.start + len(draft.tokens)] = draft.tokens
+
+    def set_blocks(self, block_updates: Sequence[int]) -> None:
+        for slot, group, index, block in tuples(block_updates, 4):
+            self._tables[slot, group, index] = block
+
     def set_masks(self, masks: pb.Masks) -> None:
-        """In place of all the last ones."""
+        """Replaces the previous step's masks."""
         self._mask_of = {slot: index for index, slot in enumerate(masks.slots)}
         self._masks = mask_words(masks, self._vocab)
 
-    def admit(self, new_sequence: pb.NewSequence) -> None:
-        slot, sampling = new_sequence.slot, new_sequence.sampling
-        self.tokens[slot, : len(new_sequence.tokens)] = new_sequence.tokens
-        self.settings[slot] = settings_of(new_sequence)
+    def admit(self, sequence: pb.NewSequence) -> None:
+        slot, sampling = sequence.slot, sequence.sampling
+        self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
+        self.settings[slot] = settings_of(sequence)
         self._biases.pop(slot, None)
         if sampling.logit_bias or sampling.min_tokens:
             always = dict(sampling.logit_bias)
             early = always | dict.fromkeys(sampling.stop_ids, -math.inf)
-            self._biases[slot] = _Bias(
-                always, early, new_sequence.prompt_length + sampling.min_tokens
-            )
+            self._biases[slot] = _Bias(always, early, sequence.prompt_length + sampling.min_tokens)
 
     def sample_batch(self, slots: list[int], positions: list[int]) -> SampleBatch:
         starts = [0]
@@ -68,10 +77,10 @@ class HostSlots:
         )
 
 
-def settings_of(new_sequence: pb.NewSequence) -> tuple[float, ...]:
-    """A row of SAMPLING."""
+def settings_of(sequence: pb.NewSequence) -> tuple[float, ...]:
+    """The fields of SAMPLING, in order."""
     return tuple(
-        getattr(new_sequence if name == "prompt_length" else new_sequence.sampling, name)
+        getattr(sequence if name == "prompt_length" else sequence.sampling, name)
         for name in SAMPLING.names or ()
     )
 

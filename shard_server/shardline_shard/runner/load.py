@@ -12,12 +12,12 @@ def load(
     dtype: str = "auto",
     quantize: str | None = None,
     kernels: str = "auto",
-    *args: Any,
     **options: Any,
 ) -> Model:
-    model = loader.load(path, dtype, quantize, kernels, *args, **options)
+    """Takes the options of `loader.load`."""
+    model = loader.load(path, dtype, quantize, kernels, **options)
     if model.decoder.ops.name.startswith("cuda"):
-        from shardline_shard.runner.self_check import self_check
+        from shardline_shard.runner.self_check import self_check  # imports Triton
 
         self_check(model, strict=kernels == "cuda")
     return model

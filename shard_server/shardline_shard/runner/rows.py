@@ -1,36 +1,75 @@
-from collections.abc import Iterator
+"""A step's tokens, laid out as the rows of one batch."""
+
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.ops.interface import CONTINUE_STATE, NO_BLOCK, ZERO_STATE
+
+
+def tuples(numbers: Sequence[int], size: int) -> Iterator[tuple[int, ...]]:
+    """The entries of one of a Step's flat lists."""
+    return zip(*[iter(numbers)] * size, strict=True)
 
 
 class Chunk(NamedTuple):
+    """The consecutive tokens that a step computes for one sequence."""
+
     slot: int
     start: int
     length: int
-    outputs: int  # how many of its last tokens need one
+    num_outputs: int  # how many of its last tokens need logits
+
+
+class StateBlocks(NamedTuple):
+    """Where the rows' recurrent states are read and written; see Batch."""
+
+    state_in: list[int]
+    state_out: list[int]
+    # A row writes only one block, so any more are (source, destination) copies after the pass.
+    copies: list[tuple[int, int]]
 
 
 class Rows:
-    """A step's tokens, one a row."""
-
-    def __init__(self, chunks: list[Chunk]) -> None:
-        self.chunks = chunks
+    def __init__(self, chunks: list[Chunk], has_drafts: bool = False) -> None:
+        self.chunks, self.has_drafts = chunks, has_drafts
         self.slots: list[int] = []
         self.positions: list[int] = []
-        self.wanted: list[int] = []  # the rows that need an output
-        for slot, start, length, outputs in chunks:
+        self.output_rows: list[int] = []  # the rows that need logits
+        for slot, start, length, num_outputs in chunks:
             self.slots += [slot] * length
             self.positions += range(start, start + length)
-            self.wanted += range(len(self.slots) - outputs, len(self.slots))
+            self.output_rows += range(len(self.slots) - num_outputs, len(self.slots))
 
     @classmethod
     def of(cls, step: pb.Step) -> "Rows":
-        return cls(list(map(Chunk, *[iter(step.chunks)] * 4)))
+        return cls(list(map(Chunk._make, tuples(step.chunks, 4))), bool(step.drafts))
 
-    def placed(self) -> Iterator[tuple[int, Chunk]]:
-        """Each chunk, after its first row."""
+    def with_first_rows(self) -> Iterator[tuple[int, Chunk]]:
+        """(its first row, the chunk) for each chunk."""
         row = 0
         for chunk in self.chunks:
             yield row, chunk
             row += chunk.length
+
+    def state_blocks(self, step: pb.Step, group: int) -> StateBlocks:
+        """For one recurrent group. X-LoRA's scaling pass may have only the start of a step's chunk,
+        or none of it; the step's reads and writes for the missing rows are skipped."""
+        blocks = StateBlocks([CONTINUE_STATE] * len(self.slots), [NO_BLOCK] * len(self.slots), [])
+        by_slot = {chunk.slot: (row, chunk) for row, chunk in self.with_first_rows()}
+        for row, _ in by_slot.values():
+            blocks.state_in[row] = ZERO_STATE
+        for slot, in_group, block in tuples(step.state_reads, 3):
+            if in_group == group and slot in by_slot:
+                blocks.state_in[by_slot[slot][0]] = block
+        for slot, in_group, num_tokens, block in tuples(step.state_writes, 4):
+            if in_group != group or slot not in by_slot:
+                continue
+            first_row, chunk = by_slot[slot]
+            if num_tokens <= chunk.start + chunk.length:
+                row = first_row + num_tokens - 1 - chunk.start
+                if blocks.state_out[row] == NO_BLOCK:
+                    blocks.state_out[row] = block
+                else:
+                    blocks.copies.append((blocks.state_out[row], block))
+        return blocks

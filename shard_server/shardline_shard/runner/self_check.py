@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import numpy as np
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.common.errors import LoadError
-from shardline_shard.models.decoder import Mlp
+from shardline_shard.layers.attention import Attention
+from shardline_shard.layers.context import Linear
+from shardline_shard.layers.mlp import MlpSpec
+from shardline_shard.layers.moe import Moe, MoeSpec
+from shardline_shard.layers.rope import Rope
 from shardline_shard.models.loaded import Model
-from shardline_shard.models.rope import Rope
 from shardline_shard.ops.adapters import (
     MAX_ADAPTERS_PER_SEQUENCE,
     MAX_XLORA_EXPERTS,
@@ -28,7 +32,7 @@ from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.cuda import CudaRunner
 from shardline_shard.runner.cuda_slots import DeviceSlots
-from shardline_shard.runner.device import works
+from shardline_shard.runner.device import is_usable
 from shardline_shard.runner.host_slots import HostSlots
 
 _TOLERANCE = 0.02  # of a row's norm; bfloat16's rounding gives about 0.004
@@ -37,9 +41,10 @@ log = logging.getLogger(__name__)
 
 
 def self_check(model: Model, strict: bool) -> None:
-    """Puts what fails in the back end's `fallbacks`, or if strict raises."""
+    """Adds each kernel that fails to the back end's `fallbacks`. If `strict`, it raises instead."""
     checks, ops = _Checks(model), model.decoder.ops
-    coarse = not model.kv.dtype.is_floating_point  # then a last bit can change a key's code
+    # In a quantized cache, a difference in the last bit can round a key to another level.
+    quantized_kv = not model.kv_format.dtype.is_floating_point
     for name in (
         "norm",
         "activation",
@@ -56,13 +61,13 @@ def self_check(model: Model, strict: bool) -> None:
                 theirs = _run(getattr(checks, name))
             for a, b in zip(ours, theirs, strict=True):
                 error = float(((a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-6)).max())
-                if not error < _TOLERANCE * (15 if coarse and name == "attention" else 1):
+                if not error < _TOLERANCE * (15 if quantized_kv and name == "attention" else 1):
                     raise ArithmeticError(f"its result is off by {error:.2g} of its size")
         except Exception as error:  # a compiler or a driver can fail in any way
             problem = (
                 f"the CUDA back end's {name} failed its self-check ({str(error).strip()[-300:]})"
             )
-            if strict or not works(ops.device):
+            if strict or not is_usable(ops.device):
                 raise LoadError(f"{problem}; pass --kernels reference") from None
             log.warning("SLOW: %s; using plain torch in its place", problem)
             ops.fallbacks.add(name)
@@ -83,13 +88,15 @@ def _falling_back(fallbacks: set[str], name: str) -> Iterator[None]:
 
 
 class _Checks:
-    """Each yields results that must be the same with its kernel and without."""
+    """Each method yields results that must be the same with its kernel and with plain torch."""
 
     def __init__(self, model: Model) -> None:
         assert isinstance(model.decoder.ops, CudaOps)
         self._model, self._decoder, self._ops = model, model.decoder, model.decoder.ops
-        self._real = self._ops.device.type == "cuda"  # the interpreter gets small cases
-        self._spec, self._layer = model.decoder.spec, model.decoder.layers[0]
+        self._on_gpu = self._ops.device.type == "cuda"  # the interpreter gets small cases
+        self._spec, self._heads = model.decoder.spec, model.layout.heads
+        self._layers = [x for b in model.decoder.blocks for x in (b.mixer, b.feed_forward)]
+        self._attentions = [layer for layer in self._layers if isinstance(layer, Attention)]
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self._ops.device, self._ops.dtype)
@@ -100,23 +107,24 @@ class _Checks:
     def norm(self) -> Iterator[Tensor]:
         residual, delta = (self._random(3, self._spec.hidden_size) for _ in range(2))
         residual = residual.float()
-        yield self._ops.add_norm(residual, delta, self._layer.attention_norm)
+        yield self._ops.add_norm(residual, delta, self._decoder.final_norm)
         yield residual
-        if norm := self._layer.qk_norm:
-            ops, heads = self._ops, self._decoder.heads
+        if norm := self._attentions[0].qk_norm:
+            ops, heads = self._ops, self._heads
             qkv = self._random(3, (heads.query + 2 * heads.kv) * heads.size)
             ops.qk_norm(qkv, heads, norm, norm.widths and ops.mean_squares(qkv, heads, norm.widths))
             yield qkv
 
     def activation(self) -> Iterator[Tensor]:
-        gated = len(self._spec.names.mlp_in) == 2
-        yield self._ops.activate(self._random(3, 2 * 1031), self._spec.activation, gated)
+        kinds = {(mlp.activation, len(mlp.up) == 2) for mlp in self._spec.layers(MlpSpec)}
+        kinds |= {(moe.activation, True) for moe in self._spec.layers(MoeSpec)}
+        for kind, gated in sorted(kinds):
+            yield self._ops.activate(self._random(3, 2 * 1031), kind, gated)
 
     def linear(self) -> Iterator[Tensor]:
-        matrices = [self._decoder.head]
-        for layer in self._decoder.layers:
-            matrices += [layer.qkv, layer.attention_out]
-            matrices += [layer.mlp.up, layer.mlp.down] if isinstance(layer.mlp, Mlp) else []
+        """One quantized matrix of each shape and format."""
+        fields = [x for layer in (self._decoder.head, *self._layers) for x in vars(layer).values()]
+        matrices = [field.weight for field in fields if isinstance(field, Linear)]
         kinds = {
             (
                 weight.shape,
@@ -131,20 +139,19 @@ class _Checks:
             if isinstance(weight := part.weight, Packed)
         }
         for part in kinds.values():
-            for rows in (1, 19, 33, quantized.FUSED_ROWS + 1) if self._real else (2,):
+            for rows in (1, 19, 33, quantized.FUSED_ROWS + 1) if self._on_gpu else (2,):
                 yield self._ops.linear(self._random(rows, part.weight.shape[1]), [part])
 
     def experts(self) -> Iterator[Tensor]:
-        mixtures = [x.mlp for x in self._decoder.layers if not isinstance(x.mlp, Mlp)]
-        for moe in mixtures[:1]:
-            for rows in (1, 33, 600) if self._real else (1,):
-                yield moe(self._random(rows, self._spec.hidden_size))
+        for moe in [layer for layer in self._layers if isinstance(layer, Moe)][:1]:
+            for rows in (1, 33, 600) if self._on_gpu else (1,):
+                yield moe.run(self._random(rows, self._spec.hidden_size))
 
     def adapters(self) -> Iterator[Tensor]:
-        """One of every kind of change, over a random pool."""
-        own = self._decoder.sites.layers[0].attention_out
-        site = LoraTarget(0, 0, own.widths, own.inputs)
-        pool = self._random(33 * (max(site.inputs, *site.widths) + 32)) / 8
+        """An X-LoRA with a gain and a shift, which takes every path of the kernels."""
+        out = self._attentions[0].out.target
+        target = LoraTarget(0, 0, out.widths, out.inputs)
+        pool = self._random(33 * (max(target.inputs, *target.widths) + 32)) / 8
         terms = self._ints([[[0, 0, 0]] + [[-1, 0, 0]] * (MAX_ADAPTERS_PER_SEQUENCE - 1)])
         weights, scalings = (
             self._random(1, MAX_ADAPTERS_PER_SEQUENCE).float(),
@@ -154,25 +161,24 @@ class _Checks:
             pool, self._ints([[[0, 1, 2, 3, 32, 8]]]), terms, weights, scalings
         )
         slots = self._ints([0] * 3)
-        for tiles in (None, self._ints([[0, 3]]))[not self._real :]:
-            y, x = self._random(3, *site.widths), self._random(3, site.inputs)
-            self._ops.adapt(y, x, site, Batch(slots, slots, slots, tiles), adapters)
+        for tiles in (None, self._ints([[0, 3]]))[not self._on_gpu :]:
+            y, x = self._random(3, *target.widths), self._random(3, target.inputs)
+            self._ops.adapt(y, x, target, Batch(slots, slots, slots, tiles), adapters)
             yield y
 
     def attention(self) -> Iterator[Tensor]:
-        pairs = zip(self._spec.layers, self._decoder.layers, strict=True)
-        for spec, layer in {spec.window: (spec, layer) for spec, layer in pairs}.values():
-            yield from self._attend(layer.attention, spec.rope)
+        for layer in {layer.params.window: layer for layer in self._attentions}.values():
+            yield from self._attend(layer.params, layer.rope)
 
-    def _attend(self, attention: AttentionParams, rotation: Rope | None) -> Iterator[Tensor]:
-        """Two ragged prompts, then their next tokens, few and many at a time."""
-        ops, heads, most = self._ops, self._decoder.heads, tile_tokens(self._decoder.heads)
-        long, many = (2100, 300) if self._real else (18, 2)
+    def _attend(self, params: AttentionParams, rope_spec: Rope | None) -> Iterator[Tensor]:
+        """Prefills a long and a short prompt, decodes both, then runs a long draft."""
+        ops, heads, tile_size = self._ops, self._heads, tile_tokens(self._heads)
+        long, many = (2100, 300) if self._on_gpu else (18, 2)
         blocks = -(-(long + many + 1) // BLOCK_SIZE)
-        pages = ops.allocate_kv_cache(2 * blocks, heads, self._model.kv)
-        pages.data.view(torch.uint8).fill_(255)  # NaN
+        cache = ops.allocate_kv_cache(2 * blocks, heads, self._model.kv_format)
+        cache.data.view(torch.uint8).fill_(255)  # NaN
         tables = self._ints(torch.randperm(2 * blocks).view(2, -1).tolist())
-        rope = rotation.table(long + many + 1).to(ops.device) if rotation else None
+        rope = rope_spec.table(long + many + 1).to(ops.device) if rope_spec else None
         for runs, tiled in [
             ([(0, 0, long)], True),
             ([(1, 0, 3)], True),
@@ -181,10 +187,12 @@ class _Checks:
         ]:
             places = [(slot, start + i) for slot, start, count in runs for i in range(count)]
             slots, positions = (self._ints(column) for column in zip(*places, strict=True))
-            tiles = [(at, min(most, len(places) - at)) for at in range(0, len(places), most)]
+            tiles = [
+                (at, min(tile_size, len(places) - at)) for at in range(0, len(places), tile_size)
+            ]
             batch = Batch(positions, slots, tables, self._ints(tiles) if tiled else None)
             qkv = self._random(len(places), (heads.query + 2 * heads.kv) * heads.size)
-            yield ops.attention(qkv, attention, pages, batch, rope)
+            yield ops.attend(ops.store_kv(qkv, params, cache, batch, rope), params, cache, batch)
 
     def sampling(self) -> Iterator[Tensor]:
         ops, vocab = self._ops, self._spec.vocab_size
@@ -198,10 +206,10 @@ class _Checks:
             {"temperature": 1, "frequency_penalty": 2, "logit_bias": {0: 1}, "min_tokens": 9},
         ]
         host, device = HostSlots(3, 8, vocab), DeviceSlots(3, 8, vocab, vocab, 0, ops.device)
-        for slot, own in enumerate(settings):
+        for slot, fields in enumerate(settings):
             sampling = pb.Sampling()
             sampling.CopyFrom(GREEDY)
-            sampling.MergeFrom(pb.Sampling(seed=2**63 + slot, top_logprobs=2, **own))  # type: ignore[arg-type]
+            sampling.MergeFrom(pb.Sampling(seed=2**63 + slot, top_logprobs=2, **fields))  # type: ignore[arg-type]
             for table in (host, device):
                 table.admit(
                     pb.NewSequence(
@@ -219,22 +227,25 @@ class _Checks:
         yield from (torch.nn.functional.one_hot(ids.long(), vocab), logprobs)
 
     def graphs(self) -> Iterator[Tensor]:
-        if not self._real or "sampling" in self._ops.fallbacks:
+        if not self._on_gpu or "sampling" in self._ops.fallbacks:
             return
-        tables = 3 * len(self._model.layout.windows)
-        sizes = warm_up.sizes(self._model, slots=4, step_tokens=16, blocks=tables)
-        runner = CudaRunner(self._model, sizes, warm_up.DryRunGroup(self._model))
+        tables = list(product(range(3), range(len(self._model.layout.windows))))
+        config = warm_up.config(self._model, slots=4, step_tokens=16, blocks=len(tables))
+        config.state_blocks = 3
+        runner = CudaRunner(self._model, config, warm_up.DryRunGroup(self._model))
         new_sequences = [
             pb.NewSequence(
                 slot=slot, tokens=range(slot, slot + 4), prompt_length=4, sampling=GREEDY
             )
             for slot in range(3)
         ]
-        blocks = [n for table in range(tables) for n in (table, 0, table)]
-        chunks = [n for slot in range(3) for n in (slot, 0, 4, 1)]
-        runner.step(pb.Step(new_sequences=new_sequences, blocks=blocks, chunks=chunks))
-        for position in (4, 5):
-            result = runner.step(
-                pb.Step(chunks=[n for slot in range(3) for n in (slot, position, 1, 1)])
-            )
+        blocks = [n for block, table in enumerate(tables) for n in (*table, 0, block)]
+        step = pb.Step(new_sequences=new_sequences, block_updates=blocks)
+        for start, end in (0, 4), (4, 5), (5, 6):
+            for slot in range(3):
+                step.chunks.extend((slot, start, end - start, 1))
+                if (group := self._model.layout.state_group) is not None:
+                    step.state_reads.extend((slot, group, slot) if start else ())
+                    step.state_writes.extend((slot, group, end, slot))
+            result, step = runner.step(step), pb.Step()
             yield torch.tensor(list(result.logprobs)) - 1  # away from 0, as errors are relative

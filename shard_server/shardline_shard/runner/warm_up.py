@@ -1,4 +1,4 @@
-"""Steps that compile every GPU kernel before the first request, and take the most memory."""
+"""Steps that compile every GPU kernel before the first request, and reach the peak of memory."""
 
 import torch
 from torch import Tensor
@@ -13,14 +13,14 @@ class DryRunGroup(TensorParallelGroup):
     """Stands in for the other shards: everything has its real shape, and nothing is sent."""
 
     def __init__(self, model: Model) -> None:
-        self.rank, self.size = model.rank, len(model.proportions)
+        self.rank, self.size = model.partition.rank, model.partition.num_shards
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor:
         return torch.nn.functional.pad(x, (0, sum(widths) - x.shape[1]))
 
 
-def sizes(model: Model, slots: int, step_tokens: int, blocks: int = 1) -> pb.Allocate:
-    """A slot that is given no blocks keeps all its tokens on one page."""
+def config(model: Model, slots: int, step_tokens: int, blocks: int = 1) -> pb.Allocate:
+    """One block is enough: a slot that is given none writes all its tokens to the spare block."""
     spec = model.decoder.spec
     return pb.Allocate(
         blocks=blocks,
@@ -32,14 +32,18 @@ def sizes(model: Model, slots: int, step_tokens: int, blocks: int = 1) -> pb.All
     )
 
 
-def steps(sizes: pb.Allocate) -> list[pb.Step]:
-    """Between them, these take every path that depends on the size of a step."""
-    slots, step_tokens, length = sizes.slots, sizes.max_step_tokens, sizes.max_sequence_tokens - 1
-    found = []
+def steps(config: pb.Allocate) -> list[pb.Step]:
+    """Between them, these use every kernel variant that a step's size can select."""
+    slots, step_tokens, length = (
+        config.slots,
+        config.max_step_tokens,
+        config.max_sequence_tokens - 1,
+    )
+    warm_up_steps = []
     for tokens in sorted(
         {min(2**power, step_tokens) for power in range(step_tokens.bit_length() + 1)}
     ):
-        # As few sequences as can be, and as many: tiles are then fewest, and most.
+        # The fewest sequences and the most, which give the fewest attention tiles and the most.
         for sequences in {
             min(slots, -(-tokens // length)),
             min(slots, max(1, tokens - 1)),
@@ -51,5 +55,5 @@ def steps(sizes: pb.Allocate) -> list[pb.Step]:
                 for slot, count in enumerate(counts)
             ]
             chunks = [n for slot, count in enumerate(counts) for n in (slot, 0, count, count)]
-            found.append(pb.Step(new_sequences=new_sequences, chunks=chunks))
-    return found
+            warm_up_steps.append(pb.Step(new_sequences=new_sequences, chunks=chunks))
+    return warm_up_steps

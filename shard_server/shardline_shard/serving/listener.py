@@ -1,4 +1,4 @@
-"""The shard's listening socket, which it makes again if a cleaner removes it."""
+"""The shard's listening socket, which it creates again if a temp-file cleaner removes it."""
 
 import logging
 import os
@@ -65,8 +65,8 @@ class Listener:
             return
         log.warning("the socket %s was removed; listening there again", self._address.host)
         self._check_free()
-        # A router's open connection still works, so its server stays. The others can stop only
-        # now, because gRPC then removes whichever socket is at the path.
+        # Old servers must stop before the new socket exists, as gRPC removes whatever is at their
+        # path when they do. During a session they stay, because the router's connection works.
         if not service.has_session:
             while self._servers:
                 self._servers.pop().stop(None).wait()
@@ -79,7 +79,7 @@ class Listener:
             return None
 
     def _check_free(self) -> None:
-        """gRPC would silently take a live Unix socket over."""
+        """Without this check, gRPC would silently take over the Unix socket of another shard."""
         address = self._address
         try:
             if self._folder is None:

@@ -1,4 +1,4 @@
-"""Starts a shard: checks its address, loads its share of the model, and listens."""
+"""Starts a shard: checks its address, loads its part of the model, and listens."""
 
 import contextlib
 import gc
@@ -14,9 +14,9 @@ from shardline_proto.link import Address, Credentials
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loader import tokenizer_digest
-from shardline_shard.runner import device
 from shardline_shard.runner.draft_model import check_draft, load_draft
 from shardline_shard.runner.load import load
+from shardline_shard.runner.memory import CacheMemory, measure_cache_bytes
 from shardline_shard.serving.checkpoint_watch import CheckpointWatch
 from shardline_shard.serving.listener import Listener
 from shardline_shard.serving.service import ShardService
@@ -27,7 +27,7 @@ STEP_TOKENS = {"cpu": 256, "cuda": 4096}
 @dataclass(frozen=True)
 class ShardOptions:
     model: Path  # a folder, or a GGUF file
-    draft_model: Path | None  # the same; only for rank 0
+    draft_model: Path | None  # likewise; only rank 0 has one
     listen: Address
     credentials: Credentials
     dtype: str
@@ -41,7 +41,7 @@ class ShardOptions:
     collective_host: str | None
     shared_folder: Path
     index: int  # among the shards on this host
-    neighbours: int  # how many those are
+    neighbours: int  # how many shards this host has, this one included
     slots: int
     step_tokens: int | None
     cuda_memory_fraction: float
@@ -67,9 +67,10 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
     if options.draft_model:
         check_draft(options.draft_model, options.model)
     model = load(
-        options.model, options.dtype, options.quantize, options.kernels, options.threads,
-        options.rank, options.proportions, progress, options.index, options.kv_cache_dtype,
-        options.rope_factor,
+        options.model, options.dtype, options.quantize, options.kernels, threads=options.threads,
+        rank=options.rank, proportions=options.proportions, progress=progress,
+        device_index=options.index, kv_cache_dtype=options.kv_cache_dtype,
+        rope_factor=options.rope_factor,
     )  # fmt: skip
     draft = None
     if options.draft_model:
@@ -77,11 +78,11 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
             options.draft_model, options.dtype, options.quantize, options.kernels,
             options.threads, options.index,
         )  # fmt: skip
-    for own in (model, draft):
-        if own and not options.cuda_graphs and own.decoder.ops.device.type == "cuda":
-            own.decoder.ops.fallbacks.add("graphs")
+    for loaded in (model, draft):
+        if loaded and not options.cuda_graphs and loaded.decoder.ops.device.type == "cuda":
+            loaded.decoder.ops.fallbacks.add("graphs")
     step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
-    kv_bytes = device.kv_bytes(
+    cache_bytes = measure_cache_bytes(
         model, options.slots, step_tokens, options.neighbours, options.cuda_memory_fraction, draft
     )
     service = ShardService(
@@ -90,12 +91,12 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
         rendezvous,
         replica=options.replica,
         tokenizer_digest=tokenizer_digest(options.model),
-        kv_memory=device.KvMemory(model.decoder.ops.device, kv_bytes, options.neighbours),
+        cache_memory=CacheMemory(model.decoder.ops.device, cache_bytes, options.neighbours),
         slots=options.slots,
         step_tokens=step_tokens,
         secret=credentials.secret,
     )
-    gc.freeze()  # or a full collection walks all of torch, in the middle of a step
+    gc.freeze()  # otherwise a full collection walks all of torch's objects during some step
 
     listener.listen(service)
     return ShardServer(service, listener, checkpoint)
@@ -108,13 +109,13 @@ class ShardServer:
         self._service, self._listener, self._checkpoint = service, listener, checkpoint
 
     def run(self, check_seconds: float) -> NoReturn:
-        """Keeps the shard reachable. Raises LoadError once only a new process can serve."""
+        """Keeps the shard reachable. Raises LoadError when the shard must be restarted."""
         while True:
             with contextlib.suppress(Empty):
-                self._consider(self._service.refusals.get(timeout=check_seconds))
+                self._handle_refusal(self._service.refusals.get(timeout=check_seconds))
             self._listener.restore(self._service)
 
-    def _consider(self, refusal: pb.Refusal) -> None:
+    def _handle_refusal(self, refusal: pb.Refusal) -> None:
         if refusal.must_exit:
             raise LoadError(f"the router gave up: {refusal.reason}")
         if self._checkpoint.has_new_version():

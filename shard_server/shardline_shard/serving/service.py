@@ -16,15 +16,17 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.interface import BLOCK_SIZE
-from shardline_shard.runner.device import KvMemory
+from shardline_shard.runner.memory import CacheMemory
 from shardline_shard.serving.session import Session
 
-_DRAFT_CONTEXT = 8192
+_MAX_DRAFT_CONTEXT = 8192
 
 log = logging.getLogger(__name__)
 
 
 class ShardService(ShardServicer):
+    """Implements shard.proto. It has at most one session, and so one router, at a time."""
+
     def __init__(
         self,
         model: Model,
@@ -33,13 +35,13 @@ class ShardService(ShardServicer):
         *,
         replica: str,
         tokenizer_digest: str,
-        kv_memory: KvMemory,
+        cache_memory: CacheMemory,
         slots: int,
         step_tokens: int,
         secret: bytes,
     ) -> None:
         self._model, self._rendezvous, self._secret = model, rendezvous, secret
-        self._draft, self._kv_memory = draft, kv_memory
+        self._draft, self._cache_memory = draft, cache_memory
         self.refusals: SimpleQueue[pb.Refusal] = SimpleQueue()
         self._session: Session | None = None
         self._lock = threading.Lock()
@@ -53,21 +55,14 @@ class ShardService(ShardServicer):
             vocab_size=spec.vocab_size,
             context_length=spec.context_length,
             block_size=BLOCK_SIZE,
-            block_bytes=model.block_bytes,
-            draft_context=min(draft.decoder.spec.context_length, _DRAFT_CONTEXT) if draft else 0,
-            layers=len(spec.layers),
+            block_bytes=model.layout.kv_block_bytes,
+            draft_context=min(draft.decoder.spec.context_length, _MAX_DRAFT_CONTEXT)
+            if draft
+            else 0,
+            layers=len(spec.blocks),
             windows=model.layout.windows,
-            cache_groups=[
-                pb.CacheGroup(
-                    kind=pb.CacheGroup.SLIDING if window else pb.CacheGroup.FULL,
-                    window=window,
-                    block_bytes=model.block_bytes,
-                    scaling_pass=scaling_pass,
-                )
-                for scaling_pass in (False, True)
-                for window in model.layout.windows
-            ],
-            kv_cache_dtype=model.kv.name,
+            cache_groups=model.layout.groups(),
+            kv_cache_dtype=model.kv_format.name,
             gpu=model.decoder.ops.device.type == "cuda",
             fallbacks=sorted(model.decoder.ops.fallbacks),
             slots=slots,
@@ -76,8 +71,8 @@ class ShardService(ShardServicer):
             fingerprint=model.fingerprint,
             tokenizer_digest=tokenizer_digest,
             replica=replica,
-            rank=model.rank,
-            proportions=model.proportions,
+            rank=model.partition.rank,
+            proportions=model.partition.proportions,
             collective_host=rendezvous.host,
             collective_port=rendezvous.port,
         )
@@ -89,14 +84,14 @@ class ShardService(ShardServicer):
     def Info(self, request: pb.ShardInfoRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         self._authenticate(context)
         session = self._session
-        progress = sum(own.decoder.ops.progress for own in (self._model, self._draft) if own)
+        progress = sum(model.decoder.ops.progress for model in (self._model, self._draft) if model)
         if request.measure_memory:
-            self._kv_memory.measure()
+            self._cache_memory.update()
         info = pb.ShardInfo(
             router=session.router if session else "",
             progress=progress,
-            block_capacity=self._kv_memory.bytes // self._model.block_bytes,
-            cache_bytes=self._kv_memory.bytes,
+            block_capacity=self._cache_memory.bytes // self._model.layout.kv_block_bytes,
+            cache_bytes=self._cache_memory.bytes,
             shared_memory=self._rendezvous.shared_memory(),
         )
         info.MergeFrom(self._info)
@@ -112,19 +107,19 @@ class ShardService(ShardServicer):
         self, commands: Iterator[pb.Command], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResult]:
         self._authenticate(context)
-        plan = next(commands, pb.Command()).allocate
-        if not plan.blocks:
+        config = next(commands, pb.Command()).allocate
+        if not config.blocks:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first command must allocate")
         with self._lock:
             if old := self._session:
-                if old.router != plan.router:
+                if old.router != config.router:
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves another router")
                 old.close()
             try:
-                group = self._rendezvous.group(plan, self._model.decoder.ops.device)
+                group = self._rendezvous.group(config, self._model.decoder.ops.device)
             except LoadError as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-            self._session = session = Session(self._model, self._draft, plan, group, commands)
+            self._session = session = Session(self._model, self._draft, config, group, commands)
 
         def release() -> None:
             session.close()

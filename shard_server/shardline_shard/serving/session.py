@@ -5,26 +5,27 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import grpc
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.adapters.store import Store
+from shardline_shard.adapters.store import AdapterStore
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
-from shardline_shard.ops.sampling import Runner
 from shardline_shard.runner import device
-from shardline_shard.runner.drafting import Drafting
+from shardline_shard.runner.base import AwaitResult, ModelRunner
+from shardline_shard.runner.drafting import DraftingRunner
 
 if TYPE_CHECKING:
     from shardline_shard.serving.spans import Spans
 
 _STUCK_SECONDS = 30
+_Runner: TypeAlias = ModelRunner[Any] | DraftingRunner
 
 log = logging.getLogger(__name__)
 
@@ -36,21 +37,21 @@ class Session:
         self,
         model: Model,
         draft: Model | None,
-        plan: pb.Allocate,
+        config: pb.Allocate,
         group: TensorParallelGroup,
         commands: Iterator[pb.Command],
     ) -> None:
-        self.router = plan.router
+        self.router = config.router
         self._model, self._draft, self._group = model, draft, group
-        self._last_result = 0
+        self._last_result_time = 0
         self._ended = False
-        self.adapters = Store(model)
+        self.adapters = AdapterStore(model)
         self._commands: SimpleQueue[pb.Command | None] = SimpleQueue()
         self._masks: SimpleQueue[pb.Masks | None] = SimpleQueue()
         self._spans: Spans | None = None
-        # What waits for each result, then why they ended.
-        self.replies: SimpleQueue[Callable[[], pb.StepResult] | str] = SimpleQueue()
-        self._worker = threading.Thread(target=self._work, args=(plan,), daemon=True)
+        # For each step, a function that waits for its result. Last comes why the session ended.
+        self.replies: SimpleQueue[AwaitResult | str] = SimpleQueue()
+        self._worker = threading.Thread(target=self._work, args=(config,), daemon=True)
         self._worker.start()
         threading.Thread(target=self._receive, args=(commands,), daemon=True).start()
 
@@ -63,10 +64,10 @@ class Session:
                     self._masks.put(command.masks)
         self.close()
 
-    def _work(self, plan: pb.Allocate) -> None:
+    def _work(self, config: pb.Allocate) -> None:
         reason = "the session was closed"
         try:
-            self._run(plan)
+            self._run(config)
         except (LoadError, ConnectionError) as error:
             reason = str(error)  # which the router reports
         except Exception as error:
@@ -78,25 +79,25 @@ class Session:
         if self._spans:
             self._spans.close()
         self.replies.put(reason)
-        if not device.works(self._model.decoder.ops.device):
+        if not device.is_usable(self._model.decoder.ops.device):
             log.critical("the GPU failed; exiting")
             os._exit(1)
-        device.release()
+        device.release_memory()
 
-    def _run(self, plan: pb.Allocate) -> None:
-        device.enter(self._model)
+    def _run(self, config: pb.Allocate) -> None:
+        device.set_current(self._model.decoder.ops.device)
         self._group.join()
-        runner = device.runner(
-            self._model, plan, self._group, self.adapters if plan.adapter_values else None
-        )
-        if plan.draft_slots:
-            drafter = device.drafter(self._draft, plan) if self._draft else None
-            runner = Drafting(runner, drafter, self._group)
-        if plan.otlp_endpoint:
+        adapters = self.adapters if config.adapter_values else None
+        model_runner = device.runner(self._model, config, self._group, adapters)
+        runner: _Runner = model_runner
+        if config.draft_slots:
+            drafter = device.create_drafter(self._draft, config) if self._draft else None
+            runner = DraftingRunner(model_runner, drafter, self._group)
+        if config.otlp_endpoint:
             from shardline_shard.serving.spans import Spans
 
-            self._spans = Spans(plan, self._group.rank)
-        self.replies.put(pb.StepResult)
+            self._spans = Spans(config, self._group.rank)
+        self.replies.put(pb.StepResult)  # an empty result answers the Allocate
         while (command := self._commands.get()) is not None and not self._ended:
             if command.drop_adapter:
                 self.adapters.pop(command.drop_adapter, None)
@@ -105,19 +106,19 @@ class Session:
             elif self._spans:
                 self._spans.report(command.trace_report)
 
-    def _step(self, runner: Runner, step: pb.Step) -> None:
-        leads, start = self._group.rank == 0, time.time_ns()
-        result = runner.submit(step, self._next_masks if leads and step.masked else pb.Masks)
-        if leads:
+    def _step(self, runner: _Runner, step: pb.Step) -> None:
+        is_rank_0, start = self._group.rank == 0, time.time_ns()
+        result = runner.submit(step, self._next_masks if is_rank_0 and step.masked else pb.Masks)
+        if is_rank_0:
             self.replies.put(partial(self._timed, result, start))
         if self._spans:
             self._spans.count(step, start, time.time_ns())
 
-    def _timed(self, wait: Callable[[], pb.StepResult], start: int) -> pb.StepResult:
+    def _timed(self, wait: AwaitResult, start: int) -> pb.StepResult:
         result = wait()
         # On a GPU a step is queued while the last one still runs.
-        start, self._last_result = max(start, self._last_result), time.time_ns()
-        result.seconds = (self._last_result - start) / 1e9
+        start, self._last_result_time = max(start, self._last_result_time), time.time_ns()
+        result.seconds = (self._last_result_time - start) / 1e9
         return result
 
     def _next_masks(self) -> pb.Masks:
@@ -126,7 +127,7 @@ class Session:
         return masks
 
     def close(self) -> None:
-        """Returns once the device is free. A device that never frees ends the process."""
+        """Returns once the device is free. If a step is stuck for good, the process exits."""
         self._ended = True
         self._group.abort()
         self._commands.put(None)

@@ -1,7 +1,8 @@
-"""A short spec for each family. docs/adding-a-family.md says how to write one."""
+"""Each family is a function that composes layers; see docs/adding-a-family.md."""
 
 from collections.abc import Callable
 
+from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.models.families.gemma import gemma, gemma2, gemma3
 from shardline_shard.models.families.gpt2 import gpt2, gpt_bigcode
 from shardline_shard.models.families.gpt_oss import gpt_oss
@@ -12,11 +13,11 @@ from shardline_shard.models.families.phi import phi2, phi3
 from shardline_shard.models.families.qwen import qwen2, qwen3, qwen3_moe
 from shardline_shard.models.families.refact import refact
 from shardline_shard.models.families.starcoder2 import starcoder2
-from shardline_shard.models.spec import Spec
+from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
 
 # By `model_type`.
-FAMILIES: dict[str, Callable[[Config], Spec]] = {
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "gemma": gemma,
     "gemma2": gemma2,
     "gemma3": gemma3,
@@ -38,7 +39,7 @@ FAMILIES: dict[str, Callable[[Config], Spec]] = {
 }
 
 
-def read_spec(config: Config) -> Spec:
+def read_spec(config: Config) -> ModelSpec:
     classes = [str(name) for name in config.find(list, "architectures") or []]
     kind = "gpt_refact" if "GPTRefactForCausalLM" in classes else config.get("model_type", "")
     if kind not in FAMILIES:
@@ -48,9 +49,10 @@ def read_spec(config: Config) -> Spec:
             raise config.error(f"{name} does not generate text; serve a causal language model")
     config.require(add_cross_attention=False, is_causal=True, per_layer_config={})
     spec = FAMILIES[kind](config)
-    if spec.heads % spec.kv_heads:
-        raise config.error(
-            f"{spec.heads} query heads cannot share {spec.kv_heads} KV heads; "
-            "check `num_attention_heads` and `num_key_value_heads`"
-        )
+    for layer in spec.layers(AttentionSpec):
+        if layer.heads % layer.kv_heads:
+            raise config.error(
+                f"{layer.heads} query heads cannot share {layer.kv_heads} KV heads; "
+                "check `num_attention_heads` and `num_key_value_heads`"
+            )
     return spec

@@ -1,8 +1,13 @@
-from dataclasses import replace
+"""gpt-oss: attention sinks, a window on every other layer, and experts with biases."""
 
-from shardline_shard.models.families.llama import llama, windowed
-from shardline_shard.models.families.moe import with_experts
-from shardline_shard.models.spec import Spec
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.models.families.common import (
+    STACKED_EXPERTS,
+    with_experts,
+    with_sliding_window,
+)
+from shardline_shard.models.families.llama import llama
+from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
 
 _YARN = {
@@ -13,15 +18,21 @@ _YARN = {
 }
 
 
-def gpt_oss(config: Config) -> Spec:
+def gpt_oss(config: Config) -> ModelSpec:
     config = config.with_defaults(
         head_dim=64, sliding_window=128, rms_norm_eps=1e-5, attention_bias=True, rope_theta=150000,
         rope_parameters=_YARN,
     )  # fmt: skip
     config.require(swiglu_limit=7, swiglu_alpha=1.702)
-    spec = windowed(llama(config), config, lambda layer: layer % 2 == 0)
-    spec = with_experts(spec, config, "mlp", ("gate_proj", "up_proj", "down_proj"))
-    names = replace(
-        spec.other_names[0], router="mlp.router", sinks="self_attn.sinks", experts_interleaved=True
+    spec = with_sliding_window(llama(config), config, lambda index: index % 2 == 0)
+    return with_experts(
+        spec.with_layers(AttentionSpec, sinks="self_attn.sinks"),
+        config,
+        router="mlp.router",
+        up=STACKED_EXPERTS["up"],
+        down=STACKED_EXPERTS["down"],
+        other_layouts=(),
+        interleaved=True,
+        activation="clamped_silu",
+        bias=True,
     )
-    return replace(spec, names=names, other_names=(), activation="clamped_silu", mlp_bias=True)

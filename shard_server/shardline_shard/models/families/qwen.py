@@ -1,37 +1,42 @@
-from dataclasses import replace
+"""Qwen2, Qwen3 and Qwen3-MoE."""
 
-from shardline_shard.models.families.llama import NAMES, QK_NORMS, llama, windowed
-from shardline_shard.models.families.moe import with_experts
-from shardline_shard.models.spec import Spec
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.models.families.common import (
+    QK_NORMS,
+    separate_experts,
+    with_experts,
+    with_sliding_window,
+)
+from shardline_shard.models.families.llama import llama
+from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
 
 
-def _qwen(config: Config, first_sliding: int) -> Spec:
+def _qwen(config: Config, first_sliding: int) -> ModelSpec:
     config.require(dual_chunk_attention_config=None)
     config = config.with_defaults(sliding_window=4096)
     if not config.get("use_sliding_window", False):
         return llama(config)
-    return windowed(llama(config), config, lambda layer: layer >= first_sliding)
+    return with_sliding_window(llama(config), config, lambda index: index >= first_sliding)
 
 
-def qwen2(config: Config) -> Spec:
+def qwen2(config: Config) -> ModelSpec:
     spec = _qwen(config, config.get("max_window_layers", 28))
-    return replace(spec, qkv_bias=True, attention_out_bias=False)
+    return spec.with_layers(AttentionSpec, qkv_bias=True, out_bias=False)
 
 
-def qwen3(config: Config) -> Spec:
+def qwen3(config: Config) -> ModelSpec:
     spec = _qwen(config.with_defaults(head_dim=128), config.get("max_window_layers", 28))
-    return replace(spec, names=replace(NAMES, qk_norms=QK_NORMS))
+    return spec.with_layers(AttentionSpec, qk_norms=QK_NORMS)
 
 
-def qwen3_moe(config: Config) -> Spec:
+def qwen3_moe(config: Config) -> ModelSpec:
     dense = config.find(list, "mlp_only_layers") or []
     step = config.size("decoder_sparse_step", default=1)
     return with_experts(
-        replace(_qwen(config, 0), names=replace(NAMES, qk_norms=QK_NORMS)),
+        _qwen(config, 0).with_layers(AttentionSpec, qk_norms=QK_NORMS),
         config,
-        "mlp",
-        ("gate_proj", "up_proj", "down_proj"),
-        sparse=lambda layer: layer not in dense and (layer + 1) % step == 0,
+        sparse=lambda index: index not in dense and (index + 1) % step == 0,
         renormalize=config.get("norm_topk_prob", False),
+        **separate_experts("mlp"),
     )

@@ -1,20 +1,26 @@
+"""StarCoder2: Llama with LayerNorm, biases and an MLP without a gate."""
+
 from dataclasses import replace
 
-from shardline_shard.models.families.llama import NAMES, llama, windowed
-from shardline_shard.models.spec import Spec
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.loader import NormSpec
+from shardline_shard.layers.mlp import MlpSpec
+from shardline_shard.models.families.common import (
+    with_sliding_window,
+)
+from shardline_shard.models.families.llama import llama
+from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
 
 
-def starcoder2(config: Config) -> Spec:
+def starcoder2(config: Config) -> ModelSpec:
     config = config.with_defaults(tie_word_embeddings=True, hidden_act="gelu_pytorch_tanh")
-    biased = config.get("use_bias", True)
+    bias = config.get("use_bias", True)
+    spec = (
+        with_sliding_window(llama(config), config)
+        .with_layers(AttentionSpec, qkv_bias=bias, out_bias=bias)
+        .with_layers(MlpSpec, up=("mlp.c_fc",), down="mlp.c_proj", bias=bias)
+    )
     return replace(
-        windowed(llama(config), config),
-        names=replace(NAMES, mlp_in=("mlp.c_fc",), mlp_out="mlp.c_proj"),
-        norm_eps=config.get("norm_epsilon", 1e-5),
-        layer_norm=True,
-        norm_bias=True,
-        qkv_bias=biased,
-        attention_out_bias=biased,
-        mlp_bias=biased,
+        spec, norm=NormSpec(config.get("norm_epsilon", 1e-5), layer_norm=True, bias=True)
     )

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways to stretch them."""
+"""Rotary position embeddings, and the scalings that extend their context."""
 
 import math
 from collections.abc import Callable
@@ -16,36 +16,36 @@ _ORIGINAL = "original_max_position_embeddings"
 class Rope:
     frequencies: Tensor  # [rotated dimensions / 2]
     gain: float = 1  # of the cosines and sines
-    long: tuple[int, Tensor] | None = None  # for a context past this length, other frequencies
-    context_length: int = 0  # what the scaling stretches the context to, if it says
+    long: tuple[int, Tensor] | None = None  # LongRoPE: other frequencies, for a longer context
+    context_length: int = 0  # the extended context, if the scaling states one
 
     @classmethod
     def from_config(cls, config: Config, head_size: int) -> "Rope":
-        """Settings may be in the rope section, or, in the older spelling, beside it."""
+        """Newer configs have all settings in `rope_parameters`, and older ones at the top."""
         parameters = config.section("rope_parameters").values
         section = config.find(dict, "rope_scaling") or parameters
-        # `rope_scaling` may have been added by hand to a config that is in the newer spelling.
+        # `rope_scaling` may have been added by hand to a config of the newer kind.
         unscaled = {key: parameters.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         given = {k: v for source in (unscaled, section) for k, v in source.items() if v is not None}
-        own = Config(config.values | given, config.source)
-        rotated = own.size(
-            "rotary_dim", default=int(head_size * own.get("partial_rotary_factor", 1.0))
+        merged = Config(config.values | given, config.source)
+        rotated = merged.size(
+            "rotary_dim", default=int(head_size * merged.get("partial_rotary_factor", 1.0))
         )
         if rotated % 2 or rotated > head_size:
             raise config.error(
                 f"RoPE cannot rotate {rotated} of a head's {head_size} dimensions; "
                 "check `head_dim`, `rotary_dim` and `partial_rotary_factor`"
             )
-        theta = own.get("rope_theta", 10000.0)
+        theta = merged.get("rope_theta", 10000.0)
         frequencies = 1 / theta ** (torch.arange(0, rotated, 2) / rotated)
         if "divisors" in section:
-            frequencies /= torch.tensor(own.numbers("divisors", rotated // 2))
+            frequencies /= torch.tensor(merged.numbers("divisors", rotated // 2))
         kind = Config(section, config.source).find(str, "rope_type", "type") or "default"
         if kind in ("su", "yarn") and "long_factor" in section:
             kind = "longrope"  # Phi-3's earlier names for it
         if kind not in _KINDS:
             raise config.error(f"RoPE scaling {kind!r} is not supported, only {', '.join(_KINDS)}")
-        return _KINDS[kind](own, frequencies)
+        return _KINDS[kind](merged, frequencies)
 
     def table(self, length: int) -> Tensor:
         """[position, cosines | sines], for a server whose context has this length."""
@@ -62,32 +62,32 @@ def _lengths(config: Config) -> tuple[int, float]:
 
 
 def _llama3(config: Config, frequencies: Tensor) -> Rope:
-    """Slow waves are stretched, fast ones kept, and those between blended."""
+    """Divides low frequencies by `factor`, keeps high ones, and blends those in between."""
     low, high = config.get("low_freq_factor", 1.0), config.get("high_freq_factor", 4.0)
-    turns = config.size(_ORIGINAL) * frequencies / (2 * math.pi)
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    rotations = config.size(_ORIGINAL) * frequencies / (2 * math.pi)
+    kept = ((rotations - low) / (high - low)).clamp(0, 1)
     return Rope(frequencies * (kept + (1 - kept) / config.get("factor", 1.0)))
 
 
 def _yarn(config: Config, frequencies: Tensor) -> Rope:
-    """As Llama 3, but blended by dimension, and with sharper attention."""
+    """Like Llama 3's, but it blends by dimension, and also scales the attention scores."""
     (original, factor), count = _lengths(config), len(frequencies)
 
-    def dimension_with(turns: float) -> float:
+    def dimension_that_makes(rotations: float) -> float:
         theta = config.get("rope_theta", 10000.0)
-        return count * math.log(original / (2 * math.pi * turns)) / math.log(theta)
+        return count * math.log(original / (2 * math.pi * rotations)) / math.log(theta)
 
-    def sharpness(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, factor))
 
-    low = dimension_with(config.get("beta_fast", 0.0) or 32)
-    high = dimension_with(config.get("beta_slow", 0.0) or 1)
+    low = dimension_that_makes(config.get("beta_fast", 0.0) or 32)
+    high = dimension_that_makes(config.get("beta_slow", 0.0) or 1)
     if config.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * count - 1)
     stretched = ((torch.arange(count) - low) / (high - low or 0.001)).clamp(0, 1)
     over, under = config.get("mscale", 0.0), config.get("mscale_all_dim", 0.0)
-    gain = sharpness(over) / sharpness(under) if over and under else sharpness(1)
+    gain = mscale(over) / mscale(under) if over and under else mscale(1)
     if original * factor > MAX_CONTEXT:
         raise config.error(
             f"YaRN's `factor` times `{_ORIGINAL}` must be at most {MAX_CONTEXT:,}, "

@@ -1,0 +1,124 @@
+"""Reads a layer's tensors from a checkpoint, and hands them to the back end."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from shardline_shard.common.errors import LoadError
+from shardline_shard.layers.context import Linear
+from shardline_shard.layers.lora_targets import LoraTargets
+from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.projection import Projection, WeightSlice
+from shardline_shard.ops.interface import Norm, Ops
+from shardline_shard.ops.quantize import quantize
+from shardline_shard.weights.checkpoint import Checkpoint, Slice
+from shardline_shard.weights.types import Weight
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """How all of a model's norms work."""
+
+    eps: float
+    layer_norm: bool = False  # subtracts the mean, unlike RMSNorm
+    bias: bool = False
+    weight_offset: float = 0  # added to the stored weight; Gemma stores it less 1
+
+
+@dataclass(frozen=True)
+class LayerLoader:
+    """Loads one shard's part of each tensor that it is asked for, whatever the file format.
+
+    A tensor that is missing or has another shape raises LoadError.
+    """
+
+    ops: Ops[Any]
+    checkpoint: Checkpoint
+    dtype: torch.dtype
+    bits: Literal[4, 8] | None  # to quantize float weights to
+    partition: Partition
+    norm_spec: NormSpec
+    lora_targets: LoraTargets
+    # Reads only one row of each matrix, which is enough to find all such errors quickly.
+    dry_run: bool = False
+
+    def linear(self, projection: Projection, input_norm: Norm | None = None) -> Linear:
+        return Linear(self.matrix(projection, input_norm), self.lora_targets[projection.name])
+
+    def matrix(self, projection: Projection, input_norm: Norm | None = None) -> Any:
+        """`input_norm` is the norm that writes the matrix's input, if one does."""
+        importance = None
+        if input_norm:
+            # Inputs that the norm amplifies are larger, so errors in their weights cost more.
+            gain = input_norm.weight.square()
+            importance = gain / gain.mean().clamp(min=1e-30) + 0.01
+        bias = self.bias(projection)
+        if projection.parallel == "row" and self.partition.rank > 0:
+            bias = None  # the shards' results are summed, so only one may add it
+        return self.pack(projection.slices, bias, self.bits, importance)
+
+    def pack(
+        self,
+        slices: list[WeightSlice],
+        bias: Tensor | None,
+        bits: Literal[4, 8] | None,
+        importance: Tensor | None = None,
+    ) -> Any:
+        """Quantizes float weights to `bits`, if given. Quantized ones stay as they are."""
+
+        def converted(part: WeightSlice) -> Weight:
+            weight = self.weight(part)
+            if not isinstance(weight, Tensor):
+                return weight
+            if bits:
+                return quantize(self.ops, weight, bits, importance)
+            return self._in_dtype(weight, part.module)
+
+        return self.ops.matrix([converted(part) for part in slices], bias)
+
+    def weight(self, part: WeightSlice) -> Weight:
+        """As it is stored."""
+        rows = part.rows[:1] if self.dry_run else part.rows
+        span = range(int(rows[0]), int(rows[-1]) + 1)
+        weight = self.checkpoint.matrix(
+            Slice(part.module, part.shape, span, part.columns, part.transposed, part.expert)
+        )
+        return weight if len(span) == len(rows) else weight[rows - span.start]
+
+    def bias(self, projection: Projection) -> Tensor | None:
+        if not projection.bias:
+            return None
+        read = self.checkpoint.floats
+        parts = [
+            read(f"{part.module}_bias", part.expert[1], part.shape[0])[part.expert[0], part.rows]
+            if part.expert
+            else read(f"{part.module}.bias", part.shape[0])[part.rows]
+            for part in projection.slices
+        ]
+        return torch.cat(parts).float()
+
+    def norm(self, module: str, size: int) -> Norm:
+        spec = self.norm_spec
+        weight = self.vector(f"{module}.weight", size) + spec.weight_offset
+        bias = self.vector(f"{module}.bias", size) if spec.bias else None
+        return Norm(weight, bias, spec.eps, spec.layer_norm)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.to_device(self.checkpoint.floats(name, size))
+
+    def to_device(self, x: Tensor) -> Tensor:
+        """A float32 copy, so that the model does not depend on the checkpoint's files."""
+        return x.to(self.ops.device, torch.float32, copy=True).contiguous()
+
+    def _in_dtype(self, weight: Tensor, module: str) -> Tensor:
+        converted = weight.to(self.dtype)
+        narrowed = torch.finfo(self.dtype).max < torch.finfo(weight.dtype).max
+        if narrowed and not all(extreme.isfinite() for extreme in converted.aminmax()):
+            stored, wanted = (str(t).removeprefix("torch.") for t in (weight.dtype, self.dtype))
+            raise LoadError(
+                f"{self.checkpoint.files.path}: {module} has values that are too large for "
+                f"{wanted}; pass --dtype {'bfloat16' if wanted == 'float16' else stored}"
+            )
+        return converted

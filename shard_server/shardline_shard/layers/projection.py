@@ -1,0 +1,86 @@
+"""Where in a checkpoint one shard finds the weights of a matmul."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from shardline_shard.layers.partition import Partition
+
+
+@dataclass(frozen=True)
+class WeightSlice:
+    """Some rows and columns of one module's weight, which is [outputs, inputs]."""
+
+    module: str
+    shape: tuple[int, int]  # of the whole weight
+    rows: Tensor  # in rising order
+    columns: range
+    transposed: bool = False  # a float checkpoint stores it as [inputs, outputs]
+    expert: tuple[int, int] | None = None  # (index, count), where one tensor has all the experts
+
+    @classmethod
+    def of(cls, module: str, outputs: int, inputs: int, rows: range | None = None) -> "WeightSlice":
+        """These rows of the weight, or all of it."""
+        rows = rows or range(outputs)
+        return cls(module, (outputs, inputs), torch.arange(rows.start, rows.stop), range(inputs))
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One matmul. Its slices share their input, and their outputs are concatenated."""
+
+    slices: list[WeightSlice]
+    bias: bool
+    # As in Megatron: `column` splits the outputs among the shards. `row` splits the inputs, so the
+    # shards' results must be summed. `replicated` is whole on every shard, and is never quantized.
+    parallel: Literal["column", "row", "replicated"]
+
+    @property
+    def name(self) -> str:
+        """Unique in a model."""
+        return self.slices[0].module
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One block on one shard: what a layer needs to know to find its weights."""
+
+    prefix: str  # of the block's modules, such as "layers.3."
+    hidden_size: int
+    partition: Partition
+
+    def column_parallel(
+        self,
+        modules: tuple[str, ...],
+        parts: list[tuple[int, range]],
+        bias: bool,
+        transposed: bool = False,
+        interleave: int = 0,
+    ) -> Projection:
+        """From the hidden state to several parts, such as the queries, keys and values.
+
+        Each part is (its full size, this shard's rows of it), and is stored in the module at the
+        same index. Parts in one module follow each other, or alternate every `interleave` rows.
+        """
+        slices, inputs = [], self.hidden_size
+        for index, (module, (_, wanted)) in enumerate(zip(modules, parts, strict=True)):
+            sizes = [size for name, (size, _) in zip(modules, parts, strict=True) if name == module]
+            rows, before = torch.arange(wanted.start, wanted.stop), modules[:index].count(module)
+            if interleave:
+                rows = (rows // interleave * len(sizes) + before) * interleave + rows % interleave
+            else:
+                rows += sum(sizes[:before])
+            shape = (sum(sizes), inputs)
+            slices.append(WeightSlice(self.prefix + module, shape, rows, range(inputs), transposed))
+        return Projection(slices, bias, "column")
+
+    def row_parallel(
+        self, module: str, inputs: int, columns: range, bias: bool, transposed: bool = False
+    ) -> Projection:
+        """From this shard's `columns` of the module's inputs, back to the hidden state."""
+        shape, rows = (self.hidden_size, inputs), torch.arange(self.hidden_size)
+        return Projection(
+            [WeightSlice(self.prefix + module, shape, rows, columns, transposed)], bias, "row"
+        )

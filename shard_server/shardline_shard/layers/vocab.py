@@ -1,0 +1,84 @@
+"""The embedding and the LM head, both split among the shards by token id."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from shardline_shard.layers.context import ForwardContext, Linear
+from shardline_shard.layers.loader import LayerLoader
+from shardline_shard.layers.partition import Partition, cut
+from shardline_shard.layers.projection import Projection, WeightSlice
+from shardline_shard.ops.adapters import LoraTarget
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Any  # packed like a matrix, so that a tied head needs no copy
+    target: LoraTarget
+    scale: float
+    positions: Any | None  # learned position embeddings, whole on every shard
+
+    def forward(self, tokens: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor | None]:
+        """The residual stream, and what the first block must still add to it."""
+        ops = context.ops
+        x = ops.embed(self.table, tokens, self.target.first_id, self.scale)
+        x = context.all_reduce(context.apply_adapters(x, tokens, self.target))
+        if self.positions is None:
+            return x, None
+        return x, ops.embed(self.positions, context.batch.positions)
+
+
+@dataclass(frozen=True)
+class LmHead:
+    linear: Linear
+    logit_cap: float
+    widths: list[int]  # how many logits each shard computes
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        logits = self.linear.forward(x, context)
+        return context.ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+
+
+@dataclass(frozen=True)
+class VocabSpec:
+    size: int
+    tied: bool  # the head is the embedding's matrix
+    embedding: str = "embed_tokens"
+    embedding_scale: float = 1
+    positions: str | None = None  # learned position embeddings
+    head: str = "lm_head"
+    head_bias: bool = False
+    logit_cap: float = 0  # Gemma 2's soft cap; 0 is none
+
+    def embedding_lora_slice(self, hidden_size: int, partition: Partition) -> WeightSlice:
+        """To a LoRA, the embedding is a matmul whose inputs are one-hot tokens."""
+        table = WeightSlice.of(self.embedding, hidden_size, self.size)
+        return replace(table, columns=partition.part_of(self.size))
+
+    def table_slice(self, module: str, hidden_size: int, partition: Partition) -> WeightSlice:
+        return WeightSlice.of(module, self.size, hidden_size, partition.part_of(self.size))
+
+    def load(
+        self, loader: LayerLoader, hidden_size: int, context_length: int
+    ) -> tuple[Embedding, LmHead]:
+        def load_table(module: str, has_bias: bool = False) -> Any:
+            slices = [self.table_slice(module, hidden_size, loader.partition)]
+            bias = loader.bias(Projection(slices, has_bias, "column"))
+            # Eight bits even in a 4-bit model, whose accuracy depends much on these two tables.
+            return loader.pack(slices, bias, 8 if loader.bits else None)
+
+        checkpoint, targets, positions = loader.checkpoint, loader.lora_targets, None
+        # A tied checkpoint may store the one matrix under either name.
+        only_head = self.tied and not checkpoint.has(self.embedding)
+        table = load_table(self.head if only_head else self.embedding)
+        shared = self.tied and not self.head_bias and not checkpoint.is_quantized(self.head)
+        head = table if shared else load_table(self.head, self.head_bias)
+        if self.positions:
+            whole = WeightSlice.of(self.positions, context_length, hidden_size)
+            positions = loader.pack([whole], None, None)
+        widths = [len(part) for part in cut(self.size, loader.partition.proportions)]
+        return (
+            Embedding(table, targets[self.embedding], self.embedding_scale, positions),
+            LmHead(Linear(head, targets[self.head]), self.logit_cap, widths),
+        )

@@ -1,0 +1,95 @@
+"""How much memory a shard has for its caches."""
+
+from typing import Any
+
+import torch
+
+from shardline_proto.link import DRAFT_CACHE_TOKENS, MAX_DRAFT_SLOTS
+from shardline_shard.common import machine
+from shardline_shard.common.errors import LoadError
+from shardline_shard.models.loaded import Model
+from shardline_shard.ops.interface import BLOCK_SIZE
+from shardline_shard.runner import device as devices
+from shardline_shard.runner import warm_up
+from shardline_shard.runner.base import ModelRunner
+from shardline_shard.runner.drafting import STATES_PER_DRAFT_SLOT
+
+_MARGIN_BYTES = 512 << 20  # for fragmentation in torch's allocator
+_NCCL_BYTES = 1 << 30  # NCCL allocates its buffers only later, when a router forms the group
+
+
+def measure_cache_bytes(
+    model: Model,
+    slots: int,
+    step_tokens: int,
+    shards_on_host: int,
+    cuda_fraction: float,
+    draft: Model | None = None,
+) -> int:
+    """On a GPU, this runs the largest steps and sees what they leave. The result may be below 0."""
+    device = model.decoder.ops.device
+    draft_bytes = _draft_cache_bytes(draft) if draft else 0
+    if device.type != "cuda":
+        return _available_bytes(device) // shards_on_host - draft_bytes
+    try:
+        runners = [_dry_run(model, slots, step_tokens)]
+        if draft:
+            runners.append(_dry_run(draft, MAX_DRAFT_SLOTS, step_tokens))
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            f"the GPU has too little memory for a step of {step_tokens} tokens; "
+            "lower --max-batch-prefill-tokens, or use --quantize int4 or more shards"
+        ) from None
+    # torch's allocator still holds the largest step's memory, as well as the slots and the graphs.
+    free, total = torch.cuda.mem_get_info(device)
+    del runners
+    devices.release_memory()
+    margin = _MARGIN_BYTES + _NCCL_BYTES * (model.partition.num_shards > 1)
+    usable = int(free - (1 - cuda_fraction) * total) - margin
+    return usable // _shards_on_device(device, shards_on_host) - draft_bytes
+
+
+class CacheMemory:
+    """Keeps the measured figure up to date, as other processes take and free memory."""
+
+    def __init__(self, device: torch.device, cache_bytes: int, shards_on_host: int) -> None:
+        self._device, self._measured = device, cache_bytes
+        self._num_shards = _shards_on_device(device, shards_on_host)
+        self._available_then = _available_bytes(device)
+        self.bytes = max(0, cache_bytes)
+
+    def update(self) -> None:
+        change = _available_bytes(self._device) - self._available_then
+        if change >= 0:
+            self.bytes = max(0, self._measured + change // self._num_shards)
+        else:
+            # The other shards' caches were already allowed for, so they cost this one nothing.
+            self.bytes = max(0, min(self._measured, self._measured * self._num_shards + change))
+
+
+def _draft_cache_bytes(draft: Model) -> int:
+    layout = draft.layout
+    blocks = DRAFT_CACHE_TOKENS // BLOCK_SIZE + MAX_DRAFT_SLOTS  # each slot rounds up to a block
+    state_bytes = MAX_DRAFT_SLOTS * STATES_PER_DRAFT_SLOT * layout.state_block_bytes
+    return blocks * len(layout.windows) * layout.kv_block_bytes + state_bytes
+
+
+def _available_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return machine.free_memory() * 9 // 10
+    # With what torch has reserved, so that this shard's own KV cache makes no difference.
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def _shards_on_device(device: torch.device, shards_on_host: int) -> int:
+    if device.type != "cuda":
+        return shards_on_host
+    return -(-shards_on_host // torch.cuda.device_count())
+
+
+def _dry_run(model: Model, slots: int, step_tokens: int) -> ModelRunner[Any]:
+    config = warm_up.config(model, slots, step_tokens)
+    runner = devices.runner(model, config, warm_up.DryRunGroup(model))
+    for step in warm_up.steps(config):
+        runner.step(step)
+    return runner
