@@ -46,7 +46,7 @@ def installed_torch() -> str | None:
 
 
 def install_cpu_torch(pip_options: list[str]) -> None:
-    """Installs torch's CPU build if it is to be had. If not, `install` takes the default build."""
+    """Installs torch's CPU build if it is available. If not, `install` takes the default build."""
     # --no-deps, so that nothing but torch comes from PyTorch's index.
     command = [*PIP_INSTALL, *pip_options, "--no-deps", f"torch=={pinned_torch()}+cpu"]
     print("Installing the CPU build of torch", flush=True)
@@ -70,7 +70,7 @@ def install_cpu_torch(pip_options: list[str]) -> None:
 
 
 def _answers(url: str) -> bool:
-    """Asked before pip is, which would retry for minutes behind a firewall that drops packets."""
+    """Probes an index, as pip would retry for minutes behind a firewall that drops packets."""
     answered = threading.Event()
 
     def ask() -> None:
@@ -80,7 +80,7 @@ def _answers(url: str) -> bool:
             return
         answered.set()
 
-    # A thread, as a socket's timeout covers neither the DNS lookup nor all of a host's addresses.
+    # Use a thread: a socket's timeout covers neither DNS nor the sum over a host's addresses.
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     thread.join(INDEX_TIMEOUT_SECONDS)

@@ -54,9 +54,9 @@ def read_record() -> Installation:
 
 
 def write_record(installation: Installation) -> None:
-    draft = RECORD.with_suffix(".new")
-    draft.write_text(json.dumps(dataclasses.asdict(installation)))
-    draft.replace(RECORD)
+    unfinished = RECORD.with_suffix(".new")
+    unfinished.write_text(json.dumps(dataclasses.asdict(installation)))
+    unfinished.replace(RECORD)
 
 
 def content_hash(files: Iterable[Path]) -> str:
@@ -110,7 +110,7 @@ def install_dependencies(wanted: Installation) -> None:
     has_pinned_torch = (dependencies.installed_torch() or "").partition("+")[0] == pinned
     if wanted.torch_build.endswith("cuda"):
         print("Installing the CUDA build of torch", flush=True)
-        pip_arguments.append(f"torch!={pinned}+cpu")  # which would satisfy the pin
+        pip_arguments.append(f"torch!={pinned}+cpu")  # the CPU build would satisfy the pin too
     elif wanted.torch_build == "cpu" or not has_pinned_torch:  # any build runs on a CPU
         dependencies.install_cpu_torch(pip_arguments)
     dependencies.install("dev" if wanted.dev_tools else "serve", pip_arguments)
@@ -118,7 +118,7 @@ def install_dependencies(wanted: Installation) -> None:
 
 def build_kernels() -> subprocess.CompletedProcess[str]:
     """Compiles the extension, and installs Shardline as editable."""
-    # Only variables reach pip's build environment. It reads the second from version 25.3 on.
+    # Only variables reach pip's build environment. pip 25.3 and later read PIP_BUILD_CONSTRAINT.
     pins = dict.fromkeys(["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], CONSTRAINTS.as_uri())
     return subprocess.run(
         [*PIP_INSTALL, "--no-deps", "--editable", str(ROOT)],
@@ -144,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dev", action="store_true", help="add what tests and lint need")
     args = parser.parse_args()
-    # One install at a time, as with `make serve` and `make test` in two terminals.
+    # Only one install runs at a time, even with `make serve` and `make test` in two terminals.
     fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)
 
     installed = read_record()

@@ -60,7 +60,7 @@ def _compiler_problem() -> str | None:
 
 
 def require(missing: list[Missing]) -> None:
-    """Exits with all the problems at once, and one command that mends them."""
+    """Exits with all the problems at once, and one command that fixes them."""
     if missing:
         lines = [f"error: {entry.problem}" for entry in missing]
         lines.append("  Debian, Ubuntu: apt install " + " ".join(m.apt_package for m in missing))

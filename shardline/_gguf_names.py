@@ -1,4 +1,4 @@
-"""Choosing among the GGUF files of a folder or a repository, by their names."""
+"""Chooses among the GGUF files of a folder or a repository, by their names."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ _BEST_TYPES = ("Q4_K_M", "Q4_0", "Q8_0")
 
 
 def first_parts(names: Iterable[str]) -> list[str]:
-    """Whole files and first parts, without the projectors that read images."""
+    """Keeps unsplit files and the first parts of split ones, but no vision projectors."""
     return sorted(
         name
         for name in names
@@ -22,11 +22,12 @@ def first_parts(names: Iterable[str]) -> list[str]:
 
 
 def in_listing(names: Iterable[str]) -> list[str]:
+    """Returns the GGUF models among these file names, each by its first part."""
     return first_parts(name for name in names if name.lower().endswith(".gguf"))
 
 
 def matching(names: Collection[str], wanted: str) -> list[str]:
-    """`wanted` is a file's path or name, or the type that it ends in, in any letter case."""
+    """Returns the files whose path, name or type (such as Q4_K_M) is `wanted`, in any case."""
     wanted = wanted.lower()
     if exact := [n for n in first_parts(names) if n.lower() == wanted]:
         return exact
@@ -37,23 +38,24 @@ def matching(names: Collection[str], wanted: str) -> list[str]:
 
 
 def one_of_each(firsts: list[str], *available: Collection[str]) -> list[str]:
-    """Of a file that is there both whole and split, only one form.
+    """Keeps only one form of a file that exists both unsplit and split.
 
-    That is the one whose parts are all in the earliest of `available`, and then the whole one."""
+    It prefers the form whose parts are all in the earliest of `available`, then the unsplit one.
+    """
 
-    def preference(first: str) -> tuple[list[bool], int]:
+    def sort_key(first: str) -> tuple[list[bool], int]:
         parts = gguf_parts(first)
         return [any(part not in names for part in parts) for names in available], len(parts)
 
     best: dict[str, str] = {}
-    for first in sorted(firsts, key=preference):
+    for first in sorted(firsts, key=sort_key):
         best.setdefault(_stem(first).lower(), first)
     # Files of one name and form, in two folders, may be two models, so both stay.
-    return sorted(n for n in firsts if preference(n) == preference(best[_stem(n).lower()]))
+    return sorted(n for n in firsts if sort_key(n) == sort_key(best[_stem(n).lower()]))
 
 
 def advice(repo: str, names: Iterable[str]) -> str:
-    """How to name one of a repository's GGUF files."""
+    """Returns the part of an error message that says how to pick one of the GGUF files."""
     choices = sorted(
         {
             match[1].upper() if (match := _TYPE.search(_stem(name))) else PurePosixPath(name).name

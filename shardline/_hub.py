@@ -1,4 +1,4 @@
-"""From a model id to a folder, or to a GGUF file."""
+"""Resolves a model id to a local folder or GGUF file, downloading it if necessary."""
 
 import contextlib
 import json
@@ -19,22 +19,25 @@ if TYPE_CHECKING:
     from shardline._hub_repository import Repository
 
 _INDEX = "model.safetensors.index.json"
-_SETTINGS = [
+_CONFIG_FILES = [
     "config.json", "generation_config.json", "quantize_config.json", "quant_config.json",
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", _INDEX,
 ]  # fmt: skip
 # A cache that lacks these still starts without the Hub, as earlier releases did not download them.
-_MORE_SETTINGS = [checkpoint_files.TOOL_TEMPLATE, "hf_quant_config.json"]
+_OPTIONAL_CONFIG_FILES = [checkpoint_files.TOOL_TEMPLATE, "hf_quant_config.json"]
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 log = logging.getLogger(__name__)
 
 
 def resolve(model_id: str, revision: str | None, weights: bool, tokenizer: bool = True) -> Path:
-    """Downloads only what is read: never code or pickles, and weights only if asked for.
+    """Returns the model's folder or GGUF file, or raises CommandError.
 
-    What is known not to work is refused before that. `tokenizer` says whether one is needed."""
+    It never downloads code or pickles, and downloads weights only if `weights` is set. A model that
+    is known not to work is refused before its weights are downloaded. `tokenizer` says whether the
+    model must have one.
+    """
     local = Path(model_id).expanduser()
     if checkpoint_files.is_present(local):
         try:
@@ -52,7 +55,7 @@ def resolve(model_id: str, revision: str | None, weights: bool, tokenizer: bool 
             return _fetch_gguf(repository, wanted, weights, tokenizer)
         return _fetch_folder(repository, weights, tokenizer)
 
-    return _from_hub(repo, revision, fetch, [] if wanted else _SETTINGS)
+    return _from_hub(repo, revision, fetch, [] if wanted else _CONFIG_FILES)
 
 
 def resolve_draft(model_id: str | None) -> Path | None:
@@ -72,11 +75,11 @@ def _local(model_id: str, path: Path) -> Path:
                 f"--model-id {model_id} is a file, and not a GGUF one; give a GGUF file, or the "
                 "folder that holds config.json"
             )
-        return path.absolute()  # not resolved: its other parts are beside the link
+        return path.absolute()  # keeps a symlink, as a split file's other parts are beside it
     names = {file.name for file in path.iterdir()}
     if "config.json" in names and checkpoint_files.loose_weight_files(names):
         return path.resolve()
-    # Names come first: an unfinished download or an importance matrix begins as a model does.
+    # Go by names first: unfinished downloads and importance matrices have GGUF's magic bytes too.
     ggufs = _gguf_names.in_listing(names) or _gguf_names.first_parts(
         name for name in names if gguf_header.is_gguf(path / name)
     )
@@ -86,7 +89,7 @@ def _local(model_id: str, path: Path) -> Path:
 
 
 def _is_gguf(path: Path) -> bool:
-    """A damaged file counts by its name, so that its reader says what is wrong with it."""
+    """The suffix is enough, so that the GGUF reader can say what is wrong with a damaged file."""
     return path.suffix.lower() == ".gguf" or gguf_header.is_gguf(path)
 
 
@@ -98,9 +101,9 @@ def _only(model_id: str, names: list[str]) -> str:
 
 
 def _from_hub(
-    repo: str, revision: str | None, fetch: Callable[["Repository"], Path], settings: list[str]
+    repo: str, revision: str | None, fetch: Callable[["Repository"], Path], config_files: list[str]
 ) -> Path:
-    """If the Hub fails, a complete copy in the cache serves at once. Without one, we try again."""
+    """If the Hub fails, this uses a complete copy in the cache, or retries if there is none."""
     from huggingface_hub import errors
 
     from shardline._hub_repository import Repository
@@ -112,7 +115,7 @@ def _from_hub(
             raise
         except Exception as failure:  # the network library's own errors come through as well
             with contextlib.suppress(CommandError, errors.LocalEntryNotFoundError):
-                path = fetch(Repository.from_cache(repo, revision, settings))
+                path = fetch(Repository.from_cache(repo, revision, config_files))
                 if not isinstance(failure, errors.OfflineModeIsEnabled):
                     log.warning("%s: %s; using the cache", repo, hub_retries.describe(failure))
                 return path
@@ -138,13 +141,13 @@ def _from_hub(
 
 def _fetch_folder(repository: "Repository", weights: bool, tokenizer: bool) -> Path:
     _check_listing(repository, weights)
-    settings = repository.names & {*_SETTINGS, *_MORE_SETTINGS}
-    folder = repository.download(settings, quiet=True)
+    config_files = repository.names & {*_CONFIG_FILES, *_OPTIONAL_CONFIG_FILES}
+    folder = repository.download(config_files, quiet=True)
     files = _weight_files(repository, folder) if weights else []
-    has_tokenizer = "tokenizer.json" in settings
+    has_tokenizer = "tokenizer.json" in config_files
     if not repository.has_cached(files):
         _check(folder, repository.id, tokenizer and has_tokenizer, model=True)
-    # Only now, as no tokenizer would help a model that cannot be served.
+    # After the check above, as adding a tokenizer would not help an unsupported model.
     if tokenizer and not has_tokenizer:
         raise CommandError(checkpoint_files.missing_tokenizer(repository.id, repository.names))
     return repository.download(files)
@@ -176,7 +179,7 @@ def _check_listing(repository: "Repository", weights: bool) -> None:
 
 
 def _weight_files(repository: "Repository", folder: Path) -> list[str]:
-    """One set, where the repository has the weights both whole and split."""
+    """Returns the files to download: one set, if the weights are there both whole and split."""
     names, indexed = repository.names, _indexed(folder)
     whole = ["model.safetensors"] if "model.safetensors" in names else []
     missing = [name for name in indexed if name not in names]
@@ -222,7 +225,7 @@ def _fetch_gguf(repository: "Repository", wanted: str, weights: bool, tokenizer:
 
 
 def _check(path: Path, repo: str, tokenizer: bool, model: bool) -> None:
-    """Refuses what the router or a shard would, from a folder of settings or a GGUF's header."""
+    """Raises the error that a router or shard would, given only config files or GGUF headers."""
     checks = ["tokenizer"] * tokenizer + ["model"] * model
     command = [sys.executable, "-P", "-m", "shardline._hub_check", str(path), *checks]
     if reason := subprocess.run(command, capture_output=True, text=True).stdout.strip():

@@ -1,7 +1,7 @@
-"""Prints why a model cannot be served, from its settings or its GGUF headers alone.
+"""Prints why a model cannot be served, from its config files or its GGUF headers alone.
 
-`python -m shardline._hub_check PATH [tokenizer] [model]` runs as a process of its own, which takes
-torch's memory with it.
+`python -m shardline._hub_check PATH [tokenizer] [model]` runs in a separate process, so that the
+caller does not keep torch in memory.
 """
 
 import sys

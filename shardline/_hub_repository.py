@@ -35,7 +35,7 @@ class Repository:
 
     @classmethod
     def from_cache(cls, id: str, revision: str | None, required: list[str]) -> "Repository":
-        """Fails if the library knows the Hub to have one of `required` that the cache lacks."""
+        """Fails if the cache lacks a file in `required` that the Hub is known to have."""
         folder = _cached_snapshot(id, revision, required)
         files = (path for path in folder.rglob("*") if path.is_file())
         names = frozenset(path.relative_to(folder).as_posix() for path in files)
@@ -45,7 +45,7 @@ class Repository:
         return (folder := self.folder) is not None and all((folder / n).is_file() for n in names)
 
     def download(self, names: Collection[str], quiet: bool = False) -> Path:
-        """Gives the snapshot's folder."""
+        """Downloads those of the files that are not cached. Returns the snapshot's folder."""
         if self.folder and self.has_cached(names):
             return self.folder
         if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
@@ -58,7 +58,7 @@ class Repository:
         return self.folder
 
     def gguf_start(self, name: str) -> bytes:
-        """Enough of a GGUF file to hold its header, whose length is only known once it is read."""
+        """Downloads ever longer prefixes of a GGUF file, until one holds the whole header."""
         size = _FIRST_RANGE_BYTES
         while True:
             data = self._first_bytes(name, size)

@@ -21,7 +21,7 @@ class Message(TypedDict):
 
 
 class Adapter(TypedDict, total=False):
-    """AdapterUse in generation.proto."""
+    """One adapter of a request. AdapterUse in generation.proto explains the fields."""
 
     name: Required[str]
     weight: float
@@ -70,6 +70,8 @@ class Options(TypedDict, total=False):
 
 
 class ShardlineError(Exception):
+    """A call failed. generation.proto says what each status `code` means."""
+
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(code, message)
         self.code, self.message = code, message
@@ -79,8 +81,11 @@ class ShardlineError(Exception):
 
 
 class Client:
-    """Input is text, token ids or chat messages. `timeout` is the whole call's, in seconds.
-    `tls` is True to trust the system's authorities, or the PEM of the one to trust."""
+    """A blocking client, which threads may share. A call that fails raises ShardlineError.
+
+    An `input` is text, token ids or chat messages. `timeout` limits the whole call, in seconds.
+    `tls` is True to trust the system's CAs, or the PEM certificate of the one CA to trust.
+    """
 
     def __init__(
         self, address: str = _ADDRESS, *, api_key: str | None = None, tls: bool | bytes = False
@@ -104,7 +109,7 @@ class Client:
     def stream(
         self, input: _Input, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateStreamResponse, None, None]:
-        """One message per token. Closing the generator cancels the request."""
+        """Yields one message per token. Closing the generator cancels the request."""
         call = self._stub.GenerateStream(
             _generate(input, options), timeout=timeout, metadata=self._metadata
         )
@@ -136,7 +141,7 @@ class Client:
 
 
 class AsyncClient:
-    """As Client, for asyncio. Create it inside the running loop."""
+    """The same as Client, for asyncio. Create it inside the running event loop."""
 
     def __init__(
         self, address: str = _ADDRESS, *, api_key: str | None = None, tls: bool | bytes = False

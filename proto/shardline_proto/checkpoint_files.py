@@ -16,7 +16,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def is_present(path: Path) -> bool:
-    """A dangling link is present too: reading it must fail, and not pass for "no such file"."""
+    """Like `exists`, but true of a dangling link, which must fail and not count as absent."""
     try:
         path.lstat()
     except FileNotFoundError:
@@ -29,7 +29,7 @@ def is_present(path: Path) -> bool:
 
 
 def why_unreadable(path: Path) -> str | None:
-    """An error message, unless this is a regular file that can be read."""
+    """Returns an error message, or None if this is a regular file that can be read."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             return f"cannot read {path}: it is not a regular file"
@@ -48,7 +48,7 @@ def why_unreadable(path: Path) -> str | None:
 
 
 def loose_weight_files(names: Iterable[str]) -> list[str]:
-    """The model's safetensors files among these, where no index lists them."""
+    """Picks the model's safetensors files from these names, for a checkpoint with no index."""
     found = sorted(
         name
         for name in names
@@ -60,7 +60,7 @@ def loose_weight_files(names: Iterable[str]) -> list[str]:
 
 
 def gguf_parts(first: str) -> list[str]:
-    """The names of all parts, given the first one's. A whole file is its own only part."""
+    """Returns the names of all parts, given the first one's. An unsplit file has one part."""
     if not (part := GGUF_PART.fullmatch(first)) or int(part["number"]) != 1:
         return [first]
     return [

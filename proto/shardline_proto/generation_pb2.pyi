@@ -46,7 +46,7 @@ class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice
     """The model decides."""
     TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
     TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 2
-    """A grammar makes it call one, with arguments that fit."""
+    """A grammar forces the model to call a tool, with arguments that match its schema."""
 
 class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
 
@@ -54,7 +54,7 @@ TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 0
 """The model decides."""
 TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
 TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
-"""A grammar makes it call one, with arguments that fit."""
+"""A grammar forces the model to call a tool, with arguments that match its schema."""
 Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
 
 class _FinishReason:
@@ -64,7 +64,7 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """The reply goes on."""
+    """The reply has not finished yet."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 1
     """It reached max_tokens, or the end of the context."""
     FINISH_REASON_EOS: _FinishReason.ValueType  # 2
@@ -77,7 +77,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""The reply goes on."""
+"""The reply has not finished yet."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 1
 """It reached max_tokens, or the end of the context."""
 FINISH_REASON_EOS: FinishReason.ValueType  # 2
@@ -99,7 +99,7 @@ class LoadAdapterRequest(_message.Message):
     source: _builtins.str
     """A path in the server's --adapter-folder, or a Hub id with an optional "@revision"."""
     replace: _builtins.bool
-    """Whether it may take the name of a loaded adapter."""
+    """Whether to replace a loaded adapter that has this name."""
     def __init__(
         self,
         *,
@@ -162,7 +162,9 @@ class Adapter(_message.Message):
     """"lora", "xlora" or "control_vector"."""
     @_builtins.property
     def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of an X-LoRA: the columns and rows of its scalings. With no modules there is one row, for all."""
+        """For an X-LoRA: `experts` names the columns of its scalings, and `modules` the rows. If
+        `modules` is empty, there is one row, which applies to all modules.
+        """
 
     @_builtins.property
     def modules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -184,7 +186,7 @@ Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class AdapterUse(_message.Message):
-    """One adapter of a request. The changes that several make add up."""
+    """One adapter of a request. The effects of several adapters add up."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -194,9 +196,11 @@ class AdapterUse(_message.Message):
     LAST_LAYER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     weight: _builtins.float
-    """Multiplies its change: a LoRA's share of a blend, or a control vector's strength. Default: 1."""
+    """Scales the adapter's effect: a LoRA's weight in a blend, or a control vector's strength.
+    Default: 1.
+    """
     first_layer: _builtins.int
-    """It acts only in these layers, counted from 0. Default: all."""
+    """The adapter acts only in this inclusive range of layers, counted from 0. Default: all."""
     last_layer: _builtins.int
     def __init__(
         self,
@@ -256,11 +260,11 @@ class ChatMessage(_message.Message):
     content: _builtins.str
     reasoning: _builtins.str
     tool_call_id: _builtins.str
-    """Of a tool's message: the call that it answers."""
+    """For a tool's message: the call that it answers."""
     name: _builtins.str
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """Of an assistant's message, as a reply gave them."""
+        """For an assistant's message: its tool calls and reasoning, as the server returned them."""
 
     def __init__(
         self,
@@ -308,7 +312,9 @@ Global___Tool: _TypeAlias = Tool  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
-    """In a stream, a call's first message has its id and name, and all have a piece of its arguments."""
+    """In a stream, a call arrives as deltas. The first has its id and name, and each has text to append
+    to its arguments.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -320,7 +326,7 @@ class ToolCall(_message.Message):
     name: _builtins.str
     arguments_json: _builtins.str
     index: _builtins.int
-    """Counts the calls of one reply, from 0."""
+    """The call's position among the calls of its reply, from 0."""
     def __init__(
         self,
         *,
@@ -339,7 +345,7 @@ Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
-    """What the reply must match. It can be cut short only by max_tokens or a stop."""
+    """Structured output: what the reply must match. Only max_tokens or a stop can cut the reply short."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -464,7 +470,7 @@ class Chat(_message.Message):
     """A JSON object of more variables for the template."""
     tool_choice: Global___ToolChoice.ValueType
     required_tool: _builtins.str
-    """The name of the one tool that it must call."""
+    """The name of the one tool that the model must call."""
     parallel_tool_calls: _builtins.bool
     """Whether a reply may have several calls. Default: true."""
     separate_reasoning: _builtins.bool
@@ -609,46 +615,48 @@ class GenerateRequest(_message.Message):
     frequency_penalty: _builtins.float
     """In [-2, 2]: subtracted for each time that a token is in the reply."""
     seed: _builtins.int
-    """The same request and seed give the same reply, under any load. Default: a random one, which the
-    reply reports.
+    """The same request and seed give the same reply, under any load. Default: a random seed, which
+    the reply reports.
     """
     top_logprobs: _builtins.int
     """How many of the likeliest tokens to list at each position."""
     prompt_logprobs: _builtins.bool
-    """Also scores the prompt's tokens. Such a request does not read from the prefix cache."""
+    """Also returns the logprobs of the prompt's tokens. Such a request gets no prefix cache hits."""
     suffix: _builtins.str
     """Asks a code model for the text that goes between `prompt` and this."""
     freeze_scalings_after: _builtins.int
     """X-LoRA's non-granular mode: after this many tokens of the reply, its scalings stay as they are
-    and the scaling pass is skipped. 0 keeps the prompt's last. Default: never.
+    and the scaling pass is skipped. 0 keeps those of the last prompt token. Default: never.
     """
     scalings: _builtins.bool
     """Lists the X-LoRA's scalings with each token."""
     n: _builtins.int
-    """Replies for each input. Choice i has the seed plus i. Default: 1."""
+    """How many choices to return for each input. Choice i uses the seed plus i. Default: 1."""
     best_of: _builtins.int
-    """Generates this many for each input, and gives the `n` with the highest mean logprob, best
-    first. Not in a stream. Default: n.
+    """Generates this many choices for each input, and returns the `n` with the highest mean logprob,
+    best first. Not allowed in a stream. Default: n.
     """
     priority: _builtins.int
-    """A lower number runs first, and may pause running requests with higher ones."""
+    """A lower number runs first, and may preempt running requests with higher numbers."""
     truncate: _builtins.int
-    """Keeps only this many of the prompt's last tokens, an opening BOS among them."""
+    """Cuts the prompt from the left to this many tokens. A leading BOS is kept, and counts as one."""
     relative_frequency: _builtins.bool
-    """As TGI: the presence and frequency penalties count the prompt too, and a count is divided by
+    """As in TGI: the presence and frequency penalties count the prompt too, and a count is divided by
     the length so far.
     """
     processed_logprobs: _builtins.bool
-    """As TGI: generated tokens have the logprobs that they were drawn with, after every change."""
+    """As in TGI: generated tokens have the logprobs that they were sampled with, after penalties,
+    temperature and every other change to the logits.
+    """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
-        """Read as they are: nothing is added."""
+        """Used as they are: no special tokens are added."""
 
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
     def inputs(self) -> Global___Inputs:
-        """Several, with the same settings. Choices are numbered by input, then up to `n`."""
+        """Several inputs with the same settings. The first input's `n` choices come first, and so on."""
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -664,7 +672,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterUse]:
-        """Besides any that `model` names. At most one may be an X-LoRA."""
+        """Adapters to apply, besides any that `model` names. At most one may be an X-LoRA."""
 
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
@@ -798,7 +806,9 @@ class Token(_message.Message):
 
     @_builtins.property
     def scalings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """If asked for: each expert's weight in the pass that gave this token, as [module, expert]."""
+        """With `scalings`: each X-LoRA expert's weight in the forward pass that produced this token,
+        flattened from [module, expert].
+        """
 
     def __init__(
         self,
@@ -831,7 +841,7 @@ class Usage(_message.Message):
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
-    """Of prompt_tokens, those read from the prefix cache."""
+    """How many of prompt_tokens were prefix cache hits."""
     def __init__(
         self,
         *,
@@ -874,7 +884,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """Of this choice alone."""
+        """Counts only this choice."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
@@ -924,7 +934,7 @@ class GenerateStreamResponse(_message.Message):
     """These three are in a choice's last message."""
     seed: _builtins.int
     reasoning: _builtins.str
-    """To append, like `text`."""
+    """Deltas to append, like `text`."""
     choice: _builtins.int
     """Which choice this belongs to."""
     @_builtins.property
@@ -1089,9 +1099,9 @@ class InfoResponse(_message.Message):
     """Token ids are below this."""
     has_chat_template: _builtins.bool
     num_shard: _builtins.int
-    """Shards in a replica."""
+    """Shards in a replica: the tensor-parallel size."""
     collective: _builtins.str
-    """How they sum their parts: "shared memory", "gloo" or "nccl". Empty for one shard."""
+    """How the shards all-reduce: "shared memory", "gloo" or "nccl". Empty for one shard."""
     kv_cache_dtype: _builtins.str
     """Such as "float16" or "int8"."""
     tool_format: _builtins.str
@@ -1153,18 +1163,18 @@ class Limits(_message.Message):
     MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
     max_input_tokens: _builtins.int
     max_total_tokens: _builtins.int
-    """Prompt plus reply."""
+    """Max prompt plus generated tokens in a request."""
     max_concurrent_requests: _builtins.int
-    """Running plus waiting; more are refused."""
+    """Max running plus waiting requests; more are refused."""
     max_batch_prefill_tokens: _builtins.int
-    """Tokens computed in one step."""
+    """Max tokens in one step, prefill and decode together."""
     kv_cache_tokens: _builtins.int
-    """Of each replica."""
+    """The size of each replica's KV cache."""
     max_top_logprobs: _builtins.int
     max_stop_sequences: _builtins.int
     max_best_of: _builtins.int
     max_client_batch_size: _builtins.int
-    """Inputs in one request."""
+    """Max inputs in one request."""
     max_request_bytes: _builtins.int
     def __init__(
         self,
@@ -1203,7 +1213,7 @@ class Load(_message.Message):
     running_requests: _builtins.int
     waiting_requests: _builtins.int
     kv_tokens_in_use: _builtins.int
-    """Room in the KV cache that running requests hold."""
+    """The KV cache blocks that running requests hold, counted in tokens."""
     steps: _builtins.int
     """These three count from the server's start."""
     preemptions: _builtins.int
@@ -1211,7 +1221,7 @@ class Load(_message.Message):
     """Times that a replica was lost, and its requests computed again."""
     ready_replicas: _builtins.int
     adapter_swaps: _builtins.int
-    """Times that an adapter was copied to a device, from the server's start."""
+    """Times that an adapter was copied to a device since the server started."""
     def __init__(
         self,
         *,

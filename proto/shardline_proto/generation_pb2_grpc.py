@@ -74,14 +74,14 @@ class GenerationServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Gives the tokens that Generate would read for an input.
+        """Returns the prompt tokens that Generate would use for an input.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Info(self, request, context):
-        """Describes the model, the limits and the present load.
+        """Describes the model, the limits and the current load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -259,14 +259,14 @@ class AdminServicer:
     """
 
     def LoadAdapter(self, request, context):
-        """Returns once every replica can serve it. A refusal changes nothing.
+        """Loads an adapter, and returns once every replica can serve it. A refusal changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnloadAdapter(self, request, context):
-        """Requests under way finish with it.
+        """Unloads an adapter. Requests that already use it keep it until they finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

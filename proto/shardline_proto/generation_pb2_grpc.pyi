@@ -53,9 +53,9 @@ class GenerationStub:
     GenerateStream: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateStreamResponse]
     """Generates a reply as one message per token. The texts join to exactly what Generate returns."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
-    """Gives the tokens that Generate would read for an input."""
+    """Returns the prompt tokens that Generate would use for an input."""
     Info: _grpc.UnaryUnaryMultiCallable[_generation_pb2.InfoRequest, _generation_pb2.InfoResponse]
-    """Describes the model, the limits and the present load."""
+    """Describes the model, the limits and the current load."""
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
@@ -65,9 +65,9 @@ class GenerationAsyncStub(GenerationStub):
     GenerateStream: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Generates a reply as one message per token. The texts join to exactly what Generate returns."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
-    """Gives the tokens that Generate would read for an input."""
+    """Returns the prompt tokens that Generate would use for an input."""
     Info: _aio.UnaryUnaryMultiCallable[_generation_pb2.InfoRequest, _generation_pb2.InfoResponse]  # type: ignore[assignment]
-    """Describes the model, the limits and the present load."""
+    """Describes the model, the limits and the current load."""
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -92,7 +92,7 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.TokenizeResponse, _abc.Awaitable[_generation_pb2.TokenizeResponse]]:
-        """Gives the tokens that Generate would read for an input."""
+        """Returns the prompt tokens that Generate would use for an input."""
 
     @_abc_1.abstractmethod
     def Info(
@@ -100,7 +100,7 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.InfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.InfoResponse, _abc.Awaitable[_generation_pb2.InfoResponse]]:
-        """Describes the model, the limits and the present load."""
+        """Describes the model, the limits and the current load."""
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -114,9 +114,9 @@ class AdminStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     LoadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.LoadAdapterRequest, _generation_pb2.Adapter]
-    """Returns once every replica can serve it. A refusal changes nothing."""
+    """Loads an adapter, and returns once every replica can serve it. A refusal changes nothing."""
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]
-    """Requests under way finish with it."""
+    """Unloads an adapter. Requests that already use it keep it until they finish."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -126,9 +126,9 @@ class AdminAsyncStub(AdminStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     LoadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.LoadAdapterRequest, _generation_pb2.Adapter]  # type: ignore[assignment]
-    """Returns once every replica can serve it. A refusal changes nothing."""
+    """Loads an adapter, and returns once every replica can serve it. A refusal changes nothing."""
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
-    """Requests under way finish with it."""
+    """Unloads an adapter. Requests that already use it keep it until they finish."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     """Changes which adapters are served. It exists only on a server with an admin key, which each call
@@ -141,7 +141,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.LoadAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.Adapter, _abc.Awaitable[_generation_pb2.Adapter]]:
-        """Returns once every replica can serve it. A refusal changes nothing."""
+        """Loads an adapter, and returns once every replica can serve it. A refusal changes nothing."""
 
     @_abc_1.abstractmethod
     def UnloadAdapter(
@@ -149,6 +149,6 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.UnloadAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.UnloadAdapterResponse, _abc.Awaitable[_generation_pb2.UnloadAdapterResponse]]:
-        """Requests under way finish with it."""
+        """Unloads an adapter. Requests that already use it keep it until they finish."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,6 +1,6 @@
 """The header of a GGUF file, which the router reads for its tokenizer and a shard for its weights.
 
-The gguf package's own reader needs numpy, and seconds for a large vocabulary.
+The gguf package's own reader needs numpy, and takes seconds for a large vocabulary.
 """
 
 import hashlib
@@ -43,7 +43,7 @@ class Header:
 
 
 def is_gguf(path: Path) -> bool:
-    """By its first bytes, as its name may be anything: Ollama's is a hash."""
+    """Checks the magic bytes, as the name may be anything: Ollama names files by their hash."""
     if why_unreadable(path):
         return False
     with path.open("rb") as file:
@@ -63,7 +63,7 @@ def read(path: Path) -> Header:
 
 
 def parse(data: bytes | mmap.mmap, source: str) -> Header:
-    """`data` is the start of the file that errors call `source`."""
+    """Parses `data`, the start of a file. `source` names that file in error messages."""
     try:
         return _Reader(data, source).header()
     except struct.error:
@@ -81,8 +81,8 @@ def tokenizer_digest(metadata: dict[str, Any]) -> str:
 
 class _Reader:
     def __init__(self, data: bytes | mmap.mmap, source: str) -> None:
-        self._data, self._source, self._at = data, source, 0
-        self._key = ""  # whose value is being read
+        self._data, self._source, self._offset = data, source, 0
+        self._key = ""  # the key whose value is being read, for error messages
         self._items = 0
 
     def header(self) -> Header:
@@ -106,7 +106,7 @@ class _Reader:
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or not 0 < alignment <= 1 << 24:
             raise GgufError(f"{self._source}: `general.alignment` must be from 1 to {1 << 24:,}")
-        start = self._at + -self._at % alignment
+        start = self._offset + -self._offset % alignment
         return Header(metadata, [t._replace(offset=start + t.offset) for t in listed])
 
     def _too_long(self) -> GgufError:
@@ -114,18 +114,18 @@ class _Reader:
         return GgufError(f"{self._source}: {what} is too long for a GGUF header; download it again")
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from(f"<{layout}", self._data, self._at)
-        self._at += struct.calcsize(f"<{layout}")
+        values = struct.unpack_from(f"<{layout}", self._data, self._offset)
+        self._offset += struct.calcsize(f"<{layout}")
         return values
 
     def _string(self) -> str:
-        start = self._at + 8
-        self._at = start + struct.unpack_from("<Q", self._data, self._at)[0]
-        if self._at > MAX_HEADER_BYTES:
+        start = self._offset + 8
+        self._offset = start + struct.unpack_from("<Q", self._data, self._offset)[0]
+        if self._offset > MAX_HEADER_BYTES:
             raise self._too_long()
-        if self._at > len(self._data):
+        if self._offset > len(self._data):
             raise struct.error
-        return self._data[start : self._at].decode(errors="replace")
+        return self._data[start : self._offset].decode(errors="replace")
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:

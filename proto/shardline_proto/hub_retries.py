@@ -1,4 +1,4 @@
-"""Tries a call to the Hub again after a failure that may pass.
+"""Retries a call to the Hub after a transient failure.
 
 huggingface_hub retries some of its requests for a file, but none of those that list a repository.
 """
@@ -14,8 +14,8 @@ T = TypeVar("T")
 
 MAX_RETRIES = 5
 MAX_WAIT_SECONDS = 330  # all waits together; the Hub counts requests in windows of five minutes
-_MAX_CONNECT_RETRIES = 2  # a machine with no network should not wait long to hear so
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_MAX_CONNECT_RETRIES = 2  # so that a machine with no network fails quickly
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def with_retries(call: Callable[[], T], what: str, max_wait: float = MAX_WAIT_SE
 
 
 def root_failure(error: BaseException) -> BaseException:
-    """The HTTP or network error that the library wrapped in one of its own, if it did."""
+    """Returns the HTTP or network error that huggingface_hub wrapped, or else `error` itself."""
     cause: BaseException | None = error
     while cause and not (_response(cause) or _is_a(cause, "TransportError")):
         cause = cause.__cause__
@@ -56,15 +56,15 @@ def describe(error: BaseException) -> str:
 
 def _retries_for(failure: BaseException) -> int:
     if response := _response(failure):
-        return MAX_RETRIES if response.status_code in _PASSING_STATUSES else 0
+        return MAX_RETRIES if response.status_code in _TRANSIENT_STATUSES else 0
     if _is_a(failure, "ConnectError", "ConnectTimeout"):
         return _MAX_CONNECT_RETRIES
-    passing = _is_a(failure, "NetworkError", "TimeoutException", "RemoteProtocolError")
-    return MAX_RETRIES if passing else 0
+    transient = _is_a(failure, "NetworkError", "TimeoutException", "RemoteProtocolError")
+    return MAX_RETRIES if transient else 0
 
 
 def _requested_wait(failure: BaseException) -> int:
-    """From `Retry-After: 30`, or from the Hub's `RateLimit: "api";r=0;t=30`."""
+    """Reads the seconds from `Retry-After: 30`, or from the Hub's `RateLimit: "api";r=0;t=30`."""
     if not (response := _response(failure)):
         return 0
     seconds = response.headers.get("retry-after", "")
@@ -78,5 +78,5 @@ def _response(error: BaseException) -> Any:
 
 
 def _is_a(error: BaseException, *class_names: str) -> bool:
-    """By name, because huggingface_hub 1 raises httpx's classes, and version 2 those of httpx2."""
+    """Compares by name: huggingface_hub 1 raises httpx's classes, and version 2 httpx2's."""
     return any(base.__name__ in class_names for base in type(error).__mro__)

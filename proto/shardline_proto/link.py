@@ -34,7 +34,7 @@ class Credentials:
 
 @dataclass(frozen=True)
 class Address:
-    """A TCP host and port, or with no port a Unix socket's path."""
+    """A TCP host and port. If there is no port, `host` is the path of a Unix socket."""
 
     host: str
     port: int | None = None

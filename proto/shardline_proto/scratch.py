@@ -1,8 +1,9 @@
-"""Temporary files and folders that survive a cleaner, and that a killed process does not leak.
+"""Temporary files and folders that survive a /tmp cleaner, and that a killed process does not leak.
 
-Data that must last goes in a file without a name, which nothing can remove and nothing outlives.
-What needs a name is marked as in use by a shared `flock`. The system releases that lock however
-its holders end, so `sweep` can tell a leftover from a live server's, even in another container.
+Data that must last goes in a file without a name, which nothing can remove and which vanishes with
+its process. Anything that needs a name is marked as in use by a shared `flock`. The system releases
+that lock however its holders exit, so `sweep` can tell a leftover from a live server's files, even
+if that server is in another container.
 """
 
 import contextlib
@@ -84,7 +85,10 @@ def unnamed_file() -> IO[bytes]:
 
 
 def mark_in_use(descriptor: int) -> None:
-    """Until it is closed. Where a file system has no locks, `sweep` removes nothing either."""
+    """Keeps `sweep` away until the descriptor is closed.
+
+    A failure is harmless: on a file system without locks, `sweep` removes nothing.
+    """
     with contextlib.suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
@@ -114,7 +118,7 @@ def _remove_if_abandoned(path: Path) -> None:
 
 
 def explain(error: OSError) -> str:
-    """One line for a failure to write something temporary."""
+    """Returns a one-line message for a failure to write a temporary file."""
     # Python leaves `tempdir` unset if no folder is usable, and its error then lists them all.
     where = f"the temporary folder {tempfile.tempdir}" if tempfile.tempdir else "a temporary folder"
     return f"cannot write to {where}: {error.strerror}; free some space there, or set TMPDIR"

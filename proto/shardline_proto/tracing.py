@@ -1,4 +1,4 @@
-"""Where router and shard send their spans. Internal. Imports the SDK only when it is wanted."""
+"""Exports the spans of router and shards. The SDK is imported only if tracing is on."""
 
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -10,7 +10,7 @@ _EXPORT_SECONDS = 3  # also the longest that a dead collector delays stopping
 
 
 def provider(url: str, service: str) -> "TracerProvider":
-    """OTLP over gRPC, or over HTTP if the URL has a path."""
+    """Returns a provider that sends OTLP over gRPC, or over HTTP if the URL has a path."""
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter

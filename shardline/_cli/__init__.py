@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs, so the router's never loads torch."""
+"""The command line. Each command imports only what it needs, so the router never loads torch."""
 
 import logging
 import os
@@ -47,8 +47,8 @@ def main() -> None:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_VERBOSITY": "error",
         "TOKENIZERS_PARALLELISM": "false",
-        "OPENBLAS_NUM_THREADS": "1",  # numpy's pool, which nothing here uses
-        "GRPC_VERBOSITY": "NONE",  # its own lines are not JSON, and any stranger can cause them
+        "OPENBLAS_NUM_THREADS": "1",  # numpy's thread pool is never used
+        "GRPC_VERBOSITY": "NONE",  # gRPC's logs are not JSON, and any client can trigger them
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }.items():
         os.environ.setdefault(name, value)

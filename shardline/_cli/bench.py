@@ -9,40 +9,47 @@ from shardline._cli.flags import flag
 from shardline._errors import CommandError
 
 WORKLOAD_NAMES = "single,prefill,chat16,shared16"
-Workloads = Annotated[str, typer.Option(help="With commas between.")]
+Workloads = Annotated[str, typer.Option(help="A comma-separated list of workloads.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
 def bench(
     url: Annotated[
         str | None,
-        typer.Option(help="Any OpenAI-style server. Default: start Shardline with --model-id."),
+        typer.Option(
+            help="Any OpenAI-compatible server. Default: start Shardline with --model-id."
+        ),
     ] = None,
     workloads: Workloads = WORKLOAD_NAMES,
     turns: Annotated[
-        int, typer.Option(min=1, help="Runs of each workload; the median counts.")
+        int, typer.Option(min=1, help="Runs of each workload; the median is reported.")
     ] = 3,
     seed: Annotated[
         int | None,
-        typer.Option(help="Picks the prompts. Default: random, so that no cache knows them."),
+        typer.Option(help="Picks the prompts. Default: random, to avoid prefix cache hits."),
     ] = None,
     as_json: AsJson = False,
     model_id: Annotated[
         str | None,
-        flag("Model", "Also the tokenizer. Default: the server's model, or SmolLM2-360M."),
+        flag(
+            "Model",
+            "The model, whose tokenizer also builds the prompts. Default: the server's model, "
+            "or SmolLM2-360M.",
+        ),
     ] = None,
     quantize: flags.Quantize = None,
     threads: Annotated[
-        int | None, flag("Model", "For the servers that this starts. Default: all cores.", min=1)
+        int | None,
+        flag("Model", "Threads of each server that this starts. Default: all cores.", min=1),
     ] = None,
     peer_url: Annotated[
-        str | None, flag("Race", "A second server, run in turns with the first.")
+        str | None, flag("Race", "The URL of a second server, measured in turns with the first.")
     ] = None,
     llama_server: Annotated[
         Path | None,
         flag(
             "Race",
-            "Or llama.cpp's server, to start for each workload.",
+            "The path of llama.cpp's server, to start as the second server.",
             exists=True,
             dir_okay=False,
         ),

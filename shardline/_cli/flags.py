@@ -1,4 +1,4 @@
-"""How flags are declared, and the few that several commands take one by one."""
+"""Helpers that declare flags, and the single flags that several commands share."""
 
 import enum
 from pathlib import Path
@@ -27,12 +27,12 @@ def switch(panel: str, name: str, help: str) -> Any:
     return typer.Option(name, help=help, rich_help_panel=panel)
 
 
-def count(panel: str, help: str, most: int = 2**31 - 1, least: int = 1) -> Any:
-    return flag(panel, help, min=least, max=most, metavar="N")
+def count(panel: str, help: str, maximum: int = 2**31 - 1, minimum: int = 1) -> Any:
+    return flag(panel, help, min=minimum, max=maximum, metavar="N")
 
 
-def seconds(panel: str, help: str, least: float = 0) -> Any:
-    return flag(panel, help, min=least, max=86400, metavar="SECONDS")
+def seconds(panel: str, help: str, minimum: float = 0) -> Any:
+    return flag(panel, help, min=minimum, max=86400, metavar="SECONDS")
 
 
 def _file(help: str) -> Any:
@@ -43,10 +43,14 @@ QUANTIZE_HELP = "int4 or int8 quantizes a float model while loading. Quantized o
 Quantize = Annotated[Quantizations | None, flag("Model", QUANTIZE_HELP)]
 
 SecretFile = Annotated[
-    Path | None, _file("Holds the secret that TCP needs. Default: $SHARDLINE_SHARD_SECRET.")
+    Path | None,
+    _file("A file with the shared secret, which TCP requires. Default: $SHARDLINE_SHARD_SECRET."),
 ]
 TlsCert = Annotated[Path | None, _file("This side's certificate for mutual TLS, as PEM.")]
-TlsKey = Annotated[Path | None, _file("Its private key.")]
-TlsCa = Annotated[Path | None, _file("The authority that signed the other side's certificate.")]
+TlsKey = Annotated[Path | None, _file("The private key of --shard-tls-cert.")]
+TlsCa = Annotated[
+    Path | None, _file("The CA certificate that signed the other side's certificate.")
+]
 
+# Set by `serve`: the socket on which a router or a shard talks to it.
 ParentFd = Annotated[int | None, typer.Option(hidden=True)]

@@ -11,18 +11,25 @@ Command = Callable[..., None]
 
 
 def grouped(variables: Mapping[str, list[str]] | None = None) -> Callable[[Command], Command]:
-    """`variables` has, by flag, the environment variables that also set it."""
+    """Makes each field of a command's dataclass parameters a flag, and rebuilds the dataclasses.
+
+    `variables` maps a flag's name to the environment variables that also set it.
+    """
 
     def decorate(command: Command) -> Command:
         groups: dict[str, Any] = {}
         parameters: list[inspect.Parameter] = []
-        for own in inspect.signature(command).parameters.values():
-            if isinstance(own.annotation, type) and dataclasses.is_dataclass(own.annotation):
-                groups[own.name] = own.annotation
-                parameters += inspect.signature(own.annotation).parameters.values()
+        for parameter in inspect.signature(command).parameters.values():
+            if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(
+                parameter.annotation
+            ):
+                groups[parameter.name] = parameter.annotation
+                parameters += inspect.signature(parameter.annotation).parameters.values()
             else:
-                parameters.append(own)
-        parameters = [_reading(own, (variables or {}).get(own.name)) for own in parameters]
+                parameters.append(parameter)
+        parameters = [
+            _as_flag(parameter, (variables or {}).get(parameter.name)) for parameter in parameters
+        ]
 
         @functools.wraps(command)
         def flat(**values: Any) -> None:
@@ -32,13 +39,13 @@ def grouped(variables: Mapping[str, list[str]] | None = None) -> Callable[[Comma
             command(**values)
 
         flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        flat.__annotations__ = {own.name: own.annotation for own in parameters}
+        flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return flat
 
     return decorate
 
 
-def _reading(parameter: inspect.Parameter, variables: list[str] | None) -> inspect.Parameter:
+def _as_flag(parameter: inspect.Parameter, variables: list[str] | None) -> inspect.Parameter:
     if variables:
         kind, option = get_args(parameter.annotation)
         option = copy.copy(option)

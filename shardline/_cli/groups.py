@@ -1,4 +1,4 @@
-"""The flags that `serve` passes on, by who gets them."""
+"""The flags that `serve` passes on, grouped by the process that receives them."""
 
 import enum
 from dataclasses import dataclass
@@ -52,100 +52,107 @@ class ToolFormats(enum.StrEnum):
 
 # fmt: off
 @dataclass(frozen=True)
-class Common:
+class CommonFlags:
+    """For both the router and the shards."""
+
     model_id: Annotated[str, flag(
         "Model", "A Hub id, a folder, a GGUF file, or a GGUF on the Hub as REPO:QUANT.",
     )] = flags.DEFAULT_MODEL
     revision: Annotated[str | None, flag("Model", "A branch, tag or commit on the Hub.")] = None
     max_batch_prefill_tokens: Annotated[int | None, flag(
-        "Limits", "Tokens computed in one step, up to 65536. Default: 256, or 4096 on a GPU.",
+        "Limits", "Max tokens in one step, prefill and decode together; capped at 65536. "
+        "Default: 256, or 4096 on a GPU.",
         min=1, metavar="N", callback=lambda value: value and min(value, 65536),
     )] = None
     max_concurrent_requests: Annotated[int, count(
-        "Limits", "Running plus waiting; more are refused.",
+        "Limits", "Max running plus waiting requests; more are refused.",
     )] = 128
     heartbeat_timeout: Annotated[float, seconds(
-        "Recovery", "A shard that is silent or stuck for this long is hung.", 0.1,
+        "Recovery", "A shard that is silent or stuck for this long counts as hung.", 0.1,
     )] = 10.0
     json_output: Annotated[bool, switch("Observability", "--json-output", "Log in JSON.")] = False
 
 
 @dataclass(frozen=True)
-class ForShards:
+class ShardFlags:
     draft_model: Annotated[str | None, flag(
-        "Model", "A smaller model with the same tokenizer, to guess tokens. Named as --model-id.",
+        "Model", "A smaller model with the same tokenizer, for speculative decoding. "
+        "It takes the same forms as --model-id.",
     )] = None
     dtype: Annotated[Dtypes, flag(
         "Model", "The type of float weights; auto keeps the checkpoint's.",
     )] = Dtypes.auto
     kv_cache_dtype: Annotated[KvCacheDtypes, flag(
-        "Model", "A smaller type holds more tokens; auto is 16-bit.",
+        "Model", "The KV cache's type; a smaller one holds more tokens. auto is 16-bit.",
     )] = KvCacheDtypes.auto
     kernels: Annotated[BackEnds, flag(
-        "Model", "cpu is C++, cuda is Triton, reference is plain torch.",
+        "Model", "The back end: cpu is C++, cuda is Triton, and reference is plain torch.",
     )] = BackEnds.auto
     threads: Annotated[int | None, count(
-        "Model", "Per shard. Default: one per core of its share.", 1024,
+        "Model", "Threads per shard. Default: one for each of the shard's cores.", 1024,
     )] = None
     rope_scaling: Annotated[RopeScalings | None, flag(
-        "Model", "Replaces the checkpoint's; dynamic is refused.",
+        "Model", "Replaces the checkpoint's RoPE scaling; dynamic is refused.",
     )] = None
     rope_factor: Annotated[float | None, flag(
-        "Model", "Stretches the context by this, linearly.", min=1, max=1024, metavar="FACTOR",
+        "Model", "Extends the context by this factor, with linear RoPE scaling.",
+        min=1, max=1024, metavar="FACTOR",
     )] = None
     cuda_memory_fraction: Annotated[float, flag(
-        "Limits", "How much of a GPU's memory may be in use, by anyone.",
+        "Limits", "Max fraction of a GPU's memory in use, counting other processes.",
         min=0.05, max=1, metavar="FRACTION",
     )] = 0.95
     cuda_graphs: Annotated[str | None, flag(
-        "Model", "0 turns graphs off. Other sizes are ignored; the shard picks them.",
+        "Model", "0 turns CUDA graphs off. Other values are ignored: the shard picks the sizes.",
     )] = None
     num_shard: Annotated[int | None, count(
-        "Sharding", "Shards to split the model over. Default of serve: the visible GPUs, or 1.",
+        "Sharding", "The tensor-parallel size. Default for serve: the visible GPUs, or 1.",
         1024,
     )] = None
     shard_weights: Annotated[str | None, flag(
-        "Sharding", "Proportions for unequal devices, such as 3,1.",
+        "Sharding", "Each shard's proportion of the model, for unequal devices, such as 3,1.",
     )] = None
     shm_dir: Annotated[Path, flag(
-        "Sharding", "A tmpfs. Shards that see the same one sum through it, others by gloo.",
+        "Sharding", "A tmpfs for all-reduce in shared memory. Shards not sharing it use gloo.",
     )] = Path("/dev/shm")
 
 
 @dataclass(frozen=True)
-class ForRouter:
+class RouterFlags:
     served_model_name: Annotated[str | None, flag(
-        "Model", "What clients call the model. Default: --model-id.",
+        "Model", "The model name that clients use. Default: --model-id.",
     )] = None
     tokenizer_config_path: Annotated[Path | None, flag(
         "Model", "Replaces the model's tokenizer_config.json, and so its chat template.",
         exists=True, dir_okay=False,
     )] = None
     tool_format: Annotated[ToolFormats | None, flag(
-        "Model", "How it writes tool calls. Default: as its chat template does.",
+        "Model", "The model's tool call format. Default: detected from its chat template.",
     )] = None
     speculate: Annotated[int | None, count(
-        "Model", "The most tokens to guess ahead in a step. Default: 0, or 8 with a draft model.",
-        32, least=0,
+        "Model", "Max draft tokens per request and step. Default: 0, or 8 with a draft model.",
+        32, minimum=0,
     )] = None
 
     lora_adapters: Annotated[str | None, flag(
-        "Adapters", "LoRAs and X-LoRAs, as NAME=PATH or a Hub id, with commas between.",
+        "Adapters", "A comma-separated list of LoRAs and X-LoRAs, each NAME=PATH or a Hub id.",
     )] = None
     control_vectors: Annotated[str | None, flag(
-        "Adapters", "GGUF files, listed in the same way.",
+        "Adapters", "Control vectors in GGUF files, listed like --lora-adapters.",
     )] = None
     adapter_memory: Annotated[float | None, flag(
         "Adapters",
-        "Their room on each device; the rest are swapped in. Default: 1024, or enough for four.",
+        "Memory for adapters on each device; those that do not fit are swapped in on demand. "
+        "Default: 1024, or enough for four adapters.",
         min=0.01, max=60000, metavar="MIB",
     )] = None
     admin_key_file: Annotated[Path | None, flag(
-        "Adapters", "Its key turns on loading while serving. Default: $SHARDLINE_ADMIN_KEY.",
+        "Adapters", "A file with the admin key, which enables loading adapters while serving. "
+        "Default: $SHARDLINE_ADMIN_KEY.",
         dir_okay=False,
     )] = None
     adapter_folder: Annotated[Path | None, flag(
-        "Adapters", "All that such loading may read, besides the Hub.",
+        "Adapters", "The only local folder from which adapters may be loaded while serving.",
         exists=True, file_okay=False,
     )] = None
 
@@ -153,10 +160,10 @@ class ForRouter:
         "Addresses", "Where to listen; 0.0.0.0 is every address. Default: 127.0.0.1.",
     )] = None
     port: Annotated[int, flag(
-        "Addresses", "For HTTP; 0 picks a free one.", min=0, max=65535, metavar="PORT",
+        "Addresses", "The HTTP port; 0 picks a free one.", min=0, max=65535, metavar="PORT",
     )] = flags.PORT
     grpc_port: Annotated[int, flag(
-        "Addresses", "For gRPC; 0 picks a free one.", min=0, max=65535, metavar="PORT",
+        "Addresses", "The gRPC port; 0 picks a free one.", min=0, max=65535, metavar="PORT",
     )] = flags.GRPC_PORT
 
     api_key: Annotated[str | None, flag(
@@ -165,48 +172,55 @@ class ForRouter:
     tls_cert: Annotated[Path | None, flag(
         "Security", "A PEM certificate chain, for HTTP and gRPC.", dir_okay=False,
     )] = None
-    tls_key: Annotated[Path | None, flag("Security", "Its private key.", dir_okay=False)] = None
+    tls_key: Annotated[Path | None, flag(
+        "Security", "The private key of --tls-cert.", dir_okay=False,
+    )] = None
     cors_allow_origin: Annotated[list[str] | None, flag(
         "Security", "An origin whose pages may call the API, or *. Repeatable. Default: none.",
     )] = None
 
     max_total_tokens: Annotated[int | None, count(
-        "Limits", "Prompt plus reply. Default: the model's context, if memory allows.",
+        "Limits", "Max prompt plus generated tokens in a request. "
+        "Default: the model's context length, if memory allows.",
     )] = None
     max_input_tokens: Annotated[int | None, count(
-        "Limits", "Default: one less than the total.",
+        "Limits", "Max prompt tokens in a request. Default: --max-total-tokens minus 1.",
     )] = None
     kv_cache_tokens: Annotated[int | None, count(
-        "Limits", "The KV cache of each replica. Default: fits the device.",
+        "Limits", "Each replica's KV cache size, in tokens. Default: set by the free memory.",
     )] = None
     max_batch_size: Annotated[int | None, count(
-        "Limits", "Requests that run at once in a replica. Default: as many as fit.",
+        "Limits", "Max requests that run at once in a replica. Default: as many as fit.",
     )] = None
     step_seconds: Annotated[float, seconds(
-        "Limits", "While others stream, prompts are read in steps about this long; 0 is any.",
+        "Limits", "The target duration of a step that mixes prefill with decode; prefill chunks "
+        "shrink to meet it. 0 turns this off.",
     )] = 0.25
     max_client_batch_size: Annotated[int | None, count(
-        "Limits", "Prompts in one request. Default: --max-concurrent-requests.",
+        "Limits", "Max prompts in one request. Default: --max-concurrent-requests.",
     )] = None
     max_best_of: Annotated[int | None, count(
-        "Limits", "Default: --max-concurrent-requests; 2 on TGI's routes.",
+        "Limits", "Max best_of. Default: --max-concurrent-requests; 2 on TGI's routes.",
     )] = None
     max_stop_sequences: Annotated[int | None, count(
-        "Limits", "Default: 32; 4 on TGI's routes.", 1024, least=0,
+        "Limits", "Max stop strings in a request. Default: 32; 4 on TGI's routes.",
+        1024, minimum=0,
     )] = None
     max_top_n_tokens: Annotated[int | None, count(
-        "Limits", "Top logprobs. Default: 20; 5 on TGI's routes.", 256, least=0,
+        "Limits", "Max top logprobs per token. Default: 20; 5 on TGI's routes.", 256, minimum=0,
     )] = None
-    payload_limit: Annotated[int, count("Limits", "Bytes in a request.")] = 4 << 20
+    payload_limit: Annotated[int, count("Limits", "Max bytes in a request.")] = 4 << 20
     request_memory: Annotated[int | None, count(
         "Limits", "MiB of the router's memory for all open requests and replies. Default: 384.",
-        least=16,
+        minimum=16,
     )] = None
     max_connections: Annotated[int | None, count(
-        "Limits", "On each port. Default: 1024, or twice --max-concurrent-requests.", least=16,
+        "Limits", "Max connections per port. "
+        "Default: 1024, or twice --max-concurrent-requests.",
+        minimum=16,
     )] = None
     idle_timeout: Annotated[float, seconds(
-        "Limits", "How long a client may take to send a request, or to read on.", 1,
+        "Limits", "How long a client may take to send a request, or may pause reading a reply.", 1,
     )] = 75.0
     grammar_timeout: Annotated[float, seconds(
         "Limits", "How long a schema or grammar may take to compile.", 0.001,
@@ -218,18 +232,18 @@ class ForRouter:
         "Limits", "--enable-prefill-logprobs", "Let TGI's decoder_input_details score prompts.",
     )] = False
     no_prefix_caching: Annotated[bool, switch(
-        "Limits", "--no-prefix-caching", "Share no KV cache between calls.",
+        "Limits", "--no-prefix-caching", "Do not share KV blocks between calls.",
     )] = False
 
     otlp_endpoint: Annotated[str | None, flag(
         "Observability", "Where traces go: HOST:4317 for gRPC, or a URL that ends in /v1/traces.",
     )] = None
     otlp_service_name: Annotated[str, flag(
-        "Observability", "The router's; shards add -shard.",
+        "Observability", "The router's service name in traces; shards append -shard.",
     )] = "shardline"
 
     reduce_dtype: Annotated[ReduceDtypes, flag(
-        "Sharding", "The type in which shards send the parts of a sum.",
+        "Sharding", "The type in which shards send their tensors for an all-reduce.",
     )] = ReduceDtypes.float32
     recovery_timeout: Annotated[float, seconds(
         "Recovery", "How long requests wait while no replica is ready.",
@@ -241,8 +255,8 @@ class ForRouter:
 
 
 @dataclass(frozen=True)
-class Link:
-    """Not for `serve`, whose sockets are private."""
+class LinkFlags:
+    """Secures the link between router and shards. `serve` uses private sockets instead."""
 
     shard_secret_file: flags.SecretFile = None
     shard_tls_cert: flags.TlsCert = None

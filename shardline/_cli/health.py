@@ -8,16 +8,16 @@ import typer
 
 from shardline._cli import flags, values
 from shardline._cli.grouping import grouped
-from shardline._cli.groups import Link
+from shardline._cli.groups import LinkFlags
 from shardline._errors import CommandError
 from shardline_proto.link import Address, Credentials
 
-_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 @grouped()
 def health(
-    link: Link,
+    link: LinkFlags,
     router: Annotated[
         str, typer.Option(help="The router's HTTP address; put https:// before it for TLS.")
     ] = f"127.0.0.1:{flags.PORT}",
@@ -39,12 +39,12 @@ def health(
 
 
 def _ask_router(address: Address, path: str, tls: bool) -> None:
-    connection = http.client.HTTPConnection(address.host, address.port, timeout=_SECONDS)
-    if tls:  # unverified: the certificate is for its public name, and nothing secret is sent
+    connection = http.client.HTTPConnection(address.host, address.port, timeout=_TIMEOUT_SECONDS)
+    if tls:  # not verified: the certificate names the public host, and no secret is sent
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         connection = http.client.HTTPSConnection(
-            address.host, address.port, timeout=_SECONDS, context=context
+            address.host, address.port, timeout=_TIMEOUT_SECONDS, context=context
         )
     try:
         connection.request("GET", path)
@@ -62,7 +62,7 @@ async def _ask_shard(address: Address, credentials: Credentials) -> None:
 
     shard = Shard(address, address.host, credentials)
     try:
-        await shard.refresh(_SECONDS)
+        await shard.refresh(_TIMEOUT_SECONDS)
     except grpc.aio.AioRpcError as error:
         raise CommandError(f"the shard at {address} does not answer: {error.details()}") from None
     finally:

@@ -10,7 +10,7 @@ from types import TracebackType
 from shardline._cli import output
 
 _LEVELS = {"trace": 10, "debug": 10, "info": 20, "warn": 30, "warning": 30, "error": 40, "off": 50}
-_OURS = ("shardline", "shardline_router", "shardline_shard")
+_PACKAGES = ("shardline", "shardline_router", "shardline_shard")
 
 
 class _Text(logging.Formatter):
@@ -39,15 +39,15 @@ class _Handler(logging.Handler):
     _reported_drops = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        last_words = record.levelno >= logging.CRITICAL
-        if not output.stderr.write(self.format(record), droppable=not last_words):
+        is_fatal = record.levelno >= logging.CRITICAL
+        if not output.stderr.write(self.format(record), droppable=not is_fatal):
             return
         if dropped := output.stderr.dropped - self._reported_drops:
             self._reported_drops += dropped
             text = f"{dropped} log lines were dropped, as they could not be written in time"
             note = logging.LogRecord(__name__, logging.WARNING, "", 0, text, None, None)
             output.stderr.write(self.format(note), droppable=False)
-        if last_words:
+        if is_fatal:
             self.flush()
 
     def flush(self) -> None:
@@ -56,7 +56,7 @@ class _Handler(logging.Handler):
 
 
 def announce(text: str) -> None:
-    """Prints to standard output, whether or not anyone reads it."""
+    """Prints to standard output, without blocking if nobody reads it."""
     output.stdout.write(text)
 
 
@@ -74,17 +74,17 @@ def configure(as_json: bool = False) -> None:
     handler = _Handler()
     handler.setFormatter(_Json() if as_json else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    # Python would write these two itself, and wait for a reader.
+    # Python would write warnings and crashes straight to stderr, which blocks on a full pipe.
     logging.captureWarnings(True)
     sys.excepthook = _log_crash
     if as_json:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    # TGI's may be a Rust filter, such as "warn,text_generation_router=debug".
+    # As in TGI, LOG_LEVEL may be a Rust log filter, such as "warn,text_generation_router=debug".
     words = [word.strip().lower() for word in os.environ.get("LOG_LEVEL", "").split(",")]
     words += [word.rpartition("=")[2] for word in words]
-    for package in _OURS:
+    for package in _PACKAGES:
         logging.getLogger(package).setLevel(next((_LEVELS[w] for w in words if w in _LEVELS), 20))
 
 
 def in_json() -> bool:
-    return any(isinstance(own.formatter, _Json) for own in logging.getLogger().handlers)
+    return any(isinstance(handler.formatter, _Json) for handler in logging.getLogger().handlers)

@@ -11,7 +11,7 @@ _FLUSH_SECONDS = 1
 
 
 class Output:
-    """A thread does the writing. While too much waits for it, lines are dropped and counted."""
+    """Writes lines on a thread. While its queue is full, new lines are dropped and counted."""
 
     def __init__(self, fd: int) -> None:
         self.dropped = 0
@@ -22,7 +22,7 @@ class Output:
         self._thread: threading.Thread | None = None
 
     def write(self, text: str, droppable: bool = True) -> bool:
-        """Says whether the line was queued."""
+        """Never blocks. Returns whether the line was queued."""
         line = text.encode(errors="backslashreplace") + b"\n"
         with self._changed:
             if droppable and self._queued_bytes > MAX_QUEUED_BYTES:
@@ -37,7 +37,7 @@ class Output:
         return True
 
     def flush(self) -> None:
-        """Waits until everything is written, but only briefly."""
+        """Waits until everything is written, for at most `_FLUSH_SECONDS`."""
         with self._changed:
             self._changed.wait_for(lambda: not self._queued_bytes, _FLUSH_SECONDS)
 

@@ -15,11 +15,13 @@ def profile(
     kv_cache_dtype: Annotated[
         KvCacheDtypes, flag("Model", "The KV cache's type.")
     ] = KvCacheDtypes.auto,
-    threads: Annotated[int | None, flag("Model", "Default: all cores.", min=1, max=1024)] = None,
+    threads: Annotated[
+        int | None, flag("Model", "CPU threads. Default: all cores.", min=1, max=1024)
+    ] = None,
     workloads: Workloads = WORKLOAD_NAMES,
     as_json: AsJson = False,
 ) -> None:
-    """Time each operation of a CPU step, beside what this machine could do at best."""
+    """Time each operation of a CPU step, and compare it with this machine's peak rates."""
     from shardline import _hub
     from shardline._bench import report
     from shardline._bench.workloads import named

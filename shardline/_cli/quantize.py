@@ -21,26 +21,35 @@ def quantize(
     model_id: Annotated[str, flag("Model", "A float model: a Hub id or a folder.")],
     text: Annotated[
         list[Path],
-        flag("Calibration", 'Plain text, or .jsonl with "text" or "messages". May be repeated.'),
+        flag("Calibration", 'A text file, or .jsonl with "text" or "messages". Repeatable.'),
     ],
-    output: Annotated[Path, flag("Checkpoint", "A new or empty folder.")],
+    output: Annotated[Path, flag("Checkpoint", "Where to write: a new or empty folder.")],
     revision: Annotated[str | None, flag("Model", "A branch, tag or commit on the Hub.")] = None,
-    bits: Annotated[int, flag("Checkpoint", "2, 3, 4 or 8.", metavar="N")] = 4,
+    bits: Annotated[int, flag("Checkpoint", "Bits per weight: 2, 3, 4 or 8.", metavar="N")] = 4,
     group_size: Annotated[
         int,
-        flag("Checkpoint", "Weights to a scale: 16 to 1024, or -1 for a whole row.", metavar="N"),
+        flag("Checkpoint", "Weights per scale: 16 to 1024, or -1 for a whole row.", metavar="N"),
     ] = 32,
     symmetric: Annotated[
-        bool, switch("Checkpoint", "--symmetric", "Less exact, but the layout all readers know.")
+        bool,
+        switch(
+            "Checkpoint",
+            "--symmetric",
+            "No zero points: less exact, but every GPTQ reader supports it.",
+        ),
     ] = False,
-    tokens: Annotated[int, count("Calibration", "The most to use.", least=2048)] = 32768,
+    tokens: Annotated[
+        int, count("Calibration", "Max tokens of the text to use.", minimum=2048)
+    ] = 32768,
     passage_tokens: Annotated[
-        int, count("Calibration", "Tokens that are read as one sequence.", least=16)
+        int, count("Calibration", "Tokens in each calibration sequence.", minimum=16)
     ] = 512,
     threads: Annotated[
-        int | None, count("Machine", "Default: one per physical core.", 1024)
+        int | None, count("Machine", "CPU threads. Default: one per physical core.", 1024)
     ] = None,
-    cpu: Annotated[bool, switch("Machine", "--cpu", "Even if there is a GPU.")] = False,
+    cpu: Annotated[
+        bool, switch("Machine", "--cpu", "Run on the CPU even if there is a GPU.")
+    ] = False,
 ) -> None:
     """Write a GPTQ checkpoint, calibrated on your text."""
     from shardline._quantize.output import staged
@@ -58,7 +67,7 @@ def quantize(
         )
     if passage_tokens > tokens:
         raise CommandError(f"--passage-tokens must be at most --tokens, which is {tokens}")
-    documents, output = [own for path in text for own in read(path)], output.expanduser()
+    documents, output = [document for path in text for document in read(path)], output.expanduser()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
             signal.signal(number, signal.default_int_handler)
@@ -68,8 +77,8 @@ def quantize(
         values.reported(None, LoadError),
         values.reported(None, StartupError),
     ):
-        named = ":" in model_id and not Path(model_id).expanduser().exists()
-        if named or (source := _hub.resolve(model_id, revision, weights=False)).is_file():
+        names_gguf_type = ":" in model_id and not Path(model_id).expanduser().exists()
+        if names_gguf_type or (source := _hub.resolve(model_id, revision, weights=False)).is_file():
             raise CommandError(
                 f"--model-id {model_id} is GGUF; give the float safetensors that it came from"
             )
@@ -104,7 +113,7 @@ def quantize(
 
 @contextlib.contextmanager
 def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and elsewhere a line for each tenth."""
+    """Shows a progress bar on a terminal, and otherwise logs a line for every 10%."""
     console = Console(stderr=True)
     with Progress(
         console=console, transient=True, speed_estimate_period=3600, disable=not console.is_terminal

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from shardline._cli import flags, logs, values
 from shardline._cli.flags import flag
 from shardline._cli.grouping import grouped
-from shardline._cli.groups import Common, ForRouter, Link
+from shardline._cli.groups import CommonFlags, LinkFlags, RouterFlags
 from shardline._launcher import watchdogs
 from shardline._launcher.parent import Parent
 from shardline_proto.link import Address
@@ -21,15 +21,15 @@ log = logging.getLogger(__name__)
 
 @grouped()
 def router(
-    common: Common,
-    own: ForRouter,
-    link: Link,
+    common: CommonFlags,
+    router_flags: RouterFlags,
+    link: LinkFlags,
     shards: Annotated[
         str | None,
         flag(
             "Addresses",
-            "HOST:PORT or unix:PATH, with commas between. A DNS name stands for all its "
-            "addresses. Default: a lone local shard's socket.",
+            "A comma-separated list of HOST:PORT or unix:PATH. A DNS name stands for all its "
+            "addresses. Default: the socket of a local `shardline shard`.",
         ),
     ] = None,
     num_shard: Annotated[
@@ -51,7 +51,7 @@ def router(
             if shards
             else [values.default_socket(rank) for rank in range(num_shard)]
         )
-        uvloop.run(_run(router_options(common, own, link, addresses), parent))
+        uvloop.run(_run(router_options(common, router_flags, link, addresses), parent))
 
 
 async def _run(options: "RouterOptions", parent: Parent | None) -> None:
@@ -60,7 +60,7 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
     notify = parent.send if parent else lambda event, **details: None
     with watchdogs.watch_loading(parent, options.pool.heartbeat_timeout):
         server = Router(options, notify)
-    # Only now: reading the tokenizer and the adapters holds the loop up, for any time.
+    # Not earlier: loading the tokenizer and the adapters may block the loop for a long time.
     watchdogs.watch_event_loop(parent, options.pool.heartbeat_timeout)
     notify("started")
     loop = asyncio.get_running_loop()
@@ -70,8 +70,8 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
         parent.on_stop = lambda reason: loop.call_soon_threadsafe(server.stop, reason)
     else:
         shards = ", ".join(map(str, options.pool.shards))
-        own = server.listeners
-        log.info("listening on %s://%s; waiting for %s", own.scheme, own.http, shards)
+        listeners = server.listeners
+        log.info("listening on %s://%s; waiting for %s", listeners.scheme, listeners.http, shards)
 
     def on_ready() -> None:
         notify("ready")
@@ -84,7 +84,7 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
     await server.run(on_ready)
 
 
-def _banner(server: "Router", keyed: bool) -> str:
+def _banner(server: "Router", has_key: bool) -> str:
     engine, listeners = server.engine, server.listeners
     info, limits = engine.model_info.info, engine.model_info.limits
     if engine.tokenizer.template:
@@ -96,7 +96,7 @@ def _banner(server: "Router", keyed: bool) -> str:
         route, body = "completions", {"prompt": "Hello", "max_tokens": 64}
     http, devices = listeners.http, f"{len(info.proportions)} x {info.kernels}"
     local = Address("localhost", http.port) if http.host in ("0.0.0.0", "::") else http
-    scheme, key = listeners.scheme, ' -H "authorization: Bearer $KEY"' * keyed
+    scheme, key = listeners.scheme, ' -H "authorization: Bearer $KEY"' * has_key
     return f"""
 Serving {engine.model_id}: {info.quantization or info.dtype} on {devices}
   context {limits.max_total_tokens} tokens, KV cache {limits.kv_cache_tokens} tokens

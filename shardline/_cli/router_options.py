@@ -1,4 +1,4 @@
-"""From the router's flags to its options."""
+"""Builds the router's options from its flags."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from shardline import _hub
 from shardline._cli import logs, values
-from shardline._cli.groups import Common, ForRouter, Link
+from shardline._cli.groups import CommonFlags, LinkFlags, RouterFlags
 from shardline._errors import CommandError
 from shardline_proto.link import Address
 from shardline_router.adapters.registry import AdapterOptions
@@ -26,73 +26,73 @@ from shardline_router.telemetry.calls import TraceOptions
 
 
 def router_options(
-    common: Common, own: ForRouter, link: Link, shards: list[Address]
+    common: CommonFlags, flags: RouterFlags, link: LinkFlags, shards: list[Address]
 ) -> RouterOptions:
-    if bool(own.tls_cert) != bool(own.tls_key):
+    if bool(flags.tls_cert) != bool(flags.tls_key):
         raise CommandError("TLS needs both --tls-cert and --tls-key")
     given = {
         field.name: value
         for field in dataclasses.fields(Caps)
-        if (value := getattr(own, field.name)) is not None
+        if (value := getattr(flags, field.name)) is not None
     }
     caps, max_requests = Caps(**given), common.max_concurrent_requests
-    request_memory = (own.request_memory or 0) << 20
+    request_memory = (flags.request_memory or 0) << 20
     pool = PoolOptions(
         shards=shards,
         credentials=values.credentials(link),
         limits=LimitFlags(
-            own.max_input_tokens,
-            own.max_total_tokens,
+            flags.max_input_tokens,
+            flags.max_total_tokens,
             common.max_batch_prefill_tokens,
             common.max_concurrent_requests,
-            own.kv_cache_tokens,
-            own.max_batch_size,
-            own.speculate,
-            own.step_seconds,
+            flags.kv_cache_tokens,
+            flags.max_batch_size,
+            flags.speculate,
+            flags.step_seconds,
         ),
-        reduce_dtype=own.reduce_dtype.value,
+        reduce_dtype=flags.reduce_dtype.value,
         heartbeat_timeout=common.heartbeat_timeout,
-        recovery_timeout=own.recovery_timeout,
+        recovery_timeout=flags.recovery_timeout,
         adapters=AdapterOptions(
-            values.adapters(own.lora_adapters, own.control_vectors),
-            int(own.adapter_memory * 2**20) if own.adapter_memory else None,
-            values.secret(own.admin_key_file, "SHARDLINE_ADMIN_KEY"),
-            own.adapter_folder,
+            values.adapters(flags.lora_adapters, flags.control_vectors),
+            int(flags.adapter_memory * 2**20) if flags.adapter_memory else None,
+            values.secret(flags.admin_key_file, "SHARDLINE_ADMIN_KEY"),
+            flags.adapter_folder,
         ),
         max_top_logprobs=caps.max_top_n_tokens,
     )
     model = _hub.resolve(common.model_id, common.revision, weights=False)
-    origins = (part.strip() for text in own.cors_allow_origin or () for part in text.split(","))
+    origins = (part.strip() for text in flags.cors_allow_origin or () for part in text.split(","))
     api = ApiOptions(
-        hostname=own.hostname or "127.0.0.1",
-        port=own.port,
-        grpc_port=own.grpc_port,
-        key=values.api_key(own.api_key),
-        tls=(own.tls_cert, own.tls_key) if own.tls_cert and own.tls_key else None,
+        hostname=flags.hostname or "127.0.0.1",
+        port=flags.port,
+        grpc_port=flags.grpc_port,
+        key=values.api_key(flags.api_key),
+        tls=(flags.tls_cert, flags.tls_key) if flags.tls_cert and flags.tls_key else None,
         cors_origins=[origin.rstrip("/").lower() for origin in origins if origin],
-        max_request_bytes=own.payload_limit,
-        max_connections=own.max_connections or default_max_connections(max_requests),
-        idle_seconds=own.idle_timeout,
+        max_request_bytes=flags.payload_limit,
+        max_connections=flags.max_connections or default_max_connections(max_requests),
+        idle_seconds=flags.idle_timeout,
         tgi_caps=dataclasses.replace(TGI_CAPS, **given),
-        prefill_logprobs=own.enable_prefill_logprobs,
+        prefill_logprobs=flags.enable_prefill_logprobs,
         model_sha=model.name if re.fullmatch("[0-9a-f]{40}", model.name) else None,
     )
     return RouterOptions(
-        model_id=own.served_model_name or common.model_id,
+        model_id=flags.served_model_name or common.model_id,
         model=model,
-        tokenizer_settings=own.tokenizer_config_path,
-        tool_format=own.tool_format,
-        graceful_termination_timeout=own.graceful_termination_timeout,
+        tokenizer_settings=flags.tokenizer_config_path,
+        tool_format=flags.tool_format,
+        graceful_termination_timeout=flags.graceful_termination_timeout,
         api=api,
         engine=EngineOptions(
             caps,
-            not own.no_prefix_caching,
-            not own.disable_grammar_support,
-            own.grammar_timeout,
-            request_memory or default_request_memory(max_requests, own.payload_limit),
+            not flags.no_prefix_caching,
+            not flags.disable_grammar_support,
+            flags.grammar_timeout,
+            request_memory or default_request_memory(max_requests, flags.payload_limit),
         ),
         pool=pool,
-        traces=TraceOptions(_endpoint(own.otlp_endpoint), own.otlp_service_name),
+        traces=TraceOptions(_endpoint(flags.otlp_endpoint), flags.otlp_service_name),
         dropped_log_lines=logs.dropped_lines,
     )
 

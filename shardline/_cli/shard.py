@@ -11,7 +11,7 @@ from shardline import _hub
 from shardline._cli import flags, logs, values
 from shardline._cli.flags import flag
 from shardline._cli.grouping import grouped
-from shardline._cli.groups import Common, ForShards, Link
+from shardline._cli.groups import CommonFlags, LinkFlags, ShardFlags
 from shardline._errors import CommandError
 from shardline._launcher import watchdogs
 from shardline._launcher.parent import Parent
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 @grouped()
 def shard(
-    common: Common,
-    own: ForShards,
-    link: Link,
+    common: CommonFlags,
+    shard_flags: ShardFlags,
+    link: LinkFlags,
     quantize: flags.Quantize = None,
     listen: Annotated[
         str | None, flag("Addresses", "HOST:PORT or unix:PATH. Default: a private Unix socket.")
@@ -32,18 +32,21 @@ def shard(
         str | None,
         flag(
             "Addresses",
-            "This shard's address for its peers. Default: the router's for it.",
+            "The address at which other shards reach this one. Default: the one the router uses.",
             envvar="SHARDLINE_COLLECTIVE_HOST",
         ),
     ] = None,
     rank: Annotated[
-        int, flag("Sharding", "Which of the shards this is, from 0.", min=0, metavar="N")
+        int, flag("Sharding", "This shard's tensor-parallel rank, from 0.", min=0, metavar="N")
     ] = 0,
     replica_name: Annotated[
-        str, flag("Sharding", "Only shards with the same name work together.")
+        str, flag("Sharding", "Only shards with the same name form a replica.")
     ] = "0",
     host_share: Annotated[
-        str, flag("Sharding", "Its part of this host's cores, memory and GPUs, such as 2/4.")
+        str,
+        flag(
+            "Sharding", "Its part of this host's cores, memory and GPUs: 2/4 is the second of four."
+        ),
     ] = "1/1",
     parent_fd: flags.ParentFd = None,
 ) -> None:
@@ -53,11 +56,11 @@ def shard(
 
     logs.configure(common.json_output)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os._exit(0))  # its router can rebuild all that it holds
+        signal.signal(number, lambda *_: os._exit(0))  # the router can rebuild a shard's state
     index, neighbours = values.host_share(host_share)
-    cpus, own_threads = machine.host_share(index, neighbours)
-    # Before any thread starts or any weight is touched, so both stay on these cores' NUMA node.
-    if hasattr(os, "sched_setaffinity") and (own.threads or 0) <= len(cpus):
+    cpus, default_threads = machine.host_share(index, neighbours)
+    # Pin before starting threads or loading weights, so that both stay on these cores' NUMA node.
+    if hasattr(os, "sched_setaffinity") and (shard_flags.threads or 0) <= len(cpus):
         os.sched_setaffinity(0, cpus)
     parent = None if parent_fd is None else Parent(parent_fd, common.heartbeat_timeout)
 
@@ -71,7 +74,7 @@ def shard(
         return layers
 
     with values.reported(parent, LoadError):
-        proportions = values.proportions(own.num_shard, own.shard_weights)
+        proportions = values.proportions(shard_flags.num_shard, shard_flags.shard_weights)
         if rank >= len(proportions):
             raise CommandError(
                 f"--rank is {rank}, but must be below --num-shard, which is {len(proportions)}"
@@ -84,26 +87,26 @@ def shard(
 
         options = ShardOptions(
             model=_hub.resolve(common.model_id, common.revision, weights=True),
-            draft_model=None if rank else _hub.resolve_draft(own.draft_model),
+            draft_model=None if rank else _hub.resolve_draft(shard_flags.draft_model),
             listen=address,
             credentials=credentials,
-            dtype=own.dtype.value,
+            dtype=shard_flags.dtype.value,
             quantize=quantize and quantize.value,
-            kv_cache_dtype=own.kv_cache_dtype.value,
-            kernels=own.kernels.value,
-            threads=own.threads or own_threads,
+            kv_cache_dtype=shard_flags.kv_cache_dtype.value,
+            kernels=shard_flags.kernels.value,
+            threads=shard_flags.threads or default_threads,
             rank=rank,
             proportions=proportions,
             replica=replica_name,
             collective_host=collective_host,
-            shared_folder=own.shm_dir,
+            shared_folder=shard_flags.shm_dir,
             index=index,
             neighbours=neighbours,
             slots=min(common.max_concurrent_requests, 65536),
             step_tokens=common.max_batch_prefill_tokens,
-            cuda_memory_fraction=own.cuda_memory_fraction,
-            cuda_graphs=own.cuda_graphs != "0",
-            rope_factor=values.rope_factor(own),
+            cuda_memory_fraction=shard_flags.cuda_memory_fraction,
+            cuda_graphs=shard_flags.cuda_graphs != "0",
+            rope_factor=values.rope_factor(shard_flags),
         )
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
             server = start(options, progress)

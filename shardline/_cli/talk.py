@@ -1,4 +1,4 @@
-"""`chat` and `generate`, which talk to a server that runs."""
+"""`chat` and `generate`, which talk to a running server."""
 
 import contextlib
 import os
@@ -21,16 +21,23 @@ from shardline._errors import CommandError
 from shardline.client import Client, Message, ShardlineError
 from shardline_proto import generation_pb2 as pb
 
-# A model's text must not move the cursor, retitle the window or reach the clipboard.
+# Control characters are escaped, as a model's text must not move the cursor, retitle the
+# window or reach the clipboard.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
 class Target:
-    address: Annotated[str, flag("Server", "Its gRPC address.")] = f"localhost:{flags.GRPC_PORT}"
-    api_key: Annotated[str | None, flag("Server", "Default: $SHARDLINE_API_KEY.")] = None
-    tls: Annotated[bool, switch("Server", "--tls", "Trust the system's authorities.")] = False
-    tls_ca: Annotated[Path | None, flag("Server", "Or trust this one.", dir_okay=False)] = None
+    address: Annotated[str, flag("Server", "The server's gRPC address.")] = (
+        f"localhost:{flags.GRPC_PORT}"
+    )
+    api_key: Annotated[
+        str | None, flag("Server", "The server's API key. Default: $SHARDLINE_API_KEY.")
+    ] = None
+    tls: Annotated[bool, switch("Server", "--tls", "Use TLS, trusting the system's CAs.")] = False
+    tls_ca: Annotated[
+        Path | None, flag("Server", "Use TLS, trusting this CA certificate.", dir_okay=False)
+    ] = None
 
     @contextlib.contextmanager
     def client(self) -> Iterator[Client]:
@@ -48,15 +55,24 @@ class Target:
 
 @dataclass(frozen=True)
 class Settings:
-    model: Annotated[str | None, flag("Reply", "An adapter's name.")] = None
-    max_tokens: Annotated[int, flags.count("Reply", "In one reply.")] = 512
+    model: Annotated[str | None, flag("Reply", "The name of an adapter to use.")] = None
+    max_tokens: Annotated[int, flags.count("Reply", "Max tokens in one reply.")] = 512
     temperature: Annotated[float | None, flag("Reply", "0 is greedy. Default: 1.")] = None
-    top_p: Annotated[float | None, flag("Reply", "Default: 1.")] = None
-    top_k: Annotated[int | None, flags.count("Reply", "Default: all tokens.")] = None
-    seed: Annotated[int | None, flags.count("Reply", "Default: random.", 2**64 - 1, 0)] = None
-    stop: Annotated[list[str] | None, flag("Reply", "Ends the reply. Repeatable.")] = None
+    top_p: Annotated[float | None, flag("Reply", "Nucleus sampling's threshold. Default: 1.")] = (
+        None
+    )
+    top_k: Annotated[
+        int | None, flags.count("Reply", "Sample among this many likeliest tokens. Default: all.")
+    ] = None
+    seed: Annotated[
+        int | None, flags.count("Reply", "The sampling seed. Default: random.", 2**64 - 1, 0)
+    ] = None
+    stop: Annotated[
+        list[str] | None, flag("Reply", "A string that ends the reply. Repeatable.")
+    ] = None
     json_schema: Annotated[
-        Path | None, flag("Reply", "A file with the schema that it must match.", dir_okay=False)
+        Path | None,
+        flag("Reply", "A file with a JSON schema that the reply must match.", dir_okay=False),
     ] = None
 
     def options(self) -> dict[str, Any]:
@@ -70,9 +86,11 @@ class Settings:
 def generate(
     target: Target,
     settings: Settings,
-    prompt: Annotated[str | None, typer.Argument(help="Default: standard input.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="The text to continue. Default: standard input.")
+    ] = None,
 ) -> None:
-    """Print what a running server continues a prompt with."""
+    """Print a running server's completion of a prompt."""
     data = sys.stdin.buffer.read() if prompt is None else os.fsencode(prompt)
     with target.client() as client:
         _reply(client, _decoded(data, "the prompt"), settings.options())
@@ -85,32 +103,32 @@ def chat(
     system: Annotated[str | None, flag("Reply", "The system message.")] = None,
 ) -> None:
     """Chat with a running server. /clear starts again, Ctrl-C stops a reply, Ctrl-D leaves."""
-    opening: list[Message] = [{"role": "system", "content": system}] if system else []
-    history, options, live = list(opening), settings.options(), sys.stdin.isatty()
-    if live:
+    initial: list[Message] = [{"role": "system", "content": system}] if system else []
+    history, options, interactive = list(initial), settings.options(), sys.stdin.isatty()
+    if interactive:
         import readline  # noqa: F401 - gives input() editing and a history
     with target.client() as client, contextlib.suppress(EOFError):
         client.info()
         while True:
-            line = _decoded(os.fsencode(input("> " if live else "")), "the message").strip()
+            line = _decoded(os.fsencode(input("> " if interactive else "")), "the message").strip()
             if line == "/clear":
-                history = list(opening)
+                history = list(initial)
             elif line:
-                asked: list[Message] = [*history, {"role": "user", "content": line}]
+                messages: list[Message] = [*history, {"role": "user", "content": line}]
                 try:
-                    text = _reply(client, asked, options, interruptible=live)
-                    history = [*asked, {"role": "assistant", "content": text}]
+                    text = _reply(client, messages, options, interruptible=interactive)
+                    history = [*messages, {"role": "assistant", "content": text}]
                 except ShardlineError as error:
-                    if not live:
+                    if not interactive:
                         raise
-                    print(f"error: {_shown(error.message)}", file=sys.stderr)
+                    print(f"error: {_escaped(error.message)}", file=sys.stderr)
 
 
 def _reply(
     client: Client, input: str | list[Message], options: dict[str, Any], interruptible: bool = False
 ) -> str:
     """The answer goes to standard output; reasoning and speed go to standard error."""
-    aside, texts, start = (
+    stderr, texts, start = (
         Console(stderr=True, highlight=False, soft_wrap=True),
         [],
         time.monotonic(),
@@ -122,18 +140,20 @@ def _reply(
     ):
         for message in stream:
             if message.reasoning:
-                aside.out(_shown(message.reasoning), style="dim", end="")
+                stderr.out(_escaped(message.reasoning), style="dim", end="")
             texts.append(message.text)
-            print(_shown(message.text) if sys.stdout.isatty() else message.text, end="", flush=True)
+            print(
+                _escaped(message.text) if sys.stdout.isatty() else message.text, end="", flush=True
+            )
     print(flush=True)
-    if aside.is_terminal:
+    if stderr.is_terminal:
         cut = ", cut off by --max-tokens" * (message.finish_reason == pb.FINISH_REASON_LENGTH)
         speed = len(texts) / (time.monotonic() - start)
-        aside.out(f"{len(texts)} tokens, {speed:.1f} a second{cut}", style="dim")
+        stderr.out(f"{len(texts)} tokens, {speed:.1f} a second{cut}", style="dim")
     return "".join(texts)
 
 
-def _shown(text: str) -> str:
+def _escaped(text: str) -> str:
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 

@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 from shardline._cli.flags import Quantizations, count, flag
-from shardline._cli.groups import ForRouter, ForShards
+from shardline._cli.groups import RouterFlags, ShardFlags
 from shardline._errors import CommandError
 
 log = logging.getLogger(__name__)
 
-_PANEL = "TGI's spellings"
+_PANEL = "TGI's names for flags"
 _Ignored = Annotated[str | None, typer.Option(hidden=True)]
+# TGI's --quantize values that we lack, and the closest that we have.
 _NEAREST = {
     "marlin": None,  # a kernel, not a format
     "eetq": Quantizations.int8,
@@ -37,18 +38,24 @@ VARIABLES = {name: [name.upper()] for name in _FROM_ENVIRONMENT.split()}
 
 
 @dataclass(frozen=True)
-class Spellings:
+class Aliases:
+    """TGI's flags that set something which has another name here."""
+
     sharded: Annotated[
-        str | None, flag(_PANEL, "false is --num-shard 1.", metavar="true|false")
+        str | None, flag(_PANEL, "false means --num-shard 1.", metavar="true|false")
     ] = None
-    max_input_length: Annotated[int | None, count(_PANEL, "--max-input-tokens.")] = None
-    max_batch_total_tokens: Annotated[int | None, count(_PANEL, "--kv-cache-tokens.")] = None
-    huggingface_hub_cache: Annotated[Path | None, flag(_PANEL, "Where models are kept.")] = None
+    max_input_length: Annotated[int | None, count(_PANEL, "The same as --max-input-tokens.")] = None
+    max_batch_total_tokens: Annotated[
+        int | None, count(_PANEL, "The same as --kv-cache-tokens.")
+    ] = None
+    huggingface_hub_cache: Annotated[
+        Path | None, flag(_PANEL, "The folder for downloaded models.")
+    ] = None
 
 
 @dataclass(frozen=True)
 class Ignored:
-    """None of these changes an answer."""
+    """TGI's flags that are accepted with a warning. None of them would change a reply."""
 
     validation_workers: _Ignored = None
     waiting_served_ratio: _Ignored = None
@@ -77,23 +84,25 @@ class Ignored:
                 log.warning("--%s is ignored%s", field.name.replace("_", "-"), why)
 
 
-def translate(own: Spellings, router: ForRouter, shards: ForShards) -> tuple[ForRouter, ForShards]:
-    """Also sets the variables that Hugging Face's client reads."""
-    if own.huggingface_hub_cache:
-        os.environ["HF_HUB_CACHE"] = str(own.huggingface_hub_cache)
+def translate(
+    aliases: Aliases, router: RouterFlags, shards: ShardFlags
+) -> tuple[RouterFlags, ShardFlags]:
+    """Applies TGI's aliases to our flags, and to the variables that huggingface_hub reads."""
+    if aliases.huggingface_hub_cache:
+        os.environ["HF_HUB_CACHE"] = str(aliases.huggingface_hub_cache)
     if token := os.environ.get("HF_API_TOKEN"):
         os.environ.setdefault("HF_TOKEN", token)
-    sharded = own.sharded and own.sharded.lower()
+    sharded = aliases.sharded and aliases.sharded.lower()
     if sharded not in (None, "true", "false"):
-        raise CommandError(f"--sharded must be true or false, not {own.sharded!r}")
+        raise CommandError(f"--sharded must be true or false, not {aliases.sharded!r}")
     if sharded == "false" and (shards.num_shard or 1) > 1:
         raise CommandError(f"--sharded is false, but --num-shard is {shards.num_shard}")
     uncached = os.environ.get("PREFIX_CACHING", "").lower() in ("0", "false")
     return replace(
         router,
         hostname=_hostname(router.hostname),
-        max_input_tokens=router.max_input_tokens or own.max_input_length,
-        kv_cache_tokens=router.kv_cache_tokens or own.max_batch_total_tokens,
+        max_input_tokens=router.max_input_tokens or aliases.max_input_length,
+        kv_cache_tokens=router.kv_cache_tokens or aliases.max_batch_total_tokens,
         no_prefix_caching=router.no_prefix_caching or uncached,
     ), replace(shards, num_shard=1 if sharded == "false" else shards.num_shard)
 
@@ -111,7 +120,7 @@ def quantization(name: str | None) -> Quantizations | None:
 
 
 def _hostname(given: str | None) -> str | None:
-    """Containers and shells set $HOSTNAME to their own name, which asks for nothing."""
+    """$HOSTNAME counts only if it is an IP address: containers and shells set it to a name."""
     try:
         return str(ipaddress.ip_address(given or os.environ.get("HOSTNAME", "")))
     except ValueError:

@@ -1,4 +1,4 @@
-"""Reads the flags whose values are more than a number or a name."""
+"""Parses the flags whose values are more than a number or a name."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardline._cli.groups import ForShards, Link, RopeScalings
+from shardline._cli.groups import LinkFlags, RopeScalings, ShardFlags
 from shardline._errors import CommandError
 from shardline._launcher.parent import Parent
 from shardline_proto import scratch
@@ -33,7 +33,7 @@ def proportions(num_shard: int | None, weights: str | None) -> tuple[float, ...]
 
 
 def host_share(text: str) -> tuple[int, int]:
-    """As an index from 0, and a count."""
+    """Parses "2/4" as (1, 4): an index from 0, and the number of shards on the host."""
     found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise CommandError(f"--host-share must be like 1/2, the first of two, not {text!r}")
@@ -60,7 +60,7 @@ def default_socket(rank: int) -> Address:
 
 
 def adapters(*lists: str | None) -> dict[str, str]:
-    """Names, and their sources. A lone Hub id is its own name, less any @revision."""
+    """Maps adapter names to sources. A bare Hub id is also the name, without any @revision."""
     found: dict[str, str] = {}
     for entry in (entry.strip() for text in lists for entry in (text or "").split(",")):
         name, named, source = entry.partition("=")
@@ -80,23 +80,27 @@ def secret(file: Path | None, variable: str) -> bytes:
 
 
 def api_key(given: str | None) -> bytes:
-    """Empty for none. An empty flag is likely an unset variable, and must not open the door."""
+    """Returns the API key, or b"" if there is none.
+
+    An empty flag is an error: it probably comes from an unset variable, and must not turn
+    authentication off.
+    """
     key = (os.environ.get("SHARDLINE_API_KEY", "") if given is None else given).strip()
     if (key or given is not None) and not re.fullmatch(r"[ -~]{1,1024}", key):
         raise CommandError("--api-key must have 1 to 1024 printable ASCII characters")
     return key.encode()
 
 
-def rope_factor(own: ForShards) -> float | None:
-    if own.rope_scaling is RopeScalings.dynamic:
+def rope_factor(flags: ShardFlags) -> float | None:
+    if flags.rope_scaling is RopeScalings.dynamic:
         raise CommandError(
             "--rope-scaling dynamic would make a token depend on the length of what follows it; "
             "use linear"
         )
-    return own.rope_factor or (own.rope_scaling and 1.0) or None
+    return flags.rope_factor or (flags.rope_scaling and 1.0) or None
 
 
-def credentials(link: Link) -> Credentials:
+def credentials(link: LinkFlags) -> Credentials:
     shared = secret(link.shard_secret_file, "SHARDLINE_SHARD_SECRET")
     certificate, key, authority = link.shard_tls_cert, link.shard_tls_key, link.shard_tls_ca
     if certificate and key and authority:
@@ -117,7 +121,10 @@ def read(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def reported(parent: Parent | None, kind: type[Exception]) -> Iterator[None]:
-    """Under `serve` an error goes to the launcher, which prints one however many children fail."""
+    """Reports a `kind` of error, or a CommandError, as the command's one error message.
+
+    Under `serve` it goes to the launcher, which prints only one even if many children fail.
+    """
     try:
         yield
     except (kind, CommandError) as error:

@@ -1,4 +1,4 @@
-"""The launcher's hold on one process."""
+"""The launcher's handle on a router or shard process. parent.py is the other end."""
 
 import asyncio
 import contextlib
@@ -14,16 +14,18 @@ _KILL_SECONDS = 60  # a process that waits for a dead disk or driver can outlast
 
 def command_line(command: str, flags: Mapping[str, object]) -> list[str]:
     given = [
-        f"--{name.replace('_', '-')}" + ("" if own is True else f"={own}")
+        f"--{name.replace('_', '-')}" + ("" if item is True else f"={item}")
         for name, value in flags.items()
-        for own in (value if isinstance(value, list) else [value])
-        if own is not None and own is not False
+        for item in (value if isinstance(value, list) else [value])
+        if item is not None and item is not False
     ]
     # -P: a folder named like one of our packages in the working directory must not be imported.
     return [sys.executable, "-P", "-m", "shardline", command, *given]
 
 
 class Child:
+    """A process, and the socket on which it sends events and heartbeats to the launcher."""
+
     def __init__(
         self,
         process: asyncio.subprocess.Process,
@@ -32,7 +34,7 @@ class Child:
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
         self._cause: str | None = None
-        self.error: str | None = None  # its own word on why it exits
+        self.error: str | None = None  # the reason that the process itself gave for exiting
 
     @classmethod
     async def start(cls, command: str, flags: Mapping[str, object]) -> Self:
@@ -47,7 +49,7 @@ class Child:
         return cls(process, *await asyncio.open_connection(sock=ours))
 
     async def receive(self) -> dict[str, Any] | None:
-        """None once it has gone."""
+        """Returns the next message, or None once the process has closed its socket."""
         with contextlib.suppress(OSError, ValueError):
             message: dict[str, Any] = json.loads(await self._reader.readline())
             if message["event"] == "error":
@@ -63,11 +65,12 @@ class Child:
             self._process.send_signal(number)
 
     def kill(self, cause: str) -> None:
+        """`cause` is what `end` will report, such as "hung"."""
         self._cause = self._cause or cause
         self.signal(signal.SIGKILL)
 
     async def end(self, grace: float = 0) -> str:
-        """Waits for it, kills it after `grace` seconds, and says how it ended."""
+        """Waits for the process, and kills it after `grace` seconds. Returns how it ended."""
         try:
             await asyncio.wait_for(self._process.wait(), grace)
         except TimeoutError:

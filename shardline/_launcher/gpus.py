@@ -3,7 +3,7 @@ from importlib.metadata import version
 
 
 def visible_gpus() -> int:
-    """As torch would count them, asking the driver so that the launcher need not import torch."""
+    """Counts GPUs as torch would. It asks the driver, so the launcher need not import torch."""
     count = ctypes.c_int()
     try:
         driver = ctypes.CDLL("libcuda.so.1")

@@ -1,4 +1,4 @@
-"""A child's line to the launcher: one JSON object a line, over an inherited socket."""
+"""A child's connection to the launcher: JSON lines over an inherited socket."""
 
 import contextlib
 import json
@@ -9,11 +9,15 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-_LAST_WORDS_SECONDS = 5
+_SEND_ERROR_SECONDS = 5
 
 
 class Parent:
-    """Only a thread writes to the socket, which fills up while the launcher is suspended."""
+    """Sends events and heartbeats to the launcher, and exits this process if the launcher dies.
+
+    `send` never blocks. A thread writes to the socket, which fills up while the launcher is
+    suspended. `on_stop` is called on another thread when the launcher asks this process to stop.
+    """
 
     def __init__(self, fd: int, heartbeat_timeout: float) -> None:
         self.on_stop: Callable[[str], object] = lambda reason: os._exit(1)
@@ -29,7 +33,7 @@ class Parent:
     def send_error(self, message: str) -> None:
         """Says why this process is about to exit, and waits until that is written."""
         self.send("error", message=message)
-        self._error_sent.wait(_LAST_WORDS_SECONDS)
+        self._error_sent.wait(_SEND_ERROR_SECONDS)
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Restarts shards that die or hang, with back-off, until it no longer helps.
+"""Restarts shards that die or hang, with back-off, up to --max-restarts times in a row.
 
 Every wait here has a deadline, and none of them runs out while `serve` itself is suspended.
 docs/recovery.md lists the states.
@@ -19,8 +19,10 @@ from shardline._launcher.watchdogs import stall_seconds
 from shardline_proto import scratch
 from shardline_router.runtime import awake
 
-_LOADING_SILENCE = 30.0  # importing torch from a cold disk can hold the GIL for seconds
-_ROUTER_STARTING_SILENCE = 120.0  # longer still, since a router gets no second try
+# How long a starting process may go without a heartbeat. Importing torch from a cold disk can hold
+# the GIL for seconds. A router gets longer, because it is never restarted.
+_LOADING_SILENCE_SECONDS = 30.0
+_ROUTER_START_SILENCE_SECONDS = 120.0
 _HEALTHY_SECONDS = 60  # an idle shard that lasts this long counts as having made progress
 _STOP_SECONDS = 5
 _FLUSH_SECONDS = 10  # after the grace period: 2 s for last replies, 3 s for traces, 2 s for logs
@@ -46,8 +48,8 @@ class _Shard:
     address: str
     child: Child | None = None
     loaded: bool = False
-    unreachable: bool = False  # as the router last found it
-    was_cut_off: bool = False  # this process was killed for being unreachable
+    unreachable: bool = False  # according to the router's last report
+    killed_as_unreachable: bool = False
     failures: int = 0  # since its replica last finished a step
 
     def __str__(self) -> str:
@@ -55,6 +57,12 @@ class _Shard:
 
 
 class Supervisor:
+    """Runs one router and its shards until the router exits.
+
+    A shard that fails before the server has first been ready stops everything. After that it is
+    restarted, and a replica is given up only when one of its shards runs out of restarts.
+    """
+
     def __init__(self, launch: Launch, sockets: scratch.HeldFolder) -> None:
         self._launch, self._sockets = launch, sockets
         self._shards = [
@@ -75,11 +83,13 @@ class Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         async with asyncio.TaskGroup() as tasks:
-            keepers = [tasks.create_task(self._keep(shard)) for shard in self._shards]
-            keepers += [tasks.create_task(self._kill_if_cut_off(shard)) for shard in self._shards]
+            shard_tasks = [tasks.create_task(self._keep_running(shard)) for shard in self._shards]
+            shard_tasks += [
+                tasks.create_task(self._kill_if_unreachable(shard)) for shard in self._shards
+            ]
             await self._follow_router()
-            for keeper in keepers:
-                keeper.cancel()
+            for task in shard_tasks:
+                task.cancel()
         # Shards hold nothing worth saving.
         await asyncio.gather(*(shard.child.end() for shard in self._shards if shard.child))
         cause = await self._router.end(_STOP_SECONDS)
@@ -119,7 +129,7 @@ class Supervisor:
 
     async def _follow_router(self) -> None:
         stall = stall_seconds(self._launch.heartbeat_timeout)
-        silence = max(stall, _ROUTER_STARTING_SILENCE)
+        silence = max(stall, _ROUTER_START_SILENCE_SECONDS)
         try:
             while message := await awake.wait_for(self._router.receive(), silence):
                 if message["event"] == "started":
@@ -138,11 +148,11 @@ class Supervisor:
                 shard.failures = 0
             if "unreachable" in message:
                 shard.unreachable = shard.address in message["unreachable"]
-            # One that is still loading has already replaced the process that hung.
+            # If the shard is still loading, the process that hung has already been replaced.
             if shard.address in message.get("hung", ()) and shard.child and shard.loaded:
                 shard.child.kill("hung")
 
-    async def _keep(self, shard: _Shard) -> None:
+    async def _keep_running(self, shard: _Shard) -> None:
         while shard.replica in self._live_replicas:
             started = time.monotonic()
             try:
@@ -153,8 +163,8 @@ class Supervisor:
             else:
                 await self._follow_shard(shard, child)
                 lasted = time.monotonic() - started > _HEALTHY_SECONDS
-                healthy = lasted and shard.loaded and not shard.was_cut_off
-                shard.loaded = shard.was_cut_off = False
+                healthy = lasted and shard.loaded and not shard.killed_as_unreachable
+                shard.loaded = shard.killed_as_unreachable = False
                 cause, first_cause = await child.end(_STOP_SECONDS), child.error
             if not self._has_served:
                 return self._give_up(first_cause or f"{shard} {cause}")
@@ -179,24 +189,24 @@ class Supervisor:
         }
 
     async def _follow_shard(self, shard: _Shard, child: Child) -> None:
-        """The router watches a shard only while it serves; this also covers the time between."""
+        """Kills a shard whose heartbeats stop. The router watches a shard only while it serves."""
         timeout = self._launch.heartbeat_timeout
         try:
             while message := await awake.wait_for(
-                child.receive(), timeout if shard.loaded else max(timeout, _LOADING_SILENCE)
+                child.receive(), timeout if shard.loaded else max(timeout, _LOADING_SILENCE_SECONDS)
             ):
                 shard.loaded |= message["event"] == "ready"
         except TimeoutError:
             child.kill("hung")
 
-    async def _kill_if_cut_off(self, shard: _Shard) -> None:
+    async def _kill_if_unreachable(self, shard: _Shard) -> None:
         """A shard may be loaded and send heartbeats, and yet not answer on its socket."""
         seconds, misses = stall_seconds(self._launch.heartbeat_timeout), 0
         while True:
             await asyncio.sleep(seconds / awake.CHECKS)
             misses = misses + 1 if shard.loaded and shard.unreachable else 0
             if misses > awake.CHECKS and shard.child:
-                shard.was_cut_off = True
+                shard.killed_as_unreachable = True
                 shard.child.kill(f"did not answer the router for {seconds:g} s")
 
     def _abandon(self, replica: int, reason: str) -> None:
@@ -216,5 +226,5 @@ def supervise(launch: Launch) -> None:
             sockets = stack.enter_context(scratch.temporary_folder())
         except OSError as error:
             raise CommandError(scratch.explain(error)) from None
-        stack.callback(scratch.sweep)  # the shards are killed, perhaps while they read an adapter
+        stack.callback(scratch.sweep)  # a killed shard may leave adapter files behind
         asyncio.run(Supervisor(launch, sockets).run())

@@ -1,6 +1,6 @@
-"""How a router or a shard ends itself when it is stuck, with or without `serve` above it.
+"""Watchdogs that make a stuck router or shard exit, whether or not `serve` started it.
 
-Compose restarts only a container that exits, so a failing health check would not be enough.
+Docker Compose restarts only a container that exits, so a failing health check would not be enough.
 """
 
 import asyncio
@@ -25,31 +25,31 @@ log = logging.getLogger(__name__)
 
 
 def stall_seconds(heartbeat_timeout: float) -> float:
-    """How long a router may be unresponsive. Longer than for a shard, as its end loses requests."""
+    """How long a router may hang. It gets longer than a shard, as killing it loses requests."""
     return max(3 * heartbeat_timeout, _MIN_SECONDS)
 
 
 def watch_event_loop(parent: Parent | None, heartbeat_timeout: float) -> None:
-    """Exits if the running loop stops taking turns. A busy loop still takes them."""
+    """Exits if the running event loop stops running callbacks. A busy loop still runs them."""
     loop, seconds = asyncio.get_running_loop(), stall_seconds(heartbeat_timeout)
-    turned = threading.Event()
-    turned.set()
+    ticked = threading.Event()
+    ticked.set()
 
-    def has_turned() -> bool:
-        if not turned.is_set():
+    def has_ticked() -> bool:
+        if not ticked.is_set():
             return False
-        turned.clear()
-        with contextlib.suppress(RuntimeError):  # a closed loop: the exit has the same deadline
-            loop.call_soon_threadsafe(turned.set)
+        ticked.clear()
+        with contextlib.suppress(RuntimeError):  # once the loop closes, the deadline bounds exit
+            loop.call_soon_threadsafe(ticked.set)
         return True
 
     cause = f"the router was stuck for {seconds:g} s"
-    awake.watch(has_turned, seconds, lambda: _exit_stuck(parent, cause))
+    awake.watch(has_ticked, seconds, lambda: _exit_stuck(parent, cause))
 
 
 @contextlib.contextmanager
 def watch_loading(parent: Parent | None, heartbeat_timeout: float) -> Iterator[None]:
-    """Exits if the block only waits, as it does on a dead network disk. A slow disk is no stall."""
+    """Exits if the `with` body stops using CPU, as on a dead network disk but not a slow one."""
     seconds, cpu_seconds = max(30 * heartbeat_timeout, _MIN_SECONDS), time.process_time()
 
     def has_worked() -> bool:

@@ -1,1 +1,1 @@
-"""What `shardline quantize` reads and where it writes. The method is in `shardline_shard`."""
+"""The input and output of `shardline quantize`. GPTQ itself is in `shardline_shard`."""

@@ -1,4 +1,4 @@
-"""A folder that appears whole or not at all."""
+"""Writes an output folder so that it appears complete or not at all."""
 
 import contextlib
 import secrets
@@ -11,7 +11,7 @@ from shardline._errors import CommandError
 
 @contextlib.contextmanager
 def staged(output: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which becomes `output` unless the block raises."""
+    """Yields a folder to fill, which becomes `output` unless the `with` body raises."""
     try:
         inside = output.exists()  # it may be a mount point, which no rename can replace
         if inside and (found := next(output.iterdir(), None)):
@@ -32,7 +32,7 @@ def staged(output: Path) -> Iterator[Path]:
             return
         if any(path != stage for path in output.iterdir()):
             raise OSError("it is no longer empty")
-        # Nothing takes the folder for a model until it has a config.
+        # config.json moves last, as no reader takes the folder for a model without it.
         for file in sorted(stage.iterdir(), key=lambda file: file.name == "config.json"):
             file.rename(output / file.name)
         stage.rmdir()

@@ -1,4 +1,4 @@
-"""From the user's files to passages of tokens."""
+"""Turns the user's files into calibration sequences, called passages."""
 
 import json
 import random
@@ -12,9 +12,11 @@ from shardline_router.core.errors import RequestError
 from shardline_router.core.request import Chat
 from shardline_router.text.tokenizer import Tokenizer
 
-LEAST_TOKENS = 2048
-_PIECE = 8192  # characters of a long text that stay together
-_RECORD = 'each line must be {"text": "..."} or {"messages": [{"role": "...", "content": "..."}]}'
+MIN_TOKENS = 2048
+_EXCERPT_CHARACTERS = 8192  # long texts are cut into excerpts of about this size, then shuffled
+_RECORD_FORMAT = (
+    'each line must be {"text": "..."} or {"messages": [{"role": "...", "content": "..."}]}'
+)
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,10 @@ def _record(path: Path, number: int, line: str) -> Document:
     where = f"{path}, line {number}"
     try:
         record = json.loads(line)
-        json.dumps(record, ensure_ascii=False).encode()  # JSON can spell half a character
+        json.dumps(record, ensure_ascii=False).encode()  # fails on a lone surrogate
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
-        raise CommandError(f"{where} is not valid JSON ({reason}); {_RECORD}") from None
+        raise CommandError(f"{where} is not valid JSON ({reason}); {_RECORD_FORMAT}") from None
     match record:
         case {"text": str(text)}:
             return Document(path, number, text)
@@ -58,38 +60,38 @@ def _record(path: Path, number: int, line: str) -> Document:
             and isinstance(message.get("content"), str | None)
             for message in messages
         ):
-            # Exports of a dataset give every message every key.
-            given = ({k: v for k, v in own.items() if v is not None} for own in messages)
-            return Document(path, number, [{"content": ""} | own for own in given])
-    raise CommandError(f"{where} has no text; {_RECORD}")
+            # Dataset exports give every message every key, with null for the absent ones.
+            given = ({k: v for k, v in message.items() if v is not None} for message in messages)
+            return Document(path, number, [{"content": ""} | message for message in given])
+    raise CommandError(f"{where} has no text; {_RECORD_FORMAT}")
 
 
 def passages(
     documents: list[Document], tokenizer: Tokenizer, tokens: int, length: int
 ) -> list[list[int]]:
-    """At most `tokens`, from all over the documents, and the same ones every time."""
-    pieces = [piece for document in documents for piece in _pieces(document, tokenizer)]
-    random.Random(0).shuffle(pieces)
+    """Samples passages of `length` tokens, at most `tokens` in all, the same on every run."""
+    excerpts = [excerpt for document in documents for excerpt in _excerpts(document, tokenizer)]
+    random.Random(0).shuffle(excerpts)
     # A model that was trained with a BOS needs it at the start of every passage.
-    plain, marked = (tokenizer.encode("a", special) for special in (False, True))
-    opening = marked[: marked.index(plain[0])]
+    plain, with_special = (tokenizer.encode("a", special) for special in (False, True))
+    prefix = with_special[: with_special.index(plain[0])]
     ids: list[int] = []
-    for piece in pieces:
+    for excerpt in excerpts:
         if len(ids) >= tokens:
             break
-        ids += tokenizer.encode(piece, False)
-    step = length - len(opening)
+        ids += tokenizer.encode(excerpt, False)
+    step = length - len(prefix)
     count = min(tokens // length, len(ids) // step)
-    if len(ids) < LEAST_TOKENS or not count:
+    if len(ids) < MIN_TOKENS or not count:
         names = ", ".join(dict.fromkeys(str(document.path) for document in documents))
         raise CommandError(
             f"there are {len(ids):,} tokens in {names}, and at least "
-            f"{max(LEAST_TOKENS, length):,} are needed; add more text"
+            f"{max(MIN_TOKENS, length):,} are needed; add more text"
         )
-    return [opening + ids[index * step : (index + 1) * step] for index in range(count)]
+    return [prefix + ids[index * step : (index + 1) * step] for index in range(count)]
 
 
-def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[str]:
+def _excerpts(document: Document, tokenizer: Tokenizer) -> Iterator[str]:
     if not isinstance(text := document.content, str):
         where = f"{document.path}, line {document.line}"
         if tokenizer.template is None:
@@ -102,7 +104,10 @@ def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[str]:
             raise CommandError(f"{where}: write tool calls as OpenAI's API does") from None
     start = 0
     while start < len(text):
-        # At the end of a line, if one is near.
-        stop = text.find("\n", start + _PIECE, start + 2 * _PIECE) + 1 or start + 2 * _PIECE
+        # Cut at the end of a line, if one is near.
+        stop = (
+            text.find("\n", start + _EXCERPT_CHARACTERS, start + 2 * _EXCERPT_CHARACTERS) + 1
+            or start + 2 * _EXCERPT_CHARACTERS
+        )
         yield text[start:stop].removesuffix("\n") + "\n"
         start = stop
