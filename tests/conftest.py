@@ -8,12 +8,12 @@ from hypothesis import settings
 from support import models
 from support.server import Server
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `make gpu-check` is what tests a GPU
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # only `make gpu-check` uses a GPU
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_grad_enabled(False)
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # idle threads spin, on the core of another worker
+    torch.set_num_threads(1)  # idle threads would spin on another worker's core
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the same for numpy, in every process started from here
 
 
@@ -35,11 +35,13 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tiny):
+    """A server that tests share, so none may crash it. It has the faults of support/faults."""
     with Server.serve(tiny, "--max-concurrent-requests=24", faults=True) as running:
         yield running
 
 
 @pytest.fixture
 def stack():
+    """An ExitStack that closes when the test ends."""
     with contextlib.ExitStack() as exits:
         yield exits

@@ -1,4 +1,4 @@
-"""Served models against float32 transformers."""
+"""Compares served models with transformers in float32."""
 
 import gguf
 import numpy as np
@@ -13,7 +13,7 @@ FLAGS = {"reference": ["--kernels=reference", "--dtype=float32"], "cpu": []}
 
 
 def cases(always, everything):
-    """All of them with --full."""
+    """Returns all cases as parameters; those for which `always` is false need --full."""
     return [
         pytest.param(*case, marks=[] if always(*case) else pytest.mark.full) for case in everything
     ]
@@ -43,7 +43,7 @@ def prompt_of(server, topic="assignment"):
         ],
     ),
 )
-def test_real_models(name, kernels, shards):
+def test_real_models_agree_with_transformers(name, kernels, shards):
     with Server.serve(name, *FLAGS[kernels], f"--num-shard={shards}") as server:
         prompt = prompt_of(server)
         result = oracle.through(server.client)(prompt, 24)
@@ -82,7 +82,7 @@ def test_int4_is_no_further_from_the_float_model_than_q4_0():
         [(n, k, s) for n in ["base", *models.QUANTIZED] for k in FLAGS for s in (1, 2, 3, 4)],
     ),
 )
-def test_reference_checkpoints(name, kernels, shards):
+def test_reference_checkpoints_give_their_expected_results(name, kernels, shards):
     folder, expected = models.reference_checkpoint(name)
     with Server.serve(folder, *FLAGS[kernels], f"--num-shard={shards}") as server:
         for case in expected:
@@ -119,7 +119,7 @@ def test_reference_checkpoints(name, kernels, shards):
     ],
     ids=str,
 )
-def test_flags(tiny, flags, info, tolerance):
+def test_sharding_and_dtype_flags_take_effect_and_keep_accuracy(tiny, flags, info, tolerance):
     prompt = list(range(2, 302))
     with Server.serve(tiny, *flags) as server:
         assert {name: getattr(server.client.info(), name) for name in info} == info

@@ -47,11 +47,12 @@ def test_reference_adapters_in_one_batch_with_the_base(flags, tolerance):
         with ThreadPoolExecutor(3) as threads:
             list(threads.map(check, folders))
         tokens = sum(len(case["greedy_ids"]) for _, cases in folders.values() for case in cases)
-        assert server.load.steps < 0.7 * tokens  # so they did share steps
+        assert server.load.steps < 0.7 * tokens  # so the three did share steps
 
 
 @pytest.fixture(scope="module")
-def zoo(tiny, tmp_path_factory):
+def adapter_files(tiny, tmp_path_factory):
+    """A folder with adapters of each kind, and the oracle of each by name."""
     folder = tmp_path_factory.mktemp("adapters")
     truths = {
         name: adapters.lora(tiny, folder / name, seed, use_dora=name == "c")
@@ -66,13 +67,13 @@ def zoo(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(tiny, zoo):
-    folder = zoo[0]
+def served(tiny, adapter_files):
+    folder = adapter_files[0]
     flags = [
         "--lora-adapters=" + ", ".join(f"{name}={folder / name}" for name in "abcx"),
         f"--control-vectors=calm={folder}/calm.gguf",
         f"--adapter-folder={folder}",
-        "--adapter-memory=0.45",  # two LoRAs
+        "--adapter-memory=0.45",  # holds two LoRAs
         "--kv-cache-tokens=640",
         "--num-shard=2",
     ]
@@ -85,7 +86,7 @@ def served(tiny, zoo):
         yield server
 
 
-def test_each_kind_agrees_with_its_oracle(served, zoo):
+def test_each_kind_agrees_with_its_oracle(served, adapter_files):
     for name, options in [
         ("a", {"model": "a"}),
         ("c", {"adapters": [{"name": "c"}]}),
@@ -100,13 +101,16 @@ def test_each_kind_agrees_with_its_oracle(served, zoo):
         ),
     ]:
         oracle.check(
-            zoo[1][name], PROMPT, oracle.through(served.client, **options)(PROMPT, 12), 0.003
+            adapter_files[1][name],
+            PROMPT,
+            oracle.through(served.client, **options)(PROMPT, 12),
+            0.003,
         )
     result = oracle.through(served.client, model="x", freeze_scalings_after=3)(PROMPT, 12)
-    oracle.check(adapters.frozen(zoo[1]["peft"], len(PROMPT) + 2), PROMPT, result, 0.003)
+    oracle.check(adapters.frozen(adapter_files[1]["peft"], len(PROMPT) + 2), PROMPT, result, 0.003)
 
 
-def test_one_answer_through_swaps_preemption_and_a_crash(served):
+def test_output_is_unchanged_by_swaps_preemption_and_a_crash(served):
     uses = [
         {},
         {"model": "a"},
@@ -115,7 +119,9 @@ def test_one_answer_through_swaps_preemption_and_a_crash(served):
         {"model": "c"},
         {"model": "x", "freeze_scalings_after": 4, "adapters": [{"name": "calm"}]},
     ]
-    requests = [own | uses[i % 6] for i, own in enumerate(traffic.requests(12, max_tokens=180))]
+    requests = [
+        request | uses[i % 6] for i, request in enumerate(traffic.requests(12, max_tokens=180))
+    ]
     alone, before = traffic.one_by_one(served.client, requests), served.load
     assert traffic.Streams(served.client, requests).finish() == alone
     assert served.load.preemptions > before.preemptions
@@ -136,7 +142,7 @@ def test_no_block_is_shared_between_adapters(served):
     assert [cached(**use) for use in uses * 2] == [0] * 4 + [32] * 4
 
 
-def test_tgis_adapter_id(served):
+def test_tgi_adapter_id_selects_an_adapter(served):
     def first(**parameters):
         body = {
             "inputs": "the list",
@@ -148,7 +154,7 @@ def test_tgis_adapter_id(served):
     assert first(adapter_id="a") == pytest.approx(truth.logprob, abs=1e-4) != first()
 
 
-def test_openai_lists_them_and_shows_which_expert_spoke(served, zoo):
+def test_openai_lists_adapters_and_returns_xlora_scalings(served, adapter_files):
     client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none")
     listed = {model.id: getattr(model, "kind", None) for model in client.models.list()}
     assert (
@@ -158,7 +164,7 @@ def test_openai_lists_them_and_shows_which_expert_spoke(served, zoo):
     reply = client.completions.create(
         model="x", prompt=PROMPT, max_tokens=1, extra_body={"scalings": True}
     )
-    scalings, model = reply.choices[0].scalings, zoo[1]["peft"]
+    scalings, model = reply.choices[0].scalings, adapter_files[1]["peft"]
     assert reply.model == "x" and scalings["experts"] == ["0", "1"]
     assert scalings["modules"][:2] == ["layers.0.self_attn.q_proj", "layers.0.mlp.up_proj"]
     model(input_ids=torch.tensor([PROMPT]))
@@ -194,7 +200,7 @@ def test_bad_uses_are_refused(served, options, code, named):
     assert refusal.value.code.name == code
 
 
-def test_requests_finish_on_the_adapter_that_they_began_with(served, zoo):
+def test_requests_finish_on_the_adapter_that_they_began_with(served, adapter_files):
     def load(source, **more):
         return served.admin.LoadAdapter(
             pb.LoadAdapterRequest(name="n", source=source, **more), metadata=KEY
@@ -202,9 +208,9 @@ def test_requests_finish_on_the_adapter_that_they_began_with(served, zoo):
 
     request = {"input": [5] * 40, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     a, b = traffic.one_by_one(served.client, [request | {"model": name} for name in "ab"])
-    shutil.copytree(zoo[0] / "a", zoo[0] / "copy")
+    shutil.copytree(adapter_files[0] / "a", adapter_files[0] / "copy")
     assert load("copy").kind == "lora"
-    shutil.rmtree(zoo[0] / "copy")
+    shutil.rmtree(adapter_files[0] / "copy")
     streams = traffic.Streams(served.client, [request | {"model": "n", "seed": SLOW}])
     wait_for(lambda: streams.tokens)
     load("b", replace=True)
@@ -233,8 +239,11 @@ def admin(server, action, key="open sesame", **body):
         return reply.status, reply.read().decode()
 
 
-def test_the_admin_routes_and_what_they_refuse(served, zoo, tmp_path, server):
-    folder, outside = zoo[0], shutil.copytree(zoo[0] / "a", tmp_path / "outside")
+def test_the_admin_routes_and_what_they_refuse(served, adapter_files, tmp_path, server):
+    folder, outside = (
+        adapter_files[0],
+        shutil.copytree(adapter_files[0] / "a", tmp_path / "outside"),
+    )
     (folder / "link").symlink_to(outside)
     shutil.copytree(
         outside, folder / "links", copy_function=lambda a, b: folder.joinpath(b).symlink_to(a)
@@ -262,7 +271,7 @@ def test_the_admin_routes_and_what_they_refuse(served, zoo, tmp_path, server):
     assert served.http("/v1/completions", {"model": "new", "prompt": "a"})[0] == 200
     assert admin(served, "unload", lora_name="new")[0] == 200
 
-    # Without a key, neither API is there.
+    # A server without an admin key has neither admin API.
     assert admin(server, "load", "", lora_name="new", lora_path="b")[0] == 404
     with (
         grpc.insecure_channel(server.address) as channel,
@@ -271,8 +280,10 @@ def test_the_admin_routes_and_what_they_refuse(served, zoo, tmp_path, server):
         AdminStub(channel).LoadAdapter(pb.LoadAdapterRequest())
 
 
-def test_a_listed_adapter_that_does_not_fit_stops_the_start(tiny, zoo, tmp_path):
-    models.edit_json(shutil.copytree(zoo[0] / "a", tmp_path / "a") / "adapter_config.json", r=3)
+def test_a_listed_adapter_of_the_wrong_shape_fails_start_up(tiny, adapter_files, tmp_path):
+    models.edit_json(
+        shutil.copytree(adapter_files[0] / "a", tmp_path / "a") / "adapter_config.json", r=3
+    )
     done = run(
         "serve",
         f"--model-id={tiny}",

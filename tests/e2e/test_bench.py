@@ -10,7 +10,7 @@ from shardline_router.text.tokenizer import Tokenizer
 from support.server import SHARDLINE, free_port, run
 
 
-def test_every_workload_as_json(server):
+def test_every_workload_is_reported_as_json(server):
     done = run("bench", f"--url={server.url}/v1", "--turns=1", "--json")
     rows = {row["workload"]: row["server"] for row in json.loads(done.stdout)}
     assert list(rows) == ["single", "prefill", "chat16", "shared16"]
@@ -66,7 +66,7 @@ def test_prompts_are_english_and_share_only_what_they_should(tiny):
 @pytest.mark.parametrize(
     ("flag", "word"), [("--workloads=chat", "chat16"), ("--turns=1", "/v1/models")]
 )
-def test_errors(flag, word):
+def test_a_bad_workload_or_url_is_one_error(flag, word):
     done = run("bench", f"--url=127.0.0.1:{free_port()}", flag)
     assert done.returncode == 1 and done.stderr.startswith("error: ") and word in done.stderr
 
@@ -79,7 +79,7 @@ def test_a_profile_counts_each_operations_work(tiny, capsys):
     assert (prompt["count"], decode["count"]) == (3, 3 * 127)
     hidden, vocab, layers = (config[k] for k in ("hidden_size", "vocab_size", "num_hidden_layers"))
     assert decode["operations"][f"linear {hidden} to {vocab}"]["floats"] == approx(hidden * vocab)
-    # Its tokens see 33 to 159 keys, and as many values.
+    # The decoded tokens attend to 33 to 159 positions, 96 on average.
     assert decode["operations"]["attention"]["floats"] == approx(layers * 2 * 96 * hidden)
     assert min(profile["limits_per_second"].values()) > 0
     report.print_profile(profile)

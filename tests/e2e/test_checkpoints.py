@@ -49,7 +49,7 @@ def _full(*values):
     [
         (_nan, f"{UP} has values that are not finite"),
         (_dangling_template, "chat_template.jinja is a link to"),
-        # These leave by the same two paths, and the shard's and the router's tests have them all.
+        # These are reported in the same two ways, and the shard's and router's tests cover them.
         _full(_setting(num_hidden_layers=1), "does not use the tensor model.layers.1."),
         _full(_setting(num_hidden_layers=10**12), "config.json: `num_hidden_layers`"),
         _full(_setting(eos_token_id=10**30), "config.json: `eos_token_id`"),
@@ -84,7 +84,7 @@ def test_a_gguf_named_as_ollama_does_is_served_past_its_original_context_with_ya
         oracle.check(truth, prompt, oracle.through(server.client)(prompt, 30), 0.01)
 
 
-def test_which_file_a_local_path_means(folder, tiny):
+def test_a_local_path_resolves_to_the_right_file(folder, tiny):
     def resolve(path):
         return _hub.resolve(str(path), None, weights=True)
 

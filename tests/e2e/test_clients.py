@@ -1,4 +1,4 @@
-"""Other projects' clients, unchanged. They are installed apart: their pins conflict with ours."""
+"""Other projects' clients, unchanged. They install separately, as their pins conflict."""
 
 import json
 import os
@@ -54,7 +54,7 @@ def test_the_node_client_of_the_guide(server, tmp_path):
 
 @pytest.fixture(scope="module")
 def tools(tmp_path_factory):
-    """SHARDLINE_CLIENTS_VENV names one that has them already."""
+    """The bin folder of a venv with the clients. $SHARDLINE_CLIENTS_VENV may name a ready one."""
     if not (venv := os.environ.get("SHARDLINE_CLIENTS_VENV")):
         subprocess.run(
             [sys.executable, "-m", "venv", venv := tmp_path_factory.mktemp("venv")], check=True

@@ -1,4 +1,4 @@
-"""Clients that upgrade, ping, dawdle or pile up."""
+"""Clients that offer upgrades, send pings, are slow, or open many connections."""
 
 import contextlib
 import json
@@ -19,12 +19,12 @@ from support.raw_http import WORDY_CHAT, connect, request, response
 from support.server import SHARDLINE, SLOW, Server, wait_for
 
 BODY = {"prompt": "a", "max_tokens": 3, "seed": 1, "ignore_eos": True}
-OWN_CONNECTION = ("grpc.use_local_subchannel_pool", 1)
+SEPARATE_CONNECTION = ("grpc.use_local_subchannel_pool", 1)
 
 
 @pytest.fixture(scope="module")
 def impatient(tiny):
-    """It gives a client 2 s, and starts with a soft limit of 256 open files."""
+    """A server with an idle timeout of 2 s, started with a soft limit of 256 open files."""
     program = "sh", "-c", 'ulimit -Sn 256 && exec "$0" "$@"', SHARDLINE
     with Server.serve(tiny, "--idle-timeout=2", faults=True, program=program) as running:
         yield running
@@ -56,14 +56,14 @@ def test_an_upgrade_offer_that_arrives_byte_by_byte(server):
 
 def test_a_client_may_ping_throughout_a_long_call(server):
     pings = [("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)]
-    with grpc.insecure_channel(server.address, [*pings, OWN_CONNECTION]) as channel:
+    with grpc.insecure_channel(server.address, [*pings, SEPARATE_CONNECTION]) as channel:
         slow = pb.GenerateRequest(**BODY | {"seed": SLOW, "max_tokens": 12})
         assert len(GenerationStub(channel).Generate(slow).tokens) == 12
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/generate_stream"])
-def test_a_silent_stream_gets_comments(impatient, path):
-    prompt = path + "1" * 2500  # it takes several slow steps to read
+def test_a_silent_stream_gets_keep_alive_comments(impatient, path):
+    prompt = path + "1" * 2500  # its prefill takes several slow steps
     body = {"prompt": prompt, "max_tokens": 1, "seed": SLOW, "stream": True}
     body |= {"inputs": prompt, "parameters": {"max_new_tokens": 1, "seed": SLOW, "do_sample": True}}
     with contextlib.closing(impatient.client.stream("a", seed=SLOW, ignore_eos=True)) as other:
@@ -124,10 +124,12 @@ def test_pipelined_requests_are_answered_in_order_up_to_their_limit(server):
         data = "".join(f"GET {path} HTTP/1.1\r\n\r\n" for path in paths)
         received = b""
         with (
-            connect(server, f"{data}GET / HTTP/1.1\r\nconnection: close\r\n\r\n".encode()) as own,
+            connect(
+                server, f"{data}GET / HTTP/1.1\r\nconnection: close\r\n\r\n".encode()
+            ) as connection,
             contextlib.suppress(ConnectionResetError),
         ):
-            received = own.makefile("rb").read()
+            received = connection.makefile("rb").read()
         return re.findall(rb"HTTP/1.1 (\d+)", received)
 
     assert statuses(16) == [b"200", b"404"] * 8 + [b"200"]
@@ -146,7 +148,7 @@ def test_the_number_of_headers_is_limited(server):
 def test_grpc_calls_that_never_send_their_message_lock_nobody_out(server, stack):
     never = threading.Event()
     stack.callback(never.set)
-    channel = stack.enter_context(grpc.insecure_channel(server.address, [OWN_CONNECTION]))
+    channel = stack.enter_context(grpc.insecure_channel(server.address, [SEPARATE_CONNECTION]))
     stalled = [
         channel.stream_unary(method).future(iter(never.wait, True))
         for method in ("/shardline.v1.Generation/Generate", "/grpc.health.v1.Health/Check")

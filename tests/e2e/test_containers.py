@@ -53,9 +53,9 @@ def cpu_index(engine):
 
 @pytest.fixture(scope="module")
 def kernel_options(request, engine):
-    """Compiling takes longer than all the rest, so without --full the images get our own kernels.
+    """Without --full the images get the kernels built here, as compiling them takes longest.
 
-    A build context that has a stage's name takes that stage's place."""
+    A build context with the name of a stage replaces that stage."""
     fits_debian_12 = sys.version_info[:2] == (3, 11) and platform.libc_ver()[1] <= "2.36"
     if request.config.getoption("--full") or not fits_debian_12:
         return []
@@ -69,16 +69,16 @@ def kernel_options(request, engine):
 
 @pytest.fixture(scope="module")
 def build(engine, checkout, cpu_index, kernel_options):
-    """Builds a service's image from what compose says of it, and names it as compose would."""
+    """Builds a service's image from its compose settings, and names it as compose would."""
     variables = {"BASE_IMAGE": BASE, "TORCH_BUILD": "cpu", "TORCH_CPU_INDEX": cpu_index.url}
     config = json.loads(engine.compose(checkout, "config", "--format=json", **variables))
 
     @functools.cache
     def build(service, context=checkout):
-        own = config["services"]["shard-0" if service == "all-in-one" else service]["build"]
-        options = [f"--build-arg={name}={value}" for name, value in own["args"].items()]
+        settings = config["services"]["shard-0" if service == "all-in-one" else service]["build"]
+        options = [f"--build-arg={name}={value}" for name, value in settings["args"].items()]
         if service != "all-in-one":
-            options.append(f"--target={own['target']}")
+            options.append(f"--target={settings['target']}")
         tag = f"shardline-{service}" + ("" if context == checkout else ":changed")
         engine.build(context, f"docker.io/library/{tag}", *options, *kernel_options)
         return tag
@@ -88,7 +88,7 @@ def build(engine, checkout, cpu_index, kernel_options):
 
 @pytest.fixture(scope="module")
 def model(engine, tiny):
-    """The tiny model, where a container's user can read it."""
+    """The tiny model, in a folder that a container's user can read."""
     folder = shutil.copytree(tiny, engine.folder / "model")
     run("chmod", "-R", "a+rX", folder)
     return folder
@@ -182,19 +182,19 @@ def test_the_compose_stack_streams_through_a_crash_and_stops_cleanly(
         wait_for(lambda: stream.log.count("data:") > 5)
         return stream
 
-    calm = texts(open_long_stream())
+    undisturbed = texts(open_long_stream())
     for crashes, shard in enumerate(SHARDS, 1):
         # Not `compose kill`, after which an engine leaves the container stopped.
         container = int(engine.inspect(names[shard], ".State.Pid"))
         stream = open_long_stream()
         os.kill(container, signal.SIGKILL)
-        assert texts(stream) == calm
+        assert texts(stream) == undisturbed
         assert engine.inspect(names[shard], ".RestartCount") == "1"
         assert compose("logs", "router").count("1 requests will be computed again") == crashes
 
     stream = open_long_stream()
     compose("stop")
-    assert texts(stream) == calm
+    assert texts(stream) == undisturbed
     assert [engine.inspect(name, ".State.ExitCode") for name in names.values()] == ["0"] * 3
     compose("down", "--volumes")
     assert not engine.podman("ps", "--all", "--quiet") + engine.podman("volume", "ls", "--quiet")
@@ -218,7 +218,7 @@ def test_the_all_in_one_image_runs_like_tgis(engine, build, model, stack, entry)
 
 
 @pytest.mark.full
-def test_on_a_bare_debian_the_packages_that_make_names_are_enough(engine, checkout):
+def test_on_a_bare_debian_the_packages_that_make_suggests_are_enough(engine, checkout):
     def make_serve(image):
         # Without a network, a run that gets past the checks stops at its first download.
         command = "cp -r /checkout /src && PIP_RETRIES=0 TORCH_CPU_INDEX= make -C /src serve 2>&1"

@@ -11,14 +11,14 @@ import pytest
 
 from shardline import Client, ShardlineError
 from support import traffic
-from support.host import Host, open_streams, strike
+from support.host import Host, open_streams, signal_shard
 from support.server import SHARDLINE, Process, Server, free_port, gone, wait_for
 
 
 @pytest.fixture
 def host(tiny):
-    with Host(tiny) as own:
-        yield own
+    with Host(tiny) as host:
+        yield host
 
 
 def router_of(server):
@@ -31,7 +31,7 @@ def assert_fails(process, children, words):
 
 
 def test_a_stopped_router_is_noticed_and_sigterm_has_a_deadline(tiny):
-    # Both at once, as each takes ten seconds of waiting.
+    # Two servers run at once, as each case takes ten seconds of waiting.
     with (
         Server("serve", tiny, "--heartbeat-timeout=3") as ignored,
         Server(
@@ -50,35 +50,35 @@ def test_a_stopped_router_is_noticed_and_sigterm_has_a_deadline(tiny):
 
 @pytest.mark.full
 def test_a_router_whose_event_loop_is_stuck_says_where(host):
-    with host.serve("--heartbeat-timeout=3") as server, host.having("stuck-router"):
+    with host.serve("--heartbeat-timeout=3") as server, host.with_fault("stuck-router"):
         assert_fails(server, server.children(), "the router was stuck for 10 s, in wait_while")
 
 
 @pytest.mark.full
-def test_a_lone_shard_whose_loading_is_stuck_says_where(host):
+def test_a_standalone_shard_whose_loading_is_stuck_says_where(host):
     flags = f"--model-id={host.model}", "--heartbeat-timeout=0.3", "--threads=1"
-    with host.having("stuck-loading"), Process("shard", *flags, env=host.env) as shard:
+    with host.with_fault("stuck-loading"), Process("shard", *flags, env=host.env) as shard:
         assert_fails(shard, [], "loading made no progress for 10 s, in wait_while")
 
 
 @pytest.mark.full
 def test_a_shard_that_sends_heartbeats_but_cannot_be_reached_is_restarted(host):
     with (
-        host.having("stuck-listener"),
+        host.with_fault("stuck-listener"),
         host.serve("--heartbeat-timeout=3", "--num-shard=2") as server,
     ):
         assert host.clean("sockets") == 2
-        strike(server, 1)
+        signal_shard(server, 1)
         assert server.client.generate("a", max_tokens=1, timeout=120).tokens
         assert "shard 0 of replica 0 did not answer the router for 10 s" in server.log
 
 
 @pytest.mark.full
 def test_a_paused_server_goes_on_as_if_nothing_had_happened(host):
-    """As with `docker pause`, for longer than any of its deadlines."""
+    """Suspends every process, as `docker pause` does, for longer than any deadline."""
     requests = traffic.requests(2, max_tokens=200)
     with host.serve("--heartbeat-timeout=3", "--num-shard=2") as server:
-        calm = traffic.one_by_one(server.client, requests)
+        undisturbed = traffic.one_by_one(server.client, requests)
         family = [psutil.Process(server.popen.pid), *server.children()]
         with open_streams(host, server, requests) as streams:
             for process in family:
@@ -86,7 +86,7 @@ def test_a_paused_server_goes_on_as_if_nothing_had_happened(host):
             time.sleep(12)
             for process in family:
                 process.resume()
-        assert streams.finish() == calm
+        assert streams.finish() == undisturbed
         assert server.load.recoveries == 0 and not any(map(gone, family))
 
 
@@ -113,7 +113,7 @@ def start_unread(host, stack):
 
 @pytest.mark.full
 def test_a_full_log_pipe_does_not_keep_a_crashed_shard_alive(host, start_unread):
-    with host.having("crash"):
+    with host.with_fault("crash"):
         assert start_unread("shard").wait(90) == 1
 
 
@@ -121,7 +121,7 @@ def test_a_full_log_pipe_stops_neither_the_start_nor_a_restart_nor_the_exit(
     host, start_unread, stack
 ):
     port = free_port()
-    stack.enter_context(host.having("warn"))
+    stack.enter_context(host.with_fault("warn"))
     serve = start_unread("serve", "--port=0", f"--grpc-port={port}")
     client = stack.enter_context(Client(f"127.0.0.1:{port}"))
 

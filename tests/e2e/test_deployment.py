@@ -1,4 +1,4 @@
-"""The deployment files' own commands, as processes, so that no container engine is needed."""
+"""Runs the commands of the deployment files as plain processes, without a container engine."""
 
 import json
 import os
@@ -27,14 +27,19 @@ def test_the_gpu_override_gives_each_shard_one_device():
     devices = [
         services[f"shard-{i}"]["deploy"]["resources"]["reservations"]["devices"] for i in "01"
     ]
-    assert [[device["device_ids"] for device in own] for own in devices] == [[["0"]], [["1"]]]
+    assert [[device["device_ids"] for device in reserved] for reserved in devices] == [
+        [["0"]],
+        [["1"]],
+    ]
     assert {port["host_ip"] for port in services["router"]["ports"]} == {"127.0.0.1"}
 
 
-def test_the_monitoring_profile_fits_together():
+def test_the_monitoring_profile_refers_only_to_ports_that_exist():
     services = compose("docker-compose.yml", COMPOSE_PROFILES="monitoring")["services"]
     ports = {
-        f"{name}:{p['target']}" for name, own in services.items() for p in own.get("ports", ())
+        f"{name}:{p['target']}"
+        for name, service in services.items()
+        for p in service.get("ports", ())
     }
     mounted = [v["source"] for name in ("prometheus", "grafana") for v in services[name]["volumes"]]
     settings = "".join(Path(path).read_text() for path in mounted if path.endswith(".yml"))

@@ -67,6 +67,8 @@ def examples(count):
 
 @pytest.fixture
 def tally(server):
+    """Counts outcomes, and checks afterwards that no shard restarted and nothing raised."""
+
     def state():
         return [shard.pid for shard in server.shards()], server.load.recoveries
 
@@ -93,8 +95,8 @@ def test_requests_from_the_openapi_document(server, tally, count):
         def send(case):
             if isinstance(case.body, dict):  # or a reply would fill the context
                 case.body.setdefault("max_tokens", 3)
-                if isinstance(own := case.body.setdefault("parameters", {}), dict):
-                    own.setdefault("max_new_tokens", 3)
+                if isinstance(parameters := case.body.setdefault("parameters", {}), dict):
+                    parameters.setdefault("max_new_tokens", 3)
             reply = case.call(base_url=server.url, timeout=120)
             tally[reply.status_code] += 1
             case.validate_response(reply, checks=checks[: 1 if "[DONE]" in reply.text else 2])
@@ -104,12 +106,12 @@ def test_requests_from_the_openapi_document(server, tally, count):
 
 
 @SIZES
-def test_good_bodies_with_one_part_spoiled(server, tally, count):
+def test_valid_bodies_with_one_part_corrupted(server, tally, count):
     shapes = server.http("/openapi.json")[1]["components"]["schemas"].values()
     names = sorted({name for shape in shapes for name in shape["properties"]} | {"$ref", "anyOf"})
     assert all(server.fetch(path, body)[0] == 200 for path, body in VALID)
 
-    def spoil(value, data):
+    def corrupt(value, data):
         keys = (
             list(value)
             if isinstance(value, dict)
@@ -124,7 +126,7 @@ def test_good_bodies_with_one_part_spoiled(server, tally, count):
         )
         value = value.copy()
         value[key] = (
-            spoil(value[key], data)
+            corrupt(value[key], data)
             if key in keys and data.draw(st.integers(0, 3))
             else data.draw(JUNK)
         )
@@ -133,7 +135,7 @@ def test_good_bodies_with_one_part_spoiled(server, tally, count):
     @examples(14 * count)
     @given(st.sampled_from(VALID), st.data())
     def send(valid, data):
-        body = spoil(valid[1], data)
+        body = corrupt(valid[1], data)
         body["max_tokens"] = body.get("max_tokens") or 3
         status, _, text = server.fetch(valid[0], json.dumps(body).encode())
         tally[status] += 1
@@ -144,7 +146,7 @@ def test_good_bodies_with_one_part_spoiled(server, tally, count):
 
 
 def fields(descriptor):
-    """Any of a message's fields, with any value of its type."""
+    """A strategy for a few of a message's fields, each with any value of its type."""
 
     def value(field):
         if (inner := field.message_type) and inner.GetOptions().map_entry:
@@ -161,7 +163,7 @@ def fields(descriptor):
 
 
 @SIZES
-def test_grpc(server, tally, stack, count):
+def test_random_grpc_messages(server, tally, stack, count):
     channel = stack.enter_context(grpc.insecure_channel(server.address))
     inputs = st.sampled_from([{"prompt": "a"}, {"chat": {"messages": CHAT["messages"]}}])
     methods = st.sampled_from(["Generate", "GenerateStream", "Tokenize"])

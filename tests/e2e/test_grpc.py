@@ -1,3 +1,5 @@
+"""The public gRPC API, through the Python client and grpcurl."""
+
 import asyncio
 import json
 import math
@@ -35,7 +37,7 @@ def test_a_stream_is_the_whole_reply_token_by_token(server):
     assert whole.usage.completion_tokens == 24 and len(whole.tokens[0].top) == 2
 
 
-def test_text_ids_and_chat_are_three_ways_to_one_prompt(server, tiny):
+def test_text_ids_and_chat_give_the_same_prompt(server, tiny):
     theirs = transformers.AutoTokenizer.from_pretrained(tiny)
     text = theirs.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
     tokenized = server.client.tokenize(CHAT)
@@ -136,7 +138,7 @@ def test_a_bad_setting_is_named_and_reaches_no_shard(server, field, value):
     steps = server.load.steps
     error = refusal(server.client.generate, "Hello", **{field: value})
     assert error.code == grpc.StatusCode.INVALID_ARGUMENT and f"`{field}`" in error.message
-    assert server.load.steps <= steps + 1  # an earlier request's last step may just be landing
+    assert server.load.steps <= steps + 1  # an earlier request's last step may still be in flight
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A lone router and lone shards, as on several hosts."""
+"""A standalone router and standalone shards, as on several hosts."""
 
 import os
 import shutil
@@ -46,7 +46,7 @@ def refused(router, *words):
     assert (router.health(), router.health("/health/live")) == (503, 200)
 
 
-def test_with_no_flags_they_meet_on_a_private_socket(stack, tiny):
+def test_with_no_flags_router_and_shard_meet_on_a_private_socket(stack, tiny):
     env = {"TMPDIR": stack.enter_context(tempfile.TemporaryDirectory())}
     router = stack.enter_context(Server("router", tiny, env=env))
     wait_for(lambda: router.health("/health/live") == 200)
@@ -68,30 +68,35 @@ def test_with_no_flags_they_meet_on_a_private_socket(stack, tiny):
 @pytest.mark.full  # the compose test has a short version
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_survivor_rejoins_a_shard_that_something_else_restarts(start, rank):
-    at, requests = addresses(2), traffic.requests(4, max_tokens=400)
+    listen_on, requests = addresses(2), traffic.requests(4, max_tokens=400)
 
     def shard(rank):
-        return start.shard(at[rank], "--num-shard=2", f"--rank={rank}", "--shm-dir=/nonexistent")
+        return start.shard(
+            listen_on[rank], "--num-shard=2", f"--rank={rank}", "--shm-dir=/nonexistent"
+        )
 
     shards = [shard(0), shard(1)]
     # By name, in the wrong order, and one of them twice.
     router = start.router(
-        [address.replace("127.0.0.1", "localhost") for address in at[::-1]] + at[:1]
+        [address.replace("127.0.0.1", "localhost") for address in listen_on[::-1]] + listen_on[:1]
     )
     router.wait_ready()
-    calm = traffic.Streams(router.client, requests).finish()
+    undisturbed = traffic.Streams(router.client, requests).finish()
     streams = traffic.Streams(router.client, requests)
     wait_for(lambda: streams.tokens > 20)
     shards[rank].popen.kill()
     shards[rank].popen.wait()
     shard(rank)
-    assert streams.finish() == calm
+    assert streams.finish() == undisturbed
     assert router.load.recoveries == 1 and shards[1 - rank].popen.poll() is None
 
 
 def test_requests_fail_when_no_shard_comes_back(start):
-    at = addresses(1)
-    shard, router = start.shard(*at, faults=True), start.router(at, "--recovery-timeout=1")
+    listen_on = addresses(1)
+    shard, router = (
+        start.shard(*listen_on, faults=True),
+        start.router(listen_on, "--recovery-timeout=1"),
+    )
     router.wait_ready()
     stream = router.client.stream("a", seed=SLOW, ignore_eos=True)
     next(stream)
@@ -99,17 +104,17 @@ def test_requests_fail_when_no_shard_comes_back(start):
     with pytest.raises(ShardlineError, match=r"UNAVAILABLE.*no replica came back"):
         list(stream)
     assert router.http("/v1/completions", {"prompt": "a"})[0] == 503
-    start.shard(*at)
+    start.shard(*listen_on)
     router.wait_ready()
     assert router.client.generate("a", max_tokens=1).tokens
 
 
 def test_a_shard_serves_one_router_then_frees_everything_for_the_next(start):
-    at = addresses(1)
-    shard, first = start.shard(*at), start.router(at)
+    listen_on = addresses(1)
+    shard, first = start.shard(*listen_on), start.router(listen_on)
     first.wait_ready()
     reply = first.client.generate([5] * 4000, seed=1, max_tokens=4)
-    second = start.router(at)
+    second = start.router(listen_on)
     refused(second, "serves another router")
 
     def mapped():
@@ -122,24 +127,29 @@ def test_a_shard_serves_one_router_then_frees_everything_for_the_next(start):
     pool, before = first.client.info().limits.kv_cache_tokens * 2 * 2 * 2 * 32 * 2, mapped()
     second.popen.send_signal(signal.SIGSTOP)
     first.popen.kill()
-    unseen = 2 * 2**21  # each layer's first huge page is a mapping of its own, too small to count
-    wait_for(lambda: mapped() <= before - (pool - unseen))
+    uncounted = (
+        2 * 2**21
+    )  # each layer's first huge page is a separate mapping, which `mapped` skips
+    wait_for(lambda: mapped() <= before - (pool - uncounted))
     second.popen.send_signal(signal.SIGCONT)
     second.wait_ready()
     assert second.client.generate([5] * 4000, seed=1, max_tokens=4) == reply
 
 
 def test_a_shard_refuses_whoever_lacks_the_secret(start, tmp_path):
-    at = addresses(1)
-    start.shard(*at)
-    refused(start.router(at, env={"SHARDLINE_SHARD_SECRET": "guess"}), "secret")
-    with grpc.insecure_channel(*at) as channel, pytest.raises(grpc.RpcError) as caught:
+    listen_on = addresses(1)
+    start.shard(*listen_on)
+    refused(start.router(listen_on, env={"SHARDLINE_SHARD_SECRET": "guess"}), "secret")
+    with grpc.insecure_channel(*listen_on) as channel, pytest.raises(grpc.RpcError) as caught:
         next(ShardStub(channel).Run(iter([pb.Command(allocate=pb.Allocate(blocks=1))])))
     assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
     (tmp_path / "secret").write_text("sesame\n", "utf-8-sig", newline="\r\n")
-    assert run("health", f"--shard={at[0]}").returncode == 1
+    assert run("health", f"--shard={listen_on[0]}").returncode == 1
     assert (
-        run("health", f"--shard={at[0]}", f"--shard-secret-file={tmp_path}/secret").returncode == 0
+        run(
+            "health", f"--shard={listen_on[0]}", f"--shard-secret-file={tmp_path}/secret"
+        ).returncode
+        == 0
     )
 
 
@@ -177,10 +187,10 @@ def test_mutual_tls(start, tmp_path):
             "-addext",
             "subjectAltName=DNS:localhost",
         )
-        at = tmp_path / name
+        stem = tmp_path / name
         return (
-            f"--shard-tls-cert={at}.pem",
-            f"--shard-tls-key={at}.key",
+            f"--shard-tls-cert={stem}.pem",
+            f"--shard-tls-key={stem}.key",
             f"--shard-tls-ca={tmp_path}/ca.pem",
         )
 
@@ -199,20 +209,22 @@ def test_mutual_tls(start, tmp_path):
 
 
 def test_mismatched_shards_are_refused_at_the_handshake(start, tiny, tmp_path):
-    at = addresses(5)
+    listen_on = addresses(5)
     other = models.llama(tmp_path / "other", rms_norm_eps=0.1)
     retokenized = shutil.copytree(tiny, tmp_path / "retokenized")
     models.sentencepiece_tokenizer(retokenized, [])
-    start.shard(at[0], "--num-shard=2")
-    start.shard(at[1], "--num-shard=2", "--rank=1", model=other)
-    start.shard(at[2], "--replica-name=b", faults=True, env=SECRET | {"FAULT_PROTOCOL": "1"})
-    start.shard(at[3], "--replica-name=c", model=retokenized)
-    router = start.router(at)
+    start.shard(listen_on[0], "--num-shard=2")
+    start.shard(listen_on[1], "--num-shard=2", "--rank=1", model=other)
+    start.shard(listen_on[2], "--replica-name=b", faults=True, env=SECRET | {"FAULT_PROTOCOL": "1"})
+    start.shard(listen_on[3], "--replica-name=c", model=retokenized)
+    router = start.router(listen_on)
     refused(router, "weights differ from its peers", f"version {PROTOCOL_VERSION + 1}", "tokenizer")
-    start.shard(at[4], "--num-shard=2", "--rank=1")
+    start.shard(listen_on[4], "--num-shard=2", "--rank=1")
     router.wait_ready()
     wait_for(
-        lambda: f"{at[1]} is refused: its weights differ from those being served" in router.log
+        lambda: (
+            f"{listen_on[1]} is refused: its weights differ from those being served" in router.log
+        )
     )
     assert router.load.ready_replicas == 1
 
@@ -265,8 +277,8 @@ def test_three_hosts_serve_through_a_cut_and_restored_link(network, start, stack
         return ("ip", "netns", "exec", hosts[i], *program)
 
     for rank in (0, 1):
-        (own_memory := tmp_path / str(rank)).mkdir()
-        flags = "--num-shard=2", f"--rank={rank}", f"--shm-dir={own_memory}"
+        (shm_dir := tmp_path / str(rank)).mkdir()
+        flags = "--num-shard=2", f"--rank={rank}", f"--shm-dir={shm_dir}"
         start.shard("0.0.0.0:9000", *flags, program=on(rank + 1, SHARDLINE))
     router = start.router(
         ["10.77.0.2:9000", "10.77.0.3:9000"], "--heartbeat-timeout=1.5", program=on(0, SHARDLINE)
@@ -283,11 +295,11 @@ def test_three_hosts_serve_through_a_cut_and_restored_link(network, start, stack
         assert curl.popen.wait(180) == 0
         return [line.partition('"choices"')[2] for line in curl.log.split("\n\n")]
 
-    calm, disturbed = choices(stream()), stream()
+    undisturbed, disturbed = choices(stream()), stream()
     for cuts, host in enumerate((2, 1), 1):
         sent = len(disturbed.log)
         wait_for(lambda sent=sent: len(disturbed.log) > sent + 9000)
         set_link(host, "down")
         wait_for(lambda cuts=cuts: router.log.count("; 1 requests will be computed again") == cuts)
         set_link(host, "up")
-    assert choices(disturbed) == calm and len(calm) == 1502
+    assert choices(disturbed) == undisturbed and len(undisturbed) == 1502

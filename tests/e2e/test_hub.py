@@ -42,7 +42,7 @@ def folder(tiny, tmp_path):
 
 
 def resolve(hub, model_id="a/b", options="weights=True", **env):
-    """In a process of its own, as huggingface_hub reads its settings when it is imported."""
+    """Runs in a separate process, as huggingface_hub reads its settings when it is imported."""
     command = [sys.executable, "-c", RESOLVE.format(options=options), model_id]
     return subprocess.check_output(command, env=os.environ | hub.env | env, text=True).strip()
 
@@ -55,7 +55,7 @@ def refusal(hub, model_id="a/b"):
     return done.stderr
 
 
-def test_passing_failures_are_tried_again_and_the_template_for_tools_is_used(hub, folder):
+def test_transient_failures_are_retried_and_the_template_for_tools_is_used(hub, folder):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text(TOOL_TEMPLATE)
     wanted = hub.add(folder)
@@ -100,7 +100,7 @@ def test_retries_back_off_and_wait_as_long_as_the_hub_asks(hub, waits):
     ("failure", "requests"),
     [((503, {}), 6), ((429, {"retry-after": 3600}), 1), ((404, {}), 1), ((401, {}), 1)],
 )
-def test_retries_are_bounded_and_only_for_what_may_pass(hub, waits, failure, requests):
+def test_retries_are_bounded_and_only_for_transient_failures(hub, waits, failure, requests):
     hub.failures["info"] = [failure] * 10
     with pytest.raises(errors.HfHubHTTPError):
         listed(hub)
@@ -218,7 +218,7 @@ def test_a_gated_gguf_says_so(hub):
     assert "it is gated" in refusal(hub, "a/b:Q4_0")
 
 
-def test_of_a_gguf_that_is_both_whole_and_split_one_is_taken(hub, tiny, tmp_path):
+def test_only_one_form_of_a_whole_and_split_gguf_is_downloaded(hub, tiny, tmp_path):
     extra = {"rope_freqs.weight": torch.ones(16)}  # which the header's check cannot read
     for split in (0, 9):
         gguf_files.write(tiny, tmp_path / "m-Q8_0.gguf", "llama", "Q8_0", extra=extra, split=split)
@@ -232,7 +232,7 @@ def test_of_a_gguf_that_is_both_whole_and_split_one_is_taken(hub, tiny, tmp_path
 
 
 @pytest.mark.parametrize("stale_index", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_of_safetensors_that_are_both_whole_and_split_one_set_is_taken(
+def test_only_one_form_of_whole_and_split_safetensors_is_downloaded(
     hub, tiny, tmp_path, stale_index
 ):
     hub.add(models.llama(tmp_path / "split", max_shard_size="1MB"))

@@ -47,7 +47,7 @@ def packages(tmp_path_factory):
 
 
 class Machine:
-    """A checkout on a machine that has no GPU and none of this one's pip settings."""
+    """A checkout on a simulated machine, with no GPU and none of the host's pip settings."""
 
     def __init__(self, folder, packages, stack):
         self.checkout = copy_checkout(folder / "a checkout")
@@ -97,7 +97,7 @@ def machine(tmp_path, packages, stack):
     return Machine(tmp_path, packages, stack)
 
 
-def test_serving_installs_the_least_and_later_runs_only_what_changed(machine):
+def test_make_serve_installs_the_minimum_and_then_only_what_changed(machine):
     output = machine.make("serve", "MODEL=a/b", "ARGS=--quantize int4")
     assert output.endswith("\nshardline serve --model-id a/b --quantize int4\n")
     assert machine.installed["torch"] == CPU_TORCH
@@ -177,7 +177,7 @@ def test_torch_build_overrides_the_driver_and_is_remembered(machine):
 
 
 @pytest.mark.full
-def test_an_install_that_failed_or_was_moved_mends_itself(machine):
+def test_an_install_that_failed_or_was_moved_repairs_itself(machine):
     machine.make("serve", f"PIP_INDEX_URL={machine.pypi.url}/empty", fails=True)
     assert "shardline serve" in machine.make("serve").splitlines()[-1]
     machine.checkout = machine.checkout.rename(machine.checkout.with_name("moved"))

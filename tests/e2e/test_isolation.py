@@ -1,4 +1,4 @@
-"""No one request, reader or log can stall or end the router."""
+"""No single request, slow reader or blocked log can stall or crash the router."""
 
 import contextlib
 import json
@@ -66,7 +66,7 @@ def test_the_server_answers_while_it_tokenizes_a_huge_prompt(faulty, tmp_path):
 
 
 def test_slow_masks_hold_up_only_their_own_requests(server):
-    """In lockstep, each of them would get a token for each of the plain request's."""
+    """If steps waited for the masks, each slow request would keep up with the plain one."""
     slow = {"input": "a", "max_tokens": 4000, "min_tokens": 4000}
     slow["constraint"] = pb.Constraint(grammar="start: x\nx: x x | /[a-z ]/")
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(23) as threads:
@@ -83,17 +83,17 @@ def test_slow_masks_hold_up_only_their_own_requests(server):
 
 
 def test_a_mask_that_misses_its_step_does_not_change_the_reply(faulty):
-    asked = {
+    on_time = {
         "input": "a",
         "max_tokens": 48,
         "seed": 3,
         "constraint": pb.Constraint(regex="[a-z]{999}"),
     }
-    late = asked | {"stop_token_ids": [faults.SLOWS_MASKS]}
-    (expected,) = traffic.one_by_one(faulty.client, [asked])
+    late = on_time | {"stop_token_ids": [faults.SLOWS_MASKS]}
+    (expected,) = traffic.one_by_one(faulty.client, [on_time])
     steps = faulty.load.steps
     assert traffic.one_by_one(faulty.client, [late]) == [expected]
-    assert faulty.load.steps > steps + 48  # a step left without its mask, and was run again
+    assert faulty.load.steps > steps + 48  # a step went without its mask, and was run again
 
 
 def test_the_router_serves_on_while_nobody_reads_its_log(tiny, tmp_path, stack):

@@ -23,7 +23,7 @@ from support.server import LONG_STEP, SLOW, Server, wait_for
     ],
     ids=str,
 )
-def test_same_output_alone_in_a_crowd_after_a_prefix_hit_and_through_preemption(tiny, flags):
+def test_same_output_alone_batched_after_a_prefix_hit_and_through_preemption(tiny, flags):
     requests = traffic.requests(16, max_tokens=100)
     with Server.serve(tiny, *flags, "--threads=2") as server:
         alone = traffic.one_by_one(server.client, requests)
@@ -42,9 +42,9 @@ def test_same_output_alone_in_a_crowd_after_a_prefix_hit_and_through_preemption(
 def test_same_output_on_a_real_model():
     requests = traffic.requests(16, max_tokens=24)
     with Server.serve(models.SMOL_135M, "--quantize=int4", "--kv-cache-tokens=768") as server:
-        crowd = traffic.Streams(server.client, requests).finish()
+        batch = traffic.Streams(server.client, requests).finish()
         assert server.load.preemptions > 0
-        assert traffic.one_by_one(server.client, requests) == crowd
+        assert traffic.one_by_one(server.client, requests) == batch
 
 
 def test_a_request_must_fit_the_input_limit_and_the_whole_pool(tiny):
@@ -59,7 +59,7 @@ def test_a_request_must_fit_the_input_limit_and_the_whole_pool(tiny):
 
 @contextlib.contextmanager
 def open_request(server, api, streaming, **settings):
-    """Sent, never read, and dropped on leaving."""
+    """Sends a request, never reads the reply, and hangs up when the `with` body ends."""
     settings = {"prompt": "x", "max_tokens": 4000, "ignore_eos": True, "seed": SLOW} | settings
     if api == "grpc":
         # A small window, so that a stream that is not read really blocks.
@@ -77,7 +77,7 @@ def open_request(server, api, streaming, **settings):
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
             path = "/v1/completions"
             if api == "tgi":
-                grammar = {"type": "regex", "value": "a{4000}"}  # it has no ignore_eos
+                grammar = {"type": "regex", "value": "a{4000}"}  # TGI's API has no ignore_eos
                 path, settings = (
                     "/",
                     {"inputs": "x", "parameters": {"seed": SLOW, "grammar": grammar}},
@@ -142,7 +142,7 @@ def test_a_long_step_is_healthy_and_not_a_hang(tiny):
         assert len(streams.finish()[0]) == 1 and server.load.recoveries == 0
 
 
-def test_a_step_whose_result_passes_four_mebibytes(tmp_path):
+def test_a_step_result_may_exceed_four_mebibytes(tmp_path):
     models.llama(tmp_path, hidden_size=12, intermediate_size=16, num_hidden_layers=1)
     # X-LoRA's scalings can get there too, but logprobs without their cap are the quickest way.
     (tmp_path / "sitecustomize.py").write_text(

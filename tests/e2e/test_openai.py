@@ -1,3 +1,5 @@
+"""The OpenAI-compatible routes, through the official client and as raw HTTP."""
+
 import contextlib
 import json
 
@@ -116,13 +118,13 @@ def test_choices_are_ordered_by_prompt_then_n(api, server):
     assert both.choices[2].text == second.choices[0].text != both.choices[3].text
 
 
-def test_best_of_and_lists_of_prompts_here_and_over_grpc(api, server):
+def test_best_of_and_lists_of_prompts_over_http_and_grpc(api, server):
     options = {"model": server.model, "prompt": ["one", "two"], "logprobs": 0, **EXTRA}
     every = api.completions.create(n=4, **options).choices
     wanted = [
         choice.text
-        for own in (every[:4], every[4:])
-        for choice in sorted(own, key=lambda c: -sum(c.logprobs.token_logprobs))[:2]
+        for group in (every[:4], every[4:])
+        for choice in sorted(group, key=lambda c: -sum(c.logprobs.token_logprobs))[:2]
     ]
     best = api.completions.create(n=2, best_of=4, **options)
     assert [(c.index, c.text) for c in best.choices] == list(enumerate(wanted))
@@ -138,9 +140,9 @@ def test_best_of_and_lists_of_prompts_here_and_over_grpc(api, server):
     assert texts == [choice.text for choice in every]
 
 
-def test_choices_share_their_prompts_pages(server):
+def test_choices_share_the_kv_blocks_of_their_prompt(server):
     reply = server.client.generate(list(range(399, 299, -1)), n=2, best_of=2, max_tokens=1)
-    assert [own.usage.cached_tokens for own in (reply, *reply.other_choices)] == [0, 96]
+    assert [choice.usage.cached_tokens for choice in (reply, *reply.other_choices)] == [0, 96]
 
 
 def test_nulls_unknown_keys_content_parts_and_a_byte_order_mark(server):

@@ -56,7 +56,7 @@ def test_the_lowest_versions_that_pyproject_allows_build_and_serve(venv, tmp_pat
     pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
     bounds = pyproject["build-system"]["requires"] + pyproject["project"]["dependencies"]
     assert all(">=" in bound for bound in bounds)
-    # Exactly these: a resolver asked for the lowest would quietly pass over a false bound.
+    # Pin them exactly: a resolver asked for the lowest versions would skip a bound that fails.
     lowest = [bound.replace(">=", "==") for bound in bounds]
     install = [sys.executable, "-m", "uv", "pip", "install", "--no-config", "--no-cache"]
     install.append(f"--python={venv}/python")
@@ -88,7 +88,7 @@ def test_the_lowest_versions_that_pyproject_allows_build_and_serve(venv, tmp_pat
     bench = program, "bench", f"--url={server.url}/v1", "--turns=1", "--workloads=single"
     subprocess.run(bench, check=True)
 
-    own_cache = {"HF_HUB_CACHE": str(tmp_path / "hub")}
-    with Server.serve(models.SMOL_135M, program=[program], env=own_cache) as real:
+    empty_cache = {"HF_HUB_CACHE": str(tmp_path / "hub")}
+    with Server.serve(models.SMOL_135M, program=[program], env=empty_cache) as real:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         assert "Paris" in real.client.generate(question, temperature=0, max_tokens=20).text

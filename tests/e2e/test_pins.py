@@ -1,4 +1,4 @@
-"""The pins, against PyPI's metadata: a local CPU wheel of torch hides what users meet."""
+"""Checks the pins against PyPI's metadata, as a local CPU wheel of torch can hide conflicts."""
 
 import re
 import subprocess
@@ -35,7 +35,7 @@ def test_the_check_refuses_wrong_pins(tmp_path, package, replacement, complaint)
     assert complaint in result.stderr and package in result.stderr
 
 
-def test_regenerating_mends_a_wrong_pin_and_keeps_the_rest(tmp_path):
+def test_regenerating_fixes_a_wrong_pin_and_keeps_the_rest(tmp_path):
     file = tmp_path / "constraints.txt"
     file.write_text(re.sub(r"(?m)^triton==.*", "triton==3.9.0", PINS))
     assert run_pins(f"--file={file}").returncode == 0

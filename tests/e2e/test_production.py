@@ -64,8 +64,8 @@ def server(tiny, collector, tmp_path_factory):
 @pytest.fixture
 def channel(server):
     trust = grpc.ssl_channel_credentials(server.trust.read_bytes())
-    with grpc.secure_channel(server.address, trust, [("grpc.http2.bdp_probe", 0)]) as own:
-        yield own
+    with grpc.secure_channel(server.address, trust, [("grpc.http2.bdp_probe", 0)]) as channel:
+        yield channel
 
 
 def records(server):
@@ -79,7 +79,9 @@ def test_tgis_flags_and_variables_take_effect(server, tiny):
         3000,
         8192,
     )
-    assert {"0.0.0.0"} == {own["http"].split(":")[0] for own in records(server) if "http" in own}
+    assert {"0.0.0.0"} == {
+        record["http"].split(":")[0] for record in records(server) if "http" in record
+    }
     assert "--waiting-served-ratio is ignored" in server.log
     assert [server.client.generate([5] * 40, max_tokens=1).usage.cached_tokens for _ in "12"] == [
         0,
@@ -106,12 +108,12 @@ def test_tgis_flags_and_variables_take_effect(server, tiny):
     oracle.assert_close([token["logprob"] for token in prefill[1:]], truth, 0.003)
 
 
-def test_an_urgent_request_passes_those_that_fill_the_batch(server):
+def test_a_higher_priority_request_preempts_a_full_batch(server):
     before = server.load.preemptions
     with contextlib.closing(
         server.client.stream("a", n=3, max_tokens=4000, ignore_eos=True)
-    ) as crowd:
-        next(crowd)
+    ) as batch:
+        next(batch)
         assert server.http("/v1/completions", BODY | {"priority": -1})[0] == 200
         assert server.client.generate("a", max_tokens=1, priority=-1).tokens
         load = server.load
@@ -120,7 +122,7 @@ def test_an_urgent_request_passes_those_that_fill_the_batch(server):
     server.wait_idle()
 
 
-def test_the_key(server, channel):
+def test_the_api_key_guards_generation_but_not_health(server, channel):
     for wrong in ("", "Bearer", "Bearer open", f"Basic {KEY}", "Bearer \xe9"):
         assert server.fetch("/generate", {"inputs": "a"}, authorization=wrong)[::2] == (401, "")
         for path, body in (("/v1/completions", BODY), ("/v1/models", None)):
@@ -166,7 +168,7 @@ def test_cors(server):
             "/generate", method="OPTIONS", origin=origin, authorization="", **asked
         )
         after = server.fetch("/v1/completions", BODY, origin=origin)
-        return [own[1]["access-control-allow-origin"] for own in (before, after)]
+        return [reply[1]["access-control-allow-origin"] for reply in (before, after)]
 
     assert (allowed(ORIGIN), allowed("https://evil.example")) == ([ORIGIN] * 2, [None] * 2)
 
@@ -175,13 +177,13 @@ def test_idle_connections_and_huge_headers_are_cut_off(server, stack):
     def opened(data):
         context = ssl.create_default_context(cafile=server.trust)
         raw = socket.create_connection((server.host, server.port), timeout=30)
-        own = stack.enter_context(context.wrap_socket(raw, server_hostname=server.host))
-        own.sendall(data)
-        return own
+        connection = stack.enter_context(context.wrap_socket(raw, server_hostname=server.host))
+        connection.sendall(data)
+        return connection
 
     post = f"POST /generate HTTP/1.1\r\nauthorization: Bearer {KEY}\r\ncontent-length: 9\r\n\r\n{{"
     ends = []
-    for own in list(
+    for connection in list(
         map(
             opened,
             [
@@ -193,7 +195,7 @@ def test_idle_connections_and_huge_headers_are_cut_off(server, stack):
             ],
         )
     ):
-        ends.append(own.makefile("rb").read()[9:12])
+        ends.append(connection.makefile("rb").read()[9:12])
     assert ends == [b"", b"", b"", b"200", b"400"]
 
 
@@ -222,7 +224,11 @@ def test_a_reader_that_stalls_is_dropped(server, channel, stack):
     connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
 
     def outcomes():
-        return [own["outcome"] for own in records(server) if "stalled" in own.get("request_id", "")]
+        return [
+            record["outcome"]
+            for record in records(server)
+            if "stalled" in record.get("request_id", "")
+        ]
 
     assert wait_for(lambda: len(outcomes()) == 2 and outcomes(), 120) == ["cancelled"] * 2
     server.wait_idle()
@@ -277,7 +283,7 @@ def test_logs_are_json_with_request_ids_and_no_text(server):
     odd = server.fetch("/v1/completions", BODY | {"guided_regex": "private("}, x_request_id='"} x')
     assert (named[1]["x-request-id"], json.loads(named[2])["id"]) == ("mine-1", "cmpl-mine-1")
     assert "private" in odd[2] and re.fullmatch("[0-9a-f]{24}", odd[1]["x-request-id"])
-    by_id = wait_for(lambda: {own.get("request_id"): own for own in records(server)})
+    by_id = wait_for(lambda: {record.get("request_id"): record for record in records(server)})
     assert (by_id["mine-1"]["outcome"], by_id["mine-1"]["generated_tokens"]) == ("ok", 5)
     assert by_id[odd[1]["x-request-id"]]["outcome"] == "invalid"
     assert "private" not in server.log and KEY not in server.log
@@ -304,12 +310,12 @@ def test_metrics(server):
     assert 'tgi_request_input_length_bucket{le="30.0"}' in after
 
     text = server.fetch("/metrics")[2]
-    assert {own.type for own in text_string_to_metric_families(text)} == {
+    assert {family.type for family in text_string_to_metric_families(text)} == {
         "counter",
         "gauge",
         "histogram",
     }
     dashboard = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())
-    queries = " ".join(own["expr"] for panel in dashboard["panels"] for own in panel["targets"])
+    queries = " ".join(query["expr"] for panel in dashboard["panels"] for query in panel["targets"])
     used = set(re.findall(r"\b(?:tgi|shardline)_\w+", queries))
     assert len(used) > 10 and used <= {name.partition("{")[0] for name in after}

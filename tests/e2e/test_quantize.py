@@ -1,4 +1,4 @@
-"""`shardline quantize`, and what it writes in a real server and in gptqmodel."""
+"""`shardline quantize`, and its checkpoints as read by a real server and by gptqmodel."""
 
 import json
 import os
@@ -33,8 +33,8 @@ def text(tmp_path_factory):
 
 
 def command(model, text, output, *flags):
-    own = f"--model-id={model}", f"--text={text}", f"--output={output}", "--threads=1"
-    return "quantize", *own, *flags
+    required = f"--model-id={model}", f"--text={text}", f"--output={output}", "--threads=1"
+    return "quantize", *required, *flags
 
 
 def quantize(model, text, output, *flags):
@@ -47,7 +47,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-def test_its_checkpoint_serves_and_is_closer_than_int4(tmp_path, text):
+def test_the_checkpoint_serves_and_is_more_accurate_than_int4(tmp_path, text):
     source, output = models.llama(tmp_path / "float"), tmp_path / "new folder/gptq"
     wanted = contents(source).keys() | {"quantize_config.json"}
     for name in ("modeling_llama.py", "pytorch_model.bin"):
@@ -132,7 +132,7 @@ def test_text_and_chats_become_passages(tmp_path):
 
     path.write_text("\n".join(lines))
     found = passages(read(path), tokenizer, 2100, 128)
-    assert [(len(own), own[0]) for own in found] == [(128, 0)] * 16  # 0 is the BOS
+    assert [(len(passage), passage[0]) for passage in found] == [(128, 0)] * 16  # 0 is the BOS
     first = b"".join(map(tokenizer.token_bytes, found[0]))
     assert b"note" in first and b"[user]" in first
     path.write_text("\n\n".join(["", *lines, " "]), "utf-8-sig", newline="\r\n")
@@ -154,7 +154,7 @@ def test_text_and_chats_become_passages(tmp_path):
         ("a.jsonl", b'{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "line 1: .*tool"),
     ],
 )
-def test_bad_text(tmp_path, tiny, name, data, message):
+def test_bad_text_is_refused_with_its_file_and_line(tmp_path, tiny, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(CommandError, match=message):
         passages(read(tmp_path / name), Tokenizer(tiny), 4096, 512)
@@ -163,7 +163,7 @@ def test_bad_text(tmp_path, tiny, name, data, message):
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
-    """$GPTQMODEL_PYTHON may name an interpreter that has it, which saves the install."""
+    """$GPTQMODEL_PYTHON may name a Python that has gptqmodel, which saves the install."""
     if not (python := os.environ.get("GPTQMODEL_PYTHON")):
         subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
         python = tmp_path / "venv/bin/python"
@@ -176,7 +176,10 @@ def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
     cases += [(tiny, [f"--bits={bits}"]) for bits in (2, 3)]
     cases += [(tiny, ["--bits=8", "--group-size=-1"]), (gpt2, [])]
     for name in IN_GPTQMODEL:
-        changes = {"qwen3_moe": {"mlp_only_layers": []}, "qwen2": {"vocab_size": 416}}  # for a pad
+        changes = {
+            "qwen3_moe": {"mlp_only_layers": []},
+            "qwen2": {"vocab_size": 416},
+        }  # fits a pad id
         families.write(name, tmp_path / name, **changes.get(name, {}))
         cases.append((tmp_path / name, []))
     folders = [tmp_path / str(index) for index in range(len(cases))]
@@ -202,6 +205,6 @@ def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
-def test_a_real_model_is_a_fifth_closer_than_with_int4(tmp_path):
+def test_a_real_model_has_a_fifth_less_error_than_with_int4(tmp_path):
     for found in benchmark.main(str(tmp_path), models.SMOL_135M, "--tokens=8192").values():
         assert max(found["GPTQ"], found["GPTQ, 8-bit tables"]) < 0.8 * found["int4"]

@@ -1,4 +1,4 @@
-"""`serve` through the death and the hang of its shards."""
+"""`shardline serve` recovers when its shards die or hang."""
 
 import contextlib
 import json
@@ -15,10 +15,10 @@ from support.server import HANG_ONCE, KILL, RAISE, SLOW, Server, gone, wait_for
 
 
 def storm(server, requests, faults, seed):
-    """Each fault strikes while all the streams are open; gives how many struck in a prefill."""
+    """Kills or freezes shards in prefill and in decode, and checks that no stream changes."""
     rng, started, in_prefill = random.Random(seed), server.children(), 0
-    calm = traffic.Streams(server.client, requests).finish()
-    # New shards have an empty prefix cache, so the prompts have to be read again.
+    undisturbed = traffic.Streams(server.client, requests).finish()
+    # New shards have an empty prefix cache, so the prompts are prefilled again.
     server.shards()[0].kill()
     wait_for(lambda: server.load.recoveries == 1 and server.load.ready_replicas)
 
@@ -36,7 +36,7 @@ def storm(server, requests, faults, seed):
         started += (shards := server.shards())
         rng.choice(shards).send_signal([signal.SIGKILL, signal.SIGSTOP][(fault + 1) // 2 % 2])
         wait_for(lambda n=fault + 2: server.load.recoveries == n and server.load.ready_replicas)
-    assert streams.finish() == calm
+    assert streams.finish() == undisturbed
 
     server.wait_idle()
     alive = server.children()
@@ -80,12 +80,12 @@ def test_a_step_that_hangs_in_a_shard_that_still_answers(tiny, tmp_path):
 def test_a_request_that_brings_shards_down_is_the_only_one_to_fail(tiny, poison):
     requests = traffic.requests(6, max_tokens=1500)
     with Server.serve(tiny, faults=True) as server:
-        calm = traffic.Streams(server.client, requests).finish()
+        undisturbed = traffic.Streams(server.client, requests).finish()
         streams = traffic.Streams(server.client, requests)
         wait_for(lambda: server.load.running_requests == 6)
         with pytest.raises(ShardlineError, match=r"INTERNAL.*this request"):
             server.client.generate("a", seed=poison)
-        assert streams.finish() == calm
+        assert streams.finish() == undisturbed
         server.wait_idle()
 
 

@@ -1,3 +1,5 @@
+"""Two replicas behind one router."""
+
 import os
 
 import pytest
@@ -20,10 +22,10 @@ def test_shards_have_their_own_cores(server):
     assert not first & second
 
 
-def test_requests_go_by_cached_prefix_then_by_load(server):
+def test_requests_are_routed_by_cached_prefix_then_by_load(server):
     prefix = list(range(100, 356))
     server.client.generate(prefix, max_tokens=1)
-    # With both idle, this lands beside that prefix, and makes each step there slow.
+    # With both replicas idle, this goes to the one with that prefix, and slows its steps.
     slow = server.client.stream("a", seed=SLOW, ignore_eos=True)
     next(slow)
     assert server.client.generate([*prefix, 7], max_tokens=1).usage.cached_tokens == 256
@@ -38,11 +40,11 @@ def test_requests_go_by_cached_prefix_then_by_load(server):
 
 def test_a_dead_replicas_requests_move_to_a_live_one(server):
     requests = traffic.requests(12, max_tokens=600)
-    calm = traffic.Streams(server.client, requests).finish()
+    undisturbed = traffic.Streams(server.client, requests).finish()
     streams = traffic.Streams(server.client, requests)
     wait_for(lambda: server.load.running_requests == 12)
     server.shards()[0].kill()
-    assert streams.finish() == calm
+    assert streams.finish() == undisturbed
     assert (server.load.recoveries, server.load.ready_replicas, server.health()) == (1, 1, 200)
     assert "; 0 requests" not in server.log and "going on without that replica" in server.log
     server.wait_idle()

@@ -1,4 +1,4 @@
-"""What callers can take of the router's memory. benchmarks/limits.py measures the result."""
+"""Limits on the router memory that requests may use. benchmarks/limits.py measures the peak."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    """Its limits are the defaults."""
+    """A server with the default limits."""
     with Server.serve(model, f"--api-key={KEY}", key=KEY) as running:
         yield running
 
@@ -43,7 +43,7 @@ def chat(text):
     return {"messages": [{"role": "user", "content": text}]}
 
 
-def wait_until_all_is_given_back(server):
+def wait_until_memory_is_released(server):
     server.wait_idle()
     wait_for(lambda: server.metrics()[USAGE] == 0)
 
@@ -58,34 +58,34 @@ def test_every_call_that_tokenizes_has_a_limit(server):
         server.client.tokenize(DIGITS)
     status, reply = server.http("/generate", {"inputs": DIGITS})
     assert status == 422 and "--max-input-tokens" in reply["error"]
-    wait_until_all_is_given_back(server)
+    wait_until_memory_is_released(server)
 
 
 def test_the_limit_on_tokenizing_is_exact(server):
-    most = "1" * 262144
-    assert len(server.http("/tokenize", {"inputs": most})[1]) == 262144
-    assert server.http("/tokenize", {"inputs": most + "1"})[0] == 422
-    assert len(server.client.tokenize(most).tokens) == 262144
+    longest = "1" * 262144
+    assert len(server.http("/tokenize", {"inputs": longest})[1]) == 262144
+    assert server.http("/tokenize", {"inputs": longest + "1"})[0] == 422
+    assert len(server.client.tokenize(longest).tokens) == 262144
     with pytest.raises(ShardlineError, match="more than 262144 tokens"):
-        server.client.tokenize(most + "1")
+        server.client.tokenize(longest + "1")
 
 
 def test_a_huge_prompt_can_still_be_truncated(server):
     ending = models.english()
-    asked = {"max_tokens": 1, "prompt_logprobs": True, "truncate": 300}
-    huge, short = (server.client.generate(text + ending, **asked) for text in (DIGITS, "1,"))
+    options = {"max_tokens": 1, "prompt_logprobs": True, "truncate": 300}
+    huge, short = (server.client.generate(text + ending, **options) for text in (DIGITS, "1,"))
     assert len(huge.prompt_tokens) == 300 and huge.prompt_tokens == short.prompt_tokens
 
 
 @pytest.mark.parametrize(
-    ("path", "headers", "share"),
+    ("path", "headers", "fraction"),
     [("/generate", [AUTHORIZATION], 0.7), ("/chat_tokenize", [], 0.15)],
 )
-def test_300_unfinished_bodies_share_one_budget(server, path, headers, share):
+def test_300_unfinished_bodies_share_one_budget(server, path, headers, fraction):
     unfinished = request(path, b" " * 4_000_000, *headers)[:-1]
     with contextlib.ExitStack() as stack:
         connections = [stack.enter_context(connect(server, unfinished)) for _ in range(300)]
-        room = int(share * (384 << 20) / 4_000_000)
+        capacity = int(fraction * (384 << 20) / 4_000_000)
 
         def answered():
             poll = select.poll()
@@ -93,13 +93,13 @@ def test_300_unfinished_bodies_share_one_budget(server, path, headers, share):
                 poll.register(connection, select.POLLIN)
             return {fd for fd, _ in poll.poll(0)}
 
-        refused = wait_for(lambda: len(fds := answered()) >= 300 - room and fds)
-        reply = response(next(own for own in connections if own.fileno() in refused))
+        refused = wait_for(lambda: len(fds := answered()) >= 300 - capacity and fds)
+        reply = response(next(c for c in connections if c.fileno() in refused))
         assert (reply.status, reply.headers["retry-after"]) == (429, "1")
         assert b"--request-memory" in reply.read()
-        assert share / 2 < server.metrics()[USAGE] <= share
+        assert fraction / 2 < server.metrics()[USAGE] <= fraction
         assert server.http("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200
-    wait_until_all_is_given_back(server)
+    wait_until_memory_is_released(server)
 
 
 def test_a_reply_that_is_sure_to_be_too_large_is_refused_before_any_work(server):
@@ -128,13 +128,13 @@ def test_128_choices_echo_a_long_prompt(server):
 
 
 def test_a_reply_that_grows_too_large_ends_but_a_stream_that_is_read_does_not(small):
-    body = WORDY_CHAT | {"stop": "never"}  # which might have ended it early
+    body = WORDY_CHAT | {"stop": "never"}  # a stop string makes its size unknown in advance
     status, reply = small.http("/v1/chat/completions", body)
     assert status == 413 and "stream it" in reply["error"]["message"]
     status, _, stream = small.fetch("/v1/chat/completions", body | {"stream": True, "n": 4})
     assert status == 200 and len(stream) > (16 << 20) / 3
     assert "error" not in raw_http.events(stream.encode())[-2]
-    wait_until_all_is_given_back(small)
+    wait_until_memory_is_released(small)
 
 
 def test_unread_streams_are_ended_with_an_error_when_memory_runs_out(small):
@@ -144,16 +144,16 @@ def test_unread_streams_are_ended_with_an_error_when_memory_runs_out(small):
         small.wait_idle()
         *_, error, done = raw_http.events(reply.read())
     assert "--request-memory" in error["error"]["message"] and done == b"[DONE]"
-    wait_until_all_is_given_back(small)
+    wait_until_memory_is_released(small)
 
 
 def test_grpc_readers_that_stopped_are_disconnected_when_their_messages_add_up(small, stack):
-    asked = pb.GenerateRequest(prompt="a", max_tokens=1500, top_logprobs=20, ignore_eos=True)
+    message = pb.GenerateRequest(prompt="a", max_tokens=1500, top_logprobs=20, ignore_eos=True)
     options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
     stub = GenerationStub(stack.enter_context(grpc.insecure_channel(small.address, options)))
-    calls = [stub.GenerateStream(asked) for _ in range(16)]
+    calls = [stub.GenerateStream(message) for _ in range(16)]
     wait_for(lambda: small.load.running_requests)
-    wait_until_all_is_given_back(small)
+    wait_until_memory_is_released(small)
     for call in calls:
         with pytest.raises(grpc.RpcError):
             list(call)
@@ -176,9 +176,9 @@ def test_the_objects_in_a_request_are_limited(server):
 
 def test_128_long_prompts_fit_the_default_budget_together(server):
     prompt = (models.english() * 100)[:50_000]
-    asked = pb.GenerateRequest(prompt=prompt, truncate=100, max_tokens=200, ignore_eos=True)
+    message = pb.GenerateRequest(prompt=prompt, truncate=100, max_tokens=200, ignore_eos=True)
     metadata = [("authorization", f"Bearer {KEY}")]
     with grpc.insecure_channel(server.address) as channel:
         generate = GenerationStub(channel).Generate
-        calls = [generate.future(asked, metadata=metadata) for _ in range(128)]
+        calls = [generate.future(message, metadata=metadata) for _ in range(128)]
         assert [len(call.result().tokens) for call in calls] == [200] * 128

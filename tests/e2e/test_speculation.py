@@ -10,7 +10,7 @@ SMALL = "--kv-cache-tokens=256", "--max-total-tokens=200"
 
 
 def repetitive(**more):
-    """A bias makes even a random model repeat itself, with a surprise now and then."""
+    """A bias makes even a random model repeat itself, with another token now and then."""
     requests = traffic.requests(8, (20, 60), max_tokens=60)
     for index, request in enumerate(requests):
         request |= {"logit_bias": {70 + index: 24, 90: 21}, "frequency_penalty": 0.02} | more
@@ -22,22 +22,22 @@ def repetitive(**more):
     return requests
 
 
-def counts(server):
+def draft_counts(server):
     metrics = server.metrics()
     return [metrics[f"shardline_{name}_tokens_total"] for name in ("drafted", "accepted")]
 
 
 def check(plain, server, requests):
-    """Alone, then all at once in too small a cache, then through the loss of a shard."""
+    """Compares with `plain`: one by one, then batched through preemption and a killed shard."""
     truth = traffic.Streams(plain.client, requests).finish()
     assert traffic.one_by_one(server.client, requests) == truth
-    drafted, accepted = counts(server)
+    drafted, accepted = draft_counts(server)
     metrics = server.metrics()
     assert 60 < accepted < drafted and metrics["tgi_request_skipped_tokens_sum"] == accepted
     assert metrics["shardline_generated_tokens_total"] == sum(map(len, truth))
 
     streams = traffic.Streams(server.client, requests * 2)
-    wait_for(lambda: counts(server)[1] > accepted + 20)
+    wait_for(lambda: draft_counts(server)[1] > accepted + 20)
     server.shards()[-1].kill()
     assert streams.finish() == truth * 2
     assert server.load.preemptions and server.load.recoveries == 1
@@ -45,21 +45,21 @@ def check(plain, server, requests):
     return truth
 
 
-def test_ngrams(server, tiny):
+def test_ngram_speculation_does_not_change_the_output(server, tiny):
     with Server.serve(tiny, "--speculate=6", *SMALL, **SLOW_STEPS) as speculating:
         truth = check(server, speculating, repetitive())
     assert [len(stream) for stream in truth[2:4]] == [24, 29]  # both stops were reached
-    assert counts(server) == [0, 0]
+    assert draft_counts(server) == [0, 0]
 
 
-def test_a_model_that_drafts_for_itself_is_always_right(server, tiny):
+def test_a_model_that_drafts_for_itself_has_every_draft_token_accepted(server, tiny):
     requests = traffic.requests(6, (20, 300), max_tokens=30)
     flags = f"--draft-model={tiny}", "--max-batch-prefill-tokens=64"
     with Server.serve(tiny, *flags, **SLOW_STEPS) as speculating:
         truth = traffic.Streams(server.client, requests).finish()
         assert traffic.one_by_one(speculating.client, requests) == truth
         assert traffic.Streams(speculating.client, requests).finish() == truth
-        drafted, accepted = counts(speculating)
+        drafted, accepted = draft_counts(speculating)
     assert drafted == accepted > 10
 
 
@@ -84,11 +84,11 @@ def test_a_lora_drafts_and_an_xlora_does_not(tmp_path, stack):
     plain = stack.enter_context(Server.serve(base, listed))
     with Server.serve(base, listed, "--speculate=4", **SLOW_STEPS) as speculating:
         for name in "xa":
-            assert counts(speculating) == [0, 0]
+            assert draft_counts(speculating) == [0, 0]
             requests = repetitive(model=name)
             truth = traffic.Streams(plain.client, requests).finish()
             assert traffic.one_by_one(speculating.client, requests) == truth
-        assert counts(speculating)[1] > 60
+        assert draft_counts(speculating)[1] > 60
         requests += repetitive(model="x")
         truth = traffic.Streams(plain.client, requests).finish()
         assert traffic.Streams(speculating.client, requests).finish() == truth
@@ -100,9 +100,9 @@ def test_the_cuda_back_end_in_the_interpreter(tiny):
     flags = "--kernels=cuda", "--dtype=float16", f"--draft-model={tiny}"
     with Server.serve(tiny, *flags, env={"TRITON_INTERPRET": "1"}) as server:
         server.client.generate([5, 6, 7], max_tokens=8, ignore_eos=True, frequency_penalty=1)
-        assert counts(server) == [0, 0]
+        assert draft_counts(server) == [0, 0]
         result = oracle.through(server.client)([5, 6, 7], 16)
-        assert counts(server)[1] > 4
+        assert draft_counts(server)[1] > 4
     oracle.check(oracle.cached(tiny), [5, 6, 7], result, 0.05)
 
 

@@ -1,4 +1,4 @@
-"""Starting and stopping."""
+"""Starting and stopping a server, and the errors that end a start-up."""
 
 import re
 import shutil
@@ -15,6 +15,7 @@ from support.server import SLOW, Process, Server, gone, run, wait_for
 
 
 def fails(*flags, words, command="serve"):
+    """Checks that the command exits with one error that has these words, and leaves no process."""
     ports = ["--port=0", "--grpc-port=0"] if command != "shard" else []
     done = run(command, *ports, *flags)
     lines = [line for line in (done.stdout + done.stderr).splitlines() if " INFO " not in line]
@@ -73,7 +74,7 @@ def test_a_taken_port(folder, flag):
         ("--shard-weights=1,0", ["--shard-weights"]),
     ],
 )
-def test_flags_that_cannot_hold(folder, flag, words):
+def test_impossible_flags_are_refused(folder, flag, words):
     fails(f"--model-id={folder}", flag, words=words)
 
 
@@ -89,7 +90,7 @@ def test_flags_that_cannot_hold(folder, flag, words):
     ],
     ids=str,
 )
-def test_tgi_and_security_flags_that_cannot_hold(tiny, flags, words):
+def test_impossible_tgi_and_security_flags_are_refused(tiny, flags, words):
     ended = run("serve", f"--model-id={tiny}", "--port=0", "--grpc-port=0", *flags)
     assert ended.returncode == 1 and words in ended.stderr and "Traceback" not in ended.stderr
 

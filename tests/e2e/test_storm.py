@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 
 from support import adapters, traffic
-from support.host import BLOCKS, REDUCED, REFUSED, Host, logs_anew, open_streams, strike
+from support.host import BLOCKS, REDUCED, REFUSED, Host, expect_log, open_streams, signal_shard
 from support.server import gone, wait_for
 
 SHORT = {"kill": 1, "freeze": 1, "lost files": 1, "changed checkpoint": 1, "less memory": 1}
@@ -25,9 +25,9 @@ LONG = {
     "checkpoint removed for good": 2,
     "memory lost for good": 1,
 }
-# These do not wait for their effect, so the round's next fault strikes during the recovery.
+# These do not wait for their effect, so the round's next fault comes during the recovery.
 QUICK = ("kill", "freeze", "lost files")
-# What cannot heal, and the words that the exit must have.
+# The permanent faults, and words that the exit message must contain.
 CAUSES = {
     "checkpoint changed for good": REFUSED,
     "checkpoint removed for good": "no .safetensors file",
@@ -40,7 +40,7 @@ REQUESTS = [
 
 
 def rounds(counts, rng):
-    """Up to three faults each, of which only the last may be one that waits."""
+    """Yields rounds of up to three faults. All but the last of a round are QUICK."""
     faults = list(Counter(counts).elements())
     rng.shuffle(faults)
     while faults:
@@ -53,36 +53,36 @@ def rounds(counts, rng):
 def inflict(fault, host, server, rank, rng):
     match fault:
         case "kill":
-            strike(server, rank)
+            signal_shard(server, rank)
         case "freeze":
-            strike(server, rank, signal.SIGSTOP)
+            signal_shard(server, rank, signal.SIGSTOP)
         case "lost files":
             host.clean(rng.choice(["sockets", "files", "folders"]))
         case "changed checkpoint":
             host.change_checkpoint()
-            with logs_anew(server, REFUSED):
-                strike(server, rank)
+            with expect_log(server, REFUSED):
+                signal_shard(server, rank)
             host.restore_checkpoint()
         case "cut-off checkpoint":
             os.truncate(host.weights, rng.randrange(1 << 20))
-            with logs_anew(server, f"exited: {host.weights}"):
-                strike(server, rank)
+            with expect_log(server, f"exited: {host.weights}"):
+                signal_shard(server, rank)
             host.restore_checkpoint()
         case "less memory":
             host.set_memory(BLOCKS - rng.choice([1, 1, 10, 100]))
-            with logs_anew(server, REDUCED):
-                strike(server, rank)
+            with expect_log(server, REDUCED):
+                signal_shard(server, rank)
             if rng.random() < 0.8:  # or the shortage lasts into later rounds
                 host.set_memory(BLOCKS)
         case "checkpoint changed for good":
             host.change_checkpoint()
-            strike(server, rank)
+            signal_shard(server, rank)
         case "checkpoint removed for good":
             host.weights.unlink()
-            strike(server, rank)
+            signal_shard(server, rank)
         case "memory lost for good":
             host.set_memory(120)
-            strike(server, rank)
+            signal_shard(server, rank)
 
 
 @pytest.mark.parametrize(
@@ -98,12 +98,12 @@ def test_a_storm_ends_in_serving_or_in_a_named_exit(tiny, stack, counts):
     flags = "--num-shard=2", "--heartbeat-timeout=3", "--recovery-timeout=90"
     flags += (f"--lora-adapters=a={host.folder}/a",)
     server = stack.enter_context(host.serve(*flags))
-    calm = traffic.one_by_one(server.client, REQUESTS)
+    undisturbed = traffic.one_by_one(server.client, REQUESTS)
 
     for number, faults in enumerate(rounds(counts, rng)):
         print(f"round {number} at {time.monotonic() - start:.0f} s: {', '.join(faults)}")
         chosen, children = rng.sample(range(len(REQUESTS)), 4), server.children()
-        expected, rank = [calm[i] for i in chosen], rng.randrange(2)
+        expected, rank = [undisturbed[i] for i in chosen], rng.randrange(2)
         with open_streams(host, server, [REQUESTS[i] for i in chosen]) as streams:
             for fault in faults:
                 time.sleep(rng.uniform(0, 0.5))
@@ -113,7 +113,9 @@ def test_a_storm_ends_in_serving_or_in_a_named_exit(tiny, stack, counts):
 
         if cause := CAUSES.get(faults[-1]):
             assert all("UNAVAILABLE" in str(error) for error in errors)
-            assert traces == [own[: len(got)] for own, got in zip(expected, traces, strict=True)]
+            assert traces == [
+                whole[: len(got)] for whole, got in zip(expected, traces, strict=True)
+            ]
             assert server.popen.wait(60) == 1 and all(map(gone, children))
             last = server.log.splitlines()[-1]
             assert last.startswith("error: ") and cause in last
@@ -130,7 +132,7 @@ def test_a_storm_ends_in_serving_or_in_a_named_exit(tiny, stack, counts):
             seen.update({"rounds that ended in serving": 1, "whole streams": len(traces)})
         seen["tokens compared"] += sum(map(len, traces))
 
-    assert traffic.Streams(server.client, REQUESTS).finish() == calm
+    assert traffic.Streams(server.client, REQUESTS).finish() == undisturbed
     server.wait_idle()
     assert len(server.children()) == 3 and "Traceback" not in server.log
     wait_for(lambda: not list(host.shm.glob("*")))

@@ -1,3 +1,5 @@
+"""Structured output: JSON schemas, regexes, choices and grammars."""
+
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -59,13 +61,13 @@ def test_200_replies_of_a_real_model():
         ("json", '{"enum": [1, true]}', "1|true"),
     ],
 )
-def test_each_kind_in_each_spelling(server, kind, value, pattern):
+def test_each_kind_of_constraint_in_each_api(server, kind, value, pattern):
     texts = []
     for spelled in ({"structured_outputs": {kind: value}}, {f"guided_{kind}": value}):
         body = {"prompt": "a", "n": 6, "seed": 1, "max_tokens": 40} | spelled
         texts.append([c["text"] for c in server.http("/v1/completions", body)[1]["choices"]])
-    own = {"json": {"json_schema": value}, "choice": {"choice": {"texts": value}}}
-    reply = server.client.generate("a", n=6, seed=1, constraint=own.get(kind, {kind: value}))
+    grpc_forms = {"json": {"json_schema": value}, "choice": {"choice": {"texts": value}}}
+    reply = server.client.generate("a", n=6, seed=1, constraint=grpc_forms.get(kind, {kind: value}))
     assert texts[0] == texts[1] == [choice.text for choice in (reply, *reply.other_choices)]
     assert all(re.fullmatch(pattern, text) for text in texts[0]), texts[0]
 
@@ -115,7 +117,7 @@ CHAIN = "".join(f'r{i}: r{i + 1} "a"\n' for i in range(10000))
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_one_is_refused_with_the_compilers_reason(server, constraint, words):
+def test_a_bad_constraint_is_refused_with_the_compilers_reason(server, constraint, words):
     with pytest.raises(ShardlineError, match=f"(?s)`constraint`.*{words}") as caught:
         server.client.generate("a", constraint=constraint)
     assert caught.value.code is grpc.StatusCode.INVALID_ARGUMENT
@@ -137,10 +139,11 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(server):
     assert others.finish() == traffic.one_by_one(server.client, plain)
 
 
-def test_its_state_survives_preemption_and_a_crash(tiny):
+def test_grammar_state_survives_preemption_and_a_crash(tiny):
     pattern = r"([a-z]{3}[0-9],){30}"
     requests = [
-        own | {"constraint": {"regex": pattern}, "max_tokens": 160} for own in traffic.requests(8)
+        request | {"constraint": {"regex": pattern}, "max_tokens": 160}
+        for request in traffic.requests(8)
     ]
     with Server.serve(tiny, "--num-shard=2", "--kv-cache-tokens=512") as server:
         alone = traffic.one_by_one(server.client, requests)
@@ -149,4 +152,4 @@ def test_its_state_survives_preemption_and_a_crash(tiny):
         server.shards()[0].kill()
         assert streams.finish() == alone
         assert server.load.preemptions > 0 and server.load.recoveries == 1
-    assert all(re.fullmatch(pattern, "".join(piece[0] for piece in own)) for own in alone)
+    assert all(re.fullmatch(pattern, "".join(text for text, *_ in trace)) for trace in alone)

@@ -1,4 +1,4 @@
-"""Where a reply ends and how its text is cut, on a model that says what it is told to."""
+"""Where a reply ends and how its text is split into deltas, on a model with scripted output."""
 
 import contextlib
 import json
@@ -30,8 +30,8 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(params=["grpc", "http"])
-def pieces(request, server):
-    """A stream's texts, checked against the unstreamed reply."""
+def deltas(request, server):
+    """Returns a stream's text deltas, after checking that they join to the unstreamed reply."""
 
     def over_grpc(prompt, include_stop_str_in_output=False, **options):
         options |= {"temperature": 0, "include_stop": include_stop_str_in_output}
@@ -51,43 +51,43 @@ def pieces(request, server):
     return over_grpc if request.param == "grpc" else over_http
 
 
-def test_a_stop_string_inside_a_token(pieces):
-    assert pieces("fruit", stop="an") == [" b"]
-    assert pieces("fruit", stop="an", include_stop_str_in_output=True) == [" ban"]
+def test_a_stop_string_inside_a_token(deltas):
+    assert deltas("fruit", stop="an") == [" b"]
+    assert deltas("fruit", stop="an", include_stop_str_in_output=True) == [" ban"]
 
 
-def test_no_piece_of_a_stop_string_over_three_tokens_is_sent(pieces):
-    assert pieces("Good", stop=["ing to y"]) == [" morn", "", ""]
+def test_no_part_of_a_stop_string_that_spans_three_tokens_is_sent(deltas):
+    assert deltas("Good", stop=["ing to y"]) == [" morn", "", ""]
 
 
-def test_held_text_is_released_once_it_cannot_match_or_at_the_end(pieces):
-    assert pieces("Good", stop=["ing to me"]) == [" morn", "", "ing to you", " all", ""]
-    assert pieces("Good", stop=["ing to me"], max_tokens=2) == [" morn", "ing to"]
+def test_held_text_is_released_once_it_cannot_match_or_at_the_end(deltas):
+    assert deltas("Good", stop=["ing to me"]) == [" morn", "", "ing to you", " all", ""]
+    assert deltas("Good", stop=["ing to me"], max_tokens=2) == [" morn", "ing to"]
 
 
-def test_characters_that_span_tokens(pieces):
-    assert pieces("Japan") == ["", "", "日", "本", "", "", "", "🙂", ""]
-    assert "".join(pieces("Japan", max_tokens=6)) == "日本"
+def test_characters_that_span_tokens(deltas):
+    assert deltas("Japan") == ["", "", "日", "本", "", "", "", "🙂", ""]
+    assert "".join(deltas("Japan", max_tokens=6)) == "日本"
 
 
-def test_the_leading_space_is_kept(pieces):
-    assert pieces("Good", max_tokens=1) == [" morning"]
+def test_the_leading_space_is_kept(deltas):
+    assert deltas("Good", max_tokens=1) == [" morning"]
 
 
-def test_any_listed_eos_and_the_tokenizers_own_end_the_reply(pieces):
-    assert [pieces(p) for p in ("first", "second", "grow")] == [[" one", ""], [" two", ""], [""]]
+def test_any_listed_eos_and_the_tokenizers_own_end_the_reply(deltas):
+    assert [deltas(p) for p in ("first", "second", "grow")] == [[" one", ""], [" two", ""], [""]]
 
 
-def test_ignore_eos_and_special_tokens(pieces):
-    assert pieces("first", ignore_eos=True, max_tokens=4) == [" one", "<end1>", " more", ""]
-    assert pieces("grow", ignore_eos=True, max_tokens=1, skip_special_tokens=False) == ["</s>"]
+def test_ignore_eos_and_special_tokens(deltas):
+    assert deltas("first", ignore_eos=True, max_tokens=4) == [" one", "<end1>", " more", ""]
+    assert deltas("grow", ignore_eos=True, max_tokens=1, skip_special_tokens=False) == ["</s>"]
 
 
-def test_stop_token_ids_and_min_tokens(pieces, server):
+def test_stop_token_ids_and_min_tokens(deltas, server):
     to = server.client.tokenize("to").tokens[-1].id
-    assert pieces("Good", stop_token_ids=[to]) == [" morning", ""]
-    assert len(pieces("grow", min_tokens=3, max_tokens=3)) == 3
-    assert pieces("Good", stop="o", min_tokens=3) == [" morning", " to", " y"]
+    assert deltas("Good", stop_token_ids=[to]) == [" morning", ""]
+    assert len(deltas("grow", min_tokens=3, max_tokens=3)) == 3
+    assert deltas("Good", stop="o", min_tokens=3) == [" morning", " to", " y"]
 
 
 def test_tgi_stops_inside_a_token_and_at_a_special_one_and_keeps_the_stop(server):
@@ -100,8 +100,8 @@ def test_tgi_stops_inside_a_token_and_at_a_special_one_and_keeps_the_stop(server
     assert generate("fruit", stop=["an"]) == (" ban", [" ban"], "stop_sequence")
     assert generate("Good", stop=["g to y"])[:2] == (" morning to y", [" morning", " to", " y"])
     assert generate("Good", stop=["g to y"], max_new_tokens=3)[2] == "length"
-    text, pieces, reason = generate("Japan")
-    assert (text, pieces[:3], pieces[-1], reason) == ("日本🙂", ["", "", "日"], "</s>", "eos_token")
+    text, deltas, reason = generate("Japan")
+    assert (text, deltas[:3], deltas[-1], reason) == ("日本🙂", ["", "", "日"], "</s>", "eos_token")
 
 
 def test_finish_reasons(server):

@@ -1,4 +1,4 @@
-"""TGI's routes, by hand and through its clients."""
+"""TGI's routes, as raw HTTP and through its clients."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ SCHEMA = schemas.closed(["a"], a=schemas.WORD)
 
 
 def post(server, path, inputs=PROMPT, **parameters):
-    """The status, the headers, and the JSON or the events."""
+    """Returns the status, the headers, and the JSON body or a stream's events."""
     with contextlib.closing(server.connect()) as connection:
         connection.request("POST", path, json.dumps({"inputs": inputs, "parameters": parameters}))
         reply = connection.getresponse()
@@ -52,7 +52,7 @@ def test_generate_and_its_stream(server):
     ]
 
 
-def test_logprobs_are_taken_after_every_change(server, tiny):
+def test_logprobs_are_taken_after_penalties_and_filters(server, tiny):
     options = {"repetition_penalty": 1.3, "temperature": 0.7, "top_k": 3, "frequency_penalty": 2}
     reply = post(
         server, "/generate", max_new_tokens=8, details=True, top_n_tokens=5, seed=3, **options
@@ -65,12 +65,12 @@ def test_logprobs_are_taken_after_every_change(server, tiny):
         x -= 2 * history[0].bincount(minlength=400) / len(ids)
         truth = transformers.TopKLogitsWarper(3)(history, x / 0.7).log_softmax(-1)[0]
         assert len(top) == 3 and details["seed"] == 3
-        for own in (token, *top):
-            assert own["logprob"] == pytest.approx(truth[own["id"]].item(), abs=0.02)
+        for entry in (token, *top):
+            assert entry["logprob"] == pytest.approx(truth[entry["id"]].item(), abs=0.02)
         ids.append(token["id"])
 
 
-def test_what_samples_and_what_returns_the_prompt(server):
+def test_defaults_for_sampling_and_for_returning_the_prompt(server):
     def texts(path, body):
         replies = [server.http(path, {"inputs": "x" * 4080} | body)[1] for _ in range(2)]
         return {(r[0] if isinstance(r, list) else r)["generated_text"] for r in replies}
@@ -99,7 +99,7 @@ def test_best_of_gives_the_highest_mean_logprob(server):
     assert means[0] > means[1] and again["generated_text"] == other["generated_text"]
 
 
-def test_truncate_and_a_budget_past_the_context(server):
+def test_truncate_and_max_new_tokens_past_the_context(server):
     ids = [token.id for token in server.client.tokenize(PROMPT).tokens]
     _, headers, reply = post(server, "/generate", truncate=2, max_new_tokens=4)
     truth = server.client.generate(ids[-2:], max_tokens=4, temperature=0)
@@ -117,7 +117,7 @@ def test_truncate_and_a_budget_past_the_context(server):
         {"type": "json_schema", "value": {"name": "x", "schema": SCHEMA}},
     ],
 )
-def test_grammars_here_and_on_v1(server, grammar):
+def test_tgi_grammars_work_on_generate_and_on_the_openai_routes(server, grammar):
     reply = post(server, "/generate", grammar=grammar, do_sample=True, seed=1, details=True)[2]
     jsonschema.validate(json.loads(reply["generated_text"]), SCHEMA)
     assert reply["details"]["finish_reason"] == "eos_token"
@@ -172,8 +172,8 @@ def test_other_errors(server):
     assert server.http("/generate", b"{")[0] == 400
     chat = {"messages": [{"role": "judge", "content": "a"}]}
     assert server.http("/chat_tokenize", chat)[1]["error_type"] == "template_error"
-    with contextlib.closing(server.client.stream("a", n=24, seed=SLOW, ignore_eos=True)) as crowd:
-        next(crowd)
+    with contextlib.closing(server.client.stream("a", n=24, seed=SLOW, ignore_eos=True)) as batch:
+        next(batch)
         status, _, error = post(server, "/generate")
         assert (status, error["error_type"]) == (429, "overloaded")
         assert post(server, "/generate_stream")[2] == [error]

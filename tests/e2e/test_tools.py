@@ -1,4 +1,4 @@
-"""Tool calls and reasoning in each format, on a model that says what it is told to."""
+"""Tool calls and reasoning in each format, on a model with scripted output."""
 
 import json
 
@@ -25,7 +25,8 @@ SPECIAL = [
     "<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>",
 ]  # fmt: skip
 ARGUMENTS = '{"city":"Oslo",', '"days":2}'
-# By name: what marks its template, how the prompt ends, and the tokens from the prompt's last on.
+# For each format: the text that identifies its chat template, the end of the prompt, and the
+# model's script, which starts with the prompt's last token.
 FORMATS = {
     "hermes": ("<tool_call> </think>", "a hermes", [
         "▁hermes", "<think>", "Hm.", "</think>", "<tool_call>",
@@ -50,13 +51,13 @@ FORMATS = {
         "assistant to=functions.weather<|message|>" + ARGUMENTS[0], ARGUMENTS[1], "<|call|>",
     ]),
 }  # fmt: skip
-REASONS = ("hermes", "minimax-m2", "gpt-oss")
+REASONING_FORMATS = ("hermes", "minimax-m2", "gpt-oss")
 
 
 @pytest.fixture(scope="module")
 def shard(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
-    tokenizer = models.scripted(folder, [own[2] for own in FORMATS.values()])
+    tokenizer = models.scripted(folder, [chain for *_, chain in FORMATS.values()])
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.save(str(folder / "tokenizer.json"))
     with Process("shard", f"--model-id={folder}", f"--listen=unix:{folder}/s"):
@@ -65,9 +66,9 @@ def shard(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=FORMATS)
 def server(request, shard):
-    marks, ending, _ = FORMATS[request.param]
+    signature, ending, _ = FORMATS[request.param]
     template = (
-        f"{{# {marks} #}}{{{{ tools | tojson }}}}{{{{ messages[:-1] | tojson }}}}"
+        f"{{# {signature} #}}{{{{ tools | tojson }}}}{{{{ messages[:-1] | tojson }}}}"
         "{{ messages[-1].content }}"
     )
     settings = shard / "other.json"
@@ -82,7 +83,7 @@ def server(request, shard):
 
 @pytest.fixture
 def ask(server):
-    """One choice, which the stream helper must put together the same."""
+    """Returns text, reasoning, calls and finish reason, which must be the same when streamed."""
 
     def calls_of(message):
         return [
@@ -94,14 +95,14 @@ def ask(server):
         choice = api.chat.completions.create(**options).choices[0]
         with api.chat.completions.stream(**options) as stream:
             streamed = stream.get_final_completion().choices[0]
-        for own in (choice, streamed):
-            ids = [call.id for call in own.message.tool_calls or ()]
+        for result in (choice, streamed):
+            ids = [call.id for call in result.message.tool_calls or ()]
             assert len(set(ids)) == len(ids)
             assert server.format != "mistral" or all(len(id) == 9 for id in ids)
         one, other = (
-            (m.content or "", getattr(m, "reasoning", ""), calls_of(m), own.finish_reason)
-            for own in (choice, streamed)
-            for m in [own.message]
+            (m.content or "", getattr(m, "reasoning", ""), calls_of(m), result.finish_reason)
+            for result in (choice, streamed)
+            for m in [result.message]
         )
         assert one == other
         return one
@@ -110,10 +111,10 @@ def ask(server):
         yield run
 
 
-def test_auto(server, ask):
+def test_tool_choice_auto_parses_the_calls_and_the_reasoning(server, ask):
     calls = [("weather", {"city": "Oslo", "days": 2}), ("now", {})]
     calls = calls[:1] if server.format == "gpt-oss" else calls
-    reasoning = "Hm." * (server.format in REASONS)
+    reasoning = "Hm." * (server.format in REASONING_FORMATS)
     assert ask(tools=TOOLS, temperature=0) == ("", reasoning, calls, "tool_calls")
     assert ask(tools=TOOLS, temperature=0, parallel_tool_calls=False)[2] == calls[:1]
     assert ask(tools=TOOLS, temperature=0, tool_choice="none")[2:] == ([], "stop")
@@ -123,17 +124,17 @@ def test_auto(server, ask):
     reply = server.client.generate(chat, temperature=0)
     assert [(c.name, json.loads(c.arguments_json)) for c in reply.tool_calls] == calls
     assert (reply.reasoning, reply.finish_reason) == (reasoning, pb.FINISH_REASON_TOOL_CALLS)
-    pieces = [c for m in server.client.stream(chat, temperature=0) for c in m.tool_calls]
-    first = [piece for piece in pieces if piece.index == 0]
-    assert [piece.name for piece in first] == ["weather"] + [""] * (len(first) - 1)
+    deltas = [c for m in server.client.stream(chat, temperature=0) for c in m.tool_calls]
+    first = [delta for delta in deltas if delta.index == 0]
+    assert [delta.name for delta in first] == ["weather"] + [""] * (len(first) - 1)
     assert len(first) > 1
-    assert "".join(piece.arguments_json for piece in first) == reply.tool_calls[0].arguments_json
+    assert "".join(delta.arguments_json for delta in first) == reply.tool_calls[0].arguments_json
 
 
 def test_a_required_or_named_call_fits_its_schema(server, ask):
     known = {"weather": WEATHER, "now": schemas.closed([])}
     flat = {"temperature": 50, "tools": TOOLS}  # so that only the grammar decides
-    if server.format in REASONS:
+    if server.format in REASONING_FORMATS:
         flat["logit_bias"] = {
             server.client.tokenize(end).tokens[-1].id: 100 for end in ("</think>", "<|end|>")
         }
@@ -158,7 +159,7 @@ def test_a_model_may_reason_before_a_structured_answer(server, ask):
     bias = {end: 30} if server.format == "minimax-m2" else {}
     text, reasoning, _, finish = ask(response_format=wanted, seed=0, logit_bias=bias)
     jsonschema.validate(json.loads(text), WEATHER)
-    assert (reasoning, finish) == ("Hm." * (server.format in REASONS), "stop")
+    assert (reasoning, finish) == ("Hm." * (server.format in REASONING_FORMATS), "stop")
 
 
 def test_the_template_sees_tools_and_past_calls(server):

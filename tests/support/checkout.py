@@ -5,7 +5,7 @@ from support.server import ROOT
 
 
 def copy_checkout(destination):
-    """What a fresh clone would have if the working tree were committed."""
+    """Copies the files that a fresh clone would have if the working tree were committed."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(command, cwd=ROOT, text=True).split("\0"):
         if (ROOT / name).is_file():

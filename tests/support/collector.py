@@ -11,8 +11,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as ser
 
 
 def _plain(value):
-    own = getattr(value, value.WhichOneof("value"))
-    return list(map(_plain, own.values)) if value.HasField("array_value") else own
+    inner = getattr(value, value.WhichOneof("value"))
+    return list(map(_plain, inner.values)) if value.HasField("array_value") else inner
 
 
 def _attributes(owner):
@@ -50,7 +50,7 @@ class Collector(service.TraceServiceServicer):
         self.spans += [
             SimpleNamespace(
                 name=span.name,
-                service=_attributes(own.resource)["service.name"],
+                service=_attributes(batch.resource)["service.name"],
                 trace=span.trace_id.hex(),
                 id=span.span_id.hex(),
                 parent=span.parent_span_id.hex(),
@@ -58,8 +58,8 @@ class Collector(service.TraceServiceServicer):
                 start=span.start_time_unix_nano,
                 end=span.end_time_unix_nano,
             )
-            for own in request.resource_spans
-            for scope in own.scope_spans
+            for batch in request.resource_spans
+            for scope in batch.scope_spans
             for span in scope.spans
         ]
         return pb.ExportTraceServiceResponse()

@@ -1,4 +1,4 @@
-"""A podman of the tests' own: its storage is one folder, and its host is a network namespace."""
+"""A private podman for tests: its storage is one folder, and its host is a network namespace."""
 
 import os
 import shutil
@@ -85,7 +85,7 @@ class Engine:
         self.podman("rm", "--force", "--time=0", container)
 
     def build(self, context, tag, *options):
-        """Only builds have the machine's network, for apt and pip."""
+        """Builds an image. Only builds get the host's network, which apt and pip need."""
         command = "podman", "build", "--pull-never", "--network=host", "--layers", f"--tag={tag}"
         return run(*command, *options, context, env=self.env)
 

@@ -1,4 +1,4 @@
-"""A host that a test can disturb: its checkpoint, temporary folders and free memory are its own."""
+"""A simulated host, whose checkpoint, temporary folders and free memory a test can disturb."""
 
 import contextlib
 import shutil
@@ -14,6 +14,7 @@ from support.server import Server, gone, wait_for
 
 BLOCKS = 256  # the `tiny` model's whole context, so that one block less shortens it
 _BLOCK_BYTES = 8192  # of that model; each of two shards has half
+# Parts of the log lines for a shard that is refused, and for one whose KV cache is reduced.
 REFUSED = "its weights differ from those being served"
 REDUCED = "has less free memory than the first had"
 
@@ -42,18 +43,18 @@ class Host:
         shutil.rmtree(self.folder)
 
     def serve(self, *flags):
-        own = f"--shm-dir={self.shm}", f"--kv-cache-tokens={16 * BLOCKS}", "--threads=1"
-        own += ("--step-seconds=0",)  # or slow steps would have prompts read 16 tokens at a time
-        return Server.serve(self.model, *own, *flags, env=self.env)
+        host_flags = f"--shm-dir={self.shm}", f"--kv-cache-tokens={16 * BLOCKS}", "--threads=1"
+        host_flags += ("--step-seconds=0",)  # or slow steps would cut prefill chunks to 16 tokens
+        return Server.serve(self.model, *host_flags, *flags, env=self.env)
 
     def set_memory(self, blocks):
-        """Leaves just enough free for that many blocks of KV cache; shards take nine tenths."""
-        (draft := self.folder / "draft").write_text(str(blocks * _BLOCK_BYTES * 10 // 9 + 10))
-        draft.replace(self.folder / "free-memory")
+        """Sets the free memory to just fit that many KV blocks; shards use 90% of it."""
+        (unfinished := self.folder / "draft").write_text(str(blocks * _BLOCK_BYTES * 10 // 9 + 10))
+        unfinished.replace(self.folder / "free-memory")
 
     @contextlib.contextmanager
-    def having(self, fault):
-        """One of the files that host_faults/sitecustomize.py looks for."""
+    def with_fault(self, fault):
+        """Turns on a fault of host_faults/sitecustomize.py for the `with` body."""
         (self.folder / fault).touch()
         try:
             yield
@@ -61,7 +62,7 @@ class Host:
             (self.folder / fault).unlink()
 
     def change_checkpoint(self):
-        """Negates 40% of one matrix, away from its start, middle and end, in a file of one size."""
+        """Negates 40% of one matrix, but not its start, middle or end. The file keeps its size."""
         tensors = load_file(self._original)
         values = tensors["model.layers.0.mlp.up_proj.weight"].view(20, -1)
         values[3:7] *= -1
@@ -74,7 +75,7 @@ class Host:
         shutil.copy2(self._original, self.weights)
 
     def clean(self, what):
-        """Removes what a cleaner of temporary files might; gives how many paths that was."""
+        """Acts as a /tmp cleaner. Returns how many paths it removed."""
         paths = {
             "sockets": lambda: [path for path in self.tmp.glob("*/*") if path.is_socket()],
             "files": lambda: [*self.tmp.iterdir(), *self.shm.iterdir()],
@@ -91,7 +92,7 @@ class Host:
         return len(found)
 
 
-def strike(server, rank, number=signal.SIGKILL):
+def signal_shard(server, rank, number=signal.SIGKILL):
     """Signals that rank's shard, as soon as there is one."""
 
     def signalled():
@@ -108,8 +109,8 @@ def strike(server, rank, number=signal.SIGKILL):
 
 
 @contextlib.contextmanager
-def logs_anew(server, words):
-    """Waits, after the block, for one more log line with these words."""
+def expect_log(server, words):
+    """Waits, after the `with` body, for one more log line with these words."""
     before = server.log.count(words)
     yield
     wait_for(lambda: server.log.count(words) > before or server.popen.poll() is not None, 120)
@@ -118,18 +119,18 @@ def logs_anew(server, words):
 
 class Streams(traffic.Streams):
     def errors(self):
-        """Waits for the end of each stream."""
+        """Waits for every stream to end, and returns each one's exception or None."""
         return [future.exception() for future in self._futures]
 
     def traces(self):
-        """So far, even of a stream that failed."""
+        """Returns what each stream has received so far, even if it failed."""
         return [traffic.trace(messages) for messages in self._received]
 
 
 @contextlib.contextmanager
 def open_streams(host, server, requests):
-    """Streams that have begun, and that slow steps keep open until the end of the block."""
-    with host.having("slow-steps"):
+    """Yields streams that have begun. Slow steps keep them open until the `with` body ends."""
+    with host.with_fault("slow-steps"):
         streams = Streams(server.client, requests)
         wait_for(lambda: all(streams.traces()))
         yield streams

@@ -1,4 +1,4 @@
-"""As much of the Hub as a download needs, on loopback, for one repository of any name."""
+"""A fake Hugging Face Hub on loopback. It serves one repository, under any name."""
 
 import contextlib
 import hashlib
@@ -40,7 +40,7 @@ class Hub(ThreadingHTTPServer):
         self.server_close()
 
     def add(self, folder, pattern="*", under=""):
-        """Gives the names that it added."""
+        """Adds a folder's files to the repository, and returns their names."""
         paths = (path for path in folder.rglob(pattern) if path.is_file())
         added = {under + str(path.relative_to(folder)): path.read_bytes() for path in paths}
         self.files |= added
@@ -62,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         file = re.search(r"/resolve/\w+/(.*)", path)
-        # As the Hub sends a download on to its store of large files.
+        # The real Hub also redirects downloads, to its store of large files.
         if file and "range" in self.headers and not path.startswith("/store/"):
             return self._send(302, headers={"location": f"{hub.url}/store{self.path}"})
         if not (file or path.startswith("/api/models/")):

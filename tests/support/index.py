@@ -25,7 +25,7 @@ def write_wheel(folder, name, version, files=None, entry_points=""):
 
 
 class Index:
-    """Serves a folder that has a folder of wheels for each package, and notes what is asked for."""
+    """Serves a folder with one subfolder of wheels per package, and records the requests."""
 
     def __init__(self, folder):
         self.requests = requests = []

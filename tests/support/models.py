@@ -44,7 +44,7 @@ def hub(name):
 
 
 def reference_checkpoint(name):
-    """Written by the real quantizers, and kept beside the checkout."""
+    """Returns a checkpoint that a real quantizer wrote, and its cases; skips if it is absent."""
     folder = Path(__file__).parents[3] / "shared/checkpoints" / name
     if not folder.is_dir():
         pytest.skip("the reference checkpoints are not beside the checkout")
@@ -68,7 +68,7 @@ def _save_tokenizer(folder, tokenizer, **settings):
 
 
 def byte_level_tokenizer(folder):
-    """400 tokens, learned from English; it adds no BOS."""
+    """Writes a tokenizer of 400 tokens, trained on English. It adds no BOS."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -83,7 +83,7 @@ def byte_level_tokenizer(folder):
 
 
 def sentencepiece_tokenizer(folder, words):
-    """As Llama 2's: whole words, single bytes for the rest, and a BOS in front."""
+    """Writes a tokenizer like Llama 2's: these words, byte fallback, and a leading BOS."""
     names = ["<s>", "</s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     vocab = {name: id for id, name in enumerate(dict.fromkeys(names))}
     tokenizer = tokenizers.Tokenizer(
@@ -142,8 +142,10 @@ def gpt2(folder, **changes):
 
 
 def scripted(folder, chains, **changes):
-    """A model that follows each token of a chain with the next, and whose 40 padding ids would
-    beat every real one."""
+    """Writes a model that follows each token of a chain with the next. Returns its tokenizer.
+
+    Its vocabulary has 40 padding ids, whose logits are higher than those of all real tokens.
+    """
     words = [name for chain in chains for name in chain]
     tokenizer = sentencepiece_tokenizer(folder, words)
     size = tokenizer.get_vocab_size()
@@ -170,7 +172,7 @@ def overflow_on(folder, token):
     return folder
 
 
-# Ways to make a file unreadable, each under the words that its error must have.
+# Ways to make a file unreadable, keyed by words that the error message must contain.
 UNREADABLE = {
     "which is missing": lambda path: path.symlink_to("../blobs/gone"),
     "levels of symbolic links": lambda path: path.symlink_to(path.name),

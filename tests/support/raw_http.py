@@ -1,11 +1,11 @@
-"""HTTP on bare sockets, for callers that no client library would be."""
+"""HTTP on bare sockets, for client behaviour that no library would produce."""
 
 import http.client
 import json
 import socket
 import time
 
-# With the tiny model, over 10 MB.
+# The tiny model's reply to this is over 10 MB.
 WORDY_CHAT = {
     "messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 20,
     "n": 8, "max_tokens": 1000, "ignore_eos": True,
@@ -19,7 +19,7 @@ def request(path, body, *headers):
 
 
 def connect(server, data=b""):
-    """With a small buffer, so that the server soon feels a reader that is slow."""
+    """Uses a small receive buffer, so that a slow reader soon blocks the server."""
     connection = socket.socket()
     connection.settimeout(120)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
@@ -35,7 +35,7 @@ def response(connection):
 
 
 def read_slowly(reply, bytes_per_second, seconds):
-    """Reads at that pace for that long, and then the rest at once."""
+    """Reads at that rate for that long, and then the rest at once."""
     parts = []
     for _ in range(int(10 * seconds)):
         parts.append(reply.read(bytes_per_second // 10))

@@ -24,7 +24,7 @@ __all__ = ["HANG_ONCE", "KILL", "LONG_STEP", "RAISE", "SLOW"]
 
 ROOT = Path(__file__).parents[2]
 SHARDLINE = str(Path(sys.executable).with_name("shardline"))
-# A range for each worker, below the ports that the system hands to outgoing connections.
+# Each xdist worker has separate ports, below those that the system gives outgoing connections.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports = itertools.cycle(random.Random().sample(range(11000 + _WORKER, 32000, 64), 300))
 
@@ -36,6 +36,7 @@ def free_port():
 
 
 def wait_for(condition, seconds=60):
+    """Polls until `condition()` is true, and returns its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -56,6 +57,11 @@ def gone(process):
 
 
 class Process:
+    """A running `shardline` command. Leaving the `with` body stops it and prints its log.
+
+    `faults` turns on support/faults/sitecustomize.py.
+    """
+
     def __init__(self, *args, faults=False, env=None, program=(SHARDLINE,), cwd=None):
         env = os.environ | (env or {})
         if faults:
@@ -91,10 +97,10 @@ class Process:
 
 
 class Server(Process):
-    """`serve` or `router`."""
+    """A `shardline serve` or `shardline router` on free ports, with a gRPC `client` for it."""
 
     def __init__(self, command, model, *flags, host="127.0.0.1", key=None, trust=None, **options):
-        """`key` and `trust`, a certificate's path, are only what its clients use."""
+        """`key` (an API key) and `trust` (a certificate's path) configure only the clients."""
         self.key, self.trust = key, trust
         self.model, self.host = str(model), host
         self.port, self.grpc_port = free_port(), free_port()
@@ -107,6 +113,7 @@ class Server(Process):
 
     @classmethod
     def serve(cls, model, *flags, **options):
+        """Starts `shardline serve`, and waits until it is ready."""
         server = cls("serve", model, *flags, **options)
         try:
             server.wait_ready()
@@ -126,12 +133,12 @@ class Server(Process):
         return http.client.HTTPConnection(self.host, self.port, timeout=120)
 
     def http(self, path, body=None):
-        """The status, and the body's JSON if it has any."""
+        """Returns the status and the parsed JSON body, which is None if empty."""
         status, _, text = self.fetch(path, body)
         return status, json.loads(text or "null")
 
     def fetch(self, path, body=None, method=None, **headers):
-        """The status, the headers and the text."""
+        """Returns the status, headers and text. It sends a POST if there is a `body`."""
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         if self.key:
             headers.setdefault("authorization", f"Bearer {self.key}")
@@ -165,7 +172,7 @@ class Server(Process):
         assert self.load.kv_tokens_in_use == 0
 
     def shards(self):
-        """By replica, then rank."""
+        """Returns the shard processes, sorted by replica and then by rank."""
         found = []
         for child in self.children():
             with contextlib.suppress(psutil.NoSuchProcess):

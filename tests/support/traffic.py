@@ -23,7 +23,7 @@ def requests(count, prompt_tokens=(20, 90), max_tokens=40, seed=0):
 
 
 def trace(messages):
-    """Everything in a stream that must not depend on load."""
+    """Returns everything in a stream that must not depend on load."""
     return [(message.text, message.token, list(message.prompt_tokens)) for message in messages]
 
 
@@ -32,7 +32,7 @@ def one_by_one(client, requests):
 
 
 class Streams:
-    """Runs requests at once, in the background."""
+    """Runs requests concurrently, in the background. `finish` returns their traces."""
 
     def __init__(self, client, requests):
         self._received = [[] for _ in requests]

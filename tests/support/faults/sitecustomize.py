@@ -1,4 +1,13 @@
-"""On PYTHONPATH, makes shards misbehave on requests with certain seeds (see support.server)."""
+"""On PYTHONPATH, makes shards misbehave on requests with certain seeds.
+
+`Server.serve(..., faults=True)` turns it on. In a step that has a request with the seed:
+
+    KILL       the shard is killed
+    RAISE      the step raises an exception
+    HANG_ONCE  the step hangs, unless the file $FAULT_MARKER shows that one has hung before
+    SLOW       the step takes 0.25 s longer
+    LONG_STEP  the step keeps computing for 5 s
+"""
 
 import os
 import signal
@@ -14,10 +23,10 @@ if "shard" in sys.orig_argv:
     from shardline_shard.runner.host import HostRunner
 
     link.PROTOCOL_VERSION += int(os.environ.get("FAULT_PROTOCOL", 0))
-    honest_step = HostRunner.step
+    original_step = HostRunner.step
 
     def step(self, message, *masks):
-        result = honest_step(self, message, *masks)
+        result = original_step(self, message, *masks)
         seeds = set(self._slots.settings["seed"][list(message.chunks[::4])].tolist())
         if KILL in seeds:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -28,7 +37,8 @@ if "shard" in sys.orig_argv:
             time.sleep(1000)
         if SLOW in seeds:
             time.sleep(0.25)
-        # Makes drafts pay on a tiny model. A draft model's runner has no more slots than lanes.
+        # Slow steps make speculation worthwhile on a tiny model. The draft model's runner, which
+        # has at most MAX_DRAFT_SLOTS slots, stays fast.
         if len(self._slots.settings) > link.MAX_DRAFT_SLOTS:
             time.sleep(float(os.environ.get("FAULT_STEP_SECONDS", 0)))
         end = time.monotonic() + 5
@@ -47,5 +57,5 @@ if "shard" in sys.orig_argv:
         from shardline_shard import ops
 
         # `auto` then finds the interpreter, as it would a GPU.
-        honest_choose = ops.choose
-        ops.choose = lambda _, *rest: honest_choose("cuda", *rest)
+        original_choose = ops.choose
+        ops.choose = lambda _, *rest: original_choose("cuda", *rest)

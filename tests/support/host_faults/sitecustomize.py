@@ -20,21 +20,25 @@ if "shard" in sys.orig_argv:
     from shardline_shard.runner.host import HostRunner
     from shardline_shard.serving.listener import Listener
 
-    honest_step, honest_group, honest_restore = HostRunner.step, Rendezvous.group, Listener.restore
+    original_step, original_group, original_restore = (
+        HostRunner.step,
+        Rendezvous.group,
+        Listener.restore,
+    )
 
     def step(self, *args):
         if (FOLDER / "slow-steps").exists():
             time.sleep(0.1)
-        return honest_step(self, *args)
+        return original_step(self, *args)
 
     def group(self, *args):
         if "--rank=1" in sys.orig_argv:
             wait_while("late-rank-1")
-        return honest_group(self, *args)
+        return original_group(self, *args)
 
     def restore(self, *args):
         wait_while("stuck-listener")
-        honest_restore(self, *args)
+        original_restore(self, *args)
 
     def free_memory():
         wait_while("stuck-loading")
@@ -50,10 +54,10 @@ if "shard" in sys.orig_argv:
 if "router" in sys.orig_argv:
     from shardline_router.replicas.discovery import Discovery
 
-    honest_look = Discovery.look
+    original_look = Discovery.look
 
     async def look(self):
         wait_while("stuck-router")  # on the event loop
-        await honest_look(self)
+        await original_look(self)
 
     Discovery.look = look

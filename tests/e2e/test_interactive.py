@@ -1,4 +1,4 @@
-"""The terminal commands and the pages."""
+"""The interactive commands (`generate` and `chat`) and the web pages."""
 
 import json
 import os
@@ -58,7 +58,9 @@ def test_chat_keeps_its_history_and_a_terminal_gets_no_escapes(server):
     lines = os.read(ours, 4096).decode().splitlines()
     os.close(ours), os.close(theirs)
     assert lines == ["\\x1b]0;mine\\x07 done", "".join(HTML), "".join(HTML)]
-    second = [{"role": "user", "content": own} for own in ("title", "\x1b]0;mine\x07 done", "html")]
+    second = [
+        {"role": "user", "content": text} for text in ("title", "\x1b]0;mine\x07 done", "html")
+    ]
     length = len(server.client.tokenize(second).tokens)
     assert server.metrics()["shardline_prompt_tokens_total"] - before == 1 + length + 1
 
@@ -98,7 +100,7 @@ def test_the_playground_and_the_docs(server, page):
     assert (body["model"], body["temperature"]) == ("pirate", 0)
     title = page.locator(".token").first.get_attribute("title")
     colour = page.locator(".token").first.evaluate("e => getComputedStyle(e).backgroundColor")
-    assert title == "0.4%" and "255, 120, 0, 0.5" in colour  # the padding ids have the rest
+    assert title == "0.4%" and "255, 120, 0, 0.5" in colour  # padding ids have the other 99.6%
 
     page.get_by_label("Seed").fill(str(SLOW))
     say("on")
