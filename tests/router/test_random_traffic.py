@@ -29,6 +29,7 @@ def random_rig(rng, model, with_xlora):
     slots = min(rng.randint(1, 6), budget)
     return Rig(
         blocks, slots, budget, windows, model=model, device=GPU,
+        state_blocks=rng.choice([0, 0, 2, 8, 14, 40, 200]),
         max_draft_tokens=rng.choice([0, rng.randint(1, 9), rng.randint(1, 9)]),
         agreement=rng.choice([None, 0.8]), draft_slots=rng.randint(1, 2),
     )  # fmt: skip
@@ -95,6 +96,7 @@ def run(seed):
         rejected=rig.counts["drafted"] - rig.counts["accepted"],
         hits=sum(sequence.num_cached_tokens for sequence in wanted),
         xlora_hits=sum(s.num_cached_tokens for s in wanted if s.cache.scaling_pass),
+        state_hits=sum(s.num_cached_tokens for s in wanted if rig.scheduler.kv_cache.states),
         preemptions=rig.scheduler.num_preemptions,
         swaps=rig.scheduler.residency.num_swaps,
     )
@@ -109,5 +111,6 @@ def test_no_token_changes_no_block_is_lost_and_no_request_starves(seeds):
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
-    exercised = ["accepted", "rejected", "fed", "overlapped", "hits", "xlora_hits", "swaps"]
-    assert [name for name in (*exercised, "preemptions") if counts[name] < seeds] == []
+    exercised = ["accepted", "rejected", "fed", "overlapped", "preemptions", "swaps"]
+    exercised += ["hits", "xlora_hits", "state_hits"]
+    assert [name for name in exercised if counts[name] < seeds] == []

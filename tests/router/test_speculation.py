@@ -5,7 +5,7 @@ import random
 import pytest
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.kv_cache.manager import CacheUpdates
+from shardline_router.kv_cache.updates import CacheUpdates
 from shardline_router.scheduling.draft_slots import DraftSlots
 from shardline_router.scheduling.estimates import StepCost
 from shardline_router.scheduling.ngrams import NgramProposer

@@ -79,12 +79,16 @@ class Rig:
     made-up times. `agreement` is how often the draft model is right, if there is one."""
 
     def __init__(
-        self, blocks=12, slots=4, budget=8, windows=(0,), *, model=next_token, device=CPU,
-        max_draft_tokens=0, agreement=None, draft_slots=2, step_seconds=0,
+        self, blocks=12, slots=4, budget=8, windows=(0,), *, state_blocks=0, model=next_token,
+        device=CPU, max_draft_tokens=0, agreement=None, draft_slots=2, step_seconds=0,
     ):  # fmt: skip
-        self._info = shard_info(windows)
+        self._info = shard_info(windows, recurrent=bool(state_blocks))
         self._sizes = pb.Allocate(
-            blocks=blocks, slots=slots, max_step_tokens=budget, adapter_values=_ADAPTER_VALUES
+            blocks=blocks,
+            state_blocks=state_blocks,
+            slots=slots,
+            max_step_tokens=budget,
+            adapter_values=_ADAPTER_VALUES,
         )
         self._model, self._device, self._step_seconds = model, device, step_seconds
         self._speculation = max_draft_tokens, agreement, draft_slots
@@ -97,7 +101,7 @@ class Rig:
         sizes, (max_draft_tokens, agreement, num_draft_slots) = self._sizes, self._speculation
         spec = CacheSpec.of(self._info, sizes.max_step_tokens)
         self.scheduler = Scheduler(
-            KVCacheManager(spec, sizes.blocks),
+            KVCacheManager(spec, sizes.blocks, sizes.state_blocks),
             sizes.slots,
             AdapterResidency(_ADAPTER_VALUES, _MAX_ADAPTERS),
             PrefillBudget(self._step_seconds),
@@ -172,10 +176,18 @@ class Rig:
     def check_blocks(self):
         tables = [table for sequence in self.scheduler.running for table in sequence.cache.tables]
         _check_pool(self.scheduler.kv_cache.pool, [block for table in tables for block in table])
+        if states := self.scheduler.kv_cache.states:
+            held = [states._hit_blocks, *(snapshot.blocks for snapshot in states._pending)]
+            for sequence in self.scheduler.running:
+                running = states._running[sequence.cache]
+                held += [running.blocks, *running.draft_states]
+            _check_pool(states.pool, [block for blocks in held for block in blocks])
 
     def check_all_free(self):
         assert self.scheduler.schedule() is None
         assert self.scheduler.kv_cache.pool.in_use == 0
+        if states := self.scheduler.kv_cache.states:
+            assert states.pool.in_use == 0 and not states._rolling_keys
 
 
 def _check_pool(pool, references):

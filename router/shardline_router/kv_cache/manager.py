@@ -1,28 +1,23 @@
 """Gives sequences their cache, so that the scheduler can think in tokens alone."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_keys
 from shardline_router.kv_cache.sequence_cache import SequenceCache
 from shardline_router.kv_cache.spec import CacheSpec
-
-
-@dataclass(slots=True)
-class CacheUpdates:
-    """What one step tells the shards about the cache. `Step` in shard.proto defines the lists."""
-
-    block_updates: list[int] = field(default_factory=list)
+from shardline_router.kv_cache.states import StateManager
+from shardline_router.kv_cache.updates import CacheUpdates
 
 
 class PrefixHit(NamedTuple):
     num_tokens: int
     tables: list[list[int]]
     blocks: list[int]  # those in the tables
+    num_kv_tokens: int  # more than num_tokens if the KV cache goes on past the last snapshot
 
 
 class KVCacheManager:
-    """Owns one replica's blocks, block tables and prefix cache.
+    """Owns one replica's blocks, block tables, recurrent states and prefix cache.
 
     A step starts with `begin_step`, and what the later calls change goes into the updates that it
     returned. A sequence enters by `find_prefix`, `can_admit` and `admit`, all in the step of its
@@ -38,37 +33,45 @@ class KVCacheManager:
     Only confirmed tokens are ever cached: never a placeholder, and never an unverified draft.
     """
 
-    def __init__(self, spec: CacheSpec, num_blocks: int) -> None:
+    def __init__(self, spec: CacheSpec, num_blocks: int, num_state_blocks: int = 0) -> None:
         self.spec, self.pool = spec, BlockPool(num_blocks)
+        self.states = StateManager(spec, num_state_blocks) if spec.state_groups else None
         self._block_size = spec.block_size
         self._has_windows = any(group.window for group in spec.kv_groups)
         self._updates = CacheUpdates()
 
     def begin_step(self) -> CacheUpdates:
         self._updates = CacheUpdates()
+        if self.states:
+            self.states.begin_step(self._updates)
         return self._updates
 
     def num_hit_tokens(self, cache: SequenceCache, max_tokens: int) -> int:
         """How many of its first `max_tokens` tokens the sequence would not have to compute."""
-        return self._match(cache, max_tokens)[1][-1] * self._block_size
+        _, kv_hits = self._match(cache, max_tokens)
+        return self.states.longest_hit(cache, kv_hits) if self.states else kv_hits[-1]
 
     def find_prefix(self, cache: SequenceCache, max_tokens: int) -> PrefixHit | None:
         """The longest cached prefix of up to `max_tokens` tokens, which may be empty.
 
-        None means that the sequence should wait for the next step, when it can start further on.
+        None means that the sequence should wait for the next step. This step writes a recurrent
+        state that it can start from, or holds the block that its own state needs.
         """
-        tables, lengths = self._match(cache, max_tokens)
-        length = lengths[-1]
-        num_tokens = length * self._block_size
+        tables, kv_hits = self._match(cache, max_tokens)
+        num_tokens = self.states.find_prefix(cache, kv_hits) if self.states else kv_hits[-1]
+        if num_tokens is None:
+            return None
         for group, table in zip(self.spec.groups_for(cache.scaling_pass), tables, strict=True):
             first = group.first_block_read(num_tokens, self._block_size)
-            table[:] = [NULL_BLOCK] * first + table[first:length]
+            table[:] = [NULL_BLOCK] * first + table[first : num_tokens // self._block_size]
         blocks = [block for table in tables for block in table if block != NULL_BLOCK]
-        return PrefixHit(num_tokens, tables, blocks)
+        return PrefixHit(num_tokens, tables, blocks, kv_hits[-1])
 
     def can_admit(self, cache: SequenceCache, hit: PrefixHit, num_tokens: int) -> bool:
         """Whether the free blocks hold all `num_tokens`. Chunks allocate only what they need, but
         a prefill that cannot finish would be wasted."""
+        if self.states and not self.states.can_admit(cache):
+            return False
         needed = self.spec.max_blocks(num_tokens, cache.scaling_pass) - len(hit.blocks)
         return needed <= self.pool.num_free - self.pool.count_evictable(hit.blocks)
 
@@ -82,6 +85,8 @@ class KVCacheManager:
                 if block != NULL_BLOCK
                 for number in (slot, group.id, index, block)
             ]
+        if self.states:
+            self.states.admit(cache, hit.num_tokens, hit.num_kv_tokens)
 
     def allocate(self, cache: SequenceCache, start: int, end: int) -> bool:
         """Provides for the chunk of tokens from `start` to `end`. If too few blocks are free, it
@@ -94,6 +99,8 @@ class KVCacheManager:
             self._append_blocks(cache, missing)
         if end // self._block_size > cache.num_cached_blocks:
             self._cache_full_blocks(cache, end)
+        if self.states:
+            self.states.allocate(cache, start, end)
         return True
 
     def allocate_draft(self, cache: SequenceCache, end: int, num_tokens: int) -> int:
@@ -102,12 +109,16 @@ class KVCacheManager:
         length = len(cache.tables[0])
         max_length = length + self.pool.num_free // len(cache.tables)
         num_tokens = min(num_tokens, max_length * self._block_size - end)
+        if self.states:
+            num_tokens = self.states.allocate_draft(cache, num_tokens)
         self._append_blocks(cache, self.spec.blocks_for(end + num_tokens) - length)
         return num_tokens
 
     def accept_draft(self, cache: SequenceCache, end: int) -> None:
         """Keeps the drafted chunk up to `end`, and frees what its rejected tokens took."""
         self._truncate(cache, end)
+        if self.states:
+            self.states.accept_draft(cache, end)
 
     def undo_chunk(self, cache: SequenceCache, start: int) -> None:
         """Forgets the whole drafted chunk that began at `start`, as its cache may hold NaNs."""
@@ -115,6 +126,8 @@ class KVCacheManager:
         for table in cache.tables:
             self.pool.uncache(table[cache.num_cached_blocks :])
         self._truncate(cache, start)
+        if self.states:
+            self.states.undo_chunk(cache, start)
 
     def free(self, cache: SequenceCache, num_computed_tokens: int) -> None:
         """Frees all that the sequence holds. Its full blocks stay cached until they are evicted."""
@@ -122,15 +135,17 @@ class KVCacheManager:
         by_position = zip(*cache.tables, strict=True)
         self.pool.free([block for blocks in by_position for block in blocks if block != NULL_BLOCK])
         cache.tables, cache.num_cached_blocks = [], 0
+        if self.states:
+            self.states.free(cache)
 
     def _match(self, cache: SequenceCache, max_tokens: int) -> tuple[list[list[int]], list[int]]:
-        """Looks the sequence's blocks up. Returns a table for each group, and in rising order the
-        prefix lengths, in blocks, at which every group has all that the next token reads."""
+        """Looks the sequence's KV blocks up. Returns a table for each group, and the rising lengths
+        of the prefixes after which every group has all that the next token reads."""
         block_size, groups = self._block_size, self.spec.groups_for(cache.scaling_pass)
         extend_keys(cache.keys, cache.tokens, block_size, cache.salt)
         keys = cache.keys[: min(max_tokens, cache.max_shared_tokens) // block_size]
         tables: list[list[int]] = [[] for _ in groups]
-        lengths = [0]
+        hits = [0]
         last_misses = [-1] * len(groups)
         for length, key in enumerate(keys, 1):
             is_hit = True
@@ -138,13 +153,13 @@ class KVCacheManager:
                 tables[index].append(block := self.pool.find(group.id, key))
                 if block == NULL_BLOCK:
                     if not group.window:
-                        return tables, lengths
+                        return tables, hits
                     last_misses[index] = length - 1
                 if last_misses[index] >= group.first_block_read(length * block_size, block_size):
                     is_hit = False
             if is_hit:
-                lengths.append(length)
-        return tables, lengths
+                hits.append(length * block_size)
+        return tables, hits
 
     def _append_blocks(self, cache: SequenceCache, count: int) -> None:
         groups, updates = self.spec.groups_for(cache.scaling_pass), self._updates.block_updates

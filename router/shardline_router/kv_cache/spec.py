@@ -23,13 +23,17 @@ class CacheGroup(NamedTuple):
 class CacheSpec:
     block_size: int
     max_step_tokens: int
-    kv_groups: tuple[CacheGroup, ...]
+    kv_groups: tuple[CacheGroup, ...]  # at least one
+    state_groups: tuple[CacheGroup, ...] = ()  # recurrent; at most one for each pass
 
     @classmethod
     def of(cls, info: pb.ShardInfo, max_step_tokens: int) -> "CacheSpec":
-        declared = enumerate(info.cache_groups or [pb.CacheGroup()])
-        groups = tuple(CacheGroup(id, group.window, group.scaling_pass) for id, group in declared)
-        return cls(info.block_size, max_step_tokens, groups)
+        kv_groups: list[CacheGroup] = []
+        state_groups: list[CacheGroup] = []
+        for id, group in enumerate(info.cache_groups or [pb.CacheGroup()]):
+            groups = state_groups if group.kind == pb.CacheGroup.RECURRENT else kv_groups
+            groups.append(CacheGroup(id, group.window, group.scaling_pass))
+        return cls(info.block_size, max_step_tokens, tuple(kv_groups), tuple(state_groups))
 
     @cached_property
     def base_groups(self) -> tuple[CacheGroup, ...]:
@@ -38,6 +42,10 @@ class CacheSpec:
 
     def groups_for(self, scaling_pass: bool) -> tuple[CacheGroup, ...]:
         return self.kv_groups if scaling_pass else self.base_groups
+
+    def state_groups_for(self, scaling_pass: bool) -> tuple[int, ...]:
+        """The ids of the recurrent groups that a sequence uses."""
+        return tuple(g.id for g in self.state_groups if scaling_pass or not g.scaling_pass)
 
     def blocks_for(self, num_tokens: int) -> int:
         """The length of a block table for that many tokens."""

@@ -113,6 +113,7 @@ class Replica:
         full = self._model_info.limits
         allocate = pb.Allocate(
             blocks=self.limits.blocks,
+            state_blocks=self.limits.state_blocks,
             slots=full.slots,
             max_sequence_tokens=full.max_total_tokens,
             max_step_tokens=full.max_batch_prefill_tokens,

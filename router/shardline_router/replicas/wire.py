@@ -24,6 +24,8 @@ def encode(step: ScheduledStep, vocab_size: int, placements: dict[str, Placement
                 for sequence in step.new_sequences
             ],
             block_updates=updates.block_updates,
+            state_reads=updates.state_reads,
+            state_writes=updates.state_writes,
             chunks=[
                 n for c in step.chunks for n in (c.slot, c.start, c.end - c.start, c.num_outputs)
             ],

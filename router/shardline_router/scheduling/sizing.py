@@ -7,7 +7,7 @@ from functools import cached_property
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.core.errors import StartupError
-from shardline_router.kv_cache.capacity import block_capacity
+from shardline_router.kv_cache.capacity import block_capacity, max_slots, num_state_blocks
 from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.kv_cache.spec import CacheSpec
 
@@ -24,6 +24,7 @@ class Limits:
     max_concurrent_requests: int
     blocks: int
     cache_spec: CacheSpec
+    state_blocks: int = 0  # 0 if the model has no recurrent layers
     max_batch_size: int | None = None
     max_draft_tokens: int | None = None
     step_seconds: float = 0  # the target for a step that has both prefill and decode; 0 is none
@@ -39,6 +40,8 @@ class Limits:
     @property
     def slots(self) -> int:
         slots = min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
+        if self.state_blocks:
+            slots = min(slots, max_slots(self.state_blocks))
         return min(slots, self.max_batch_size or slots)
 
     @property
@@ -63,27 +66,30 @@ class Limits:
         return -(-blocks * self.cache_spec.block_size // len(self.cache_spec.base_groups))
 
     def new_cache_manager(self) -> KVCacheManager:
-        return KVCacheManager(self.cache_spec, self.blocks)
+        return KVCacheManager(self.cache_spec, self.blocks, self.state_blocks)
 
     def within(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> "Limits":
         """These limits, with the cache cut to the shards' memory, and the context to the cache."""
-        capacity = block_capacity(shards, adapter_bytes)
+        state_blocks = min(self.state_blocks, num_state_blocks(shards, adapter_bytes, self.slots))
+        capacity = block_capacity(shards, adapter_bytes, state_blocks)
         if capacity >= self.blocks:
-            return self
+            return replace(self, state_blocks=state_blocks)
         total = _longest(self.cache_spec, capacity, self.max_total_tokens)
         return replace(
             self,
             blocks=capacity,
+            state_blocks=state_blocks,
             max_total_tokens=total,
             max_input_tokens=min(self.max_input_tokens, total - 1),
         )
 
     def is_worth_growing(self, to: "Limits", full: "Limits") -> bool:
         """Growing costs a pause and the prefix cache. So it must bring back the full context, or
-        add a tenth to the cache."""
+        add a tenth to one of the pools."""
         if to.longest_in_cache == full.longest_in_cache > self.longest_in_cache:
             return True
-        return 10 * to.blocks >= 11 * self.blocks
+        more_states = 10 * to.state_blocks >= 11 * self.state_blocks > 0
+        return more_states or 10 * to.blocks >= 11 * self.blocks
 
     def misfit(self, info: pb.ShardInfo, adapter_bytes: int = 0) -> str | None:
         """Why a shard cannot serve under these limits, even with a smaller cache."""
@@ -117,7 +123,11 @@ class LimitFlags:
 
     def limits_on(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> Limits:
         """The limits for the first replica. Raises StartupError if the flags cannot hold."""
-        return self.resolve(shards[0], block_capacity(shards, adapter_bytes))
+        step_tokens = self.max_batch_prefill_tokens or shards[0].step_tokens
+        slots = min(self.max_concurrent_requests, step_tokens, self.max_batch_size or step_tokens)
+        state_blocks = num_state_blocks(shards, adapter_bytes, slots)
+        limits = self.resolve(shards[0], block_capacity(shards, adapter_bytes, state_blocks))
+        return replace(limits, state_blocks=state_blocks)
 
     def resolve(self, info: pb.ShardInfo, capacity: int) -> Limits:
         """Fills in what the flags left open, for memory that holds `capacity` KV blocks."""

@@ -3,7 +3,7 @@
 from collections import abc
 from dataclasses import dataclass, field
 
-from shardline_router.kv_cache.manager import CacheUpdates
+from shardline_router.kv_cache.updates import CacheUpdates
 from shardline_router.scheduling.sequence import Sequence
 
 
