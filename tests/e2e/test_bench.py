@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from pytest import approx
@@ -7,7 +9,7 @@ from shardline._bench import report
 from shardline._bench.turns import take_turns
 from shardline._bench.workloads import WORKLOADS, Prompts
 from shardline_router.text.tokenizer import Tokenizer
-from support.server import SHARDLINE, free_port, run
+from support.server import ROOT, SHARDLINE, free_port, run
 
 
 def test_every_workload_is_reported_as_json(server):
@@ -69,6 +71,12 @@ def test_prompts_are_english_and_share_only_what_they_should(tiny):
 def test_a_bad_workload_or_url_is_one_error(flag, word):
     done = run("bench", f"--url=127.0.0.1:{free_port()}", flag)
     assert done.returncode == 1 and done.stderr.startswith("error: ") and word in done.stderr
+
+
+def test_the_router_benchmarks_idle_shard_still_speaks_the_protocol():
+    command = [sys.executable, ROOT / "benchmarks/router.py", "--streams=2", "--tokens=16"]
+    rows = subprocess.check_output(command, text=True, timeout=300).splitlines()[1:]
+    assert [row.split()[0] for row in rows] == ["completions", "chat", "tgi", "grpc"]
 
 
 def test_a_profile_counts_each_operations_work(tiny, capsys):
