@@ -14,8 +14,10 @@ nanobind_add_module(_kernels NOMINSIZE ${CSRC}/bindings.cpp ${CSRC}/dispatch.cpp
                     ${CSRC}/shared_group.cpp ${CSRC}/thread_pool.cpp ${CSRC}/work.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
-# Add these lowest first: of a library function that several instantiate, the linker keeps the
-# first. Contraction is off because it would round one sum differently in different tiles.
+# Compiles the kernels for one instruction set. Call it for the oldest set first: if several sets
+# instantiate the same standard library function, the linker keeps the first copy for all of them.
+# FMA contraction is off, because the compiler would round the same sum differently in different
+# tile shapes, and a row's result would then depend on the batch.
 function(add_kernels isa)
   string(TOUPPER ${isa} upper)
   add_library(${isa} OBJECT ${CSRC}/kernels/table.cpp)
@@ -36,7 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_definitions(_kernels PRIVATE SHARDLINE_HAS_EMULATION)
   endif()
   add_kernels(avx512 ${AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512vnni
-              -Wno-maybe-uninitialized -Wno-uninitialized)  # GCC 12 says that of its own intrinsics
+              -Wno-maybe-uninitialized -Wno-uninitialized)  # GCC 12 warns inside its intrinsics
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

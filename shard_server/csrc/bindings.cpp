@@ -1,5 +1,5 @@
-// The Python face of the kernels. Arrays are passed by address: ops/cpu checks their shapes and
-// keeps them alive.
+// The Python bindings of the kernels. Only the addresses of arrays are kept, and nothing here
+// checks their types or shapes. ops/cpu must pass the right ones, and keep them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -36,9 +36,9 @@ const Kernels& find_kernels(const std::string& name) {
   throw std::invalid_argument("this processor cannot run " + name);
 }
 
-using Released = nb::call_guard<nb::gil_scoped_release>;
+using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
-// One call, outside any recording.
+// Runs one kernel now, outside any recording.
 template <class Op>
 void run_once(Device& device, const std::string& name,
               void (*Kernels::*kernel)(ThreadPool&, const Op&, int), const Op& op, int rows) {
@@ -52,8 +52,8 @@ void bind_device(nb::module_& m) {
   nb::class_<Device>(m, "Device")
       .def("__init__", [](Device* self, const std::string& isa,
                           int threads) { new (self) Device(find_kernels(isa), threads); })
-      .def_prop_ro("panel", [](const Device& d) { return d.kernels.panel; })
-      .def_prop_ro("shorts", [](const Device& d) { return d.kernels.shorts; })
+      .def_prop_ro("panel_width", [](const Device& d) { return d.kernels.panel_width; })
+      .def_prop_ro("has_int16_dot", [](const Device& d) { return d.kernels.has_int16_dot; })
       .def_prop_ro("threads", [](const Device& d) { return d.pool.size(); })
       .def_prop_ro("progress", [](const Device& d) { return d.progress.load(); })
       .def("start_profile", [](Device& d) { d.costs.emplace(); })
@@ -100,58 +100,58 @@ void bind_device(nb::module_& m) {
            });
 }
 
+// Each method but `run` only records a call.
 void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
-      .def("run", &Program::run, Released())
+      .def("run", &Program::run, ReleaseGil())
       .def("all_reduce",
            [](Program& p, SharedGroup& group, Array x, bool exact) {
              p.add("all_reduce", [&group, at = data<float>(x), width = x.shape(1),
                                   exact](int rows) { group.all_reduce(at, rows * width, exact); });
            })
-      .def("linear", [](Program& p, const Parts& weight, Array x,
+      .def("linear", [](Program& p, const FusedMatrix& weight, Array x,
                         Array out) { p.add(Linear{weight, data<float>(x), data<float>(out), {}}); })
-      .def("experts",
-           [](Program& p, const std::vector<Parts>& up, const std::vector<Parts>& down, Array x,
-              Array logits, Array out, Activation activation, bool sigmoid, bool normalized,
-              MaybeArray preference, Array ids, Array weights, Array sorted, Array raised,
-              Array active) {
-             p.add("experts", &Kernels::experts,
-                   Experts{up, down, data<float>(x), data<float>(logits), data<float>(out),
-                           size(x, 1), down[0][0].inputs, size(ids, 1), activation, sigmoid,
-                           normalized, data<float>(preference), data<int32_t>(ids),
-                           data<float>(weights), data<float>(sorted), data<float>(raised),
-                           data<float>(active)});
+      .def("moe",
+           [](Program& p, const std::vector<FusedMatrix>& up, const std::vector<FusedMatrix>& down,
+              Array x, Array logits, Array out, Activation activation, bool sigmoid,
+              bool renormalize, MaybeArray score_correction_bias, Array ids, Array weights,
+              Array sorted_rows, Array gate_up, Array activated) {
+             p.add("moe", &Kernels::moe,
+                   Moe{up, down, data<float>(x), data<float>(logits), data<float>(out), size(x, 1),
+                       down[0][0].inputs, size(ids, 1), activation, sigmoid, renormalize,
+                       data<float>(score_correction_bias), data<int32_t>(ids), data<float>(weights),
+                       data<float>(sorted_rows), data<float>(gate_up), data<float>(activated)});
            })
-      .def("adapt",
+      .def("lora",
            [](Program& p, Array y, MaybeArray x, MaybeArray ids, int inputs, int first_id,
               int layer, int first_module, std::vector<int> edges, Array pool, Array table,
-              Array terms, Array slots, Array weights, Array scalings) {
-             const int pieces = edges.size() - 1;
+              Array slot_adapters, Array slots, Array adapter_weights, Array scalings) {
+             const int num_slices = edges.size() - 1;
              edges.resize(4);
-             p.add("adapt", &Kernels::adapt,
-                   Adapt{data<float>(y),
-                         data<float>(x),
-                         data<int32_t>(ids),
-                         stride(y),
-                         inputs,
-                         first_id,
-                         layer,
-                         first_module,
-                         size(table, 1),
-                         pieces,
-                         {edges[0], edges[1], edges[2], edges[3]},
-                         pool.data(),
-                         data<int32_t>(table),
-                         data<int32_t>(terms),
-                         data<int32_t>(slots),
-                         data<float>(weights),
-                         data<float>(scalings)});
+             p.add("lora", &Kernels::lora,
+                   Lora{data<float>(y),
+                        data<float>(x),
+                        data<int32_t>(ids),
+                        stride(y),
+                        inputs,
+                        first_id,
+                        layer,
+                        first_module,
+                        size(table, 1),
+                        num_slices,
+                        {edges[0], edges[1], edges[2], edges[3]},
+                        pool.data(),
+                        data<int32_t>(table),
+                        data<int32_t>(slot_adapters),
+                        data<int32_t>(slots),
+                        data<float>(adapter_weights),
+                        data<float>(scalings)});
            })
       .def("embed",
-           [](Program& p, const Matrix& table, Array ids, int first, float scale, Array out) {
+           [](Program& p, const Matrix& table, Array ids, int first_id, float scale, Array out) {
              p.add("embed", &Kernels::embed,
-                   Embed{table, data<int32_t>(ids), first, scale, data<float>(out)});
+                   Embed{table, data<int32_t>(ids), first_id, scale, data<float>(out)});
            })
       .def("add",
            [](Program& p, Array x, Array y) {
@@ -161,30 +161,32 @@ void bind_program(nb::module_& m) {
            [](Program& p, Array x, float cap) {
              p.add("soft_cap", &Kernels::soft_cap, SoftCap{data<float>(x), size(x, 1), cap});
            })
-      .def("squares",
-           [](Program& p, Array qkv, Array out, int queries, int first_key, int keys,
-              float query_share, float key_share) {
-             p.add("squares", &Kernels::squares,
-                   Squares{data<float>(qkv), data<float>(out), stride(qkv), queries, first_key,
-                           keys, query_share, key_share});
+      .def("mean_squares",
+           [](Program& p, Array qkv, Array out, int query_width, int key_start, int key_width,
+              float query_scale, float key_scale) {
+             p.add("mean_squares", &Kernels::mean_squares,
+                   MeanSquares{data<float>(qkv), data<float>(out), stride(qkv), query_width,
+                               key_start, key_width, query_scale, key_scale});
            })
-      .def("head_norm",
+      .def("qk_norm",
            [](Program& p, Array qkv, Array weight, MaybeArray means, int query_heads, int head_size,
               float eps) {
-             p.add("head_norm", &Kernels::head_norm,
-                   HeadNorm{data<float>(qkv), data<float>(weight), data<float>(means), stride(qkv),
-                            size(weight, 0) / head_size, query_heads, head_size, eps});
+             p.add("qk_norm", &Kernels::qk_norm,
+                   QkNorm{data<float>(qkv), data<float>(weight), data<float>(means), stride(qkv),
+                          size(weight, 0) / head_size, query_heads, head_size, eps});
            })
       .def("hadamard",
-           [](Program& p, Array x, int run) {
-             p.add("hadamard", &Kernels::hadamard, Hadamard{data<float>(x), size(x, 1), run});
+           [](Program& p, Array x, int matrix_size) {
+             p.add("hadamard", &Kernels::hadamard,
+                   Hadamard{data<float>(x), size(x, 1), matrix_size});
            })
       .def("add_norm",
            [](Program& p, Array residual, MaybeArray delta, Array weight, MaybeArray bias,
-              Array out, float eps, bool centered) {
-             p.add("add_norm", &Kernels::add_norm,
-                   AddNorm{data<float>(residual), data<float>(delta), data<float>(weight),
-                           data<float>(bias), data<float>(out), size(residual, 1), eps, centered});
+              Array out, float eps, bool layer_norm) {
+             p.add(
+                 "add_norm", &Kernels::add_norm,
+                 AddNorm{data<float>(residual), data<float>(delta), data<float>(weight),
+                         data<float>(bias), data<float>(out), size(residual, 1), eps, layer_norm});
            })
       .def("activate",
            [](Program& p, Array x, Array out, Activation kind, bool gated, MaybeArray gain) {
@@ -207,13 +209,13 @@ void bind_program(nb::module_& m) {
                              data<int32_t>(state_out), size(weight, 1), size(weight, 0)});
            })
       .def("attention",
-           [](Program& p, Array qkv, Array out, Array pages, Storage storage, Array positions,
+           [](Program& p, Array qkv, Array out, Array kv_cache, Storage storage, Array positions,
               Array slots, Array block_tables, int heads, int kv_heads, int head_size, int group,
               int skipped, float scale, float cap, int window, MaybeArray sinks, MaybeArray slopes,
               MaybeArray kv_scales) {
              p.add(Attention{data<float>(qkv),
                              data<float>(out),
-                             pages.data(),
+                             kv_cache.data(),
                              storage,
                              data<int32_t>(positions),
                              data<int32_t>(slots),
@@ -240,8 +242,8 @@ void bind_group(nb::module_& m) {
       .def_static("bytes_for", &SharedGroup::bytes_for)
       .def(
           "__init__",
-          [](SharedGroup* self, Array memory, int rank, int size, Storage parts) {
-            new (self) SharedGroup(memory.data(), rank, size, parts);
+          [](SharedGroup* self, Array memory, int rank, int size, Storage partial_storage) {
+            new (self) SharedGroup(memory.data(), rank, size, partial_storage);
           },
           nb::keep_alive<1, 2>())
       .def(
@@ -249,24 +251,24 @@ void bind_group(nb::module_& m) {
           [](SharedGroup& g, const Array& x, bool exact) {
             g.all_reduce(data<float>(x), x.size(), exact);
           },
-          Released())
+          ReleaseGil())
       .def(
           "gather",
           [](SharedGroup& g, const Array& x, const std::vector<int>& widths, const Array& out) {
             g.gather(data<float>(x), size(x, 0), widths, data<float>(out));
           },
-          Released())
+          ReleaseGil())
       .def(
           "broadcast", [](SharedGroup& g, const Array& x) { g.broadcast(x.data(), x.nbytes()); },
-          Released())
+          ReleaseGil())
       .def("abort", &SharedGroup::abort);
 }
 
 }  // namespace
 
 NB_MODULE(_kernels, m) {
-  m.attr("PAGE_TOKENS") = kPageTokens;
-  m.attr("ADAPTER_LIMITS") = nb::make_tuple(kTerms, kMostRank, kMostExperts);
+  m.attr("BLOCK_SIZE") = kKvBlockSize;
+  m.attr("ADAPTER_LIMITS") = nb::make_tuple(kMaxAdaptersPerSequence, kMaxRank, kMaxXloraExperts);
   m.attr("SAMPLING_BYTES") = sizeof(Sampling);
   m.attr("PROBE_SIZE") = kProbeSize;
   m.def("instruction_sets", [] {
@@ -296,23 +298,24 @@ NB_MODULE(_kernels, m) {
       .value("shorts", Probe::shorts)
       .value("floats", Probe::floats);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs,
-                          int depth, int group, int block, float zero_step, float unit,
-                          MaybeArray gather, MaybeArray bias, MaybeArray scales, int first_group) {
-        new (self) Matrix{data<uint8_t>(bytes),
-                          storage,
-                          outputs,
-                          inputs,
-                          depth,
-                          group,
-                          block,
-                          zero_step,
-                          unit,
-                          data<int32_t>(gather),
-                          data<float>(bias),
-                          data<float>(scales),
-                          first_group};
-      });
+      .def("__init__",
+           [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,
+              int group_size, int block_size, float zero_step, float global_scale,
+              MaybeArray gather, MaybeArray bias, MaybeArray scales, int first_group_size) {
+             new (self) Matrix{data<uint8_t>(bytes),
+                               storage,
+                               outputs,
+                               inputs,
+                               depth,
+                               group_size,
+                               block_size,
+                               zero_step,
+                               global_scale,
+                               data<int32_t>(gather),
+                               data<float>(bias),
+                               data<float>(scales),
+                               first_group_size};
+           });
   bind_device(m);
   bind_program(m);
   bind_group(m);

@@ -1,3 +1,4 @@
+// Detects at run time which instruction sets the processor has.
 #include "kernels.h"
 
 #if defined(__aarch64__) && defined(__linux__)

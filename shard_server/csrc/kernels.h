@@ -1,7 +1,12 @@
-// What the CPU kernels take. kernels/ implements this table once per instruction set.
+// The arguments of every CPU kernel, and the table of kernels that kernels/ fills in once for each
+// instruction set.
 //
-// Every kernel gives a row the same bits whatever other rows it runs with and however many threads
-// there are: each output is summed by one thread, in one fixed order.
+// Activations are row-major float32, with one row for each token of the step. The rows of one
+// sequence are consecutive and in order. The structs only point at memory; the caller keeps it
+// alive.
+//
+// Every kernel is batch invariant: a row gets the same bits whatever rows it runs with and however
+// many threads there are, because each output is summed in one fixed order.
 #pragma once
 
 #include <cstdint>
@@ -12,62 +17,86 @@
 
 namespace shardline {
 
-constexpr int kPageTokens = 16;
-constexpr int kTerms = 4, kMostRank = 512, kMostExperts = 16;  // as in ops/adapters.py
+constexpr int kKvBlockSize = 16;  // tokens in a KV block; BLOCK_SIZE in ops/interface.py
+// These mirror the limits in ops/adapters.py.
+constexpr int kMaxAdaptersPerSequence = 4, kMaxRank = 512, kMaxXloraExperts = 16;
 
+// How the values of a weight or of the KV cache are stored. u4 and u8 are integer codes, e2m1 is
+// FP4, and e4m3 and e5m2 are FP8. bf16_blocks is bfloat16 laid out for kernels/int16_panel.h.
 enum class Storage { f32, f16, bf16, bf16_blocks, u4, u8, e2m1, e4m3, e5m2 };
 enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu };
 
-// A weight [outputs, inputs], cut into panels of Kernels::panel outputs; ops/cpu/packing.py
-// describes the bytes.
+// A weight [outputs, inputs], repacked into panels of Kernels::panel_width outputs each.
+// ops/cpu/packing.py describes the bytes.
 struct Matrix {
   const uint8_t* data;
   Storage storage;
   int outputs, inputs;
-  int depth;              // inputs, with every group padded to whole blocks
-  int group, block;       // inputs that share a weight scale, and an activation scale
-  float zero_step;        // what one unit of a stored zero point is worth; 0 for offsets
-  float unit;             // what all scales are in units of
-  const int32_t* gather;  // [depth]: the input at each place, or -1; null if they are in order
-  const float* bias;      // padded to whole panels, or null
-  const float* scales;    // for FP8: [group, outputs padded to two panels]
-  int first_group;        // for FP8: inputs in the first group, which a split may have cut
+  int depth;       // inputs as stored, with every group padded to whole blocks
+  int group_size;  // inputs that share a weight scale
+  int block_size;  // inputs that share an activation scale; 0 if activations stay floats
+  // A weight is scale * (code - zero * zero_step). If this is 0, it is scale * code + offset.
+  float zero_step;
+  float global_scale;  // multiplies every group's scale, which keeps those in float16's range
+  // [depth]: the input that each stored column multiplies, or -1 for padding. This serves act-order
+  // and uneven groups, and is null if the columns are in order.
+  const int32_t* gather;
+  const float* bias;     // padded to whole panels, or null
+  const float* scales;   // FP8 only: [groups, outputs padded to two panels]
+  int first_group_size;  // FP8 only: less than group_size if the shard starts inside a group
 };
 
-// Matrices that share their input, and whose outputs lie side by side.
-using Parts = std::vector<Matrix>;
+// Matrices that share their input and whose outputs are concatenated, such as Q, K and V. Each may
+// have a different storage.
+using FusedMatrix = std::vector<Matrix>;
 
-// Each row goes through its `chosen` best experts, whose results are weighted and summed.
-struct Experts {
-  std::vector<Parts> up, down;  // by expert; `up` is the gate, then what it multiplies
-  const float* x;               // [rows, hidden]
-  float *logits, *out;          // the router's [rows, experts], which are overwritten
-  int hidden, width, chosen;
+// A mixture of experts: each row goes through its top_k experts, and their results are summed by
+// the routing weights.
+struct Moe {
+  std::vector<FusedMatrix> up, down;  // by expert; `up` gives the gate, then the up projection
+  const float* x;                     // [rows, hidden_size]
+  float* logits;                      // the router's [rows, experts]; overwritten with its scores
+  float* out;                         // [rows, hidden_size]
+  int hidden_size, intermediate_size, top_k;
   Activation activation;
-  bool sigmoid, normalized;  // not softmax; whether the chosen weights sum to 1
-  const float* preference;   // [experts], added to the scores only to choose; or null
-  // Room to work in, for [rows * chosen] of 1, 1, hidden, 2 * width and width.
+  bool sigmoid;      // the scores are the logits' sigmoid, not their softmax
+  bool renormalize;  // the top_k routing weights are scaled to sum to 1
+  // [experts], or null. It is added to the scores to select experts, but not to weight them.
+  const float* score_correction_bias;
+  // Workspace, with one row for each of the rows * top_k selections.
   int32_t* ids;
-  float *weights, *sorted, *raised, *active;
+  float* weights;
+  float* sorted_rows;  // [.., hidden_size]
+  float* gate_up;      // [.., 2 * intermediate_size]
+  float* activated;    // [.., intermediate_size]
 };
 
-// Adds each row's adapters to y. ops/adapters.py describes the arrays; the pool is half precision.
-struct Adapt {
+// Applies each row's adapters to y, the base model's result for x. ops/adapters.py gives the
+// formula and the layout of the tables.
+struct Lora {
   float* y;
-  const float* x;  // [rows, inputs]; or null, to look `ids` up, or where there is no matrix
-  const int32_t* ids;
-  int stride, inputs, first_id;
-  int layer, first_module, modules, pieces, edges[4];
-  const void* pool;
-  const int32_t *table, *terms, *slots;
-  const float *weights, *scalings;
+  const float* x;      // [rows, inputs]; null for the embedding, or where there is no matrix
+  const int32_t* ids;  // [rows]: the embedding's token ids, in place of x
+  int stride, inputs;  // floats in a row of y, and of x
+  int first_id;        // where this shard's part of the vocabulary starts
+  int layer;
+  // y is made of num_slices modules, such as Q, K and V. Slice i is module first_module + i of the
+  // model's num_modules, and has the columns [edges[i], edges[i + 1]).
+  int first_module, num_modules, num_slices, edges[4];
+  const void* pool;      // all loaded adapters' tensors, in float16
+  const int32_t* table;  // [adapters, num_modules, 6]: each module's rank and offsets in the pool
+  // [slots, kMaxAdaptersPerSequence, (adapter or -1, first layer, last layer)]
+  const int32_t* slot_adapters;
+  const int32_t* slots;          // [rows]
+  const float* adapter_weights;  // [slots, kMaxAdaptersPerSequence]
+  const float* scalings;         // X-LoRA's [rows, num_modules, kMaxXloraExperts]
 };
 
-// Ids outside [first, first + table.outputs) give zeros: another shard holds them.
+// out = table[ids - first_id] * scale. An id outside the table is on another shard and gives zeros.
 struct Embed {
   Matrix table;
   const int32_t* ids;
-  int first;
+  int first_id;
   float scale;
   float* out;
 };
@@ -79,7 +108,7 @@ struct AddNorm {
   float* out;
   int width;
   float eps;
-  bool centered;
+  bool layer_norm;  // LayerNorm, not RMSNorm
 };
 
 // x += y
@@ -89,6 +118,7 @@ struct Add {
   int width;
 };
 
+// out = activation(x) * gain, or if gated, activation(gate) * up * gain.
 struct Activate {
   const float* x;  // [rows, width], or [rows, 2 * width] as gate then up
   float* out;
@@ -98,17 +128,18 @@ struct Activate {
   const float* gain;  // [width], or null
 };
 
-// At most one of these writes a product's input, as part of that product.
-struct Source {
+// The operation that writes a matmul's input, fused into that matmul. At most one is set.
+struct Prologue {
   std::optional<AddNorm> norm;
   std::optional<Activate> activation;
 };
 
+// out = x @ weight.T + bias
 struct Linear {
-  Parts weight;
+  FusedMatrix weight;
   const float* x;
   float* out;
-  Source source;
+  Prologue prologue;
 };
 
 // x = cap * tanh(x / cap)
@@ -118,29 +149,36 @@ struct SoftCap {
   float cap;
 };
 
-// This shard's part of the mean squares [rows, 2] of all queries, and of all keys.
-struct Squares {
-  const float* qkv;
-  float* out;
-  int stride, queries, first_key, keys;
-  float query_share, key_share;
+// For a QK norm that spans all heads: this shard's contribution to the mean square of each row's
+// queries and of its keys. An all-reduce completes it.
+struct MeanSquares {
+  const float* qkv;  // [rows, stride]
+  float* out;        // [rows, 2]
+  int stride;
+  int query_width, key_start, key_width;  // the columns to sum; the queries start at 0
+  float query_scale, key_scale;           // 1 / the width over all shards
 };
 
-// RMS-normalizes the first `heads` heads in place, each alone unless `means` [rows, 2] are given.
-struct HeadNorm {
-  float* qkv;
-  const float *weight, *means;
-  int stride, heads, query_heads, head_size;
+// RMSNorm of the query and key heads, in place.
+struct QkNorm {
+  float* qkv;           // [rows, stride]
+  const float* weight;  // [heads * head_size]
+  const float* means;   // [rows, 2] from MeanSquares; null to normalize each head by itself
+  int stride;
+  int heads;  // query heads and key heads together
+  int query_heads, head_size;
   float eps;
 };
 
-// Multiplies each run of `size` values, at least 16, by the orthonormal Hadamard matrix.
+// Multiplies every `size` consecutive values of x [rows, width] by the orthonormal Hadamard matrix,
+// in place. `size` is a power of two, at least 16.
 struct Hadamard {
   float* x;
   int width, size;
 };
 
-// Rotates the first `heads` heads of each row in place, pairing i with i + half.
+// Applies NeoX-style RoPE to the first `heads` heads of each row, in place. Dimension i pairs with
+// i + half, and the dimensions from 2 * half on stay as they are.
 struct Rope {
   float* x;
   int stride, heads, head_size, half;
@@ -148,24 +186,29 @@ struct Rope {
   const float* table;  // [position, cos | sin]
 };
 
-// Stores each row's key and value, then attends to everything up to its position.
+// Writes each row's key and value to the paged KV cache, then computes causal attention over it.
 struct Attention {
   const float* qkv;  // [rows, (heads + 2 * kv_heads) * head_size]
-  float* out;
-  void* pages;  // kernels/pages.h describes the bytes
+  float* out;        // [rows, heads * head_size]
+  void* kv_cache;    // kernels/kv_cache.h describes the bytes
   Storage storage;
-  const int32_t *positions, *slots, *block_tables;
+  const int32_t *positions, *slots;  // [rows]
+  const int32_t* block_tables;       // [slots, table_stride]
   int table_stride;
   int heads, kv_heads, head_size;
-  int group, skipped;           // query head h reads KV head (h + skipped) / group
-  float scale, cap;             // of scores; a cap of 0 is none
-  int window;                   // keys that a query sees, its own included; 0 is all
-  const float *sinks, *slopes;  // by query head, or null
-  const float* kv_scales;       // for FP8: [keys | values, KV head], or null
-  std::optional<Rope> rope;     // applied first
+  // Query head h reads KV head (h + skipped) / group. `skipped` counts the query heads of the first
+  // KV head that are on another shard.
+  int group, skipped;
+  float scale, cap;          // the scores' scale and soft cap; a cap of 0 is none
+  int window;                // keys that a query sees, including its token's; 0 is all
+  const float* sinks;        // [heads]: attention sink logits, or null
+  const float* slopes;       // [heads]: ALiBi slopes, or null
+  const float* kv_scales;    // FP8 only: [keys | values, kv_heads], or null
+  std::optional<Rope> rope;  // fused: applied to qkv in place before the keys are stored
 };
 
-inline int earliest_key(const Attention& op, int row) {
+// The position of the first key that a row attends to.
+inline int window_start(const Attention& op, int row) {
   return op.window && op.positions[row] >= op.window ? op.positions[row] + 1 - op.window : 0;
 }
 
@@ -186,7 +229,7 @@ struct ShortConv {
   int channels, kernel_size;
 };
 
-// Mirrors SAMPLING in sampling.py.
+// One request's sampling parameters. The layout mirrors SAMPLING in ops/sampling.py.
 struct Sampling {
   uint64_t seed;
   float temperature, top_p, min_p, typical_p;
@@ -194,37 +237,42 @@ struct Sampling {
   int32_t top_k, top_logprobs, prompt_length, relative_frequency, processed_logprobs;
 };
 
-// Row i chooses the token at positions[i] of slot slots[i]; inside the prompt it only scores it.
+// Row i samples the token at positions[i] of the sequence in slots[i]. At a position inside the
+// prompt, it only gives the logprobs of the token that is there.
 struct Sample {
-  const float* logits;  // [rows, width], of which ids under `vocab` can be chosen
+  const float* logits;  // [rows, width]; only ids under `vocab` can be sampled
   int width, vocab;
   const int32_t *slots, *positions;
   const Sampling* settings;  // by slot
-  const int32_t* history;    // [slot, history_stride]
+  const int32_t* history;    // [slots, history_stride]: each sequence's tokens so far
   int history_stride;
-  const int32_t *bias_starts, *bias_ids;  // row i owns [bias_starts[i], bias_starts[i + 1])
+  // Logit biases. Those of row i are at [bias_starts[i], bias_starts[i + 1]).
+  const int32_t *bias_starts, *bias_ids;
   const float* bias_values;
-  const int32_t* mask_of;  // by row: which of `masks`, or -1
-  const uint32_t* masks;   // [any, vocab / 32 rounded up]: a bit for each id that may be chosen
-  int32_t* tokens;         // -1 where the logits are not finite
+  const int32_t* mask_of;  // [rows]: an index into `masks`, or -1
+  // Grammar bitmasks [masks, ceil(vocab / 32)]. A set bit allows that token.
+  const uint32_t* masks;
+  int32_t* tokens;  // -1 where the logits are not finite
   float* logprobs;
   int32_t* top_ids;  // [rows, top_stride]
   float* top_logprobs;
   int top_stride;
 };
 
-// weight ~ scale * (code - zero * zero_step), for consecutive groups.
+// Finds each group's codes, scale and zero point: weight ~ scale * (code - zero * zero_step).
 struct Quantize {
-  const float* weights;     // [groups, group]
-  const float* importance;  // [period, group], repeating: what an error in each place costs
-  int period, group, bits;
+  const float* weights;  // [groups, group_size]
+  // [period, group_size]: how much each weight's squared error counts. Group g uses row g % period.
+  const float* importance;
+  int period, group_size, bits;
   float zero_step;
   uint8_t *codes, *zeros;
-  float* scales;  // exact in half precision
+  float* scales;  // each is exactly a float16
 };
 
-// Loops that do nothing but what limits the kernels. A task reads kProbeSize bytes of `memory`, as
-// `streams` streams, or does as many multiply-adds.
+// A microbenchmark for the roofline that `shardline profile` reports. Each task either reads
+// kProbeSize bytes of `memory` as `streams` interleaved streams, or does kProbeSize multiply-adds
+// in int8 (`integers`), int16 (`shorts`) or float32 (`floats`).
 constexpr size_t kProbeSize = 3 << 20;
 struct Probe {
   enum Kind { read, integers, shorts, floats } kind;
@@ -232,20 +280,21 @@ struct Probe {
   int streams;
 };
 
+// One instruction set's kernels. Each returns when its work is done, and allocates only scratch().
 struct Kernels {
   const char* name;
-  int panel;
-  bool shorts;  // whether it takes Storage::bf16_blocks
+  int panel_width;     // outputs in a panel of packed weights
+  bool has_int16_dot;  // whether it can multiply Storage::bf16_blocks
   void (*linear)(ThreadPool&, const Linear&, int rows);
-  void (*experts)(ThreadPool&, const Experts&, int rows);
-  void (*adapt)(ThreadPool&, const Adapt&, int rows);
+  void (*moe)(ThreadPool&, const Moe&, int rows);
+  void (*lora)(ThreadPool&, const Lora&, int rows);
   void (*embed)(ThreadPool&, const Embed&, int rows);
   void (*add_norm)(ThreadPool&, const AddNorm&, int rows);
   void (*add)(ThreadPool&, const Add&, int rows);
   void (*activate)(ThreadPool&, const Activate&, int rows);
   void (*soft_cap)(ThreadPool&, const SoftCap&, int rows);
-  void (*squares)(ThreadPool&, const Squares&, int rows);
-  void (*head_norm)(ThreadPool&, const HeadNorm&, int rows);
+  void (*mean_squares)(ThreadPool&, const MeanSquares&, int rows);
+  void (*qk_norm)(ThreadPool&, const QkNorm&, int rows);
   void (*rope)(ThreadPool&, const Rope&, int rows);
   void (*hadamard)(ThreadPool&, const Hadamard&, int rows);
   void (*attention)(ThreadPool&, const Attention&, int rows);
@@ -253,11 +302,12 @@ struct Kernels {
   void (*sample)(ThreadPool&, const Sample&, int rows);
   void (*quantize)(ThreadPool&, const Quantize&, int groups);
   void (*probe)(ThreadPool&, const Probe&, int tasks);
-  void (*write_part)(const float* x, int count, Storage, void* part);
-  void (*add_part)(const void* part, int count, Storage, bool first, float* sum);
+  // The two halves of a shared-memory all-reduce; see kernels/all_reduce.h.
+  void (*write_partial)(const float* x, int count, Storage, void* partial);
+  void (*add_partial)(const void* partial, int count, Storage, bool first, float* sum);
 };
 
-// Those that this processor can run, fastest first.
+// The instruction sets that this processor can run, fastest first.
 std::vector<const Kernels*> supported_kernels();
 
 }  // namespace shardline

@@ -1,4 +1,4 @@
-// A list of kernel calls over fixed buffers, replayed for any number of rows.
+// Records kernel calls and replays them, as a CUDA graph does.
 #pragma once
 
 #include <chrono>
@@ -9,20 +9,26 @@
 
 namespace shardline {
 
+// What the calls of one operation took, and the least work that they had to do.
 struct Cost {
   double seconds = 0;
   Work work;
 };
 
+// One instruction set's kernels and the threads that run them. Only one thread may run programs on
+// it at a time, but any thread may read `progress`.
 struct Device {
   const Kernels& kernels;
   ThreadPool pool;
   std::atomic<uint64_t> progress{0};                 // kernel calls so far
   std::optional<std::map<std::string, Cost>> costs;  // by operation, while profiling
 
-  Device(const Kernels& set, int threads) : kernels(set), pool(threads) {}
+  Device(const Kernels& table, int threads) : kernels(table), pool(threads) {}
 };
 
+// A list of kernel calls over fixed buffers. add() runs nothing. run(rows) makes every call in
+// order on the first `rows` rows, and needs no GIL. The device and all buffers must outlive the
+// program.
 class Program {
  public:
   explicit Program(Device& device) : device_(device) {}
@@ -33,22 +39,23 @@ class Program {
       call(pool, op, rows);
     };
     add(name, run, [op](int rows) { return work_of(op, rows); });
-    if constexpr (std::is_same_v<Op, AddNorm>) last_.norm = op;
-    if constexpr (std::is_same_v<Op, Activate>) last_.activation = op;
+    if constexpr (std::is_same_v<Op, AddNorm>) last_prologue_.norm = op;
+    if constexpr (std::is_same_v<Op, Activate>) last_prologue_.activation = op;
     if constexpr (std::is_same_v<Op, Rope>) last_rope_ = op;
   }
 
   void add(const std::string& name, std::function<void(int)> run,
            std::function<Work(int)> work = nullptr) {
     calls_.push_back({name, std::move(run), std::move(work)});
-    last_ = {}, last_rope_.reset();
+    last_prologue_ = {}, last_rope_.reset();
   }
 
-  // These two take in the call before them, if it is the one that writes their input.
+  // A matmul absorbs the norm or activation just before it, and attention absorbs the RoPE, if that
+  // call writes their input. Each fusion saves one barrier between the threads.
   void add(Linear op) {
-    if ((last_.norm && last_.norm->out == op.x) ||
-        (last_.activation && last_.activation->out == op.x)) {
-      op.source = last_;
+    if ((last_prologue_.norm && last_prologue_.norm->out == op.x) ||
+        (last_prologue_.activation && last_prologue_.activation->out == op.x)) {
+      op.prologue = last_prologue_;
       calls_.pop_back();
     }
     add(name_of(op), &Kernels::linear, op);
@@ -62,10 +69,10 @@ class Program {
   }
 
   void run(int rows) const {
-    const struct Rest {  // also when a collective throws
+    const struct SleepOnExit {  // a destructor, because a collective may throw
       ThreadPool& pool;
-      ~Rest() { pool.rest(); }
-    } rest{device_.pool};
+      ~SleepOnExit() { pool.sleep(); }
+    } sleep_on_exit{device_.pool};
     for (const Call& call : calls_) {
       device_.costs ? profile(call, rows) : call.run(rows);
       device_.progress.fetch_add(1, std::memory_order_relaxed);
@@ -93,7 +100,8 @@ class Program {
 
   Device& device_;
   std::vector<Call> calls_;
-  Source last_;
+  // The last call, if the next one could absorb it.
+  Prologue last_prologue_;
   std::optional<Rope> last_rope_;
 };
 

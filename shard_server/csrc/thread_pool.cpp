@@ -33,20 +33,21 @@ void ThreadPool::dispatch(int tasks, Call call, const void* body) {
     wake_.notify_all();
   }
   drain(0);
-  for (unsigned turn = 1; unfinished_.load(std::memory_order_acquire); ++turn) relax(turn);
+  for (unsigned spins = 1; unfinished_.load(std::memory_order_acquire); ++spins) spin_wait(spins);
 }
 
-// A late thread may take a task of a newer job than the one it woke for. That is sound: the job is
-// read only after the claim, and cannot end before this thread has reported.
+// Runs this thread's tasks, then steals the others'. A late thread may claim a task of a newer job
+// than the one it woke for. That is safe: it reads call_ and body_ only after the claim, and the
+// job cannot end before this thread has counted the task as done.
 void ThreadPool::drain(int self) {
   int done = 0;
   for (int i = 0; i < size(); ++i) {
     auto& range = queues_[(self + i) % size()].range;
     uint64_t seen = range.load(std::memory_order_relaxed);
     while (static_cast<uint32_t>(seen) < seen >> 32) {
-      const uint64_t rest = i == 0 ? seen + 1 : seen - (uint64_t{1} << 32);
-      if (!range.compare_exchange_weak(seen, rest, std::memory_order_acquire)) continue;
-      call_(body_, static_cast<int>(i == 0 ? seen : rest >> 32));
+      const uint64_t remaining = i == 0 ? seen + 1 : seen - (uint64_t{1} << 32);
+      if (!range.compare_exchange_weak(seen, remaining, std::memory_order_acquire)) continue;
+      call_(body_, static_cast<int>(i == 0 ? seen : remaining >> 32));
       ++done;
       seen = range.load(std::memory_order_relaxed);
     }
@@ -56,13 +57,13 @@ void ThreadPool::drain(int self) {
 
 void ThreadPool::work(int self) {
   uint32_t last = 0;
-  for (unsigned turn = 1;; ++turn) {
+  for (unsigned spins = 1;; ++spins) {
     if (const uint32_t job = job_.load(std::memory_order_acquire); job != last) {
       last = job;
       drain(self);
-      turn = 0;
+      spins = 0;
     } else if (awake_.load(std::memory_order_relaxed)) {
-      relax(turn);
+      spin_wait(spins);
     } else {
       std::unique_lock lock(mutex_);
       wake_.wait(lock, [this] { return awake_ || stopping_; });
@@ -71,8 +72,8 @@ void ThreadPool::work(int self) {
   }
 }
 
-void relax(unsigned turn) {
-  if (turn % 512 == 0) return std::this_thread::yield();
+void spin_wait(unsigned spins) {
+  if (spins % 512 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -80,7 +81,7 @@ void relax(unsigned turn) {
 #endif
 }
 
-void* scratch(Scratch which, size_t bytes) {
+void* scratch(Scratch kind, size_t bytes) {
   struct alignas(64) Line {
     char bytes[64];
   };
@@ -89,7 +90,7 @@ void* scratch(Scratch which, size_t bytes) {
     size_t count = 0;
   };
   thread_local Buffer buffers[static_cast<int>(Scratch::count)];
-  Buffer& buffer = buffers[static_cast<int>(which)];
+  Buffer& buffer = buffers[static_cast<int>(kind)];
   if (const size_t count = bytes / sizeof(Line) + 1; count > buffer.count)
     buffer = {std::unique_ptr<Line[]>(new Line[count]), count};
   return buffer.lines.get();

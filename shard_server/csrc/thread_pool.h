@@ -11,9 +11,11 @@
 
 namespace shardline {
 
-// Each thread gets a run of consecutive tasks, which keeps memory streams long, and steals from the
-// far end of the others' when done. A job waits only for tasks that were taken, so a thread that
-// lost its core to another process holds up one task at most.
+// A parallel-for with work stealing. One call of run() is a job, and ends in a barrier.
+//
+// Each thread gets a range of consecutive tasks, so that it reads memory in one long stream. When
+// it is done, it steals from the far end of the other ranges. A job waits only for tasks that were
+// claimed, so a thread that the OS has descheduled holds up one task at most.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -21,7 +23,8 @@ class ThreadPool {
 
   int size() const { return static_cast<int>(queues_.size()); }
 
-  // Calls body(task) for each task in [0, tasks). The caller works too; one caller at a time.
+  // Calls body(task) for each task in [0, tasks), and returns when all have finished. The calling
+  // thread works too. Calls must not overlap or nest, and `body` must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
     if (tasks == 1 || size() == 1) {
@@ -31,13 +34,14 @@ class ThreadPool {
     dispatch(tasks, [](const void* b, int task) { (*static_cast<const Body*>(b))(task); }, &body);
   }
 
-  // Workers wake for the first job that needs them, and then spin between jobs until this.
-  void rest() { awake_ = false; }
+  // Lets the workers sleep. The next job wakes them, and they spin between jobs until this is
+  // called again.
+  void sleep() { awake_ = false; }
 
  private:
   using Call = void (*)(const void*, int);
   struct alignas(64) Queue {
-    std::atomic<uint64_t> range{0};  // next task in the low half, end in the high
+    std::atomic<uint64_t> range{0};  // the next task in the low 32 bits, the end in the high
   };
 
   void dispatch(int tasks, Call call, const void* body);
@@ -56,12 +60,13 @@ class ThreadPool {
   bool stopping_ = false;
 };
 
-// One turn of a spin loop. Gives up the core now and then, for when threads outnumber cores.
-void relax(unsigned turn);
+// One iteration of a spin loop. It yields now and then, in case threads outnumber cores.
+void spin_wait(unsigned spins);
 
-// A buffer of this thread's, aligned to a cache line. `shared` is for what a kernel prepares for
-// all its tasks, `task` for within one task; the rest hold a kernel's lists.
-enum class Scratch { shared, task, order, products, cuts, count };
-void* scratch(Scratch which, size_t bytes);
+// Gives the calling thread's buffer of that kind, aligned to a cache line and not initialized. The
+// next call for the same kind may move it. `shared` holds what a kernel prepares for all its tasks,
+// and `task` what one task needs. The other kinds hold a kernel's lists of work.
+enum class Scratch { shared, task, lists, matmuls, splits, count };
+void* scratch(Scratch kind, size_t bytes);
 
 }  // namespace shardline

@@ -23,13 +23,14 @@ double bytes_of(Storage storage) {
   }
 }
 
-void add(Work& work, const Parts& parts, double reads, double rows) {
-  for (const Matrix& m : parts) {
+void add(Work& work, const FusedMatrix& matrices, double reads, double rows) {
+  for (const Matrix& m : matrices) {
     const double size = double(m.outputs) * m.inputs;
-    const bool shorts = m.storage == Storage::bf16_blocks;
-    const double header = m.block ? (shorts ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group : 0;
+    const bool int16 = m.storage == Storage::bf16_blocks;
+    // The bytes of scales and zero points, for each weight.
+    const double header = m.block_size ? (int16 ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group_size : 0;
     work.bytes += reads * size * (bytes_of(m.storage) + header);
-    (shorts ? work.shorts : m.block ? work.integers : work.floats) += rows * size;
+    (int16 ? work.shorts : m.block_size ? work.integers : work.floats) += rows * size;
   }
 }
 
@@ -41,27 +42,29 @@ Work work_of(const Linear& op, int rows) {
   return work;
 }
 
-// As if rows chose their experts at random.
-Work work_of(const Experts& op, int rows) {
-  const double count = op.up.size(), used = count * (1 - std::pow(1 - op.chosen / count, rows));
+// This estimates how many experts are read by assuming uniform routing.
+Work work_of(const Moe& op, int rows) {
+  const double count = op.up.size(), used = count * (1 - std::pow(1 - op.top_k / count, rows));
   Work work;
-  add(work, op.up[0], used, rows * op.chosen);
-  add(work, op.down[0], used, rows * op.chosen);
+  add(work, op.up[0], used, rows * op.top_k);
+  add(work, op.down[0], used, rows * op.top_k);
   return work;
 }
 
-// A page that sequences share is read once.
+// A KV block that several sequences share counts once.
 Work work_of(const Attention& op, int rows) {
   Work work;
-  std::unordered_set<int> pages;
+  std::unordered_set<int> blocks;
   for (int row = 0; row < rows; ++row) {
-    const int first = earliest_key(op, row), last = op.positions[row];
+    const int first = window_start(op, row), last = op.positions[row];
     const int32_t* table = op.block_tables + size_t(op.slots[row]) * op.table_stride;
-    const bool follows = row && op.slots[row] == op.slots[row - 1];
-    pages.insert(table + (follows ? last : first) / kPageTokens, table + last / kPageTokens + 1);
+    const bool same_sequence = row && op.slots[row] == op.slots[row - 1];
+    blocks.insert(table + (same_sequence ? last : first) / kKvBlockSize,
+                  table + last / kKvBlockSize + 1);
     work.floats += 2.0 * (last + 1 - first) * op.heads * op.head_size;
   }
-  work.bytes = 2.0 * pages.size() * kPageTokens * op.kv_heads * op.head_size * bytes_of(op.storage);
+  work.bytes =
+      2.0 * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size * bytes_of(op.storage);
   return work;
 }
 

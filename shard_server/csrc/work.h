@@ -1,4 +1,5 @@
-// The least that each kernel call has to do, to set beside the time that it took.
+// The minimum memory traffic and arithmetic of each kernel call. The profile compares them with the
+// time that the call took.
 #pragma once
 
 #include <string>
@@ -8,17 +9,18 @@
 namespace shardline {
 
 struct Work {
-  double bytes = 0;                             // of weights and cache; activations count as free
-  double integers = 0, shorts = 0, floats = 0;  // multiply-adds; of 8, 16 and 32 bits
+  double bytes = 0;  // bytes of weights and cache; activations count as free
+  double integers = 0, shorts = 0, floats = 0;  // multiply-adds in int8, int16 and float32
 };
 
 Work work_of(const Linear&, int rows);
-Work work_of(const Experts&, int rows);
+Work work_of(const Moe&, int rows);
 Work work_of(const Attention&, int rows);
 Work work_of(const ShortConv&, int rows);
+// The other kernels touch little besides activations.
 Work work_of(const auto&, int) { return {}; }
 
-// Such as "linear 960 to 2560".
+// The name in the profile, such as "linear 960 to 2560".
 std::string name_of(const Linear&);
 
 }  // namespace shardline

@@ -6,4 +6,5 @@ from support.shards import INSTRUCTION_SETS
 
 @pytest.fixture(params=INSTRUCTION_SETS, scope="module")
 def cpu(request):
+    """The CPU back end, once for each instruction set that the processor has."""
     return CpuOps(threads=3, isa=request.param)

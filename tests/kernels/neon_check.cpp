@@ -1,5 +1,5 @@
-// Gives the NEON kernels and the portable ones the same bytes, as both have panels of 8, and prints
-// how far apart their results are.
+// Runs the NEON kernels and the portable ones on the same inputs, and prints their relative errors
+// for test_neon.py. Both have panels of 8 outputs, so they can read the same packed bytes.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -24,7 +24,8 @@ Floats normal(size_t count) {
   return x;
 }
 
-// Any bits under 0x40 in every byte are a small finite number, in every float type.
+// Appends random bytes. With bit 0x40 masked off, they are small finite numbers in every float
+// type.
 void append(Bytes& bytes, size_t count, int mask) {
   while (count--) bytes.push_back(generator() & mask);
 }
@@ -32,14 +33,14 @@ void append(Bytes& bytes, size_t count, int mask) {
 template <class Run>
 void compare(const std::string& name, const Run& run) {
   const auto sets = supported_kernels();
-  const Floats ours = run(*sets.front()), theirs = run(*sets.back());
-  double miss = 0, size = 0;
-  for (size_t i = 0; i < ours.size(); ++i)
-    miss += std::pow(ours[i] - theirs[i], 2), size += std::pow(theirs[i], 2);
-  std::printf("%s: %g\n", name.c_str(), std::sqrt(miss / size));
+  const Floats neon = run(*sets.front()), portable = run(*sets.back());
+  double error = 0, size = 0;
+  for (size_t i = 0; i < neon.size(); ++i)
+    error += std::pow(neon[i] - portable[i], 2), size += std::pow(portable[i], 2);
+  std::printf("%s: %g\n", name.c_str(), std::sqrt(error / size));
 }
 
-void products(Storage storage, int group, float zero_step) {
+void matmuls(Storage storage, int group, float zero_step) {
   constexpr int kOutputs = 45, kPadded = 48, kInputs = 1280, kRows = 23;
   const bool quantized =
       storage == Storage::u4 || storage == Storage::u8 || storage == Storage::e2m1;
@@ -65,21 +66,21 @@ void products(Storage storage, int group, float zero_step) {
                  bias.data(),
                  scales.data(),
                  group};
-  const auto product = [&](const Kernels& kernels, int each) {
+  const auto matmul = [&](const Kernels& kernels, int chunk) {
     Floats out(kRows * kOutputs);
-    for (int row = 0; row < kRows; row += each)
+    for (int row = 0; row < kRows; row += chunk)
       kernels.linear(pool, {{m}, &x[row * kInputs], &out[row * kOutputs], {}},
-                     std::min(each, kRows - row));
+                     std::min(chunk, kRows - row));
     return out;
   };
   const std::string name =
       std::to_string(int(storage)) + "/" + std::to_string(group) + "/" + std::to_string(zero_step);
   compare("linear " + name, [&](const Kernels& kernels) {
-    const Floats whole = product(kernels, kRows);
-    for (int each : {1, 2, 3, 4, 5, 6})
-      if (product(kernels, each) != whole)
-        std::printf("linear %s changes in batches of %d: inf\n", name.c_str(), each);
-    return whole;
+    const Floats unchunked = matmul(kernels, kRows);
+    for (int chunk : {1, 2, 3, 4, 5, 6})
+      if (matmul(kernels, chunk) != unchunked)
+        std::printf("linear %s changes in batches of %d: inf\n", name.c_str(), chunk);
+    return unchunked;
   });
   compare("embed " + name, [&](const Kernels& kernels) {
     const int32_t ids[] = {0, 5, 13, 44};
@@ -94,25 +95,26 @@ void attention(Storage storage) {
   Floats qkv = normal(kTokens * kWidth);
   std::vector<int32_t> positions(kTokens), slots(kTokens);
   std::iota(positions.begin(), positions.end(), 0);
-  const auto attend = [&](const Kernels& kernels, int each) {
-    Floats out(kTokens * 6 * kSize), pages(20 * kPageTokens * 4 * kSize);
-    for (int row = 0; row < kTokens; row += each)
+  const auto attend = [&](const Kernels& kernels, int chunk) {
+    Floats out(kTokens * 6 * kSize), kv_cache(20 * kKvBlockSize * 4 * kSize);
+    for (int row = 0; row < kTokens; row += chunk)
       kernels.attention(
           pool,
-          {&qkv[row * kWidth], &out[row * 6 * kSize], pages.data(), storage, &positions[row],
+          {&qkv[row * kWidth], &out[row * 6 * kSize], kv_cache.data(), storage, &positions[row],
            slots.data(), positions.data(), 0, 6, 2, kSize, 3, 0, 0.125f},
-          each);
+          chunk);
     return out;
   };
   const std::string name = "attention " + std::to_string(int(storage));
   compare(name, [&](const Kernels& kernels) {
-    const Floats whole = attend(kernels, kTokens);
-    if (attend(kernels, 1) != whole) std::printf("%s changes with chunking: inf\n", name.c_str());
-    return whole;
+    const Floats unchunked = attend(kernels, kTokens);
+    if (attend(kernels, 1) != unchunked)
+      std::printf("%s changes with chunking: inf\n", name.c_str());
+    return unchunked;
   });
 }
 
-void rows() {
+void row_kernels() {
   const Floats x = normal(8 * 200), weight = normal(200);
   for (int kind = 0; kind <= int(Activation::clamped_silu); ++kind)
     compare("activate " + std::to_string(kind), [&](const Kernels& kernels) {
@@ -168,12 +170,12 @@ int main(int count, char**) {
   std::puts("");
   if (count > 1) return 0;
   for (Storage storage : {Storage::f32, Storage::f16, Storage::bf16, Storage::e4m3})
-    products(storage, 128, 0);
+    matmuls(storage, 128, 0);
   for (Storage storage : {Storage::u4, Storage::u8, Storage::e2m1})
     for (int group : {16, 32, 128})
-      for (float zero_step : {0.f, 1.f / 16}) products(storage, group, zero_step);
+      for (float zero_step : {0.f, 1.f / 16}) matmuls(storage, group, zero_step);
   for (Storage storage :
        {Storage::f32, Storage::f16, Storage::e4m3, Storage::e5m2, Storage::u8, Storage::u4})
     attention(storage);
-  rows();
+  row_kernels();
 }

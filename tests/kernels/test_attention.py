@@ -1,3 +1,5 @@
+"""The CPU's paged attention, against the reference back end, in every KV cache type."""
+
 import pytest
 import torch
 
@@ -14,28 +16,28 @@ def store_and_attend(ops, qkv, params, cache, batch):
 
 
 def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
-    """Feeds all sequences together, `chunk` tokens of each at a time, into a dirty cache."""
+    """Feeds all sequences together, `chunk` tokens of each at a time, into a cache of NaNs."""
     tables = torch.randperm(4 * 19, dtype=torch.int32).view(4, 19)
-    attention = attention_variants(heads)[variant]
-    pages = ops.allocate_kv_cache(4 * 19 + 1, heads, KvFormat.of(dtype, heads.size))
-    pages.data.view(torch.uint8).fill_(255)  # NaN
-    buffer, places = (
+    params = attention_variants(heads)[variant]
+    cache = ops.allocate_kv_cache(4 * 19 + 1, heads, KvFormat.of(dtype, heads.size))
+    cache.data.view(torch.uint8).fill_(255)  # NaN
+    buffer, indices = (
         torch.zeros(sum(LENGTHS), inputs[0].shape[1]),
         torch.zeros(2, sum(LENGTHS), dtype=torch.int32),
     )
     replay = ops.record(
         lambda qkv, slots, positions: store_and_attend(
-            ops, qkv, attention, pages, Batch(positions, slots, tables)
+            ops, qkv, params, cache, Batch(positions, slots, tables)
         ),
         buffer,
-        *places,
+        *indices,
     )
     out = [torch.zeros(length, heads.query * heads.size) for length in LENGTHS]
     for start in range(0, max(LENGTHS), chunk):
         rows = [(s, p) for s, n in enumerate(LENGTHS) for p in range(start, min(n, start + chunk))]
-        if attention.window:  # as the router does, take away what has left the window
-            tables[:, : max(0, start + 1 - attention.window) // 16] = 4 * 19
-        places[:, : len(rows)] = torch.tensor(rows).T
+        if params.window:  # Like the router, free the blocks that have left the window.
+            tables[:, : max(0, start + 1 - params.window) // 16] = 4 * 19
+        indices[:, : len(rows)] = torch.tensor(rows).T
         buffer[: len(rows)] = torch.stack([inputs[s][p] for s, p in rows])
         for (slot, position), row in zip(rows, replay(len(rows)), strict=True):
             out[slot][position] = row
@@ -53,24 +55,24 @@ def random_inputs(heads):
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_agrees_with_the_reference_and_chunking_changes_no_bit(cpu, heads, dtype):
     inputs = random_inputs(heads)
-    whole = attend(cpu, heads, dtype, inputs, 300)
+    unchunked = attend(cpu, heads, dtype, inputs, 300)
     torch.testing.assert_close(
-        whole, attend(ReferenceOps(), heads, dtype, inputs, 300), atol=1e-4, rtol=1e-4
+        unchunked, attend(ReferenceOps(), heads, dtype, inputs, 300), atol=1e-4, rtol=1e-4
     )
     for chunk in (1, 37):
-        assert torch.equal(attend(cpu, heads, dtype, inputs, chunk), whole)
+        assert torch.equal(attend(cpu, heads, dtype, inputs, chunk), unchunked)
 
 
 @pytest.mark.parametrize(("dtype", "variant"), ATTENTIONS)
 @pytest.mark.parametrize("heads", HEADS[:3], ids=str)
 def test_variants_and_cache_types(cpu, heads, dtype, variant):
     inputs = random_inputs(heads)
-    whole, truth = (
+    unchunked, truth = (
         attend(ops, heads, dtype, inputs, 300, variant) for ops in (cpu, ReferenceOps())
     )
-    assert (whole - truth).norm() < 1e-3 * truth.norm()  # a last bit may change a rare code
+    assert (unchunked - truth).norm() < 1e-3 * truth.norm()  # Rounding may change a rare code.
     for chunk in (1, 37):
-        assert torch.equal(attend(cpu, heads, dtype, inputs, chunk, variant), whole)
+        assert torch.equal(attend(cpu, heads, dtype, inputs, chunk, variant), unchunked)
 
 
 def test_the_reference_agrees_with_torch():
@@ -92,11 +94,11 @@ def test_values_past_half_precision_saturate(cpu):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
-def test_splits_and_shared_prefixes_change_no_bit(cpu, dtype):
-    """Thirteen sequences with 530 tokens in common, but for one that shares only 300."""
+def test_split_kv_and_shared_prefixes_change_no_bit(cpu, dtype):
+    """Thirteen sequences share a prefix of 530 tokens, except one that shares only 300."""
     torch.manual_seed(0)
     heads, lengths = HEADS[0], [530 + 9 * n for n in range(12)] + [700]
-    attention, width = attention_variants(heads)["plain"], (heads.query + 2 * heads.kv) * heads.size
+    params, width = attention_variants(heads)["plain"], (heads.query + 2 * heads.kv) * heads.size
     inputs, tables = torch.randn(13, 700, width), torch.arange(13 * 44).view(13, 44).int()
     for slot in range(1, 13):
         shared = (300 if slot == 5 else 530) // 16
@@ -104,24 +106,24 @@ def test_splits_and_shared_prefixes_change_no_bit(cpu, dtype):
             tables[0, :shared],
             inputs[0, : 16 * shared],
         )
-    pages = cpu.allocate_kv_cache(13 * 44, heads, KvFormat.of(dtype, heads.size))
+    cache = cpu.allocate_kv_cache(13 * 44, heads, KvFormat.of(dtype, heads.size))
 
-    def run(ops, rows, pages=pages):
+    def run(ops, rows, cache=cache):
         slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
         batch = Batch(positions, slots, tables)
         qkv = inputs[slots.long(), positions.long()]
-        return ops.record(lambda x: store_and_attend(ops, x, attention, pages, batch), qkv)(
+        return ops.record(lambda x: store_and_attend(ops, x, params, cache, batch), qkv)(
             len(qkv)
         ).clone()
 
-    own = [(s, p) for s, n in enumerate(lengths) for p in range(288 if s else 0, n)]
-    own = [(s, p) for s, p in own if s in (0, 5) or p >= 528]
+    uncached = [(s, p) for s, n in enumerate(lengths) for p in range(288 if s else 0, n)]
+    uncached = [(s, p) for s, p in uncached if s in (0, 5) or p >= 528]
     last = [(slot, length - 1) for slot, length in enumerate(lengths)]
-    expected = run(cpu, own)[[own.index(row) for row in last]]
+    expected = run(cpu, uncached)[[uncached.index(row) for row in last]]
     reference = ReferenceOps()
-    truth = run(reference, own, reference.allocate_kv_cache(13 * 44, heads, pages.format))
-    assert (expected - truth[[own.index(row) for row in last]]).norm() < 1e-3 * expected.norm()
-    # One thread takes them as teams, and many threads in parts.
+    truth = run(reference, uncached, reference.allocate_kv_cache(13 * 44, heads, cache.format))
+    assert (expected - truth[[uncached.index(row) for row in last]]).norm() < 1e-3 * expected.norm()
+    # One thread groups the rows by shared prefix, and eight threads use split-KV.
     for threads in (1, 8):
         ops = CpuOps(threads, cpu.name.removeprefix("cpu/"))
         assert torch.equal(run(ops, last), expected)

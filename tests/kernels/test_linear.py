@@ -1,3 +1,5 @@
+"""The CPU's matmuls, embedding lookup and weight quantizer, in every weight format."""
+
 import pytest
 import torch
 
@@ -10,8 +12,8 @@ from support.cases import WEIGHTS, quantized
 REFERENCE = ReferenceOps()
 
 
-def product(ops, parts, bias, x):
-    matrix = ops.matrix(parts, bias)
+def matmul(ops, weights, bias, x):
+    matrix = ops.matrix(weights, bias)
     return ops.record(lambda x: ops.linear(x, matrix), x)(len(x)).clone()
 
 
@@ -24,32 +26,32 @@ def weight(request):
 @pytest.mark.parametrize("rows", [1, 2, 3, 5, 8, 11, 150])
 def test_agrees_with_the_reference(cpu, weight, rows):
     outputs, inputs = weight.shape
-    # Every block peaks at 127 steps, so int8 activations are exact and any slip shows.
+    # These inputs quantize to -127, 0 and 127 without error, so the tolerance can be tight.
     x, bias = torch.randint(-1, 2, (rows, inputs)) * 0.37, torch.randn(outputs)
     torch.testing.assert_close(
-        product(cpu, [weight], bias, x), product(REFERENCE, [weight], bias, x), atol=2e-4, rtol=1e-4
+        matmul(cpu, [weight], bias, x), matmul(REFERENCE, [weight], bias, x), atol=2e-4, rtol=1e-4
     )
 
 
 def test_int8_activations_cost_under_one_percent(cpu, weight):
     x = torch.randn(9, weight.shape[1])
-    truth = product(REFERENCE, [weight], None, x)
-    assert (product(cpu, [weight], None, x) - truth).norm() < 0.01 * truth.norm()
+    expected = matmul(REFERENCE, [weight], None, x)
+    assert (matmul(cpu, [weight], None, x) - expected).norm() < 0.01 * expected.norm()
 
 
 def test_an_outlier_costs_the_other_blocks_little(cpu):
     torch.manual_seed(0)
     weight, x = quantized(32, 256, 4, 32), torch.randn(5, 256)
     weight.scales[:, 0], x[:, 3] = 0, 30_000
-    truth = product(REFERENCE, [weight], None, x)
-    assert (product(cpu, [weight], None, x) - truth).norm() < 0.01 * truth.norm()
+    expected = matmul(REFERENCE, [weight], None, x)
+    assert (matmul(cpu, [weight], None, x) - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("rows", [1, 70])
-def test_a_product_that_takes_in_its_norm_or_activation_has_the_same_bits(cpu, rows):
+def test_fusing_a_norm_or_activation_into_a_matmul_changes_no_bit(cpu, rows):
     torch.manual_seed(0)
-    parts = [quantized(64, 128, 4, 32), quantized(64, 128, 8, 32, True), torch.randn(128, 128)]
-    up, down = cpu.matrix(parts), cpu.matrix([torch.randn(16, 128).bfloat16()])
+    weights = [quantized(64, 128, 4, 32), quantized(64, 128, 8, 32, True), torch.randn(128, 128)]
+    up, down = cpu.matrix(weights), cpu.matrix([torch.randn(16, 128).bfloat16()])
     norm, x = Norm(torch.rand(128), None, 1e-5, False), torch.randn(rows, 128)
 
     def run(between):
@@ -60,41 +62,41 @@ def test_a_product_that_takes_in_its_norm_or_activation_has_the_same_bits(cpu, r
         with cpu.profile() as costs:
             return cpu.record(forward, x, torch.zeros_like(x))(rows).clone(), costs
 
-    (fused, calls), (apart, more) = run(lambda x, _: x), run(cpu.add)
-    assert torch.equal(fused, apart)
-    assert set(more) - set(calls) == {"add", "add_norm", "activate"}
+    (fused, fused_costs), (unfused, unfused_costs) = run(lambda x, _: x), run(cpu.add)
+    assert torch.equal(fused, unfused)
+    assert set(unfused_costs) - set(fused_costs) == {"add", "add_norm", "activate"}
 
 
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(cpu, weight):
     x = torch.randn(140, weight.shape[1])
-    together = product(cpu, [weight], None, x)
+    together = matmul(cpu, [weight], None, x)
     single = CpuOps(threads=1, isa=cpu.name.removeprefix("cpu/"))
     for rows in (1, 2, 3, 4, 5, 7, 8, 9, 13, 16):
-        assert torch.equal(product(single, [weight], None, x[-rows:].clone()), together[-rows:])
+        assert torch.equal(matmul(single, [weight], None, x[-rows:].clone()), together[-rows:])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_products_do_not_saturate(cpu, bits, sign):
+def test_the_largest_dot_products_do_not_saturate(cpu, bits, sign):
     weight = quantized(32, 64, bits, 32)
     weight.codes[::2], weight.codes[1::2] = 2**bits - 1, 0
     x = torch.full((12, 64), float(sign))
     torch.testing.assert_close(
-        product(cpu, [weight], None, x), product(REFERENCE, [weight], None, x), atol=1e-4, rtol=1e-5
+        matmul(cpu, [weight], None, x), matmul(REFERENCE, [weight], None, x), atol=1e-4, rtol=1e-5
     )
 
 
-def test_unlike_parts_lie_side_by_side(cpu):
-    parts = [
+def test_a_fused_matrix_may_mix_formats(cpu):
+    weights = [
         quantized(19, 64, 4, 32),
         quantized(7, 64, 4, 32),
         quantized(9, 64, 8, 16, True),
         torch.randn(5, 64),
     ]
     x, bias = torch.randint(-1, 2, (3, 64)).float(), torch.randn(40)
-    truth = x @ torch.cat([p.dequantize() for p in parts[:3]] + parts[3:]).T + bias
+    expected = x @ torch.cat([p.dequantize() for p in weights[:3]] + weights[3:]).T + bias
     for ops in (cpu, REFERENCE):
-        torch.testing.assert_close(product(ops, parts, bias, x), truth, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(matmul(ops, weights, bias, x), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("inputs", [1, 63, 64, 333])
@@ -103,36 +105,36 @@ def test_bfloat16_of_any_width_and_size_is_exact_to_a_part_in_ten_thousand(cpu, 
     sizes = torch.tensor([0, 1e-12, 1e-3, 1, 1, 1, 1e3, 1e12, 1])[:, None]
     weight, x = (torch.randn(n * 9, inputs) * sizes.repeat(n, 1) for n in (8, 1))
     weight[3, 0], x[3, -1] = 999, 12_345.678
-    # Beside other types, which prepare the same input in other ways.
-    parts = [torch.randn(5, inputs).half(), weight.bfloat16(), torch.randn(3, inputs)]
-    dense = torch.cat([part.double() for part in parts])
-    error = (product(cpu, parts, None, x) - x.double() @ dense.T).abs()
+    # It is fused with other formats, which read the same input without quantizing it.
+    weights = [torch.randn(5, inputs).half(), weight.bfloat16(), torch.randn(3, inputs)]
+    dense = torch.cat([part.double() for part in weights])
+    error = (matmul(cpu, weights, None, x) - x.double() @ dense.T).abs()
     assert (error <= 1e-4 * x.double().norm(dim=1)[:, None] * dense.norm(dim=1)).all()
 
-    table, ids = cpu.matrix(parts[1:2]), torch.arange(72, dtype=torch.int32)
-    assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(72), parts[1].float())
+    table, ids = cpu.matrix(weights[1:2]), torch.arange(72, dtype=torch.int32)
+    assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(72), weights[1].float())
 
 
 @pytest.mark.parametrize("used", [1, 2, 4, 5, 16, 64])
-def test_the_largest_bfloat16_products_do_not_overflow(cpu, used):
-    # Every mantissa, against inputs that point the same way.
+def test_the_largest_bfloat16_dot_products_do_not_overflow(cpu, used):
+    # Every mantissa, with inputs parallel to the weights, which maximizes the dot product.
     weight = (torch.arange(-256, 257)[:, None] * (torch.arange(64) < used) / 128).bfloat16()
     x = (torch.arange(64) < used).float().repeat(2, 1)
-    torch.testing.assert_close(product(cpu, [weight], None, x), x @ weight.float().T)
+    torch.testing.assert_close(matmul(cpu, [weight], None, x), x @ weight.float().T)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_broken_bfloat16_weight_spoils_its_own_output_only(cpu, bad):
+def test_a_broken_bfloat16_weight_spoils_only_its_output(cpu, bad):
     weight = torch.randn(3, 100).bfloat16()
     weight[1, 70] = bad
-    out = product(cpu, [weight], None, torch.randn(1, 100))
+    out = matmul(cpu, [weight], None, torch.randn(1, 100))
     assert out.isfinite().tolist() == [[True, False, True]]
 
 
-def test_a_nan_spoils_its_own_row_only(cpu, weight):
+def test_a_nan_spoils_only_its_row(cpu, weight):
     x = torch.randn(3, weight.shape[1])
     x[1, 5] = torch.nan
-    assert product(cpu, [weight], None, x).isnan().all(1).tolist() == [False, True, False]
+    assert matmul(cpu, [weight], None, x).isnan().all(1).tolist() == [False, True, False]
 
 
 def test_embedding_reads_the_packed_rows(cpu, weight):

@@ -1,4 +1,4 @@
-"""The Arm kernels, cross-compiled and emulated. The other tests vouch for the portable ones."""
+"""Compares the NEON kernels, under qemu, with the portable ones, which the other tests check."""
 
 import shutil
 import subprocess
@@ -33,8 +33,8 @@ def program(tmp_path_factory):
 
 
 def test_neon_agrees_with_portable(program):
-    said = subprocess.check_output([EMULATOR, "-cpu", "neoverse-n1", program], text=True)
-    sets, *lines = said.splitlines()
+    output = subprocess.check_output([EMULATOR, "-cpu", "neoverse-n1", program], text=True)
+    sets, *lines = output.splitlines()
     errors = {name: float(error) for name, error in (line.split(": ") for line in lines)}
     assert sets.split() == ["neon", "portable"] and len(errors) == 59
     # A fused multiply-add may round a rare activation to the next code.
@@ -42,5 +42,5 @@ def test_neon_agrees_with_portable(program):
 
 
 def test_an_older_processor_gets_the_portable_kernels(program):
-    said = subprocess.check_output([EMULATOR, "-cpu", "cortex-a72", program, "list"], text=True)
-    assert said.split() == ["portable"]
+    output = subprocess.check_output([EMULATOR, "-cpu", "cortex-a72", program, "list"], text=True)
+    assert output.split() == ["portable"]

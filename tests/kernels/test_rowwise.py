@@ -1,3 +1,5 @@
+"""The CPU's norms, activations and RoPE, against the reference back end."""
+
 import pytest
 import torch
 
@@ -6,12 +8,14 @@ from shardline_shard.ops.interface import Heads, Norm, QkNorm
 from shardline_shard.ops.reference import ReferenceOps
 
 
-def agree(cpu, forward, *inputs):
-    """In the result, and in whatever is changed in place."""
+def assert_agrees(cpu, forward, *inputs):
+    """Compares with the reference: the result, and the inputs that are changed in place."""
     results = []
     for ops in (cpu, ReferenceOps()):
-        own = [x.clone() for x in inputs]
-        results.append([ops.record(lambda *a, ops=ops: forward(ops, *a), *own)(len(own[0])), *own])
+        copies = [x.clone() for x in inputs]
+        results.append(
+            [ops.record(lambda *a, ops=ops: forward(ops, *a), *copies)(len(copies[0])), *copies]
+        )
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
 
 
@@ -21,8 +25,8 @@ def test_norm(cpu, width, layer_norm):
     torch.manual_seed(0)
     norm = Norm(torch.randn(width), torch.randn(width) if layer_norm else None, 1e-5, layer_norm)
     x, delta = torch.randn(2, 20, width) + 1
-    agree(cpu, lambda ops, x, delta: ops.add_norm(x, delta, norm), x, delta)
-    agree(cpu, lambda ops, x: ops.add_norm(x, None, norm), x)
+    assert_agrees(cpu, lambda ops, x, delta: ops.add_norm(x, delta, norm), x, delta)
+    assert_agrees(cpu, lambda ops, x: ops.add_norm(x, None, norm), x)
 
 
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "relu", "clamped_silu"])
@@ -32,7 +36,7 @@ def test_activation(cpu, kind, gated):
     x = torch.randn(30, 2 * 301) * 3
     x[0, :4] = torch.tensor([1e4, -1e4, 95, -95])
     gain = None if gated else torch.rand(2 * 301)
-    agree(cpu, lambda ops, x: ops.activate(x, kind, gated, gain), x)
+    assert_agrees(cpu, lambda ops, x: ops.activate(x, kind, gated, gain), x)
 
 
 @pytest.mark.parametrize(("size", "rotated"), [(64, 64), (20, 20), (80, 32)])
@@ -44,11 +48,13 @@ def test_rope(cpu, size, rotated):
         ops.rope(x, Heads(4, 2, size, 2), positions, table)
         return x
 
-    agree(cpu, forward, torch.randn(50, 8 * size), torch.randint(500, (50,), dtype=torch.int32))
+    assert_agrees(
+        cpu, forward, torch.randn(50, 8 * size), torch.randint(500, (50,), dtype=torch.int32)
+    )
 
 
 @pytest.mark.parametrize("widths", [None, (200, 70)])
-def test_head_norm_cap_and_sum(cpu, widths):
+def test_qk_norm_soft_cap_and_add(cpu, widths):
     torch.manual_seed(0)
     heads, norm = Heads(4, 3, 20, 2, skipped=1), QkNorm(torch.randn(140), 1e-5, widths)
 
@@ -56,4 +62,4 @@ def test_head_norm_cap_and_sum(cpu, widths):
         ops.qk_norm(x, heads, norm, widths and ops.mean_squares(x, heads, widths))
         return ops.soft_cap(ops.add(y, x), 2.5)
 
-    agree(cpu, forward, *torch.randn(2, 30, 200) * 3)
+    assert_agrees(cpu, forward, *torch.randn(2, 30, 200) * 3)

@@ -1,3 +1,5 @@
+"""The CPU's sampler, against the reference back end and transformers."""
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ PROMPT, REPLY = [3, 4, 5], [7, 7, 7, 9, 3]
 
 
 def draw(ops, logits, vocab=None, position=8, masks=None, **settings):
-    """Row i has seed i."""
+    """Samples a token from each row of logits. Row i has seed i."""
     rows = len(logits)
     slots = HostSlots(rows, 16, vocab or logits.shape[1])
     settings = {"temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1} | settings
@@ -45,10 +47,10 @@ def transformers_distribution(logits, settings):
 def test_draws_follow_the_distribution_of_transformers(cpu, settings):
     torch.manual_seed(1)
     logits = torch.randn(1, 43) * 1.5
-    truth = transformers_distribution(logits, settings)
+    expected = transformers_distribution(logits, settings)
     counts = np.bincount(draw(cpu, logits.expand(6000, -1), **settings).tokens, minlength=43)
-    assert not counts[truth == 0].any()
-    assert (np.abs(counts - 6000 * truth) <= 4.5 * np.sqrt(6000 * truth) + 1).all()
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - 6000 * expected) <= 4.5 * np.sqrt(6000 * expected) + 1).all()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,7 @@ def ops(request, cpu):
     [
         ({}, 4),
         ({"logit_bias": {4: -1}}, 7),
-        # 4 is in the prompt alone; 7 is three times in the reply, and 9 once.
+        # Token 4 is only in the prompt. The reply has 7 three times, and 9 once.
         ({"logit_bias": {4: -9}, "frequency_penalty": 0.2}, 9),
         ({"logit_bias": {4: -9}, "presence_penalty": 0.2}, 7),
         ({"logit_bias": {4: -9}, "presence_penalty": 0.6}, 12),
@@ -125,7 +127,7 @@ def test_a_prompt_token_is_scored_not_chosen(ops):
     assert draw(ops, torch.randn(1, 20), position=2).tokens.tolist() == [PROMPT[2]]
 
 
-def test_broken_logits_fail_their_own_row(ops):
+def test_broken_logits_fail_only_their_row(ops):
     logits = torch.zeros(4, 50)
     logits[0, 7], logits[1, 49], logits[2] = torch.nan, torch.inf, -torch.inf
     assert (draw(ops, logits, top_logprobs=2).tokens == -1).tolist() == [True, True, True, False]

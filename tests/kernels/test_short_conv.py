@@ -86,7 +86,7 @@ def test_any_row_can_write_a_state_that_a_later_step_resumes_from(cpu):
     assert torch.equal(states[:9], expected)
 
 
-def test_a_nan_spoils_its_sequence_only(cpu):
+def test_a_nan_spoils_only_its_sequence(cpu):
     params, x = random_params(3, 20), torch.randn(4, 60)
     x[0] = torch.nan
     states = dirty_states(cpu, params, 1)

@@ -1,4 +1,4 @@
-"""Odd shapes and settings, for every back end's kernels."""
+"""Awkward shapes and settings that the kernel tests of every back end share."""
 
 from dataclasses import replace
 
@@ -10,12 +10,14 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.interface import AttentionParams, Heads, Routing
 from shardline_shard.weights.types import QuantizedWeight
 
-# For a case that is slow only in the interpreter.
+# Without a GPU, Triton's interpreter runs the CUDA kernels. These mark a parameter and a test that
+# are slow there, so that they then run only with --full.
 LONG = [] if torch.cuda.is_available() else pytest.mark.full
 long = LONG or (lambda test: test)
 
 
 def quantized(outputs, inputs, bits, group, shuffled=False):
+    """A random integer weight. `shuffled` assigns inputs to groups at random, as act-order does."""
     groups = torch.arange(inputs) // group
     count = int(groups[-1]) + 1
     return QuantizedWeight(
@@ -29,13 +31,15 @@ def quantized(outputs, inputs, bits, group, shuffled=False):
 
 
 def with_offsets(weight):
+    """Replaces the zero points by float offsets."""
     return replace(weight, zeros=(torch.randn(weight.zeros.shape) / 2).half().float())
 
 
 def minifloats(outputs, inputs, bits, group, skipped=0):
+    """A random FP4 or FP8 weight, of a shard that starts `skipped` inputs into its first group."""
     weight = quantized(outputs, inputs + skipped, bits, group)
     codes = weight.codes[:, skipped:]
-    codes[codes & 127 == 127] = 0  # NaN
+    codes[codes & 127 == 127] = 0  # These codes are NaN in FP8.
     scales = weight.scales * (4 if bits == 4 else 2)
     return QuantizedWeight.of_floats(codes, scales, weight.groups[skipped:], bits)
 
@@ -72,6 +76,7 @@ MIXTURES = {
 
 
 def moe(ops, name):
+    """Gives the forward operation of a random MoE layer with a hidden size of 96."""
     torch.manual_seed(0)
     routing, activation, weight = MIXTURES[name]
     experts = [
@@ -100,6 +105,7 @@ def attention_variants(heads, device="cpu"):
     }
 
 
+# Pairs of a KV cache type and a key of attention_variants().
 ATTENTIONS = [
     ("float16", "window, sinks"),
     ("float16", "window of 1"),
@@ -111,6 +117,7 @@ ATTENTIONS = [
 ]
 
 
+# Sampling parameters.
 FILTERS = [
     {},
     {"temperature": 0.6},
@@ -140,7 +147,7 @@ TGI_SAMPLING = [
 
 
 def random_masks(slots, vocab):
-    """Sparse and dense ones, for all slots but the first; and what they allow."""
+    """Gives sparse and dense grammar masks for all slots but 0, and the allowed [slots, ids]."""
     rng, padded = np.random.default_rng(0), -(-vocab // 32) * 32
     allowed = rng.random((slots, padded)) < np.geomspace(0.99, 0.01, slots)[:, None]
     allowed[0] = True

@@ -1,7 +1,9 @@
-// Paged attention for any mix of prefill and decode. A task takes one KV head with all its query
-// heads, for a few consecutive tokens. Keys come from the cache even for the current chunk, in
-// spans and parts fixed by absolute position, so neither how a prompt was chunked nor which threads
-// took its parts can change a result.
+// Paged attention for any mix of prefill and decode. This file divides the work into tasks. A task
+// takes one KV head with all its query heads, for a few consecutive tokens.
+//
+// Keys are always read from the cache, even those of the current chunk, in spans and partitions
+// that are fixed by absolute position. So neither the chunking of a prompt nor the division among
+// threads can change a result.
 #pragma once
 
 #include "attention_queries.h"
@@ -9,104 +11,121 @@
 namespace shardline {
 namespace {
 
-constexpr int kTaskQueries = 48;
-constexpr int kMostSplitRows = 32;  // more would need much room for their parts
+constexpr int kMaxTaskQueries = 48;
+// Split-KV is used only up to this many rows, because it stores every partition's result.
+constexpr int kMaxSplitKvRows = 32;
 
-// Consecutive tokens of one sequence.
-struct Run {
-  int row, tokens, first_part, parts;
-  int before;  // the parts of the runs before it
+// Consecutive rows of one sequence, few enough for one task, and the partitions that they read.
+struct QueryRun {
+  int row, tokens, first_partition, partitions;
+  int partitions_before;  // the sum of `partitions` over the earlier runs
 };
 
-// Each part is a task, and the thread that ends a head's last one adds them all up.
+// Split-KV, as in flash decoding: each partition of each run and KV head is a task. The thread that
+// finishes the last of a run's partitions merges them all, so no second barrier is needed.
 template <class T>
-void attend_in_parts(ThreadPool& pool, const Attention& op, const Run* runs, int count) {
-  const int parts = runs[count - 1].before + runs[count - 1].parts;
-  const int tokens = std::ranges::max_element(runs, runs + count, {}, &Run::tokens)->tokens;
-  const size_t bytes = Sums::bytes(tokens * op.group, round_up(op.head_size, 16));
-  char* rooms = static_cast<char*>(
-      scratch(Scratch::shared, op.kv_heads * (parts * bytes + count * sizeof(int))));
-  int* ended = reinterpret_cast<int*>(rooms + op.kv_heads * parts * bytes);
-  std::fill_n(ended, op.kv_heads * count, 0);
-  pool.run(op.kv_heads * parts, [&](int task) {
-    const int kv_head = task / parts;
-    const Run* run =
-        std::ranges::upper_bound(runs, runs + count, task % parts, {}, &Run::before) - 1;
-    const int own = task % parts - run->before;
+void attend_split_kv(ThreadPool& pool, const Attention& op, const QueryRun* runs, int num_runs) {
+  const int partitions = runs[num_runs - 1].partitions_before + runs[num_runs - 1].partitions;
+  const int tokens = std::ranges::max_element(runs, runs + num_runs, {}, &QueryRun::tokens)->tokens;
+  const size_t bytes = PartialAttention::bytes(tokens * op.group, round_up(op.head_size, 16));
+  char* partials = static_cast<char*>(
+      scratch(Scratch::shared, op.kv_heads * (partitions * bytes + num_runs * sizeof(int))));
+  int* finished = reinterpret_cast<int*>(partials + op.kv_heads * partitions * bytes);
+  std::fill_n(finished, op.kv_heads * num_runs, 0);
+  pool.run(op.kv_heads * partitions, [&](int task) {
+    const int kv_head = task / partitions;
+    const QueryRun* run = std::ranges::upper_bound(runs, runs + num_runs, task % partitions, {},
+                                                   &QueryRun::partitions_before) -
+                          1;
+    const int index = task % partitions - run->partitions_before;
     Queries<T> queries(op, run->row, run->tokens, kv_head);
-    queries.attend(run->first_part + own, 0, run->tokens, rooms + task * bytes);
-    if (__atomic_add_fetch(ended + kv_head * count + (run - runs), 1, __ATOMIC_ACQ_REL) <
-        run->parts)
+    queries.attend(run->first_partition + index, 0, run->tokens, partials + task * bytes);
+    if (__atomic_add_fetch(finished + kv_head * num_runs + (run - runs), 1, __ATOMIC_ACQ_REL) <
+        run->partitions)
       return;
-    for (int part = 0; part < run->parts; ++part)
-      queries.add(0, run->tokens, rooms + (task - own + part) * bytes);
+    for (int partition = 0; partition < run->partitions; ++partition)
+      queries.merge(0, run->tokens, partials + (task - index + partition) * bytes);
     queries.finish();
   });
 }
 
-// How many whole parts two runs begin with that lie in the same pages.
-int common_parts(const Attention& op, const Run& a, const Run& b) {
+// Counts the whole partitions at the start of two runs' contexts that are in the same KV blocks.
+int shared_partitions(const Attention& op, const QueryRun& a, const QueryRun& b) {
   if (op.window) return 0;
   const int32_t* first = op.block_tables + size_t(op.slots[a.row]) * op.table_stride;
   const int32_t* second = op.block_tables + size_t(op.slots[b.row]) * op.table_stride;
-  const int pages = std::min(op.positions[a.row], op.positions[b.row]) / kPageTokens;
-  return (std::mismatch(first, first + pages, second).first - first) / (kPart / kPageTokens);
+  const int blocks = std::min(op.positions[a.row], op.positions[b.row]) / kKvBlockSize;
+  return (std::mismatch(first, first + blocks, second).first - first) /
+         (kPartitionSize / kKvBlockSize);
 }
 
-// Neighbouring runs with a common prefix, of `most` tokens together, read that prefix once.
+// A task takes a group of runs through their whole contexts. Adjacent runs with a shared prefix
+// form a group of up to `max_tokens` tokens, and read that prefix once, as in cascade attention.
 template <class T>
-void attend_in_teams(ThreadPool& pool, const Attention& op, const Run* runs, int count, int most) {
-  struct Team {
-    const Run *begin, *end;
-    int tokens, common;
+void attend_shared_prefix(ThreadPool& pool, const Attention& op, const QueryRun* runs, int num_runs,
+                          int max_tokens) {
+  struct PrefixGroup {
+    const QueryRun *begin, *end;
+    int tokens;
+    int shared;  // the partitions that all its runs have in common
   };
-  Team* teams = static_cast<Team*>(scratch(Scratch::shared, count * sizeof(Team)));
-  int size = 0;
-  for (const Run* run = runs; run < runs + count; run = teams[size++].end) {
-    Team& team = teams[size] = {run, run + 1, run->tokens, run->parts};
-    for (; team.end < runs + count && team.tokens + team.end->tokens <= most; ++team.end) {
-      const int common = std::min(team.common, common_parts(op, *run, *team.end));
-      if (2 * common < std::max(team.common, team.end->parts)) break;
-      team.tokens += team.end->tokens, team.common = common;
+  PrefixGroup* groups =
+      static_cast<PrefixGroup*>(scratch(Scratch::shared, num_runs * sizeof(PrefixGroup)));
+  int num_groups = 0;
+  for (const QueryRun* run = runs; run < runs + num_runs; run = groups[num_groups++].end) {
+    PrefixGroup& group = groups[num_groups] = {run, run + 1, run->tokens, run->partitions};
+    for (; group.end < runs + num_runs && group.tokens + group.end->tokens <= max_tokens;
+         ++group.end) {
+      const int shared = std::min(group.shared, shared_partitions(op, *run, *group.end));
+      // A run joins only if the shared prefix is at least half of its context, and at least half of
+      // what the group shared before.
+      if (2 * shared < std::max(group.shared, group.end->partitions)) break;
+      group.tokens += group.end->tokens, group.shared = shared;
     }
   }
-  // Neighbouring tasks share a KV head, so that what else they have in common is in the cache.
-  pool.run(size * op.kv_heads, [&](int task) {
-    const auto [begin, end, tokens, common] = teams[task % size];
-    Queries<T> queries(op, begin->row, tokens, task / size);
-    for (int part = 0; part < common; ++part)
-      queries.attend_and_add(begin->first_part + part, 0, tokens);
-    for (const Run* run = begin; run < end; ++run)
-      for (int part = common, from = run->row - begin->row; part < run->parts; ++part)
-        queries.attend_and_add(part, from, from + run->tokens);
+  // Adjacent tasks have the same KV head, so any other blocks that they share are likely still in
+  // the processor's cache.
+  pool.run(num_groups * op.kv_heads, [&](int task) {
+    const auto [begin, end, tokens, shared] = groups[task % num_groups];
+    Queries<T> queries(op, begin->row, tokens, task / num_groups);
+    for (int partition = 0; partition < shared; ++partition)
+      queries.attend_and_merge(begin->first_partition + partition, 0, tokens);
+    for (const QueryRun* run = begin; run < end; ++run)
+      for (int partition = shared, from = run->row - begin->row; partition < run->partitions;
+           ++partition)
+        queries.attend_and_merge(partition, from, from + run->tokens);
     queries.finish();
   });
 }
 
 template <class T>
 void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
-  // All keys first: a sequence may read a shared page that another fills in this very step.
-  store_pages<T>(pool, op, rows);
+  // Store all keys before any is read: a sequence may read a shared block that another one fills in
+  // this same step.
+  store_all_kv<T>(pool, op, rows);
 
-  Run* runs = static_cast<Run*>(scratch(Scratch::order, rows * sizeof(Run)));
-  const int most = std::max(1, kTaskQueries / op.group);
-  int count = 0, parts = 0;
-  for (int row = 0; row < rows; ++count) {
+  QueryRun* runs = static_cast<QueryRun*>(scratch(Scratch::lists, rows * sizeof(QueryRun)));
+  const int max_tokens = std::max(1, kMaxTaskQueries / op.group);
+  int num_runs = 0, partitions = 0;
+  for (int row = 0; row < rows; ++num_runs) {
     int end = row + 1;
-    while (end < std::min(rows, row + most) && op.slots[end] == op.slots[row]) ++end;
-    const int first = earliest_key(op, row) / kPart;
-    runs[count] = {row, end - row, first, op.positions[end - 1] / kPart + 1 - first, parts};
-    parts += runs[count].parts, row = end;
+    while (end < std::min(rows, row + max_tokens) && op.slots[end] == op.slots[row]) ++end;
+    const int first = window_start(op, row) / kPartitionSize;
+    runs[num_runs] = {row, end - row, first, op.positions[end - 1] / kPartitionSize + 1 - first,
+                      partitions};
+    partitions += runs[num_runs].partitions, row = end;
   }
-  if (rows <= kMostSplitRows && parts > count) {
-    // Whole heads would leave threads idle if they are few, or one is much longer than the rest.
-    const int longest = std::ranges::max_element(runs, runs + count, {}, &Run::parts)->parts;
-    if (pool.size() > 1 && 8 * longest * pool.size() > parts * op.kv_heads)
-      return attend_in_parts<T>(pool, op, runs, count);
+  if (rows <= kMaxSplitKvRows && partitions > num_runs) {
+    // Without split-KV, threads would idle if there are few tasks, or one context is much longer
+    // than the rest.
+    const int longest =
+        std::ranges::max_element(runs, runs + num_runs, {}, &QueryRun::partitions)->partitions;
+    if (pool.size() > 1 && 8 * longest * pool.size() > partitions * op.kv_heads)
+      return attend_split_kv<T>(pool, op, runs, num_runs);
   }
 
-  attend_in_teams<T>(pool, op, runs, count,
-                     std::min(most, ceil_div(rows * op.kv_heads, 4 * pool.size())));
+  attend_shared_prefix<T>(pool, op, runs, num_runs,
+                          std::min(max_tokens, ceil_div(rows * op.kv_heads, 4 * pool.size())));
 }
 
 void attention(ThreadPool& pool, const Attention& op, int rows) {

@@ -1,4 +1,5 @@
-// The queries of one attention task, and their softmax over parts of the context.
+// The state of one attention task: its queries attend to one partition of the context at a time,
+// and the partitions' results are merged in order.
 #pragma once
 
 #include "attention_span.h"
@@ -6,125 +7,136 @@
 namespace shardline {
 namespace {
 
-constexpr int kPart =
-    2 * kSpan;  // keys whose softmax starts afresh, so that any thread can take them
-constexpr float kNoPeak = -1e30f;  // finite, so that keys which a query cannot see make no NaN
+// The context is divided into partitions of this many keys. Each has a separate softmax, so any
+// thread can compute it, as in vLLM's paged attention v2.
+constexpr int kPartitionSize = 2 * kSpanSize;
+// This is finite, because with -infinity a wholly masked span would give NaN.
+constexpr float kInitialMax = -1e30f;
 
-constexpr int kColdRows = 4;  // in a tile that reads the stored pages
+constexpr int kCacheTileRows = 4;  // queries in a tile that reads the KV cache directly
 
-// Values weighted by a softmax that is not yet divided by its mass.
-struct Sums {
+// Attention over some of the keys: the weighted sum of values, not yet divided by the exp sum.
+struct PartialAttention {
   float* values;  // [queries, width]
   Query* queries;
 
-  Sums(void* room, int count, int width)
-      : values(static_cast<float*>(room)),
+  PartialAttention(void* buffer, int count, int width)
+      : values(static_cast<float*>(buffer)),
         queries(reinterpret_cast<Query*>(values + count * width)) {}
   static size_t bytes(int count, int width) {
     return round_up(count * (width * sizeof(float) + sizeof(Query)), 64);
   }
 };
 
-// The queries of one KV head, for consecutive rows.
+// All query heads of one KV head, for `tokens` consecutive rows. Call attend() and merge() for each
+// partition, and then finish(). It lives in the task's scratch memory, so a thread can have only
+// one at a time.
 template <class T>
 class Queries {
  public:
   Queries(const Attention& op, size_t row, int tokens, int kv_head)
       : op_(op),
-        pages_(op, op.slots[row], kv_head),
+        blocks_(op, op.slots[row], kv_head),
         row_(row),
         kv_head_(kv_head),
         first_head_(std::max(0, kv_head * op.group - op.skipped)),
         heads_(std::min(op.heads, (kv_head + 1) * op.group - op.skipped) - first_head_),
         count_(tokens * heads_),
-        width_(pages_.width),
-        bytes_(Sums::bytes(count_, width_)),
-        room_(static_cast<char*>(scratch(
-            Scratch::task,
-            3 * bytes_ + kSpan / kPageTokens * WidePages::page_floats(width_) * sizeof(float)))),
-        total_(room_ + bytes_, count_, width_) {
-    const float scale = op.scale * pages_.key_scale * kLog2e;
-    float* q = reinterpret_cast<float*>(room_);
+        width_(blocks_.width),
+        bytes_(PartialAttention::bytes(count_, width_)),
+        workspace_(static_cast<char*>(scratch(
+            Scratch::task, 3 * bytes_ + kSpanSize / kKvBlockSize *
+                                            FloatKvBlocks::block_floats(width_) * sizeof(float)))),
+        total_(workspace_ + bytes_, count_, width_) {
+    const float scale = op.scale * blocks_.key_scale * kLog2e;
+    float* q = reinterpret_cast<float*>(workspace_);
     std::fill_n(total_.values, count_ * width_, 0.f);
     for (int i = 0; i < count_; ++i) {
       const size_t token = row + i / heads_, head = first_head_ + i % heads_;
       const float* from = op.qkv + (token * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
       for (int d = 0; d < op.head_size; ++d) q[i * width_ + d] = from[d] * scale;
-      // A sink is a key without a value.
-      total_.queries[i] = {op.positions[token], earliest_key(op, token),
-                           op.sinks ? op.sinks[head] * kLog2e : kNoPeak, op.sinks ? 1.f : 0.f,
+      // A sink counts in the softmax like a key whose value is zero.
+      total_.queries[i] = {op.positions[token], window_start(op, token),
+                           op.sinks ? op.sinks[head] * kLog2e : kInitialMax, op.sinks ? 1.f : 0.f,
                            op.slopes ? op.slopes[head] * kLog2e : 0};
     }
   }
 
-  // The tokens [from, to) attend to one part. They must all have the same pages there.
-  OUTLINE void attend(int part, int from, int to, void* room) const {
-    const Sums sums(room, count_, width_);
+  // The tokens [from, to) attend to one partition, and leave a PartialAttention in `buffer`. Their
+  // block tables must agree within that partition.
+  OUTLINE void attend(int partition, int from, int to, void* buffer) const {
+    const PartialAttention sums(buffer, count_, width_);
     const int begin = from * heads_, end = to * heads_;
     std::fill(sums.values + begin * width_, sums.values + end * width_, 0.f);
     for (int i = begin; i < end; ++i) {
       sums.queries[i] = total_.queries[i];
-      sums.queries[i].peak = kNoPeak, sums.queries[i].mass = 0;
+      sums.queries[i].running_max = kInitialMax, sums.queries[i].exp_sum = 0;
     }
-    const auto tiles = [&]<class P>(const P& pages, int first) {
-      constexpr int kRows = P::kCold ? kColdRows : kFloatRows;
+    const auto tiles = [&]<class Blocks>(const Blocks& blocks, int first) {
+      constexpr int kRows = Blocks::kReadsCache ? kCacheTileRows : kFloatRows;
       for (int i = begin; i < end; i += kRows)
-        with_constant<kRows>(end - i, [&](auto height) {
-          attend_span<height()>(op_, pages, sums.queries + i,
-                                reinterpret_cast<float*>(room_) + i * width_,
-                                sums.values + i * width_, first);
+        with_constant<kRows>(end - i, [&](auto tile_rows) {
+          attend_span<tile_rows()>(op_, blocks, sums.queries + i,
+                                   reinterpret_cast<float*>(workspace_) + i * width_,
+                                   sums.values + i * width_, first);
         });
     };
-    const Pages<T> pages(op_, op_.slots[row_ + from], kv_head_);
-    const int stop = std::min((part + 1) * kPart, sums.queries[end - 1].position + 1);
-    // Pages before the window's may belong to another sequence by now.
-    int first = std::max(part * kPart, sums.queries[begin].earliest / kPageTokens * kPageTokens);
+    const KvBlocks<T> blocks(op_, op_.slots[row_ + from], kv_head_);
+    const int stop = std::min((partition + 1) * kPartitionSize, sums.queries[end - 1].position + 1);
+    // Blocks before the sliding window must not be read: another sequence may have them by now.
+    int first = std::max(partition * kPartitionSize,
+                         sums.queries[begin].window_start / kKvBlockSize * kKvBlockSize);
     for (int next; first < stop; first = next) {
-      next = std::min(stop, first + kSpan - first % kSpan);
-      if (end - begin <= 2 * kColdRows)
-        tiles(pages, first);
+      next = std::min(stop, first + kSpanSize - first % kSpanSize);
+      if (end - begin <= 2 * kCacheTileRows)
+        tiles(blocks, first);
       else
-        tiles(WidePages(pages, first, next, reinterpret_cast<float*>(room_ + 3 * bytes_)), first);
+        tiles(FloatKvBlocks(blocks, first, next, reinterpret_cast<float*>(workspace_ + 3 * bytes_)),
+              first);
     }
   }
 
-  // Takes what attend() left there. Parts must come in order.
-  OUTLINE void add(int from, int to, void* room) {
-    const Sums part(room, count_, width_);
+  // Merges the result that attend() left in `buffer` into the total. Partitions must be merged in
+  // order, so that the rounding is always the same.
+  OUTLINE void merge(int from, int to, void* buffer) {
+    const PartialAttention partial(buffer, count_, width_);
     for (int i = from * heads_; i < to * heads_; ++i) {
       Query& query = total_.queries[i];
-      const float peak = std::max(query.peak, part.queries[i].peak);
-      const F shrink = exp2_below_zero(F{query.peak, part.queries[i].peak} - peak);
-      query.peak = peak;
-      query.mass = query.mass * shrink[0] + part.queries[i].mass * shrink[1];
+      const float running_max = std::max(query.running_max, partial.queries[i].running_max);
+      const F rescale =
+          exp2_below_zero(F{query.running_max, partial.queries[i].running_max} - running_max);
+      query.running_max = running_max;
+      query.exp_sum = query.exp_sum * rescale[0] + partial.queries[i].exp_sum * rescale[1];
       for (int d = i * width_; d < (i + 1) * width_; d += kLanes)
-        store(total_.values + d,
-              fmadd(load(part.values + d), splat(shrink[1]), load(total_.values + d) * shrink[0]));
+        store(total_.values + d, fmadd(load(partial.values + d), splat(rescale[1]),
+                                       load(total_.values + d) * rescale[0]));
     }
   }
 
-  void attend_and_add(int part, int from, int to) {
-    attend(part, from, to, room_ + 2 * bytes_);
-    add(from, to, room_ + 2 * bytes_);
+  void attend_and_merge(int partition, int from, int to) {
+    attend(partition, from, to, workspace_ + 2 * bytes_);
+    merge(from, to, workspace_ + 2 * bytes_);
   }
 
+  // Divides by the exp sums, and writes the output rows.
   void finish() const {
     for (int i = 0; i < count_; ++i) {
       float* to =
           op_.out + ((row_ + i / heads_) * op_.heads + first_head_ + i % heads_) * op_.head_size;
-      const float scale = pages_.value_scale / total_.queries[i].mass;
+      const float scale = blocks_.value_scale / total_.queries[i].exp_sum;
       for (int d = 0; d < op_.head_size; ++d) to[d] = total_.values[i * width_ + d] * scale;
     }
   }
 
  private:
   const Attention& op_;
-  const Pages<T> pages_;
+  const KvBlocks<T> blocks_;
   const size_t row_;
   const int kv_head_, first_head_, heads_, count_, width_;
   const size_t bytes_;
-  char* const room_;  // the queries, their total, a part, and a span of wide pages
-  const Sums total_;
+  // This holds the scaled queries, the total, one partition's result, and a span of FloatKvBlocks.
+  char* const workspace_;
+  const PartialAttention total_;
 };
 
 }  // namespace

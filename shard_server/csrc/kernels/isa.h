@@ -1,4 +1,5 @@
-// All that differs between instruction sets: the vector width, tile heights and a few primitives.
+// The SIMD layer: the vector width, the register count and the few primitives that differ between
+// instruction sets. The other kernels are written once, over GCC's vector extensions and these.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define OUTLINE __attribute__((noinline))
-#if defined(ISA_AVX512_EMULATED)  // which would take minutes to compile
+#if defined(ISA_AVX512_EMULATED)  // unrolled, SIMDe's intrinsics take minutes to compile
 #define UNROLL
 #else
 #define UNROLL _Pragma("GCC unroll 32")
@@ -36,12 +37,14 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+// Vectors of kLanes values. F, I and U are float32, int32 and uint32, and fill a register.
 using F = float __attribute__((vector_size(4 * kLanes)));
 using I = int32_t __attribute__((vector_size(4 * kLanes)));
 using U = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+using U8 = uint8_t __attribute__((vector_size(kLanes)));
 
+// Unaligned loads and stores of any type.
 template <class V>
 INLINE V read(const void* from) {
   V value;
@@ -54,10 +57,11 @@ INLINE void write(void* to, V value) {
 }
 INLINE F splat(float x) { return x - F{}; }
 
-// Four consecutive activations, as the dot products take them.
+// A quad is four consecutive int8 activations, which a dot product uses in every lane. NEON loads
+// four quads at once and selects one in the instruction; the others broadcast one.
 #if defined(ISA_NEON)
 struct Quad {
-  int8x16_t four;
+  int8x16_t four_quads;
   int lane;
 };
 INLINE Quad quad_of(const int8_t* x, int quad) { return {vld1q_s8(x + quad / 4 * 16), quad % 4}; }
@@ -65,13 +69,21 @@ INLINE Quad quad_of(const int8_t* x, int quad) { return {vld1q_s8(x + quad / 4 *
 INLINE I quad_of(const int8_t* x, int quad) { return I{} + read<int32_t>(x + 4 * quad); }
 #endif
 
-// look_up replaces each byte, under 16, by that entry of a table which repeats every 16 bytes.
+// Each instruction set defines the following.
 //
-// The dot products add, in each 32-bit lane, four unsigned weight codes times four signed
-// activations. `narrow` takes small codes, as many times in a row as their 16-bit sums fit, and its
-// sum may have a form of its own until `total`. `wide` takes whole bytes, from which it subtracts
-// kWideBias. `shorts` takes two signed 16-bit values from each side; low_halves packs two into a
-// lane.
+// dot_narrow and dot_wide add four unsigned weight codes times four signed activations to each
+// 32-bit lane, as VNNI's vpdpbusd does.
+//   - dot_narrow takes codes of 4 or 5 bits. Without VNNI or NEON it accumulates in 16 bits, so the
+//     caller must limit the calls on one sum, and then convert it to int32 with widen_sum.
+//   - dot_wide takes 8-bit codes, and subtracts kWideBias from each.
+//
+// dot_int16 adds two products of signed 16-bit values to each lane. low_halves makes its operand
+// from the low 16 bits of each lane of two vectors.
+//
+// look_up is a byte shuffle. It replaces each byte, which must be under 16, by that entry of a
+// table that repeats every 16 bytes.
+//
+// The from_ functions load kLanes values and widen them. The to_ functions narrow and store them.
 #if defined(ISA_AVX512)
 
 constexpr int kWideBias = 0;
@@ -80,7 +92,7 @@ INLINE I dot_wide(I sum, I codes, I x) {
   return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
 }
 INLINE I dot_narrow(I sum, I codes, I x) { return dot_wide(sum, codes, x); }
-INLINE I dot_shorts(I sum, I codes, I x) {
+INLINE I dot_int16(I sum, I codes, I x) {
   return (I)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
 }
 INLINE I low_halves(I a, I b) {
@@ -88,66 +100,66 @@ INLINE I low_halves(I a, I b) {
   return (I)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(lanes * 0x20002 + 0x200000),
                                       (__m512i)b);
 }
-INLINE I total(I sum) { return sum; }
+INLINE I widen_sum(I sum) { return sum; }
 INLINE F from_half(const void* p) { return (F)_mm512_cvtph_ps(read<__m256i>(p)); }
-INLINE Shorts signed_shorts(const void* p) {
-  return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(p));
-}
+INLINE U16 i8_to_i16(const void* p) { return (U16)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
 INLINE I look_up(I table, I codes) {
   return (I)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 #if defined(ISA_AVX512_EMULATED)  // SIMDe lacks these
-INLINE I from_shorts(const void* p) { return __builtin_convertvector(read<Shorts>(p), I); }
-INLINE I from_bytes(const void* p) { return __builtin_convertvector(read<Bytes>(p), I); }
+INLINE I from_u16(const void* p) { return __builtin_convertvector(read<U16>(p), I); }
+INLINE I from_u8(const void* p) { return __builtin_convertvector(read<U8>(p), I); }
 INLINE void to_half(void* p, F x) {
   for (int i = 0; i < kLanes; ++i) write(static_cast<uint16_t*>(p) + i, _cvtss_sh(x[i], 0));
 }
 #else
-INLINE I from_shorts(const void* p) { return (I)_mm512_cvtepu16_epi32(read<__m256i>(p)); }
-INLINE I from_bytes(const void* p) { return (I)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
+INLINE I from_u16(const void* p) { return (I)_mm512_cvtepu16_epi32(read<__m256i>(p)); }
+INLINE I from_u8(const void* p) { return (I)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
 INLINE void to_half(void* p, F x) { write(p, _mm512_cvtps_ph((__m512)x, 0)); }
 #endif
-INLINE void to_bytes(void* p, I x) { write(p, __builtin_convertvector(x, Bytes)); }
+INLINE void to_u8(void* p, I x) { write(p, __builtin_convertvector(x, U8)); }
 
 #elif defined(ISA_AVX2)
 
 constexpr int kWideBias = 128;
 INLINE F fmadd(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
-// Without this the compiler regroups a tile's integer sums, and then spills them.
+// An optimization barrier. Without it the compiler reassociates a tile's integer sums, and then
+// spills them.
 INLINE I pinned(I x) {
   asm("" : "+x"(x));
   return x;
 }
-INLINE I total(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+INLINE I widen_sum(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 INLINE I dot_narrow(I sum, I codes, I x) {
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
   return pinned((I)_mm256_add_epi16((__m256i)sum, pairs));
 }
-// Two full bytes' products would saturate 16 bits, so centre the codes and move their signs to x.
+// With 8-bit codes, maddubs would saturate its 16-bit sums. So this centers the codes on zero and
+// moves their signs to x.
 INLINE I dot_wide(I sum, I codes, I x) {
-  const __m256i centred = (__m256i)codes ^ _mm256_set1_epi8(-128);
-  const __m256i signed_x = _mm256_sign_epi8((__m256i)x, centred);
-  return pinned(sum + total((I)_mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed_x)));
+  const __m256i centered = (__m256i)codes ^ _mm256_set1_epi8(-128);
+  const __m256i signed_x = _mm256_sign_epi8((__m256i)x, centered);
+  return pinned(sum + widen_sum((I)_mm256_maddubs_epi16(_mm256_abs_epi8(centered), signed_x)));
 }
-INLINE I dot_shorts(I sum, I codes, I x) {
+INLINE I dot_int16(I sum, I codes, I x) {
   return pinned((I)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)codes, (__m256i)x)));
 }
 INLINE I low_halves(I a, I b) {
   return (I)_mm256_blend_epi16((__m256i)a, (__m256i)((U)b << 16), 0xaa);
 }
 INLINE F from_half(const void* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
-INLINE I from_shorts(const void* p) { return (I)_mm256_cvtepu16_epi32(read<__m128i>(p)); }
-INLINE I from_bytes(const void* p) {
+INLINE I from_u16(const void* p) { return (I)_mm256_cvtepu16_epi32(read<__m128i>(p)); }
+INLINE I from_u8(const void* p) {
   return (I)_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
 }
-INLINE Shorts signed_shorts(const void* p) {
-  return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
+INLINE U16 i8_to_i16(const void* p) {
+  return (U16)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(p)));
 }
 INLINE I look_up(I table, I codes) {
   return (I)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 INLINE void to_half(void* p, F x) { write(p, _mm256_cvtps_ph(x, 0)); }
-INLINE void to_bytes(void* p, I x) {
+INLINE void to_u8(void* p, I x) {
   const __m256i low_bytes = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
   write(p, _mm_unpacklo_epi32(_mm256_castsi256_si128(low_bytes),
                               _mm256_extracti128_si256(low_bytes, 1))[0]);
@@ -159,28 +171,26 @@ constexpr int kWideBias = 128;
 INLINE F fmadd(F a, F b, F c) {
   return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
-INLINE I total(I sum) { return sum; }
+INLINE I widen_sum(I sum) { return sum; }
 INLINE I dot_narrow(I sum, I codes, Quad x) {
   const int32x4_t s = (int32x4_t)sum;
   const int8x16_t w = (int8x16_t)codes;
-  return (I)(x.lane == 0   ? vdotq_laneq_s32(s, w, x.four, 0)
-             : x.lane == 1 ? vdotq_laneq_s32(s, w, x.four, 1)
-             : x.lane == 2 ? vdotq_laneq_s32(s, w, x.four, 2)
-                           : vdotq_laneq_s32(s, w, x.four, 3));
+  return (I)(x.lane == 0   ? vdotq_laneq_s32(s, w, x.four_quads, 0)
+             : x.lane == 1 ? vdotq_laneq_s32(s, w, x.four_quads, 1)
+             : x.lane == 2 ? vdotq_laneq_s32(s, w, x.four_quads, 2)
+                           : vdotq_laneq_s32(s, w, x.four_quads, 3));
 }
 INLINE I dot_wide(I sum, I codes, Quad x) {
   return dot_narrow(sum, (I)((U)codes ^ 0x80808080u), x);
 }
 INLINE F from_half(const void* p) { return (F)vcvt_f32_f16(read<float16x4_t>(p)); }
-INLINE I from_shorts(const void* p) { return (I)vmovl_u16(read<uint16x4_t>(p)); }
+INLINE I from_u16(const void* p) { return (I)vmovl_u16(read<uint16x4_t>(p)); }
 INLINE uint8x8_t four_bytes(const void* p) { return (uint8x8_t)vdup_n_u32(read<uint32_t>(p)); }
-INLINE I from_bytes(const void* p) { return (I)vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(p)))); }
-INLINE Shorts signed_shorts(const void* p) {
-  return (Shorts)vget_low_s16(vmovl_s8((int8x8_t)four_bytes(p)));
-}
+INLINE I from_u8(const void* p) { return (I)vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(p)))); }
+INLINE U16 i8_to_i16(const void* p) { return (U16)vget_low_s16(vmovl_s8((int8x8_t)four_bytes(p))); }
 INLINE I look_up(I table, I codes) { return (I)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
 INLINE void to_half(void* p, F x) { write(p, vcvt_f16_f32((float32x4_t)x)); }
-INLINE void to_bytes(void* p, I x) { write(p, look_up(x, I{} + 0x0c080400)[0]); }
+INLINE void to_u8(void* p, I x) { write(p, look_up(x, I{} + 0x0c080400)[0]); }
 
 #else
 
@@ -190,20 +200,20 @@ using UnsignedPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 constexpr int kWideBias = 128;
 INLINE F fmadd(F a, F b, F c) { return a * b + c; }
 INLINE Pairs even_bytes(I x) { return (Pairs)((UnsignedPairs)x << 8) >> 8; }
-INLINE I total(I sum) { return ((I)((U)sum << 16) >> 16) + (sum >> 16); }
+INLINE I widen_sum(I sum) { return ((I)((U)sum << 16) >> 16) + (sum >> 16); }
 INLINE I dot_narrow(I sum, I codes, I x) {
   const Pairs odd = ((Pairs)codes >> 8) * ((Pairs)x >> 8);
   return (I)((Pairs)sum + even_bytes(codes) * even_bytes(x) + odd);
 }
 INLINE I dot_wide(I sum, I codes, I x) {
-  return sum + total(dot_narrow(I{}, (I)((U)codes ^ 0x80808080u), x));
+  return sum + widen_sum(dot_narrow(I{}, (I)((U)codes ^ 0x80808080u), x));
 }
-INLINE I from_shorts(const void* p) { return __builtin_convertvector(read<Shorts>(p), I); }
-INLINE I from_bytes(const void* p) { return __builtin_convertvector(read<Bytes>(p), I); }
-INLINE void to_bytes(void* p, I x) { write(p, __builtin_convertvector(x, Bytes)); }
-INLINE Shorts signed_shorts(const void* p) {
+INLINE I from_u16(const void* p) { return __builtin_convertvector(read<U16>(p), I); }
+INLINE I from_u8(const void* p) { return __builtin_convertvector(read<U8>(p), I); }
+INLINE void to_u8(void* p, I x) { write(p, __builtin_convertvector(x, U8)); }
+INLINE U16 i8_to_i16(const void* p) {
   using Signed = int8_t __attribute__((vector_size(kLanes)));
-  return __builtin_convertvector(read<Signed>(p), Shorts);
+  return __builtin_convertvector(read<Signed>(p), U16);
 }
 INLINE I look_up(I table, I codes) {
   using Sixteen = uint8_t __attribute__((vector_size(16)));
@@ -212,45 +222,46 @@ INLINE I look_up(I table, I codes) {
   return (I)found;
 }
 INLINE F from_half(const void* p) {
-  const I half = from_shorts(p), size = half & 0x7fff;
+  const I half = from_u16(p), size = half & 0x7fff;
   const I normal = (size << 13) + (size >= 0x7c00 ? I{} + (224 << 23) : I{} + (112 << 23));
   const I tiny = (I)(__builtin_convertvector(size, F) * 0x1p-24f);
   return (F)((size < 0x400 ? tiny : normal) | (I)((U)(half & 0x8000) << 16));
 }
-// Rounds to nearest even; x is within half precision's range, or NaN.
+// Rounds to nearest even. x must be within float16's range, or NaN.
 INLINE void to_half(void* p, F x) {
   const I size = (I)x & 0x7fffffff;
   const I normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
   const I tiny = (I)((F)size + 0.5f) - (126 << 23);
   const I half = size > 0x7f800000 ? I{} + 0x7e00 : size < (113 << 23) ? tiny : normal;
-  write(p, __builtin_convertvector(half | ((I)x >> 16 & 0x8000), Shorts));
+  write(p, __builtin_convertvector(half | ((I)x >> 16 & 0x8000), U16));
 }
 
 #endif
 
-// Only where dot_shorts is faster than floats.
+// dot_int16 is defined only where it is faster than float multiplies.
 #if defined(ISA_AVX512) || defined(ISA_AVX2)
-constexpr bool kShorts = true;
+constexpr bool kHasInt16Dot = true;
 #else
-constexpr bool kShorts = false;
-I dot_shorts(I sum, I codes, auto x);
+constexpr bool kHasInt16Dot = false;
+I dot_int16(I sum, I codes, auto x);
 INLINE I low_halves(I a, I b) { return (a & 0xffff) | (I)((U)b << 16); }
 #endif
 
-// A whole number to multiply dot products by. AVX2 does that for free as it totals a narrow sum.
-struct Multiple {
-  static constexpr float kMost = 32767;
+// An activation block's scale, as a 15-bit integer. AVX2 widens a narrow sum with a madd anyway,
+// and that instruction applies an integer scale for free.
+struct IntegerScale {
+  static constexpr float kMaxValue = 32767;
   float value;
 #if defined(ISA_AVX2)
-  int32_t twice;
-  explicit Multiple(float whole)
-      : value(whole), twice((_mm_cvtt_ss2si(_mm_set_ss(whole)) & 0x7fff) * 0x10001) {}
-  INLINE F times_total(I sum) const {
-    return _mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi32(twice)));
+  int32_t packed_twice;
+  explicit IntegerScale(float integer)
+      : value(integer), packed_twice((_mm_cvtt_ss2si(_mm_set_ss(integer)) & 0x7fff) * 0x10001) {}
+  INLINE F times_sum(I sum) const {
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi32(packed_twice)));
   }
 #else
-  explicit Multiple(float whole) : value(whole) {}
-  INLINE F times_total(I sum) const { return __builtin_convertvector(total(sum), F) * value; }
+  explicit IntegerScale(float integer) : value(integer) {}
+  INLINE F times_sum(I sum) const { return __builtin_convertvector(widen_sum(sum), F) * value; }
 #endif
 };
 

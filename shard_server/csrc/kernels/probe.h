@@ -1,4 +1,5 @@
-// Measures the machine: how fast it reads memory, and multiplies what is already in registers.
+// Microbenchmarks for the roofline: the memory bandwidth, and the rate of multiply-adds on values
+// that are already in registers.
 #pragma once
 
 #include "quantized_panel.h"
@@ -6,7 +7,8 @@
 namespace shardline {
 namespace {
 
-// The compiler must have the value in a register here, and knows nothing of it afterwards.
+// An optimization barrier: the compiler must have the value in a register here, and knows nothing
+// about it afterwards.
 template <class V>
 INLINE void opaque(V& x) {
 #if defined(ISA_AVX512_EMULATED) || !(defined(__x86_64__) || defined(__aarch64__))
@@ -18,21 +20,24 @@ INLINE void opaque(V& x) {
 #endif
 }
 
+// Does kProbeSize multiply-adds, `step_size` in each call of `step`. Independent chains hide the
+// instruction's latency.
 template <class V, class Step>
-void multiply_adds(int each, const Step& step) {
+void multiply_adds(int step_size, const Step& step) {
   constexpr int kChains = kRegisters / 2 + 4;
   V sums[kChains] = {}, x{};
-  for (size_t done = 0; done < kProbeSize; done += kChains * each) {
+  for (size_t done = 0; done < kProbeSize; done += kChains * step_size) {
     UNROLL for (V& sum : sums) opaque(x), sum = step(sum, x);
   }
   UNROLL for (V& sum : sums) opaque(sum);
 }
 
 void read_streams(const uint8_t* memory, int streams) {
-  const size_t each = kProbeSize / streams;
+  const size_t stream_bytes = kProbeSize / streams;
   I seen{};
-  for (size_t at = 0; at < each; at += 64)
-    for (int stream = 0; stream < streams; ++stream) seen ^= read<I>(memory + stream * each + at);
+  for (size_t at = 0; at < stream_bytes; at += 64)
+    for (int stream = 0; stream < streams; ++stream)
+      seen ^= read<I>(memory + stream * stream_bytes + at);
   opaque(seen);
 }
 
@@ -44,7 +49,7 @@ void probe(ThreadPool& pool, const Probe& op, int tasks) {
     const auto inputs = quad_of(reinterpret_cast<const int8_t*>(op.memory), 0);
     if (op.kind == Probe::shorts)
       return multiply_adds<I>(2 * kLanes, [&](I sum, I codes) {
-        return dot<kShorts ? Codes::shorts : Codes::wide>(sum, codes, inputs);
+        return dot<kHasInt16Dot ? Codes::int16 : Codes::wide>(sum, codes, inputs);
       });
     multiply_adds<I>(4 * kLanes, [&](I sum, I codes) { return dot_narrow(sum, codes, inputs); });
   });

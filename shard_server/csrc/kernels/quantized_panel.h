@@ -1,24 +1,31 @@
-// Readers of one panel of quantized weights, a block of inputs at a time.
+// Readers that walk one panel of quantized weights, a block of inputs at a time. ops/cpu/packing.py
+// describes the bytes. All readers have the same methods:
+//   codes(quad, v)  for each output of vector v, the codes of four consecutive inputs, a byte each
+//   affine(v)       the scale and offset of those outputs in the current block
+//   next()          moves on to the next block
 #pragma once
 
-#include "panels.h"
+#include "matmul_common.h"
 
 namespace shardline {
 namespace {
 
-// For each output: a half-precision scale, then a zero point or a half-precision offset.
+// The bytes before each group's codes. Each output has a float16 scale, and either an 8-bit zero
+// point or a float16 offset.
 constexpr int header_bytes(const Matrix& m) { return (m.zero_step ? 3 : 4) * kPanel; }
 
-enum class Codes { narrow, wide, shorts };
+// Selects the dot product of isa.h.
+enum class Codes { narrow, wide, int16 };
 
 template <Codes Kind>
 INLINE I dot(I sum, I codes, auto x) {
   if constexpr (Kind == Codes::narrow) return dot_narrow(sum, codes, x);
   if constexpr (Kind == Codes::wide) return dot_wide(sum, codes, x);
-  if constexpr (Kind == Codes::shorts) return dot_shorts(sum, codes, x);
+  if constexpr (Kind == Codes::int16) return dot_int16(sum, codes, x);
 }
 
-// Twice each FP4 value, plus 12.
+// Maps each FP4 code to twice its value plus 12, which is an unsigned integer. The packing corrects
+// the scale and the zero point to match.
 INLINE I e2m1_table() {
   constexpr uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
   I table;
@@ -31,28 +38,29 @@ struct Affine {
   F scale, offset;
 };
 
-// Reads the stored form. A quad is four consecutive inputs, one byte each, in every lane.
+// Reads the packed weights.
 template <Storage Kind, int Block>
 class PackedPanel {
  public:
   static constexpr bool kNarrow = Kind != Storage::u8;
   static constexpr Codes kCodes = kNarrow ? Codes::narrow : Codes::wide;
-  static constexpr int kRun = Kind == Storage::e2m1 ? 4 : 8;  // quads that a narrow sum holds
+  // How many quads dot_narrow can add up before a 16-bit sum could overflow.
+  static constexpr int kQuadsPerSum = Kind == Storage::e2m1 ? 4 : 8;
   static constexpr int kBias = kNarrow ? 0 : kWideBias;
   static constexpr int kBlockBytes = Block * kPanel / (kNarrow ? 2 : 1);
 
   static size_t bytes(const Matrix& m) {
-    return size_t(m.depth / m.group) * (header_bytes(m) + m.group / Block * kBlockBytes);
+    return size_t(m.depth / m.group_size) * (header_bytes(m) + m.group_size / Block * kBlockBytes);
   }
 
   PackedPanel(const Matrix& m, int panel)
       : header_(m.data + panel * bytes(m)),
         codes_(header_ + header_bytes(m)),
-        group_blocks_(m.group / Block),
-        left_(group_blocks_),
+        group_blocks_(m.group_size / Block),
+        blocks_left_(group_blocks_),
         zero_step_(m.zero_step) {}
 
-  const uint8_t* place() const { return codes_; }
+  const uint8_t* position() const { return codes_; }
 
   INLINE I codes(int quad, int v) const {
     if constexpr (!kNarrow) return read<I>(codes_ + (quad * 2 + v) * sizeof(I));
@@ -65,7 +73,7 @@ class PackedPanel {
     const F scale = from_half(header_ + v * 2 * kLanes);
     if (!zero_step_)
       return {scale, fmadd(scale, splat(kBias), from_half(header_ + 2 * kPanel + v * 2 * kLanes))};
-    const F zero = to_float(from_bytes(header_ + 2 * kPanel + v * kLanes));
+    const F zero = to_float(from_u8(header_ + 2 * kPanel + v * kLanes));
     return {scale, scale * fmadd(zero, splat(-zero_step_), splat(kBias))};
   }
 
@@ -74,26 +82,27 @@ class PackedPanel {
       __builtin_prefetch(codes_ + kPrefetchDistance + line);
     }
     codes_ += kBlockBytes;
-    if (--left_) return;
-    left_ = group_blocks_;
+    if (--blocks_left_) return;
+    blocks_left_ = group_blocks_;
     header_ = codes_;
     codes_ += (zero_step_ ? 3 : 4) * kPanel;
   }
 
  private:
   const uint8_t *header_, *codes_;
-  int group_blocks_, left_;
+  int group_blocks_, blocks_left_;
   float zero_step_;
 };
 
+// One block of a panel, unpacked.
 template <int Block>
 struct Decoded {
   I codes[Block / 4][2];
   Affine affine[2];
 };
 
-// Reads the stored form, and leaves it decoded for the tiles that follow. A tile is bound by its
-// multiplies, so the stores cost it nothing.
+// Reads the packed weights, and saves them decoded for the tiles that follow. A tile is bound by
+// its multiplies, so the stores are free.
 template <class Packed, int Block>
 struct DecodingPanel : Packed {
   Decoded<Block>* at;
@@ -103,20 +112,23 @@ struct DecodingPanel : Packed {
   INLINE void next() { ++at, Packed::next(); }
 };
 
+// Reads what a DecodingPanel saved, and prefetches the packed weights that come next.
 template <class Packed, int Block>
 struct DecodedPanel {
   static constexpr Codes kCodes = Packed::kCodes;
-  static constexpr int kRun = Packed::kRun;
-  // Lines for four quads, and for a block. Three tiles then fetch all of the widest codes.
-  static constexpr int kEach =
+  static constexpr int kQuadsPerSum = Packed::kQuadsPerSum;
+  // Prefetches are spread over the multiplies, at a rate at which three tiles cover the next chunk
+  // even with the widest codes.
+  static constexpr int kPrefetchesPerFourQuads =
       ceil_div(Packed::kBlockBytes * 16 / Block, Packed::kCodes == Codes::narrow ? 256 : 192);
-  static constexpr int kFetches = kEach * Block / 16;
+  static constexpr int kPrefetchesPerBlock = kPrefetchesPerFourQuads * Block / 16;
   const Decoded<Block>* at;
-  const uint8_t* upcoming;  // stored weights to fetch meanwhile
-  size_t gap;
+  const uint8_t* upcoming;  // the next packed weights to prefetch
+  size_t prefetch_stride;
 
   INLINE I codes(int quad, int v) {
-    if (!v && (quad & 3) < kEach) __builtin_prefetch(upcoming, 0, 2), upcoming += gap;
+    if (!v && (quad & 3) < kPrefetchesPerFourQuads)
+      __builtin_prefetch(upcoming, 0, 2), upcoming += prefetch_stride;
     return at->codes[quad][v];
   }
   INLINE Affine affine(int v) const { return at->affine[v]; }

@@ -1,4 +1,5 @@
-// Norms and activations.
+// Kernels that take each row [width] by itself: the norms, the activations, add and the soft cap. A
+// matmul calls compute_row directly when it has absorbed a norm or an activation.
 #pragma once
 
 #include "vector.h"
@@ -6,36 +7,37 @@
 namespace shardline {
 namespace {
 
-void write_row(const AddNorm op, size_t row) {
+void compute_row(const AddNorm op, size_t row) {
   const int width = op.width;
   float* x = op.residual + row * width;
   F sums{}, squares{};
   for (int i = 0; i < width; i += kLanes) {
-    F value = load_some(x + i, width - i);
-    if (op.delta) value += load_some(op.delta + row * width + i, width - i);
-    store_some(x + i, value, width - i);
+    F value = load_n(x + i, width - i);
+    if (op.delta) value += load_n(op.delta + row * width + i, width - i);
+    store_n(x + i, value, width - i);
     sums += value;
   }
-  const float mean = op.centered ? sum_lanes(sums) / width : 0;
+  const float mean = op.layer_norm ? sum_lanes(sums) / width : 0;
   for (int i = 0; i < width; i += kLanes) {
-    const F value = load_some(x + i, width - i, mean) - mean;
+    const F value = load_n(x + i, width - i, mean) - mean;
     squares = fmadd(value, value, squares);
   }
   const float scale = 1 / std::sqrt(sum_lanes(squares) / width + op.eps);
   for (int i = 0; i < width; i += kLanes) {
-    F value = (load_some(x + i, width - i) - mean) * scale * load_some(op.weight + i, width - i);
-    if (op.bias) value += load_some(op.bias + i, width - i);
-    store_some(op.out + row * width + i, value, width - i);
+    F value = (load_n(x + i, width - i) - mean) * scale * load_n(op.weight + i, width - i);
+    if (op.bias) value += load_n(op.bias + i, width - i);
+    store_n(op.out + row * width + i, value, width - i);
   }
 }
 
 void add_norm(ThreadPool& pool, const AddNorm& op, int rows) {
-  for_rows(pool, rows, op.width, [&](size_t row) { write_row(op, row); });
+  for_rows(pool, rows, op.width, [&](size_t row) { compute_row(op, row); });
 }
 
-INLINE F times_sigmoid(F x, F of) { return x / (1.f + exp(-of)); }
+INLINE F times_sigmoid(F x, F argument) { return x / (1.f + exp(-argument)); }
 
-// The normal distribution's tail by Abramowitz and Stegun 7.1.26, good to 1e-7.
+// The exact GELU. The normal distribution's tail comes from Abramowitz and Stegun 7.1.26, which is
+// accurate to 1e-7.
 INLINE F gelu(F x) {
   const F z = abs(x) * 0.70710678f, t = 1.f / fmadd(z, splat(0.3275911f), splat(1));
   F series = splat(1.061405429f);
@@ -52,17 +54,17 @@ void activate_with(const Activate op, size_t row, Function function) {
   const float* x = op.x + row * width * (op.gated ? 2 : 1);
   float* out = op.out + row * width;
   for (int i = 0; i < width; i += kLanes) {
-    F value = function(load_some(x + i, width - i));
+    F value = function(load_n(x + i, width - i));
     if (op.gated) {
-      const F up = load_some(x + width + i, width - i);
+      const F up = load_n(x + width + i, width - i);
       value *= op.kind == Activation::clamped_silu ? clamp(up, -7, 7) + 1.f : up;
     }
-    if (op.gain) value *= load_some(op.gain + i, width - i);
-    store_some(out + i, value, width - i);
+    if (op.gain) value *= load_n(op.gain + i, width - i);
+    store_n(out + i, value, width - i);
   }
 }
 
-void write_row(const Activate& op, size_t row) {
+void compute_row(const Activate& op, size_t row) {
   switch (op.kind) {
     case Activation::silu:
       return activate_with(op, row, [](F x) { return times_sigmoid(x, x); });
@@ -82,7 +84,7 @@ void write_row(const Activate& op, size_t row) {
 }
 
 void activate(ThreadPool& pool, const Activate& op, int rows) {
-  for_rows(pool, rows, 2 * op.width, [&](size_t row) { write_row(op, row); });
+  for_rows(pool, rows, 2 * op.width, [&](size_t row) { compute_row(op, row); });
 }
 
 void add(ThreadPool& pool, const Add& op, int rows) {
@@ -97,7 +99,7 @@ void soft_cap(ThreadPool& pool, const SoftCap& op, int rows) {
   for_rows(pool, rows, op.width, [&](size_t row) {
     float* x = op.x + row * op.width;
     for (int i = 0; i < op.width; i += kLanes)
-      store_some(x + i, capped(load_some(x + i, op.width - i), op.cap), op.width - i);
+      store_n(x + i, capped(load_n(x + i, op.width - i), op.cap), op.width - i);
   });
 }
 

@@ -23,7 +23,7 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
     if (const int block = op.state_in[row]; block >= 0) {
       for (int tap = 0; tap < state_rows; ++tap)
         for (int i = 0; i < count; i += kLanes)
-          store(window + tap * padded + i, load_some(state(block, tap) + i, count - i));
+          store(window + tap * padded + i, load_n(state(block, tap) + i, count - i));
     } else if (block == kZeroState || row == 0) {
       std::fill_n(window, state_rows * padded, 0.f);
     }
@@ -32,18 +32,18 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
     for (int i = 0; i < count; i += kLanes) {
       const int left = count - i;
       const float* weight = op.weight + first + i;
-      F sum = op.bias ? load_some(op.bias + first + i, left) : F{};
+      F sum = op.bias ? load_n(op.bias + first + i, left) : F{};
       // From the newest tap to the oldest, moving each input one place back in the window.
-      F input = load_some(b + i, left) * load_some(u + i, left);
+      F input = load_n(b + i, left) * load_n(u + i, left);
       for (int tap = state_rows; tap > 0; --tap) {
-        sum = fmadd(input, load_some(weight + tap * channels, left), sum);
+        sum = fmadd(input, load_n(weight + tap * channels, left), sum);
         float* place = window + (tap - 1) * padded + i;
         const F older = load(place);
         store(place, input);
         input = older;
       }
-      sum = fmadd(input, load_some(weight, left), sum);
-      store_some(op.out + row * channels + first + i, load_some(c + i, left) * sum, left);
+      sum = fmadd(input, load_n(weight, left), sum);
+      store_n(op.out + row * channels + first + i, load_n(c + i, left) * sum, left);
     }
 
     if (const int block = op.state_out[row]; block >= 0)
@@ -53,8 +53,8 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
 }
 
 void short_conv(ThreadPool& pool, const ShortConv& op, int rows) {
-  // Two tasks for each thread, unless that makes them too small to pay for the hand-over. Their
-  // channels are whole cache lines.
+  // Make two tasks for each thread, unless they would be too small to be worth handing over. A
+  // multiple of 16 channels is a whole number of cache lines.
   const int task_channels =
       round_up(std::max(ceil_div(op.channels, 2 * pool.size()), ceil_div(2048, rows)), 16);
   pool.run(ceil_div(op.channels, task_channels), [&](int task) {

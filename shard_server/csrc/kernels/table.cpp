@@ -1,14 +1,15 @@
-// Compiled once per instruction set. The headers keep everything in an unnamed namespace, so that
-// the linker cannot hand one set's code to another.
-#include "adapt.h"
+// Fills in the kernel table. CMake compiles this file once for each instruction set. The headers
+// keep everything in an unnamed namespace, so that the linker cannot substitute one set's code for
+// another's.
+#include "all_reduce.h"
 #include "attention.h"
 #include "embed.h"
-#include "experts.h"
-#include "heads.h"
-#include "parts.h"
+#include "lora.h"
+#include "matmul.h"
+#include "moe.h"
 #include "probe.h"
-#include "products.h"
-#include "quantize.h"
+#include "qkv.h"
+#include "quantize_weights.h"
 #include "rowwise.h"
 #include "sample.h"
 #include "short_conv.h"
@@ -18,18 +19,18 @@ namespace shardline {
 extern const Kernels TABLE;
 const Kernels TABLE = {
     .name = ISA_NAME,
-    .panel = kPanel,
-    .shorts = kShorts,
+    .panel_width = kPanel,
+    .has_int16_dot = kHasInt16Dot,
     .linear = linear,
-    .experts = experts,
-    .adapt = adapt,
+    .moe = moe,
+    .lora = lora,
     .embed = embed,
     .add_norm = add_norm,
     .add = add,
     .activate = activate,
     .soft_cap = soft_cap,
-    .squares = squares,
-    .head_norm = head_norm,
+    .mean_squares = mean_squares,
+    .qk_norm = qk_norm,
     .rope = rope,
     .hadamard = hadamard,
     .attention = attention,
@@ -37,8 +38,8 @@ const Kernels TABLE = {
     .sample = sample,
     .quantize = quantize,
     .probe = probe,
-    .write_part = write_part,
-    .add_part = add_part,
+    .write_partial = write_partial,
+    .add_partial = add_partial,
 };
 
 }  // namespace shardline

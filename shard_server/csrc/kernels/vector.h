@@ -1,4 +1,4 @@
-// Vector arithmetic that is the same on every instruction set.
+// Vector loads, stores, reductions and math functions, written once for all instruction sets.
 #pragma once
 
 #include <algorithm>
@@ -12,17 +12,20 @@
 namespace shardline {
 namespace {
 
+// The outputs in a panel of packed weights: two vectors.
 constexpr int kPanel = 2 * kLanes;
 constexpr float kInfinity = __builtin_inff();
 
+// Element types. They select the overload of load() and store() that converts to and from float.
 struct Half {
   uint16_t bits;
 };
-struct Brain {
+struct BFloat16 {
   uint16_t bits;
 };
-// Two vectors' bfloat16 values, in the low and the high halves of the same lanes.
-struct BrainPair {
+// The bfloat16 values of two vectors, interleaved: one is in the low halves of the 32-bit lanes,
+// and the other in the high halves.
+struct BFloat16Pair {
   uint16_t bits;
 };
 
@@ -31,17 +34,17 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 INLINE F load(const float* p) { return read<F>(p); }
 INLINE F load(const Half* p) { return from_half(p); }
-INLINE F load(const Brain* p) { return (F)((U)from_shorts(p) << 16); }
-// Vector v of those that lie side by side from p.
+INLINE F load(const BFloat16* p) { return (F)((U)from_u16(p) << 16); }
+// Loads vector v of the consecutive vectors at p.
 template <class T>
 INLINE F load(const T* p, int v) {
-  if constexpr (std::is_same_v<T, BrainPair>)
+  if constexpr (std::is_same_v<T, BFloat16Pair>)
     return (F)(v ? read<U>(p) & 0xffff0000u : read<U>(p) << 16);
   else
     return load(p + v * kLanes);
 }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
-#if defined(ISA_AVX2)  // beside a constant, the compiler would compare and then blend
+#if defined(ISA_AVX2)  // with a constant operand, the compiler would compare and then blend
 INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
 INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
 #else
@@ -49,25 +52,25 @@ INLINE F max(F a, F b) { return a > b ? a : b; }
 INLINE F min(F a, F b) { return a < b ? a : b; }
 #endif
 INLINE F abs(F x) { return (F)((I)x & 0x7fffffff); }
-// A NaN stays one.
+// This keeps a NaN.
 INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
 
 INLINE void store(float* p, F x) { write(p, x); }
-INLINE void store(Brain* p, F x) {
+INLINE void store(BFloat16* p, F x) {
   const U nearest_even = (U)x + 0x7fff + ((U)x >> 16 & 1);
-  write(p, __builtin_convertvector(x == x ? nearest_even >> 16 : U{} + 0x7fc0, Shorts));
+  write(p, __builtin_convertvector(x == x ? nearest_even >> 16 : U{} + 0x7fc0, U16));
 }
 INLINE void store(Half* p, F x) { to_half(p, clamp(x, -65504.f, 65504.f)); }
 
-// The first `count` lanes, which may be more than there are.
-INLINE F load_some(const float* p, int count, float fill = 0) {
+// These load and store min(count, kLanes) values, for the end of a row.
+INLINE F load_n(const float* p, int count, float fill = 0) {
   if (count >= kLanes) [[likely]]
     return load(p);
   F x = splat(fill);
   for (int i = 0; i < count; ++i) x[i] = p[i];
   return x;
 }
-INLINE void store_some(float* p, F x, int count) {
+INLINE void store_n(float* p, F x, int count) {
   if (count >= kLanes) [[likely]]
     return store(p, x);
   for (int i = 0; i < count; ++i) p[i] = x[i];
@@ -82,7 +85,7 @@ INLINE I lane_index() {
 constexpr auto kSum = [](auto a, auto b) { return a + b; };
 constexpr auto kMax = [](auto a, auto b) { return a > b ? a : b; };
 
-// Folds the lanes in halves, down to four.
+// Combines the upper half of the lanes with the lower half, until four are left.
 template <class V, class Fold>
 INLINE auto fold_to_four(V x, Fold fold) {
   if constexpr (sizeof x == 64)
@@ -104,11 +107,12 @@ INLINE auto reduce(V x, Fold fold) {
 INLINE float sum_lanes(F x) { return reduce(x, kSum); }
 INLINE float max_lanes(F x) { return reduce(x, kMax); }
 
-// Adding this leaves a small number's nearest integer in the low bits of the sum.
+// Adding this to a float under 2^22 rounds it to an integer, and leaves that in the low bits of the
+// sum.
 constexpr float kRounder = 0x1.8p23f;
 INLINE F nearest(F x) { return (x + kRounder) - kRounder; }
 
-// Within 2 units in the last place; exactly 1 at 0, and exactly 0 below -87.
+// Accurate to 2 ulp. It is exactly 1 at 0, and exactly 0 below -87.
 INLINE F exp(F x) {
   const F bounded = clamp(x, -87.f, 88.f);
   const F shifted = fmadd(bounded, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
@@ -118,7 +122,8 @@ INLINE F exp(F x) {
   return x < -87.f ? F{} : y * (F)(((U)shifted + 127) << 23);
 }
 
-// 2^x for x <= 0, in half the operations of exp. Within 3e-7; exactly 1 at 0, and 0 from -127 down.
+// 2^x for x <= 0, in half the operations of exp. It is accurate to 3e-7, exactly 1 at 0, and
+// exactly 0 from -127 down.
 INLINE F exp2_below_zero(F x) {
   x = max(splat(-127), x);
   const F shifted = x + (kRounder + 127), r = x - (shifted - (kRounder + 127));
@@ -132,20 +137,22 @@ INLINE F exp2_below_zero(F x) {
 // cap * tanh(x / cap)
 INLINE F capped(F x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1.f); }
 
-// Calls body with `count`, 1 to Most, as a constant, so that a tile's loops unroll.
-template <int Most, class Body>
+// Calls body with min(count, Max) as a compile-time constant, so that a tile's loops unroll.
+template <int Max, class Body>
 INLINE void with_constant(int count, const Body& body) {
-  if constexpr (Most > 1)
-    if (count < Most) return with_constant<Most - 1>(count, body);
-  body(std::integral_constant<int, Most>{});
+  if constexpr (Max > 1)
+    if (count < Max) return with_constant<Max - 1>(count, body);
+  body(std::integral_constant<int, Max>{});
 }
 
-// Calls body(row) for every row, on other threads only when there is enough to pay for it.
+// Calls body(row) for every row. `width` estimates the floats that a row touches. Rows are batched
+// into tasks that are worth handing to another thread.
 template <class Body>
 void for_rows(ThreadPool& pool, int rows, int width, const Body& body) {
-  const int each = ceil_div(8192, width);
-  pool.run(ceil_div(rows, each), [&](int task) {
-    for (int row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(size_t(row));
+  const int task_rows = ceil_div(8192, width);
+  pool.run(ceil_div(rows, task_rows), [&](int task) {
+    for (int row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row)
+      body(size_t(row));
   });
 }
 

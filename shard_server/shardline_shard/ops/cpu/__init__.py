@@ -1,4 +1,4 @@
-"""The C++ kernels of `csrc`."""
+"""The `cpu` back end: it implements `Ops` by recording calls to the C++ kernels in csrc/."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from shardline_shard.ops.adapters import (
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.cpu.memory import Arena, mapped
-from shardline_shard.ops.cpu.packing import Packed, pack
+from shardline_shard.ops.cpu.packing import PackedMatrix, pack
 from shardline_shard.ops.cpu.recording import Recording
 from shardline_shard.ops.cpu.torch_guard import TorchGuard
 from shardline_shard.ops.interface import (
@@ -47,12 +47,21 @@ _KV_STORAGE = {
     "int8": "u8", "int4": "u4",
 }  # fmt: skip
 
-assert (BLOCK_SIZE, SAMPLING.itemsize) == (_kernels.PAGE_TOKENS, _kernels.SAMPLING_BYTES)
+assert (BLOCK_SIZE, SAMPLING.itemsize) == (_kernels.BLOCK_SIZE, _kernels.SAMPLING_BYTES)
 assert (MAX_ADAPTERS_PER_SEQUENCE, MAX_RANK, MAX_XLORA_EXPERTS) == _kernels.ADAPTER_LIMITS
 
 
-class CpuOps(Ops[list[Packed]]):
-    _recording: Recording  # only during record()
+class CpuOps(Ops[list[PackedMatrix]]):
+    """A forward operation computes nothing when it is called. It appends a native call to the
+    current recording, and gives the buffer that this call will fill on each replay.
+
+    Activations are contiguous float32. A matrix is a list of packed matrices whose outputs are
+    concatenated, since the weights of a fused projection may differ in format. A row's result has
+    the same bits whatever the batch and the thread count. Only one thread may record, replay or
+    sample at a time.
+    """
+
+    _recording: Recording  # exists only during record()
     adapter_dtype = torch.float16
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
@@ -76,13 +85,13 @@ class CpuOps(Ops[list[Packed]]):
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[dict[str, Cost]]:
-        """What it gives is filled, by operation, when the block ends."""
+        """Gives a dict that gets each operation's cost when the `with` block ends."""
         costs: dict[str, Cost] = {}
         self._device.start_profile()
         try:
             yield costs
         finally:
-            costs.update({name: Cost(*own) for name, own in self._device.end_profile().items()})
+            costs.update({name: Cost(*cost) for name, cost in self._device.end_profile().items()})
 
     def quantize_groups(
         self, weights: Tensor, importance: Tensor, bits: int, zero_step: float
@@ -92,10 +101,16 @@ class CpuOps(Ops[list[Packed]]):
         self._device.quantize(weights, importance, bits, zero_step, codes, zeros, scales)
         return codes, scales, zeros
 
-    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[Packed]:
+    def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[PackedMatrix]:
         return [
-            pack(weight, own, self._device.panel, self._arena, self._device.shorts)
-            for weight, own in with_biases(fuse(parts), bias)
+            pack(
+                weight,
+                weight_bias,
+                self._device.panel_width,
+                self._arena,
+                self._device.has_int16_dot,
+            )
+            for weight, weight_bias in with_biases(fuse(parts), bias)
         ]
 
     def moe(
@@ -104,23 +119,23 @@ class CpuOps(Ops[list[Packed]]):
         router: Tensor,
         bias: Tensor | None,
         score_correction_bias: Tensor | None,
-        experts: Sequence[tuple[list[Packed], list[Packed]]],
+        experts: Sequence[tuple[list[PackedMatrix], list[PackedMatrix]]],
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
-        # In floats: a rounded input could change which experts are chosen.
-        gate, chosen = [pack(router, bias, self._device.panel, self._arena)], routing.top_k
-        up, down = ([[part.native for part in pair[i]] for pair in experts] for i in (0, 1))
-        width = experts[0][1][0].inputs
+        # The router multiplies in floats, since a quantized input could select other experts.
+        packed_router = [pack(router, bias, self._device.panel_width, self._arena)]
+        up, down = ([[packed.native for packed in expert[i]] for expert in experts] for i in (0, 1))
+        intermediate_size = experts[0][1][0].inputs
 
         def forward(x: Tensor) -> Tensor:
-            logits, out = self.linear(x, gate), self._recording.buffer(x.shape[1])
-            room = [
-                self._recording.buffer(chosen * n) for n in (1, 1, x.shape[1], 2 * width, width)
-            ]
+            logits, out = self.linear(x, packed_router), self._recording.buffer(x.shape[1])
+            # The workspace of Moe in csrc/kernels.h.
+            widths = (1, 1, x.shape[1], 2 * intermediate_size, intermediate_size)
+            workspace = [self._recording.buffer(routing.top_k * width) for width in widths]
             self._recording.keep(experts, score_correction_bias)
-            self._recording.program.experts(
+            self._recording.program.moe(
                 up, down, x, logits, out, _kernels.Activation[activation],
-                routing.sigmoid, routing.renormalize, score_correction_bias, *room,
+                routing.sigmoid, routing.renormalize, score_correction_bias, *workspace,
             )  # fmt: skip
             return out
 
@@ -142,23 +157,26 @@ class CpuOps(Ops[list[Packed]]):
         finally:
             del self._recording
 
-        # A step leaves the caches cold, where even a slice takes torch tens of microseconds.
-        first = cache(lambda rows: out[:rows])
+        # A step evicts torch's code from the processor's caches. Even a slice then takes tens of
+        # microseconds, so each one is made only once.
+        first_rows = cache(lambda rows: out[:rows])
 
         def replay(rows: int) -> Tensor:
             recording.replay(rows)
-            return first(rows)
+            return first_rows(rows)
 
         return replay
 
-    def embed(self, table: list[Packed], ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
+    def embed(
+        self, table: list[PackedMatrix], ids: Tensor, first: int = 0, scale: float = 1
+    ) -> Tensor:
         (packed,) = table
         out = self._recording.buffer(packed.inputs)
         self._recording.keep(packed)
         self._recording.program.embed(packed.native, ids, first, scale, out)
         return out
 
-    def linear(self, x: Tensor, weight: list[Packed]) -> Tensor:
+    def linear(self, x: Tensor, weight: list[PackedMatrix]) -> Tensor:
         assert x.shape[1] == weight[0].inputs and x.is_contiguous()
         out = self._recording.buffer(sum(packed.outputs for packed in weight))
         self._recording.keep(weight)
@@ -166,13 +184,13 @@ class CpuOps(Ops[list[Packed]]):
         return out
 
     def adapt(
-        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
+        self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
-        ids = x is not None and not x.is_floating_point()
+        is_ids = x is not None and not x.is_floating_point()
         self._recording.keep(batch)
-        self._recording.program.adapt(
-            y, None if ids else x, x if ids else None, site.inputs, site.first_id,
-            site.layer, site.first, site.edges, adapters.pool, adapters.table, adapters.terms,
+        self._recording.program.lora(
+            y, None if is_ids else x, x if is_ids else None, target.inputs, target.first_id,
+            target.layer, target.first, target.edges, adapters.pool, adapters.table, adapters.terms,
             batch.slots, adapters.weights, adapters.scalings,
         )  # fmt: skip
 
@@ -201,8 +219,9 @@ class CpuOps(Ops[list[Packed]]):
         return x
 
     def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
+        # If the first KV head is shared with the shard before, that shard counts it.
         out, size, shared = self._recording.buffer(2), heads.size, bool(heads.skipped)
-        self._recording.program.squares(
+        self._recording.program.mean_squares(
             qkv, out, heads.query * size, (heads.query + shared) * size, (heads.kv - shared) * size,
             1 / widths[0], 1 / widths[1],
         )  # fmt: skip
@@ -210,9 +229,7 @@ class CpuOps(Ops[list[Packed]]):
 
     def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
         self._recording.keep(norm)
-        self._recording.program.head_norm(
-            qkv, norm.weight, means, heads.query, heads.size, norm.eps
-        )
+        self._recording.program.qk_norm(qkv, norm.weight, means, heads.query, heads.size, norm.eps)
 
     def rope(self, qkv: Tensor, heads: Heads, positions: Tensor, table: Tensor) -> None:
         self._recording.keep(table)
@@ -246,7 +263,7 @@ class CpuOps(Ops[list[Packed]]):
             params.scale, params.cap, params.window,
             params.sinks, params.slopes, params.kv_scales,
         )  # fmt: skip
-        if cache.format.rotation:  # The values were stored rotated; the matrix is its own inverse.
+        if cache.format.rotation:  # The values were stored rotated. A second rotation undoes it.
             program.hadamard(out, cache.format.rotation)
         return out
 

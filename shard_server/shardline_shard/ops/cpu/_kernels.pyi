@@ -1,3 +1,5 @@
+"""The extension built from csrc/bindings.cpp. csrc/kernels.h documents the arguments."""
+
 import enum
 from typing import Any, TypeAlias
 
@@ -6,7 +8,7 @@ from torch import Tensor
 
 _Array: TypeAlias = Tensor | NDArray[Any]
 
-PAGE_TOKENS: int
+BLOCK_SIZE: int
 SAMPLING_BYTES: int
 PROBE_SIZE: int
 ADAPTER_LIMITS: tuple[int, int, int]
@@ -45,20 +47,20 @@ class Matrix:
         outputs: int,
         inputs: int,
         depth: int,
-        group: int,
-        block: int,
+        group_size: int,
+        block_size: int,
         zero_step: float,
-        unit: float,
+        global_scale: float,
         gather: _Array | None,
         bias: _Array | None,
         scales: _Array | None,
-        first_group: int,
+        first_group_size: int,
         /,
     ) -> None: ...
 
 class Device:
-    panel: int
-    shorts: bool
+    panel_width: int
+    has_int16_dot: bool
     threads: int
     progress: int
     def __init__(self, isa: str, threads: int, /) -> None: ...
@@ -83,7 +85,9 @@ class GroupAborted(Exception): ...
 class SharedGroup:
     @staticmethod
     def bytes_for(size: int, /) -> int: ...
-    def __init__(self, memory: _Array, rank: int, size: int, parts: Storage, /) -> None: ...
+    def __init__(
+        self, memory: _Array, rank: int, size: int, partial_storage: Storage, /
+    ) -> None: ...
     def all_reduce(self, x: _Array, exact: bool, /) -> None: ...
     def gather(self, x: _Array, widths: list[int], out: _Array, /) -> None: ...
     def broadcast(self, x: _Array, /) -> None: ...
@@ -93,7 +97,7 @@ class Program:
     def __init__(self, device: Device, /) -> None: ...
     def run(self, rows: int, /) -> None: ...
     def all_reduce(self, group: SharedGroup, x: _Array, exact: bool, /) -> None: ...
-    def experts(
+    def moe(
         self,
         up: list[list[Matrix]],
         down: list[list[Matrix]],
@@ -105,9 +109,9 @@ class Program:
         renormalize: bool,
         score_correction_bias: _Array | None,
         /,
-        *room: _Array,
+        *workspace: _Array,
     ) -> None: ...
-    def adapt(
+    def lora(
         self,
         y: _Array,
         x: _Array | None,
@@ -122,10 +126,18 @@ class Program:
     ) -> None: ...
     def add(self, x: _Array, y: _Array, /) -> None: ...
     def soft_cap(self, x: _Array, cap: float, /) -> None: ...
-    def squares(
-        self, qkv: _Array, out: _Array, queries: int, first_key: int, keys: int, /, *shares: float
+    def mean_squares(
+        self,
+        qkv: _Array,
+        out: _Array,
+        query_width: int,
+        key_start: int,
+        key_width: int,
+        query_scale: float,
+        key_scale: float,
+        /,
     ) -> None: ...
-    def head_norm(
+    def qk_norm(
         self,
         qkv: _Array,
         weight: _Array,
@@ -138,7 +150,7 @@ class Program:
     def hadamard(self, x: _Array, size: int, /) -> None: ...
     def linear(self, weight: list[Matrix], x: _Array, out: _Array, /) -> None: ...
     def embed(
-        self, table: Matrix, ids: _Array, first: int, scale: float, out: _Array, /
+        self, table: Matrix, ids: _Array, first_id: int, scale: float, out: _Array, /
     ) -> None: ...
     def add_norm(
         self,
@@ -172,7 +184,7 @@ class Program:
         self,
         qkv: _Array,
         out: _Array,
-        pages: _Array,
+        kv_cache: _Array,
         storage: Storage,
         positions: _Array,
         slots: _Array,

@@ -1,4 +1,4 @@
-"""What this machine could do at best, and what the kernels' work would then take."""
+"""A roofline model: the measured memory bandwidth and multiply rates, and the time they allow."""
 
 import statistics
 import time
@@ -10,25 +10,27 @@ import torch
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.memory import mapped
 
-_READ_TASKS = 170  # 535 MB, so past the caches
-_SECONDS = 0.6  # for each probe, whose median turn counts: a burst is no limit
+_READ_TASKS = 170  # 535 MB in all, which is more than the processor's caches hold
+_PROBE_SECONDS = 0.6  # A probe repeats for this long. Its median counts, so a burst does not.
 
 
 class Cost(NamedTuple):
+    """The time that an operation took, and the least work that it had to do."""
+
     seconds: float
-    bytes: float  # of weights and cache
-    integers: float  # multiply-adds in int8; then in int16 and float32
-    shorts: float
-    floats: float
+    bytes: float  # bytes of weights and cache
+    integers: float  # multiply-adds in int8
+    shorts: float  # multiply-adds in int16
+    floats: float  # multiply-adds in float32
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Each for a second, on all the device's threads."""
+    """How much of each kind of work in `Cost` all the threads together can do in a second."""
 
     bytes: float
     integers: float
-    shorts: float  # that of floats, where 16-bit integers are no faster
+    shorts: float  # equals `floats` if the instruction set has no faster int16 dot product
     floats: float
 
     @classmethod
@@ -38,7 +40,7 @@ class Limits:
 
         def rate(kind: _kernels.Probe, tasks: int, streams: int = 0) -> float:
             times = [0.0]
-            while sum(times) < _SECONDS:
+            while sum(times) < _PROBE_SECONDS:
                 start = time.perf_counter()
                 device.probe(kind, memory, streams, tasks)
                 times.append(time.perf_counter() - start)
@@ -49,12 +51,12 @@ class Limits:
         return cls(
             max(rate(_kernels.Probe.read, _READ_TASKS, streams) for streams in (1, 2, 4)),
             rate(_kernels.Probe.integers, tasks),
-            rate(_kernels.Probe.shorts, tasks) if device.shorts else floats,
+            rate(_kernels.Probe.shorts, tasks) if device.has_int16_dot else floats,
             floats,
         )
 
     def seconds(self, cost: Cost) -> float:
-        """Reading and multiplying can overlap, so the longer of the two."""
+        """The least time for that work: the longer of reading and multiplying, as they overlap."""
         multiplying = (
             cost.integers / self.integers + cost.shorts / self.shorts + cost.floats / self.floats
         )

@@ -1,19 +1,22 @@
-"""Repacks weights for the CPU kernels.
+"""Repacks weights [outputs, inputs] into the layouts that the CPU matmuls read.
 
-Outputs go in panels as wide as two vector registers, so that a product needs no sum across lanes
-and a thread reads one unbroken stream.
+The outputs are divided into panels, each as wide as two vector registers. With one output in each
+SIMD lane, a matmul needs no horizontal sums, and a thread reads a panel as one contiguous stream.
 
-A float or FP8 panel is [input, output]. In bfloat16 the two vectors' outputs alternate, so that a
-shift widens one and a mask the other. Any other panel is a run of groups, each of them:
+A float or FP8 panel is [input, output]. In bfloat16 the two vectors' outputs are interleaved, so
+that a shift widens one vector to float32 and a mask the other.
+
+An integer or FP4 panel is a series of quantization groups. Each group is
 
     float16 scale [output], uint8 zero point or float16 offset [output], codes [word, output, 4]
 
-An 8-bit word holds four consecutive inputs. A 4-bit word holds eight: the first four in the low
-halves of its bytes, the next four in the high halves.
+A word is four bytes. At 8 bits it holds four consecutive inputs. At 4 bits it holds eight: the
+first four in the low nibbles, and the next four in the high nibbles.
 
-Where bfloat16 is multiplied as 16-bit integers, a panel is instead
+Where bfloat16 is multiplied as int16 (csrc/kernels/int16_panel.h), each block of 64 inputs has a
+scale that is a power of two, and a panel is
 
-    uint8 exponent of the step [block, output], padding to 64 bytes, bfloat16 [input / 2, output, 2]
+    uint8 scale exponent [block, output], padding to 64 bytes, bfloat16 [input / 2, output, 2]
 """
 
 from dataclasses import dataclass, replace
@@ -32,13 +35,16 @@ STORAGE = {
     torch.float16: _kernels.Storage.f16,
     torch.bfloat16: _kernels.Storage.bf16,
 }
-_SHORT_BLOCK = 64
-_WEIGHT_LENGTH = 65500  # of a block, in steps; see csrc/kernels/short_panel.h
-_CHUNK = 1 << 20  # weights that are widened at once
+_INT16_BLOCK_SIZE = 64
+# The limit on the 2-norm of a block of weights as int16; see csrc/kernels/int16_panel.h.
+_WEIGHT_NORM = 65500
+_CHUNK_WEIGHTS = 1 << 20  # weights converted to float32 at a time, to bound the memory used
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedMatrix:
+    """A weight in the kernels' layout. `native` is valid only while this object is alive."""
+
     native: _kernels.Matrix
     outputs: int
     inputs: int
@@ -46,97 +52,117 @@ class Packed:
 
 
 def pack(
-    weight: Weight, bias: Tensor | None, panel: int, arena: Arena, shorts: bool = False
-) -> Packed:
+    weight: Weight, bias: Tensor | None, panel_width: int, arena: Arena, has_int16_dot: bool = False
+) -> PackedMatrix:
+    """Copies a weight into `arena`. With `has_int16_dot`, bfloat16 is multiplied as int16."""
     outputs, inputs = weight.shape
     if bias is not None:
-        bias = pad(bias, (0, -outputs % panel))
+        bias = pad(bias, (0, -outputs % panel_width))
     gather = scales = None
-    depth, group, block, first_group, zero_step, unit = inputs, 0, 0, 0, 0.0, 1.0
-    if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and shorts:
-        group = block = _SHORT_BLOCK
-        depth += -inputs % block
-        data, storage = _pack_blocks(weight, depth, panel, arena), _kernels.Storage.bf16_blocks
+    depth, group_size, block_size, first_group_size, zero_step, global_scale = (
+        inputs,
+        0,
+        0,
+        0,
+        0.0,
+        1.0,
+    )
+    if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and has_int16_dot:
+        group_size = block_size = _INT16_BLOCK_SIZE
+        depth += -inputs % block_size
+        data, storage = (
+            _pack_bf16_blocks(weight, depth, panel_width, arena),
+            _kernels.Storage.bf16_blocks,
+        )
     elif isinstance(weight, Tensor):
-        data, storage = _pack_float(weight, panel, arena), STORAGE[weight.dtype]
+        data, storage = _pack_float(weight, panel_width, arena), STORAGE[weight.dtype]
     elif weight.floats and weight.bits == 8:
-        data, storage = _pack_float(weight.codes, panel, arena), _kernels.Storage.e4m3
-        sources, counts = weight.groups.unique_consecutive(return_counts=True)
-        scales = pad(weight.scales[:, sources].T, (0, -outputs % (2 * panel))).contiguous()
-        group, first_group = int(counts.max()), int(counts[0])
+        data, storage = _pack_float(weight.codes, panel_width, arena), _kernels.Storage.e4m3
+        source_groups, counts = weight.groups.unique_consecutive(return_counts=True)
+        scales = pad(
+            weight.scales[:, source_groups].T, (0, -outputs % (2 * panel_width))
+        ).contiguous()
+        group_size, first_group_size = int(counts.max()), int(counts[0])
     else:
         storage = _kernels.Storage["e2m1" if weight.floats else f"u{weight.bits}"]
-        if weight.floats:  # the kernel's table gives twice the value, plus 12
+        if weight.floats:  # The kernel decodes an FP4 code to twice its value, plus 12.
             weight = replace(weight, scales=weight.scales / 2, zeros=weight.zeros + 12)
-        group, sources, gather = regroup(weight.groups, weight.bits)
-        halves, zeros, unit = weight.halved()
+        group_size, source_groups, gather = regroup(weight.groups, weight.bits)
+        halves, zeros, global_scale = weight.halved()
         weight = replace(weight, scales=halves, zeros=zeros)
-        data = _pack_quantized(weight, sources, gather, panel, arena)
-        depth, block = len(sources) * group, 16 if group % 32 else 32
+        data = _pack_quantized(weight, source_groups, gather, panel_width, arena)
+        depth, block_size = len(source_groups) * group_size, 16 if group_size % 32 else 32
         zero_step = 0 if weight.has_offsets else weight.zero_step
     native = _kernels.Matrix(
-        data, storage, outputs, inputs, depth, group, block, zero_step, unit,
-        gather, bias, scales, first_group,
+        data, storage, outputs, inputs, depth, group_size, block_size, zero_step, global_scale,
+        gather, bias, scales, first_group_size,
     )  # fmt: skip
-    return Packed(native, outputs, inputs, (data, gather, bias, scales))
+    return PackedMatrix(native, outputs, inputs, (data, gather, bias, scales))
 
 
-def _pack_float(weight: Tensor, panel: int, arena: Arena) -> Tensor:
+def _pack_float(weight: Tensor, panel_width: int, arena: Arena) -> Tensor:
     outputs, inputs = weight.shape
-    whole, rest = divmod(outputs, panel)
-    # The kernel takes panels two at a time.
-    data = arena.take((-(-outputs // (2 * panel)) * 2, inputs, panel), weight.dtype)
-    # As [panel, vector, lane, input].
+    full_panels, remainder = divmod(outputs, panel_width)
+    # The kernel takes two panels at a time, so their number is rounded up to even.
+    data = arena.take((-(-outputs // (2 * panel_width)) * 2, inputs, panel_width), weight.dtype)
+    # View the destination as [panel, vector, lane, input], which is the order of `weight`.
     if weight.dtype == torch.bfloat16:
         target = data.unflatten(2, (-1, 2)).permute(0, 3, 2, 1)
     else:
         target = data.unflatten(2, (2, -1)).permute(0, 2, 3, 1)
-    target[:whole] = weight[: whole * panel].reshape(target[:whole].shape)
-    if rest:
-        last = weight.new_zeros(panel, inputs)
-        last[:rest] = weight[whole * panel :]
-        target[whole] = last.view(target.shape[1:])
+    target[:full_panels] = weight[: full_panels * panel_width].reshape(target[:full_panels].shape)
+    if remainder:
+        last = weight.new_zeros(panel_width, inputs)
+        last[:remainder] = weight[full_panels * panel_width :]
+        target[full_panels] = last.view(target.shape[1:])
     return data
 
 
-def _pack_blocks(weight: Tensor, depth: int, panel: int, arena: Arena) -> Tensor:
-    steps = depth // _SHORT_BLOCK * panel
-    header = steps + -steps % 64
-    data = arena.take((-(-len(weight) // panel), header + 2 * depth * panel), torch.uint8)
-    each = -(-_CHUNK // (depth * panel))
-    for rows, target in zip(weight.split(each * panel), data.split(each), strict=True):
-        rows = pad(rows, (0, depth - rows.shape[1], 0, -len(rows) % panel)).contiguous()
-        blocks = rows.view(len(target), panel, -1, _SHORT_BLOCK).float()
-        least = torch.maximum(blocks.norm(dim=3) / _WEIGHT_LENGTH, blocks.abs_().amax(3) / 32767)
-        # The next power of two; infinity where a weight is not finite. Squares vanish below 2^-64.
-        exponents = (least.clamp(min=2**-64).view(torch.int32) >> 23 & 0xFF).add(1).clamp(max=255)
-        target[:, :steps] = exponents.transpose(1, 2).flatten(1)
-        words = rows.view(torch.int32).view(len(target), panel, -1).transpose(1, 2)
-        target[:, header:].view(torch.int32).unflatten(1, (-1, panel)).copy_(words)
+def _pack_bf16_blocks(weight: Tensor, depth: int, panel_width: int, arena: Arena) -> Tensor:
+    num_scales = depth // _INT16_BLOCK_SIZE * panel_width
+    header = num_scales + -num_scales % 64
+    data = arena.take(
+        (-(-len(weight) // panel_width), header + 2 * depth * panel_width), torch.uint8
+    )
+    chunk_panels = -(-_CHUNK_WEIGHTS // (depth * panel_width))
+    for rows, target in zip(
+        weight.split(chunk_panels * panel_width), data.split(chunk_panels), strict=True
+    ):
+        rows = pad(rows, (0, depth - rows.shape[1], 0, -len(rows) % panel_width)).contiguous()
+        blocks = rows.view(len(target), panel_width, -1, _INT16_BLOCK_SIZE).float()
+        min_scales = torch.maximum(blocks.norm(dim=3) / _WEIGHT_NORM, blocks.abs_().amax(3) / 32767)
+        # Round up to a power of two, or to infinity if a weight is not finite. The floor is there
+        # because the norm's squares underflow below 2^-64.
+        exponents = (
+            (min_scales.clamp(min=2**-64).view(torch.int32) >> 23 & 0xFF).add(1).clamp(max=255)
+        )
+        target[:, :num_scales] = exponents.transpose(1, 2).flatten(1)
+        words = rows.view(torch.int32).view(len(target), panel_width, -1).transpose(1, 2)
+        target[:, header:].view(torch.int32).unflatten(1, (-1, panel_width)).copy_(words)
     return data
 
 
 def _pack_quantized(
     weight: QuantizedWeight,
-    sources: Tensor,
+    source_groups: Tensor,
     gather: Tensor | None,
-    panel: int,
+    panel_width: int,
     arena: Arena,
 ) -> Tensor:
     def panels(x: Tensor) -> Tensor:
-        """[outputs, groups, n] as [panels, groups, n, panel]"""
-        x = pad(x, (0, 0, 0, 0, 0, -len(x) % panel)) if len(x) % panel else x
-        return torch.unflatten(x, 0, (-1, panel)).permute(0, 2, 3, 1)
+        """Turns [outputs, groups, n] into [panels, groups, n, panel_width]."""
+        x = pad(x, (0, 0, 0, 0, 0, -len(x) % panel_width)) if len(x) % panel_width else x
+        return torch.unflatten(x, 0, (-1, panel_width)).permute(0, 2, 3, 1)
 
-    outputs, count = weight.shape[0], len(sources)
+    outputs, num_groups = weight.shape[0], len(source_groups)
     codes = weight.codes if gather is None else weight.codes[:, gather.clamp(min=0)]
-    words = codes.contiguous().view(-1).view(torch.int32).view(outputs, count, -1)
+    words = codes.contiguous().view(-1).view(torch.int32).view(outputs, num_groups, -1)
     if weight.bits == 4:
         words = words[..., ::2] | words[..., 1::2] << 4
-    sizes = [2 * panel, weight.zeros.itemsize * panel, 4 * words.shape[2] * panel]
-    data = arena.take((-(-outputs // panel), count, sum(sizes)), torch.uint8)
+    sizes = [2 * panel_width, weight.zeros.itemsize * panel_width, 4 * words.shape[2] * panel_width]
+    data = arena.take((-(-outputs // panel_width), num_groups, sum(sizes)), torch.uint8)
     scales, zeros, body = data.split(sizes, dim=2)
-    scales.view(torch.float16).copy_(panels(weight.scales[:, sources, None])[:, :, 0])
-    zeros.view(weight.zeros.dtype).copy_(panels(weight.zeros[:, sources, None])[:, :, 0])
-    body.view(torch.int32).unflatten(2, (-1, panel)).copy_(panels(words))
+    scales.view(torch.float16).copy_(panels(weight.scales[:, source_groups, None])[:, :, 0])
+    zeros.view(weight.zeros.dtype).copy_(panels(weight.zeros[:, source_groups, None])[:, :, 0])
+    body.view(torch.int32).unflatten(2, (-1, panel_width)).copy_(panels(words))
     return data

@@ -1,3 +1,5 @@
+"""The CPU's MoE kernel, against the reference back end."""
+
 import pytest
 import torch
 
@@ -12,13 +14,13 @@ def run(ops, name, x):
 @pytest.mark.parametrize("name", MIXTURES)
 def test_agrees_with_the_reference_and_the_batch_changes_no_bit(cpu, name):
     x = torch.randn(150, 96, generator=torch.Generator().manual_seed(1))
-    ours, truth = run(cpu, name, x), run(ReferenceOps(), name, x)
-    assert ((ours - truth).norm(dim=1) / truth.norm(dim=1)).max() < 0.05
+    ours, expected = run(cpu, name, x), run(ReferenceOps(), name, x)
+    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05
     for rows in (1, 7):
         assert torch.equal(run(cpu, name, x[-rows:].clone()), ours[-rows:])
 
 
-def test_a_nan_spoils_its_own_row_only(cpu):
+def test_a_nan_spoils_only_its_row(cpu):
     x = torch.randn(3, 96)
     x[1, 5] = torch.nan
     assert run(cpu, "float", x).isnan().all(1).tolist() == [False, True, False]

@@ -1,17 +1,19 @@
-// FP8 weights, with a scale per output and group of inputs, times float activations.
+// The matmul of FP8 (E4M3) weights with float32 activations. A panel is [depth, kPanel]. Each
+// output has a scale for each group of inputs, which is applied to that group's sum.
 #pragma once
 
 #include "float_tile.h"
-#include "minifloat.h"
-#include "panels.h"
+#include "fp8.h"
+#include "matmul_common.h"
 
 namespace shardline {
 namespace {
 
+// Computes Rows rows of two panels.
 template <int Rows>
-void fp8_panels(const Product& p, int row, int panel) {
+void fp8_panels(const Matmul& matmul, int row, int panel) {
   constexpr int kVectors = tile_vectors(Rows);
-  const Matrix& m = *p.weight;
+  const Matrix& m = *matmul.weight;
   const size_t depth = m.depth, padded = round_up(m.outputs, 2 * kPanel);
   const E4m3* weights = reinterpret_cast<const E4m3*>(m.data) + panel * depth * kPanel;
   for (int first = 0; first < 4; first += kVectors) {
@@ -19,13 +21,14 @@ void fp8_panels(const Product& p, int row, int panel) {
     const float* scales = m.scales + column;
     F totals[Rows][kVectors];
     clear<Rows>(totals);
-    for (int k = 0, end = m.first_group; k < m.depth; k = end, end += m.group, scales += padded) {
+    for (int k = 0, end = m.first_group_size; k < m.depth;
+         k = end, end += m.group_size, scales += padded) {
       const E4m3* columns[kVectors / 2];
       UNROLL for (int i = 0; i < kVectors / 2; ++i) columns[i] =
           weights + ((first / 2 + i) * depth + k) * kPanel;
       F sums[Rows][kVectors] = {};
-      float_tile(sums, p.x + row * depth + k, depth, columns, kPanel, std::min(end, m.depth) - k,
-                 kPrefetchDistance / 2);
+      float_tile(sums, matmul.x + row * depth + k, depth, columns, kPanel,
+                 std::min(end, m.depth) - k, kPrefetchDistance / 2);
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           totals[r][v] = fmadd(sums[r][v], load(scales + v * kLanes), totals[r][v]);
@@ -34,15 +37,16 @@ void fp8_panels(const Product& p, int row, int panel) {
     }
     for (int r = 0; r < Rows; ++r)
       for (int v = 0; v < kVectors; ++v)
-        store_output(p, row + r, column + v * kLanes, totals[r][v] * E4m3::kUnit);
+        store_output(matmul, row + r, column + v * kLanes, totals[r][v] * E4m3::kUnit);
   }
 }
 
-Method fp8_method(const Matrix& m) {
-  const auto run = [](const Product& p, int first, int count, int panel) {
+MatmulKernel fp8_kernel(const Matrix& m) {
+  const auto run = [](const Matmul& matmul, int first, int count, int panel) {
     for (int row = 0; row < count; row += kFloatRows)
-      with_constant<kFloatRows>(count - row,
-                                [&](auto height) { fp8_panels<height()>(p, first + row, panel); });
+      with_constant<kFloatRows>(count - row, [&](auto tile_rows) {
+        fp8_panels<tile_rows()>(matmul, first + row, panel);
+      });
   };
   return {nullptr, run, 0, size_t(kPanel) * m.depth, std::max(24, 65536 / m.depth), kFloatRows, 2};
 }
