@@ -12,6 +12,7 @@ ThreadPool::~ThreadPool() {
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
+    awake_ = false;  // A spinning worker does not look at stopping_.
   }
   wake_.notify_all();
   for (auto& worker : workers_) worker.join();
