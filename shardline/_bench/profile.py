@@ -1,5 +1,6 @@
 """Runs workloads through the scheduler and one shard's runner, and times every operation."""
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core.errors import RequestError, StartupError
 from shardline_router.core.request import Request, Token
+from shardline_router.kv_cache.capacity import num_state_blocks
 from shardline_router.kv_cache.manager import KVCacheManager
-from shardline_router.kv_cache.spec import CacheGroup, CacheSpec
+from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.replicas.pipeline import StepPipeline
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
@@ -81,17 +83,20 @@ def _steps(
     model: Model, ops: CpuOps, workload: Workload, prompts: list[list[int]]
 ) -> Iterator[tuple[bool, dict[str, Cost]]]:
     """For each step, whether it had a prefill, and what each operation cost."""
-    groups = tuple(CacheGroup(id, window) for id, window in enumerate(model.layout.windows))
-    spec = CacheSpec(BLOCK_SIZE, STEP_TOKENS["cpu"], groups)
+    info = pb.ShardInfo(
+        block_size=BLOCK_SIZE, cache_groups=model.layout.groups(), cache_bytes=sys.maxsize
+    )
+    config = CacheConfig.of(info, STEP_TOKENS["cpu"])
     sizes = pb.Allocate(
-        blocks=workload.streams * spec.max_blocks(workload.length),
+        blocks=workload.streams * config.max_blocks(workload.length),
+        state_blocks=num_state_blocks([info], 0, workload.streams),
         slots=workload.streams,
         max_sequence_tokens=workload.length,
-        max_step_tokens=spec.max_step_tokens,
+        max_step_tokens=config.max_step_tokens,
         vocab_size=model.decoder.spec.vocab_size,
     )
     runner = HostRunner(model, sizes, TensorParallelGroup())
-    scheduler = Scheduler(KVCacheManager(spec, sizes.blocks), sizes.slots)
+    scheduler = Scheduler(KVCacheManager(config, sizes.blocks, sizes.state_blocks), sizes.slots)
     pipeline = StepPipeline(scheduler, sizes.vocab_size)
     for prompt in prompts:
         pipeline.add(_Stream(prompt, workload))

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from shardline_router.kv_cache.spec import CacheSpec
+from shardline_router.kv_cache.spec import CacheConfig
 from support.rig import GPU, LORAS, XLORA, Rig, shard_info
 
 ACTIONS = {"add": 8, "send": 60, "receive": 50, "cancel": 2, "requeue": 1, "crash": 1}
@@ -24,8 +24,8 @@ def noisy_loop(error_rate):
 
 def random_rig(rng, model, with_xlora):
     budget, windows = rng.randint(1, 24), rng.choice([(0,), (0,), (5,), (0, 1), (0, 6, 6)])
-    spec = CacheSpec.of(shard_info(windows), budget)
-    blocks = spec.max_blocks(MAX_PROMPT + MAX_REPLY, with_xlora) + rng.choice([0, 3, 12, 60])
+    config = CacheConfig.of(shard_info(windows), budget)
+    blocks = config.max_blocks(MAX_PROMPT + MAX_REPLY, with_xlora) + rng.choice([0, 3, 12, 60])
     slots = min(rng.randint(1, 6), budget)
     return Rig(
         blocks, slots, budget, windows, model=model, device=GPU,

@@ -100,14 +100,14 @@ class FakeShard:
                 yield (self._tables[slot, group, p // BLOCK], p % BLOCK), hashes[slot][p + 1]
 
         # Groups take turns, as their layers do. Each stores all entries before it reads any.
-        for group, spec in enumerate(self.groups):
-            if spec.kind == pb.CacheGroup.RECURRENT:
+        for group, declared in enumerate(self.groups):
+            if declared.kind == pb.CacheGroup.RECURRENT:
                 continue
             users = [(slot, *chunks[slot][:2]) for slot in chunks if self._uses(slot, group)]
             for slot, start, end in users:
                 self._kv.update((at, (group, v)) for at, v in entries(slot, group, start, end))
             for slot, start, end in users:
-                first = max(0, start + 1 - spec.window) if spec.window else 0
+                first = max(0, start + 1 - declared.window) if declared.window else 0
                 for at, value in entries(slot, group, first, end):
                     assert self._kv[at] == (group, value), "a wrong KV entry was read"
             for slot, start, end in users:
@@ -119,8 +119,10 @@ class FakeShard:
         assert sorted((slot, group) for slot, group, _ in reads) == [
             (slot, group)
             for slot in sorted(chunks)
-            for group, spec in enumerate(self.groups)
-            if spec.kind == pb.CacheGroup.RECURRENT and chunks[slot][0] and self._uses(slot, group)
+            for group, declared in enumerate(self.groups)
+            if declared.kind == pb.CacheGroup.RECURRENT
+            and chunks[slot][0]
+            and self._uses(slot, group)
         ]
         writers = {block: (slot, group) for slot, group, _, block in writes}
         assert len(writers) == len(writes), "a state block was written twice"

@@ -9,7 +9,7 @@ from shardline_router.core.request import Request
 from shardline_router.generation.generation import new_sequence
 from shardline_router.kv_cache.block_pool import NULL_BLOCK
 from shardline_router.kv_cache.manager import KVCacheManager
-from shardline_router.kv_cache.spec import CacheSpec
+from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.pipeline import StepPipeline
 from shardline_router.scheduling.draft_slots import DraftSlots
@@ -99,9 +99,9 @@ class Rig:
 
     def _start_replica(self):
         sizes, (max_draft_tokens, agreement, num_draft_slots) = self._sizes, self._speculation
-        spec = CacheSpec.of(self._info, sizes.max_step_tokens)
+        config = CacheConfig.of(self._info, sizes.max_step_tokens)
         self.scheduler = Scheduler(
-            KVCacheManager(spec, sizes.blocks, sizes.state_blocks),
+            KVCacheManager(config, sizes.blocks, sizes.state_blocks),
             sizes.slots,
             AdapterResidency(_ADAPTER_VALUES, _MAX_ADAPTERS),
             PrefillBudget(self._step_seconds),

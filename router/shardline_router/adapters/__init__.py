@@ -1,1 +1,1 @@
-"""Which adapters are served, and where their files come from. The shards read the files."""
+"""Which adapters are served, and where their files come from. Only the shards parse them."""

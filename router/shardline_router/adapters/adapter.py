@@ -1,3 +1,5 @@
+"""One loaded adapter, and the router's copy of its files."""
+
 import contextlib
 import os
 import secrets
@@ -11,19 +13,21 @@ _CHUNK_BYTES = 1 << 20
 
 
 class CopyError(Exception):
-    """The temporary folder cannot take an adapter; the message names the folder and the fix."""
+    """Copying to the temporary folder failed. The message names the folder and the fix."""
 
 
 class Adapter:
-    """One loading of an adapter. It keeps a copy of the files, so that a shard which restarts gets
-    the same ones, whatever has become of the originals. The copy is one file without a name, which
-    no cleaner can remove."""
+    """Loading an adapter again makes a new Adapter, with a new id.
+
+    It keeps a copy of the files, so that a restarted shard gets the same bytes even if the
+    originals have changed. The copy is one unlinked temporary file, so nothing can delete it.
+    """
 
     def __init__(self, name: str, files: dict[str, Path]) -> None:
         self.name, self.id = name, secrets.token_hex(16)
         self.info = pb.AdapterInfo()  # from the shards that accepted it
-        self.refusal: str | None = None
-        self.users = 0  # open calls
+        self.refusal: str | None = None  # why a shard refused it
+        self.users = 0  # the open calls that use it
         self.file_bytes = 0
         self._extents: dict[str, range] = {}  # where each file is in the copy
         with _copying():
@@ -46,13 +50,14 @@ class Adapter:
 
     @property
     def num_values(self) -> int:
+        """Its size in the adapter pool on the device, counted in weights."""
         return self.info.num_values
 
     def chunks(self) -> Iterator[pb.AdapterChunk]:
         for name, extent in self._extents.items():
             yield pb.AdapterChunk(adapter=self.id, file=name)
             for offset in extent[::_CHUNK_BYTES]:
-                # By offset, as several shards read at once.
+                # pread has no file position, so several shards can be served at once.
                 size = min(_CHUNK_BYTES, extent.stop - offset)
                 data = os.pread(self._copy.fileno(), size, offset)
                 yield pb.AdapterChunk(adapter=self.id, file=name, data=data)

@@ -1,4 +1,4 @@
-"""The adapters by name, and those without one that requests still use."""
+"""Loads, names and unloads adapters."""
 
 import asyncio
 import contextlib
@@ -19,13 +19,15 @@ _DEFAULT_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class AdapterOptions:
-    listed: Mapping[str, str] = field(default_factory=dict)  # name to source
+    listed: Mapping[str, str] = field(default_factory=dict)  # the source of each, by name
     memory_bytes: int | None = None
     admin_key: bytes = b""
-    folder: Path | None = None  # all that the admin API may read, besides the Hub
+    folder: Path | None = None  # the only local folder that the admin API may load from
 
 
-class Holder(Protocol):
+class AdapterHolder(Protocol):
+    """A ready replica, whose shards must have every live adapter."""
+
     async def load(self, adapter: Adapter) -> None:
         """Sets the adapter's `info` or `refusal`, unless the replica is lost."""
 
@@ -33,12 +35,18 @@ class Holder(Protocol):
 
 
 class AdapterRegistry:
+    """An adapter is *live* while it has a name, or a call is `holding` it. So a request finishes
+    on the adapter that it began with, even if that is unloaded or replaced in the meantime."""
+
     def __init__(
-        self, options: AdapterOptions, base_name: str, replicas: Callable[[], Sequence[Holder]]
+        self,
+        options: AdapterOptions,
+        base_name: str,
+        replicas: Callable[[], Sequence[AdapterHolder]],
     ) -> None:
         self.options, self._base_name, self._replicas = options, base_name, replicas
         self.named: dict[str, Adapter] = {}
-        self._changing = asyncio.Lock()
+        self._load_lock = asyncio.Lock()
         for name, source in options.listed.items():
             try:
                 self._check_name(name)
@@ -49,17 +57,18 @@ class AdapterRegistry:
                 raise StartupError(f"the adapter {name!r} is not loaded: {error}") from None
             except (sources.SourceError, OSError) as error:
                 raise StartupError(f"the adapter {name}={source} {error}") from None
-        self.live = list(self.named.values())  # what every ready replica must hold
+        self.live = list(self.named.values())  # every ready replica has these
         largest = max((adapter.file_bytes for adapter in self.live), default=0)
         wanted = options.memory_bytes or max(_DEFAULT_BYTES, 4 * largest)
         self.memory_bytes = wanted if self.live or options.admin_key else 0
 
     @property
     def capacity(self) -> int:
-        """That the memory holds, at 16 bits each."""
+        """How many weights the adapter pool holds, at 16 bits each."""
         return self.memory_bytes // 2
 
     def misfit(self, adapters: Sequence[Adapter]) -> str | None:
+        """Why these adapters cannot be on the device together, or None if they can."""
         if (num_values := sum(adapter.num_values for adapter in adapters)) <= self.capacity:
             return None
         needed, available = num_values / 2**19, self.capacity / 2**19
@@ -87,8 +96,9 @@ class AdapterRegistry:
                 self._drop_if_unused(adapter)
 
     async def load(self, name: str, source: str, replace: bool) -> Adapter:
+        """The name takes effect only once every ready replica has accepted the adapter."""
         self._check_name(name)
-        async with self._changing:
+        async with self._load_lock:
             if name in self.named and not replace:
                 raise RequestError(
                     ErrorKind.CONFLICT, f"{name!r} is loaded already; ask to replace it", "name"
@@ -123,10 +133,11 @@ class AdapterRegistry:
     def _fetch(self, name: str, source: str) -> Adapter:
         try:
             files = sources.find(source, self.options.folder)
-            if sum(path.stat().st_size for path in files.values()) > (
-                most := 8 * self.memory_bytes + 2**24
-            ):
-                raise sources.SourceError(f"has more than {most} bytes; raise --adapter-memory")
+            max_bytes = 8 * self.memory_bytes + 2**24
+            if sum(path.stat().st_size for path in files.values()) > max_bytes:
+                raise sources.SourceError(
+                    f"has more than {max_bytes} bytes; raise --adapter-memory"
+                )
             return Adapter(name, files)
         except sources.SourceError as error:
             raise invalid("source", f"{excerpt(source)} {error}") from None

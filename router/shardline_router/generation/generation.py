@@ -21,7 +21,7 @@ class ProcessedInput(NamedTuple):
     prompt: list[int]
     salt: bytes  # for the prefix cache's keys
     block_keys: list[bytes]  # of the prompt's full blocks
-    budget: int  # the most tokens that the reply may have
+    budget: int  # the limit on the reply's tokens
     adapter_set: AdapterSet
     output_format: OutputFormat
     grammar: Grammar | None
@@ -73,6 +73,10 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return self.output.num_tokens
+
+    @property
+    def accepted_tokens(self) -> int:
+        return self.sequence.num_accepted_tokens
 
     @property
     def stop_ids(self) -> frozenset[int]:

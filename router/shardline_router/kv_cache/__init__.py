@@ -1,1 +1,1 @@
-"""Allocates the KV cache and finds prefix hits in it. No I/O and no clock."""
+"""Allocates KV blocks and recurrent states, and finds prefix hits. No I/O and no clock."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_keys
 from shardline_router.kv_cache.sequence_cache import SequenceCache
-from shardline_router.kv_cache.spec import CacheSpec
+from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.kv_cache.states import StateManager
 from shardline_router.kv_cache.updates import CacheUpdates
 
@@ -33,11 +33,11 @@ class KVCacheManager:
     Only confirmed tokens are ever cached: never a placeholder, and never an unverified draft.
     """
 
-    def __init__(self, spec: CacheSpec, num_blocks: int, num_state_blocks: int = 0) -> None:
-        self.spec, self.pool = spec, BlockPool(num_blocks)
-        self.states = StateManager(spec, num_state_blocks) if spec.state_groups else None
-        self._block_size = spec.block_size
-        self._has_windows = any(group.window for group in spec.kv_groups)
+    def __init__(self, config: CacheConfig, num_blocks: int, num_state_blocks: int = 0) -> None:
+        self.config, self.pool = config, BlockPool(num_blocks)
+        self.states = StateManager(config, num_state_blocks) if config.state_groups else None
+        self._block_size = config.block_size
+        self._has_windows = any(group.window for group in config.kv_groups)
         self._updates = CacheUpdates()
 
     def begin_step(self) -> CacheUpdates:
@@ -61,7 +61,7 @@ class KVCacheManager:
         num_tokens = self.states.find_prefix(cache, kv_hits) if self.states else kv_hits[-1]
         if num_tokens is None:
             return None
-        for group, table in zip(self.spec.groups_for(cache.scaling_pass), tables, strict=True):
+        for group, table in zip(self.config.groups_for(cache.scaling_pass), tables, strict=True):
             first = group.first_block_read(num_tokens, self._block_size)
             table[:] = [NULL_BLOCK] * first + table[first : num_tokens // self._block_size]
         blocks = [block for table in tables for block in table if block != NULL_BLOCK]
@@ -72,13 +72,15 @@ class KVCacheManager:
         a prefill that cannot finish would be wasted."""
         if self.states and not self.states.can_admit(cache):
             return False
-        needed = self.spec.max_blocks(num_tokens, cache.scaling_pass) - len(hit.blocks)
+        needed = self.config.max_blocks(num_tokens, cache.scaling_pass) - len(hit.blocks)
         return needed <= self.pool.num_free - self.pool.count_evictable(hit.blocks)
 
     def admit(self, cache: SequenceCache, slot: int, hit: PrefixHit) -> None:
         self.pool.touch(hit.blocks)
         cache.slot, cache.tables, cache.num_cached_blocks = slot, hit.tables, len(hit.tables[0])
-        for group, table in zip(self.spec.groups_for(cache.scaling_pass), hit.tables, strict=True):
+        for group, table in zip(
+            self.config.groups_for(cache.scaling_pass), hit.tables, strict=True
+        ):
             self._updates.block_updates += [
                 number
                 for index, block in enumerate(table)
@@ -111,7 +113,7 @@ class KVCacheManager:
         num_tokens = min(num_tokens, max_length * self._block_size - end)
         if self.states:
             num_tokens = self.states.allocate_draft(cache, num_tokens)
-        self._append_blocks(cache, self.spec.blocks_for(end + num_tokens) - length)
+        self._append_blocks(cache, self.config.blocks_for(end + num_tokens) - length)
         return num_tokens
 
     def accept_draft(self, cache: SequenceCache, end: int) -> None:
@@ -141,7 +143,7 @@ class KVCacheManager:
     def _match(self, cache: SequenceCache, max_tokens: int) -> tuple[list[list[int]], list[int]]:
         """Looks the sequence's KV blocks up. Returns a table for each group, and the rising lengths
         of the prefixes after which every group has all that the next token reads."""
-        block_size, groups = self._block_size, self.spec.groups_for(cache.scaling_pass)
+        block_size, groups = self._block_size, self.config.groups_for(cache.scaling_pass)
         extend_keys(cache.keys, cache.tokens, block_size, cache.salt)
         keys = cache.keys[: min(max_tokens, cache.max_shared_tokens) // block_size]
         tables: list[list[int]] = [[] for _ in groups]
@@ -162,7 +164,7 @@ class KVCacheManager:
         return tables, hits
 
     def _append_blocks(self, cache: SequenceCache, count: int) -> None:
-        groups, updates = self.spec.groups_for(cache.scaling_pass), self._updates.block_updates
+        groups, updates = self.config.groups_for(cache.scaling_pass), self._updates.block_updates
         for _ in range(count):
             for group, table in zip(groups, cache.tables, strict=True):
                 block = self.pool.allocate()
@@ -170,14 +172,14 @@ class KVCacheManager:
                 table.append(block)
 
     def _truncate(self, cache: SequenceCache, num_tokens: int) -> None:
-        length = self.spec.blocks_for(num_tokens)
+        length = self.config.blocks_for(num_tokens)
         for table in cache.tables:
             self.pool.free(table[length:])
             del table[length:]
 
     def _free_before_windows(self, cache: SequenceCache, position: int) -> None:
         """Frees the blocks that no token from `position` on attends to."""
-        groups = self.spec.groups_for(cache.scaling_pass)
+        groups = self.config.groups_for(cache.scaling_pass)
         for group, table in zip(groups, cache.tables, strict=True):
             index = group.first_block_read(position, self._block_size) - 1
             while index >= 0 and table[index] != NULL_BLOCK:
@@ -191,7 +193,7 @@ class KVCacheManager:
         if num_full_blocks <= cache.num_cached_blocks:
             return
         extend_keys(cache.keys, cache.tokens, self._block_size, cache.salt)
-        groups = self.spec.groups_for(cache.scaling_pass)
+        groups = self.config.groups_for(cache.scaling_pass)
         for group, table in zip(groups, cache.tables, strict=True):
             for index in range(cache.num_cached_blocks, num_full_blocks):
                 if table[index] != NULL_BLOCK:

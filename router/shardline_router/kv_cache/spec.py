@@ -20,14 +20,16 @@ class CacheGroup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CacheSpec:
+class CacheConfig:
+    """The cache groups of one model. It is the same on every replica, whatever their memory."""
+
     block_size: int
     max_step_tokens: int
     kv_groups: tuple[CacheGroup, ...]  # at least one
     state_groups: tuple[CacheGroup, ...] = ()  # recurrent; at most one for each pass
 
     @classmethod
-    def of(cls, info: pb.ShardInfo, max_step_tokens: int) -> "CacheSpec":
+    def of(cls, info: pb.ShardInfo, max_step_tokens: int) -> "CacheConfig":
         kv_groups: list[CacheGroup] = []
         state_groups: list[CacheGroup] = []
         for id, group in enumerate(info.cache_groups or [pb.CacheGroup()]):

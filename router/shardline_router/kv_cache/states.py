@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_keys
 from shardline_router.kv_cache.sequence_cache import SequenceCache
-from shardline_router.kv_cache.spec import CacheSpec
+from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.kv_cache.updates import CacheUpdates
 
 # Snapshots and drafts leave this many blocks free, so that they cannot starve admission. A new
@@ -58,9 +58,9 @@ class StateManager:
     confirmed. Until then it holds its blocks, and afterwards it is evicted like a KV block.
     """
 
-    def __init__(self, spec: CacheSpec, num_blocks: int) -> None:
+    def __init__(self, config: CacheConfig, num_blocks: int) -> None:
         self.pool = BlockPool(num_blocks)
-        self._spec, self._block_size = spec, spec.block_size
+        self._config, self._block_size = config, config.block_size
         self._running: dict[SequenceCache, _Running] = {}
         self._num_running_blocks = 0
         self._pending: list[_Snapshot] = []
@@ -86,14 +86,14 @@ class StateManager:
 
     def longest_hit(self, cache: SequenceCache, kv_hits: list[int]) -> int:
         """The last of these rising token counts, the first of which is 0, that has a snapshot."""
-        groups = self._spec.state_groups_for(cache.scaling_pass)
+        groups = self._config.state_groups_for(cache.scaling_pass)
         return next(
             n for n in reversed(kv_hits) if not n or self._find(groups, self._key(cache, n))
         )
 
     def find_prefix(self, cache: SequenceCache, kv_hits: list[int]) -> int | None:
         """The hit to admit the sequence with, or None if it should wait for the next step."""
-        num_groups = len(self._spec.state_groups_for(cache.scaling_pass))
+        num_groups = len(self._config.state_groups_for(cache.scaling_pass))
         # Blocks that are not a running sequence's state are held only for a step or two.
         num_free_soon = self.pool.size - self._num_running_blocks
         hit = 0
@@ -105,10 +105,10 @@ class StateManager:
         return None if self.pool.num_free < needed <= num_free_soon else hit
 
     def can_admit(self, cache: SequenceCache) -> bool:
-        return len(self._spec.state_groups_for(cache.scaling_pass)) <= self.pool.num_free
+        return len(self._config.state_groups_for(cache.scaling_pass)) <= self.pool.num_free
 
     def admit(self, cache: SequenceCache, num_hit_tokens: int, num_kv_hit_tokens: int) -> None:
-        groups, source = self._spec.state_groups_for(cache.scaling_pass), []
+        groups, source = self._config.state_groups_for(cache.scaling_pass), []
         if num_hit_tokens:
             source = self._find(groups, key := self._key(cache, num_hit_tokens))
             self._rolling_keys.discard(key)

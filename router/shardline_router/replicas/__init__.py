@@ -1,1 +1,1 @@
-"""Finds shards, forms them into replicas, drives those, and moves requests when one is lost."""
+"""Finds shards, forms them into replicas, runs their steps, and moves requests when one is lost."""

@@ -1,4 +1,4 @@
-"""Which shards may serve together."""
+"""Checks shards against the router and each other, and groups them into replicas."""
 
 import enum
 from collections import defaultdict
@@ -14,7 +14,7 @@ from shardline_router.text.tokenizer import Tokenizer
 
 
 class ProblemKind(enum.Enum):
-    """Every reason for which a shard is in no ready replica."""
+    """Why a shard is not part of a ready replica."""
 
     ABSENT = enum.auto()  # it does not answer
     INCOMPLETE = enum.auto()  # a rank of its replica is missing
@@ -23,8 +23,8 @@ class ProblemKind(enum.Enum):
     CANNOT_JOIN = enum.auto()  # it does not match its peers, or they failed to start together
 
     @property
-    def blocks(self) -> bool:
-        """Whether it can last although every process runs. The others end when a shard comes."""
+    def is_lasting(self) -> bool:
+        """Whether it can persist while every shard runs. The others end when a shard appears."""
         return self in (ProblemKind.REFUSED, ProblemKind.CANNOT_JOIN)
 
 
@@ -37,11 +37,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """Settled by the first replica; all later ones must match it."""
+    """What is served. The first replica settles it, and all later ones must match."""
 
     info: pb.ShardInfo
     limits: Limits
-    vocab_size: int  # ids that both the tokenizer and the model have
+    vocab_size: int  # counts the ids that both the tokenizer and the model have
     adapter_bytes: int
 
     @classmethod
@@ -60,8 +60,10 @@ class ModelInfo:
         return self.limits.within([shard.info for shard in shards], self.adapter_bytes)
 
 
-def objection(info: pb.ShardInfo, tokenizer: Tokenizer, served: ModelInfo | None) -> str | None:
-    """Why this shard cannot be used, whatever its peers."""
+def refusal_reason(
+    info: pb.ShardInfo, tokenizer: Tokenizer, model_info: ModelInfo | None
+) -> str | None:
+    """Why this shard cannot be used with any peers, or None if it can."""
     if info.protocol_version != PROTOCOL_VERSION:
         return (
             f"it speaks protocol version {info.protocol_version} and the router "
@@ -69,40 +71,40 @@ def objection(info: pb.ShardInfo, tokenizer: Tokenizer, served: ModelInfo | None
         )
     if info.tokenizer_digest not in ("", tokenizer.digest):
         return "its tokenizer is not the router's; give both the same --model-id and --revision"
-    if served and info.fingerprint != served.info.fingerprint:
+    if model_info and info.fingerprint != model_info.info.fingerprint:
         return _different_weights("those being served")
-    return served.limits.misfit(info, served.adapter_bytes) if served else None
+    return model_info.limits.misfit(info, model_info.adapter_bytes) if model_info else None
 
 
 def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | Problem]:
-    """Complete replicas, in rank order, and for the shards left over what they lack."""
-    teams: defaultdict[tuple[object, ...], dict[int, list[Shard]]] = defaultdict(dict)
+    """Yields each complete replica's shards in rank order, and a Problem for those left over."""
+    candidates: defaultdict[tuple[object, ...], dict[int, list[Shard]]] = defaultdict(dict)
     # Sorted by host, so that where there is a choice, shards that share memory come together.
     for shard in sorted(shards, key=lambda shard: shard.info.shared_memory):
         info = shard.info
-        teams[info.replica, info.fingerprint, tuple(info.proportions), info.gpu].setdefault(
+        candidates[info.replica, info.fingerprint, tuple(info.proportions), info.gpu].setdefault(
             info.rank, []
         ).append(shard)
-    for key, ranks in teams.items():
+    for key, ranks in candidates.items():
         first = next(iter(ranks.values()))[0]
         size = len(first.info.proportions)
         while all(ranks.get(rank) for rank in range(size)):
             yield [ranks[rank].pop(0) for rank in range(size)]
         if not any(ranks.values()):
             continue
-        rivals = [other for other in teams if other != key and other[0] == key[0]]
-        left = [shard for waiting in ranks.values() for shard in waiting]
-        refused = f"shard {', '.join(str(shard.address) for shard in left)} is refused"
-        if any(other[1] != key[1] for other in rivals):
+        conflicting = [other for other in candidates if other != key and other[0] == key[0]]
+        left_over = [shard for waiting in ranks.values() for shard in waiting]
+        refused = f"shard {', '.join(str(shard.address) for shard in left_over)} is refused"
+        if any(other[1] != key[1] for other in conflicting):
             reason = f"{refused}: {_different_weights('its peers')}"
-            yield Problem(ProblemKind.CANNOT_JOIN, reason, left)
-        elif rivals:
+            yield Problem(ProblemKind.CANNOT_JOIN, reason, left_over)
+        elif conflicting:
             reason = f"{refused}: its peers have another split or kind of device"
-            yield Problem(ProblemKind.CANNOT_JOIN, reason, left)
+            yield Problem(ProblemKind.CANNOT_JOIN, reason, left_over)
         else:
             missing = ", ".join(str(rank) for rank in range(size) if not ranks.get(rank))
             reason = f"replica {first.info.replica!r} waits for rank {missing}"
-            yield Problem(ProblemKind.INCOMPLETE, reason, left)
+            yield Problem(ProblemKind.INCOMPLETE, reason, left_over)
 
 
 def _different_weights(others: str) -> str:

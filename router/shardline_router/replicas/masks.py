@@ -18,7 +18,8 @@ from shardline_router.generation.generation import Generation
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.step import Chunk, ScheduledStep
 
-# The CPU time that all of a step's masks should take: this, or half the last step if that is more.
+# The budget is the CPU time that all of a step's masks should take together. It is half of the last
+# step's time, and at least this.
 _MIN_BUDGET_SECONDS = 0.02
 _BUDGETS_WAITED = 3  # a step samples without the missing masks after this many budgets
 
@@ -70,12 +71,13 @@ class Masker:
             self._has_work.set()
 
     async def run_background(self) -> NoReturn:
+        """Computes the slow masks, one at a time."""
         loop = asyncio.get_running_loop()
         while True:
             if not self._background:
                 self._has_work.clear()
                 await self._has_work.wait()
-            # Those that have ended go first, or their grammars would stay in memory.
+            # The quickest goes first. Ended ones go before it, or their grammars stay in memory.
             generation = min(self._background, key=lambda g: (not g.ended, _mean_seconds(g)))
             del self._background[generation]
             if not generation.ended:
@@ -92,12 +94,12 @@ class Masker:
         return max(_MIN_BUDGET_SECONDS, self._last_step_seconds / 2)
 
     def _share_seconds(self) -> float:
-        """A mask that takes longer than its share of the budget is slow."""
+        """Each running grammar's share of the budget. A mask that takes longer counts as slow."""
         sharing = sum(sequence.has_grammar for sequence in self._scheduler.running)
         return self._budget_seconds / max(sharing, 1)
 
     def _collect(self, generation: Generation, position: int, share: float) -> bytes | None:
-        """Gives the mask if it is ready, and decides where the next one is computed."""
+        """Returns the mask if it is ready, and decides if the next one goes to the background."""
         assert generation.matcher
         grammar, mask = generation.matcher.grammar, generation.matcher.ready(position)
         if uncharged := grammar.bytes_used - grammar.bytes_charged:
@@ -113,7 +115,7 @@ class Masker:
 
 
 class _Batch:
-    """One step's masks, under way in a thread."""
+    """Computes one step's masks in a thread."""
 
     def __init__(self, chunks: list[Chunk], vocab_size: int) -> None:
         self._chunks, self._vocab_size = chunks, vocab_size

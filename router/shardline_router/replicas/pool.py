@@ -1,4 +1,4 @@
-"""Routes each request to a replica, and to another when that one is lost."""
+"""Forms replicas from the shards that it finds, and recovers when one is lost."""
 
 import asyncio
 import logging
@@ -16,7 +16,8 @@ from shardline_router.core.errors import ErrorKind, RequestError, StartupError
 from shardline_router.generation.generation import Generation
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
-from shardline_router.replicas.handshake import ModelInfo, ProblemKind, objection
+from shardline_router.replicas.dispatcher import Dispatcher
+from shardline_router.replicas.handshake import ModelInfo, ProblemKind, refusal_reason
 from shardline_router.replicas.replica import Replica, ReplicaGrows
 from shardline_router.replicas.session import ReplicaLost
 from shardline_router.replicas.shard import Shard
@@ -24,9 +25,7 @@ from shardline_router.scheduling.sizing import LimitFlags
 from shardline_router.telemetry.calls import Telemetry
 from shardline_router.text.tokenizer import Tokenizer
 
-# A cached prefix draws a request to a busier replica if it saves this much per request there.
-_TOKENS_PER_REQUEST = 64
-# How long a blocked router fails liveness before it exits, so that a probe can read the cause.
+# How long the router fails its liveness check before it exits, so that a probe can read the cause.
 _DYING_SECONDS = 5
 
 log = logging.getLogger(__name__)
@@ -45,12 +44,18 @@ class PoolOptions:
 
 
 class Notify(Protocol):
-    """Tells whoever can restart shards which are `hung` or `unreachable`, or have `progressed`."""
+    """Tells the launcher which shards are `hung` or `unreachable`, or have `progressed`."""
 
     def __call__(self, event: str, **details: Any) -> None: ...
 
 
 class ReplicaPool:
+    """The engine's view of all replicas. `run` must be running for any to form.
+
+    A submitted generation survives the loss of its replica: it continues on another, or waits for
+    one up to the recovery timeout. `changed` is set when readiness or `needs_restart` changes.
+    """
+
     def __init__(
         self,
         options: PoolOptions,
@@ -60,8 +65,9 @@ class ReplicaPool:
         notify: Notify,
     ) -> None:
         self.model_info: ModelInfo | None = None  # with the limits of the largest ready replica
-        self._settled: ModelInfo | None = None  # with those of the first replica
-        self.replicas: list[Replica] = []  # those that are ready
+        self._first_model_info: ModelInfo | None = None  # with the limits of the first replica
+        self._dispatcher = Dispatcher(options.recovery_timeout)
+        self.replicas: Sequence[Replica] = self._dispatcher.replicas  # those that are ready
         # Why only a restart of the router can help, if that is so. Liveness fails while it is set.
         self.needs_restart: str | None = None
         self.changed = asyncio.Event()
@@ -78,38 +84,63 @@ class ReplicaPool:
             otlp_endpoint=telemetry.options.endpoint or "",
             otlp_service=f"{telemetry.options.service}-shard",
         )
-        self._past: Counter[str] = Counter()
-        self._stranded: list[Generation] = []  # while no replica is ready, or large enough
-        self._too_long: dict[Generation, asyncio.TimerHandle] = {}  # those, and their deadlines
+        self._past_totals: Counter[str] = Counter()  # of the replicas that were lost
         self._blocked_since: float | None = None
         self._unreachable: list[str] = []
-        self._deadline: asyncio.TimerHandle | None = None
-        # Not an error to raise again, which would keep every refused request in its traceback.
-        self._refusal: str | None = None
+        self._recovery_deadline: asyncio.TimerHandle | None = None  # while no replica is ready
         self._tasks = asyncio.TaskGroup()
         self._discovery = Discovery(
             options.shards,
             options.credentials,
             self._id,
-            lambda info: objection(info, tokenizer, self._settled),
+            lambda info: refusal_reason(info, tokenizer, self._first_model_info),
             self._start,
         )
 
     def __len__(self) -> int:
-        return len(self._stranded) + sum(len(replica.scheduler) for replica in self.replicas)
+        return len(self._dispatcher)
+
+    def submit(self, generations: Iterable[Generation]) -> None:
+        """Runs them, now or once a replica is ready. Raises RequestError after `refuse_all`."""
+        self._dispatcher.submit(generations)
+
+    def withdraw(self, generation: Generation) -> None:
+        """Takes out a generation that was submitted, and has not finished by itself."""
+        self._dispatcher.withdraw(generation)
+
+    def refuse_all(self, reason: str) -> None:
+        """Fails the open requests, and also new ones until a replica becomes ready."""
+        self._dispatcher.refuse_all(reason)
 
     @property
     def unready(self) -> str | None:
+        """Why no replica is ready, or None if one is."""
         if self.replicas:
             return None
         reasons = (problem.reason for problem in self._discovery.problems)
         return "; ".join(reasons) or "the shards are starting"
 
     def totals(self) -> Counter[str]:
-        totals = self._past.copy()
+        totals = self._past_totals.copy()
         for replica in self.replicas:
             totals.update(replica.totals)
         return totals
+
+    def load(self) -> dict[str, float]:
+        """The figures that the metrics and `Info` report, over all replicas."""
+        running = [sequence for replica in self.replicas for sequence in replica.scheduler.running]
+        pools = [replica.scheduler.kv_cache.pool for replica in self.replicas]
+        blocks, used = sum(pool.size for pool in pools), sum(pool.in_use for pool in pools)
+        totals = self.totals()
+        return {
+            "running_requests": len(running),
+            "promised_tokens": sum(sequence.max_length for sequence in running),
+            "kv_tokens": blocks and self.replicas[0].limits.tokens_in(blocks),
+            "kv_tokens_in_use": used and self.replicas[0].limits.tokens_in(used),
+            "kv_usage": used and used / blocks,
+            "ready_replicas": len(self.replicas),
+            **{key: totals[key] for key in ("steps", "preemptions", "recoveries", "adapter_swaps")},
+        }
 
     async def run(self) -> None:
         async with self._tasks:
@@ -127,8 +158,11 @@ class ReplicaPool:
             self._notify("unreachable", unreachable=unreachable)
 
     async def _give_up_if_blocked(self) -> None:
-        """The one way out of every state in which shards answer, and yet no replica forms."""
-        reasons = [problem.reason for problem in self._discovery.problems if problem.kind.blocks]
+        """Ends the router if shards answer, but no replica forms within the recovery timeout. A new
+        router may accept shards that this one must refuse, such as those with new weights."""
+        reasons = [
+            problem.reason for problem in self._discovery.problems if problem.kind.is_lasting
+        ]
         now, seconds = time.monotonic(), self._options.recovery_timeout
         if self.replicas or not reasons:
             self._blocked_since = None
@@ -149,98 +183,30 @@ class ReplicaPool:
             self.needs_restart = cause
             self.changed.set()
 
-    def submit(self, generations: Iterable[Generation]) -> None:
-        if self._refusal:
-            raise RequestError(ErrorKind.UNAVAILABLE, self._refusal)
-        if not self.replicas:
-            self._stranded += generations
-            return
-        previous: Generation | None = None
-        replica: Replica | None = None
-        for generation in generations:
-            # Choices stay together, to share their prompt's pages.
-            is_sibling = previous and generation.sibling and generation.job is previous.job
-            if not (is_sibling and replica and replica.can_extend(generation)):
-                replica = self._best_for(generation)
-            if replica:
-                self._cancel_wait(generation)
-                replica.add(generation)
-            else:
-                self._wait_for_memory(generation)
-            previous = generation
-
-    def _best_for(self, generation: Generation) -> Replica | None:
-        def cost(replica: Replica) -> int:
-            scheduler = replica.scheduler
-            return len(scheduler) * _TOKENS_PER_REQUEST - scheduler.num_hit_tokens(
-                generation.sequence
-            )
-
-        large_enough = (replica for replica in self.replicas if replica.can_extend(generation))
-        return min(large_enough, key=cost, default=None)
-
-    def _wait_for_memory(self, generation: Generation) -> None:
-        """For a request that was accepted when some replica had a larger KV cache than any now."""
-        self._stranded.append(generation)
-        if generation not in self._too_long:
-            seconds = self._options.recovery_timeout
-            error = RequestError(
-                ErrorKind.UNAVAILABLE,
-                f"the shards have lost memory, and within {seconds:g} s no replica had room for "
-                f"more than this request's {len(generation.tokens)} tokens",
-            )
-            loop = asyncio.get_running_loop()
-            self._too_long[generation] = loop.call_later(seconds, generation.fail, error)
-
-    def _cancel_wait(self, generation: Generation) -> None:
-        if deadline := self._too_long.pop(generation, None):
-            deadline.cancel()
-
-    def _move_outgrown(self, replica: Replica) -> None:
-        """The scheduler needs every sequence to fit the replica's cache alone."""
-        for generation in [
-            s.owner for s in replica.scheduler.running if not replica.can_extend(s.owner)
-        ]:
-            replica.remove(generation)
-            self.submit([generation])
-
-    def withdraw(self, generation: Generation) -> None:
-        for replica in self.replicas:
-            if generation.sequence in replica.scheduler:
-                return replica.remove(generation)
-        self._stranded.remove(generation)
-        self._cancel_wait(generation)
-
-    def refuse_all(self, reason: str) -> None:
-        """Fails the open requests, and new ones until a replica becomes ready."""
-        self._refusal = reason
-        held = [
-            s.owner for r in self.replicas for s in (*r.scheduler.running, *r.scheduler.waiting)
-        ]
-        for generation in held + self._stranded:
-            generation.fail(RequestError(ErrorKind.UNAVAILABLE, reason))
-
     def _start(self, shards: list[Shard]) -> None:
-        if self._settled is None:
-            self.model_info = self._settled = ModelInfo.settle(
+        """Starts a replica on these shards. The first one settles the model and the limits."""
+        if self._first_model_info is None:
+            self.model_info = self._first_model_info = ModelInfo.settle(
                 shards, self._options.limits, self._tokenizer, self.adapters.memory_bytes
             )
-            self._metrics.settle(self._settled.limits)
-        self._tasks.create_task(self._serve(shards, self._settled))
+            self._metrics.settle(self._first_model_info.limits)
+        self._tasks.create_task(self._serve(shards, self._first_model_info))
 
-    async def _serve(self, shards: list[Shard], served: ModelInfo) -> None:
+    async def _serve(self, shards: list[Shard], model_info: ModelInfo) -> None:
         replica = Replica(
-            shards, served, self.adapters, self._options.heartbeat_timeout, self._metrics
+            shards, model_info, self.adapters, self._options.heartbeat_timeout, self._metrics
         )
 
         def on_step() -> None:
             if replica.pipeline.num_steps == 1:
-                self._progressed(replica)
+                self._report_progress(replica)
             if replica.is_reduced:
-                self._move_outgrown(replica)
+                self._dispatcher.move_outgrown(replica)
 
         try:
-            lost = await replica.run(self._settings, lambda: self._enlist(replica, served), on_step)
+            lost = await replica.run(
+                self._settings, lambda: self._on_ready(replica, model_info), on_step
+            )
             was_ready = replica in self.replicas
             if was_ready:
                 self._recover(replica, lost)
@@ -249,71 +215,67 @@ class ReplicaPool:
                 await asyncio.sleep(1)
         finally:
             await asyncio.gather(*(shard.close() for shard in shards))
-        self._discovery.give_back(shards, None if was_ready else str(lost))
+        self._discovery.release(shards, None if was_ready else str(lost))
 
-    def _progressed(self, replica: Replica) -> None:
+    def _report_progress(self, replica: Replica) -> None:
         self._notify("progress", progressed=[str(shard.address) for shard in replica.shards])
 
-    def _enlist(self, replica: Replica, served: ModelInfo) -> None:
-        info = replica.shards[0].info
-        if self._past["recoveries"] or self.replicas:
+    def _on_ready(self, replica: Replica, model_info: ModelInfo) -> None:
+        info, first = replica.shards[0].info, model_info.info
+        if self._past_totals["recoveries"] or self.replicas:
             log.info("replica %r is ready", info.replica)
-        if (info.kernels, info.proportions) != (served.info.kernels, served.info.proportions):
+        if (info.kernels, info.proportions) != (first.kernels, first.proportions):
             log.warning(
                 "replica %r has other kernels or another split than the first, so its logits "
                 "differ in their last bits, and a seeded reply may too",
                 info.replica,
             )
-        if replica.limits.blocks < served.limits.blocks:
+        if replica.limits.blocks < model_info.limits.blocks:
             log.warning(
                 "replica %r has less free memory than the first had: its KV cache holds %d tokens, "
                 "not %d, and a request up to %d",
                 info.replica,
                 replica.limits.kv_cache_tokens,
-                served.limits.kv_cache_tokens,
+                model_info.limits.kv_cache_tokens,
                 replica.limits.longest_in_cache,
             )
-        self.replicas.append(replica)
         self._discovery.started(replica.shards)
         self._blocked_since = self.needs_restart = None
+        if self._recovery_deadline:
+            self._recovery_deadline.cancel()
+        self._dispatcher.add_replica(replica)
         self._update_limits()
-        if self._deadline:
-            self._deadline.cancel()
-        stranded, self._stranded, self._refusal = self._stranded, [], None
-        self.submit(stranded)
         self.changed.set()
 
     def _update_limits(self) -> None:
-        """New requests are checked against these, and `Info` reports them."""
+        """New requests are checked against the largest ready replica, which `Info` reports."""
         if self.model_info and self.replicas:
             largest = max(self.replicas, key=lambda replica: replica.limits.blocks)
             self.model_info = replace(self.model_info, limits=largest.limits)
 
     def _recover(self, replica: Replica, lost: ReplicaLost) -> None:
+        """Moves a lost replica's requests elsewhere, but fails one that keeps crashing shards."""
         is_fault = not isinstance(lost, ReplicaGrows)
         if is_fault and (culprit := blame(replica.pipeline.in_flight)):
             log.error("a request is failed, as it brings its replica down even when it runs alone")
             culprit.owner.fail(
                 RequestError(ErrorKind.FAILED, "this request makes the model's shards fail")
             )
-            self._progressed(replica)
-        self.replicas.remove(replica)
+            self._report_progress(replica)
+        self._past_totals.update(replica.totals, recoveries=int(is_fault))
+        num_moved = self._dispatcher.remove_replica(replica)
         self._update_limits()
-        self._past.update(replica.totals, recoveries=int(is_fault))
-        generations = [sequence.owner for sequence in replica.scheduler.remove_all()]
         log.log(
             logging.WARNING if is_fault else logging.INFO,
             "a replica %s (%s); %d requests will be computed again",
             "is lost" if is_fault else "pauses to grow its KV cache",
             lost,
-            len(generations),
+            num_moved,
         )
-        if generations:
-            self.submit(generations)
         if not self.replicas:
             seconds = self._options.recovery_timeout
             reason = f"no replica came back within {seconds:g} s ({lost})"
-            self._deadline = asyncio.get_running_loop().call_later(
+            self._recovery_deadline = asyncio.get_running_loop().call_later(
                 seconds, lambda: self.refuse_all(f"{reason}: {self.unready}")
             )
         self.changed.set()

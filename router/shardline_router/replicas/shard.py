@@ -20,6 +20,8 @@ _OPTIONS = [
 
 
 class Shard:
+    """`info` is the answer to the last `refresh`. Calls raise gRPC's errors, and never retry."""
+
     def __init__(self, address: Address, name: str, credentials: Credentials) -> None:
         """`name` is what `address` was resolved from, and what a certificate must be for."""
         self.address, self.name = address, name
@@ -56,7 +58,7 @@ class Shard:
 
 
 async def resolve(address: Address) -> list[Address]:
-    """Every address behind a name; none while the name is unknown."""
+    """Every address behind a host name. The list is empty while the name does not resolve."""
     if address.port is None:
         return [address]
     try:

@@ -40,7 +40,7 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.residency = residency or AdapterResidency()
         self.prefill_budget = prefill_budget or PrefillBudget()
-        self.max_step_tokens = kv_cache.spec.max_step_tokens
+        self.max_step_tokens = kv_cache.config.max_step_tokens
         # Both are ordered by priority, and then oldest first.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()

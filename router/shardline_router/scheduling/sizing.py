@@ -9,7 +9,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.core.errors import StartupError
 from shardline_router.kv_cache.capacity import block_capacity, max_slots, num_state_blocks
 from shardline_router.kv_cache.manager import KVCacheManager
-from shardline_router.kv_cache.spec import CacheSpec
+from shardline_router.kv_cache.spec import CacheConfig
 
 # A later replica may have less memory, as long as it holds this context or half the first one's.
 _MIN_CONTEXT_TOKENS = 2048
@@ -23,19 +23,19 @@ class Limits:
     max_total_tokens: int
     max_concurrent_requests: int
     blocks: int
-    cache_spec: CacheSpec
+    cache_config: CacheConfig
     state_blocks: int = 0  # 0 if the model has no recurrent layers
     max_batch_size: int | None = None
     max_draft_tokens: int | None = None
     step_seconds: float = 0  # the target for a step that has both prefill and decode; 0 is none
 
     @property
-    def tables(self) -> CacheSpec:
-        return self.cache_spec
+    def tables(self) -> CacheConfig:
+        return self.cache_config
 
     @property
     def max_batch_prefill_tokens(self) -> int:
-        return self.cache_spec.max_step_tokens
+        return self.cache_config.max_step_tokens
 
     @property
     def slots(self) -> int:
@@ -46,27 +46,27 @@ class Limits:
 
     @property
     def kv_cache_tokens(self) -> int:
-        return _tokens_held(self.cache_spec, self.blocks)
+        return _tokens_held(self.cache_config, self.blocks)
 
     @cached_property
     def longest_in_cache(self) -> int:
         """The longest sequence that fits. With sliding windows it can exceed kv_cache_tokens."""
-        return _longest(self.cache_spec, self.blocks, self.max_total_tokens)
+        return _longest(self.cache_config, self.blocks, self.max_total_tokens)
 
     @cached_property
     def longest_with_two_passes(self) -> int:
         """The same for a sequence with an X-LoRA, which uses more cache groups."""
-        return _longest(self.cache_spec, self.blocks, self.max_total_tokens, scaling_pass=True)
+        return _longest(self.cache_config, self.blocks, self.max_total_tokens, scaling_pass=True)
 
     def longest_sequence(self, scaling_pass: bool) -> int:
         return self.longest_with_two_passes if scaling_pass else self.longest_in_cache
 
     def tokens_in(self, blocks: int) -> int:
         """Converts a count of blocks to tokens for the metrics, rounding up."""
-        return -(-blocks * self.cache_spec.block_size // len(self.cache_spec.base_groups))
+        return -(-blocks * self.cache_config.block_size // len(self.cache_config.base_groups))
 
     def new_cache_manager(self) -> KVCacheManager:
-        return KVCacheManager(self.cache_spec, self.blocks, self.state_blocks)
+        return KVCacheManager(self.cache_config, self.blocks, self.state_blocks)
 
     def within(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> "Limits":
         """These limits, with the cache cut to the shards' memory, and the context to the cache."""
@@ -74,7 +74,7 @@ class Limits:
         capacity = block_capacity(shards, adapter_bytes, state_blocks)
         if capacity >= self.blocks:
             return replace(self, state_blocks=state_blocks)
-        total = _longest(self.cache_spec, capacity, self.max_total_tokens)
+        total = _longest(self.cache_config, capacity, self.max_total_tokens)
         return replace(
             self,
             blocks=capacity,
@@ -131,15 +131,15 @@ class LimitFlags:
 
     def resolve(self, info: pb.ShardInfo, capacity: int) -> Limits:
         """Fills in what the flags left open, for memory that holds `capacity` KV blocks."""
-        spec = CacheSpec.of(info, self.max_batch_prefill_tokens or info.step_tokens)
+        config = CacheConfig.of(info, self.max_batch_prefill_tokens or info.step_tokens)
         total = self.max_total_tokens or info.context_length
         if total > info.context_length:
             raise StartupError(
                 f"--max-total-tokens is {total}, but the model's context is {info.context_length} "
                 "tokens; lower it"
             )
-        blocks = self._num_blocks(spec, total, capacity, info.gpu)
-        total = self.max_total_tokens or _longest(spec, blocks, total)
+        blocks = self._num_blocks(config, total, capacity, info.gpu)
+        total = self.max_total_tokens or _longest(config, blocks, total)
         if self.max_input_tokens and self.max_input_tokens >= total:
             raise StartupError(
                 f"--max-input-tokens is {self.max_input_tokens}, but must be below "
@@ -150,39 +150,39 @@ class LimitFlags:
             max_total_tokens=total,
             max_concurrent_requests=self.max_concurrent_requests,
             blocks=blocks,
-            cache_spec=spec,
+            cache_config=config,
             max_batch_size=self.max_batch_size,
             max_draft_tokens=self.speculate,
             step_seconds=self.step_seconds,
         )
 
-    def _num_blocks(self, spec: CacheSpec, context: int, capacity: int, gpu: bool) -> int:
+    def _num_blocks(self, config: CacheConfig, context: int, capacity: int, gpu: bool) -> int:
         if self.kv_cache_tokens:
             flag = "--kv-cache-tokens"
-            blocks = spec.blocks_for(self.kv_cache_tokens) * len(spec.base_groups)
+            blocks = config.blocks_for(self.kv_cache_tokens) * len(config.base_groups)
         else:
             # The prefix cache fills whatever it is given, so leave most of a host's memory free.
-            per_request = spec.max_blocks(context)
+            per_request = config.max_blocks(context)
             useful = per_request * self.max_concurrent_requests
             wanted = capacity if gpu else min(useful, capacity // 4)
             flag, blocks = "--max-total-tokens", max(per_request, wanted)
             if not self.max_total_tokens:
-                blocks = max(len(spec.base_groups), min(blocks, capacity))
+                blocks = max(len(config.base_groups), min(blocks, capacity))
         if blocks > capacity:
             fix = f"lower {flag}" if capacity else "choose a smaller model"
             raise StartupError(
-                f"the KV cache needs {_tokens_held(spec, blocks)} tokens, but free memory holds "
-                f"only {_tokens_held(spec, capacity)}; {fix} or free some memory"
+                f"the KV cache needs {_tokens_held(config, blocks)} tokens, but free memory holds "
+                f"only {_tokens_held(config, capacity)}; {fix} or free some memory"
             )
         return blocks
 
 
-def _tokens_held(spec: CacheSpec, blocks: int) -> int:
+def _tokens_held(config: CacheConfig, blocks: int) -> int:
     """How many tokens the blocks would hold if every layer kept every token."""
-    return blocks // len(spec.base_groups) * spec.block_size
+    return blocks // len(config.base_groups) * config.block_size
 
 
-def _longest(spec: CacheSpec, blocks: int, max_length: int, scaling_pass: bool = False) -> int:
+def _longest(config: CacheConfig, blocks: int, max_length: int, scaling_pass: bool = False) -> int:
     """The longest sequence, up to `max_length`, that fits in these blocks."""
     lengths = range(1, max_length + 1)
-    return bisect_right(lengths, blocks, key=lambda length: spec.max_blocks(length, scaling_pass))
+    return bisect_right(lengths, blocks, key=lambda length: config.max_blocks(length, scaling_pass))

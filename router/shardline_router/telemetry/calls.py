@@ -1,12 +1,11 @@
-"""One API call, as its log line, its metrics and its root span tell it."""
+"""Reports each API call in a log line, the metrics and a root span."""
 
 import contextlib
 import logging
 import re
 import secrets
 import time
-from collections import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,7 +16,6 @@ from shardline_proto import tracing
 from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.core.request import Chat, Finish, Request
 from shardline_router.runtime.budget import Allowance
-from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.timeline import Timeline
 
@@ -41,7 +39,6 @@ class GenerationRecord(Protocol):
     """What telemetry reads of a `Generation`."""
 
     request: Request
-    sequence: Sequence
     timeline: Timeline
     seed: int
     budget: int
@@ -49,10 +46,17 @@ class GenerationRecord(Protocol):
     finish: Finish | None
 
     @property
+    def prompt_length(self) -> int: ...
+    @property
     def completion_tokens(self) -> int: ...
+    @property
+    def accepted_tokens(self) -> int: ...
 
 
 class Call:
+    """One HTTP or gRPC call. An API makes it, and handles it inside `Telemetry.reporting`. The
+    engine sets `generations` once it has started them."""
+
     def __init__(
         self, telemetry: "Telemetry", route: str, headers: Mapping[str, str], allowance: Allowance
     ) -> None:
@@ -62,7 +66,7 @@ class Call:
         self.id = given if _ID.fullmatch(given) else secrets.token_hex(12)
         self.route, self.started = route, time.monotonic()
         self.metrics, self.tracer = telemetry.metrics, telemetry.tracer
-        self.generations: abc.Sequence[GenerationRecord] = []
+        self.generations: Sequence[GenerationRecord] = []
         self.span: trace.Span = trace.INVALID_SPAN
 
     def start_span(self) -> None:
@@ -71,10 +75,11 @@ class Call:
             self.span = self.tracer.start_span(self.route, parent, trace.SpanKind.SERVER)
 
     def durations(self) -> dict[str, float]:
-        """Of a call that was answered, in seconds."""
-        lines = [generation.timeline for generation in self.generations]
-        queued, started = max(own.queued for own in lines), min(own.started for own in lines)
-        inference = max(own.last_token for own in lines) - started
+        """The seconds of each phase of an answered call, by the part of TGI's metric name."""
+        timelines = [generation.timeline for generation in self.generations]
+        queued = max(timeline.queued for timeline in timelines)
+        started = min(timeline.started for timeline in timelines)
+        inference = max(timeline.last_token for timeline in timelines) - started
         tokens = max(generation.completion_tokens for generation in self.generations)
         return {
             "": time.monotonic() - self.started,
@@ -86,6 +91,8 @@ class Call:
 
 
 class Telemetry:
+    """Owns the router's metrics, and its tracer if traces are exported."""
+
     def __init__(self, model_id: str, options: TraceOptions) -> None:
         self.metrics, self.options, self._model_id = Metrics(), options, model_id
         self._provider = options.endpoint and tracing.provider(options.endpoint, options.service)
@@ -108,7 +115,7 @@ class Telemetry:
             yield
             outcome, failure = "ok", ""
         except RequestError as error:
-            # Not its message, which may quote the request.
+            # The message is left out, as it may quote the request.
             outcome, details["status"] = error.kind.name.lower(), status_of(error)
             if error.field and _ID.fullmatch(error.field):
                 details["field"] = error.field
@@ -129,18 +136,18 @@ class Telemetry:
         for part, seconds in call.durations().items():
             metrics.durations[part].observe(seconds)
         for generation in call.generations:
-            metrics.lengths["input_length"].observe(generation.sequence.prompt_length)
+            metrics.lengths["input_length"].observe(generation.prompt_length)
             metrics.lengths["generated_tokens"].observe(generation.completion_tokens)
             metrics.lengths["max_new_tokens"].observe(generation.budget)
-            metrics.skipped.observe(generation.sequence.num_accepted_tokens)
+            metrics.skipped.observe(generation.accepted_tokens)
 
     def _report(self, call: Call, outcome: str, details: dict[str, int | str]) -> None:
         fields: dict[str, Any] = {"request_id": call.id, "route": call.route, "outcome": outcome}
         fields |= details | {"seconds": round(time.monotonic() - call.started, 4)}
-        if own := call.generations:
-            fields["prompt_tokens"] = sum(g.sequence.prompt_length for g in own if not g.sibling)
-            fields["generated_tokens"] = sum(g.completion_tokens for g in own)
-            if first := min((t for g in own if (t := g.timeline.first_token)), default=0):
+        if generations := call.generations:
+            fields["prompt_tokens"] = sum(g.prompt_length for g in generations if not g.sibling)
+            fields["generated_tokens"] = sum(g.completion_tokens for g in generations)
+            if first := min((t for g in generations if (t := g.timeline.first_token)), default=0):
                 fields["first_token_seconds"] = round(first - call.started, 4)
         if call.span.is_recording():
             fields["trace_id"] = trace.format_trace_id(call.span.get_span_context().trace_id)
@@ -153,7 +160,7 @@ class Telemetry:
         log.info("request", extra={"fields": fields})
 
     def _attributes(self, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
-        """By OpenTelemetry's conventions for generative AI."""
+        """The span's attributes, by OpenTelemetry's conventions for generative AI."""
         attributes = {"gen_ai.provider.name": "shardline", "gen_ai.response.id": call.id}
         if not call.generations:
             return attributes
@@ -168,7 +175,7 @@ class Telemetry:
             or self._model_id,
             "gen_ai.response.model": self._model_id,
             "gen_ai.request.max_tokens": first.budget,
-            "gen_ai.request.seed": first.seed - (first.seed >> 63 << 64),  # OTLP's are signed
+            "gen_ai.request.seed": first.seed - (first.seed >> 63 << 64),  # as a signed int64
             "gen_ai.request.choice.count": len(call.generations),
             **{f"gen_ai.request.{name}": getattr(request, name) for name in settings},
             "gen_ai.response.finish_reasons": [

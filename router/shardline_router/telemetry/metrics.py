@@ -16,7 +16,7 @@ _TGI_COUNTER = re.compile(rb"^((?:# \w+ )?tgi_\w+)_total\b", re.MULTILINE)
 _SECONDS_BETWEEN_RENDERS = 0.1
 _METHODS = ("prefill", "decode")
 
-# Read at each scrape: the name, its key in the pool's load, and what it is.
+# These are read at each scrape. Each has a name, a key in `Engine.load`, and a help text.
 _GAUGES = [
     ("tgi_queue_size", "waiting_requests", "Requests that wait."),
     ("tgi_batch_current_size", "running_requests", "Requests that run."),
@@ -39,14 +39,14 @@ class Metrics:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
-        count, time = self._counter, self._histogram
+        counter, histogram = self._counter, self._histogram
 
-        self.requests = count("tgi_request_count", "Calls that ask for text.")
-        self.successes = count("tgi_request_success", "Those that were answered.")
-        self.failures = count("tgi_request_failure", "Those that were not.", "err")
+        self.requests = counter("tgi_request_count", "Calls that ask for text.")
+        self.successes = counter("tgi_request_success", "Those that were answered.")
+        self.failures = counter("tgi_request_failure", "Those that were not.", "err")
         self.durations = {
-            part: time(f"tgi_request_{part}duration", f"Seconds {meaning}.", _SECONDS)
-            for part, meaning in {
+            part: histogram(f"tgi_request_{part}duration", f"Seconds {help_text}.", _SECONDS)
+            for part, help_text in {
                 "": "from a call to its end",
                 "validation_": "to check and tokenize",
                 "queue_": "before the first step",
@@ -54,15 +54,17 @@ class Metrics:
                 "mean_time_per_token_": "of inference for each token",
             }.items()
         }
-        self.skipped = time("tgi_request_skipped_tokens", "Drafts accepted.", range(64))
+        self.skipped = histogram("tgi_request_skipped_tokens", "Drafts accepted.", range(64))
 
-        self.steps = count("tgi_batch_inference_count", "Steps sent.", "method")
-        self.finished_steps = count("tgi_batch_inference_success", "Steps finished.", "method")
-        self.lost_steps = count("tgi_batch_inference_failure", "Steps lost.", "method")
-        self.joins = count("tgi_batch_concat", "Times that requests joined others.", "reason")
+        self.steps = counter("tgi_batch_inference_count", "Steps sent.", "method")
+        self.finished_steps = counter("tgi_batch_inference_success", "Steps finished.", "method")
+        self.lost_steps = counter("tgi_batch_inference_failure", "Steps lost.", "method")
+        self.joins = counter("tgi_batch_concat", "Times that requests joined others.", "reason")
         self.step_durations = {
-            part: time(f"tgi_batch_{part}_duration", f"Seconds {meaning}.", _SECONDS, "method")
-            for part, meaning in {
+            part: histogram(
+                f"tgi_batch_{part}_duration", f"Seconds {help_text}.", _SECONDS, "method"
+            )
+            for part, help_text in {
                 "inference": "from the last step's end, or this one's start, to its result",
                 "forward": "that a step took in the shard",
                 "decode": "to turn its tokens into text",
@@ -73,34 +75,36 @@ class Metrics:
         for method in _METHODS:
             for metric in (self.steps, self.finished_steps, self.lost_steps):
                 metric.labels(method)
-        self.admitted = time("tgi_batch_next_size", "Requests started at once.", range(1, 1025))
+        self.admitted = histogram(
+            "tgi_batch_next_size", "Requests started at once.", range(1, 1025)
+        )
 
-        self.first_token = time(
+        self.first_token = histogram(
             "shardline_time_to_first_token_seconds",
             "From a call to its first token.",
             _LONG_SECONDS,
         )
-        self.between_tokens = time(
+        self.between_tokens = histogram(
             "shardline_time_between_tokens_seconds", "From one token to the next.", _LONG_SECONDS
         )
-        self.prompt_tokens = count("shardline_prompt_tokens", "Of requests that started.")
-        self.prefix_hits = count("shardline_prefix_hit_tokens", "Of those, found in the cache.")
-        self.generated_tokens = count("shardline_generated_tokens", "Tokens generated.")
-        self.drafted_tokens = count("shardline_drafted_tokens", "Guesses that steps checked.")
-        self.accepted_tokens = count("shardline_accepted_tokens", "Of those, part of a reply.")
+        self.prompt_tokens = counter("shardline_prompt_tokens", "Of requests that started.")
+        self.prefix_hits = counter("shardline_prefix_hit_tokens", "Of those, found in the cache.")
+        self.generated_tokens = counter("shardline_generated_tokens", "Tokens generated.")
+        self.drafted_tokens = counter("shardline_drafted_tokens", "Guesses that steps checked.")
+        self.accepted_tokens = counter("shardline_accepted_tokens", "Of those, part of a reply.")
         self.lengths: dict[str, Histogram] = {}
         self._next_render: asyncio.Task[bytes] | None = None
         self._last_render = 0.0
 
     def settle(self, limits: Limits) -> None:
-        """These buckets depend on the model."""
-        for name, most, meaning in (
+        """Adds the histograms whose buckets depend on the model's context."""
+        for name, max_tokens, help_text in (
             ("input_length", limits.max_input_tokens, "Tokens in a prompt."),
             ("generated_tokens", limits.max_total_tokens, "Tokens in a reply."),
             ("max_new_tokens", limits.max_total_tokens, "Tokens that a reply might have had."),
         ):
-            buckets = [most * step / 100 for step in range(1, 101)]
-            self.lengths[name] = self._histogram(f"tgi_request_{name}", meaning, buckets)
+            buckets = [max_tokens * step / 100 for step in range(1, 101)]
+            self.lengths[name] = self._histogram(f"tgi_request_{name}", help_text, buckets)
 
     def watch(self, load: Callable[[], Mapping[str, float]]) -> None:
         self._registry.register(_Load(load))
@@ -118,16 +122,16 @@ class Metrics:
         loop = asyncio.get_running_loop()
         await asyncio.sleep(self._last_render + _SECONDS_BETWEEN_RENDERS - loop.time())
         self._next_render, self._last_render = None, loop.time()
-        # TGI's counters lack the suffix that the library insists on.
+        # TGI's counters have no _total suffix, which prometheus_client always adds.
         return _TGI_COUNTER.sub(rb"\1", prometheus.generate_latest(self._registry))
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
-        return prometheus.Counter(name, meaning, labels, registry=self._registry)
+    def _counter(self, name: str, help_text: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(name, help_text, labels, registry=self._registry)
 
     def _histogram(
-        self, name: str, meaning: str, buckets: Sequence[float], *labels: str
+        self, name: str, help_text: str, buckets: Sequence[float], *labels: str
     ) -> Histogram:
-        histogram = Histogram(name, meaning, buckets, *labels)
+        histogram = Histogram(name, help_text, buckets, *labels)
         self._registry.register(histogram)
         return histogram
 
@@ -147,5 +151,5 @@ class _DroppedLines:
         self._count = count
 
     def collect(self) -> Iterator[Metric]:
-        meaning = "The router's log lines that could not be written in time."
-        yield CounterMetricFamily("shardline_dropped_log_lines", meaning, self._count())
+        help_text = "The router's log lines that could not be written in time."
+        yield CounterMetricFamily("shardline_dropped_log_lines", help_text, self._count())

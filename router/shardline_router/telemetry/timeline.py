@@ -1,4 +1,4 @@
-"""When one generation waited, read its prompt and decoded."""
+"""Times one generation's queue, prefill and decode phases, for the metrics and its spans."""
 
 import time
 from typing import Protocol
@@ -19,13 +19,16 @@ class CallContext(Protocol):
 
 
 class Timeline:
+    """Call `scheduled` each time the sequence gets a slot, `token` for each generated token, and
+    `end` once. The times are monotonic, and 0 until they are known."""
+
     def __init__(self, call: CallContext) -> None:
         self._call, self._metrics = call, call.metrics
         self.queued = time.monotonic()
         self.started = self.first_token = self.last_token = 0.0
         self.traced = call.span.is_recording()
         self._span: trace.Span = trace.INVALID_SPAN
-        self._scheduled_in = ""
+        self._traceparent_when_scheduled = ""
         self._enter("queue")
 
     def scheduled(self, prompt_tokens: int, cached_tokens: int) -> None:
@@ -37,7 +40,7 @@ class Timeline:
             self._metrics.prefix_hits.inc(cached_tokens)
             self._enter("prefill")
             self._span.set_attribute("shardline.cached_tokens", cached_tokens)
-        self._scheduled_in = self._traceparent()
+        self._traceparent_when_scheduled = self._traceparent()
 
     def token(self, last: bool) -> None:
         now = time.monotonic()
@@ -51,8 +54,8 @@ class Timeline:
         self.last_token = now
 
     def traceparents(self) -> tuple[str, str]:
-        """For a shard's spans of the present slot: prefill, then decode."""
-        return self._scheduled_in, self._traceparent()
+        """The parents for a shard's prefill and decode spans, since it last got a slot."""
+        return self._traceparent_when_scheduled, self._traceparent()
 
     def end(self) -> None:
         if self._span.is_recording():
