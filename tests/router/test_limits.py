@@ -2,11 +2,14 @@
 
 import pytest
 
-from shardline_proto.shard_pb2 import ShardInfo
+from shardline_proto.shard_pb2 import CacheGroup, ShardInfo
 from shardline_router.core.errors import StartupError
 from shardline_router.scheduling.sizing import LimitFlags
 
-SHARD = ShardInfo(context_length=1024, block_size=16, step_tokens=256)
+BLOCK_BYTES = 1024
+FULL = CacheGroup(kind=CacheGroup.FULL, block_bytes=BLOCK_BYTES)
+SLIDING = CacheGroup(kind=CacheGroup.SLIDING, window=128, block_bytes=BLOCK_BYTES)
+SHARD = ShardInfo(context_length=1024, block_size=16, step_tokens=256, cache_groups=[FULL])
 
 
 @pytest.mark.parametrize(
@@ -37,7 +40,8 @@ def test_a_gpu_uses_its_whole_capacity_and_refuses_limits_above_those_it_measure
     gpu = ShardInfo(
         context_length=1024,
         block_size=16,
-        block_capacity=10**6,
+        cache_groups=[FULL],
+        cache_bytes=10**6 * BLOCK_BYTES,
         step_tokens=4096,
         slots=128,
         gpu=True,
@@ -53,6 +57,8 @@ def test_a_gpu_uses_its_whole_capacity_and_refuses_limits_above_those_it_measure
 
 
 def test_sliding_layers_fit_a_longer_context_in_the_same_cache():
-    shard = ShardInfo(context_length=8192, block_size=16, step_tokens=64, windows=[0, 128])
+    shard = ShardInfo(
+        context_length=8192, block_size=16, step_tokens=64, cache_groups=[FULL, SLIDING]
+    )
     limits = LimitFlags(kv_cache_tokens=1024).resolve(shard, 1000)
     assert (limits.kv_cache_tokens, limits.max_total_tokens) == (1024, (128 - 13) * 16)
