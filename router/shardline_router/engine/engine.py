@@ -83,24 +83,11 @@ class Engine:
         return self._num_preparing + len(self.pool)
 
     def load(self) -> dict[str, Any]:
-        schedulers = [replica.scheduler for replica in self.pool.replicas]
-        running = [sequence for scheduler in schedulers for sequence in scheduler.running]
-        used = sum(scheduler.pool.in_use for scheduler in schedulers)
-        blocks = sum(scheduler.pool.size for scheduler in schedulers)
-        totals = self.pool.totals()
-        return {
-            "running_requests": len(running),
-            "waiting_requests": self.open_requests - len(running),
-            "promised_tokens": sum(sequence.max_length for sequence in running),
-            "kv_tokens": blocks and self.model_info.limits.tokens_in(blocks),
-            "kv_tokens_in_use": used and self.model_info.limits.tokens_in(used),
-            "kv_usage": used and used / blocks,
-            "ready_replicas": len(schedulers),
+        """The figures that the metrics and `Info` report: the replicas', and the engine's."""
+        load = self.pool.load()
+        return load | {
+            "waiting_requests": self.open_requests - load["running_requests"],
             "request_memory_usage": self.memory_budget.used / self.memory_budget.capacity,
-            **{
-                name: totals[name]
-                for name in ("steps", "preemptions", "recoveries", "adapter_swaps")
-            },
         }
 
     def adapters_for_model(self, name: str | None) -> list[AdapterUse]:

@@ -64,7 +64,7 @@ class InputProcessor:
                 unreserved_tokens = 0
                 ids, text = await self._tokenize_prompt(request, call, model)
                 max_new_tokens = validation.max_new_tokens(
-                    request, len(ids), model.limits, adapter_set.passes
+                    request, len(ids), model.limits, adapter_set.gated is not None
                 )
                 block_hashes = await _check_and_hash(request, ids, salt, call, model)
                 output_format = OutputFormat(request, text, self._tokenizer)
@@ -198,7 +198,7 @@ async def _check_and_hash(
     def work() -> list[bytes]:
         validation.check_ids(validation.input_field(request.input), ids, model.vocab_size)
         hashes: list[bytes] = []
-        extend_keys(hashes, ids, model.limits.tables.block_size, salt)
+        extend_keys(hashes, ids, model.limits.cache_config.block_size, salt)
         return hashes
 
     return await call.allowance.run(len(ids) // 4, work)

@@ -99,19 +99,22 @@ def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
             )
 
 
-def max_new_tokens(request: Request, prompt_tokens: int, limits: Limits, passes: int = 1) -> int:
+def max_new_tokens(request: Request, prompt_tokens: int, limits: Limits, scaling_pass: bool) -> int:
     """Checks that the request fits the context and the KV cache, and returns its token limit.
 
-    `passes` is 2 for an X-LoRA, whose scaling pass stores keys and values of its own.
+    `scaling_pass` is true for an X-LoRA, whose extra forward pass needs KV cache too.
     """
     field = input_field(request.input)
     if not prompt_tokens:
         raise invalid(field, "is empty; give at least one token")
+    cache_name = (
+        "the KV cache, at X-LoRA's two entries a token,"
+        if scaling_pass
+        else "the whole KV cache (--kv-cache-tokens)"
+    )
     max_length, limit_name = min(
         (limits.max_total_tokens, "the context (--max-total-tokens)"),
-        (limits.longest_in_cache, "the whole KV cache (--kv-cache-tokens)")
-        if passes == 1
-        else (limits.longest_with_two_passes, "the KV cache, at X-LoRA's two entries a token,"),
+        (limits.longest_sequence(scaling_pass), cache_name),
         key=lambda bound: bound[0],
     )
     if prompt_tokens >= max_length:
