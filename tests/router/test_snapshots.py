@@ -161,3 +161,56 @@ def test_a_draft_is_cut_to_the_spare_state_blocks(state_blocks, longest_draft):
 def test_an_xlora_has_a_state_and_snapshots_in_both_passes():
     rig = recurrent_rig()
     assert [hit_of(rig, PROMPT, adapters=a) for a in ([], [XLORA], [XLORA])] == [0, 0, 20]
+
+
+def test_no_snapshot_is_taken_past_the_position_where_scalings_are_frozen():
+    rig = recurrent_rig()
+    frozen = rig.add(PROMPT, 20, adapters=[XLORA], freeze_scalings_after=3)
+    run_until(rig, lambda: len(frozen.tokens) == 26)
+    writes = []
+    while step := rig.receive() or rig.send():
+        writes.append(len(step.cache_updates.state_writes) // 4)
+    assert frozen.owner.ended and set(writes) == {2}  # its own state, in each pass
+
+
+def test_a_request_does_not_wait_for_a_chunk_with_other_tokens():
+    rig = recurrent_rig()
+    hit_of(rig, PROMPT)
+    both = [rig.add([5] * 20, 1), rig.add(PROMPT[:9] + [7] * 9, 1)]
+    assert rig.send().new_sequences == both
+
+
+def test_a_hit_waits_a_step_while_other_hits_hold_the_blocks():
+    rig, prompts = recurrent_rig(state_blocks=7), [[n] * 5 for n in range(4)]
+    for prompt in prompts:
+        hit_of(rig, prompt)
+    sequences = [rig.add(prompt, 2) for prompt in prompts]
+    assert [rig.send().new_sequences for _ in range(2)] == [sequences[:3], sequences[3:]]
+    assert [sequence.num_cached_tokens for sequence in sequences] == [4] * 4
+
+
+def drafting_rig(length):
+    """An idle rig, and its sequence of `length` tokens, whose next draft will give NaNs."""
+    rig = recurrent_rig(max_draft_tokens=8, device=GPU, model=lambda c: c[-2])
+    sequence = rig.add([1, 2] * 8, 40)
+    sequence.may_draft = False
+    while len(sequence.tokens) < length:
+        rig.send()
+        rig.receive()
+    sequence.may_draft, rig.shard.failing_drafts, rig.shard.nan_reaches_kv = True, 1, False
+    return rig, sequence
+
+
+def test_a_chunk_that_starts_from_a_snapshot_has_no_draft():
+    rig, sequence = drafting_rig(22)
+    rig.scheduler.requeue(sequence)
+    assert [(chunk.start, chunk.end) for chunk in rig.send().chunks] == [(20, 22)]
+    rig.receive()
+    assert rig.send().num_draft_tokens
+
+
+def test_a_cancel_drops_the_snapshots_of_a_chunk_with_an_unverified_draft():
+    rig, sequence = drafting_rig(24)
+    assert rig.send().num_draft_tokens
+    rig.scheduler.remove(sequence)
+    assert snapshots_of(rig, sequence.tokens) == [12, 16, 20]
