@@ -26,6 +26,7 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+LFM2 = LLAMA_8B | {"model_type": "lfm2", "num_hidden_layers": 2, "full_attn_idxs": [1]}
 # MiniMax-M2's layers, with fewer experts.
 MINIMAX = LLAMA_8B | {
     "model_type": "minimax_m2",

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from random_model import LLAMA_8B, MINIMAX, random_model
+from random_model import LFM2, LLAMA_8B, MINIMAX, random_model
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.runner import warm_up
@@ -39,6 +39,7 @@ GEMMA = LLAMA_8B | {"model_type": "gemma2", "num_hidden_layers": 1}
 MODELS = [
     (LLAMA_8B | {"num_hidden_layers": 1}, 4, 128, None),
     (MINIMAX | {"num_hidden_layers": 1}, 4, 128, "int4"),
+    (LFM2, None, 0, None),
     (GPT2, 8, 32, None),
     (WIDE_HEADS, None, 0, None),
     (GPT_OSS, None, 0, "fp8_e4m3fn"),
@@ -124,7 +125,7 @@ def main(every, targets):
     for target in targets:
         card, dtype = target.split(":")
         done = set()
-        for config, bits, group, kv in MODELS if every else MODELS[:2]:
+        for config, bits, group, kv in MODELS if every else MODELS[:3]:
             model = random_model(
                 config, torch.device("meta"), getattr(torch, dtype), bits, group, kv
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from random_model import LLAMA_8B, MINIMAX, random_model
+from random_model import LFM2, LLAMA_8B, MINIMAX, random_model
 from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.base import Pass
@@ -21,11 +21,13 @@ KERNELS = {
     "_add_norm", "_activate", "_store", "_attend", "_merge",
     "_multiply", "_sum_parts", "_dequantize", "_sample", "_commit",
     "_route", "_grouped", "_head_norm", "_store_codes", "_shrink", "_expand",
+    "_short_conv", "_store_states",
 }  # fmt: skip
 
 
 @pytest.mark.parametrize(
-    ("config", "bits", "kv"), [(LLAMA_8B, None, None), (LLAMA_8B, 4, "int4"), (MINIMAX, 4, None)]
+    ("config", "bits", "kv"),
+    [(LLAMA_8B, None, None), (LLAMA_8B, 4, "int4"), (MINIMAX, 4, None), (LFM2, None, None)],
 )
 def test_what_a_graph_captures_reads_nothing_back(config, bits, kv):
     config = config | {"num_hidden_layers": 2}

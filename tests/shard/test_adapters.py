@@ -53,6 +53,7 @@ def test_lora_options(tiny, tmp_path, options):
     [
         ("phi2", {"use_dora": True}),
         ("phi3", {}),
+        ("lfm2", {"use_dora": True}),
         ("gemma2", {"target_modules": ["embed_tokens", "q_proj", "down_proj"]}),
         ("starcoder, multi-head", {"use_dora": True}),
     ],

@@ -1,5 +1,7 @@
 """Drafts in the CPU runner."""
 
+import random
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loader import load
 from shardline_shard.ops.sampling import GREEDY
+from shardline_shard.runner.device import create_drafter
 from shardline_shard.runner.draft_model import check_draft, load_draft
 from shardline_shard.runner.host import HostRunner
 from support import families, gguf_files, models
@@ -44,6 +47,29 @@ def test_a_wrong_draft_token_that_is_not_finite_leaves_no_trace_once_its_chunk_i
         return [(result.tokens[0], result.logprobs[0]) for result in results]
 
     assert decode([POISON] * 3) == decode([])
+
+
+def test_a_recurrent_draft_model_goes_on_from_any_accepted_token(tmp_path):
+    families.write("lfm2", tmp_path)
+    model = load(tmp_path, kernels="cpu")
+    config = pb.Allocate(draft_slots=2, draft_slot_tokens=512, max_step_tokens=512, vocab_size=400)
+    drafter, rng, tokens, start = create_drafter(model, config), random.Random(0), [5, 6, 7], 0
+
+    def draft(slot, start, count):
+        item = pb.DraftInput(
+            draft_slot=slot, start=start, tokens=tokens[start:], num_draft_tokens=count
+        )
+        if not start:
+            item.new_sequence.CopyFrom(pb.NewSequence(prompt_length=3, sampling=GREEDY))
+        return drafter.draft([item])
+
+    for count in [1, 4, 32] * 4:
+        drafted = draft(0, start, count)
+        assert drafted == draft(1, 0, count)
+        assert drafted == draft(0, len(tokens) - 1, count)  # as after a preemption
+        accepted = rng.choice([0, count // 2, count])
+        start = len(tokens) + min(accepted, count - 1)
+        tokens += [*drafted[:accepted], rng.randrange(400)]
 
 
 def test_a_quantized_gguf_may_draft_for_a_folder_that_is_quantized_at_loading(tiny, tmp_path):

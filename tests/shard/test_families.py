@@ -52,6 +52,7 @@ def test_chunks_and_threads_change_no_bit(family):
         ("qwen3_moe", "awq"),
         ("minimax_m2", "fp8"),
         ("gpt_oss", "mxfp4"),
+        ("lfm2", "gptq"),
     ],
 )
 def test_quantized_checkpoints_under_a_split(tmp_path, name, method):
@@ -79,6 +80,29 @@ def test_configs_in_the_old_spelling(tmp_path, name):
     config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     kind = rope.pop("rope_type").replace("longrope", "su")
     config["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check(tmp_path, truth)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"conv_bias": True, "conv_L_cache": 4, "tie_word_embeddings": False},
+        {"block_auto_adjust_ff_dim": False, "conv_L_cache": 2},
+        {"block_ffn_dim_multiplier": 1.3},
+    ],
+    ids=str,
+)
+def test_lfm2_options(tmp_path, changes):
+    check(tmp_path, families.write("lfm2", tmp_path, **changes), "cpu", 3, 0.01)
+
+
+def test_lfm2_in_its_first_configs_spelling(tmp_path):
+    truth = families.write("lfm2", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["layer_types"], config["rope_parameters"]
+    config |= {"full_attn_idxs": [1], "block_ff_dim": config.pop("intermediate_size")}
+    config["tie_embedding"] = config.pop("tie_word_embeddings")
     (tmp_path / "config.json").write_text(json.dumps(config))
     check(tmp_path, truth)
 
@@ -112,6 +136,10 @@ def test_yarn_options(tmp_path, more):
         ("phi2", {"qk_layernorm": True}, "qk_layernorm"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("lfm2", {"layer_types": ["conv"] * 3}, "some layer full_attention"),
+        ("lfm2", {"layer_types": ["conv", "mamba", "conv"]}, "layer_types"),
+        ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
+        ("lfm2", {"conv_L_cache": 4}, r"conv.weight has shape \[96, 1, 3\]"),
         ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func"),
         ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
         ("mixtral", {"num_experts_per_tok": 6}, "only 5 experts"),

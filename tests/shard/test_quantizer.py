@@ -39,7 +39,7 @@ def distance(folder, truth, **options):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name in ("phi3", "santacoder") else pytest.mark.full)
+        pytest.param(name, marks=[] if name in ("phi3", "santacoder", "lfm2") else pytest.mark.full)
         for name in families.NAMES
         if name not in ("gpt_oss", "starcoder, multi-head")
     ]

@@ -55,6 +55,11 @@ SETTINGS = {
     ),
     "minimax_m2": ("MiniMaxM2", _EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
     "gpt_oss": ("GptOss", _EXPERTS | {"head_dim": 32, "sliding_window": WINDOW}),
+    "lfm2": (
+        "Lfm2",
+        {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+        | {"intermediate_size": 230, "block_multiple_of": 32},
+    ),
     "starcoder": ("GPTBigCode", {}),
     "starcoder, multi-head": ("GPTBigCode", {"multi_query": False}),
 }
@@ -82,6 +87,8 @@ def write(name, folder, saving=None, **changes):
         elif tensor.ndim == 1 or key.endswith("bias"):
             centre = not key.endswith("bias") and "Gemma" not in family
             tensor.normal_(float(centre), 0.2)
+        elif key.endswith("conv.conv.weight"):  # large, so that a wrong state shows
+            tensor.normal_(0, 0.5)
         else:  # gpt-oss's gates must reach their clamp
             tensor.normal_(0, 0.3 if family == "GptOss" and "gate_up" in key else 0.07)
     if family == "GptOss":
@@ -96,7 +103,7 @@ def rewrite(folder, change):
     """`change` takes a name and a tensor, and gives the tensors to keep in its place."""
     path = folder / "model.safetensors"
     changed = [change(name, tensor) for name, tensor in load_file(path).items()]
-    save_file({k: v.contiguous().clone() for own in changed for k, v in own.items()}, path)
+    save_file({k: v.contiguous().clone() for tensors in changed for k, v in tensors.items()}, path)
 
 
 def _as_santacoder(folder):
@@ -142,13 +149,18 @@ def _refact(folder):
             at > at[:, None], -torch.inf
         )
         for i in range(2):
-            own = {k.removeprefix(f"transformer.h.{i}."): v for k, v in w.items()}
-            a = F.layer_norm(x, (96,), own["ln_1"])
-            q, (k, v) = (a @ own["attn.q"].T).view(-1, 6, 16), (a @ own["attn.kv"].T).chunk(2, 1)
-            mixed = (q.transpose(0, 1) @ k.T / 4 + bias).softmax(-1) @ v
-            x = x + mixed.transpose(0, 1).flatten(1) @ own["attn.c_proj"].T
-            gate, up = (F.layer_norm(x, (96,), own["ln_2"]) @ own["mlp.gate_up_proj"].T).chunk(2, 1)
-            x = x + (F.silu(gate) * up) @ own["mlp.c_proj"].T
+            tensors = {k.removeprefix(f"transformer.h.{i}."): v for k, v in w.items()}
+            a = F.layer_norm(x, (96,), tensors["ln_1"])
+            q, (k, v) = (
+                (a @ tensors["attn.q"].T).view(-1, 6, 16),
+                (a @ tensors["attn.kv"].T).chunk(2, 1),
+            )
+            attended = (q.transpose(0, 1) @ k.T / 4 + bias).softmax(-1) @ v
+            x = x + attended.transpose(0, 1).flatten(1) @ tensors["attn.c_proj"].T
+            gate, up = (
+                F.layer_norm(x, (96,), tensors["ln_2"]) @ tensors["mlp.gate_up_proj"].T
+            ).chunk(2, 1)
+            x = x + (F.silu(gate) * up) @ tensors["mlp.c_proj"].T
         return SimpleNamespace(logits=(F.layer_norm(x, (96,), w["ln_f"]) @ w["lm_head"].T)[None])
 
     return forward

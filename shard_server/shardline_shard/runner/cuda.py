@@ -21,7 +21,7 @@ from shardline_shard.runner.rows import Chunk, Rows
 _MAX_LOGIT_ROWS = 256  # the head runs on this many rows at a time, which bounds its memory
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # the graphs' batch sizes
 # The plain torch versions of these kernels read the batch on the host, which a graph cannot do.
-_NEEDED_FOR_GRAPHS = {"graphs", "attention", "experts"}
+_NEEDED_FOR_GRAPHS = {"graphs", "attention", "experts", "short_conv"}
 
 
 class _Graph(NamedTuple):

@@ -16,6 +16,7 @@ from shardline_shard.layers.context import Linear
 from shardline_shard.layers.mlp import MlpSpec
 from shardline_shard.layers.moe import Moe, MoeSpec
 from shardline_shard.layers.rope import Rope
+from shardline_shard.layers.short_conv import ShortConv
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.adapters import (
     MAX_ADAPTERS_PER_SEQUENCE,
@@ -27,7 +28,14 @@ from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.cuda.kernels import quantized, sample
 from shardline_shard.ops.cuda.kernels.attention import tile_tokens
 from shardline_shard.ops.cuda.packing import Packed
-from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch
+from shardline_shard.ops.interface import (
+    BLOCK_SIZE,
+    CONTINUE_STATE,
+    NO_BLOCK,
+    ZERO_STATE,
+    AttentionParams,
+    Batch,
+)
 from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.cuda import CudaRunner
@@ -52,6 +60,7 @@ def self_check(model: Model, strict: bool) -> None:
         "experts",
         "adapters",
         "attention",
+        "short_conv",
         "sampling",
         "graphs",
     ):
@@ -193,6 +202,18 @@ class _Checks:
             batch = Batch(positions, slots, tables, self._ints(tiles) if tiled else None)
             qkv = self._random(len(places), (heads.query + 2 * heads.kv) * heads.size)
             yield ops.attend(ops.store_kv(qkv, params, cache, batch, rope), params, cache, batch)
+
+    def short_conv(self) -> Iterator[Tensor]:
+        """A new sequence of two rows, and one of three that overwrites the state it starts from."""
+        for layer in [layer for layer in self._layers if isinstance(layer, ShortConv)][:1]:
+            states = self._random(2, *layer.cache_spec.shape).float()
+            state_in = self._ints([ZERO_STATE, CONTINUE_STATE, 1, CONTINUE_STATE, CONTINUE_STATE])
+            state_out = self._ints([NO_BLOCK, 0, NO_BLOCK, NO_BLOCK, 1])
+            unused = torch.zeros_like(state_in)
+            batch = Batch(unused, unused, unused, state_in=state_in, state_out=state_out)
+            x = self._random(len(state_in), 3 * states.shape[-1])
+            yield self._ops.short_conv(x, layer.params, states, batch)
+            yield states.flatten(1)
 
     def sampling(self) -> Iterator[Tensor]:
         ops, vocab = self._ops, self._spec.vocab_size

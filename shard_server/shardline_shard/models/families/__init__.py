@@ -6,6 +6,7 @@ from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.models.families.gemma import gemma, gemma2, gemma3
 from shardline_shard.models.families.gpt2 import gpt2, gpt_bigcode
 from shardline_shard.models.families.gpt_oss import gpt_oss
+from shardline_shard.models.families.lfm2 import lfm2
 from shardline_shard.models.families.llama import llama
 from shardline_shard.models.families.minimax import minimax_m2
 from shardline_shard.models.families.mistral import mistral, mixtral
@@ -26,6 +27,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "gpt_bigcode": gpt_bigcode,
     "gpt_oss": gpt_oss,
     "gpt_refact": refact,
+    "lfm2": lfm2,
     "llama": llama,
     "minimax_m2": minimax_m2,
     "mistral": mistral,

@@ -1,0 +1,83 @@
+"""LFM2: most blocks have a short convolution in place of attention."""
+
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.block import BlockSpec
+from shardline_shard.layers.loader import NormSpec
+from shardline_shard.layers.mlp import MlpSpec
+from shardline_shard.layers.rope import Rope
+from shardline_shard.layers.short_conv import ShortConvSpec
+from shardline_shard.layers.vocab import VocabSpec
+from shardline_shard.models.families.common import read_head_size, read_layer_types
+from shardline_shard.models.spec import ModelSpec
+from shardline_shard.weights.config import Config
+
+_MAX_KERNEL_SIZE = 8
+
+
+def lfm2(config: Config) -> ModelSpec:
+    config = config.with_defaults(rope_theta=1e6)
+    hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    head_size = config.find(int, "head_dim") or read_head_size(
+        config, "hidden_size", "num_attention_heads"
+    )
+    rope = Rope.from_config(config, head_size)
+    attention = AttentionSpec(
+        heads=heads,
+        kv_heads=config.size("num_key_value_heads", default=8),
+        head_size=head_size,
+        scale=head_size**-0.5,
+        rope=rope,
+        out="self_attn.out_proj",
+        qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
+    )
+    kernel_size = config.size("conv_L_cache", default=3)
+    if not 2 <= kernel_size <= _MAX_KERNEL_SIZE:
+        raise config.error(
+            f"`conv_L_cache` must be from 2 to {_MAX_KERNEL_SIZE}, not {kernel_size}"
+        )
+    conv = ShortConvSpec(kernel_size=kernel_size, bias=config.get("conv_bias", False))
+    mlp = MlpSpec(
+        size=_mlp_size(config),
+        activation="silu",
+        up=("feed_forward.w1", "feed_forward.w3"),
+        down="feed_forward.w2",
+    )
+    # The first configs spell some keys differently, and those spellings win.
+    tied = config.find(bool, "tie_embedding", "tie_word_embeddings") is not False
+    eps = config.checked(float, "norm_eps", config.get("norm_eps", 1e-5), range_of="rms_norm_eps")
+    stated_context = config.size("max_position_embeddings", default=128_000)
+    return ModelSpec(
+        architecture="lfm2",
+        context_length=max(stated_context, rope.context_length),
+        hidden_size=hidden_size,
+        vocab=VocabSpec(config.size("vocab_size"), tied),
+        blocks=tuple(
+            BlockSpec(conv if kind == "conv" else attention, mlp, "operator_norm", "ffn_norm")
+            for kind in _layer_types(config)
+        ),
+        norm=NormSpec(eps),
+        final_norm="embedding_norm",
+    )
+
+
+def _layer_types(config: Config) -> list[str]:
+    indices = range(config.size("num_hidden_layers"))
+    listed = config.find(list, "full_attn_idxs")
+    default = ["full_attention" if listed is None or i in listed else "conv" for i in indices]
+    kinds = read_layer_types(config, ("conv", "full_attention"), default)
+    if "full_attention" not in kinds:
+        raise config.error("`layer_types` or `full_attn_idxs` must give some layer full_attention")
+    return kinds
+
+
+def _mlp_size(config: Config) -> int:
+    """The config states a larger size, from which the real one follows."""
+    size = config.size("block_ff_dim", "intermediate_size")
+    if config.get("block_auto_adjust_ff_dim", True):
+        size = 2 * size // 3
+        config = config.with_defaults(block_ffn_dim_multiplier=1.0)
+        if (multiplier := config.find(float, "block_ffn_dim_multiplier")) is not None:
+            config.checked(float, "block_ffn_dim_multiplier", multiplier, range_of="factor")
+            size = int(multiplier * size)
+            size += -size % config.size("block_multiple_of", default=256)
+    return config.checked(int, "block_ff_dim", size, range_of="intermediate_size")
