@@ -40,7 +40,8 @@ def prompt_of(server, topic="assignment"):
             for name in (models.GPT2, models.SMOL_135M, models.SMOL_360M)
             for kernels in FLAGS
             for shards in ([1] if name == models.SMOL_360M else [1, 2, 3, 4])
-        ],
+        ]
+        + [(models.SMOL_3B, "cpu", 1)],
     ),
 )
 def test_real_models_agree_with_transformers(name, kernels, shards):

@@ -140,6 +140,7 @@ def test_yarn_options(tmp_path, more):
         ("lfm2", {"layer_types": ["conv", "mamba", "conv"]}, "layer_types"),
         ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
         ("lfm2", {"conv_L_cache": 4}, r"conv.weight has shape \[96, 1, 3\]"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func"),
         ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
         ("mixtral", {"num_experts_per_tok": 6}, "only 5 experts"),

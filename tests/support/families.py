@@ -55,6 +55,10 @@ SETTINGS = {
     ),
     "minimax_m2": ("MiniMaxM2", _EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
     "gpt_oss": ("GptOss", _EXPERTS | {"head_dim": 32, "sliding_window": WINDOW}),
+    "smollm3": (
+        "SmolLM3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW},
+    ),
     "lfm2": (
         "Lfm2",
         {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}

@@ -16,6 +16,7 @@ from tokenizers import decoders, pre_tokenizers, processors
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
 GPT2 = "openai-community/gpt2"
 QUANTIZED = [
     "awq-4bit-g128",

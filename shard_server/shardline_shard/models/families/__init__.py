@@ -13,6 +13,7 @@ from shardline_shard.models.families.mistral import mistral, mixtral
 from shardline_shard.models.families.phi import phi2, phi3
 from shardline_shard.models.families.qwen import qwen2, qwen3, qwen3_moe
 from shardline_shard.models.families.refact import refact
+from shardline_shard.models.families.smollm3 import smollm3
 from shardline_shard.models.families.starcoder2 import starcoder2
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
@@ -37,6 +38,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
+    "smollm3": smollm3,
     "starcoder2": starcoder2,
 }
 
