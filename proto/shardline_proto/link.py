@@ -6,6 +6,7 @@ PROTOCOL_VERSION = 5
 SECRET_HEADER = "shardline-secret-bin"
 # A draft model's KV cache holds this many tokens, shared among at most this many sequences.
 DRAFT_CACHE_TOKENS, MAX_DRAFT_SLOTS = 32768, 16
+MAX_DRAFT_TOKENS = 32  # the highest --speculate
 
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # Steps and their results are bounded by the router's limits, not by gRPC's 4 MiB.

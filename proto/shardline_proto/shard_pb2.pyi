@@ -209,7 +209,6 @@ class ShardInfo(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
-    BLOCK_CAPACITY_FIELD_NUMBER: _builtins.int
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
@@ -226,11 +225,9 @@ class ShardInfo(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
-    WINDOWS_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
-    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     DRAFT_CONTEXT_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
@@ -241,8 +238,6 @@ class ShardInfo(_message.Message):
     context_length: _builtins.int
     block_size: _builtins.int
     """Tokens in a block of keys and values."""
-    block_capacity: _builtins.int
-    """TRANSITIONAL"""
     cache_bytes: _builtins.int
     """The memory that was free for both pools of blocks, when it was last measured."""
     instance: _builtins.str
@@ -271,8 +266,6 @@ class ShardInfo(_message.Message):
     step_tokens: _builtins.int
     kv_cache_dtype: _builtins.str
     layers: _builtins.int
-    block_bytes: _builtins.int
-    """TRANSITIONAL"""
     draft_context: _builtins.int
     """The longest sequence that the draft model can draft for; 0 without a draft model."""
     @_builtins.property
@@ -282,10 +275,6 @@ class ShardInfo(_message.Message):
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Kernels that failed their self-check, and run as plain torch."""
-
-    @_builtins.property
-    def windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """TRANSITIONAL"""
 
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
@@ -302,7 +291,6 @@ class ShardInfo(_message.Message):
         vocab_size: _builtins.int = ...,
         context_length: _builtins.int = ...,
         block_size: _builtins.int = ...,
-        block_capacity: _builtins.int = ...,
         cache_bytes: _builtins.int = ...,
         instance: _builtins.str = ...,
         fingerprint: _builtins.str = ...,
@@ -319,16 +307,14 @@ class ShardInfo(_message.Message):
         slots: _builtins.int = ...,
         step_tokens: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
-        windows: _abc.Iterable[_builtins.int] | None = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         kv_cache_dtype: _builtins.str = ...,
         layers: _builtins.int = ...,
-        block_bytes: _builtins.int = ...,
         draft_context: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_bytes", b"block_bytes", "block_capacity", b"block_capacity", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -800,7 +786,6 @@ class Step(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NEW_SEQUENCES_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_UPDATES_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     STATE_READS_FIELD_NUMBER: _builtins.int
@@ -813,10 +798,6 @@ class Step(_message.Message):
     """Rank 0 waits for this step's Masks before it samples."""
     @_builtins.property
     def new_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewSequence]: ...
-    @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """TRANSITIONAL"""
-
     @_builtins.property
     def block_updates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Four numbers for each new entry of a block table: slot, group, index in the table, block."""
@@ -857,7 +838,6 @@ class Step(_message.Message):
         self,
         *,
         new_sequences: _abc.Iterable[Global___NewSequence] | None = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
         block_updates: _abc.Iterable[_builtins.int] | None = ...,
         chunks: _abc.Iterable[_builtins.int] | None = ...,
         state_reads: _abc.Iterable[_builtins.int] | None = ...,
@@ -869,7 +849,7 @@ class Step(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_updates", b"block_updates", "blocks", b"blocks", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafts", b"drafts", "masked", b"masked", "new_sequences", b"new_sequences", "placements", b"placements", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_updates", b"block_updates", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafts", b"drafts", "masked", b"masked", "new_sequences", b"new_sequences", "placements", b"placements", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

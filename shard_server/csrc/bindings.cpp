@@ -117,7 +117,7 @@ void bind_program(nb::module_& m) {
               Array x, Array logits, Array out, Activation activation, bool sigmoid,
               bool renormalize, MaybeArray score_correction_bias, Array ids, Array weights,
               Array sorted_rows, Array gate_up, Array activated) {
-             p.add("moe", &Kernels::moe,
+             p.add("experts", &Kernels::moe,
                    Moe{up, down, data<float>(x), data<float>(logits), data<float>(out), size(x, 1),
                        down[0][0].inputs, size(ids, 1), activation, sigmoid, renormalize,
                        data<float>(score_correction_bias), data<int32_t>(ids), data<float>(weights),
@@ -164,14 +164,14 @@ void bind_program(nb::module_& m) {
       .def("mean_squares",
            [](Program& p, Array qkv, Array out, int query_width, int key_start, int key_width,
               float query_scale, float key_scale) {
-             p.add("mean_squares", &Kernels::mean_squares,
+             p.add("squares", &Kernels::mean_squares,
                    MeanSquares{data<float>(qkv), data<float>(out), stride(qkv), query_width,
                                key_start, key_width, query_scale, key_scale});
            })
       .def("qk_norm",
            [](Program& p, Array qkv, Array weight, MaybeArray means, int query_heads, int head_size,
               float eps) {
-             p.add("qk_norm", &Kernels::qk_norm,
+             p.add("head_norm", &Kernels::qk_norm,
                    QkNorm{data<float>(qkv), data<float>(weight), data<float>(means), stride(qkv),
                           size(weight, 0) / head_size, query_heads, head_size, eps});
            })

@@ -30,7 +30,7 @@ def llama_server(
     settings = {
         "-m": gguf,
         "--host": "127.0.0.1",
-        "-t": threads or machine.host_share(0, 1)[1],
+        "-t": threads or machine.host_partition(0, 1)[1],
         "-np": workload.streams,
         "-c": _SLOT_TOKENS * workload.streams,
     }

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from shardline._cli import flags
 from shardline._cli.flags import count, flag, seconds, switch
+from shardline_proto.link import MAX_DRAFT_TOKENS
 
 
 class Dtypes(enum.StrEnum):
@@ -131,7 +132,7 @@ class RouterFlags:
     )] = None
     speculate: Annotated[int | None, count(
         "Model", "Max draft tokens per request and step. Default: 0, or 8 with a draft model.",
-        32, minimum=0,
+        MAX_DRAFT_TOKENS, minimum=0,
     )] = None
 
     lora_adapters: Annotated[str | None, flag(

@@ -32,7 +32,7 @@ def profile(
     from shardline._bench.profile import run
     from shardline_shard.common import machine
 
-    result = run(path, quantize, kv_cache_dtype, threads or machine.host_share(0, 1)[1], chosen)
+    result = run(path, quantize, kv_cache_dtype, threads or machine.host_partition(0, 1)[1], chosen)
     if as_json:
         print(json.dumps(result, indent=2))
     else:

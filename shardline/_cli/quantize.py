@@ -95,7 +95,7 @@ def quantize(
         from shardline_shard.quantizer.solver import Grid
 
         check_float(source)
-        torch.set_num_threads(threads or machine.host_share(0, 1)[1])
+        torch.set_num_threads(threads or machine.host_partition(0, 1)[1])
         device = torch.device("cpu" if cpu or not torch.cuda.is_available() else "cuda")
         source = _hub.resolve(model_id, revision, weights=True)
         job = Job(source, Grid(bits, group_size, symmetric), device)
@@ -104,7 +104,7 @@ def quantize(
         log.info(
             "calibrating on %d passages of %d tokens, on %s", len(chosen), len(chosen[0]), device
         )
-        with _progress(job.weights) as advance:
+        with _progress(job.num_weights) as advance:
             job.run(chosen, stage, advance)
     size = sum(file.stat().st_size for file in output.iterdir())
     folder = shlex.quote(str(output.absolute()))

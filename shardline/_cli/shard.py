@@ -57,8 +57,8 @@ def shard(
     logs.configure(common.json_output)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))  # the router can rebuild a shard's state
-    index, neighbours = values.host_share(host_share)
-    cpus, default_threads = machine.host_share(index, neighbours)
+    local_rank, local_world_size = values.host_share(host_share)
+    cpus, default_threads = machine.host_partition(local_rank, local_world_size)
     # Pin before starting threads or loading weights, so that both stay on these cores' NUMA node.
     if hasattr(os, "sched_setaffinity") and (shard_flags.threads or 0) <= len(cpus):
         os.sched_setaffinity(0, cpus)
@@ -66,7 +66,7 @@ def shard(
 
     def progress(layers: range) -> Iterable[int]:
         console = Console(stderr=True)
-        if parent and index:
+        if parent and local_rank:
             return layers
         if console.is_terminal and not common.json_output:
             return track(layers, "Loading", console=console, transient=True)
@@ -100,8 +100,8 @@ def shard(
             replica=replica_name,
             collective_host=collective_host,
             shared_folder=shard_flags.shm_dir,
-            index=index,
-            neighbours=neighbours,
+            local_rank=local_rank,
+            local_world_size=local_world_size,
             slots=min(common.max_concurrent_requests, 65536),
             step_tokens=common.max_batch_prefill_tokens,
             cuda_memory_fraction=shard_flags.cuda_memory_fraction,

@@ -102,8 +102,10 @@ def constants(key):
 def multiplies(key):
     """Whether it has a matmul, which belongs on the tensor cores."""
     values = constants(key)
-    thin = "thin" not in values and not values.get("LOOK_UP")
-    return key[0].__name__ in ("_attend", "_multiply", "_grouped", "_shrink", "_expand") and thin
+    # A constant `low_rank` is None, for a control vector. The embedding's LoRA is a look-up.
+    skips_it = "low_rank" in values or values.get("LOOK_UP")
+    with_matmul = "_attend", "_matmul", "_grouped_matmul", "_shrink", "_expand"
+    return key[0].__name__ in with_matmul and not skips_it
 
 
 def compiled(kernel, parameters, options, capability):

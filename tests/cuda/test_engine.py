@@ -10,7 +10,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard import ops
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
-from shardline_shard.ops.cuda.kernels import adapt, attention, quantized, rowwise, sample
+from shardline_shard.ops.cuda.kernels import attention, lora, quantized, rowwise, sample
 from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import device
 from shardline_shard.runner.load import load
@@ -178,7 +178,7 @@ def crashing(honest):
         pytest.param("norm", rowwise, "add_norm", wrong, marks=LONG),
         pytest.param("activation", rowwise, "activate", crashing, marks=LONG),
         ("linear", quantized, "linear", wrong),
-        pytest.param("adapters", adapt, "adapt", crashing, marks=LONG),
+        pytest.param("adapters", lora, "apply_adapters", crashing, marks=LONG),
         pytest.param("attention", attention, "attend", wrong, marks=LONG),
         pytest.param("sampling", sample, "sample", lambda honest: lambda *args: None, marks=LONG),
     ],

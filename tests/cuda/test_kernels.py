@@ -17,7 +17,7 @@ from support.cases import (
     FILTERS,
     HEADS,
     LONG,
-    MIXTURES,
+    MOE_CASES,
     WEIGHTS,
     attention_variants,
     moe,
@@ -75,7 +75,7 @@ def test_qk_norm(ops, widths):
     assert_close(ops, *pair)
 
 
-@pytest.mark.parametrize(("name", "rows"), [*((name, 2) for name in MIXTURES), ("float", 70)])
+@pytest.mark.parametrize(("name", "rows"), [*((name, 2) for name in MOE_CASES), ("float", 70)])
 def test_moe(ops, name, rows):
     x, host = random_pair(ops, rows, 96)
     for fallbacks in (set(), {"experts", "linear"}):
@@ -162,7 +162,7 @@ def test_attention_over_ragged_batches_split_or_not(ops, heads, rotated):
     rope = Rope(torch.rand(int(heads.size * rotated) // 2)).table(200) if rotated else None
     tables = torch.randperm(3 * 12, dtype=torch.int32).view(3, 12)
     caches = dirty_caches(ops, 36, heads)
-    long = 130 if heads.group < 50 else 20
+    long = 130 if heads.queries_per_kv < 50 else 20
     for runs, num_sms in [
         ([(0, 0, long), (1, 0, 1), (2, 0, 17)], 1),
         ([(1, 1, 1), (0, long, 3), (2, 17, 5)], 24),

@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10}  # the most for one block
 KERNELS = {
     "_add_norm", "_activate", "_store", "_attend", "_merge",
-    "_multiply", "_sum_parts", "_dequantize", "_sample", "_commit",
-    "_route", "_grouped", "_head_norm", "_store_codes", "_shrink", "_expand",
+    "_matmul", "_sum_partials", "_dequantize", "_sample", "_commit",
+    "_route", "_grouped_matmul", "_qk_norm", "_store_codes", "_shrink", "_expand",
     "_short_conv", "_store_states",
 }  # fmt: skip
 

@@ -41,8 +41,7 @@ def test_reference_checkpoints(name, request):
     reference = Shards(folder, "reference")
     for case, (_, tokens, logprobs) in zip(cases, results, strict=True):
         scores = reference.generate(case["prompt_ids"] + tokens, 1)[0]
-        print(f"decode distance: {oracle.distance(logprobs, scores[-len(tokens) :]):.5f}")
-        assert oracle.distance(logprobs, scores[-len(tokens) :]) < 0.05
+        oracle.assert_close(logprobs, scores[-len(tokens) :], 0.05)
 
 
 def test_two_shards_under_mixed_traffic_and_preemption(tiny):
@@ -55,7 +54,7 @@ def test_two_shards_under_mixed_traffic_and_preemption(tiny):
     for request, stream in zip(requests, streams, strict=True):
         tokens = [token for _, token, _ in stream]
         expected = oracle.logprobs(oracle.cached(tiny), request["input"] + [t.id for t in tokens])
-        assert oracle.distance([t.logprob for t in tokens], expected[-6:]) < 0.05
+        oracle.assert_close([t.logprob for t in tokens], expected[-6:], 0.05)
         assert {len(token.top) for token in tokens} == {request["top_logprobs"]}
 
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from shardline_shard.ops.reference import ReferenceOps
-from support.cases import MIXTURES, moe
+from support.cases import MOE_CASES, moe
 
 
 def run(ops, name, x):
     return ops.record(moe(ops, name), x)(len(x)).clone()
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", MOE_CASES)
 def test_agrees_with_the_reference_and_the_batch_changes_no_bit(cpu, name):
     x = torch.randn(150, 96, generator=torch.Generator().manual_seed(1))
     ours, expected = run(cpu, name, x), run(ReferenceOps(), name, x)

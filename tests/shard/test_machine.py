@@ -30,17 +30,17 @@ def root(tmp_path, monkeypatch):
 
 
 def test_one_thread_per_physical_core(root):
-    assert machine.host_share(0, 1, root) == (set(range(16)), 8)
+    assert machine.host_partition(0, 1, root) == (set(range(16)), 8)
 
 
 def test_shards_get_their_own_cores_and_numa_node(root):
-    assert machine.host_share(0, 2, root) == (set(range(0, 16, 2)), 4)
-    assert machine.host_share(1, 2, root) == (set(range(1, 16, 2)), 4)
-    assert machine.host_share(3, 4, root) == ({5, 7, 13, 15}, 2)
+    assert machine.host_partition(0, 2, root) == (set(range(0, 16, 2)), 4)
+    assert machine.host_partition(1, 2, root) == (set(range(1, 16, 2)), 4)
+    assert machine.host_partition(3, 4, root) == ({5, 7, 13, 15}, 2)
 
 
 def test_more_shards_than_cores_share_them_all(root):
-    assert machine.host_share(8, 9, root) == (set(range(16)), 1)
+    assert machine.host_partition(8, 9, root) == (set(range(16)), 1)
 
 
 def test_cgroup_v2_limits_of_an_ancestor_count(root):
@@ -55,7 +55,7 @@ def test_cgroup_v2_limits_of_an_ancestor_count(root):
             "sys/fs/cgroup/pod/memory.stat": "anon 2000000\nfile 6000000\n",
         },
     )
-    assert (machine.host_share(0, 1, root)[1], machine.free_memory(root)) == (2, 7_000_000)
+    assert (machine.host_partition(0, 1, root)[1], machine.free_memory(root)) == (2, 7_000_000)
 
 
 def test_cgroup_v1_limits_count(root):
@@ -69,4 +69,4 @@ def test_cgroup_v1_limits_count(root):
             "sys/fs/cgroup/memory/memory.stat": "total_rss 1000000\n",
         },
     )
-    assert (machine.host_share(0, 1, root)[1], machine.free_memory(root)) == (1, 4_000_000)
+    assert (machine.host_partition(0, 1, root)[1], machine.free_memory(root)) == (1, 4_000_000)

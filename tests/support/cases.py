@@ -63,7 +63,7 @@ WEIGHTS = {
     "fp8, cut groups": lambda: minifloats(75, 200, 8, 64, skipped=40),
 }
 
-MIXTURES = {
+MOE_CASES = {
     "float": (
         Routing(5, 2, renormalize=False),
         "silu",
@@ -78,7 +78,7 @@ MIXTURES = {
 def moe(ops, name):
     """Gives the forward operation of a random MoE layer with a hidden size of 96."""
     torch.manual_seed(0)
-    routing, activation, weight = MIXTURES[name]
+    routing, activation, weight = MOE_CASES[name]
     experts = [
         (
             ops.matrix([weight(80, 96), weight(80, 96)], torch.randn(160)),

@@ -25,7 +25,11 @@ def generate(folder, rank, ports, prompt):
     runner, size = device.runner(model, allocate, group), len(prompt)
     new_sequence = pb.NewSequence(tokens=prompt, prompt_length=size, sampling=GREEDY)
     steps = [
-        pb.Step(new_sequences=[new_sequence], blocks=[0, 0, 1, 0, 1, 0], chunks=[0, 0, size, size])
+        pb.Step(
+            new_sequences=[new_sequence],
+            block_updates=[0, 0, 0, 1, 0, 0, 1, 0],
+            chunks=[0, 0, size, size],
+        )
     ]
     steps += [pb.Step(chunks=[0, size + i, 1, 1]) for i in range(4)]
     results = [runner.submit(step)() for step in steps]

@@ -27,14 +27,15 @@ class AdapterSet:
     """It is empty for the base model. All of its adapters fit in the adapter pool at once."""
 
     weights: tuple[AdapterWeight, ...] = ()
-    gated: Adapter | None = None  # its X-LoRA, if it has one
+    xlora: Adapter | None = None  # its X-LoRA, if it has one
 
     @classmethod
     def of(cls, request: Request, registry: AdapterRegistry, layers: int) -> "AdapterSet":
         """Looks up the request's adapters. Raises RequestError if they cannot be used so."""
-        if len(request.adapters) > limits.MAX_BLEND:
+        if len(request.adapters) > limits.MAX_REQUEST_ADAPTERS:
             raise invalid(
-                "adapters", f"may have at most {limits.MAX_BLEND} entries, `model` included"
+                "adapters",
+                f"may have at most {limits.MAX_REQUEST_ADAPTERS} entries, `model` included",
             )
         weights = [_checked(use, registry, layers) for use in request.adapters]
         if reason := registry.misfit(list({entry.adapter for entry in weights})):
@@ -50,10 +51,6 @@ class AdapterSet:
     @property
     def adapters(self) -> list[Adapter]:
         return list(dict.fromkeys(entry.adapter for entry in self.weights))
-
-    @property
-    def passes(self) -> int:
-        return 2 if self.gated else 1
 
     @property
     def salt(self) -> bytes:

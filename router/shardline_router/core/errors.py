@@ -35,7 +35,7 @@ class RequestError(Exception):
         self.kind, self.reason, self.field = kind, reason, field
 
     @property
-    def of_template(self) -> bool:
+    def is_template_error(self) -> bool:
         """Whether the chat template caused it. TGI's errors and metrics tell these apart."""
         return self.field == "messages" and "template" in self.reason
 

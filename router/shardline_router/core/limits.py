@@ -25,7 +25,7 @@ MAX_MESSAGES = 4096
 MAX_TEMPERATURE = 1000.0
 MAX_ADAPTERS = 4096  # loaded in the server
 MAX_DEVICE_ADAPTERS = 256  # on a device at once
-MAX_BLEND = 4  # adapters in one request
+MAX_REQUEST_ADAPTERS = 4  # adapters in one request
 MAX_ADAPTER_WEIGHT = 1000  # in absolute value
 
 

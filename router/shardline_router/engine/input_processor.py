@@ -64,7 +64,7 @@ class InputProcessor:
                 unreserved_tokens = 0
                 ids, text = await self._tokenize_prompt(request, call, model)
                 max_new_tokens = validation.max_new_tokens(
-                    request, len(ids), model.limits, adapter_set.gated is not None
+                    request, len(ids), model.limits, adapter_set.xlora is not None
                 )
                 block_hashes = await _check_and_hash(request, ids, salt, call, model)
                 output_format = OutputFormat(request, text, self._tokenizer)

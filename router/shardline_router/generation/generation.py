@@ -21,7 +21,7 @@ class ProcessedInput(NamedTuple):
     prompt: list[int]
     salt: bytes  # for the prefix cache's keys
     block_keys: list[bytes]  # of the prompt's full blocks
-    budget: int  # the limit on the reply's tokens
+    max_new_tokens: int
     adapter_set: AdapterSet
     output_format: OutputFormat
     grammar: Grammar | None
@@ -40,17 +40,25 @@ class Generation:
         tokenizer: Tokenizer,
         timeline: Timeline,
     ) -> None:
-        prompt, salt, block_keys, budget, adapter_set, output_format, grammar = processed_input
+        prompt, salt, block_keys, max_new_tokens, adapter_set, output_format, grammar = (
+            processed_input
+        )
         self.job, self.request, self.timeline = job, request, timeline
-        self.budget, self.adapter_set = budget, adapter_set
+        self.max_new_tokens, self.adapter_set = max_new_tokens, adapter_set
         # Whether it has the same prompt as the job's previous generation.
         self.sibling = bool(job.generations) and job.generations[-1].request.input is request.input
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
-        self.sequence = sequence = new_sequence(self, request, prompt, budget, adapter_set)
+        self.sequence = sequence = new_sequence(self, request, prompt, max_new_tokens, adapter_set)
         sequence.cache.salt, sequence.cache.keys = salt, list(block_keys)
         sequence.has_grammar = grammar is not None
         self.output = OutputProcessor(
-            request, len(job.generations), prompt, budget, output_format, tokenizer, bool(grammar)
+            request,
+            len(job.generations),
+            prompt,
+            max_new_tokens,
+            output_format,
+            tokenizer,
+            bool(grammar),
         )
         earliest_end = len(prompt) + request.min_tokens
         self.matcher = GrammarMatcher(grammar, len(prompt), earliest_end) if grammar else None
@@ -113,13 +121,13 @@ class Generation:
 
 
 def new_sequence(
-    owner: object, request: Request, prompt: list[int], budget: int, adapter_set: AdapterSet
+    owner: object, request: Request, prompt: list[int], max_new_tokens: int, adapter_set: AdapterSet
 ) -> Sequence:
-    # With a budget of 0, one token is sampled and dropped. That avoids another kind of step.
-    sequence = Sequence(prompt, max(budget, 1), request.prompt_logprobs, owner)
+    # With max_new_tokens 0, one token is sampled and dropped. That avoids another kind of step.
+    sequence = Sequence(prompt, max(max_new_tokens, 1), request.prompt_logprobs, owner)
     sequence.priority, sequence.adapters = request.priority, adapter_set.adapters
     sequence.logprobs_per_output = 1 + request.top_logprobs
-    if adapter_set.gated:
+    if adapter_set.xlora:
         sequence.cache.scaling_pass = True
         # The sequence must compute that position itself, to have the scalings that it reuses.
         sequence.cache.max_shared_tokens = scalings_frozen_at(request, len(prompt))

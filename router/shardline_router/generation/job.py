@@ -30,7 +30,7 @@ class JobMember(Protocol):
     @property
     def cached_tokens(self) -> int | None: ...
     @property
-    def budget(self) -> int: ...
+    def max_new_tokens(self) -> int: ...
     @property
     def adapter_set(self) -> AdapterSet: ...
     @property
@@ -89,12 +89,12 @@ class Job:
     def reached_max_tokens(self, choice: int) -> bool:
         """True even if the last allowed token was also a stop, unlike `Finish.LENGTH`."""
         generation = self.generations[choice]
-        return generation.completion_tokens == generation.budget
+        return generation.completion_tokens == generation.max_new_tokens
 
     def scaling_labels(self) -> ScalingLabels | None:
         """None unless the call asked for an X-LoRA's scalings."""
         first = self.generations[0]
-        if not (first.request.scalings and (xlora := first.adapter_set.gated)):
+        if not (first.request.scalings and (xlora := first.adapter_set.xlora)):
             return None
         return ScalingLabels(list(xlora.info.experts), list(xlora.info.modules))
 
@@ -105,7 +105,7 @@ class Job:
         self._wake()
         self.size += event.size
         self._unsent_bytes += event.rendered_bytes
-        self.allowance.grow(event.rendered_bytes + _BYTES_KEPT_PER_TOKEN)
+        self.allowance.charge(event.rendered_bytes + _BYTES_KEPT_PER_TOKEN)
         if self._unsent_bytes > (limit := self.allowance.budget.max_reply_bytes):
             reason = (
                 f"the unsent reply passed {limit >> 20} MiB, a third of --request-memory; ask for "

@@ -23,11 +23,11 @@ class OutputFormat:
         find_special = tokenizer.find_special_tokens
         self._special = find_special((*format.delimiters, *format.reasoning_delimiters))
         # Special tokens that end this reply, besides the model's EOS tokens.
-        self.ends = frozenset(find_special(format.eos_tokens if chat else ()).values())
+        self.eos_ids = frozenset(find_special(format.eos_tokens if chat else ()).values())
         # Special tokens that the parser must see, so the detokenizer must not skip them.
         needed = format.delimiters if self._tools else ()
         needed += format.reasoning_delimiters if self._split_reasoning else ()
-        self.marks = frozenset(find_special(needed).values())
+        self.kept_special_ids = frozenset(find_special(needed).values())
 
     def splitter(self) -> "Splitter | None":
         """Returns a new parser for one reply, or None if the reply is plain text."""

@@ -31,16 +31,16 @@ class OutputProcessor:
     ) -> None:
         self._request, self._choice, self._tokenizer = request, choice, tokenizer
         self._max_tokens = max_tokens
-        eos_ids = tokenizer.eos_ids | output_format.ends
+        eos_ids = tokenizer.eos_ids | output_format.eos_ids
         if isinstance(request.input, InfillPrompt) and tokenizer.infill:
-            eos_ids |= tokenizer.infill.ends
+            eos_ids |= tokenizer.infill.eos_ids
         # A grammar that is complete allows nothing but EOS, so that cannot be ignored.
         self._eos_ids = frozenset() if request.ignore_eos and not has_grammar else eos_ids
         self.stop_ids = self._eos_ids.union(request.stop_token_ids)
         self.num_tokens = 0  # generated so far
         self._text_length = 0
         self._detokenizer = Detokenizer(
-            tokenizer, prompt, request.skip_special_tokens, output_format.marks
+            tokenizer, prompt, request.skip_special_tokens, output_format.kept_special_ids
         )
         if has_grammar:  # a grammar starts at a whole character, even if the prompt ends inside one
             self._detokenizer.drop_partial_character()

@@ -102,7 +102,7 @@ class Compiler:
             matcher, used = await asyncio.get_running_loop().run_in_executor(
                 threads, _build, self._vocabulary, checked.text
             )
-        allowance.grow(max(0, used - estimate))
+        allowance.charge(max(0, used - estimate))
         return Grammar(matcher)
 
     async def close(self) -> None:

@@ -104,7 +104,7 @@ class Masker:
         grammar, mask = generation.matcher.grammar, generation.matcher.ready(position)
         if uncharged := grammar.bytes_used - grammar.bytes_charged:
             grammar.bytes_charged += uncharged
-            generation.job.allowance.grow(uncharged)
+            generation.job.allowance.charge(uncharged)
         if isinstance(mask, RequestError):
             generation.fail(mask)
             return None

@@ -29,4 +29,4 @@ def may_draft(generation: Generation, rank_0: pb.ShardInfo) -> bool:
         request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
     )
     needs_counts = has_penalty and rank_0.kernels.startswith("cuda")
-    return not (generation.matcher or generation.adapter_set.gated or needs_counts)
+    return not (generation.matcher or generation.adapter_set.xlora or needs_counts)

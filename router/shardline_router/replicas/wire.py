@@ -132,7 +132,7 @@ def decode(
     for chunk in step.chunks:
         owner: SequenceOwner = chunk.sequence.owner
         num_top, num_scalings = min(owner.request.top_logprobs, vocab_size), 0
-        if owner.request.scalings and (xlora := owner.adapter_set.gated):
+        if owner.request.scalings and (xlora := owner.adapter_set.xlora):
             num_scalings = len(xlora.info.experts) * max(1, len(xlora.info.modules))
         tokens = []
         for _ in range(chunk.num_outputs):

@@ -128,9 +128,9 @@ class Allowance:
             # Free its memory at once, or calls that arrive together would all refuse each other.
             self.budget.close(self)
             raise
-        self.grow(size)
+        self.charge(size)
 
-    def grow(self, size: int) -> None:
+    def charge(self, size: int) -> None:
         """Charges for memory already in use. It never raises, but may interrupt any call."""
         budget = self.budget
         if self in budget.allowances:

@@ -4,7 +4,6 @@ from bisect import insort_left, insort_right
 from collections import deque
 from operator import attrgetter
 
-from shardline_router.kv_cache.block_pool import BlockPool
 from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
@@ -52,10 +51,6 @@ class Scheduler:
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self.running or sequence in self.waiting
-
-    @property
-    def pool(self) -> BlockPool:
-        return self.kv_cache.pool
 
     def add(self, sequence: Sequence) -> None:
         insort_right(self.waiting, sequence, key=_PRIORITY)

@@ -30,10 +30,6 @@ class Limits:
     step_seconds: float = 0  # the target for a step that has both prefill and decode; 0 is none
 
     @property
-    def tables(self) -> CacheConfig:
-        return self.cache_config
-
-    @property
     def max_batch_prefill_tokens(self) -> int:
         return self.cache_config.max_step_tokens
 
@@ -54,12 +50,12 @@ class Limits:
         return _longest(self.cache_config, self.blocks, self.max_total_tokens)
 
     @cached_property
-    def longest_with_two_passes(self) -> int:
+    def _longest_with_scaling_pass(self) -> int:
         """The same for a sequence with an X-LoRA, which uses more cache groups."""
         return _longest(self.cache_config, self.blocks, self.max_total_tokens, scaling_pass=True)
 
     def longest_sequence(self, scaling_pass: bool) -> int:
-        return self.longest_with_two_passes if scaling_pass else self.longest_in_cache
+        return self._longest_with_scaling_pass if scaling_pass else self.longest_in_cache
 
     def tokens_in(self, blocks: int) -> int:
         """Converts a count of blocks to tokens for the metrics, rounding up."""

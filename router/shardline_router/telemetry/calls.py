@@ -41,7 +41,7 @@ class GenerationRecord(Protocol):
     request: Request
     timeline: Timeline
     seed: int
-    budget: int
+    max_new_tokens: int
     sibling: bool
     finish: Finish | None
 
@@ -120,7 +120,9 @@ class Telemetry:
             if error.field and _ID.fullmatch(error.field):
                 details["field"] = error.field
             failure = (
-                "template" if error.of_template else _TGI_FAILURES.get(error.kind, "validation")
+                "template"
+                if error.is_template_error
+                else _TGI_FAILURES.get(error.kind, "validation")
             )
             raise
         finally:
@@ -138,7 +140,7 @@ class Telemetry:
         for generation in call.generations:
             metrics.lengths["input_length"].observe(generation.prompt_length)
             metrics.lengths["generated_tokens"].observe(generation.completion_tokens)
-            metrics.lengths["max_new_tokens"].observe(generation.budget)
+            metrics.lengths["max_new_tokens"].observe(generation.max_new_tokens)
             metrics.skipped.observe(generation.accepted_tokens)
 
     def _report(self, call: Call, outcome: str, details: dict[str, int | str]) -> None:
@@ -174,7 +176,7 @@ class Telemetry:
             "gen_ai.request.model": "+".join(use.name for use in request.adapters)
             or self._model_id,
             "gen_ai.response.model": self._model_id,
-            "gen_ai.request.max_tokens": first.budget,
+            "gen_ai.request.max_tokens": first.max_new_tokens,
             "gen_ai.request.seed": first.seed - (first.seed >> 63 << 64),  # as a signed int64
             "gen_ai.request.choice.count": len(call.generations),
             **{f"gen_ai.request.{name}": getattr(request, name) for name in settings},

@@ -68,7 +68,7 @@ class Metrics:
                 "inference": "from the last step's end, or this one's start, to its result",
                 "forward": "that a step took in the shard",
                 "decode": "to turn its tokens into text",
-                "filter": "to plan it",
+                "filter": "to schedule it",
                 "concat": "to encode it, where requests joined",
             }.items()
         }
@@ -90,7 +90,9 @@ class Metrics:
         self.prompt_tokens = counter("shardline_prompt_tokens", "Of requests that started.")
         self.prefix_hits = counter("shardline_prefix_hit_tokens", "Of those, found in the cache.")
         self.generated_tokens = counter("shardline_generated_tokens", "Tokens generated.")
-        self.drafted_tokens = counter("shardline_drafted_tokens", "Guesses that steps checked.")
+        self.drafted_tokens = counter(
+            "shardline_drafted_tokens", "Draft tokens that were verified."
+        )
         self.accepted_tokens = counter("shardline_accepted_tokens", "Of those, part of a reply.")
         self.lengths: dict[str, Histogram] = {}
         self._next_render: asyncio.Task[bytes] | None = None

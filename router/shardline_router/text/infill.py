@@ -21,13 +21,13 @@ class InfillTokens(NamedTuple):
     prefix: int
     suffix: int
     middle: int
-    ends: frozenset[int]  # tokens that end an infill, besides the model's EOS tokens
+    eos_ids: frozenset[int]  # tokens that end an infill, besides the model's EOS tokens
 
     @classmethod
     def find(cls, id_of: Callable[[str], int | None]) -> "InfillTokens | None":
         for names in _INFILL_TOKENS:
             ids = [id for id in map(id_of, names) if id is not None]
             if len(ids) == 3:
-                ends = frozenset(id for id in map(id_of, _END_TOKENS) if id is not None)
-                return cls(ids[0], ids[1], ids[2], ends.union(ids))
+                eos_ids = frozenset(id for id in map(id_of, _END_TOKENS) if id is not None)
+                return cls(ids[0], ids[1], ids[2], eos_ids.union(ids))
         return None

@@ -28,8 +28,8 @@ class BaseModel:
 
     def __init__(self, model: Model) -> None:
         self.model, self.spec, self.targets = model, model.decoder.spec, model.decoder.lora_targets
-        self.embedding_number = self.targets[self.spec.vocab.embedding].first
-        self.head_number = self.targets[self.spec.vocab.head].first
+        self.embedding_number = self.targets[self.spec.vocab.embedding].first_module
+        self.head_number = self.targets[self.spec.vocab.head].first_module
         # For each name that an adapter may use, the modules in it: a fused matrix has several.
         # The adapter may have been trained on another layout than the checkpoint's.
         self.modules: dict[str, dict[int, WeightSlice]] = defaultdict(dict)
@@ -44,7 +44,7 @@ class BaseModel:
         return re.sub(f"^({'|'.join(map(re.escape, wrappers))})+", "", module)
 
     def block_output_number(self, index: int) -> int:
-        return self.targets[self.spec.scope(index, self.model.partition).prefix].first
+        return self.targets[self.spec.scope(index, self.model.partition).prefix].first_module
 
     def rows(self, number: int, rows: Tensor) -> Tensor:
         """These rows of a module's weight, with every shard's columns, as float32."""

@@ -22,7 +22,7 @@ def physical_cores(root: Path = Path("/")) -> list[set[int]]:
     return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
 
 
-def host_share(index: int, count: int, root: Path = Path("/")) -> tuple[set[int], int]:
+def host_partition(index: int, count: int, root: Path = Path("/")) -> tuple[set[int], int]:
     """Gives the CPUs and the thread count for shard `index` of the `count` on this host.
 
     It gets one thread per physical core, because a second hardware thread does not speed up the

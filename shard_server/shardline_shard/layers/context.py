@@ -25,7 +25,7 @@ class ForwardContext:
     def apply_adapters(self, y: Tensor, x: Tensor | None, target: LoraTarget) -> Tensor:
         """Adds each row's adapters to y, which is the base model's output for x."""
         if self.batch.adapters:
-            self.ops.adapt(y, x, target, self.batch, self.batch.adapters)
+            self.ops.apply_adapters(y, x, target, self.batch, self.batch.adapters)
         return y
 
 

@@ -1,4 +1,4 @@
-"""The kernel interface. The model calls nothing else."""
+"""The kernel interface, which every back end implements. A layer computes with nothing else."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.sampling import SampleBatch, Samples
 from shardline_shard.weights.types import Weight
 
-BLOCK_SIZE = 16  # tokens in a KV page
+BLOCK_SIZE = 16  # tokens in a block of the KV cache
 # In Batch.state_in, in place of a block: the row goes on from the row before it, or from zeros.
 CONTINUE_STATE, ZERO_STATE = -1, -2
 NO_BLOCK = -1  # in Batch.state_out
@@ -31,12 +31,12 @@ class Norm:
 
 @dataclass(frozen=True)
 class Heads:
-    """Query head h reads KV head (h + skipped) // group."""
+    """One shard's attention heads. Query head h reads KV head (h + skipped) // queries_per_kv."""
 
     query: int
     kv: int
     size: int
-    group: int
+    queries_per_kv: int
     skipped: int = 0  # query heads of the first KV head that are on another shard
 
 
@@ -46,25 +46,26 @@ class QkNorm:
 
     weight: Tensor  # [(query heads + KV heads) * head size]
     eps: float
-    widths: tuple[int, int] | None  # of all shards' queries and keys, if it spans all their heads
+    # If one norm spans all heads: the width of the queries and of the keys, over all shards.
+    widths: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """Scores are scaled, capped, sloped and masked, in that order."""
+    """A score is scaled, soft-capped, given ALiBi's bias and masked, in that order."""
 
     heads: Heads
     scale: float
     window: int = 0  # keys that a query sees, its own included; 0 is all
-    cap: float = 0
-    sinks: Tensor | None = None  # [query heads]: the score of a key that has no value
+    cap: float = 0  # Gemma 2's soft cap; 0 is none
+    sinks: Tensor | None = None  # [query heads]: one more score in the softmax, with no value
     slopes: Tensor | None = None  # [query heads]: ALiBi
     kv_scales: Tensor | None = None  # [keys | values, KV heads], for an FP8 cache
 
 
 @dataclass(frozen=True)
 class KvFormat:
-    """Integers have a scale for each token and head, and levels spaced evenly around zero."""
+    """How the KV cache stores a value. An integer format has a scale for each token and head."""
 
     name: str  # a float type, fp8_e4m3fn, fp8_e5m2, int8 or int4
     rotation: int = 0  # the size of a Hadamard matrix, which spreads outliers over a head
@@ -76,6 +77,7 @@ class KvFormat:
 
     @property
     def levels(self) -> int:
+        """How many values an integer format has, evenly spaced around zero; 0 for floats."""
         return {"int8": 256, "int4": 16}.get(self.name, 0)
 
     @property
@@ -83,7 +85,7 @@ class KvFormat:
         return getattr(torch, self.name) if "float" in self.name else torch.uint8
 
     def token_bytes(self, head_size: int) -> int:
-        """Of one head's key and value."""
+        """The size of one token's key and value in one head."""
         planes, padded = 1 if self.levels == 16 else 2, head_size + -head_size % 16
         return planes * padded * self.dtype.itemsize + (8 if self.levels else 0)
 
@@ -94,29 +96,33 @@ class KvCache:
 
     format: KvFormat
     data: Tensor
-    scales: Tensor | None = None
-    hadamard: Tensor | None = None
+    scales: Tensor | None = None  # of an integer format, unless `data` has them
+    hadamard: Tensor | None = None  # the matrix of `format.rotation`
 
 
 @dataclass(frozen=True)
 class Routing:
+    """How an MoE chooses the experts for a token."""
+
     experts: int
     top_k: int
-    sigmoid: bool = False  # not softmax
+    sigmoid: bool = False  # scores come from a sigmoid, not a softmax
     renormalize: bool = True  # the chosen experts' weights sum to 1
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Where a step's tokens are. One sequence's tokens are neighbours, in order."""
+    """A step's tokens, one in each row. The rows of one sequence are consecutive and in order."""
 
     positions: Tensor  # int32 [rows]
     slots: Tensor  # int32 [rows]
     block_tables: Tensor  # int32 [all slots, max blocks], or [all slots, groups, max blocks]
-    tiles: Tensor | None = None  # for `cuda`: int32 [n, (first row, rows)]; by default one a row
+    # Only for `cuda`, int32 [tiles, (first row, row count)]: the rows of one sequence that a
+    # Triton program takes together. Without it, each row is a tile.
+    tiles: Tensor | None = None
     adapters: AdapterTables | None = None
     # For recurrent layers, int32 [rows]: the block with the state before each row, and the block
-    # that gets the state after it.
+    # that gets the state after it. No two rows write the same block.
     state_in: Tensor | None = None
     state_out: Tensor | None = None
 
@@ -142,7 +148,11 @@ class Collectives(Protocol):
 
 
 class Ops(ABC, Generic[Matrix]):
-    """Activations are [rows, width], and `Matrix` is the back end's packed weight."""
+    """A back end. Activations are [rows, width], and `Matrix` is its own packed form of a weight.
+
+    On `cpu`, a forward operation computes nothing when it is called: it records a kernel launch,
+    and gives the buffer that a replay will fill. So a layer never looks at an activation's values.
+    """
 
     name: str
     device = torch.device("cpu")
@@ -161,11 +171,14 @@ class Ops(ABC, Generic[Matrix]):
     def quantize_groups(
         self, weights: Tensor, importance: Tensor, bits: int, zero_step: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Codes, scales and zero points of weights [groups, size]; `importance` repeats."""
+        """Quantizes weights [groups, group size], to their codes, scales and zero points.
+
+        `importance` weighs the errors. It has the groups of one row, and applies to every row.
+        """
 
     @abstractmethod
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
-        """Packs weights that share their input, and whose outputs lie side by side."""
+        """Packs weights that share their input, and whose outputs are concatenated."""
 
     @abstractmethod
     def moe(
@@ -177,9 +190,9 @@ class Ops(ABC, Generic[Matrix]):
         experts: Sequence[tuple[Matrix, Matrix]],
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
-        """Gives the forward operation of gated MLPs, each as (up, down), behind a float32 router.
+        """Gives the forward operation of an MoE: a float32 router, and gated MLPs as (up, down).
 
-        `preference` is added to the router's scores only to choose.
+        `score_correction_bias` affects which experts are chosen, but not their weights.
         """
 
     @abstractmethod
@@ -192,10 +205,10 @@ class Ops(ABC, Generic[Matrix]):
 
     @abstractmethod
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
-        """Gives replay(rows), which is forward() of the first rows that `inputs` then hold.
+        """Gives replay(rows), which runs forward() on the first `rows` rows of `inputs`.
 
-        The forward operations below work only inside `forward`. A result lasts until the next
-        replay.
+        The caller refills `inputs` between replays, and each result lasts until the next replay.
+        The forward operations below work only inside `forward`.
         """
 
     # Forward
@@ -208,28 +221,31 @@ class Ops(ABC, Generic[Matrix]):
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
 
     @abstractmethod
-    def adapt(
-        self, y: Tensor, x: Tensor | None, site: LoraTarget, batch: Batch, adapters: AdapterTables
+    def apply_adapters(
+        self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
-        """Adds each row's adapters to y, the base's result for x. The embedding's x is ids."""
+        """Adds each row's adapters, in place, to y, the base model's output for x.
+
+        For the embedding x is token ids, and for a block's output it is None.
+        """
 
     @abstractmethod
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         """Adds `delta` to `residual` in place, and gives the sum's norm."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """For what will be added to the residual, so in its type."""
+        """A norm whose result is added to the residual stream, and so has that stream's type."""
         return self.add_norm(x, None, norm)
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """In place."""
+        """Adds y to x, in place."""
 
     @abstractmethod
     def activate(
         self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
     ) -> Tensor:
-        """If gated, x is the gate, then what it multiplies.
+        """If `gated`, x is [a | u], and this gives activation(a) * u. `gain` scales the result.
 
         clamped_silu is gpt-oss's: a * sigmoid(1.702 a) * (u + 1), for a <= 7 and -7 <= u <= 7.
         """
@@ -240,15 +256,17 @@ class Ops(ABC, Generic[Matrix]):
 
     @abstractmethod
     def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
-        """float32 [rows, queries | keys]: this shard's part of the means over those widths.
+        """float32 [rows, queries | keys]: this shard's sums of squares, divided by `widths`.
 
-        A KV head that several shards hold is counted by the first.
+        A KV head that several shards hold is counted only by the first, so the all-reduce of the
+        results is the mean square.
         """
 
     @abstractmethod
     def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
-        """In place. Without the mean squares of all heads, each head has its own."""
+        """In place. `means` are the mean squares over all heads; without them it works by head."""
 
+    @abstractmethod
     def store_kv(
         self,
         qkv: Tensor,
@@ -262,8 +280,8 @@ class Ops(ABC, Generic[Matrix]):
         `rope` is [position, cosines | sines]. `qkv` may be overwritten. The result starts with the
         queries, and is only for `attend`. A back end may put the writing off until that call.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def attend(
         self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
     ) -> Tensor:
@@ -271,20 +289,8 @@ class Ops(ABC, Generic[Matrix]):
 
         No block is read that lies wholly before the window of a sequence's first row.
         """
-        raise NotImplementedError
 
-    def attention(  # TRANSITIONAL
-        self,
-        qkv: Tensor,
-        attention: AttentionParams,
-        pages: KvCache,
-        batch: Batch,
-        rope: Tensor | None = None,
-    ) -> Tensor:
-        return self.attend(
-            self.store_kv(qkv, attention, pages, batch, rope), attention, pages, batch
-        )
-
+    @abstractmethod
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
         """For x = [B | C | u], gives C * conv(B * u), as [rows, channels].
 
@@ -292,11 +298,10 @@ class Ops(ABC, Generic[Matrix]):
         computed in float32, in one order, so a row's result does not depend on the chunking. A
         sequence may write the block that it starts from, but no other sequence then reads it.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
-        """Sums the shards' parts, in float32 if exact. `x` may be overwritten."""
+        """Sums x over the shards, and may overwrite it. `exact` keeps the terms in float32."""
 
     # After the forward pass
 

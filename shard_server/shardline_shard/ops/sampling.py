@@ -36,17 +36,17 @@ SAMPLING = np.dtype(
 
 @dataclass(slots=True)
 class SampleBatch:
-    """Row i chooses the token at positions[i] of slot slots[i], or inside the prompt scores it."""
+    """Row i samples the token at positions[i] of slots[i]. Inside the prompt, it only scores it."""
 
     slots: Ints  # [rows]
     positions: Ints  # [rows]
     settings: NDArray[np.void]  # SAMPLING [all slots]
     history: Ints  # [all slots, max length]
     vocab: int  # ids from here up are never chosen
-    bias_starts: Ints  # [rows + 1]: row i's part of the next two
+    bias_starts: Ints  # [rows + 1]: where each row's logit biases start in the next two
     bias_ids: Ints
     bias_values: Floats
-    mask_of: Ints  # [rows]: which of `masks`, or -1
+    mask_of: Ints  # [rows]: an index into `masks`, or -1
     masks: Ints  # [any, words]: a bit for each id that may be chosen
 
 
@@ -54,7 +54,7 @@ class SampleBatch:
 class Samples:
     tokens: Ints  # [rows]; -1 where the logits are not finite
     logprobs: Floats  # [rows]
-    top_ids: Ints  # [rows, most asked for]
+    top_ids: Ints  # [rows, the highest top_logprobs in the batch]
     top_logprobs: Floats
 
     @classmethod
@@ -69,5 +69,5 @@ class Samples:
 
 
 def mask_words(masks: pb.Masks, vocab: int) -> Ints:
-    """[slots, words]"""
+    """The masks as int32 [masked slots, words]."""
     return np.frombuffer(bytearray(masks.bits), np.int32).reshape(-1, -(-vocab // 32))

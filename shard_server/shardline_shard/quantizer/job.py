@@ -62,7 +62,7 @@ class Job:
         # GPT-2's own file leaves out a prefix that loaders of GPTQ need.
         found = self._files.entry(first := min(weights)).key.removesuffix(first)
         self._bare, self._prefix = not found, found or spec.prefixes[-1]
-        self.weights = sum(math.prod(part.shape) for part in self._modules.values())
+        self.num_weights = sum(math.prod(part.shape) for part in self._modules.values())
 
     def run(
         self,
@@ -127,7 +127,7 @@ class Job:
                 f"and {free / 1e6:,.0f} MB is free; lower --tokens{', or pass --cpu' * on_gpu}"
             )
         bits, size = self._grid.bits, self._grid.group_size
-        needed = int(self.weights * (bits + max(0, (16 + bits) / size)) / 8)
+        needed = int(self.num_weights * (bits + max(0, (16 + bits) / size)) / 8)
         needed += sum(self._files.entry(name).size for name in self._kept)
         if needed > (free := shutil.disk_usage(target).free):
             raise LoadError(

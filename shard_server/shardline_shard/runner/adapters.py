@@ -46,7 +46,7 @@ class DeviceAdapters:
             empty_table(*per_slot).float(),
             torch.empty(rows, modules, MAX_XLORA_EXPERTS, device=ops.device),
         )
-        self.for_scaling_pass = replace(main, terms=empty_table(*per_slot, 3))
+        self.for_scaling_pass = replace(main, slot_adapters=empty_table(*per_slot, 3))
         self.xlora = XLoraScalings(ops, main.scalings)
 
     def used_by_any(self, slots: list[int]) -> bool:
@@ -85,7 +85,7 @@ class DeviceAdapters:
                 (-1 if use == left_out else use.adapter_index, use.first_layer, use.last_layer)
                 for use in uses
             ]
-            tables.terms[slot] = self._padded(entries, (-1, 0, 0), torch.int32)
+            tables.slot_adapters[slot] = self._padded(entries, (-1, 0, 0), torch.int32)
         weights = [use.weight for use in uses]
         self.for_main_pass.weights[slot] = self._padded(weights, 0, torch.float32)
 

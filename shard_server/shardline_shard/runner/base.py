@@ -81,13 +81,6 @@ class ModelRunner(ABC, Generic[S]):
             self.slots.admit(sequence)
         if step.drafts:
             self.slots.set_drafts(step.drafts)
-        for table, index, block in zip(*[iter(step.blocks)] * 3, strict=True):  # TRANSITIONAL
-            count, per_pass = len(self.slots.block_tables), self._layout.groups_per_pass
-            slot, cache_group = divmod(table, per_pass)
-            count -= hasattr(self.slots, "spare")
-            step.block_updates.extend(
-                (slot % count, cache_group + slot // count * per_pass, index, block)
-            )
         if step.block_updates:
             self.slots.set_blocks(step.block_updates)
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import MAX_DRAFT_TOKENS
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner
 
-MAX_DRAFT_TOKENS = 32  # TRANSITIONAL
 # A recurrent draft model keeps this many of a slot's latest states, in a ring: the next DraftInput
 # may start one token before the end of the last one, or anywhere in its draft.
 STATES_PER_DRAFT_SLOT = MAX_DRAFT_TOKENS + 1

@@ -35,7 +35,6 @@ class HostRunner(ModelRunner[HostSlots]):
         num_groups = len(model.layout.groups())
         slots = HostSlots(config.slots, config.max_sequence_tokens, config.vocab_size, num_groups)
         super().__init__(model, config, group, adapters, slots)
-        self._slots = slots  # TRANSITIONAL
         decoder, ops = self._decoder, self._ops
 
         def forward(kind: Pass, tokens: Tensor, *inputs: Tensor) -> Tensor:
@@ -61,17 +60,9 @@ class HostRunner(ModelRunner[HostSlots]):
             for kind in self._passes
             if kind is not Pass.SCALING
         }
-        self._logits = self._replay_head[Pass.PLAIN]  # TRANSITIONAL
         # numpy copies rows in a fraction of torch's time.
         on_host = ops.device.type == "cpu" and ops.dtype == torch.float32
         self._head_input_array = self._head_input.numpy() if on_host else None
-
-    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> AwaitResult:  # TRANSITIONAL
-        result = self.step(step, masks)
-        return lambda: result
-
-    def step(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> pb.StepResult:  # TRANSITIONAL
-        return super().submit(step, masks)()
 
     def _forward(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Tensor:
         buffer = self._inputs[:, : len(rows.slots)]

@@ -161,18 +161,18 @@ class _Checks:
         out = self._attentions[0].out.target
         target = LoraTarget(0, 0, out.widths, out.inputs)
         pool = self._random(33 * (max(target.inputs, *target.widths) + 32)) / 8
-        terms = self._ints([[[0, 0, 0]] + [[-1, 0, 0]] * (MAX_ADAPTERS_PER_SEQUENCE - 1)])
+        slot_adapters = self._ints([[[0, 0, 0]] + [[-1, 0, 0]] * (MAX_ADAPTERS_PER_SEQUENCE - 1)])
         weights, scalings = (
             self._random(1, MAX_ADAPTERS_PER_SEQUENCE).float(),
             self._random(3, 1, MAX_XLORA_EXPERTS).float(),
         )
         adapters = AdapterTables(
-            pool, self._ints([[[0, 1, 2, 3, 32, 8]]]), terms, weights, scalings
+            pool, self._ints([[[0, 1, 2, 3, 32, 8]]]), slot_adapters, weights, scalings
         )
         slots = self._ints([0] * 3)
         for tiles in (None, self._ints([[0, 3]]))[not self._on_gpu :]:
             y, x = self._random(3, *target.widths), self._random(3, target.inputs)
-            self._ops.adapt(y, x, target, Batch(slots, slots, slots, tiles), adapters)
+            self._ops.apply_adapters(y, x, target, Batch(slots, slots, slots, tiles), adapters)
             yield y
 
     def attention(self) -> Iterator[Tensor]:

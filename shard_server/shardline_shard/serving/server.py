@@ -40,8 +40,8 @@ class ShardOptions:
     replica: str
     collective_host: str | None
     shared_folder: Path
-    index: int  # among the shards on this host
-    neighbours: int  # how many shards this host has, this one included
+    local_rank: int  # its index among the shards on this host
+    local_world_size: int  # how many shards this host has, this one included
     slots: int
     step_tokens: int | None
     cuda_memory_fraction: float
@@ -69,21 +69,26 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
     model = load(
         options.model, options.dtype, options.quantize, options.kernels, threads=options.threads,
         rank=options.rank, proportions=options.proportions, progress=progress,
-        device_index=options.index, kv_cache_dtype=options.kv_cache_dtype,
+        device_index=options.local_rank, kv_cache_dtype=options.kv_cache_dtype,
         rope_factor=options.rope_factor,
     )  # fmt: skip
     draft = None
     if options.draft_model:
         draft = load_draft(
             options.draft_model, options.dtype, options.quantize, options.kernels,
-            options.threads, options.index,
+            options.threads, options.local_rank,
         )  # fmt: skip
     for loaded in (model, draft):
         if loaded and not options.cuda_graphs and loaded.decoder.ops.device.type == "cuda":
             loaded.decoder.ops.fallbacks.add("graphs")
     step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
     cache_bytes = measure_cache_bytes(
-        model, options.slots, step_tokens, options.neighbours, options.cuda_memory_fraction, draft
+        model,
+        options.slots,
+        step_tokens,
+        options.local_world_size,
+        options.cuda_memory_fraction,
+        draft,
     )
     service = ShardService(
         model,
@@ -91,7 +96,7 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
         rendezvous,
         replica=options.replica,
         tokenizer_digest=tokenizer_digest(options.model),
-        cache_memory=CacheMemory(model.decoder.ops.device, cache_bytes, options.neighbours),
+        cache_memory=CacheMemory(model.decoder.ops.device, cache_bytes, options.local_world_size),
         slots=options.slots,
         step_tokens=step_tokens,
         secret=credentials.secret,

@@ -55,12 +55,10 @@ class ShardService(ShardServicer):
             vocab_size=spec.vocab_size,
             context_length=spec.context_length,
             block_size=BLOCK_SIZE,
-            block_bytes=model.layout.kv_block_bytes,
             draft_context=min(draft.decoder.spec.context_length, _MAX_DRAFT_CONTEXT)
             if draft
             else 0,
             layers=len(spec.blocks),
-            windows=model.layout.windows,
             cache_groups=model.layout.groups(),
             kv_cache_dtype=model.kv_format.name,
             gpu=model.decoder.ops.device.type == "cuda",
@@ -90,7 +88,6 @@ class ShardService(ShardServicer):
         info = pb.ShardInfo(
             router=session.router if session else "",
             progress=progress,
-            block_capacity=self._cache_memory.bytes // self._model.layout.kv_block_bytes,
             cache_bytes=self._cache_memory.bytes,
             shared_memory=self._rendezvous.shared_memory(),
         )

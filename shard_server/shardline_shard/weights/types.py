@@ -61,7 +61,7 @@ class QuantizedWeight:
             return values * scales + zeros
         return (values - zeros.float() * self.zero_step) * scales
 
-    def halved(self) -> tuple[Tensor, Tensor, float]:
+    def to_float16(self) -> tuple[Tensor, Tensor, float]:
         """Gives (scales, zeros, unit), with the scales and any offsets as float16.
 
         They are divided by `unit`, a power of two that brings them into float16's range.

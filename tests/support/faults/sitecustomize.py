@@ -20,14 +20,15 @@ KILL, HANG_ONCE, SLOW, LONG_STEP, RAISE = range(666_000, 671_000, 1000)
 
 if "shard" in sys.orig_argv:
     from shardline_proto import link
+    from shardline_shard.runner.base import Pass
     from shardline_shard.runner.host import HostRunner
 
     link.PROTOCOL_VERSION += int(os.environ.get("FAULT_PROTOCOL", 0))
-    original_step = HostRunner.step
+    original_submit = HostRunner.submit
 
-    def step(self, message, *masks):
-        result = original_step(self, message, *masks)
-        seeds = set(self._slots.settings["seed"][list(message.chunks[::4])].tolist())
+    def submit(self, message, *masks):
+        result = original_submit(self, message, *masks)
+        seeds = set(self.slots.settings["seed"][list(message.chunks[::4])].tolist())
         if KILL in seeds:
             os.kill(os.getpid(), signal.SIGKILL)
         if RAISE in seeds:
@@ -39,15 +40,15 @@ if "shard" in sys.orig_argv:
             time.sleep(0.25)
         # Slow steps make speculation worthwhile on a tiny model. The draft model's runner, which
         # has at most MAX_DRAFT_SLOTS slots, stays fast.
-        if len(self._slots.settings) > link.MAX_DRAFT_SLOTS:
+        if len(self.slots.settings) > link.MAX_DRAFT_SLOTS:
             time.sleep(float(os.environ.get("FAULT_STEP_SECONDS", 0)))
         end = time.monotonic() + 5
         while LONG_STEP in seeds and time.monotonic() < end:
-            self._logits(1)
+            self._replay_head[Pass.PLAIN](1)
             time.sleep(0.05)
         return result
 
-    HostRunner.step = step
+    HostRunner.submit = submit
 
     if "--rank=1" in sys.orig_argv and os.environ.get("FAULT_SAMPLING_KERNEL"):
         from shardline_shard.ops.cuda.kernels import sample

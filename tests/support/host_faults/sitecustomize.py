@@ -20,16 +20,16 @@ if "shard" in sys.orig_argv:
     from shardline_shard.runner.host import HostRunner
     from shardline_shard.serving.listener import Listener
 
-    original_step, original_group, original_restore = (
-        HostRunner.step,
+    original_submit, original_group, original_restore = (
+        HostRunner.submit,
         Rendezvous.group,
         Listener.restore,
     )
 
-    def step(self, *args):
+    def submit(self, *args):
         if (FOLDER / "slow-steps").exists():
             time.sleep(0.1)
-        return original_step(self, *args)
+        return original_submit(self, *args)
 
     def group(self, *args):
         if "--rank=1" in sys.orig_argv:
@@ -48,7 +48,7 @@ if "shard" in sys.orig_argv:
             raise RuntimeError("a bug")
         return int((FOLDER / "free-memory").read_text())
 
-    HostRunner.step, Rendezvous.group, Listener.restore = step, group, restore
+    HostRunner.submit, Rendezvous.group, Listener.restore = submit, group, restore
     machine.free_memory = free_memory
 
 if "router" in sys.orig_argv:

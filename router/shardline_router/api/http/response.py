@@ -59,7 +59,7 @@ class ResponseWriter:
     async def json(self, document: object, status: int = 200) -> None:
         """Bytes are sent as they are, and None gives an empty body."""
         body = b"" if document is None else _encoded(document)
-        self.call.allowance.grow(max(0, len(body) - self.call.allowance.held))
+        self.call.allowance.charge(max(0, len(body) - self.call.allowance.held))
         kind = {"content-type": "application/json"} if body else {}
         await self._start(status, kind | {"content-length": str(len(body))})
         await self._write(body, last=True)

@@ -90,7 +90,9 @@ class Body(JsonModel):
     logit_bias: dict[str, Any] = documented("Maps token ids to biases from -100 to 100.", {})
     seed: int | None = documented("Choice i uses this seed plus i.", ge=-(2**63), lt=2**64)
     adapters: List[Use] = documented(
-        "Adapters to apply, besides any that `model` names.", [], max_length=limits.MAX_BLEND
+        "Adapters to apply, besides any that `model` names.",
+        [],
+        max_length=limits.MAX_REQUEST_ADAPTERS,
     )
     freeze_scalings_after: int | None = documented(
         "X-LoRA: keeps the scalings fixed after this many tokens."

@@ -48,7 +48,7 @@ def _error(error: RequestError) -> tuple[responses.TgiError | None, int]:
     if error.kind in _ERRORS:
         status, kind = _ERRORS[error.kind]
         return {"error": str(error), "error_type": kind}, status
-    if error.of_template:
+    if error.is_template_error:
         return {"error": f"Template error: {error}", "error_type": "template_error"}, 422
     if error.field in ("tools", "tool_choice"):
         return {"error": f"Tool error: {error}", "error_type": "tool_error"}, 422

@@ -183,14 +183,15 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self._recording.program.linear([packed.native for packed in weight], x, out)
         return out
 
-    def adapt(
+    def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
         is_ids = x is not None and not x.is_floating_point()
         self._recording.keep(batch)
         self._recording.program.lora(
             y, None if is_ids else x, x if is_ids else None, target.inputs, target.first_id,
-            target.layer, target.first, target.edges, adapters.pool, adapters.table, adapters.terms,
+            target.layer, target.first_module, target.edges,
+            adapters.pool, adapters.table, adapters.slot_adapters,
             batch.slots, adapters.weights, adapters.scalings,
         )  # fmt: skip
 
@@ -259,7 +260,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
         program.attention(
             queries, out, cache.data, _kernels.Storage[_KV_STORAGE[cache.format.name]],
             batch.positions, batch.slots, batch.block_tables,
-            heads.query, heads.kv, heads.size, heads.group, heads.skipped,
+            heads.query, heads.kv, heads.size, heads.queries_per_kv, heads.skipped,
             params.scale, params.cap, params.window,
             params.sinks, params.slopes, params.kv_scales,
         )  # fmt: skip

@@ -88,7 +88,7 @@ def pack(
         if weight.floats:  # The kernel decodes an FP4 code to twice its value, plus 12.
             weight = replace(weight, scales=weight.scales / 2, zeros=weight.zeros + 12)
         group_size, source_groups, gather = regroup(weight.groups, weight.bits)
-        halves, zeros, global_scale = weight.halved()
+        halves, zeros, global_scale = weight.to_float16()
         weight = replace(weight, scales=halves, zeros=zeros)
         data = _pack_quantized(weight, source_groups, gather, panel_width, arena)
         depth, block_size = len(source_groups) * group_size, 16 if group_size % 32 else 32

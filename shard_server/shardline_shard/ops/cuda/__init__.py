@@ -13,9 +13,9 @@ from torch import Tensor
 from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.cuda.kernels import (
-    adapt,
     attention,
     kv_cache,
+    lora,
     moe,
     quantized,
     rowwise,
@@ -134,12 +134,12 @@ class CudaOps(EagerOps[list[Part]]):
         y = torch.cat([x.float() @ weight.rows(rows).T for rows in slices], dim=1)
         return (y if bias is None else y + bias).to(self.dtype)
 
-    def adapt(
+    def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
         if "adapters" in self.fallbacks:
-            return super().adapt(y, x, target, batch, adapters)
-        return adapt.adapt(y, x, target, batch, adapters, self._num_sms)
+            return super().apply_adapters(y, x, target, batch, adapters)
+        return lora.apply_adapters(y, x, target, batch, adapters, self._num_sms)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if "norm" in self.fallbacks:

@@ -54,7 +54,7 @@ class Packed:
         if weight.bits == 4:
             codes = codes[..., ::2] | codes[..., 1::2] << 4
         words = codes.contiguous().view(torch.int32).squeeze(-1)
-        *tables, unit = weight.halved()
+        *tables, unit = weight.to_float16()
         scales, zeros = (
             pad(x[:, source_groups].to(device).T, (0, -outputs % 16)).contiguous() for x in tables
         )

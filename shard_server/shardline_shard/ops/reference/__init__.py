@@ -26,7 +26,7 @@ from shardline_shard.ops.interface import (
     Routing,
 )
 from shardline_shard.ops.reference import kv_cache
-from shardline_shard.ops.reference.adapters import adapt
+from shardline_shard.ops.reference.adapters import apply_adapters
 from shardline_shard.ops.reference.quantize import quantize_groups
 from shardline_shard.ops.reference.sample import sample
 from shardline_shard.ops.reference.short_conv import short_conv
@@ -141,10 +141,10 @@ class EagerOps(Ops[M]):
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
 
-    def adapt(
+    def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
-        adapt(y, x, target, batch.slots, adapters)
+        apply_adapters(y, x, target, batch.slots, adapters)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if delta is not None:
@@ -214,7 +214,9 @@ class EagerOps(Ops[M]):
     ) -> Tensor:
         heads, window = params.heads, params.window or 2**31 - 1
         queries = queries.view(len(queries), -1, heads.size)[:, : heads.query]
-        kv_head = (torch.arange(heads.query, device=self.device) + heads.skipped) // heads.group
+        kv_head = (
+            torch.arange(heads.query, device=self.device) + heads.skipped
+        ) // heads.queries_per_kv
         out = queries.new_empty(queries.shape)
         for slot in batch.slots.unique():
             rows = batch.slots == slot

@@ -6,7 +6,7 @@ from torch import Tensor
 from shardline_shard.ops.adapters import PANEL, UNIT, AdapterTables, LoraTarget
 
 
-def adapt(
+def apply_adapters(
     y: Tensor, x: Tensor | None, target: LoraTarget, slots: Tensor, adapters: AdapterTables
 ) -> None:
     def from_pool(offset: int, *shape: int) -> Tensor:
@@ -18,14 +18,14 @@ def adapt(
     for slot in slots.unique().tolist():
         rows, before = torch.where(slots == slot)[0], y[slots == slot].float()
         adapter_set = zip(
-            adapters.terms[slot].tolist(), adapters.weights[slot].tolist(), strict=True
+            adapters.slot_adapters[slot].tolist(), adapters.weights[slot].tolist(), strict=True
         )
         after = before.clone()
         for (adapter_index, first_layer, last_layer), weight in adapter_set:
             if adapter_index < 0 or not first_layer <= target.layer <= last_layer:
                 continue
             slices = zip(target.edges, target.widths, strict=False)
-            for module, (start, width) in enumerate(slices, target.first):
+            for module, (start, width) in enumerate(slices, target.first_module):
                 entry = adapters.table[adapter_index, module]
                 down, up, gain, shift, rank, expert_rank = entry.tolist()
                 y_slice = after[:, start : start + width]

@@ -21,14 +21,14 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 def tile_tokens(heads: Heads) -> int:
     """The maximum number of tokens in one entry of `Batch.tiles`."""
-    return max(1, 64 // int(triton.next_power_of_2(heads.group)))
+    return max(1, 64 // int(triton.next_power_of_2(heads.queries_per_kv)))
 
 
 def attend(
     qkv: Tensor, params: AttentionParams, cache: KvCache, batch: Batch, num_sms: int
 ) -> Tensor:
     heads = params.heads
-    rows, group = len(qkv), triton.next_power_of_2(heads.group)
+    rows, group = len(qkv), triton.next_power_of_2(heads.queries_per_kv)
     tiles = rows if batch.tiles is None else len(batch.tiles)
     splits = max(1, min(_MAX_SPLITS, 2 * num_sms // (tiles * heads.kv)))
     width = max(16, triton.next_power_of_2(heads.size))
@@ -43,7 +43,7 @@ def attend(
         params.scale, params.sinks, params.slopes, params.kv_scales,
         WINDOW=params.window, CAP=params.cap, **format_constants(cache),
         Q_HEADS=heads.query, KV_HEADS=heads.kv, HEAD_SIZE=heads.size,
-        GROUP=heads.group, SKIPPED=heads.skipped,
+        GROUP=heads.queries_per_kv, SKIPPED=heads.skipped,
         BLOCK_G=group, BLOCK_M=max(group, 16 if batch.tiles is None else 64),
         BLOCK_N=64 if width <= 128 else 32, BLOCK_D=width, KV_BLOCK=BLOCK_SIZE, num_stages=3,
     )  # fmt: skip

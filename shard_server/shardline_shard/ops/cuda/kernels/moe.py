@@ -80,7 +80,7 @@ def grouped_matmul(
     # Each expert's last tile may be partly empty, so allow one more tile for each.
     grid = (triton.cdiv(outputs, _BLOCK_N), min(pairs, pairs // block_m + num_experts))
     launch(
-        _grouped, grid, x, experts.words, experts.scales, experts.zeros, experts.units,
+        _grouped_matmul, grid, x, experts.words, experts.scales, experts.zeros, experts.units,
         experts.gather, experts.bias, order, ends, weights, out,
         EXPERTS=num_experts, PAIRS_PER_ROW=pairs // len(x), INPUTS=inputs,
         BLOCK_E=triton.next_power_of_2(num_experts), BLOCK_M=block_m, BLOCK_N=_BLOCK_N,
@@ -90,7 +90,7 @@ def grouped_matmul(
 
 
 @triton.jit
-def _grouped(
+def _grouped_matmul(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, units: tl.tensor,
     gather: tl.tensor, bias: tl.tensor, order: tl.tensor, ends: tl.tensor, weights: tl.tensor,
     out: tl.tensor, EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, INPUTS: tl.constexpr,

@@ -53,13 +53,13 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, num_sms: int) -> Tens
     out = x.new_empty(rows, outputs)
     partials = out if splits == 1 else x.new_empty(splits, rows, outputs, dtype=torch.float32)
     launch(
-        _multiply, (n_tiles, splits), x, *tensors, bias if splits == 1 else None, partials, rows,
+        _matmul, (n_tiles, splits), x, *tensors, bias if splits == 1 else None, partials, rows,
         BLOCK_M=block_m, K_TILES=per_split, num_stages=4 if rows <= 16 else 3, **layout,
     )  # fmt: skip
     if splits > 1:
         # Atomic adds would save this launch, but their order varies from run to run.
         grid = (rows, triton.cdiv(outputs, 512))
-        launch(_sum_parts, grid, partials, bias, out, N=outputs, SPLITS=splits, BLOCK=512)
+        launch(_sum_partials, grid, partials, bias, out, N=outputs, SPLITS=splits, BLOCK=512)
     return out
 
 
@@ -101,7 +101,7 @@ def dequantize_fragment(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _multiply(
+def _matmul(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, unit: tl.tensor,
     bias: tl.tensor, out: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr, K_TILES: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
@@ -129,7 +129,7 @@ def _multiply(
 
 
 @triton.jit
-def _sum_parts(
+def _sum_partials(
     partials: tl.tensor, bias: tl.tensor, out: tl.tensor,
     N: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip

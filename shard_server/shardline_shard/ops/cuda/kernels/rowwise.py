@@ -42,14 +42,14 @@ def _add_norm(
 
 def qk_norm(qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
     launch(
-        _head_norm, (len(qkv), triton.cdiv(heads.query + heads.kv, 8)), qkv, norm.weight, means,
+        _qk_norm, (len(qkv), triton.cdiv(heads.query + heads.kv, 8)), qkv, norm.weight, means,
         norm.eps, Q_HEADS=heads.query, KV_HEADS=heads.kv, HEAD_SIZE=heads.size,
         BLOCK_H=8, BLOCK_D=triton.next_power_of_2(heads.size),
     )  # fmt: skip
 
 
 @triton.jit
-def _head_norm(
+def _qk_norm(
     qkv: tl.tensor, weight: tl.tensor, means: tl.tensor, eps: tl.tensor, Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,6 +1,6 @@
 """Applies all of a batch's adapters in two launches, as Punica does: shrink, then expand.
 
-Shrink computes `thin`, the inputs times each LoRA's A. Expand multiplies that by B and adds it to
+Shrink computes `low_rank`, the inputs times a LoRA's A. Expand multiplies that by B and adds it to
 the output. A program takes a tile of one sequence's rows and one slice of the fused output, and
 looks up that sequence's adapters. ops/adapters.py has the formula and the tables' layout.
 """
@@ -27,7 +27,7 @@ _DOWN, _UP, _GAIN, _SHIFT, _RANK, _EXPERT_RANK = map(tl.constexpr, range(6))
 _RUNTIME_INTS = ["layer", "first_module", "modules", "rows"]
 
 
-def adapt(
+def apply_adapters(
     y: Tensor,
     x: Tensor | None,
     target: LoraTarget,
@@ -38,23 +38,23 @@ def adapt(
     rows, slices = len(y), len(target.widths)
     tiles = rows if batch.tiles is None else len(batch.tiles)
     common_args = (
-        adapters.pool, adapters.table, adapters.terms, batch.slots, batch.tiles,
-        target.layer, target.first, adapters.table.shape[1],
+        adapters.pool, adapters.table, adapters.slot_adapters, batch.slots, batch.tiles,
+        target.layer, target.first_module, adapters.table.shape[1],
     )  # fmt: skip
     sizes: dict[str, Any] = {"SLICES": slices, "BLOCK_M": 16 if batch.tiles is None else 64}
-    thin, splits = None, 1
+    low_rank, splits = None, 1
     if x is not None:
         # Few rows leave the GPU idle unless the inputs are split.
         splits = max(1, min(8, 2 * num_sms // rows)) if x.is_floating_point() else 1
         shape = (splits, rows, slices, layout.MAX_ADAPTERS_PER_SEQUENCE, layout.MAX_RANK)
-        thin = y.new_empty(shape, dtype=torch.float32)
+        low_rank = y.new_empty(shape, dtype=torch.float32)
         launch(
-            _shrink, (tiles, slices, splits), x, thin, *common_args, target.first_id, rows,
+            _shrink, (tiles, slices, splits), x, low_rank, *common_args, target.first_id, rows,
             K=target.inputs, LOOK_UP=not x.is_floating_point(), **sizes,
         )  # fmt: skip
     widths = (*target.widths, 0, 0)
     launch(
-        _expand, (tiles, slices, triton.cdiv(max(widths), _BLOCK_N)), y, thin, *common_args,
+        _expand, (tiles, slices, triton.cdiv(max(widths), _BLOCK_N)), y, low_rank, *common_args,
         adapters.weights, adapters.scalings, splits, rows,
         WIDTH_0=widths[0], WIDTH_1=widths[1], WIDTH_2=widths[2], BLOCK_N=_BLOCK_N, **sizes,
     )  # fmt: skip
@@ -91,7 +91,7 @@ def _field(
 
 @triton.jit(do_not_specialize=[*_RUNTIME_INTS, "first_id"])
 def _shrink(
-    x: tl.tensor, thin: tl.tensor, pool: tl.tensor, table: tl.tensor, adapter_sets: tl.tensor,
+    x: tl.tensor, low_rank: tl.tensor, pool: tl.tensor, table: tl.tensor, slot_adapters: tl.tensor,
     slots: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
     modules: tl.tensor, first_id: tl.tensor, rows: tl.tensor,
     K: tl.constexpr, LOOK_UP: tl.constexpr, SLICES: tl.constexpr, BLOCK_M: tl.constexpr,
@@ -100,7 +100,10 @@ def _shrink(
     slice_id, split, r = tl.program_id(1), tl.program_id(2), tl.arange(0, 16)[None, :]
     span = tl.cdiv(tl.cdiv(K, 128), tl.num_programs(2)) * 128
     for index in range(_MAX_ADAPTERS):
-        adapter, module = adapter_sets + (slot * _MAX_ADAPTERS + index) * 3, first_module + slice_id
+        adapter, module = (
+            slot_adapters + (slot * _MAX_ADAPTERS + index) * 3,
+            first_module + slice_id,
+        )
         down = pool + _field(table, adapter, layer, module, modules, _DOWN).to(tl.int64) * 16
         for first_rank in range(0, _field(table, adapter, layer, module, modules, _RANK), 16):
             lora_a = down + (first_rank + tl.zeros([], tl.int64)) * K + r
@@ -116,19 +119,22 @@ def _shrink(
                         inputs, tl.load(lora_a + k[:, None] * 16, (k < K)[:, None], 0.0), acc
                     )
             at = (((split * rows + row) * SLICES + slice_id) * _MAX_ADAPTERS + index) * _MAX_RANK
-            tl.store(thin + at + first_rank + r, acc, valid)
+            tl.store(low_rank + at + first_rank + r, acc, valid)
 
 
 @triton.jit(do_not_specialize=[*_RUNTIME_INTS, "splits"])
 def _expand(
-    y: tl.tensor, thin: tl.tensor, pool: tl.tensor, table: tl.tensor, adapter_sets: tl.tensor,
+    y: tl.tensor, low_rank: tl.tensor, pool: tl.tensor, table: tl.tensor, slot_adapters: tl.tensor,
     slots: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
     modules: tl.tensor, weights: tl.tensor, scalings: tl.tensor, splits: tl.tensor, rows: tl.tensor,
     WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, SLICES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     row, valid, slot = _tile(tiles, slots, BLOCK_M)
-    if tl.max(tl.load(adapter_sets + (slot * _MAX_ADAPTERS + tl.arange(0, _MAX_ADAPTERS)) * 3)) < 0:
+    if (
+        tl.max(tl.load(slot_adapters + (slot * _MAX_ADAPTERS + tl.arange(0, _MAX_ADAPTERS)) * 3))
+        < 0
+    ):
         return
     slice_id, n = tl.program_id(1), tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     start = tl.where(slice_id > 0, WIDTH_0, 0) + tl.where(slice_id > 1, WIDTH_1, 0)
@@ -138,14 +144,14 @@ def _expand(
     before = tl.load(y, valid & inside, 0.0).to(tl.float32)
     acc, module, r = before, first_module + slice_id, tl.arange(0, 16)
     for index in range(_MAX_ADAPTERS):
-        adapter = adapter_sets + (slot * _MAX_ADAPTERS + index) * 3
+        adapter = slot_adapters + (slot * _MAX_ADAPTERS + index) * 3
         weight = tl.load(weights + slot * _MAX_ADAPTERS + index)
         gain = _field(table, adapter, layer, module, modules, _GAIN).to(tl.int64)
         shift = _field(table, adapter, layer, module, modules, _SHIFT).to(tl.int64)
         gains = tl.load(pool + gain * 16 + n, n < tl.where(gain >= 0, width, 0), 0.0)
         shifts = tl.load(pool + shift * 16 + n, n < tl.where(shift >= 0, width, 0), 0.0)
         acc += weight * (before * gains.to(tl.float32) + shifts.to(tl.float32))
-        if thin is not None:
+        if low_rank is not None:
             up = pool + _field(table, adapter, layer, module, modules, _UP).to(tl.int64) * 16
             rank = _field(table, adapter, layer, module, modules, _RANK)
             expert_rank = _field(table, adapter, layer, module, modules, _EXPERT_RANK)
@@ -153,7 +159,9 @@ def _expand(
                 shrunk = tl.zeros([BLOCK_M, 16], tl.float32)
                 for split in range(splits):
                     at = ((split * rows + row) * SLICES + slice_id) * _MAX_ADAPTERS + index
-                    shrunk += tl.load(thin + at * _MAX_RANK + first_rank + r[None, :], valid, 0.0)
+                    shrunk += tl.load(
+                        low_rank + at * _MAX_RANK + first_rank + r[None, :], valid, 0.0
+                    )
                 # An X-LoRA scales each of its experts for each row. Other adapters scale by 1.
                 expert = (first_rank + r[None, :]) // tl.maximum(expert_rank, 1)
                 expert = tl.minimum(expert, _MAX_EXPERTS - 1)
