@@ -81,7 +81,7 @@ def kernels(
         return torch.randn(rows, width, dtype=DTYPE, device=DEVICE)
 
     def attend(qkv: torch.Tensor, batch: Batch, layer: int) -> torch.Tensor:
-        arguments = decoder.blocks[layer].mixer.params, runner.caches.by_block[layer].kv, batch
+        arguments = decoder.blocks[layer].mixer.params, runner.caches.by_layer[layer].kv, batch
         return ops.attend(ops.store_kv(qkv, *arguments), *arguments)
 
     for rows in (*BATCHES[:2], PROMPT):

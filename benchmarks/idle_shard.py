@@ -40,7 +40,7 @@ class IdleShard(shard_pb2_grpc.ShardServicer):
     def Info(self, request: Any, context: Any) -> shard_pb2.ShardInfo:
         return shard_pb2.ShardInfo(
             protocol_version=PROTOCOL_VERSION, vocab_size=self._vocab_size, proportions=[1],
-            context_length=self._context, block_size=16, step_tokens=4096,
+            context_length=self._context, block_size=16, max_step_tokens=4096,
             cache_groups=[shard_pb2.CacheGroup(block_bytes=1 << 10)], cache_bytes=1 << 30,
         )  # fmt: skip
 

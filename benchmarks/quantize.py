@@ -51,7 +51,7 @@ def scorer(model: Model) -> Callable[[list[int]], Tensor]:
         LENGTH // BLOCK_SIZE,
         len(model.layout.windows),
     )
-    cache = model.layout.allocate(decoder.ops, blocks_per_table * groups, 0, LENGTH).by_block
+    cache = model.layout.allocate(decoder.ops, blocks_per_table * groups, 0, LENGTH).by_layer
     tables = torch.arange(blocks_per_table * groups, dtype=torch.int32).view(
         1, groups, blocks_per_table
     )

@@ -223,7 +223,7 @@ class ShardInfo(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
-    STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
@@ -260,10 +260,10 @@ class ShardInfo(_message.Message):
     """A counter that grows while a step runs, which tells a long step from a hang."""
     gpu: _builtins.bool
     """On a GPU, cache_bytes was measured with steps of this many slots and tokens, so the router may
-    not exceed them. On a CPU, step_tokens is only a default.
+    not exceed them. On a CPU, max_step_tokens is only a default.
     """
     slots: _builtins.int
-    step_tokens: _builtins.int
+    max_step_tokens: _builtins.int
     kv_cache_dtype: _builtins.str
     layers: _builtins.int
     draft_context: _builtins.int
@@ -305,7 +305,7 @@ class ShardInfo(_message.Message):
         progress: _builtins.int = ...,
         gpu: _builtins.bool = ...,
         slots: _builtins.int = ...,
-        step_tokens: _builtins.int = ...,
+        max_step_tokens: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         kv_cache_dtype: _builtins.str = ...,
@@ -314,7 +314,7 @@ class ShardInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "step_tokens", b"step_tokens", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "max_step_tokens", b"max_step_tokens", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -210,9 +210,9 @@ void bind_program(nb::module_& m) {
            })
       .def("attention",
            [](Program& p, Array qkv, Array out, Array kv_cache, Storage storage, Array positions,
-              Array slots, Array block_tables, int heads, int kv_heads, int head_size, int group,
-              int skipped, float scale, float cap, int window, MaybeArray sinks, MaybeArray slopes,
-              MaybeArray kv_scales) {
+              Array slots, Array block_tables, int heads, int kv_heads, int head_size,
+              int queries_per_kv, int skipped, float scale, float cap, int window, MaybeArray sinks,
+              MaybeArray slopes, MaybeArray kv_scales) {
              p.add(Attention{data<float>(qkv),
                              data<float>(out),
                              kv_cache.data(),
@@ -224,7 +224,7 @@ void bind_program(nb::module_& m) {
                              heads,
                              kv_heads,
                              head_size,
-                             group,
+                             queries_per_kv,
                              skipped,
                              scale,
                              cap,
@@ -300,7 +300,7 @@ NB_MODULE(_kernels, m) {
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
            [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,
-              int group_size, int block_size, float zero_step, float global_scale,
+              int group_size, int activation_block, float zero_step, float global_scale,
               MaybeArray gather, MaybeArray bias, MaybeArray scales, int first_group_size) {
              new (self) Matrix{data<uint8_t>(bytes),
                                storage,
@@ -308,7 +308,7 @@ NB_MODULE(_kernels, m) {
                                inputs,
                                depth,
                                group_size,
-                               block_size,
+                               activation_block,
                                zero_step,
                                global_scale,
                                data<int32_t>(gather),

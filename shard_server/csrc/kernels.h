@@ -32,9 +32,9 @@ struct Matrix {
   const uint8_t* data;
   Storage storage;
   int outputs, inputs;
-  int depth;       // inputs as stored, with every group padded to whole blocks
-  int group_size;  // inputs that share a weight scale
-  int block_size;  // inputs that share an activation scale; 0 if activations stay floats
+  int depth;             // inputs as stored, with every group padded to whole blocks
+  int group_size;        // inputs that share a weight scale
+  int activation_block;  // inputs that share an activation scale; 0 if activations stay floats
   // A weight is scale * (code - zero * zero_step). If this is 0, it is scale * code + offset.
   float zero_step;
   float global_scale;  // multiplies every group's scale, which keeps those in float16's range
@@ -196,9 +196,9 @@ struct Attention {
   const int32_t* block_tables;       // [slots, table_stride]
   int table_stride;
   int heads, kv_heads, head_size;
-  // Query head h reads KV head (h + skipped) / group. `skipped` counts the query heads of the first
-  // KV head that are on another shard.
-  int group, skipped;
+  // Query head h reads KV head (h + skipped) / queries_per_kv. `skipped` counts the query heads of
+  // the first KV head that are on another shard.
+  int queries_per_kv, skipped;
   float scale, cap;          // the scores' scale and soft cap; a cap of 0 is none
   int window;                // keys that a query sees, including its token's; 0 is all
   const float* sinks;        // [heads]: attention sink logits, or null

@@ -28,9 +28,13 @@ void add(Work& work, const FusedMatrix& matrices, double reads, double rows) {
     const double size = double(m.outputs) * m.inputs;
     const bool int16 = m.storage == Storage::bf16_blocks;
     // The bytes of scales and zero points, for each weight.
-    const double header = m.block_size ? (int16 ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group_size : 0;
+    const double header = m.activation_block ? (int16         ? 1.0
+                                                : m.zero_step ? 3.0
+                                                              : 4.0) /
+                                                   m.group_size
+                                             : 0;
     work.bytes += reads * size * (bytes_of(m.storage) + header);
-    (int16 ? work.shorts : m.block_size ? work.integers : work.floats) += rows * size;
+    (int16 ? work.shorts : m.activation_block ? work.integers : work.floats) += rows * size;
   }
 }
 

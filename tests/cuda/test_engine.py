@@ -136,7 +136,7 @@ def test_a_mask_holds_for_its_own_step_and_slot(llama):
 
 def test_padding_rows_write_to_no_live_block_and_no_live_slot(llama):
     runner, steps = started(load(llama, kernels="cuda"))
-    cache = runner.caches.by_block[0].kv.data.zero_()
+    cache = runner.caches.by_layer[0].kv.data.zero_()
     for step in steps:
         runner.step(step)
     before, tokens = cache.clone(), runner.slots.tokens.clone()

@@ -45,7 +45,7 @@ def test_a_packed_list_gives_back_what_it_was_given():
     ]
     events = [
         Event(i % 3, "é" * i, token, i, prompt if i < 3 else (), rng.choice([None, *Finish]), "so",
-              [ToolCallDelta(i, "{", None, "f")] * (i % 2), token.size, i)
+              [ToolCallDelta(i, "{", None, "f")] * (i % 2), token.cost, i)
         for i, token in enumerate([*tokens])
     ]  # fmt: skip
     packed, popped = EventList(), []

@@ -15,7 +15,7 @@ def shard(memory, block_bytes=MIB, windows=(0,), gpu=True, context=1024, state_b
     if state_bytes:
         groups.insert(0, {"kind": CacheGroup.RECURRENT, "block_bytes": state_bytes})
     return ShardInfo(
-        context_length=context, block_size=16, step_tokens=64, slots=128, gpu=gpu,
+        context_length=context, block_size=16, max_step_tokens=64, slots=128, gpu=gpu,
         cache_bytes=memory,
         cache_groups=[CacheGroup(**g, scaling_pass=on) for on in (False, True) for g in groups],
     )  # fmt: skip
@@ -24,7 +24,7 @@ def shard(memory, block_bytes=MIB, windows=(0,), gpu=True, context=1024, state_b
 def test_a_gpu_uses_all_its_memory_and_refuses_limits_above_those_it_measured():
     gpu = shard(5000 * MIB)
     limits = LimitFlags().limits_on([gpu])
-    assert (limits.blocks, limits.max_batch_prefill_tokens, limits.misfit(gpu)) == (5000, 64, None)
+    assert (limits.blocks, limits.max_step_tokens, limits.misfit(gpu)) == (5000, 64, None)
     assert "measured" in LimitFlags(max_batch_prefill_tokens=65).limits_on([gpu]).misfit(gpu)
     gpu.slots = 63
     assert "measured" in limits.misfit(gpu)

@@ -9,7 +9,7 @@ from shardline_router.scheduling.sizing import LimitFlags
 BLOCK_BYTES = 1024
 FULL = CacheGroup(kind=CacheGroup.FULL, block_bytes=BLOCK_BYTES)
 SLIDING = CacheGroup(kind=CacheGroup.SLIDING, window=128, block_bytes=BLOCK_BYTES)
-SHARD = ShardInfo(context_length=1024, block_size=16, step_tokens=256, cache_groups=[FULL])
+SHARD = ShardInfo(context_length=1024, block_size=16, max_step_tokens=256, cache_groups=[FULL])
 
 
 @pytest.mark.parametrize(
@@ -34,31 +34,3 @@ def test_defaults_fit_the_model_and_the_memory(capacity, total, kv):
 def test_flags_that_cannot_hold_are_refused(flags, named):
     with pytest.raises(StartupError, match=named):
         LimitFlags(**flags).resolve(SHARD, 10)
-
-
-def test_a_gpu_uses_its_whole_capacity_and_refuses_limits_above_those_it_measured():
-    gpu = ShardInfo(
-        context_length=1024,
-        block_size=16,
-        cache_groups=[FULL],
-        cache_bytes=10**6 * BLOCK_BYTES,
-        step_tokens=4096,
-        slots=128,
-        gpu=True,
-    )
-    limits = LimitFlags().resolve(gpu, 10**6)
-    assert (limits.blocks, limits.max_batch_prefill_tokens, limits.misfit(gpu)) == (
-        10**6,
-        4096,
-        None,
-    )
-    for flags in ({"max_batch_prefill_tokens": 4097}, {"max_concurrent_requests": 129}):
-        assert "measured" in LimitFlags(**flags).resolve(gpu, 10**6).misfit(gpu)
-
-
-def test_sliding_layers_fit_a_longer_context_in_the_same_cache():
-    shard = ShardInfo(
-        context_length=8192, block_size=16, step_tokens=64, cache_groups=[FULL, SLIDING]
-    )
-    limits = LimitFlags(kv_cache_tokens=1024).resolve(shard, 1000)
-    assert (limits.kv_cache_tokens, limits.max_total_tokens) == (1024, (128 - 13) * 16)

@@ -94,9 +94,9 @@ def run(seed):
         assert owner.outputs == expected[first_output:]
     return rig.counts + Counter(
         rejected=rig.counts["drafted"] - rig.counts["accepted"],
-        hits=sum(sequence.num_cached_tokens for sequence in wanted),
-        xlora_hits=sum(s.num_cached_tokens for s in wanted if s.cache.scaling_pass),
-        state_hits=sum(s.num_cached_tokens for s in wanted if rig.scheduler.kv_cache.states),
+        hits=sum(sequence.initial_hit_tokens for sequence in wanted),
+        xlora_hits=sum(s.initial_hit_tokens for s in wanted if s.cache.scaling_pass),
+        state_hits=sum(s.initial_hit_tokens for s in wanted if rig.scheduler.kv_cache.states),
         preemptions=rig.scheduler.num_preemptions,
         swaps=rig.scheduler.residency.num_swaps,
     )

@@ -50,7 +50,7 @@ def test_a_prefix_that_is_still_being_computed_is_shared():
         rig.add([7] * 13, 1, True),
     )
     rig.drain()
-    assert [s.num_cached_tokens for s in (first, second, scored)] == [0, 12, 0]
+    assert [s.initial_hit_tokens for s in (first, second, scored)] == [0, 12, 0]
 
 
 def test_a_sliding_group_gives_its_blocks_back_and_a_hit_needs_only_its_window():
@@ -59,7 +59,7 @@ def test_a_sliding_group_gives_its_blocks_back_and_a_hit_needs_only_its_window()
     rig.drain()
     second = rig.add([7] * 60 + [8], 1)
     rig.drain()
-    assert second.num_cached_tokens == 60 and rig.scheduler.num_preemptions == 0
+    assert second.initial_hit_tokens == 60 and rig.scheduler.num_preemptions == 0
 
 
 def test_a_prefix_is_shared_only_under_the_same_adapters():
@@ -67,7 +67,7 @@ def test_a_prefix_is_shared_only_under_the_same_adapters():
     for adapters in [], LORAS[:1], LORAS[1:2], [XLORA], LORAS[:1], [XLORA], []:
         sequence = rig.add([7] * 9, 1, adapters=adapters)
         rig.drain()
-        hits.append(sequence.num_cached_tokens)
+        hits.append(sequence.initial_hit_tokens)
     assert hits == [0, 0, 0, 0, 8, 8, 8]
 
 

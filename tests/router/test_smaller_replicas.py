@@ -12,7 +12,7 @@ def gpu(blocks, context=32768):
         block_size=16,
         cache_bytes=1000 * blocks,
         cache_groups=[CacheGroup(block_bytes=1000)],
-        step_tokens=256,
+        max_step_tokens=256,
         slots=128,
         gpu=True,
     )

@@ -14,7 +14,7 @@ def recurrent_rig(state_blocks=64, slots=8, budget=64, **options):
 def hit_of(rig, prompt, **options):
     sequence = rig.add(prompt, 1, **options)
     rig.drain()
-    return sequence.num_cached_tokens
+    return sequence.initial_hit_tokens
 
 
 def snapshots_of(rig, tokens):
@@ -94,7 +94,7 @@ def test_choices_of_one_prompt_compute_it_once():
     rig = recurrent_rig()
     choices = [rig.add(PROMPT, 1) for _ in range(5)]
     rig.drain()
-    assert [choice.num_cached_tokens for choice in choices] == [0, 20, 20, 20, 20]
+    assert [choice.initial_hit_tokens for choice in choices] == [0, 20, 20, 20, 20]
     assert rig.counts["steps"] == 2
 
 
@@ -102,7 +102,7 @@ def test_a_burst_computes_its_common_prefix_once():
     rig = recurrent_rig(budget=128)
     burst = [rig.add(PROMPT[:9] + [n] * 20, 1) for n in range(5)]
     rig.drain()
-    assert [sequence.num_cached_tokens for sequence in burst] == [0, 8, 8, 8, 8]
+    assert [sequence.initial_hit_tokens for sequence in burst] == [0, 8, 8, 8, 8]
     assert rig.counts["steps"] == 2
 
 
@@ -110,7 +110,7 @@ def test_a_burst_whose_first_prompt_has_passed_the_fork_computes_the_prefix_twic
     rig = recurrent_rig(budget=16)
     burst = [rig.add(PROMPT[:9] + [n] * 20, 1) for n in range(5)]
     rig.drain()
-    assert [sequence.num_cached_tokens for sequence in burst] == [0, 0, 8, 8, 8]
+    assert [sequence.initial_hit_tokens for sequence in burst] == [0, 0, 8, 8, 8]
 
 
 def test_a_rolling_snapshot_stays_once_it_has_been_hit():
@@ -127,7 +127,7 @@ def test_an_urgent_request_that_waits_for_a_snapshot_preempts_nobody():
     rig.send()
     urgent = [rig.add(PROMPT, 1, priority=-1) for _ in range(2)]
     rig.drain()
-    assert urgent[1].num_cached_tokens == 20 and rig.scheduler.num_preemptions == 0
+    assert urgent[1].initial_hit_tokens == 20 and rig.scheduler.num_preemptions == 0
 
 
 def test_the_least_recently_used_snapshots_are_evicted():
@@ -186,7 +186,7 @@ def test_a_hit_waits_a_step_while_other_hits_hold_the_blocks():
         hit_of(rig, prompt)
     sequences = [rig.add(prompt, 2) for prompt in prompts]
     assert [rig.send().new_sequences for _ in range(2)] == [sequences[:3], sequences[3:]]
-    assert [sequence.num_cached_tokens for sequence in sequences] == [4] * 4
+    assert [sequence.initial_hit_tokens for sequence in sequences] == [4] * 4
 
 
 def drafting_rig(length):

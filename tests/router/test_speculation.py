@@ -117,7 +117,7 @@ def test_a_draft_that_fills_its_chunk_with_nans_fails_nothing_and_is_not_cached(
     rig.drain()
     rig.scheduler.add(sequence)
     rig.drain()
-    assert urgent.num_cached_tokens and sequence.owner.outputs == text[prompt : prompt + 12]
+    assert urgent.initial_hit_tokens and sequence.owner.outputs == text[prompt : prompt + 12]
 
 
 def test_ngrams_follow_the_longest_match_and_index_a_long_prompt_over_several_calls():

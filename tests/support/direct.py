@@ -35,7 +35,7 @@ class Direct:
         self.config = pb.Allocate(
             blocks=len(self._table_entries), state_blocks=len(self._state_groups), slots=1,
             max_sequence_tokens=length, max_step_tokens=256,
-            vocab_size=model.decoder.spec.vocab.size, adapter_values=offset, max_adapters=4,
+            vocab_size=model.decoder.spec.vocab_size, adapter_values=offset, max_adapters=4,
         )  # fmt: skip
 
     def generate(self, run_step, prompt, count, chunk=256):

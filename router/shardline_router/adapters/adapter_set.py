@@ -54,7 +54,7 @@ class AdapterSet:
 
     @property
     def salt(self) -> bytes:
-        """Goes into the prefix cache's keys, so that only equal adapter sets share blocks."""
+        """Goes into the block hashes, so that only equal adapter sets share blocks."""
         entries = [(entry.adapter.id, *entry[1:]) for entry in self.weights]
         return hashlib.sha256(repr(entries).encode()).digest() if entries else b""
 

@@ -190,7 +190,7 @@ class Token:
     scalings: Sequence[float] = ()  # an X-LoRA's, one for each module and expert
 
     @property
-    def size(self) -> int:
+    def cost(self) -> int:
         """The work of rendering it, counted in list entries like a token or a top logprob."""
         return 1 + len(self.top) + len(self.scalings) // 4
 
@@ -207,7 +207,7 @@ class Event:
     finish: Finish | None  # set in a choice's last event
     reasoning: str = ""
     calls: Sequence[ToolCallDelta] = ()
-    size: int = 1  # the sum of `Token.size` over `token` and `prompt`
+    cost: int = 1  # the sum of `Token.cost` over `token` and `prompt`
     rendered_bytes: int = 0  # its estimated size in the most verbose API, without `prompt`
 
 

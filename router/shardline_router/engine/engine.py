@@ -41,8 +41,9 @@ class Engine:
     """The one way from an API to the model.
 
     An API translates its call into `Request`s, passes them to `generate`, and translates the
-    job's `Event`s back. Only the engine decides whether a call is admitted, so every API refuses
-    the same calls for the same reasons. A refusal is a `RequestError`.
+    job's `Event`s back. Only the engine checks readiness and --max-concurrent-requests, so every
+    API refuses the same calls. A refusal is a `RequestError`. The transports may refuse a call
+    earlier, for its size or for lack of memory.
     """
 
     def __init__(
@@ -115,8 +116,8 @@ class Engine:
         validation.check_counts(counts, stream, caps)
         with contextlib.ExitStack() as stack:
             with self._admit(counts.num_inputs * counts.best_of):
-                size = call.request_bytes // BYTES_PER_UNIT
-                requests = await call.allowance.run(size, make_requests)
+                cost = call.request_bytes // BYTES_PER_UNIT
+                requests = await call.allowance.run(cost, make_requests)
                 model, registry = self.model_info, self.pool.adapters
                 validation.check_settings(requests[0], model.vocab_size, caps)
                 adapter_set = AdapterSet.of(requests[0], registry, model.info.layers)

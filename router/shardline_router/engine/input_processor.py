@@ -14,9 +14,9 @@ from shardline_router.generation.generation import ProcessedInput
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.grammar.matcher import Grammar
-from shardline_router.kv_cache.block_pool import extend_keys
+from shardline_router.kv_cache.block_pool import extend_block_hashes
 from shardline_router.replicas.handshake import ModelInfo
-from shardline_router.runtime.workers import BYTES_PER_UNIT, INLINE_SIZE
+from shardline_router.runtime.workers import BYTES_PER_UNIT, INLINE_COST
 from shardline_router.telemetry.calls import Call
 from shardline_router.text import length
 from shardline_router.text.length import TokenLimit
@@ -124,8 +124,9 @@ class InputProcessor:
             )
         validation.check_tools(chat)
         # A template is a program and may take any time, so it never runs on the event loop.
-        size = INLINE_SIZE + call.request_bytes
-        text = await call.allowance.run(size, lambda: template.render(chat))
+        # It may also go through the text many times, so each byte counts as a whole unit.
+        cost = INLINE_COST + call.request_bytes
+        text = await call.allowance.run(cost, lambda: template.render(chat))
         call.allowance.reserve(sys.getsizeof(text))
         return text
 
@@ -183,8 +184,8 @@ class InputProcessor:
         if not output_format.constrained:
             return None
         with renaming_fields(constraint="tools" if output_format.calls_required else "constraint"):
-            size = INLINE_SIZE + 1 + call.request_bytes // BYTES_PER_UNIT  # never on the event loop
-            source = await call.allowance.run(size, output_format.grammar)
+            cost = INLINE_COST + 1 + call.request_bytes // BYTES_PER_UNIT  # never on the event loop
+            source = await call.allowance.run(cost, output_format.grammar)
             if source not in compiled:
                 compiled[source] = await self._compiler.compile(source, call.allowance)
         return compiled[source]
@@ -198,7 +199,7 @@ async def _check_and_hash(
     def work() -> list[bytes]:
         validation.check_ids(validation.input_field(request.input), ids, model.vocab_size)
         hashes: list[bytes] = []
-        extend_keys(hashes, ids, model.limits.cache_config.block_size, salt)
+        extend_block_hashes(hashes, ids, model.limits.cache_config.block_size, salt)
         return hashes
 
     return await call.allowance.run(len(ids) // 4, work)

@@ -19,8 +19,8 @@ class ProcessedInput(NamedTuple):
     """One input, tokenized and checked. All of its choices share it."""
 
     prompt: list[int]
-    salt: bytes  # for the prefix cache's keys
-    block_keys: list[bytes]  # of the prompt's full blocks
+    salt: bytes  # for the block hashes
+    block_hashes: list[bytes]  # of the prompt's full blocks
     max_new_tokens: int
     adapter_set: AdapterSet
     output_format: OutputFormat
@@ -40,7 +40,7 @@ class Generation:
         tokenizer: Tokenizer,
         timeline: Timeline,
     ) -> None:
-        prompt, salt, block_keys, max_new_tokens, adapter_set, output_format, grammar = (
+        prompt, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar = (
             processed_input
         )
         self.job, self.request, self.timeline = job, request, timeline
@@ -49,7 +49,7 @@ class Generation:
         self.sibling = bool(job.generations) and job.generations[-1].request.input is request.input
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         self.sequence = sequence = new_sequence(self, request, prompt, max_new_tokens, adapter_set)
-        sequence.cache.salt, sequence.cache.keys = salt, list(block_keys)
+        sequence.cache.salt, sequence.cache.block_hashes = salt, list(block_hashes)
         sequence.has_grammar = grammar is not None
         self.output = OutputProcessor(
             request,
@@ -76,7 +76,7 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int | None:
-        return self.sequence.num_cached_tokens
+        return self.sequence.initial_hit_tokens
 
     @property
     def completion_tokens(self) -> int:

@@ -59,7 +59,7 @@ class Job:
         """`withdraw` takes an unfinished generation out of its replica."""
         self.generations: list[JobMember] = []  # Each adds itself. APIs use the methods below.
         self.allowance = allowance
-        self.size = 0  # the sum of `Event.size` so far
+        self.cost = 0  # the sum of `Event.cost` so far
         self._withdraw, self._waker = withdraw, waker
         self._events = EventList()
         self._unsent_bytes = 0
@@ -103,7 +103,7 @@ class Job:
         if event.finish:
             self._finished += 1
         self._wake()
-        self.size += event.size
+        self.cost += event.cost
         self._unsent_bytes += event.rendered_bytes
         self.allowance.charge(event.rendered_bytes + _BYTES_KEPT_PER_TOKEN)
         if self._unsent_bytes > (limit := self.allowance.budget.max_reply_bytes):

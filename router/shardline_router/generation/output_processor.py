@@ -67,15 +67,15 @@ class OutputProcessor:
             event.text, event.reasoning, event.calls = self._splitter.push(text, finish is not None)
             if finish is Finish.EOS and self._splitter.called:
                 event.finish = Finish.TOOL_CALLS
-        event.size, token_bytes = token.size, len(text)
+        event.cost, token_bytes = token.cost, len(text)
         if token.top:
             token_bytes += sum([len(self._tokenizer.token_bytes(id)) for id, _ in token.top])
         event.rendered_bytes = (
-            _BYTES_PER_LISTED_TOKEN * event.size + _BYTES_PER_TOKEN_BYTE * token_bytes
+            _BYTES_PER_LISTED_TOKEN * event.cost + _BYTES_PER_TOKEN_BYTE * token_bytes
         )
         if self._prompt_scores is not None:
             event.prompt, self._prompt_scores = self._prompt_scores, None
-            event.size *= 1 + len(event.prompt)
+            event.cost *= 1 + len(event.prompt)
         return event
 
     def _detokenize(self, id: int) -> tuple[str, Finish | None]:

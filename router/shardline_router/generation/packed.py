@@ -15,8 +15,8 @@ from shardline_router.core.request import Event, Finish, Token, ToolCallDelta
 
 T = TypeVar("T", Token, Event)
 
-# A batch is packed when it has this many items, or when their `size`s add up to this.
-_MAX_BATCH_ITEMS, _MAX_BATCH_SIZE = 128, 1500
+# A batch is packed when it has this many items, or when their costs add up to this.
+_MAX_BATCH_ITEMS, _MAX_BATCH_COST = 128, 1500
 
 
 class _PackedList(Sequence[T]):
@@ -25,7 +25,7 @@ class _PackedList(Sequence[T]):
     def __init__(self) -> None:
         self._batches: deque[bytes] = deque()
         self._newest: list[T] = []  # not packed yet
-        self._newest_size = self._length = 0
+        self._newest_cost = self._length = 0
 
     @abc.abstractmethod
     def _flatten(self, item: T) -> tuple[Any, ...]: ...
@@ -34,10 +34,10 @@ class _PackedList(Sequence[T]):
     def _restore(self, row: tuple[Any, ...]) -> T: ...
 
     def append(self, item: T) -> None:
-        if len(self._newest) == _MAX_BATCH_ITEMS or self._newest_size >= _MAX_BATCH_SIZE:
+        if len(self._newest) == _MAX_BATCH_ITEMS or self._newest_cost >= _MAX_BATCH_COST:
             self._pack()
         self._newest.append(item)
-        self._newest_size += item.size
+        self._newest_cost += item.cost
         self._length += 1
 
     def pop_batch(self) -> list[T]:
@@ -45,7 +45,7 @@ class _PackedList(Sequence[T]):
         if self._batches:
             batch = self._unpack(self._batches.popleft())
         else:
-            batch, self._newest, self._newest_size = self._newest, [], 0
+            batch, self._newest, self._newest_cost = self._newest, [], 0
         self._length -= len(batch)
         return batch
 
@@ -66,7 +66,7 @@ class _PackedList(Sequence[T]):
 
     def _pack(self) -> None:
         self._batches.append(marshal.dumps(list(map(self._flatten, self._newest)), 2))
-        self._newest, self._newest_size = [], 0
+        self._newest, self._newest_cost = [], 0
 
     def _unpack(self, batch: bytes) -> list[T]:
         return list(map(self._restore, marshal.loads(batch)))
@@ -91,7 +91,7 @@ class EventList(_PackedList[Event]):
         return (
             item.choice, item.text, item.token and _token_row(item.token), item.offset,
             bool(item.prompt), item.finish and item.finish.value, item.reasoning,
-            list(map(tuple, item.calls)), item.size, item.rendered_bytes,
+            list(map(tuple, item.calls)), item.cost, item.rendered_bytes,
         )  # fmt: skip
 
     def _restore(self, row: tuple[Any, ...]) -> Event:

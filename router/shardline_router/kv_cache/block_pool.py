@@ -7,20 +7,22 @@ from collections import OrderedDict
 NULL_BLOCK = -1  # a cache miss, or a block table's entry that has left the sliding window
 
 
-def extend_keys(keys: list[bytes], tokens: list[int], block_size: int, salt: bytes = b"") -> None:
-    """Appends the keys of the full blocks that lack one.
+def extend_block_hashes(
+    block_hashes: list[bytes], tokens: list[int], block_size: int, salt: bytes = b""
+) -> None:
+    """Appends the hashes of the full blocks that lack one.
 
-    A key hashes the previous key and the block's tokens, so it stands for the salt and for every
-    token up to the block's end.
+    A block's hash covers the previous hash and the block's tokens, so it stands for the salt and
+    for every token up to the block's end.
     """
-    for index in range(len(keys), len(tokens) // block_size):
-        parent = keys[-1] if keys else hashlib.sha256(salt).digest()
+    for index in range(len(block_hashes), len(tokens) // block_size):
+        parent = block_hashes[-1] if block_hashes else hashlib.sha256(salt).digest()
         block = array("I", tokens[index * block_size : (index + 1) * block_size])
-        keys.append(hashlib.sha256(parent + block.tobytes()).digest())
+        block_hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
 
 
 class BlockPool:
-    """Counts references to blocks, and finds cached ones by group and key.
+    """Counts references to blocks, and finds cached ones by group and hash.
 
     A block without references is free. If it is cached, it can still be found until `allocate`
     evicts it. Eviction starts only when no uncached block is free, with the least recently used.
@@ -33,8 +35,8 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # free and cached, oldest first
         # Blocks from this one up were never used. They go last, as they take no host memory yet.
         self._first_unused = 0
-        self._by_key: dict[tuple[int, bytes], int] = {}
-        self._key_of: dict[int, tuple[int, bytes]] = {}
+        self._by_hash: dict[tuple[int, bytes], int] = {}
+        self._hash_of: dict[int, tuple[int, bytes]] = {}
 
     @property
     def in_use(self) -> int:
@@ -44,8 +46,8 @@ class BlockPool:
     def num_free(self) -> int:
         return self.size - len(self._ref_counts)
 
-    def find(self, group: int, key: bytes) -> int:
-        return self._by_key.get((group, key), NULL_BLOCK)
+    def find(self, group: int, block_hash: bytes) -> int:
+        return self._by_hash.get((group, block_hash), NULL_BLOCK)
 
     def count_evictable(self, blocks: list[int]) -> int:
         return sum(block in self._evictable for block in blocks)
@@ -65,19 +67,19 @@ class BlockPool:
             self._first_unused += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._by_key[self._key_of.pop(block)]
+            del self._by_hash[self._hash_of.pop(block)]
         self._ref_counts[block] = 1
         return block
 
-    def cache(self, block: int, group: int, key: bytes) -> None:
-        """Lets `find` give this block, unless another block already has the key."""
-        if self._by_key.setdefault((group, key), block) == block:
-            self._key_of[block] = group, key
+    def cache(self, block: int, group: int, block_hash: bytes) -> None:
+        """Lets `find` give this block, unless another block already has the hash."""
+        if self._by_hash.setdefault((group, block_hash), block) == block:
+            self._hash_of[block] = group, block_hash
 
     def uncache(self, blocks: list[int]) -> None:
         for block in blocks:
-            if key := self._key_of.pop(block, None):
-                del self._by_key[key]
+            if block_hash := self._hash_of.pop(block, None):
+                del self._by_hash[block_hash]
                 if block in self._evictable:
                     del self._evictable[block]
                     self._uncached.append(block)
@@ -89,7 +91,7 @@ class BlockPool:
             if self._ref_counts[block]:
                 continue
             del self._ref_counts[block]
-            if block in self._key_of:
+            if block in self._hash_of:
                 self._evictable[block] = None
             else:
                 self._uncached.append(block)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_keys
+from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_block_hashes
 from shardline_router.kv_cache.sequence_cache import SequenceCache
 from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.kv_cache.states import StateManager
@@ -54,8 +54,9 @@ class KVCacheManager:
     def find_prefix(self, cache: SequenceCache, max_tokens: int) -> PrefixHit | None:
         """The longest cached prefix of up to `max_tokens` tokens, which may be empty.
 
-        None means that the sequence should wait for the next step. This step writes a recurrent
-        state that it can start from, or holds the block that its own state needs.
+        With recurrent layers it may give None, which means to try again in the next step. Either
+        state blocks are about to be freed, or this step will write a snapshot that the sequence can
+        start from. This call may itself add that snapshot to another sequence's chunk.
         """
         tables, kv_hits = self._match(cache, max_tokens)
         num_tokens = self.states.find_prefix(cache, kv_hits) if self.states else kv_hits[-1]
@@ -144,15 +145,15 @@ class KVCacheManager:
         """Looks the sequence's KV blocks up. Returns a table for each group, and the rising lengths
         of the prefixes after which every group has all that the next token reads."""
         block_size, groups = self._block_size, self.config.groups_for(cache.scaling_pass)
-        extend_keys(cache.keys, cache.tokens, block_size, cache.salt)
-        keys = cache.keys[: min(max_tokens, cache.max_shared_tokens) // block_size]
+        extend_block_hashes(cache.block_hashes, cache.tokens, block_size, cache.salt)
+        block_hashes = cache.block_hashes[: min(max_tokens, cache.max_shared_tokens) // block_size]
         tables: list[list[int]] = [[] for _ in groups]
         hits = [0]
         last_misses = [-1] * len(groups)
-        for length, key in enumerate(keys, 1):
+        for length, block_hash in enumerate(block_hashes, 1):
             is_hit = True
             for index, group in enumerate(groups):
-                tables[index].append(block := self.pool.find(group.id, key))
+                tables[index].append(block := self.pool.find(group.id, block_hash))
                 if block == NULL_BLOCK:
                     if not group.window:
                         return tables, hits
@@ -192,10 +193,10 @@ class KVCacheManager:
         num_full_blocks = num_tokens // self._block_size
         if num_full_blocks <= cache.num_cached_blocks:
             return
-        extend_keys(cache.keys, cache.tokens, self._block_size, cache.salt)
+        extend_block_hashes(cache.block_hashes, cache.tokens, self._block_size, cache.salt)
         groups = self.config.groups_for(cache.scaling_pass)
         for group, table in zip(groups, cache.tables, strict=True):
             for index in range(cache.num_cached_blocks, num_full_blocks):
                 if table[index] != NULL_BLOCK:
-                    self.pool.cache(table[index], group.id, cache.keys[index])
+                    self.pool.cache(table[index], group.id, cache.block_hashes[index])
         cache.num_cached_blocks = num_full_blocks

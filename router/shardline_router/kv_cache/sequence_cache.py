@@ -14,7 +14,7 @@ class SequenceCache:
     # Stands for all besides the tokens that decides what its blocks hold, such as adapters.
     salt: bytes = b""
     scaling_pass: bool = False  # whether it also uses the groups of X-LoRA's scaling pass
-    keys: list[bytes] = field(default_factory=list)  # of its full blocks; extended when needed
+    block_hashes: list[bytes] = field(default_factory=list)  # extended when needed
 
     slot: int = 0
     tables: list[list[int]] = field(default_factory=list)  # one for each KV group that it uses

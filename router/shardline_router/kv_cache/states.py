@@ -1,18 +1,19 @@
 """The cache of recurrent layers: one state for each running sequence, and snapshots of states.
 
 A state stands for all tokens so far, and cannot be cut back. So a prefix hit needs a *snapshot*,
-which is a copy of the state at a block edge, cached under the key of the block that ends there.
+which is a copy of the state at a block edge, cached under the hash of the block that ends there.
 Snapshots are taken where another request is likely to continue:
 
 - At the prompt's last two block edges. The next turn's template may drop the prompt's end.
-- At a *fork*, where a request's KV hit ends, if there was no snapshot for it.
+- At a *fork*: where a request's *KV hit* ends, if there was no snapshot there. The KV hit is the
+  prefix that the attention groups alone could serve.
 - At the latest edge that a sequence has passed, for the next turn or to resume after a preemption.
   This one *rolls*: it is dropped when the sequence has a later snapshot, unless it has been hit.
 """
 
 from dataclasses import dataclass, field
 
-from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_keys
+from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_block_hashes
 from shardline_router.kv_cache.sequence_cache import SequenceCache
 from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.kv_cache.updates import CacheUpdates
@@ -30,8 +31,8 @@ class _Running:
     groups: tuple[int, ...]
     blocks: list[int]  # its state, which each chunk updates in place
     source: list[int]  # what its next chunk reads: `blocks`, a snapshot, or nothing at position 0
-    kept_edges: set[int]  # the token counts at which it takes snapshots that do not roll
-    rolling_key: bytes = b""
+    lasting_edges: set[int]  # the token counts at which it takes snapshots that do not roll
+    rolling_hash: bytes = b""
 
     # Of its latest chunk, without the draft.
     start: int = 0
@@ -64,7 +65,7 @@ class StateManager:
         self._running: dict[SequenceCache, _Running] = {}
         self._num_running_blocks = 0
         self._pending: list[_Snapshot] = []
-        self._rolling_keys: set[bytes] = set()
+        self._rolling_hashes: set[bytes] = set()
         # Of the step that is being scheduled.
         self._updates = CacheUpdates()
         self._passing_edges: list[_Running] = []  # those whose chunk reaches a block edge
@@ -76,11 +77,13 @@ class StateManager:
         self._hit_blocks = []
         pending, self._pending = self._pending, []
         for snapshot in pending:
-            # Resuming recomputes the last confirmed token, so a snapshot must lie before it.
-            is_kept = snapshot.num_tokens in snapshot.running.kept_edges
-            if snapshot.num_tokens + (not is_kept) <= len(snapshot.running.cache.tokens):
+            rolls = snapshot.num_tokens not in snapshot.running.lasting_edges
+            num_confirmed = len(snapshot.running.cache.tokens)
+            # A rolling snapshot replaces the previous one, so it waits until the sequence could
+            # resume from it. Resuming recomputes the last confirmed token, which must lie past it.
+            if snapshot.num_tokens <= (num_confirmed - 1 if rolls else num_confirmed):
                 self._drop_rolling(snapshot.running)
-                self._cache(snapshot, rolls=not is_kept)
+                self._cache(snapshot, rolls)
             else:
                 self._pending.append(snapshot)
 
@@ -88,21 +91,25 @@ class StateManager:
         """The last of these rising token counts, the first of which is 0, that has a snapshot."""
         groups = self._config.state_groups_for(cache.scaling_pass)
         return next(
-            n for n in reversed(kv_hits) if not n or self._find(groups, self._key(cache, n))
+            n for n in reversed(kv_hits) if not n or self._find(groups, self._block_hash(cache, n))
         )
 
     def find_prefix(self, cache: SequenceCache, kv_hits: list[int]) -> int | None:
         """The hit to admit the sequence with, or None if it should wait for the next step."""
         num_groups = len(self._config.state_groups_for(cache.scaling_pass))
-        # Blocks that are not a running sequence's state are held only for a step or two.
+        blocks_for_hit = 2 * num_groups  # its own state, and the snapshot that it reads
+        # Pending snapshots, drafts and other sequences' hits free their blocks in a step or two.
         num_free_soon = self.pool.size - self._num_running_blocks
+        # With too few blocks for a hit, the sequence starts from its first token.
         hit = 0
-        if num_free_soon >= 2 * num_groups:
+        if num_free_soon >= blocks_for_hit:
             hit = self.longest_hit(cache, kv_hits)
-            if hit < kv_hits[-1] and self._snapshot_in_this_step(cache, kv_hits[-1]):
-                return None
-        needed = 2 * num_groups if hit else num_groups
-        return None if self.pool.num_free < needed <= num_free_soon else hit
+            if hit < kv_hits[-1] and self._request_fork_snapshot(cache, kv_hits[-1]):
+                return None  # the next step has a longer hit
+        needed = blocks_for_hit if hit else num_groups
+        if self.pool.num_free < needed <= num_free_soon:
+            return None  # waiting for those blocks is cheaper than a preemption
+        return hit
 
     def can_admit(self, cache: SequenceCache) -> bool:
         return len(self._config.state_groups_for(cache.scaling_pass)) <= self.pool.num_free
@@ -110,13 +117,15 @@ class StateManager:
     def admit(self, cache: SequenceCache, num_hit_tokens: int, num_kv_hit_tokens: int) -> None:
         groups, source = self._config.state_groups_for(cache.scaling_pass), []
         if num_hit_tokens:
-            source = self._find(groups, key := self._key(cache, num_hit_tokens))
-            self._rolling_keys.discard(key)
+            source = self._find(groups, block_hash := self._block_hash(cache, num_hit_tokens))
+            self._rolling_hashes.discard(block_hash)
             self.pool.touch(source)
             self._hit_blocks += source
         last_edge = cache.prompt_length // self._block_size * self._block_size
-        kept_edges = {last_edge - self._block_size, last_edge, num_kv_hit_tokens}
-        self._running[cache] = _Running(cache, groups, self._allocate(groups), source, kept_edges)
+        lasting_edges = {last_edge - self._block_size, last_edge, num_kv_hit_tokens}
+        self._running[cache] = _Running(
+            cache, groups, self._allocate(groups), source, lasting_edges
+        )
         self._num_running_blocks += len(groups)
 
     def allocate(self, cache: SequenceCache, start: int, end: int) -> None:
@@ -129,7 +138,7 @@ class StateManager:
         self._write(running, end, running.blocks)
         if (latest_edge := end - end % self._block_size) > start:
             self._passing_edges.append(running)
-            for edge in sorted(running.kept_edges | {latest_edge}):
+            for edge in sorted(running.lasting_edges | {latest_edge}):
                 if start < edge <= end:
                     self._take_snapshot(running, edge)
 
@@ -142,6 +151,7 @@ class StateManager:
         if num_tokens <= 0 or not running.is_in_place:
             return 0
         running.draft_states = [self._allocate(running.groups) for _ in range(num_tokens + 1)]
+        # Redirects the write that `allocate` added. Each is (slot, group, num_tokens, block).
         for index, block in enumerate(running.draft_states[0]):
             self._updates.state_writes[running.write_offset + 4 * index + 3] = block
         for length, blocks in enumerate(running.draft_states[1:], running.end + 1):
@@ -165,21 +175,26 @@ class StateManager:
         # An unverified draft may fill its whole chunk with NaNs.
         self._roll_back(running, running.start if running.draft_states else len(cache.tokens))
         # The rolling snapshot stays too, as the later one may lie past the end of the reply.
-        self._rolling_keys.discard(running.rolling_key)
+        self._rolling_hashes.discard(running.rolling_hash)
         for snapshot in [pending for pending in self._pending if pending.running is running]:
             self._pending.remove(snapshot)
             self._cache(snapshot, rolls=False)
         self.pool.free(running.blocks)
         self._num_running_blocks -= len(running.groups)
 
-    def _snapshot_in_this_step(self, cache: SequenceCache, fork: int) -> bool:
-        """Has another sequence's chunk take the snapshot at the fork, if one passes through it.
-        So requests that arrive together compute their common prefix once."""
+    def _request_fork_snapshot(self, cache: SequenceCache, fork: int) -> bool:
+        """Makes a chunk that is already in this step write a snapshot at `fork`, if one passes
+        through it. Returns whether one will be written.
+
+        Requests that arrive together then compute their common prefix only once.
+        """
         index = fork // self._block_size - 1
         for other in self._passing_edges:
             passes_fork = other.start < fork <= other.end
-            if passes_fork and other.cache.keys[index : index + 1] == [cache.keys[index]]:
-                other.kept_edges.add(fork)
+            if passes_fork and other.cache.block_hashes[index : index + 1] == [
+                cache.block_hashes[index]
+            ]:
+                other.lasting_edges.add(fork)
                 if any(s.running is other and s.num_tokens == fork for s in self._pending):
                     return True
                 if self._take_snapshot(other, fork):
@@ -187,15 +202,15 @@ class StateManager:
         return False
 
     def _take_snapshot(self, running: _Running, num_tokens: int) -> bool:
-        """Has this step write a snapshot, unless it exists already or no block can be spared."""
+        """Adds a snapshot to this step. Returns False if it exists or no block can be spared."""
         cache = running.cache
         if num_tokens > cache.max_shared_tokens:
             return False
         if num_tokens <= len(cache.tokens):
-            key = self._key(cache, num_tokens)
-            if blocks := self._find(running.groups, key):
-                if num_tokens in running.kept_edges:
-                    self._rolling_keys.discard(key)
+            block_hash = self._block_hash(cache, num_tokens)
+            if blocks := self._find(running.groups, block_hash):
+                if num_tokens in running.lasting_edges:
+                    self._rolling_hashes.discard(block_hash)
                 self.pool.touch(blocks)  # which makes it the most recently used
                 self.pool.free(blocks)
                 return False
@@ -208,21 +223,21 @@ class StateManager:
 
     def _cache(self, snapshot: _Snapshot, rolls: bool) -> None:
         running = snapshot.running
-        key = self._key(running.cache, snapshot.num_tokens)
+        block_hash = self._block_hash(running.cache, snapshot.num_tokens)
         if not rolls:
-            self._rolling_keys.discard(key)
-        elif not self._find(running.groups, key):
-            running.rolling_key = key
-            self._rolling_keys.add(key)
+            self._rolling_hashes.discard(block_hash)
+        elif not self._find(running.groups, block_hash):
+            running.rolling_hash = block_hash
+            self._rolling_hashes.add(block_hash)
         for group, block in zip(running.groups, snapshot.blocks, strict=True):
-            self.pool.cache(block, group, key)
+            self.pool.cache(block, group, block_hash)
         self.pool.free(snapshot.blocks)
 
     def _drop_rolling(self, running: _Running) -> None:
         """Otherwise one long reply would push every other snapshot out of the pool."""
-        if running.rolling_key in self._rolling_keys:
-            self._rolling_keys.remove(running.rolling_key)
-            self.pool.uncache(self._find(running.groups, running.rolling_key))
+        if running.rolling_hash in self._rolling_hashes:
+            self._rolling_hashes.remove(running.rolling_hash)
+            self.pool.uncache(self._find(running.groups, running.rolling_hash))
 
     def _roll_back(self, running: _Running, num_tokens: int) -> None:
         """Frees the draft's states, and the pending snapshots of more than `num_tokens`."""
@@ -234,15 +249,15 @@ class StateManager:
                 self._pending.remove(snapshot)
                 self.pool.free(snapshot.blocks)
 
-    def _key(self, cache: SequenceCache, num_tokens: int) -> bytes:
+    def _block_hash(self, cache: SequenceCache, num_tokens: int) -> bytes:
         index = num_tokens // self._block_size - 1
-        if index >= len(cache.keys):
-            extend_keys(cache.keys, cache.tokens, self._block_size, cache.salt)
-        return cache.keys[index]
+        if index >= len(cache.block_hashes):
+            extend_block_hashes(cache.block_hashes, cache.tokens, self._block_size, cache.salt)
+        return cache.block_hashes[index]
 
-    def _find(self, groups: tuple[int, ...], key: bytes) -> list[int]:
+    def _find(self, groups: tuple[int, ...], block_hash: bytes) -> list[int]:
         """The blocks of a cached snapshot. It is empty unless every group has one."""
-        blocks = [self.pool.find(group, key) for group in groups]
+        blocks = [self.pool.find(group, block_hash) for group in groups]
         return [] if NULL_BLOCK in blocks else blocks
 
     def _num_spare_states(self, running: _Running) -> int:

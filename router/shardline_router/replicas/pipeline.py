@@ -1,4 +1,7 @@
-"""One replica's steps, from scheduling each to applying its result. No I/O and no clock."""
+"""One replica's steps, from scheduling each to applying its result. No I/O and no clock.
+
+It is a pipeline of steps in flight, and has nothing to do with pipeline parallelism.
+"""
 
 from collections import deque
 from typing import NamedTuple

@@ -13,7 +13,7 @@ from shardline_router.replicas.adapter_sync import AdapterSync
 from shardline_router.replicas.handshake import ModelInfo
 from shardline_router.replicas.masks import Masker
 from shardline_router.replicas.pipeline import StepPipeline
-from shardline_router.replicas.session import ReplicaLost, Session
+from shardline_router.replicas.session import ReplicaLost, ReplicaSession
 from shardline_router.replicas.shard import Shard
 from shardline_router.replicas.step_loop import StepLoop
 from shardline_router.replicas.step_metrics import StepMetrics
@@ -54,7 +54,7 @@ class Replica:
         speculator = speculation.speculator(self.scheduler, model_info.limits, shards[0].info)
         self.pipeline = StepPipeline(self.scheduler, model_info.vocab_size, speculator)
 
-        self._session = session = Session(shards)
+        self._session = session = ReplicaSession(shards)
         self.collective, self.fallbacks = session.collective, session.fallbacks
         self._wake = wake = asyncio.Event()
         self.adapter_sync = AdapterSync(shards, adapters, residency, wake.set)
@@ -81,7 +81,7 @@ class Replica:
         generation.sequence.may_draft = speculation.may_draft(generation, self.shards[0].info)
         self.pipeline.add(generation)
         self._masker.queue_if_waiting(generation)
-        self._wake.set()
+        self._wake.set()  # StepLoop._send_steps then schedules it
 
     def remove(self, generation: Generation) -> None:
         self.scheduler.remove(generation.sequence)
@@ -116,7 +116,7 @@ class Replica:
             state_blocks=self.limits.state_blocks,
             slots=full.slots,
             max_sequence_tokens=full.max_total_tokens,
-            max_step_tokens=full.max_batch_prefill_tokens,
+            max_step_tokens=full.max_step_tokens,
             vocab_size=self._model_info.vocab_size,
             adapter_values=self._adapter_capacity,
             max_adapters=MAX_DEVICE_ADAPTERS,

@@ -24,7 +24,7 @@ class ReplicaLost(Exception):
         self.hung = hung or []
 
 
-class Session:
+class ReplicaSession:
     """One `Run` call to each shard, in rank order.
 
     The shards' caches and their links to each other last from `open` to `close`. Every failure of

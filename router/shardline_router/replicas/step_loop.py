@@ -9,7 +9,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.replicas.adapter_sync import AdapterSync
 from shardline_router.replicas.masks import Masker
 from shardline_router.replicas.pipeline import StepPipeline
-from shardline_router.replicas.session import Session
+from shardline_router.replicas.session import ReplicaSession
 from shardline_router.replicas.step_metrics import StepMetrics
 from shardline_router.scheduling.step import ScheduledStep
 
@@ -19,7 +19,7 @@ class StepLoop:
 
     def __init__(
         self,
-        session: Session,
+        session: ReplicaSession,
         pipeline: StepPipeline,
         masker: Masker,
         adapter_sync: AdapterSync,

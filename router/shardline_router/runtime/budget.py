@@ -151,9 +151,9 @@ class Allowance:
             self.budget.close(self)
             self._interrupt(error)
 
-    async def run(self, size: int, work: Callable[[], T]) -> T:
-        """Runs CPU work, inline if it is small. `Workers` defines the unit of `size`."""
-        return await self.budget.workers.run(size, work, self.anonymous)
+    async def run(self, cost: int, work: Callable[[], T]) -> T:
+        """Runs CPU work, inline if it is small. `Workers` defines the unit of `cost`."""
+        return await self.budget.workers.run(cost, work, self.anonymous)
 
 
 def _memory_full() -> RequestError:

@@ -1,16 +1,17 @@
-"""Limits how many waiting readers resume in one pass of the event loop.
+"""Resumes at most 64 waiting coroutines in each pass of the event loop.
 
-The engine uses one waker for streams. A step's result can then be handled between two groups of
-them, so the shards never wait behind every stream's write. Tokens that arrive for a waiting stream
-share its next write, which saves most of their cost. The loop never idles while a reader waits.
+One step's result has a token for every stream. If all their coroutines wrote to their clients at
+once, the next result would wait behind them, and the shards would idle. With the limit, the router
+handles results in between. A stream that is resumed late sends all its waiting tokens in one
+write, which is cheaper too. The rest are resumed in the next pass, so none waits on an idle loop.
 
-The HTTP server uses another to pace the reading of request bodies (api/http/connection.py).
+The HTTP server uses a second waker to pace the reading of request bodies (api/http/connection.py).
 """
 
 import asyncio
 from collections import deque
 
-# A lower limit would save little more time, and make a busy router's streams jerkier.
+# A lower limit would hardly raise throughput, and would make a busy router's streams jerkier.
 MAX_WAKES_PER_PASS = 64
 
 
@@ -20,15 +21,15 @@ class StreamWaker:
         self._woken = 0  # in this pass of the loop
         self._waiting: deque[asyncio.Future[None]] = deque()
 
-    def wake(self, reader: asyncio.Future[None]) -> None:
-        """Resolves the future now, or in a later pass. Readers are woken in order."""
+    def wake(self, future: asyncio.Future[None]) -> None:
+        """Resolves the future now, or in a later pass. Futures are resolved in order."""
         if self._woken == MAX_WAKES_PER_PASS:
-            self._waiting.append(reader)
-        elif not reader.cancelled():
+            self._waiting.append(future)
+        elif not future.cancelled():
             if not self._woken:
                 self._loop.call_soon(self._next_pass)
             self._woken += 1
-            reader.set_result(None)
+            future.set_result(None)
 
     def _next_pass(self) -> None:
         self._woken = 0

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-INLINE_SIZE = 2000  # Work up to this size runs on the event loop, as a thread would cost more.
+INLINE_COST = 2000  # Work up to this cost runs on the event loop, as a thread would take longer.
 BYTES_PER_UNIT = 16  # Parsing or copying this many bytes is one unit of work.
-_INLINE_SIZE_PER_PASS = 8000  # for all calls together, in one pass of the event loop
-_LARGE_SIZE = 100_000  # Larger work has a queue of its own, so that it delays no small work.
+_INLINE_COST_PER_PASS = 8000  # for all calls together, in one pass of the event loop
+_LARGE_COST = 100_000  # Larger work has a queue of its own, so that it delays no small work.
 
 
 class _Threads:
@@ -33,9 +33,9 @@ class _Threads:
 
 
 class Workers:
-    """Runs CPU work on the event loop or on a thread, depending on its size.
+    """Runs CPU work on the event loop or on a thread, depending on its cost.
 
-    One unit of size is a microsecond or two: a character to tokenize, or a token to render.
+    One unit of cost is a microsecond or two: a character to tokenize, or a token to render.
     """
 
     def __init__(self) -> None:
@@ -43,17 +43,17 @@ class Workers:
         # Large work runs one at a time, because it may need a hundred times its size in memory.
         self._large = _Threads(1, "large-work")
         self._anonymous_lock = asyncio.Lock()
-        self._inline_size = 0  # in this pass of the event loop
+        self._inline_cost = 0  # in this pass of the event loop
 
-    async def run(self, size: int, work: Callable[[], T], anonymous: bool = False) -> T:
-        if size <= INLINE_SIZE and self._inline_size < _INLINE_SIZE_PER_PASS:
-            if not self._inline_size:
+    async def run(self, cost: int, work: Callable[[], T], anonymous: bool = False) -> T:
+        if cost <= INLINE_COST and self._inline_cost < _INLINE_COST_PER_PASS:
+            if not self._inline_cost:
                 asyncio.get_running_loop().call_soon(self._next_pass)
-            self._inline_size += size + 1
+            self._inline_cost += cost + 1
             return work()
         # Callers without the API key go one at a time, so at most one delays a caller with it.
         async with self._anonymous_lock if anonymous else contextlib.nullcontext():
-            return await (self._large if size > _LARGE_SIZE else self._small).run(work)
+            return await (self._large if cost > _LARGE_COST else self._small).run(work)
 
     def _next_pass(self) -> None:
-        self._inline_size = 0
+        self._inline_cost = 0

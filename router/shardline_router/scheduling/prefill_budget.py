@@ -3,7 +3,7 @@
 from math import inf
 
 _MIN_TOKENS = 16  # fewer would hardly shorten a step, which reads all the weights anyway
-_TILE_ROWS = 4  # the matmul kernels take this many tokens at a time
+_TILE_ROWS = 4  # the integer CPU kernels take this many tokens at a time
 
 
 class PrefillBudget:

@@ -76,7 +76,7 @@ class Scheduler:
 
     def num_hit_tokens(self, sequence: Sequence) -> int:
         """The prefix hit that the sequence would get here."""
-        return self.kv_cache.num_hit_tokens(sequence.cache, sequence.next_output - 1)
+        return self.kv_cache.num_hit_tokens(sequence.cache, sequence.first_logits_position)
 
     def schedule(self) -> ScheduledStep | None:
         step = ScheduledStep(self.kv_cache.begin_step())
@@ -99,7 +99,7 @@ class Scheduler:
         if chunk.end >= sequence.crash_position:
             sequence.num_crashes = 0
         if token_ids:
-            sequence.next_output = chunk.end + 1
+            sequence.next_output_position = chunk.end + 1
             if chunk.end >= sequence.prompt_length:
                 sequence.tokens.append(token_ids[-1])
                 sequence.num_output_placeholders -= 1
@@ -137,7 +137,7 @@ class Scheduler:
         if num_tokens > sequence.sample_limit:
             return
         end = min(num_tokens, start + self.max_step_tokens - step.num_tokens)
-        first_output = max(start, sequence.next_output - 1)
+        first_output = max(start, sequence.first_logits_position)
         if num_tokens - start > 1:
             max_outputs = (_STEP_LOGPROBS - step.num_logprobs) // sequence.logprobs_per_output
             end = min(end, first_output + max(1, max_outputs))
@@ -199,8 +199,7 @@ class Scheduler:
             return False
         if self.running and (sequence.is_suspect or self.running[0].is_suspect):
             return False
-        # An output needs the logits of the token before it, so that token must be computed.
-        hit = self.kv_cache.find_prefix(sequence.cache, sequence.next_output - 1)
+        hit = self.kv_cache.find_prefix(sequence.cache, sequence.first_logits_position)
         if hit is None:
             step.admits = False
             return False
@@ -214,8 +213,8 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         self.kv_cache.admit(sequence.cache, sequence.slot, hit)
         sequence.num_computed_tokens = hit.num_tokens
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = hit.num_tokens
+        if sequence.initial_hit_tokens is None:
+            sequence.initial_hit_tokens = hit.num_tokens
         step.placed_adapters += placed
         step.new_sequences.append(sequence)
         step.num_admitted_tokens += sequence.num_tokens

@@ -18,18 +18,18 @@ class Sequence:
     def __init__(
         self, prompt: list[int], max_new_tokens: int, score_prompt: bool = False, owner: Any = None
     ) -> None:
-        self.owner = owner  # receives the outputs; the scheduler never looks at it
+        self.owner = owner  # a SequenceOwner: in the server, its Generation
         self.tokens = list(prompt)  # the prompt, and the tokens that step results have confirmed
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + max_new_tokens
         # The first position that still needs an output: a score in the prompt, or a token after it.
-        self.next_output = 1 if score_prompt else len(prompt)
+        self.next_output_position = 1 if score_prompt else len(prompt)
         self.logprobs_per_output = 1
         self.priority = 0  # the lowest goes first
         self.adapters: abc.Sequence[SizedAdapter] = ()
 
         self.cache = SequenceCache(self.tokens, len(prompt), max_shared_tokens=self.max_length)
-        self.num_cached_tokens: int | None = None  # its prefix hit when it was first admitted
+        self.initial_hit_tokens: int | None = None  # its prefix hit when it was first admitted
 
         self.has_grammar = False
         # The last position that a step may sample. A slow grammar raises it one mask at a time.
@@ -51,6 +51,12 @@ class Sequence:
     @property
     def num_tokens(self) -> int:
         return len(self.tokens) + self.num_output_placeholders
+
+    @property
+    def first_logits_position(self) -> int:
+        """The first token whose logits are still needed. They give the output for the position
+        after it. The cache holds no logits, so a prefix hit must end before this token."""
+        return self.next_output_position - 1
 
     @property
     def awaits_mask(self) -> bool:

@@ -30,12 +30,13 @@ class Limits:
     step_seconds: float = 0  # the target for a step that has both prefill and decode; 0 is none
 
     @property
-    def max_batch_prefill_tokens(self) -> int:
+    def max_step_tokens(self) -> int:
+        """A step's whole token budget, which --max-batch-prefill-tokens sets."""
         return self.cache_config.max_step_tokens
 
     @property
     def slots(self) -> int:
-        slots = min(self.max_concurrent_requests, self.max_batch_prefill_tokens)
+        slots = min(self.max_concurrent_requests, self.max_step_tokens)
         if self.state_blocks:
             slots = min(slots, max_slots(self.state_blocks))
         return min(slots, self.max_batch_size or slots)
@@ -93,11 +94,9 @@ class Limits:
         if context < (needed := min(_MIN_CONTEXT_TOKENS, -(-self.longest_in_cache // 2))):
             # The shard's figure is left out: it keeps changing, and each new text is logged.
             return f"its free memory holds less than {needed} tokens of KV cache; free some memory"
-        if info.gpu and (
-            self.max_batch_prefill_tokens > info.step_tokens or self.slots > info.slots
-        ):
+        if info.gpu and (self.max_step_tokens > info.max_step_tokens or self.slots > info.slots):
             return (
-                f"it measured its memory for steps of {info.step_tokens} tokens and "
+                f"it measured its memory for steps of {info.max_step_tokens} tokens and "
                 f"{info.slots} requests; "
                 "give it the router's --max-batch-prefill-tokens and --max-concurrent-requests"
             )
@@ -119,7 +118,7 @@ class LimitFlags:
 
     def limits_on(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> Limits:
         """The limits for the first replica. Raises StartupError if the flags cannot hold."""
-        step_tokens = self.max_batch_prefill_tokens or shards[0].step_tokens
+        step_tokens = self.max_batch_prefill_tokens or shards[0].max_step_tokens
         slots = min(self.max_concurrent_requests, step_tokens, self.max_batch_size or step_tokens)
         state_blocks = num_state_blocks(shards, adapter_bytes, slots)
         limits = self.resolve(shards[0], block_capacity(shards, adapter_bytes, state_blocks))
@@ -127,7 +126,7 @@ class LimitFlags:
 
     def resolve(self, info: pb.ShardInfo, capacity: int) -> Limits:
         """Fills in what the flags left open, for memory that holds `capacity` KV blocks."""
-        config = CacheConfig.of(info, self.max_batch_prefill_tokens or info.step_tokens)
+        config = CacheConfig.of(info, self.max_batch_prefill_tokens or info.max_step_tokens)
         total = self.max_total_tokens or info.context_length
         if total > info.context_length:
             raise StartupError(

@@ -27,7 +27,8 @@ template <class T>
 void attend_split_kv(ThreadPool& pool, const Attention& op, const QueryRun* runs, int num_runs) {
   const int partitions = runs[num_runs - 1].partitions_before + runs[num_runs - 1].partitions;
   const int tokens = std::ranges::max_element(runs, runs + num_runs, {}, &QueryRun::tokens)->tokens;
-  const size_t bytes = PartialAttention::bytes(tokens * op.group, round_up(op.head_size, 16));
+  const size_t bytes =
+      PartialAttention::bytes(tokens * op.queries_per_kv, round_up(op.head_size, 16));
   char* partials = static_cast<char*>(
       scratch(Scratch::shared, op.kv_heads * (partitions * bytes + num_runs * sizeof(int))));
   int* finished = reinterpret_cast<int*>(partials + op.kv_heads * partitions * bytes);
@@ -90,6 +91,7 @@ void attend_shared_prefix(ThreadPool& pool, const Attention& op, const QueryRun*
     Queries<T> queries(op, begin->row, tokens, task / num_groups);
     for (int partition = 0; partition < shared; ++partition)
       queries.attend_and_merge(begin->first_partition + partition, 0, tokens);
+    // Only a group of several runs has partitions left. Those have no window, so they start at 0.
     for (const QueryRun* run = begin; run < end; ++run)
       for (int partition = shared, from = run->row - begin->row; partition < run->partitions;
            ++partition)
@@ -105,7 +107,7 @@ void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
   store_all_kv<T>(pool, op, rows);
 
   QueryRun* runs = static_cast<QueryRun*>(scratch(Scratch::lists, rows * sizeof(QueryRun)));
-  const int max_tokens = std::max(1, kMaxTaskQueries / op.group);
+  const int max_tokens = std::max(1, kMaxTaskQueries / op.queries_per_kv);
   int num_runs = 0, partitions = 0;
   for (int row = 0; row < rows; ++num_runs) {
     int end = row + 1;

@@ -52,7 +52,7 @@ class PackedPanel<Storage::bf16_blocks, kInt16BlockBytes> {
   static constexpr int kQuadsPerSum = kInt16BlockBytes / 4, kBlockBytes = kInt16BlockBytes * kPanel;
 
   static size_t header_bytes(const Matrix& m) {
-    return round_up(m.depth / m.block_size * kPanel, 64);
+    return round_up(m.depth / m.activation_block * kPanel, 64);
   }
   static size_t bytes(const Matrix& m) { return header_bytes(m) + size_t{2} * m.depth * kPanel; }
 

@@ -78,7 +78,7 @@ template <Storage Kind, int Block>
 void quantized_panel(const Matmul& matmul, int first_row, int rows, int panel) {
   using Packed = PackedPanel<Kind, Block>;
   const Matrix& m = *matmul.weight;
-  const int blocks = m.depth / m.block_size;
+  const int blocks = m.depth / m.activation_block;
   const auto* x =
       static_cast<const InputBlock<Block>*>(matmul.prepared) + size_t(first_row) * blocks;
   const float* scales = row_scales<Block>(matmul) + first_row;
@@ -122,7 +122,7 @@ template <Storage Kind, int Block>
 MatmulKernel integer_kernel(const Matrix& m, void (*prepare)(const Matmul&, int)) {
   return {prepare,
           quantized_panel<Kind, Block>,
-          m.depth / m.block_size * sizeof(InputBlock<Block>) + sizeof(float),
+          m.depth / m.activation_block * sizeof(InputBlock<Block>) + sizeof(float),
           PackedPanel<Kind, Block>::bytes(m),
           kBandRows,
           kTileRows,
@@ -131,8 +131,8 @@ MatmulKernel integer_kernel(const Matrix& m, void (*prepare)(const Matmul&, int)
 
 template <Storage Kind>
 MatmulKernel quantized_kernel(const Matrix& m) {
-  return m.block_size == 32 ? integer_kernel<Kind, 32>(m, quantize_row<32>)
-                            : integer_kernel<Kind, 16>(m, quantize_row<16>);
+  return m.activation_block == 32 ? integer_kernel<Kind, 32>(m, quantize_row<32>)
+                                  : integer_kernel<Kind, 16>(m, quantize_row<16>);
 }
 
 template <Storage Kind>

@@ -21,8 +21,8 @@ struct InputBlock {
 
 template <int Block>
 float* row_scales(const Matmul& matmul) {
-  const size_t blocks =
-      size_t(round_up(matmul.rows, kTileRows)) * (matmul.weight->depth / matmul.weight->block_size);
+  const size_t blocks = size_t(round_up(matmul.rows, kTileRows)) *
+                        (matmul.weight->depth / matmul.weight->activation_block);
   return reinterpret_cast<float*>(static_cast<InputBlock<Block>*>(matmul.prepared) + blocks);
 }
 

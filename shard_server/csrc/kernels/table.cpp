@@ -16,6 +16,7 @@
 
 namespace shardline {
 
+// CMakeLists.txt defines TABLE as kernels_<instruction set>, such as kernels_avx2.
 extern const Kernels TABLE;
 const Kernels TABLE = {
     .name = ISA_NAME,

@@ -52,7 +52,7 @@ class KvGroups:
 
 @dataclass(frozen=True)
 class Caches:
-    by_block: list[LayerCache]  # for each decoder block's mixer
+    by_layer: list[LayerCache]  # one for each mixer
     states: list[Tensor]  # the recurrent layers' caches again, stacked: [layers, blocks, ...]
 
 
@@ -113,8 +113,8 @@ class CacheLayout:
             for spec, count in self._state_counts.items()
         }
         states = {spec: iter(stack) for spec, stack in stacks.items()}
-        by_block: list[LayerCache] = [
+        by_layer: list[LayerCache] = [
             next(attention) if isinstance(spec, KvCacheSpec) else next(states[spec])
             for spec in self._specs
         ]
-        return Caches(by_block, list(stacks.values()))
+        return Caches(by_layer, list(stacks.values()))

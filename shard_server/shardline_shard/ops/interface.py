@@ -277,8 +277,8 @@ class Ops(ABC, Generic[Matrix]):
     ) -> Tensor:
         """Applies RoPE, and writes every row's key and value to the cache.
 
-        `rope` is [position, cosines | sines]. `qkv` may be overwritten. The result starts with the
-        queries, and is only for `attend`. A back end may put the writing off until that call.
+        `rope` is [position, cosines | sines]. `qkv` may be overwritten. The result is `qkv` with
+        RoPE applied, and must be passed on to `attend`. `cpu` fuses the two, and writes only then.
         """
 
     @abstractmethod

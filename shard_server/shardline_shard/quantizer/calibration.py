@@ -107,7 +107,7 @@ class Calibration(ReferenceOps):
             state_in=torch.where(positions == 0, ZERO_STATE, CONTINUE_STATE),
             state_out=torch.full_like(positions, NO_BLOCK),
         )
-        caches = layout.allocate(self, len(blocks), 0, length).by_block
+        caches = layout.allocate(self, len(blocks), 0, length).by_layer
         tokens = passages.flatten().repeat(2).to(self.device)
         decoder.hidden(tokens, batch, caches, TensorParallelGroup())
         for matrix in list(self.unread.values()):  # experts that no token chose

@@ -27,6 +27,10 @@ AwaitResult: TypeAlias = Callable[[], pb.StepResult]
 PassInputs: TypeAlias = list[list[int]]
 
 
+def no_masks() -> pb.Masks:
+    return pb.Masks()
+
+
 class Pass(enum.Enum):
     """Each kind is recorded separately, so a step without adapters runs no kernel for them."""
 
@@ -75,7 +79,7 @@ class ModelRunner(ABC, Generic[S]):
         self._passes = list(Pass) if self._adapters else [Pass.PLAIN]
         self._num_inputs = 2 if model.layout.state_group is None else 4
 
-    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> AwaitResult:
+    def submit(self, step: pb.Step, masks: AwaitMasks = no_masks) -> AwaitResult:
         """Starts a step. On a GPU it returns as soon as the work is queued."""
         for sequence in step.new_sequences:
             self.slots.admit(sequence)
@@ -94,7 +98,7 @@ class ModelRunner(ABC, Generic[S]):
         self._copy_states(copies)
         return result
 
-    def step(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> pb.StepResult:
+    def step(self, step: pb.Step, masks: AwaitMasks = no_masks) -> pb.StepResult:
         """Runs a step to its end."""
         return self.submit(step, masks)()
 

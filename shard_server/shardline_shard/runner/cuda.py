@@ -14,7 +14,14 @@ from shardline_shard.models.loaded import Model
 from shardline_shard.ops.cuda.kernels import attention, sample
 from shardline_shard.ops.interface import NO_BLOCK, ZERO_STATE, Batch
 from shardline_shard.ops.transfer import staged, upload
-from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner, Pass, PassInputs
+from shardline_shard.runner.base import (
+    AwaitMasks,
+    AwaitResult,
+    ModelRunner,
+    Pass,
+    PassInputs,
+    no_masks,
+)
 from shardline_shard.runner.cuda_slots import DeviceSlots
 from shardline_shard.runner.rows import Chunk, Rows
 
@@ -65,7 +72,7 @@ class CudaRunner(ModelRunner[DeviceSlots]):
             # Compiles the adapters' kernels: at warm-up, the shard did not know it would need them.
             self.decode_eagerly(1, Pass.WITH_ADAPTERS)
             rows = Rows([Chunk(slots.spare, 0, 1, 1)])
-            self._run_mixed(Pass.WITH_ADAPTERS, rows, [[value] for value in padding_row], pb.Masks)
+            self._run_mixed(Pass.WITH_ADAPTERS, rows, [[value] for value in padding_row], no_masks)
         if ops.device.type == "cuda" and not ops.fallbacks & _NEEDED_FOR_GRAPHS:
             self._capture([Pass.PLAIN] if "adapters" in ops.fallbacks else self._passes)
 
@@ -162,7 +169,7 @@ class CudaRunner(ModelRunner[DeviceSlots]):
 
     def _hidden(self, batch: Batch) -> Tensor:
         tokens = self.slots.tokens[batch.slots, batch.positions]
-        return self._decoder.hidden(tokens, batch, self.caches.by_block, self._group)
+        return self._decoder.hidden(tokens, batch, self.caches.by_layer, self._group)
 
     def _sample(self, hidden: Tensor, batch: Batch) -> Tensor:
         """int32 [rows, pairs of id and logprob]: the sampled token, then the likeliest ones."""

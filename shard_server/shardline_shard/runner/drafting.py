@@ -11,7 +11,7 @@ from shardline_proto.link import MAX_DRAFT_TOKENS
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.interface import BLOCK_SIZE
-from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner
+from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner, no_masks
 
 # A recurrent draft model keeps this many of a slot's latest states, in a ring: the next DraftInput
 # may start one token before the end of the last one, or anywhere in its draft.
@@ -103,7 +103,7 @@ class DraftingRunner:
         """Only rank 0 has a drafter."""
         self._runner, self._drafter, self._group = runner, drafter, group
 
-    def submit(self, step: pb.Step, masks: AwaitMasks = pb.Masks) -> AwaitResult:
+    def submit(self, step: pb.Step, masks: AwaitMasks = no_masks) -> AwaitResult:
         if not (inputs := list(step.draft_inputs)):
             return self._runner.submit(step, masks)
         start = time.monotonic()

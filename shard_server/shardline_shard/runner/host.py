@@ -1,4 +1,7 @@
-"""Runs steps on the `cpu` and `reference` back ends, with the slots in the host's memory."""
+"""Runs steps on the `cpu` and `reference` back ends, with the slots in the host's memory.
+
+`cuda` also uses it if its sampling kernel has failed the self-check.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -38,10 +41,10 @@ class HostRunner(ModelRunner[HostSlots]):
         decoder, ops = self._decoder, self._ops
 
         def forward(kind: Pass, tokens: Tensor, *inputs: Tensor) -> Tensor:
-            return decoder.hidden(tokens, self._batch(kind, inputs), self.caches.by_block, group)
+            return decoder.hidden(tokens, self._batch(kind, inputs), self.caches.by_layer, group)
 
         def head(kind: Pass, hidden: Tensor, slots: Tensor) -> Tensor:
-            positions = slots  # which the head does not read
+            positions = slots  # a Batch must have positions, but the head never reads them
             return decoder.logits(hidden, self._batch(kind, (slots, positions)), group)
 
         # The rows' tokens, then their PassInputs.

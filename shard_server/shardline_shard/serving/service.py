@@ -64,7 +64,7 @@ class ShardService(ShardServicer):
             gpu=model.decoder.ops.device.type == "cuda",
             fallbacks=sorted(model.decoder.ops.fallbacks),
             slots=slots,
-            step_tokens=step_tokens,
+            max_step_tokens=step_tokens,
             instance=secrets.token_hex(8),
             fingerprint=model.fingerprint,
             tokenizer_digest=tokenizer_digest,

@@ -18,7 +18,7 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
 from shardline_shard.runner import device
-from shardline_shard.runner.base import AwaitResult, ModelRunner
+from shardline_shard.runner.base import AwaitResult, ModelRunner, no_masks
 from shardline_shard.runner.drafting import DraftingRunner
 
 if TYPE_CHECKING:
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 
 class Session:
-    """Receives, computes and sends on three threads, so that the next step never waits for gRPC."""
+    """One thread receives commands and another runs them, so that a step never waits for gRPC.
+
+    A third, gRPC's own in `ShardService.Run`, takes `replies` and sends them.
+    """
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class Session:
             from shardline_shard.serving.spans import Spans
 
             self._spans = Spans(config, self._group.rank)
-        self.replies.put(pb.StepResult)  # an empty result answers the Allocate
+        self.replies.put(lambda: pb.StepResult())  # an empty result answers the Allocate
         while (command := self._commands.get()) is not None and not self._ended:
             if command.drop_adapter:
                 self.adapters.pop(command.drop_adapter, None)
@@ -108,7 +111,7 @@ class Session:
 
     def _step(self, runner: _Runner, step: pb.Step) -> None:
         is_rank_0, start = self._group.rank == 0, time.time_ns()
-        result = runner.submit(step, self._next_masks if is_rank_0 and step.masked else pb.Masks)
+        result = runner.submit(step, self._next_masks if is_rank_0 and step.masked else no_masks)
         if is_rank_0:
             self.replies.put(partial(self._timed, result, start))
         if self._spans:

@@ -113,10 +113,10 @@ class Dispatcher:
             raise RequestError(ErrorKind.INVALID, "the call has no message")
         call.request_bytes = len(data)
         allowance.reserve(len(data))
-        size, kind = len(data) // BYTES_PER_UNIT, rpc.request_type
+        cost, kind = len(data) // BYTES_PER_UNIT, rpc.request_type
         try:
-            allowance.reserve(await allowance.run(size, lambda: parsed_message_bytes(data, kind)))
-            return await allowance.run(size, lambda: kind.FromString(data))
+            allowance.reserve(await allowance.run(cost, lambda: parsed_message_bytes(data, kind)))
+            return await allowance.run(cost, lambda: kind.FromString(data))
         except DecodeError as error:
             raise RequestError(ErrorKind.INVALID, f"the message is not valid: {error}") from None
 

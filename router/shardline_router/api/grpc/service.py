@@ -41,14 +41,14 @@ class GenerationService:
         def render() -> bytes:
             return self._renderer.response(job, select_best(replies, best_of, n))
 
-        yield [await call.allowance.run(_WORK_PER_TOKEN * job.size, render)]
+        yield [await call.allowance.run(_WORK_PER_TOKEN * job.cost, render)]
 
     async def _stream(self, request: pb.GenerateRequest, call: Call) -> Responses:
         async with self._submit(request, call, stream=True) as job:
             async for batch in job.batches():
-                size = _WORK_PER_TOKEN * sum([event.size for event in batch])
+                cost = _WORK_PER_TOKEN * sum([event.cost for event in batch])
                 render = functools.partial(self._renderer.stream_responses, job, batch)
-                yield await call.allowance.run(size, render)
+                yield await call.allowance.run(cost, render)
 
     def _submit(
         self, message: pb.GenerateRequest, call: Call, stream: bool
@@ -110,7 +110,7 @@ class GenerationService:
                 max_input_tokens=model.limits.max_input_tokens,
                 max_total_tokens=model.limits.max_total_tokens,
                 max_concurrent_requests=max_requests,
-                max_batch_prefill_tokens=model.limits.max_batch_prefill_tokens,
+                max_batch_prefill_tokens=model.limits.max_step_tokens,
                 kv_cache_tokens=model.limits.kv_cache_tokens,
                 max_top_logprobs=engine.caps.max_top_n_tokens,
                 max_stop_sequences=engine.caps.max_stop_sequences,

@@ -177,9 +177,9 @@ class Endpoint:
                 body += chunk
             allowance.receiving = False
             call.request_bytes = len(body)
-            # The estimate is quick. Capping its size keeps it out of the queue for large work.
-            size = min(len(body) // BYTES_PER_UNIT, 10_000)
-            allowance.reserve(await allowance.run(size, lambda: parsed_bytes(body)))
+            # The estimate is quick. Capping its cost keeps it out of the queue for large work.
+            cost = min(len(body) // BYTES_PER_UNIT, 10_000)
+            allowance.reserve(await allowance.run(cost, lambda: parsed_bytes(body)))
             return bytes(body).removeprefix(b"\xef\xbb\xbf")
         except ClientDisconnect:
             raise ConnectionAbortedError from None

@@ -108,8 +108,8 @@ class OpenAiRoutes:
                     for request, echo in zip_longest(job.requests, echoes)
                 ]
                 common = self._common_fields(body, f"cmpl-{call.id}", "text_completion")
-                echo_size = sum(len(echo.text) for echo in echoes) // BYTES_PER_UNIT
-                await self._respond(body, common, job, renderers, response, echo_size)
+                echo_cost = sum(len(echo.text) for echo in echoes) // BYTES_PER_UNIT
+                await self._respond(body, common, job, renderers, response, echo_cost)
 
     async def _echoes(self, job: Job, call: Call) -> list[Echo]:
         """Returns an echo for each choice. The choices of one prompt share theirs."""
@@ -130,9 +130,12 @@ class OpenAiRoutes:
     async def chat(self, raw: bytes, response: ResponseWriter) -> None:
         engine, call = self._engine, response.call
         body = await ChatBody.read(raw, call)
-        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        constraint, _ = await run_request_work(call, body.constraint)
-        with renaming_fields(max_tokens=limit, constraint=constraint):
+        # Errors must name the fields as this caller wrote them.
+        limit_field = (
+            "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        )
+        constraint_field, _ = await run_request_work(call, body.constraint)
+        with renaming_fields(max_tokens=limit_field, constraint=constraint_field):
             model_adapters = self._model_adapters(body)
             async with engine.generate(
                 call, body.counts(1), lambda: body.requests(model_adapters), body.stream
@@ -176,7 +179,7 @@ class OpenAiRoutes:
         job: Job,
         renderers: Sequence[CompletionRenderer | ChatRenderer],
         response: ResponseWriter,
-        echo_size: int = 0,
+        echo_cost: int = 0,
     ) -> None:
         """`echo_size` is the work of rendering the echoed prompts, in the workers' units."""
         labels = job.scaling_labels()
@@ -191,10 +194,10 @@ class OpenAiRoutes:
             response.stream = True
             encoder = ChunkEncoder(lambda event: common | {"choices": [render([event])]}, detailed)
             async for batch in job.batches():
-                size = sum([event.size for event in batch])
-                if echo_size and any(event.offset == 0 for event in batch):
-                    size += echo_size
-                await response.events(await run(size, functools.partial(encoder.encode_all, batch)))
+                cost = sum([event.cost for event in batch])
+                if echo_cost and any(event.offset == 0 for event in batch):
+                    cost += echo_cost
+                await response.events(await run(cost, functools.partial(encoder.encode_all, batch)))
             usage = [common | {"choices": [], "usage": _usage(body, job)}]
             await response.events(
                 [*usage, _DONE] if body.stream_options.include_usage else [_DONE], last=True
@@ -207,7 +210,7 @@ class OpenAiRoutes:
             numbered = (render(events) | {"index": index} for index, events in enumerate(best))
             return to_json(common | {"choices": numbered, "usage": _usage(body, job)})
 
-        await response.json(await run(job.size + echo_size, render_response))
+        await response.json(await run(job.cost + echo_cost, render_response))
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:

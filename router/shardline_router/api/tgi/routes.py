@@ -145,13 +145,13 @@ class TgiRoutes:
             make_requests = functools.partial(body.requests, self._options.prefill_logprobs)
             async with engine.generate(call, counts, make_requests, stream, caps) as job:
                 renderer = TgiRenderer(body, job, engine.tokenizer, compat)
-                prompt_size = len(body.inputs) // BYTES_PER_UNIT  # The response may repeat it.
+                prompt_cost = len(body.inputs) // BYTES_PER_UNIT  # The response may repeat it.
                 if stream:
                     async for batch in job.batches():
                         last = bool(batch[-1].finish)
-                        size = sum([event.size for event in batch]) + prompt_size * last
+                        cost = sum([event.cost for event in batch]) + prompt_cost * last
                         render = functools.partial(renderer.events, batch)
-                        await response.events(await call.allowance.run(size, render), last)
+                        await response.events(await call.allowance.run(cost, render), last)
                     return
                 replies = await job.replies()
 
@@ -160,7 +160,7 @@ class TgiRoutes:
             result = renderer.response(replies)
             return to_json([result] if compat else result)
 
-        document = await call.allowance.run(job.size + prompt_size, render_response)
+        document = await call.allowance.run(job.cost + prompt_cost, render_response)
         seconds = response.call.durations()
         response.headers |= {
             "x-compute-time": f"{seconds['']:.6f}",

@@ -244,7 +244,11 @@ class CpuOps(Ops[list[PackedMatrix]]):
         batch: Batch,
         rope: Tensor | None = None,
     ) -> Tensor:
-        """Only rotates `qkv`. The attention kernel writes the cache, in one pass with the RoPE."""
+        """Only records RoPE, and the Hadamard transform of an integer cache.
+
+        The kernel that `attend` records writes the cache, and takes the whole of `qkv` for that. If
+        the RoPE comes directly before it, `Program::add` fuses the two.
+        """
         if rope is not None:
             self.rope(qkv, params.heads, batch.positions, rope)
         if cache.format.rotation:

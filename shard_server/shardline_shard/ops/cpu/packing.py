@@ -59,7 +59,7 @@ def pack(
     if bias is not None:
         bias = pad(bias, (0, -outputs % panel_width))
     gather = scales = None
-    depth, group_size, block_size, first_group_size, zero_step, global_scale = (
+    depth, group_size, activation_block, first_group_size, zero_step, global_scale = (
         inputs,
         0,
         0,
@@ -68,8 +68,8 @@ def pack(
         1.0,
     )
     if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and has_int16_dot:
-        group_size = block_size = _INT16_BLOCK_SIZE
-        depth += -inputs % block_size
+        group_size = activation_block = _INT16_BLOCK_SIZE
+        depth += -inputs % activation_block
         data, storage = (
             _pack_bf16_blocks(weight, depth, panel_width, arena),
             _kernels.Storage.bf16_blocks,
@@ -91,10 +91,11 @@ def pack(
         halves, zeros, global_scale = weight.to_float16()
         weight = replace(weight, scales=halves, zeros=zeros)
         data = _pack_quantized(weight, source_groups, gather, panel_width, arena)
-        depth, block_size = len(source_groups) * group_size, 16 if group_size % 32 else 32
+        depth, activation_block = len(source_groups) * group_size, 16 if group_size % 32 else 32
         zero_step = 0 if weight.has_offsets else weight.zero_step
     native = _kernels.Matrix(
-        data, storage, outputs, inputs, depth, group_size, block_size, zero_step, global_scale,
+        data, storage, outputs, inputs, depth, group_size, activation_block, zero_step,
+        global_scale,
         gather, bias, scales, first_group_size,
     )  # fmt: skip
     return PackedMatrix(native, outputs, inputs, (data, gather, bias, scales))
