@@ -10,12 +10,14 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard import ops
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.models import loader
 from shardline_shard.ops.cuda.kernels import attention, lora, quantized, rowwise, sample
 from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import device
 from shardline_shard.runner.load import load
 from shardline_shard.runner.memory import measure_cache_bytes
-from support import models, oracle, ranked
+from shardline_shard.runner.self_check import _Checks
+from support import families, models, oracle, ranked
 from support.cases import LONG
 
 PROMPTS = [random.Random(n).choices(range(400), k=n) for n in (21, 5, 9)]
@@ -194,6 +196,18 @@ def test_a_kernel_that_fails_its_self_check(
     model = load(llama, quantize="int8", kernels="auto")
     assert model.decoder.ops.fallbacks == {name} and f"{name} failed its self-check" in caplog.text
     check(model, llama, 0.05)
+
+
+@pytest.mark.parametrize("family", ["smollm3", "lfm2"])
+def test_the_self_check_covers_every_kind_of_layer(tmp_path, monkeypatch, family):
+    """SmolLM3's last layer has no RoPE, and LFM2's has no attention."""
+    families.write(family, tmp_path, use_sliding_window=False)
+    checks = _Checks(loader.load(tmp_path, kernels="cuda"))
+    ropes = []
+    monkeypatch.setattr(checks, "_attend", lambda _, rope: ropes.append(bool(rope)) or ())
+    list(checks.attention())
+    assert sorted(ropes) == ([False, True] if family == "smollm3" else [True])
+    assert bool(list(checks.short_conv())) == (family == "lfm2")
 
 
 def test_types_that_the_kernels_lack_are_refused(llama):

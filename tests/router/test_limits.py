@@ -8,7 +8,6 @@ from shardline_router.scheduling.sizing import LimitFlags
 
 BLOCK_BYTES = 1024
 FULL = CacheGroup(kind=CacheGroup.FULL, block_bytes=BLOCK_BYTES)
-SLIDING = CacheGroup(kind=CacheGroup.SLIDING, window=128, block_bytes=BLOCK_BYTES)
 SHARD = ShardInfo(context_length=1024, block_size=16, max_step_tokens=256, cache_groups=[FULL])
 
 

@@ -187,7 +187,7 @@ class Rig:
         assert self.scheduler.schedule() is None
         assert self.scheduler.kv_cache.pool.in_use == 0
         if states := self.scheduler.kv_cache.states:
-            assert states.pool.in_use == 0 and not states._rolling_keys
+            assert states.pool.in_use == 0 and not states._rolling_hashes
 
 
 def _check_pool(pool, references):

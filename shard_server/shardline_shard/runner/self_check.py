@@ -176,7 +176,8 @@ class _Checks:
             yield y
 
     def attention(self) -> Iterator[Tensor]:
-        for layer in {layer.params.window: layer for layer in self._attentions}.values():
+        kinds = {(layer.params.window, layer.rope is None): layer for layer in self._attentions}
+        for layer in kinds.values():
             yield from self._attend(layer.params, layer.rope)
 
     def _attend(self, params: AttentionParams, rope_spec: Rope | None) -> Iterator[Tensor]:
