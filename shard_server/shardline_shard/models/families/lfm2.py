@@ -11,8 +11,6 @@ from shardline_shard.models.families.common import read_head_size, read_layer_ty
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
 
-_MAX_KERNEL_SIZE = 8
-
 
 def lfm2(config: Config) -> ModelSpec:
     config = config.with_defaults(rope_theta=1e6)
@@ -31,10 +29,6 @@ def lfm2(config: Config) -> ModelSpec:
         qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
     )
     kernel_size = config.size("conv_L_cache", default=3)
-    if not 2 <= kernel_size <= _MAX_KERNEL_SIZE:
-        raise config.error(
-            f"`conv_L_cache` must be from 2 to {_MAX_KERNEL_SIZE}, not {kernel_size}"
-        )
     conv = ShortConvSpec(kernel_size=kernel_size, bias=config.get("conv_bias", False))
     mlp = MlpSpec(
         size=_mlp_size(config),
@@ -44,7 +38,6 @@ def lfm2(config: Config) -> ModelSpec:
     )
     # The first configs spell some keys differently, and those spellings win.
     tied = config.find(bool, "tie_embedding", "tie_word_embeddings") is not False
-    eps = config.checked(float, "norm_eps", config.get("norm_eps", 1e-5), range_of="rms_norm_eps")
     stated_context = config.size("max_position_embeddings", default=128_000)
     return ModelSpec(
         architecture="lfm2",
@@ -55,7 +48,7 @@ def lfm2(config: Config) -> ModelSpec:
             BlockSpec(conv if kind == "conv" else attention, mlp, "operator_norm", "ffn_norm")
             for kind in _layer_types(config)
         ),
-        norm=NormSpec(eps),
+        norm=NormSpec(config.get("norm_eps", 1e-5)),
         final_norm="embedding_norm",
     )
 
@@ -73,11 +66,11 @@ def _layer_types(config: Config) -> list[str]:
 def _mlp_size(config: Config) -> int:
     """The config states a larger size, from which the real one follows."""
     size = config.size("block_ff_dim", "intermediate_size")
-    if config.get("block_auto_adjust_ff_dim", True):
-        size = 2 * size // 3
-        config = config.with_defaults(block_ffn_dim_multiplier=1.0)
-        if (multiplier := config.find(float, "block_ffn_dim_multiplier")) is not None:
-            config.checked(float, "block_ffn_dim_multiplier", multiplier, range_of="factor")
-            size = int(multiplier * size)
-            size += -size % config.size("block_multiple_of", default=256)
-    return config.checked(int, "block_ff_dim", size, range_of="intermediate_size")
+    if not config.get("block_auto_adjust_ff_dim", True):
+        return size
+    size, config = 2 * size // 3, config.with_defaults(block_ffn_dim_multiplier=1.0)
+    if (multiplier := config.find(float, "block_ffn_dim_multiplier")) is not None:
+        size = int(multiplier * size)
+        size += -size % config.size("block_multiple_of", default=256)
+    formula = "intermediate_size * block_ffn_dim_multiplier * 2/3"
+    return config.checked(int, formula, size, range_of="intermediate_size")
