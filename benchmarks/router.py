@@ -17,9 +17,10 @@ import uvloop
 
 from idle_shard import Server, serving
 from shardline_proto import generation_pb2
+from shardline_proto.generation_pb2_grpc import GenerationStub
 from shardline_proto.link import Address
 
-APIS = ("completions", "chat", "tgi", "grpc")
+APIS = ("completions", "chat", "tgi", "grpc", "coalesced")
 
 
 class Counts(NamedTuple):
@@ -64,11 +65,13 @@ async def http_stream(address: Address, api: str, prompt: str, tokens: int) -> C
     )
 
 
-async def grpc_stream(channel: grpc.aio.Channel, prompt: str, tokens: int) -> Counts:
-    request = generation_pb2.GenerateRequest(prompt=prompt, max_tokens=tokens)
-    method = channel.unary_stream("/shardline.v1.Generation/GenerateStream")
-    count = len([message async for message in method(request.SerializeToString())])
-    return Counts(count, count)
+async def grpc_stream(
+    channel: grpc.aio.Channel, prompt: str, tokens: int, coalesce: bool
+) -> Counts:
+    request = generation_pb2.GenerateRequest(prompt=prompt, max_tokens=tokens, coalesce=coalesce)
+    call = GenerationStub(channel).GenerateStream(request)
+    sizes = [1 + len(message.following) async for message in call]
+    return Counts(sum(sizes), len(sizes))
 
 
 async def load(server: Server, api: str, streams: int, tokens: int) -> int:
@@ -77,8 +80,8 @@ async def load(server: Server, api: str, streams: int, tokens: int) -> int:
     async with grpc.aio.insecure_channel(server.grpc) as channel:
         counts = await asyncio.gather(
             *(
-                grpc_stream(channel, prompt, tokens)
-                if api == "grpc"
+                grpc_stream(channel, prompt, tokens, api == "coalesced")
+                if api in ("grpc", "coalesced")
                 else http_stream(server.http, api, prompt, tokens)
                 for prompt in prompts
             )

@@ -67,6 +67,7 @@ class Options(TypedDict, total=False):
     truncate: int
     relative_frequency: bool
     processed_logprobs: bool
+    coalesce: bool
 
 
 class ShardlineError(Exception):
@@ -109,13 +110,14 @@ class Client:
     def stream(
         self, input: _Input, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateStreamResponse, None, None]:
-        """Yields one message per token. Closing the generator cancels the request."""
+        """Yields one message per token, even with `coalesce`. Closing it cancels the request."""
         call = self._stub.GenerateStream(
             _generate(input, options), timeout=timeout, metadata=self._metadata
         )
         try:
             with _errors():
-                yield from call
+                for message in call:
+                    yield from _split(message)
         finally:
             call.cancel()
 
@@ -170,8 +172,9 @@ class AsyncClient:
         )
         try:
             with _errors():
-                async for reply in call:
-                    yield reply
+                async for message in call:
+                    for part in _split(message):
+                        yield part
         finally:
             call.cancel()
 
@@ -210,6 +213,15 @@ def _errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise ShardlineError(error.code(), error.details() or "") from None
+
+
+def _split(message: pb.GenerateStreamResponse) -> list[pb.GenerateStreamResponse]:
+    """Returns the messages that were coalesced into this one."""
+    if not message.following:
+        return [message]
+    following = list(message.following)
+    message.ClearField("following")
+    return [message, *following]
 
 
 def _generate(input: _Input, options: Options) -> pb.GenerateRequest:

@@ -579,6 +579,7 @@ class GenerateRequest(_message.Message):
     TRUNCATE_FIELD_NUMBER: _builtins.int
     RELATIVE_FREQUENCY_FIELD_NUMBER: _builtins.int
     PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
+    COALESCE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     model: _builtins.str
     """Empty, the model id that Info reports, or the name of an adapter."""
@@ -648,6 +649,10 @@ class GenerateRequest(_message.Message):
     """As in TGI: generated tokens have the logprobs that they were sampled with, after penalties,
     temperature and every other change to the logits.
     """
+    coalesce: _builtins.bool
+    """Lets GenerateStream send the tokens that are waiting in one message; see `following`. No token
+    is held back for this. It costs a busy server, and its client, much less for each token.
+    """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Used as they are: no special tokens are added."""
@@ -715,10 +720,11 @@ class GenerateRequest(_message.Message):
         truncate: _builtins.int | None = ...,
         relative_frequency: _builtins.bool = ...,
         processed_logprobs: _builtins.bool = ...,
+        coalesce: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "add_special_tokens", b"add_special_tokens", "best_of", b"best_of", "chat", b"chat", "constraint", b"constraint", "freeze_scalings_after", b"freeze_scalings_after", "input", b"input", "inputs", b"inputs", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapters", b"adapters", "add_special_tokens", b"add_special_tokens", "best_of", b"best_of", "chat", b"chat", "constraint", b"constraint", "freeze_scalings_after", b"freeze_scalings_after", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "input", b"input", "inputs", b"inputs", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "relative_frequency", b"relative_frequency", "repetition_penalty", b"repetition_penalty", "scalings", b"scalings", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapters", b"adapters", "add_special_tokens", b"add_special_tokens", "best_of", b"best_of", "chat", b"chat", "coalesce", b"coalesce", "constraint", b"constraint", "freeze_scalings_after", b"freeze_scalings_after", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "input", b"input", "inputs", b"inputs", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "relative_frequency", b"relative_frequency", "repetition_penalty", b"repetition_penalty", "scalings", b"scalings", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -926,6 +932,7 @@ class GenerateStreamResponse(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    FOLLOWING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The text to append. Always present, but empty while the server holds back part of a character
     or what may become a stop string.
@@ -949,6 +956,12 @@ class GenerateStreamResponse(_message.Message):
     def usage(self) -> Global___Usage: ...
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
+    @_builtins.property
+    def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerateStreamResponse]:
+        """Only with `coalesce`: the messages that come after this one, in order. They have no `following`
+        themselves. A message that has any is under 64 KiB.
+        """
+
     def __init__(
         self,
         *,
@@ -961,10 +974,11 @@ class GenerateStreamResponse(_message.Message):
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         choice: _builtins.int = ...,
+        following: _abc.Iterable[Global___GenerateStreamResponse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "seed", b"seed", "text", b"text", "token", b"token", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "choice", b"choice", "finish_reason", b"finish_reason", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "seed", b"seed", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "choice", b"choice", "finish_reason", b"finish_reason", "following", b"following", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "seed", b"seed", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

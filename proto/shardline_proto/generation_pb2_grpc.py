@@ -67,7 +67,8 @@ class GenerationServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Generates a reply as one message per token. The texts join to exactly what Generate returns.
+        """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
+        to exactly what Generate returns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -51,7 +51,9 @@ class GenerationStub:
     Generate: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
     """Generates a whole reply."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateStreamResponse]
-    """Generates a reply as one message per token. The texts join to exactly what Generate returns."""
+    """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
+    to exactly what Generate returns.
+    """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
     """Returns the prompt tokens that Generate would use for an input."""
     Info: _grpc.UnaryUnaryMultiCallable[_generation_pb2.InfoRequest, _generation_pb2.InfoResponse]
@@ -63,7 +65,9 @@ class GenerationAsyncStub(GenerationStub):
     Generate: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
     """Generates a whole reply."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateStreamResponse]  # type: ignore[assignment]
-    """Generates a reply as one message per token. The texts join to exactly what Generate returns."""
+    """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
+    to exactly what Generate returns.
+    """
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the prompt tokens that Generate would use for an input."""
     Info: _aio.UnaryUnaryMultiCallable[_generation_pb2.InfoRequest, _generation_pb2.InfoResponse]  # type: ignore[assignment]
@@ -84,7 +88,9 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateStreamResponse], _abc.AsyncIterator[_generation_pb2.GenerateStreamResponse]]:
-        """Generates a reply as one message per token. The texts join to exactly what Generate returns."""
+        """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
+        to exactly what Generate returns.
+        """
 
     @_abc_1.abstractmethod
     def Tokenize(

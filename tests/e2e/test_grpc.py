@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import shardline
 from shardline import AsyncClient, ShardlineError
 from shardline_proto import generation_pb2 as pb
+from shardline_proto.generation_pb2_grpc import GenerationStub
 from support.server import ROOT, SLOW
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -35,6 +36,27 @@ def test_a_stream_is_the_whole_reply_token_by_token(server):
     assert [m.finish_reason for m in messages] == [0] * 23 + [pb.FINISH_REASON_LENGTH]
     assert (messages[-1].usage, messages[-1].seed) == (whole.usage, 3)
     assert whole.usage.completion_tokens == 24 and len(whole.tokens[0].top) == 2
+
+
+def test_a_coalesced_stream_has_the_same_messages_in_fewer(server):
+    options = {"n": 4, "top_logprobs": 2, "prompt_logprobs": True, **SEEDED}
+
+    def by_choice(messages):
+        return sorted(messages, key=lambda message: message.choice)
+
+    async def through_the_async_client():
+        async with AsyncClient(server.address) as client:
+            return [m async for m in client.stream("Hello", coalesce=True, **options)]
+
+    expected = by_choice(server.client.stream("Hello", **options))
+    assert by_choice(server.client.stream("Hello", coalesce=True, **options)) == expected
+    assert by_choice(asyncio.run(through_the_async_client())) == expected
+    with grpc.insecure_channel(server.address) as channel:
+        for coalesce in (False, True):
+            request = pb.GenerateRequest(prompt="Hello", coalesce=coalesce, **options)
+            sizes = [1 + len(m.following) for m in GenerationStub(channel).GenerateStream(request)]
+            # Every step has a token for each of the four choices.
+            assert sum(sizes) == 4 * 24 and (len(sizes) <= 24 if coalesce else max(sizes) == 1)
 
 
 def test_text_ids_and_chat_give_the_same_prompt(server, tiny):

@@ -6,6 +6,8 @@ import prometheus_client as prometheus
 import pytest
 from pydantic_core import to_json
 
+from shardline_proto.generation_pb2 import GenerateStreamResponse
+from shardline_router.api.grpc.render import GrpcRenderer
 from shardline_router.api.openai.chunks import ChunkEncoder
 from shardline_router.api.openai.render import ChatRenderer, CompletionRenderer, Echo
 from shardline_router.api.openai.requests import ChatBody, CompletionBody
@@ -41,6 +43,16 @@ def test_a_chunk_from_a_template_has_the_same_bytes(kind):
     events += [event("c", finish=Finish.EOS)]
     expected = list(map(to_json, map(renderer(), events)))
     assert list(map(ChunkEncoder(renderer(), detailed=False).encode, events)) == expected
+
+
+def test_coalescing_keeps_the_order_and_makes_no_message_of_64_kib():
+    texts = [str(size) * size for size in (1, 5000, 5000, 5000, 5000, 20_000, 2, 3, *[100] * 500)]
+    events = [Event(0, text, None, 0, (), None) for text in texts]
+    sent = GrpcRenderer(None).stream_responses(None, events, coalesce=True)
+    messages = list(map(GenerateStreamResponse.FromString, sent))
+    assert [part.text for m in messages for part in (m, *m.following)] == texts
+    assert [len(m.following) for m in messages[:3]] == [3, 0, 0] and len(messages) == 6
+    assert all(m.ByteSize() < 64 << 10 for m in messages if m.following)
 
 
 @pytest.mark.parametrize("labels", [(), ("method",)])

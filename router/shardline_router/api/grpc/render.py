@@ -15,6 +15,8 @@ _REASONS = {
     Finish.STOP: pb.FINISH_REASON_STOP,
     Finish.TOOL_CALLS: pb.FINISH_REASON_TOOL_CALLS,
 }
+_MAX_COALESCED_BYTES = 64 << 10  # far below the 4 MiB that a gRPC client accepts by default
+_FIELD_HEADER_BYTES = 4  # the tag and the length of an entry of `following`
 
 
 class GrpcRenderer:
@@ -47,8 +49,20 @@ class GrpcRenderer:
             tool_calls=_calls(merge_tool_calls(events)),
         )
 
-    def stream_responses(self, job: Job, events: list[Event]) -> list[bytes]:
-        return [self._stream_response(job, event).SerializeToString() for event in events]
+    def stream_responses(self, job: Job, events: list[Event], coalesce: bool) -> list[bytes]:
+        """Serializes a message for each event, or with `coalesce` as few messages as hold them."""
+        messages: list[pb.GenerateStreamResponse] = []
+        bytes_left = 0  # in the last of `messages`
+        for event in events:
+            response = self._stream_response(job, event)
+            size = response.ByteSize() + _FIELD_HEADER_BYTES if coalesce else _MAX_COALESCED_BYTES
+            if size < bytes_left:
+                messages[-1].following.append(response)
+                bytes_left -= size
+            else:
+                messages.append(response)
+                bytes_left = _MAX_COALESCED_BYTES - size
+        return [message.SerializeToString() for message in messages]
 
     def _stream_response(self, job: Job, event: Event) -> pb.GenerateStreamResponse:
         response = pb.GenerateStreamResponse(

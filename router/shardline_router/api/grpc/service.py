@@ -47,7 +47,9 @@ class GenerationService:
         async with self._submit(request, call, stream=True) as job:
             async for batch in job.batches():
                 cost = _WORK_PER_TOKEN * sum([event.cost for event in batch])
-                render = functools.partial(self._renderer.stream_responses, job, batch)
+                render = functools.partial(
+                    self._renderer.stream_responses, job, batch, request.coalesce
+                )
                 yield await call.allowance.run(cost, render)
 
     def _submit(
