@@ -18,8 +18,8 @@ TURNS = 3
 
 @contextlib.contextmanager
 def serving(**flags: Any) -> Iterator[str]:
-    """Runs `shardline serve` with these flags, and yields its URL."""
-    with servers.running(command_line("serve", flags | {"grpc_port": 0})) as url:
+    """Runs `shardline serve` with these flags, and yields its URL. By default it never drafts."""
+    with servers.running(command_line("serve", {"speculate": 0, "grpc_port": 0} | flags)) as url:
         yield url
 
 

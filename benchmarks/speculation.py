@@ -18,7 +18,7 @@ from shardline_router.text.tokenizer import Tokenizer
 _SERVERS = {
     "off": {},
     "n-grams": {"speculate": 16},
-    "draft model": {"draft_model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "draft model": {"draft_model": "HuggingFaceTB/SmolLM2-135M-Instruct", "speculate": 8},
 }
 _CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 _COPY = "Repeat this text exactly, word for word:\n\n{}"

@@ -35,8 +35,13 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    """A server that tests share, so none may crash it. It has the faults of support/faults."""
-    with Server.serve(tiny, "--max-concurrent-requests=24", faults=True) as running:
+    """A server that tests share, so none may crash it. It has the faults of support/faults.
+
+    It never drafts, so each of its steps gives a request one token.
+    """
+    with Server.serve(
+        tiny, "--max-concurrent-requests=24", "--speculate=0", faults=True
+    ) as running:
         yield running
 
 

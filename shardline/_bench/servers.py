@@ -20,8 +20,9 @@ _SLOT_TOKENS = 1280  # the context of one llama-server slot; every workload's re
 def shardline(
     model_id: str, quantize: str | None, threads: int | None
 ) -> contextlib.AbstractContextManager[str]:
+    """Without speculation, as its gain depends on the text, and llama-server has it off."""
     flags = {"model_id": model_id, "quantize": quantize, "threads": threads, "grpc_port": 0}
-    return running(command_line("serve", flags))
+    return running(command_line("serve", flags | {"speculate": 0}))
 
 
 def llama_server(

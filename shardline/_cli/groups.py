@@ -131,7 +131,8 @@ class RouterFlags:
         "Model", "The model's tool call format. Default: detected from its chat template.",
     )] = None
     speculate: Annotated[int | None, count(
-        "Model", "Max draft tokens per request and step. Default: 0, or 8 with a draft model.",
+        "Model",
+        "Max draft tokens per request and step. Default: 8 on a CPU or with a draft model, else 0.",
         MAX_DRAFT_TOKENS, minimum=0,
     )] = None
 

@@ -20,7 +20,7 @@ def lfm2(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(lfm2):
     """It computes every reply from the start, and never drafts."""
-    with Server.serve(lfm2, "--num-shard=2", "--no-prefix-caching") as server:
+    with Server.serve(lfm2, "--num-shard=2", "--no-prefix-caching", "--speculate=0") as server:
         yield server
 
 

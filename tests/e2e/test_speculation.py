@@ -14,6 +14,13 @@ def test_ngram_speculation_does_not_change_the_output(server, tiny):
     assert draft_counts(server) == [0, 0]
 
 
+@pytest.mark.parametrize(("kernels", "drafts"), [("cpu", True), ("reference", False)])
+def test_ngrams_are_the_default_only_where_they_cannot_change_a_reply(tiny, kernels, drafts):
+    with Server.serve(tiny, f"--kernels={kernels}", **SLOW_STEPS) as server:
+        server.client.generate([5, 6], max_tokens=60, temperature=0, logit_bias={70: 100})
+        assert (draft_counts(server)[1] > 0) == drafts
+
+
 def test_a_model_that_drafts_for_itself_has_every_draft_token_accepted(server, tiny):
     requests = traffic.requests(6, (20, 300), max_tokens=30)
     flags = f"--draft-model={tiny}", "--max-batch-prefill-tokens=64"
@@ -32,7 +39,7 @@ def test_sliding_windows_on_two_shards(tmp_path, stack, family, draft):
     families.write(family, model := tmp_path / "model", final_logit_softcapping=None)
     families.write("gemma3", tmp_path / "draft", vocab_size=416)
     flag = f"--draft-model={tmp_path / 'draft'}" if draft else "--speculate=32"
-    plain = stack.enter_context(Server.serve(model, "--num-shard=2"))
+    plain = stack.enter_context(Server.serve(model, "--num-shard=2", "--speculate=0"))
     with Server.serve(model, "--num-shard=2", flag, *SMALL, **SLOW_STEPS) as speculating:
         check(plain, speculating, repetitive())
 
@@ -43,7 +50,7 @@ def test_a_lora_drafts_and_an_xlora_does_not(tmp_path, stack):
     adapters.lora(base, tmp_path / "a")
     adapters.xlora(base, tmp_path / "x", [["v_proj", "down_proj"], ["o_proj"]])
     listed = f"--lora-adapters=a={tmp_path / 'a'},x={tmp_path / 'x'}"
-    plain = stack.enter_context(Server.serve(base, listed))
+    plain = stack.enter_context(Server.serve(base, listed, "--speculate=0"))
     with Server.serve(base, listed, "--speculate=4", **SLOW_STEPS) as speculating:
         for name in "xa":
             assert draft_counts(speculating) == [0, 0]

@@ -8,14 +8,15 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sizing import Limits
 from shardline_router.scheduling.speculator import Speculator
 
-_DEFAULT_DRAFT_TOKENS = 8  # with a draft model, unless --speculate says otherwise
+_DEFAULT_DRAFT_TOKENS = 8
 
 
 def speculator(scheduler: Scheduler, limits: Limits, rank_0: pb.ShardInfo) -> Speculator | None:
     max_draft_tokens, draft_slots = limits.max_draft_tokens, None
+    # On `cpu`, speculation cannot change a reply, so nobody has to ask for it.
+    if max_draft_tokens is None and (rank_0.draft_context or rank_0.kernels.startswith("cpu")):
+        max_draft_tokens = _DEFAULT_DRAFT_TOKENS
     if length := min(rank_0.draft_context, limits.max_total_tokens):
-        if max_draft_tokens is None:
-            max_draft_tokens = _DEFAULT_DRAFT_TOKENS
         count = min(DRAFT_CACHE_TOKENS // length, MAX_DRAFT_SLOTS, limits.slots)
         draft_slots = DraftSlots(count, length)
     return Speculator(scheduler, max_draft_tokens, draft_slots) if max_draft_tokens else None
