@@ -650,8 +650,8 @@ class GenerateRequest(_message.Message):
     temperature and every other change to the logits.
     """
     coalesce: _builtins.bool
-    """Lets GenerateStream send the tokens that are waiting in one message; see `following`. No token
-    is held back for this. It costs a busy server, and its client, much less for each token.
+    """Lets GenerateStream send the tokens that are waiting in one message; see `following`. Tokens
+    wait only when the server is busy, and it then carries far more of them.
     """
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:

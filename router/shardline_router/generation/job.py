@@ -134,12 +134,18 @@ class Job:
                 replies[event.choice].append(event)
         return list(replies)
 
-    async def batches(self) -> AsyncIterator[list[Event]]:
+    async def batches(self, write_weight: int = 0) -> AsyncIterator[list[Event]]:
         """Yields events as they come, until every choice has finished.
 
         Asking for the next batch frees the last one's memory, so send it first.
+
+        With a `write_weight`, each batch also waits for its turn in the waker, where it counts as
+        that many wakes. On a busy router the batch grows meanwhile.
         """
         while await self._wait():
+            if write_weight:
+                self._waker.wake(turn := asyncio.get_running_loop().create_future(), write_weight)
+                await turn
             yield (batch := self._events.pop_batch())
             sent = sum([event.rendered_bytes for event in batch])
             self._unsent_bytes -= sent

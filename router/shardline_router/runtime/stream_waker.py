@@ -19,19 +19,22 @@ class StreamWaker:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._woken = 0  # in this pass of the loop
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
 
-    def wake(self, future: asyncio.Future[None]) -> None:
-        """Resolves the future now, or in a later pass. Futures are resolved in order."""
-        if self._woken == MAX_WAKES_PER_PASS:
-            self._waiting.append(future)
+    def wake(self, future: asyncio.Future[None], weight: int = 1) -> None:
+        """Resolves the future now, or in a later pass. Futures are resolved in order.
+
+        It counts as `weight` wakes, so a higher weight lets fewer streams into one pass.
+        """
+        if self._woken >= MAX_WAKES_PER_PASS:
+            self._waiting.append((future, weight))
         elif not future.cancelled():
             if not self._woken:
                 self._loop.call_soon(self._next_pass)
-            self._woken += 1
+            self._woken += weight
             future.set_result(None)
 
     def _next_pass(self) -> None:
         self._woken = 0
         while self._waiting and self._woken < MAX_WAKES_PER_PASS:
-            self.wake(self._waiting.popleft())
+            self.wake(*self._waiting.popleft())

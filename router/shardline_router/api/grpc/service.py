@@ -16,6 +16,9 @@ from shardline_router.generation.job import Job
 from shardline_router.telemetry.calls import Call
 
 _WORK_PER_TOKEN = 3  # Building a message takes about three times as long as writing JSON.
+# gRPC completes our writes and the shards' results in one queue. Unless writes are paced, a busy
+# router would alternate between one step and one write for each stream, and never coalesce.
+_COALESCED_WRITE_WEIGHT = 32
 
 
 class GenerationService:
@@ -45,7 +48,7 @@ class GenerationService:
 
     async def _stream(self, request: pb.GenerateRequest, call: Call) -> Responses:
         async with self._submit(request, call, stream=True) as job:
-            async for batch in job.batches():
+            async for batch in job.batches(_COALESCED_WRITE_WEIGHT if request.coalesce else 0):
                 cost = _WORK_PER_TOKEN * sum([event.cost for event in batch])
                 render = functools.partial(
                     self._renderer.stream_responses, job, batch, request.coalesce
