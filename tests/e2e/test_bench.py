@@ -76,7 +76,7 @@ def test_a_bad_workload_or_url_is_one_error(flag, word):
 def test_the_router_benchmarks_idle_shard_still_speaks_the_protocol():
     command = [sys.executable, ROOT / "benchmarks/router.py", "--streams=2", "--tokens=16"]
     rows = subprocess.check_output(command, text=True, timeout=300).splitlines()[1:]
-    assert [row.split()[0] for row in rows] == ["completions", "chat", "tgi", "grpc"]
+    assert [row.split()[0] for row in rows] == ["completions", "chat", "tgi", "grpc", "coalesced"]
 
 
 def test_a_profile_counts_each_operations_work(tiny, capsys):

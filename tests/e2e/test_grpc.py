@@ -70,6 +70,12 @@ def test_text_ids_and_chat_give_the_same_prompt(server, tiny):
     assert replies[0] == replies[1] == replies[2]
 
 
+def test_an_empty_list_of_inputs_is_refused(server):
+    error = refusal(server.client.generate, pb.Inputs())
+    assert error.code == grpc.StatusCode.INVALID_ARGUMENT
+    assert "`inputs` has 0 prompts" in error.message
+
+
 def test_template_variables(server):
     chat = pb.Chat(messages=CHAT, template_variables_json='{"speaker": "poet"}')
     assert server.client.tokenize(chat).text.endswith("[poet]")

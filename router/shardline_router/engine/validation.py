@@ -75,7 +75,8 @@ def check_tools(chat: Chat) -> None:
 
 def check_counts(counts: ChoiceCounts, stream: bool, caps: Caps) -> None:
     num_inputs, n, best_of = counts
-    if not 0 < num_inputs <= (max_inputs := caps.max_client_batch_size):
+    max_inputs = caps.max_client_batch_size
+    if not 0 < num_inputs <= max_inputs:
         raise invalid(
             "inputs", f"has {num_inputs} prompts; give 1 to {max_inputs} (--max-client-batch-size)"
         )
