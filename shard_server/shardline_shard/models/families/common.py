@@ -7,6 +7,7 @@ from typing import Any
 from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.layers.mlp import MlpSpec
 from shardline_shard.layers.moe import MoeSpec
+from shardline_shard.layers.rope import Rope
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.ops.interface import Activation, Routing
 from shardline_shard.weights.config import Config
@@ -33,6 +34,27 @@ def read_head_size(config: Config, hidden_key: str, heads_key: str) -> int:
     """For a config that does not state it."""
     size = config.size(hidden_key) // config.size(heads_key)
     return config.checked(int, f"{hidden_key} / {heads_key}", size, range_of="head_dim")
+
+
+def read_attention(config: Config, default_kv_heads: int | None = None) -> AttentionSpec:
+    """Attention with RoPE, from Llama's keys. By default each query head has a KV head."""
+    heads = config.size("num_attention_heads")
+    head_size = config.find(int, "head_dim") or read_head_size(
+        config, "hidden_size", "num_attention_heads"
+    )
+    return AttentionSpec(
+        heads=heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        rope=Rope.from_config(config, head_size),
+        kv_heads=config.size("num_key_value_heads", default=default_kv_heads or heads),
+    )
+
+
+def read_context_length(config: Config, attention: AttentionSpec, default: int) -> int:
+    """RoPE scaling may extend the context past the length that the config states."""
+    stated = config.size("max_position_embeddings", default=default)
+    return max(stated, attention.rope.context_length if attention.rope else 0)
 
 
 def read_activation(config: Config, key: str, default: str) -> Activation:

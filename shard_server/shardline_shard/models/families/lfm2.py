@@ -1,30 +1,26 @@
 """LFM2: most blocks have a short convolution in place of attention."""
 
-from shardline_shard.layers.attention import AttentionSpec
+from dataclasses import replace
+
 from shardline_shard.layers.block import BlockSpec
 from shardline_shard.layers.loader import NormSpec
 from shardline_shard.layers.mlp import MlpSpec
-from shardline_shard.layers.rope import Rope
 from shardline_shard.layers.short_conv import ShortConvSpec
 from shardline_shard.layers.vocab import VocabSpec
-from shardline_shard.models.families.common import read_head_size, read_layer_types
+from shardline_shard.models.families.common import (
+    read_attention,
+    read_context_length,
+    read_layer_types,
+)
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
 
 
 def lfm2(config: Config) -> ModelSpec:
     config = config.with_defaults(rope_theta=1e6)
-    hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_size = config.find(int, "head_dim") or read_head_size(
-        config, "hidden_size", "num_attention_heads"
-    )
-    rope = Rope.from_config(config, head_size)
-    attention = AttentionSpec(
-        heads=heads,
-        kv_heads=config.size("num_key_value_heads", default=8),
-        head_size=head_size,
-        scale=head_size**-0.5,
-        rope=rope,
+    hidden_size = config.size("hidden_size")
+    attention = replace(
+        read_attention(config, default_kv_heads=8),
         out="self_attn.out_proj",
         qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
     )
@@ -38,10 +34,9 @@ def lfm2(config: Config) -> ModelSpec:
     )
     # The first configs spell some keys differently, and those spellings win.
     tied = config.find(bool, "tie_embedding", "tie_word_embeddings") is not False
-    stated_context = config.size("max_position_embeddings", default=128_000)
     return ModelSpec(
         architecture="lfm2",
-        context_length=max(stated_context, rope.context_length),
+        context_length=read_context_length(config, attention, default=128_000),
         hidden_size=hidden_size,
         vocab=VocabSpec(config.size("vocab_size"), tied),
         blocks=tuple(
