@@ -138,6 +138,15 @@ class ConvParams:
     bias: Tensor | None  # float32 [channels]
 
 
+@dataclass(frozen=True)
+class CudaSettings:
+    """The flags that only the `cuda` back end reads."""
+
+    graphs: bool = True
+    deterministic: bool = False  # a row's result has the same bits in any batch
+    fp8_activations: bool = False  # FP8 weights multiply with activations rounded to FP8
+
+
 class Collectives(Protocol):
     """What the kernels need of a tensor-parallel group."""
 
@@ -159,6 +168,8 @@ class Ops(ABC, Generic[Matrix]):
     dtype = torch.float32  # of activations
     adapter_dtype = torch.float32
     fallbacks: set[str]  # kernels that failed their self-check
+    # On `cuda`: for each matrix shape and range of rows, the matmul that was timed as the fastest.
+    kernel_choices: dict[str, str]
 
     @property
     @abstractmethod

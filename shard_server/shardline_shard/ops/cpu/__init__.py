@@ -74,7 +74,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self.name = f"cpu/{isa}"
         self._device = _kernels.Device(isa, threads)
         self._arena = Arena()
-        self.fallbacks = set()
+        self.fallbacks, self.kernel_choices = set(), {}
 
     @property
     def progress(self) -> int:

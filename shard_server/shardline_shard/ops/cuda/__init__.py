@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
+from shardline_shard.ops.cuda.all_reduce import all_reduce
 from shardline_shard.ops.cuda.kernels import (
     attention,
     kv_cache,
@@ -22,12 +23,14 @@ from shardline_shard.ops.cuda.kernels import (
     short_conv,
 )
 from shardline_shard.ops.cuda.packing import Packed, Part, StackedExperts
+from shardline_shard.ops.cuda.progress import Progress
 from shardline_shard.ops.interface import (
     Activation,
     AttentionParams,
     Batch,
     Collectives,
     ConvParams,
+    CudaSettings,
     Heads,
     KvCache,
     KvFormat,
@@ -48,8 +51,14 @@ class CudaOps(EagerOps[list[Part]]):
     "attention", "experts", "adapters" and "short_conv" do, and cannot be captured.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, settings: CudaSettings | None = None
+    ) -> None:
         super().__init__(device)
+        self.settings = settings or CudaSettings()
+        self.device_progress = Progress(device)
+        if not self.settings.graphs:
+            self.fallbacks.add("graphs")
         self.dtype = self.adapter_dtype = dtype
         if device.type == "cuda":
             properties = torch.cuda.get_device_properties(device)
@@ -59,6 +68,10 @@ class CudaOps(EagerOps[list[Part]]):
             # Tracing on the meta device assumes an H100. The interpreter gets so few SMs that small
             # test shapes reach both the split and the unsplit kernels.
             self.name, self._num_sms = "cuda/interpreter", 132 if device.type == "meta" else 4
+
+    @property
+    def progress(self) -> int:
+        return self.device_progress.count
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[Part]:
         def to_device(x: Tensor) -> Tensor:
@@ -119,7 +132,7 @@ class CudaOps(EagerOps[list[Part]]):
         return torch.where((inside == ids - first)[:, None], rows.float() * scale, 0).contiguous()
 
     def linear(self, x: Tensor, weight: list[Part]) -> Tensor:
-        self._matmul_count += 1
+        self.device_progress.tick()
         results = [self._matmul(x, part.weight, part.bias) for part in weight]
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
@@ -188,4 +201,4 @@ class CudaOps(EagerOps[list[Part]]):
         return short_conv.short_conv(x, params, states, batch)
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
-        return x if group.size == 1 else super().all_reduce(x.float(), group, exact)
+        return all_reduce(x, group, exact)

@@ -89,7 +89,7 @@ class EagerOps(Ops[M]):
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device or torch.device("cpu")
-        self.fallbacks = set()
+        self.fallbacks, self.kernel_choices = set(), {}
         self._matmul_count = 0
 
     @property
