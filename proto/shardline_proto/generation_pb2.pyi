@@ -1081,6 +1081,26 @@ Global___InfoRequest: _TypeAlias = InfoRequest  # noqa: Y015
 class InfoResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class KernelChoicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
@@ -1098,6 +1118,8 @@ class InfoResponse(_message.Message):
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     TOOL_FORMAT_FIELD_NUMBER: _builtins.int
+    KERNEL_CHOICES_FIELD_NUMBER: _builtins.int
+    DETERMINISTIC_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """Shardline's version."""
     model_id: _builtins.str
@@ -1120,6 +1142,8 @@ class InfoResponse(_message.Message):
     """Such as "float16" or "int8"."""
     tool_format: _builtins.str
     """How the model writes tool calls, such as "hermes"."""
+    deterministic: _builtins.bool
+    """Whether a seeded reply has the same bits under any load, and through a crash."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1132,6 +1156,10 @@ class InfoResponse(_message.Message):
 
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]: ...
+    @_builtins.property
+    def kernel_choices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """On a GPU: for each matrix shape and range of rows, the matmul that was timed as the fastest."""
+
     def __init__(
         self,
         *,
@@ -1152,10 +1180,12 @@ class InfoResponse(_message.Message):
         kv_cache_dtype: _builtins.str = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
         tool_format: _builtins.str = ...,
+        kernel_choices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        deterministic: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "collective", b"collective", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fallbacks", b"fallbacks", "has_chat_template", b"has_chat_template", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "limits", b"limits", "load", b"load", "model_id", b"model_id", "num_shard", b"num_shard", "quantization", b"quantization", "tool_format", b"tool_format", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "collective", b"collective", "deterministic", b"deterministic", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fallbacks", b"fallbacks", "has_chat_template", b"has_chat_template", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "limits", b"limits", "load", b"load", "model_id", b"model_id", "num_shard", b"num_shard", "quantization", b"quantization", "tool_format", b"tool_format", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -201,6 +201,26 @@ Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 class ShardInfo(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class KernelChoicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
@@ -229,6 +249,9 @@ class ShardInfo(_message.Message):
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     DRAFT_CONTEXT_FIELD_NUMBER: _builtins.int
+    KERNEL_CHOICES_FIELD_NUMBER: _builtins.int
+    DETERMINISTIC_FIELD_NUMBER: _builtins.int
+    GPU_ID_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
     dtype: _builtins.str
@@ -268,6 +291,10 @@ class ShardInfo(_message.Message):
     layers: _builtins.int
     draft_context: _builtins.int
     """The longest sequence that the draft model can draft for; 0 without a draft model."""
+    deterministic: _builtins.bool
+    """It was started with --deterministic."""
+    gpu_id: _builtins.str
+    """Equal on shards that NCCL would find on one GPU; empty on a CPU."""
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """How the model is split: one weight for each shard of the replica."""
@@ -279,6 +306,10 @@ class ShardInfo(_message.Message):
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
         """A Step names a group by its index here. The scaling pass's groups come last."""
+
+    @_builtins.property
+    def kernel_choices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each matrix shape and range of rows, the matmul that this shard timed as the fastest."""
 
     def __init__(
         self,
@@ -311,10 +342,13 @@ class ShardInfo(_message.Message):
         kv_cache_dtype: _builtins.str = ...,
         layers: _builtins.int = ...,
         draft_context: _builtins.int = ...,
+        kernel_choices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        deterministic: _builtins.bool = ...,
+        gpu_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "instance", b"instance", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "max_step_tokens", b"max_step_tokens", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "deterministic", b"deterministic", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "gpu_id", b"gpu_id", "instance", b"instance", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "max_step_tokens", b"max_step_tokens", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -420,6 +454,26 @@ class Allocate(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class KernelChoicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BLOCKS_FIELD_NUMBER: _builtins.int
     STATE_BLOCKS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
@@ -430,10 +484,12 @@ class Allocate(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     REDUCE_DTYPE_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    NCCL_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
     MAX_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
+    KERNEL_CHOICES_FIELD_NUMBER: _builtins.int
     ADAPTER_VALUES_FIELD_NUMBER: _builtins.int
     MAX_ADAPTERS_FIELD_NUMBER: _builtins.int
     OTLP_ENDPOINT_FIELD_NUMBER: _builtins.int
@@ -457,7 +513,8 @@ class Allocate(_message.Message):
     reduce_dtype: _builtins.str
     """The type in which the shards send their parts of an all-reduce."""
     shared_memory: _builtins.bool
-    """If false, the shards use gloo, or NCCL on GPUs. Both meet at hosts[0]:port."""
+    """If neither is set, the shards use gloo. NCCL and gloo meet at hosts[0]:port."""
+    nccl: _builtins.bool
     port: _builtins.int
     max_top_logprobs: _builtins.int
     adapter_values: _builtins.int
@@ -476,6 +533,10 @@ class Allocate(_message.Message):
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The union of all shards' fallbacks, as a fallback can change which collectives a step makes."""
 
+    @_builtins.property
+    def kernel_choices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Rank 0's. Each shard takes those that are for a matrix shape that it has."""
+
     def __init__(
         self,
         *,
@@ -489,10 +550,12 @@ class Allocate(_message.Message):
         session: _builtins.str = ...,
         reduce_dtype: _builtins.str = ...,
         shared_memory: _builtins.bool = ...,
+        nccl: _builtins.bool = ...,
         hosts: _abc.Iterable[_builtins.str] | None = ...,
         port: _builtins.int = ...,
         max_top_logprobs: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
+        kernel_choices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         adapter_values: _builtins.int = ...,
         max_adapters: _builtins.int = ...,
         otlp_endpoint: _builtins.str = ...,
@@ -502,7 +565,7 @@ class Allocate(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_values", b"adapter_values", "blocks", b"blocks", "draft_slot_tokens", b"draft_slot_tokens", "draft_slots", b"draft_slots", "fallbacks", b"fallbacks", "hosts", b"hosts", "max_adapters", b"max_adapters", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "session", b"session", "shared_memory", b"shared_memory", "slots", b"slots", "state_blocks", b"state_blocks", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_values", b"adapter_values", "blocks", b"blocks", "draft_slot_tokens", b"draft_slot_tokens", "draft_slots", b"draft_slots", "fallbacks", b"fallbacks", "hosts", b"hosts", "kernel_choices", b"kernel_choices", "max_adapters", b"max_adapters", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "nccl", b"nccl", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "session", b"session", "shared_memory", b"shared_memory", "slots", b"slots", "state_blocks", b"state_blocks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

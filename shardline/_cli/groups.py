@@ -106,6 +106,14 @@ class ShardFlags:
     cuda_graphs: Annotated[str | None, flag(
         "Model", "0 turns CUDA graphs off. Other values are ignored: the shard picks the sizes.",
     )] = None
+    deterministic: Annotated[bool, switch(
+        "Model", "--deterministic", "On a GPU, give a seeded reply the same bits under any load, "
+        "at some cost in speed. The cpu back end always does.",
+    )] = False
+    fp8_activations: Annotated[bool, switch(
+        "Model", "--fp8-activations", "Multiply FP8 weights on FP8 tensor cores, with activations "
+        "rounded to FP8. Needs compute capability 8.9.",
+    )] = False
     num_shard: Annotated[int | None, count(
         "Sharding", "The tensor-parallel size. Default for serve: the visible GPUs, or 1.",
         1024,

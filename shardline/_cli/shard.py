@@ -83,6 +83,7 @@ def shard(
         credentials = values.credentials(link)
 
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
+            from shardline_shard.ops.interface import CudaSettings
             from shardline_shard.serving.server import ShardOptions, start
 
         options = ShardOptions(
@@ -105,7 +106,11 @@ def shard(
             slots=min(common.max_concurrent_requests, 65536),
             step_tokens=common.max_batch_prefill_tokens,
             cuda_memory_fraction=shard_flags.cuda_memory_fraction,
-            cuda_graphs=shard_flags.cuda_graphs != "0",
+            cuda_settings=CudaSettings(
+                graphs=shard_flags.cuda_graphs != "0",
+                deterministic=shard_flags.deterministic,
+                fp8_activations=shard_flags.fp8_activations,
+            ),
             rope_factor=values.rope_factor(shard_flags),
         )
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):

@@ -60,6 +60,11 @@ class ModelInfo:
         return self.limits.within([shard.info for shard in shards], self.adapter_bytes)
 
 
+def sums_alike(rank_0: pb.ShardInfo, other_rank_0: pb.ShardInfo) -> bool:
+    """Whether two replicas of one model round their sums in the same places."""
+    return (rank_0.kernels, rank_0.proportions) == (other_rank_0.kernels, other_rank_0.proportions)
+
+
 def refusal_reason(
     info: pb.ShardInfo, tokenizer: Tokenizer, model_info: ModelInfo | None
 ) -> str | None:
@@ -73,6 +78,16 @@ def refusal_reason(
         return "its tokenizer is not the router's; give both the same --model-id and --revision"
     if model_info and info.fingerprint != model_info.info.fingerprint:
         return _different_weights("those being served")
+    if (
+        model_info
+        and info.deterministic
+        and not info.rank
+        and not sums_alike(info, model_info.info)
+    ):
+        return (
+            "it has other kernels or another split than the first replica, so its logits would "
+            "differ in their last bits; make them alike, or leave out --deterministic"
+        )
     return model_info.limits.misfit(info, model_info.adapter_bytes) if model_info else None
 
 
@@ -110,5 +125,6 @@ def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | Problem]:
 def _different_weights(others: str) -> str:
     return (
         f"its weights differ from {others}; if the checkpoint has changed, put it back, or else "
-        "give every shard the same --model-id, --revision, --dtype, --quantize and --kv-cache-dtype"
+        "give every shard the same --model-id, --revision, --dtype, --quantize, --kv-cache-dtype, "
+        "--deterministic and --fp8-activations"
     )

@@ -17,7 +17,7 @@ from shardline_router.generation.generation import Generation
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
 from shardline_router.replicas.dispatcher import Dispatcher
-from shardline_router.replicas.handshake import ModelInfo, ProblemKind, refusal_reason
+from shardline_router.replicas.handshake import ModelInfo, ProblemKind, refusal_reason, sums_alike
 from shardline_router.replicas.replica import Replica, ReplicaGrows
 from shardline_router.replicas.session import ReplicaLost
 from shardline_router.replicas.shard import Shard
@@ -119,6 +119,15 @@ class ReplicaPool:
             return None
         reasons = (problem.reason for problem in self._discovery.problems)
         return "; ".join(reasons) or "the shards are starting"
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether a seeded reply has the same bits under any load, on every ready replica."""
+        if self.model_info is None:
+            return False
+        first = self.model_info.info
+        alike = all(sums_alike(replica.shards[0].info, first) for replica in self.replicas)
+        return alike and (first.deterministic or first.kernels.startswith("cpu"))
 
     def totals(self) -> Counter[str]:
         totals = self._past_totals.copy()
@@ -224,7 +233,7 @@ class ReplicaPool:
         info, first = replica.shards[0].info, model_info.info
         if self._past_totals["recoveries"] or self.replicas:
             log.info("replica %r is ready", info.replica)
-        if (info.kernels, info.proportions) != (first.kernels, first.proportions):
+        if not sums_alike(info, first):
             log.warning(
                 "replica %r has other kernels or another split than the first, so its logits "
                 "differ in their last bits, and a seeded reply may too",

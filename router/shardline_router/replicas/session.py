@@ -46,6 +46,8 @@ class ReplicaSession:
         allocate = pb.Allocate(
             session=secrets.token_hex(16),
             fallbacks=self.fallbacks,
+            kernel_choices=self.shards[0].info.kernel_choices,
+            nccl=self.collective == "nccl",
             shared_memory=self.collective == "shared memory",
             hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
             port=self.shards[0].info.collective_port,

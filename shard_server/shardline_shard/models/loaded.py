@@ -21,6 +21,7 @@ class Model:
     checkpoint: Checkpoint  # DoRA adapters read the base weights from it
     partition: Partition
     fingerprint: str  # equal on shards that hold parts of the same model
+    deterministic: bool = False  # --deterministic was given
 
     @cached_property
     def layout(self) -> CacheLayout:

@@ -20,7 +20,7 @@ from shardline_shard.models.decoder import load_decoder
 from shardline_shard.models.families import read_spec
 from shardline_shard.models.loaded import Model
 from shardline_shard.models.spec import ModelSpec
-from shardline_shard.ops.interface import KvFormat
+from shardline_shard.ops.interface import CudaSettings, KvFormat
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.config import MAX_CONTEXT, Config
@@ -53,6 +53,11 @@ def open_checkpoint(path: Path) -> tuple[Config, ModelSpec, Checkpoint]:
     config = Config.read(path / "config.json")
     spec = read_spec(config)
     return config, spec, Folder(path, config, spec.prefixes)
+
+
+def has_fp8_weights(checkpoint: Checkpoint) -> bool:
+    """Decided from the tensors, as a compressed-tensors checkpoint may hold integers or FP8."""
+    return any(entry.dtype == "F8_E4M3" for entry in checkpoint.files.entries.values())
 
 
 def _with_linear_rope(config: Config, spec: ModelSpec, factor: float) -> Config:
@@ -107,6 +112,7 @@ def load(
     device_index: int = 0,
     kv_cache_dtype: str = "auto",
     rope_factor: float | None = None,
+    cuda_settings: CudaSettings = ops.DEFAULT_SETTINGS,
 ) -> Model:
     """The options are the shard's flags. All that can be refused is, before the slow part."""
     config, spec, checkpoint = open_checkpoint(path)
@@ -130,7 +136,12 @@ def load(
             "weights; leave the flag out"
         )
     partition = Partition(rank, proportions)
-    backend = ops.create(backend_name, device, float_dtype, threads)
+    backend = ops.create(backend_name, device, float_dtype, threads, cuda_settings)
+    if cuda_settings.fp8_activations and not has_fp8_weights(checkpoint):
+        raise LoadError(
+            f"--fp8-activations needs FP8 weights, and {path} holds {stored or 'float'} weights "
+            "that are not FP8; leave the flag out"
+        )
     load_decoder(spec, checkpoint, ReferenceOps(), torch.float32, partition, dry_run=True)
     checkpoint.check_all_read()
 
@@ -152,8 +163,9 @@ def load(
     machine.release_freed_memory()
 
     quantization = f"{stored} and int8" if stored and bits else quantize or stored
+    switches = [key for key in ("deterministic", "fp8_activations") if getattr(cuda_settings, key)]
     settings = json.dumps(
-        [config.values, str(float_dtype), quantization, kv_cache_dtype], sort_keys=True
+        [config.values, str(float_dtype), quantization, kv_cache_dtype, *switches], sort_keys=True
     )
     fingerprint = hashlib.sha256(digest + settings.encode()).hexdigest()[:16]
     if kv_cache_dtype == "auto":
@@ -161,4 +173,7 @@ def load(
         as_weights = backend_name == "cuda" or (float_dtype == torch.float32 and not bits)
         kv_cache_dtype = str(float_dtype).removeprefix("torch.") if as_weights else "float16"
     kv_format = KvFormat.of(kv_cache_dtype, next(spec.layers(AttentionSpec)).head_size)
-    return Model(decoder, float_dtype, kv_format, quantization, checkpoint, partition, fingerprint)
+    return Model(
+        decoder, float_dtype, kv_format, quantization, checkpoint, partition, fingerprint,
+        cuda_settings.deterministic,
+    )  # fmt: skip

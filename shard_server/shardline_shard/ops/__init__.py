@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from shardline_shard.common.errors import LoadError
-from shardline_shard.ops.interface import Ops
+from shardline_shard.ops.interface import CudaSettings, Ops
 from shardline_shard.ops.reference import ReferenceOps
+
+DEFAULT_SETTINGS = CudaSettings()
 
 
 def choose(kernels: str, dtype: str, index: int) -> tuple[str, torch.device]:
@@ -25,7 +27,35 @@ def choose(kernels: str, dtype: str, index: int) -> tuple[str, torch.device]:
     return kernels, device
 
 
-def create(kernels: str, device: torch.device, dtype: torch.dtype, threads: int) -> Ops[Any]:
+def _check_settings(kernels: str, device: torch.device, settings: CudaSettings) -> None:
+    if settings.deterministic and kernels == "reference":
+        raise LoadError(
+            "--deterministic needs the cpu or cuda back end, as plain torch sums in an order that "
+            "depends on the batch; leave out --kernels reference, and on a GPU --dtype float32"
+        )
+    if not settings.fp8_activations:
+        return
+    if kernels != "cuda":
+        raise LoadError(
+            f"--fp8-activations needs the cuda back end, not {kernels}; leave the flag out"
+        )
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        if (card.major, card.minor) < (8, 9):
+            raise LoadError(
+                f"--fp8-activations needs compute capability 8.9, and the {card.name} has "
+                f"{card.major}.{card.minor}; leave the flag out"
+            )
+
+
+def create(
+    kernels: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    settings: CudaSettings = DEFAULT_SETTINGS,
+) -> Ops[Any]:
+    _check_settings(kernels, device, settings)
     # A second pool of threads would fight the CPU kernels' own for the cores.
     torch.set_num_threads(1 if kernels == "cpu" else threads)
     if kernels == "reference":
@@ -50,4 +80,4 @@ def create(kernels: str, device: torch.device, dtype: torch.dtype, threads: int)
             else "float16 or bfloat16"
         )
         raise LoadError(f"--kernels cuda needs --dtype {types}")
-    return CudaOps(device, dtype)
+    return CudaOps(device, dtype, settings)

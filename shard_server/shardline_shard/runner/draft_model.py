@@ -1,12 +1,15 @@
 """Loads the model of --draft-model, if its token ids mean what the main model's do."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from shardline_proto.checkpoint_files import is_present, why_unreadable
 from shardline_shard.common.errors import LoadError
 from shardline_shard.models.loaded import Model
-from shardline_shard.models.loader import open_checkpoint
+from shardline_shard.models.loader import has_fp8_weights, open_checkpoint
+from shardline_shard.ops import DEFAULT_SETTINGS
+from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.load import load
 from shardline_shard.weights.gguf.files import read_metadata
 
@@ -23,13 +26,26 @@ def check_draft(draft: Path, model: Path) -> None:
 
 
 def load_draft(
-    path: Path, dtype: str, quantize: str | None, kernels: str, threads: int, device_index: int
+    path: Path,
+    dtype: str,
+    quantize: str | None,
+    kernels: str,
+    threads: int,
+    device_index: int,
+    cuda_settings: CudaSettings = DEFAULT_SETTINGS,
 ) -> Model:
-    """The draft model is never split. `quantize` applies only if its weights are floats."""
+    """The draft model is never split. `quantize` applies only if its weights are floats, and
+    --fp8-activations only if they are FP8."""
     try:
-        if quantize not in ("int4", "int8") or open_checkpoint(path)[2].quantization:
+        checkpoint = open_checkpoint(path)[2]
+        if quantize not in ("int4", "int8") or checkpoint.quantization:
             quantize = None
-        return load(path, dtype, quantize, kernels, threads=threads, device_index=device_index)
+        if not has_fp8_weights(checkpoint):
+            cuda_settings = replace(cuda_settings, fp8_activations=False)
+        return load(
+            path, dtype, quantize, kernels, threads=threads, device_index=device_index,
+            cuda_settings=cuda_settings,
+        )  # fmt: skip
     except LoadError as error:
         raise LoadError(f"--draft-model: {error}") from None
 

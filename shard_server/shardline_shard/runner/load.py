@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from shardline_shard.common.errors import LoadError
 from shardline_shard.models import loader
 from shardline_shard.models.loaded import Model
 
@@ -20,4 +21,10 @@ def load(
         from shardline_shard.runner.self_check import self_check  # imports Triton
 
         self_check(model, strict=kernels == "cuda")
+        # A step without graphs runs the same kernels.
+        if model.deterministic and (failed := model.decoder.ops.fallbacks - {"graphs"}):
+            raise LoadError(
+                "--deterministic cannot hold with plain torch in place of the kernels that failed "
+                f"their self-check ({', '.join(sorted(failed))}); leave the flag out"
+            )
     return model

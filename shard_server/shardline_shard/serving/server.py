@@ -14,6 +14,7 @@ from shardline_proto.link import Address, Credentials
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loader import tokenizer_digest
+from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.draft_model import check_draft, load_draft
 from shardline_shard.runner.load import load
 from shardline_shard.runner.memory import CacheMemory, measure_cache_bytes
@@ -45,7 +46,7 @@ class ShardOptions:
     slots: int
     step_tokens: int | None
     cuda_memory_fraction: float
-    cuda_graphs: bool
+    cuda_settings: CudaSettings
     rope_factor: float | None
 
 
@@ -70,17 +71,14 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
         options.model, options.dtype, options.quantize, options.kernels, threads=options.threads,
         rank=options.rank, proportions=options.proportions, progress=progress,
         device_index=options.local_rank, kv_cache_dtype=options.kv_cache_dtype,
-        rope_factor=options.rope_factor,
+        rope_factor=options.rope_factor, cuda_settings=options.cuda_settings,
     )  # fmt: skip
     draft = None
     if options.draft_model:
         draft = load_draft(
             options.draft_model, options.dtype, options.quantize, options.kernels,
-            options.threads, options.local_rank,
+            options.threads, options.local_rank, options.cuda_settings,
         )  # fmt: skip
-    for loaded in (model, draft):
-        if loaded and not options.cuda_graphs and loaded.decoder.ops.device.type == "cuda":
-            loaded.decoder.ops.fallbacks.add("graphs")
     step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
     cache_bytes = measure_cache_bytes(
         model,

@@ -63,6 +63,8 @@ class ShardService(ShardServicer):
             kv_cache_dtype=model.kv_format.name,
             gpu=model.decoder.ops.device.type == "cuda",
             fallbacks=sorted(model.decoder.ops.fallbacks),
+            kernel_choices=model.decoder.ops.kernel_choices,
+            deterministic=model.deterministic,
             slots=slots,
             max_step_tokens=step_tokens,
             instance=secrets.token_hex(8),

@@ -17,6 +17,7 @@ from shardline_shard.adapters.store import AdapterStore
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
+from shardline_shard.ops.interface import Ops
 from shardline_shard.runner import device
 from shardline_shard.runner.base import AwaitResult, ModelRunner, no_masks
 from shardline_shard.runner.drafting import DraftingRunner
@@ -28,6 +29,20 @@ _STUCK_SECONDS = 30
 _Runner: TypeAlias = ModelRunner[Any] | DraftingRunner
 
 log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _kernels_of_replica(ops: Ops[Any], config: pb.Allocate) -> Iterator[None]:
+    """Runs the kernels that the replica agreed on. The next session's peers may agree on others."""
+    own_fallbacks, own_choices = set(ops.fallbacks), dict(ops.kernel_choices)
+    ops.fallbacks.update(config.fallbacks)
+    for key in own_choices.keys() & set(config.kernel_choices):
+        ops.kernel_choices[key] = config.kernel_choices[key]
+    try:
+        yield
+    finally:
+        ops.fallbacks -= set(config.fallbacks) - own_fallbacks
+        ops.kernel_choices.update(own_choices)
 
 
 class Session:
@@ -70,7 +85,8 @@ class Session:
     def _work(self, config: pb.Allocate) -> None:
         reason = "the session was closed"
         try:
-            self._run(config)
+            with _kernels_of_replica(self._model.decoder.ops, config):
+                self._run(config)
         except (LoadError, ConnectionError) as error:
             reason = str(error)  # which the router reports
         except Exception as error:

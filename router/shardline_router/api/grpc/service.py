@@ -96,6 +96,7 @@ class GenerationService:
         model = engine.model_info
         max_requests, load = model.limits.max_concurrent_requests, engine.load()
         collectives = {replica.collective for replica in pool.replicas if len(replica.shards) > 1}
+        rank_0 = pool.replicas[0].shards[0].info if pool.replicas else model.info
         return pb.InfoResponse(
             version=self._version,
             model_id=engine.model_id,
@@ -111,6 +112,8 @@ class GenerationService:
             num_shard=len(model.info.proportions),
             collective=min(collectives, default=""),
             fallbacks=sorted({name for replica in pool.replicas for name in replica.fallbacks}),
+            kernel_choices=rank_0.kernel_choices,
+            deterministic=pool.is_deterministic,
             limits=pb.Limits(
                 max_input_tokens=model.limits.max_input_tokens,
                 max_total_tokens=model.limits.max_total_tokens,
