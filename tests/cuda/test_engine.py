@@ -11,7 +11,8 @@ from shardline_shard import ops
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models import loader
-from shardline_shard.ops.cuda.kernels import attention, lora, quantized, rowwise, sample
+from shardline_shard.ops.cuda import CudaOps
+from shardline_shard.ops.cuda.kernels import attention, lora, rowwise, sample
 from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import device
 from shardline_shard.runner.load import load
@@ -120,7 +121,7 @@ def test_a_draft_is_checked_in_the_decoding_pass_and_a_wrong_token_leaves_no_tra
     runner, steps = started(model)
     for step in steps:
         runner.step(step)
-    runner._run_mixed = None
+    runner._buckets.tiled = None
     draft = pb.Draft(slot=1, start=7, tokens=[truth[1], truth[2] ^ 1])
     assert runner.step(pb.Step(chunks=[1, 6, 3, 3], drafts=[draft])).tokens[:2] == truth[1:3]
     assert runner.step(pb.Step(chunks=[1, 8, 1, 1])).tokens == truth[3:]
@@ -139,13 +140,19 @@ def test_a_mask_holds_for_its_own_step_and_slot(llama):
 def test_padding_rows_write_to_no_live_block_and_no_live_slot(llama):
     runner, steps = started(load(llama, kernels="cuda"))
     cache = runner.caches.by_layer[0].kv.data.zero_()
-    for step in steps:
+
+    def written_by(step):
+        cache[CONFIG.blocks * 16 :] = 0  # the spare block
+        before = cache.clone()
         runner.step(step)
-    before, tokens = cache.clone(), runner.slots.tokens.clone()
+        return (cache != before).flatten(1).any(1).nonzero()[:, 0].tolist()
+
+    runner.step(steps[0])
+    prompt = [*range(0, 5), *range(16 + 10, 32)]  # 13 rows in all, which no bucket has
+    assert written_by(steps[1]) == [*prompt, 3 * 16 + 5, 5 * 16 + 9, CONFIG.blocks * 16]
+    tokens = runner.slots.tokens.clone()
     assert 3 not in runner.buckets
-    runner.step(*decoding(1))
-    written = (cache != before).flatten(1).any(1).nonzero()[:, 0].tolist()
-    assert written == [0 * 16 + 5, 3 * 16 + 6, 5 * 16 + 10, CONFIG.blocks * 16]
+    assert written_by(*decoding(1)) == [0 * 16 + 5, 3 * 16 + 6, 5 * 16 + 10, CONFIG.blocks * 16]
     assert {(0, 22), (1, 7), (2, 11)} >= set(
         map(tuple, (runner.slots.tokens != tokens).nonzero().tolist())
     )
@@ -167,6 +174,13 @@ def wrong(honest):
     return lambda *args: honest(*args) * 1.1
 
 
+def wrong_unless_replaced(honest):
+    def matmul(ops, *args, **options):
+        return honest(ops, *args, **options) * (1 if "linear" in ops.fallbacks else 1.1)
+
+    return matmul
+
+
 def crashing(honest):
     def crash(*args):
         raise RuntimeError("PTX assembly failed")
@@ -179,7 +193,7 @@ def crashing(honest):
     [
         pytest.param("norm", rowwise, "add_norm", wrong, marks=LONG),
         pytest.param("activation", rowwise, "activate", crashing, marks=LONG),
-        ("linear", quantized, "linear", wrong),
+        ("linear", CudaOps, "_matmul", wrong_unless_replaced),
         pytest.param("adapters", lora, "apply_adapters", crashing, marks=LONG),
         pytest.param("attention", attention, "attend", wrong, marks=LONG),
         pytest.param("sampling", sample, "sample", lambda honest: lambda *args: None, marks=LONG),

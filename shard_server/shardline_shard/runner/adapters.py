@@ -20,7 +20,6 @@ from shardline_shard.ops.transfer import upload
 from shardline_shard.runner.xlora import XLoraScalings
 
 _NUM_OFFSETS = 4  # the first fields of a table's entry are offsets into the pool
-_MIN_ROWS = 256  # a CUDA graph's padding may take a step past max_step_tokens, up to this
 
 
 class DeviceAdapters:
@@ -38,7 +37,7 @@ class DeviceAdapters:
             return torch.full(shape, -1, dtype=torch.int32, device=ops.device)
 
         per_slot = config.slots + 1, MAX_ADAPTERS_PER_SEQUENCE  # with the slot of the padding rows
-        rows = max(config.max_step_tokens, _MIN_ROWS)
+        rows = config.max_step_tokens  # padding rows have no adapter, and read no scalings
         self.for_main_pass = main = AdapterTables(
             torch.empty(config.adapter_values, dtype=ops.adapter_dtype, device=ops.device),
             empty_table(config.max_adapters, modules, len(FIELDS)),

@@ -1,7 +1,8 @@
 """Runs steps on the `cuda` back end. Nothing in a step waits for the device."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -11,37 +12,26 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard.adapters.packed import PackedAdapter
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
+from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.cuda.kernels import attention, sample
-from shardline_shard.ops.interface import NO_BLOCK, ZERO_STATE, Batch
-from shardline_shard.ops.transfer import staged, upload
-from shardline_shard.runner.base import (
-    AwaitMasks,
-    AwaitResult,
-    ModelRunner,
-    Pass,
-    PassInputs,
-    no_masks,
-)
+from shardline_shard.ops.interface import NO_BLOCK, ZERO_STATE
+from shardline_shard.runner import cuda_graphs
+from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner, Pass, PassInputs
+from shardline_shard.runner.cuda_inputs import Buckets, InputBuffer, Shape
 from shardline_shard.runner.cuda_slots import DeviceSlots
-from shardline_shard.runner.rows import Chunk, Rows
+from shardline_shard.runner.rows import Rows
 
-_MAX_LOGIT_ROWS = 256  # the head runs on this many rows at a time, which bounds its memory
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)  # the graphs' batch sizes
 # The plain torch versions of these kernels read the batch on the host, which a graph cannot do.
 _NEEDED_FOR_GRAPHS = {"graphs", "attention", "experts", "short_conv"}
+_MAX_SHORT_ROWS = 512  # a pass of this size is over too soon to be taken for a hang
 
-
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    output: Tensor
-
-    def replay(self) -> Tensor:
-        self.graph.replay()
-        return self.output
+# What one graph does: the layers for a Shape, or the head and the sampler for a number of rows.
+# They are separate because a step's masks arrive while its layers run.
+_Work: TypeAlias = tuple[Pass, Shape | int]
 
 
 class CudaRunner(ModelRunner[DeviceSlots]):
-    """Pads a decode step to a bucket and replays its CUDA graphs. Other steps run eagerly."""
+    """Pads a step to a bucket and replays its CUDA graphs. Without one, it runs the same code."""
 
     def __init__(
         self,
@@ -50,60 +40,57 @@ class CudaRunner(ModelRunner[DeviceSlots]):
         group: TensorParallelGroup,
         adapters: Mapping[str, PackedAdapter] | None = None,
     ) -> None:
-        ops = model.decoder.ops
+        ops, spec = model.decoder.ops, model.decoder.spec
+        assert isinstance(ops, CudaOps)
         slots = DeviceSlots(
             config.slots, config.max_sequence_tokens, config.vocab_size,
-            model.decoder.spec.vocab_size, config.blocks, ops.device, len(model.layout.groups()),
+            spec.vocab_size, config.blocks, ops.device, len(model.layout.groups()),
         )  # fmt: skip
         super().__init__(model, config, group, adapters, slots, spare_blocks=1)
+        self._progress = ops.device_progress
         self._output_width = 2 + 2 * config.max_top_logprobs
-        self.buckets = [size for size in _BUCKETS if size < config.slots]
-        self.buckets += [size for size in _BUCKETS if size >= config.slots][:1]
-
-        # The graphs' PassInputs. Each of them starts aligned, which Triton compiles for.
+        self._buckets = Buckets(config, attention.tile_tokens(model.layout.heads))
+        self.buckets = self._buckets.decode
         padding_row = [slots.spare, 0, ZERO_STATE, NO_BLOCK][: self._num_inputs]
-        self._padding = np.array([[value] * _BUCKETS[-1] for value in padding_row], np.int32)
-        self._inputs = torch.from_numpy(self._padding).to(ops.device, copy=True)
-        # Sampling has graphs of its own, as a step's masks arrive during its forward pass.
-        self._forward_graphs: dict[tuple[Pass, int], _Graph] = {}
-        self._sample_graphs: dict[tuple[Pass, int], _Graph] = {}
-
-        if self._adapters and ops.device.type != "cpu":
-            # Compiles the adapters' kernels: at warm-up, the shard did not know it would need them.
-            self.decode_eagerly(1, Pass.WITH_ADAPTERS)
-            rows = Rows([Chunk(slots.spare, 0, 1, 1)])
-            self._run_mixed(Pass.WITH_ADAPTERS, rows, [[value] for value in padding_row], no_masks)
-        if ops.device.type == "cuda" and not ops.fallbacks & _NEEDED_FOR_GRAPHS:
-            self._capture([Pass.PLAIN] if "adapters" in ops.fallbacks else self._passes)
+        self._inputs = InputBuffer(self._buckets, padding_row, ops.device)
+        # Every pass leaves its result here, so the same sampling graphs serve all of them.
+        self._hidden = torch.zeros(
+            self._buckets.largest.rows, spec.hidden_size, dtype=ops.dtype, device=ops.device
+        )
+        self._graphs: dict[_Work, cuda_graphs.Graph] = {}
+        if ops.device.type != "cpu":  # the interpreter has nothing to compile or to capture
+            self._prepare()
 
     def decode_eagerly(self, size: int, kind: Pass = Pass.PLAIN) -> Tensor:
         """Runs what a bucket's graphs capture, on whatever inputs they last had."""
-        batch = self._bucket_batch(kind, size)
-        hidden = self._hidden(batch)
-        return hidden if kind is Pass.SCALING else self._sample(hidden, batch)
+        hidden = self._run_layers(kind, Shape(size))
+        return hidden if kind is Pass.SCALING else self._run_head(kind, size)
 
-    def _capture(self, passes: list[Pass]) -> None:
-        pool = torch.cuda.graph_pool_handle()
-
-        def capture(work: Callable[..., Tensor], *inputs: object) -> _Graph:
-            graph = torch.cuda.CUDAGraph()
-            # Other threads, NCCL's watchdog among them, may call CUDA meanwhile.
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                return _Graph(graph, work(*inputs))
-
-        for size in reversed(self.buckets):  # the smaller ones then fit in the largest's memory
-            for kind in passes:
-                self.decode_eagerly(size, kind)  # loads kernels and allocates cuBLAS's workspace
-                batch = self._bucket_batch(kind, size)
-                self._forward_graphs[kind, size] = forward = capture(self._hidden, batch)
-                if kind is not Pass.SCALING:
-                    self._sample_graphs[kind, size] = capture(self._sample, forward.output, batch)
+    def _prepare(self) -> None:
+        """Runs every bucket on padding, so that no request compiles a kernel, and captures it."""
+        buckets, ops = self._buckets, self._ops
+        shapes = sorted([*map(buckets.tiled, buckets.tokens), *map(Shape, buckets.decode)])
+        sizes: list[Shape | int] = [*reversed(shapes), *reversed(buckets.head)]
+        can_capture = ops.device.type == "cuda" and not ops.fallbacks & _NEEDED_FOR_GRAPHS
+        to_capture: dict[_Work, Callable[[], Tensor]] = {}
+        for size in sizes:
+            for kind in self._passes:
+                if kind is Pass.SCALING and (isinstance(size, int) or size.tiles):
+                    continue  # it samples nothing, and X-LoRA's prompts are not worth the graphs
+                if can_capture and (kind is Pass.PLAIN or "adapters" not in ops.fallbacks):
+                    to_capture[kind, size] = partial(self._run_eagerly, kind, size)
+                else:
+                    self._run_eagerly(kind, size)
+                    self._progress.advance()
+        if to_capture:
+            self._graphs = cuda_graphs.capture(to_capture, ops.device, self._progress.advance)
 
     def _forward(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Tensor:
-        count = len(rows.slots)
-        if count == len(rows.chunks) <= self.buckets[-1]:
-            return self._forward_padded(kind, inputs)[:count]
-        return self._hidden(self._mixed_batch(kind, rows, inputs))
+        shape = self._buckets.shape_of(rows)
+        self._inputs.set_rows(inputs, rows.lengths if shape.tiles else None)
+        self._inputs.set_outputs(rows.output_rows[: self._buckets.head[-1]])
+        self._inputs.upload()
+        return self._run(kind, shape)[: len(rows.slots)]
 
     def _forward_and_sample(
         self,
@@ -113,88 +100,68 @@ class CudaRunner(ModelRunner[DeviceSlots]):
         masks: AwaitMasks,
         scalings: list[Tensor],
     ) -> AwaitResult:
-        # A draft's few rows go through the graphs too, each as if it were a sequence.
-        decodes = rows.has_drafts or len(rows.slots) == len(rows.chunks)
-        if decodes and len(rows.output_rows) == len(rows.slots) <= self.buckets[-1]:
-            outputs = [self._run_decode(kind, inputs, masks)]
-        else:
-            outputs = self._run_mixed(kind, rows, inputs, masks)
-        num_top = [self.slots.top_logprobs[rows.slots[row]] for row in rows.output_rows]
-        return self._start_download(outputs, num_top, scalings)
-
-    def _run_decode(self, kind: Pass, inputs: PassInputs, masks: AwaitMasks) -> Tensor:
-        hidden, count = self._forward_padded(kind, inputs), len(inputs[0])
+        self._forward(kind, rows, inputs)
         self.slots.set_masks(masks())
-        if graph := self._sample_graphs.get((kind, len(hidden))):
-            return graph.replay()[:count]
-        return self._sample(hidden, self._bucket_batch(kind, len(hidden)))[:count]
+        # The head takes a bounded number of rows at a time, which bounds the logits' memory.
+        outputs, limit = [], self._buckets.head[-1]
+        for first in range(0, len(rows.output_rows), limit):
+            part = rows.output_rows[first : first + limit]
+            if first:
+                self._inputs.set_outputs(part)
+                self._inputs.upload()
+            sampled = self._run(kind, self._buckets.head_size(len(part)))
+            outputs.append(self._start_download(sampled[: len(part)]))
+        top_logprobs, slots = self.slots.top_logprobs, rows.slots
+        num_top = [top_logprobs[slots[row]] for row in rows.output_rows]
+        return self._result(outputs, num_top, [self._start_download(x) for x in scalings])
 
-    def _run_mixed(
-        self, kind: Pass, rows: Rows, inputs: PassInputs, masks: AwaitMasks
-    ) -> list[Tensor]:
-        batch = self._mixed_batch(kind, rows, inputs)
-        hidden, outputs = self._hidden(batch), []
-        self.slots.set_masks(masks())
-        for at in range(0, len(rows.output_rows), _MAX_LOGIT_ROWS):
-            picked = upload(np.array(rows.output_rows[at : at + _MAX_LOGIT_ROWS]), self._ops.device)
-            head_batch = self._batch(kind, (batch.slots[picked], batch.positions[picked]))
-            outputs.append(self._sample(hidden[picked], head_batch))
-        return outputs
+    def _run(self, kind: Pass, size: Shape | int) -> Tensor:
+        graph = self._graphs.get((kind, size))
+        return graph.replay() if graph else self._run_eagerly(kind, size)
 
-    def _forward_padded(self, kind: Pass, inputs: PassInputs) -> Tensor:
-        """The hidden states of the smallest bucket that holds these rows."""
-        padded, count = self._padding.copy(), len(inputs[0])
-        padded[:, :count] = inputs
-        self._inputs.copy_(staged(padded, self._ops.device), non_blocking=True)
-        size = next(size for size in self.buckets if size >= count)
-        if graph := self._forward_graphs.get((kind, size)):
-            return graph.replay()
-        return self._hidden(self._bucket_batch(kind, size))
+    def _run_eagerly(self, kind: Pass, size: Shape | int) -> Tensor:
+        if isinstance(size, int):
+            with self._progress.short_work():
+                return self._run_head(kind, size)
+        with self._progress.short_work(size.rows <= _MAX_SHORT_ROWS):
+            return self._run_layers(kind, size)
 
-    def _bucket_batch(self, kind: Pass, size: int) -> Batch:
-        return self._batch(kind, self._inputs[:, :size].unbind())
-
-    def _mixed_batch(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Batch:
-        """Cuts the chunks into tiles, each of which one attention program takes."""
-        tile_size = attention.tile_tokens(self._layout.heads)
-        tiles = [
-            (first_row + at, min(tile_size, chunk.length - at))
-            for first_row, chunk in rows.with_first_rows()
-            for at in range(0, chunk.length, tile_size)
-        ]
-        *on_device, tile_table = (
-            upload(np.array(values, np.int32), self._ops.device) for values in (*inputs, tiles)
-        )
-        return self._batch(kind, on_device, tile_table)
-
-    def _hidden(self, batch: Batch) -> Tensor:
+    def _run_layers(self, kind: Pass, shape: Shape) -> Tensor:
+        batch = self._batch(kind, *self._inputs.of_shape(shape))
         tokens = self.slots.tokens[batch.slots, batch.positions]
-        return self._decoder.hidden(tokens, batch, self.caches.by_layer, self._group)
+        hidden = self._decoder.hidden(tokens, batch, self.caches.by_layer, self._group)
+        return self._hidden[: shape.rows].copy_(hidden)
 
-    def _sample(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def _run_head(self, kind: Pass, size: int) -> Tensor:
         """int32 [rows, pairs of id and logprob]: the sampled token, then the likeliest ones."""
-        logits = self._decoder.logits(hidden, batch, self._group)
+        picked, *inputs = self._inputs.outputs[:, :size].unbind()
+        batch = self._batch(kind, inputs)
+        logits = self._decoder.logits(self._hidden.index_select(0, picked), batch, self._group)
         all_logits = self._group.gather(logits, self._decoder.head.widths)
-        out = batch.slots.new_zeros(len(hidden), self._output_width)
+        out = batch.slots.new_zeros(size, self._output_width)
         if all_logits is not None:
             sample.sample(all_logits, self.slots.sampler, batch.slots, batch.positions, out)
         self._group.broadcast(out)
         sample.commit(out, self.slots.sampler, batch.slots, batch.positions)
         return out
 
-    def _start_download(
+    def _start_download(self, x: Tensor) -> Tensor:
+        """Queues a copy to pinned memory."""
+        return x.to("cpu", non_blocking=True) if self._ops.device.type == "cuda" else x
+
+    def _result(
         self, outputs: list[Tensor], num_top: list[int], scalings: list[Tensor]
     ) -> AwaitResult:
-        """Queues the copy to the host. Only the function that this returns waits for it."""
-        done = None
-        if self._ops.device.type == "cuda":
-            outputs = [x.to("cpu", non_blocking=True) for x in outputs]  # into pinned memory
-            scalings = [x.to("cpu", non_blocking=True) for x in scalings]
+        """Gives the function that waits for these downloads, and reads them."""
+        device, done = self._hidden.device, None
+        if device.type == "cuda":
             done = torch.cuda.Event(blocking=True)
             done.record()
 
         def result() -> pb.StepResult:
             if done:
+                # A thread starts on GPU 0, where any call would open a context and take memory.
+                torch.cuda.set_device(device)
                 done.synchronize()
             if not outputs:
                 return pb.StepResult()

@@ -11,6 +11,7 @@ from shardline_shard.adapters.packed import PackedAdapter
 from shardline_shard.common import machine
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
+from shardline_shard.runner import cuda_graphs
 from shardline_shard.runner.base import ModelRunner
 from shardline_shard.runner.drafting import Drafter, draft_config
 from shardline_shard.runner.host import HostRunner
@@ -43,7 +44,9 @@ def set_current(device: torch.device) -> None:
 
 
 def is_usable(device: torch.device) -> bool:
-    """After an illegal memory access, nothing in this process can use the GPU again."""
+    """After an illegal memory access or a rejected capture, this process cannot use the GPU."""
+    if device in cuda_graphs.broken_devices:
+        return False
     try:
         return bool(torch.ones(1, device=device).sum())
     except RuntimeError:

@@ -31,10 +31,10 @@ def measure_cache_bytes(
     draft_bytes = _draft_cache_bytes(draft) if draft else 0
     if device.type != "cuda":
         return _available_bytes(device) // shards_on_host - draft_bytes
+    devices.release_memory()
+    models = [(model, slots), (draft, MAX_DRAFT_SLOTS)] if draft else [(model, slots)]
     try:
-        runners = [_dry_run(model, slots, step_tokens)]
-        if draft:
-            runners.append(_dry_run(draft, MAX_DRAFT_SLOTS, step_tokens))
+        runners = _dry_run(models, step_tokens)
     except torch.OutOfMemoryError:
         raise LoadError(
             f"the GPU has too little memory for a step of {step_tokens} tokens; "
@@ -87,9 +87,15 @@ def _shards_on_device(device: torch.device, shards_on_host: int) -> int:
     return -(-shards_on_host // torch.cuda.device_count())
 
 
-def _dry_run(model: Model, slots: int, step_tokens: int) -> ModelRunner[Any]:
-    config = warm_up.config(model, slots, step_tokens)
-    runner = devices.runner(model, config, warm_up.DryRunGroup(model))
-    for step in warm_up.steps(config):
-        runner.step(step)
-    return runner
+def _dry_run(models: list[tuple[Model, int]], step_tokens: int) -> list[ModelRunner[Any]]:
+    """Takes each model with its number of slots."""
+    configs = [warm_up.config(model, slots, step_tokens) for model, slots in models]
+    # Capturing graphs empties the allocator's cache, so all of it must come before the first step.
+    runners = [
+        devices.runner(model, config, warm_up.DryRunGroup(model))
+        for (model, _), config in zip(models, configs, strict=True)
+    ]
+    for runner, config in zip(runners, configs, strict=True):
+        for step in warm_up.steps(config):
+            runner.step(step)
+    return runners

@@ -1,6 +1,7 @@
 """A step's tokens, laid out as the rows of one batch."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from shardline_proto import shard_pb2 as pb
@@ -31,19 +32,29 @@ class StateBlocks(NamedTuple):
 
 
 class Rows:
-    def __init__(self, chunks: list[Chunk], has_drafts: bool = False) -> None:
-        self.chunks, self.has_drafts = chunks, has_drafts
+    def __init__(self, chunks: list[int], has_drafts: bool = False) -> None:
+        """`chunks` has the fields of each Chunk in turn, as a Step does."""
+        self._flat_chunks, self.has_drafts = chunks, has_drafts
+        self.lengths = chunks[2::4]  # of the chunks
         self.slots: list[int] = []
         self.positions: list[int] = []
         self.output_rows: list[int] = []  # the rows that need logits
-        for slot, start, length, num_outputs in chunks:
+        if self.lengths == chunks[3::4] == [1] * len(self.lengths):  # decoding needs no loop
+            self.slots, self.positions = chunks[::4], chunks[1::4]
+            self.output_rows += range(len(self.slots))
+            return
+        for slot, start, length, num_outputs in tuples(chunks, 4):
             self.slots += [slot] * length
             self.positions += range(start, start + length)
             self.output_rows += range(len(self.slots) - num_outputs, len(self.slots))
 
     @classmethod
     def of(cls, step: pb.Step) -> "Rows":
-        return cls(list(map(Chunk._make, tuples(step.chunks, 4))), bool(step.drafts))
+        return cls(step.chunks[:], bool(step.drafts))
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return list(map(Chunk._make, tuples(self._flat_chunks, 4)))
 
     def with_first_rows(self) -> Iterator[tuple[int, Chunk]]:
         """(its first row, the chunk) for each chunk."""

@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
@@ -25,7 +26,7 @@ from shardline_shard.ops.adapters import (
     LoraTarget,
 )
 from shardline_shard.ops.cuda import CudaOps
-from shardline_shard.ops.cuda.kernels import quantized, sample
+from shardline_shard.ops.cuda.kernels import sample
 from shardline_shard.ops.cuda.kernels.attention import tile_tokens
 from shardline_shard.ops.cuda.packing import Packed
 from shardline_shard.ops.interface import (
@@ -39,6 +40,7 @@ from shardline_shard.ops.interface import (
 from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.cuda import CudaRunner
+from shardline_shard.runner.cuda_graphs import broken_devices
 from shardline_shard.runner.cuda_slots import DeviceSlots
 from shardline_shard.runner.device import is_usable
 from shardline_shard.runner.host_slots import HostSlots
@@ -64,6 +66,8 @@ def self_check(model: Model, strict: bool) -> None:
         "sampling",
         "graphs",
     ):
+        if name in ops.fallbacks:
+            continue
         try:
             ours = _run(getattr(checks, name))
             with _falling_back(ops.fallbacks, name):
@@ -72,12 +76,20 @@ def self_check(model: Model, strict: bool) -> None:
                 error = float(((a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-6)).max())
                 if not error < _TOLERANCE * (15 if quantized_kv and name == "attention" else 1):
                     raise ArithmeticError(f"its result is off by {error:.2g} of its size")
+        except torch.OutOfMemoryError:
+            raise LoadError(
+                "the GPU has too little memory left after loading the model; "
+                "use --quantize int4 or more shards"
+            ) from None
         except Exception as error:  # a compiler or a driver can fail in any way
+            if ops.device in broken_devices:
+                raise  # a rejected capture, whose message says what to do
             problem = (
                 f"the CUDA back end's {name} failed its self-check ({str(error).strip()[-300:]})"
             )
             if strict or not is_usable(ops.device):
-                raise LoadError(f"{problem}; pass --kernels reference") from None
+                flag = "--cuda-graphs 0" if name == "graphs" else "--kernels reference"
+                raise LoadError(f"{problem}; pass {flag}") from None
             log.warning("SLOW: %s; using plain torch in its place", problem)
             ops.fallbacks.add(name)
 
@@ -102,7 +114,7 @@ class _Checks:
     def __init__(self, model: Model) -> None:
         assert isinstance(model.decoder.ops, CudaOps)
         self._model, self._decoder, self._ops = model, model.decoder, model.decoder.ops
-        self._on_gpu = self._ops.device.type == "cuda"  # the interpreter gets small cases
+        self._compiled = not triton.knobs.runtime.interpret  # the interpreter gets small cases
         self._spec, self._heads = model.decoder.spec, model.layout.heads
         self._layers = [x for b in model.decoder.blocks for x in (b.mixer, b.feed_forward)]
         self._attentions = [layer for layer in self._layers if isinstance(layer, Attention)]
@@ -135,25 +147,18 @@ class _Checks:
         fields = [x for layer in (self._decoder.head, *self._layers) for x in vars(layer).values()]
         matrices = [field.weight for field in fields if isinstance(field, Linear)]
         kinds = {
-            (
-                weight.shape,
-                weight.depth,
-                weight.bits,
-                weight.group,
-                weight.zero_step,
-                part.bias is None,
-            ): part
+            (weight.shape, weight.bits, weight.group, part.bias is None): part
             for matrix in matrices
             for part in matrix
             if isinstance(weight := part.weight, Packed)
         }
         for part in kinds.values():
-            for rows in (1, 19, 33, quantized.FUSED_ROWS + 1) if self._on_gpu else (2,):
+            for rows in (1, 19, 33, 65, 300) if self._compiled else (2,):
                 yield self._ops.linear(self._random(rows, part.weight.shape[1]), [part])
 
     def experts(self) -> Iterator[Tensor]:
         for moe in [layer for layer in self._layers if isinstance(layer, Moe)][:1]:
-            for rows in (1, 33, 600) if self._on_gpu else (1,):
+            for rows in (1, 33, 600) if self._compiled else (1,):
                 yield moe.run(self._random(rows, self._spec.hidden_size))
 
     def adapters(self) -> Iterator[Tensor]:
@@ -170,7 +175,7 @@ class _Checks:
             pool, self._ints([[[0, 1, 2, 3, 32, 8]]]), slot_adapters, weights, scalings
         )
         slots = self._ints([0] * 3)
-        for tiles in (None, self._ints([[0, 3]]))[not self._on_gpu :]:
+        for tiles in (None, self._ints([[0, 3]]))[not self._compiled :]:
             y, x = self._random(3, *target.widths), self._random(3, target.inputs)
             self._ops.apply_adapters(y, x, target, Batch(slots, slots, slots, tiles), adapters)
             yield y
@@ -183,7 +188,7 @@ class _Checks:
     def _attend(self, params: AttentionParams, rope_spec: Rope | None) -> Iterator[Tensor]:
         """Prefills a long and a short prompt, decodes both, then runs a long draft."""
         ops, heads, tile_size = self._ops, self._heads, tile_tokens(self._heads)
-        long, many = (2100, 300) if self._on_gpu else (18, 2)
+        long, many = (2100, 300) if self._compiled else (18, 2)
         blocks = -(-(long + many + 1) // BLOCK_SIZE)
         cache = ops.allocate_kv_cache(2 * blocks, heads, self._model.kv_format)
         cache.data.view(torch.uint8).fill_(255)  # NaN
@@ -249,7 +254,7 @@ class _Checks:
         yield from (torch.nn.functional.one_hot(ids.long(), vocab), logprobs)
 
     def graphs(self) -> Iterator[Tensor]:
-        if not self._on_gpu or "sampling" in self._ops.fallbacks:
+        if self._ops.device.type != "cuda" or "sampling" in self._ops.fallbacks:
             return
         tables = list(product(range(3), range(len(self._model.layout.windows))))
         config = warm_up.config(self._model, slots=4, step_tokens=16, blocks=len(tables))

@@ -95,9 +95,10 @@ class XLoraScalings:
             if (sequence := self._sequences.get(chunk.slot))
         ]
         not_frozen = [
-            chunk._replace(length=count, num_outputs=0)
+            field
             for _, chunk, sequence in chunks
             if (count := min(chunk.length, sequence.scalings_frozen_at + 1 - chunk.start)) > 0
+            for field in chunk._replace(length=count, num_outputs=0)
         ]
         by_slot = self._classify(Rows(not_frozen), scaling_pass) if not_frozen else {}
         reports = []

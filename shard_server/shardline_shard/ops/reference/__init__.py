@@ -35,6 +35,8 @@ from shardline_shard.weights.types import Weight, fuse
 
 M = TypeVar("M")
 
+_MAX_QUERIES = 128  # attention takes this many rows at a time, which bounds its scores' memory
+
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -218,8 +220,9 @@ class EagerOps(Ops[M]):
             torch.arange(heads.query, device=self.device) + heads.skipped
         ) // heads.queries_per_kv
         out = queries.new_empty(queries.shape)
-        for slot in batch.slots.unique():
-            rows = batch.slots == slot
+        sequences = [(batch.slots == slot).nonzero()[:, 0] for slot in batch.slots.unique()]
+        for rows in [part for whole in sequences for part in whole.split(_MAX_QUERIES)]:
+            slot = batch.slots[rows[0]]
             positions = batch.positions[rows]
             first = max(0, int(positions[0]) + 1 - window)
             context = torch.arange(first, int(positions[-1]) + 1, device=self.device)
