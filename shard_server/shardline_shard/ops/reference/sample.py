@@ -71,7 +71,9 @@ def _choose(x: Tensor, settings: dict[str, float], uniform_draw: float) -> tuple
     if settings["temperature"] == 0:
         return int(x.argmax()), x
     weights = ((x - x.max()) / settings["temperature"]).exp().double()
-    if 0 < settings["top_k"] < len(x):
+    if settings["top_k"] == 1:  # greedy, even among ties
+        weights *= torch.arange(len(x)) == int(x.argmax())
+    elif 0 < settings["top_k"] < len(x):
         weights *= weights >= weights.topk(int(settings["top_k"])).values[-1]
     if settings["top_p"] < 1:
         weights = _keep_top_fraction(weights, weights, settings["top_p"])

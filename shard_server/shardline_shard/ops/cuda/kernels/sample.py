@@ -1,7 +1,10 @@
-"""Sampling on the device, one program per row, by the rules of ops/reference/sample.py.
+"""Sampling on the device, by the rules of ops/reference/sample.py.
 
-A token's *weight* is its probability before normalizing. Nothing is sorted: each filter finds its
-threshold with a radix search, four bits for each pass over the row.
+The vocabulary is cut into fixed chunks, so a row's result has the same bits in any batch. First
+`_scan_logits` runs one program for each chunk. It turns logits into *scores*, by applying the bias,
+the penalties and the grammar's mask. The kernels of sample_filters.py follow, and return at once
+for a greedy row. Then `_sample` runs one program for each row, which reads the chunks' statistics
+and only the chunks that hold its results. No launch reads an address that it writes.
 """
 
 import torch
@@ -10,25 +13,45 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.cuda.sampler_state import WORD_OFFSETS, SamplerState
+from shardline_shard.ops.cuda.kernels.sample_filters import (
+    _list_candidates,
+    _narrow_cutoff,
+    kept_weights,
+    weigh,
+)
+from shardline_shard.ops.cuda.kernels.sample_tables import (
+    BANNED_UNTIL,
+    BEST,
+    BEST_ID,
+    BIASED,
+    DRAWN,
+    EXP_SUM,
+    FREQUENCY,
+    PRESENCE,
+    PROCESSED,
+    PROMPT_LENGTH,
+    RAW_BEST,
+    RAW_BEST_ID,
+    RAW_EXP_SUM,
+    RAW_MAX,
+    RELATIVE,
+    REPETITION,
+    ROUNDS,
+    SEED,
+    TEMPERATURE,
+    TOP_K,
+    TOP_LOGPROBS,
+    WORDS,
+    WORST,
+    float_setting,
+    per_chunk,
+)
+from shardline_shard.ops.cuda.sampler_state import SamplerState
 
-_BLOCK = 4096
-# Where each setting is in a slot's row of 32-bit words.
-_SEED, _TEMPERATURE, _TOP_P, _MIN_P, _TYPICAL_P, _REPETITION, _PRESENCE, _FREQUENCY = (
-    tl.constexpr(WORD_OFFSETS[name])
-    for name in (
-        "seed", "temperature", "top_p", "min_p", "typical_p",
-        "repetition_penalty", "presence_penalty", "frequency_penalty",
-    )
-)  # fmt: skip
-_TOP_K, _TOP_LOGPROBS, _PROMPT_LENGTH, _RELATIVE, _PROCESSED, _BIASED, _BANNED_UNTIL = (
-    tl.constexpr(WORD_OFFSETS[name])
-    for name in (
-        "top_k", "top_logprobs", "prompt_length", "relative_frequency", "processed_logprobs",
-        "biased", "banned_until",
-    )
-)  # fmt: skip
-_WORDS = tl.constexpr(len(WORD_OFFSETS) + 1)  # the seed takes two
+_CHUNK, _CHUNK_WARPS = 4096, 4  # the logits of one program, and its warps
+_ROUNDS, _WAYS = 2, 16  # each round narrows the cutoff's bracket to one part in _WAYS
+_TILE, _ROW_WARPS = 64, 8  # `_sample` reads this many candidates of every chunk at a time
+_NO_ID = tl.constexpr(1 << 24)
 
 
 def sample(
@@ -39,12 +62,26 @@ def sample(
     A row of `out` gets (id, logprob bits) pairs: the chosen token, then the top logprobs. The id is
     -1 if the logits are not finite.
     """
-    scratch, width = logits.new_empty(logits.shape, dtype=torch.float32), logits.shape[1]
+    rows, width = logits.shape
+    chunks = triton.cdiv(width, _CHUNK)
+    rounds = _ROUNDS if chunks > 1 else 0  # one program can search a single chunk by itself
+    fields, columns = ROUNDS.value + (rounds + 1) * (2 + _WAYS), triton.next_power_of_2(chunks)
+    scores = logits.new_empty((rows, chunks, _CHUNK), dtype=torch.float32)
+    candidates, stats = torch.empty_like(scores), scores.new_empty((rows, fields, columns))
+    shape = {"FIELDS": fields, "CHUNK": _CHUNK, "CHUNKS": chunks, "COLUMNS": columns}
+    grid, common = (chunks, rows), (scores, stats, slots, state.settings, state.vocab)
     launch(
-        _sample, (len(logits),), logits, scratch, slots, positions, state.settings, state.tokens,
-        state.bias, state.banned, state.counts, state.forbidden, out, state.tokens.stride(0),
-        out.stride(0), state.vocab,
-        WIDTH=width, BLOCK=min(_BLOCK, triton.next_power_of_2(width)), num_warps=16,
+        _scan_logits, grid, *common, logits, positions, state.bias, state.banned, state.counts,
+        state.forbidden, WIDTH=width, **shape, num_warps=_CHUNK_WARPS,
+    )  # fmt: skip
+    shape["WAYS"] = _WAYS
+    for round in range(rounds):
+        launch(_narrow_cutoff, grid, *common, round, **shape, num_warps=_CHUNK_WARPS)
+    launch(_list_candidates, grid, *common, rounds, candidates, **shape, num_warps=_CHUNK_WARPS)
+    launch(
+        _sample, (rows,), *common, rounds, candidates, logits, positions, state.tokens, out,
+        state.tokens.stride(0), out.stride(0), WIDTH=width, **shape, TILE=_TILE,
+        num_warps=_ROW_WARPS,
     )  # fmt: skip
 
 
@@ -63,15 +100,89 @@ def _commit(
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
-    if position >= tl.load(settings + slot * _WORDS + _PROMPT_LENGTH):
+    if position >= tl.load(settings + slot * WORDS + PROMPT_LENGTH):
         token = tl.maximum(tl.load(out + row * out_stride), 0)
         tl.store(history + slot * history_stride + position, token)
         tl.atomic_add(counts + slot * WIDTH + token, 2)
 
 
 @triton.jit
-def _float_setting(settings: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return tl.load(settings + FIELD).to(tl.float32, bitcast=True)
+def _best(values: tl.tensor, ids: tl.tensor, among: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Gives the highest value and its lowest id, or (-inf, _NO_ID) if `among` is all false."""
+    best = tl.max(tl.where(among, values, float("-inf")))
+    return best, tl.min(tl.where(among & (values == best), ids, _NO_ID))
+
+
+@triton.jit
+def _exp_sum(x: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.exp(x - tl.where(highest == float("-inf"), 0.0, highest)))
+
+
+@triton.jit
+def _penalized(
+    x: tl.tensor, counts: tl.tensor, inside: tl.tensor, settings: tl.tensor, position: tl.tensor
+) -> tl.tensor:
+    repetition = float_setting(settings, REPETITION)
+    presence, frequency = float_setting(settings, PRESENCE), float_setting(settings, FREQUENCY)
+    if (repetition != 1) | (presence != 0) | (frequency != 0):
+        frequency /= tl.where(tl.load(settings + RELATIVE) != 0, position, 1).to(tl.float32)
+        count = tl.load(counts, inside, 0)
+        x = tl.where(count > 0, tl.where(x < 0, x * repetition, x / repetition), x)
+        x -= tl.where(count > 1, presence + frequency * (count >> 1).to(tl.float32), 0.0)
+    return x
+
+
+@triton.jit(do_not_specialize=["vocab"])
+def _scan_logits(
+    scores: tl.tensor, stats: tl.tensor, slots: tl.tensor, settings: tl.tensor, vocab: tl.tensor,
+    logits: tl.tensor, positions: tl.tensor, bias: tl.tensor, banned: tl.tensor, counts: tl.tensor,
+    forbidden: tl.tensor, WIDTH: tl.constexpr, FIELDS: tl.constexpr, CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    chunk, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    # Without the hint, the bytes of `banned` give each thread runs of 16 ids, which are too long
+    # for the float32 loads to coalesce.
+    ids = tl.max_contiguous(chunk * CHUNK + tl.arange(0, CHUNK), 4)
+    inside = ids < WIDTH
+    x = tl.load(logits + row * WIDTH + ids, inside, float("-inf")).to(tl.float32)
+    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
+    settings += slot * WORDS
+    stats += row * FIELDS * COLUMNS + chunk
+    words, num_words = chunk * (CHUNK // 32) + tl.arange(0, CHUNK // 32), (vocab + 31) // 32
+    forbidden += slot * num_words
+    mask = tl.load(forbidden + words, words < num_words, 0)
+    processed, top_logprobs = tl.load(settings + PROCESSED) != 0, tl.load(settings + TOP_LOGPROBS)
+    drawn = (float_setting(settings, TEMPERATURE) > 0) & (tl.load(settings + TOP_K) != 1)
+    drawn &= position >= tl.load(settings + PROMPT_LENGTH)
+
+    raw_max = tl.max(x)
+    tl.store(stats + RAW_MAX * COLUMNS, raw_max)
+    tl.store(stats + RAW_EXP_SUM * COLUMNS, _exp_sum(x, raw_max))
+    if top_logprobs > 0:
+        raw_best, raw_best_id = _best(x, ids, ids < vocab)
+        tl.store(stats + RAW_BEST * COLUMNS, raw_best)
+        tl.store(stats + RAW_BEST_ID * COLUMNS, raw_best_id.to(tl.float32))
+
+    # A table that the slot does not use may be stale.
+    if tl.load(settings + BIASED) != 0:
+        x += tl.load(bias + slot * WIDTH + ids, inside, 0.0)
+    if position < tl.load(settings + BANNED_UNTIL):
+        x = tl.where(tl.load(banned + slot * WIDTH + ids, inside, 0) != 0, float("-inf"), x)
+    x = _penalized(x, counts + slot * WIDTH + ids, inside, settings, position)
+    if tl.max((mask != 0).to(tl.int32)) != 0:
+        bits = tl.reshape((mask[:, None] >> tl.arange(0, 32)[None, :]) & 1, [CHUNK])
+        x = tl.where(bits != 0, float("-inf"), x)
+    x = tl.where(ids < vocab, x, float("-inf"))
+
+    best, best_id = _best(x, ids, True)
+    tl.store(stats + BEST * COLUMNS, best)
+    tl.store(stats + BEST_ID * COLUMNS, best_id.to(tl.float32))
+    tl.store(stats + DRAWN * COLUMNS, drawn.to(tl.float32))
+    if drawn | processed:
+        tl.store(scores + row * CHUNKS * CHUNK + ids, x)
+        tl.store(stats + WORST * COLUMNS, tl.min(tl.where(x == float("-inf"), float("inf"), x)))
+    if processed:
+        tl.store(stats + EXP_SUM * COLUMNS, _exp_sum(x, best))
 
 
 @triton.jit
@@ -83,228 +194,131 @@ def _splitmix(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _uniform(settings: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """The top 24 bits of the number that `uniform` in ops/reference/sample.py gives."""
-    low = tl.load(settings + _SEED).to(tl.uint32, bitcast=True).to(tl.uint64)
-    high = tl.load(settings + _SEED + 1).to(tl.uint32, bitcast=True).to(tl.uint64)
+    """The number that `uniform` in ops/reference/sample.py gives."""
+    low = tl.load(settings + SEED).to(tl.uint32, bitcast=True).to(tl.uint64)
+    high = tl.load(settings + SEED + 1).to(tl.uint32, bitcast=True).to(tl.uint64)
     step = tl.full([], 0x9E3779B97F4A7C15, tl.uint64) * (position + 1).to(tl.uint64)
-    return (_splitmix(_splitmix(low | high << 32) + step) >> 40).to(tl.float32) / 16777216
-
-
-@triton.jit
-def _best_after(
-    x: tl.tensor, count: tl.tensor, last: tl.tensor, last_id: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Gives the (value, id) that follows (last, last_id), by falling value and then rising id."""
-    best = tl.full([BLOCK], float("-inf"), tl.float32)
-    ids = tl.zeros([BLOCK], tl.int32)
-    for base in range(0, count, BLOCK):
-        id = base + tl.arange(0, BLOCK)
-        value = tl.load(x + id, id < count, float("-inf")).to(tl.float32)
-        better = (value > best) & ((value < last) | ((value == last) & (id > last_id)))
-        best, ids = tl.where(better, value, best), tl.where(better, id, ids)
-    best_value = tl.max(best)
-    return best_value, tl.min(tl.where(best == best_value, ids, count))
-
-
-@triton.jit
-def _filter_key(weight: tl.tensor, mean: tl.tensor, BY: tl.constexpr) -> tl.tensor:
-    """A filter keeps the highest keys. Typical sampling ranks by closeness to the `mean` log
-    weight.
-
-    Keys are floats that are never negative, so they compare the same way as integers.
-    """
-    if BY == "typical":
-        weight = tl.where(
-            weight > 0, 1 / (1e-3 + tl.abs(tl.log(tl.maximum(weight, 1e-37)) - mean)), 0.0
-        )
-    return weight.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _keep_top(
-    weights: tl.tensor, count: tl.tensor, target: tl.tensor, mean: tl.tensor,
-    BY: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Keeps the highest keys until they reach `target`, and zeroes the other weights.
-
-    `target` is a number of tokens if BY is "count", and otherwise a sum of weights. The result is
-    the sum of the weights that are left.
-    """
-    SPAN: tl.constexpr = BLOCK if BLOCK < 1024 else 1024
-    digits = tl.arange(0, 16).to(tl.int64)
-    threshold = tl.zeros([], tl.int64)
-    for digit in range(8):
-        trials = threshold + (digits << (28 - 4 * digit))
-        bounds = tl.minimum(trials, 0x7FFFFFFF).to(tl.int32)[:, None]
-        reached = tl.zeros([16, SPAN], tl.float32)
-        for base in range(0, count, SPAN):
-            id = base + tl.arange(0, SPAN)
-            weight = tl.load(weights + id, id < count, 0.0)
-            amount = (weight > 0).to(tl.float32) if BY == "count" else weight
-            reached += tl.where(
-                _filter_key(weight, mean, BY)[None, :] >= bounds, amount[None, :], 0.0
-            )
-        threshold = tl.max(tl.where(tl.sum(reached, 1) >= target, trials, threshold))
-    return _drop_below(weights, count, threshold.to(tl.int32), mean, BY, BLOCK)
-
-
-@triton.jit
-def _drop_below(
-    weights: tl.tensor, count: tl.tensor, threshold: tl.tensor, mean: tl.tensor,
-    BY: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Zeroes the weights whose key is below `threshold`, and gives the sum of the rest."""
-    tl.debug_barrier()
-    exp_sum = tl.zeros([BLOCK], tl.float32)
-    for base in range(0, count, BLOCK):
-        id = base + tl.arange(0, BLOCK)
-        weight = tl.load(weights + id, id < count, 0.0)
-        weight = tl.where(_filter_key(weight, mean, BY) >= threshold, weight, 0.0)
-        tl.store(weights + id, weight, id < count)
-        exp_sum += weight
-    tl.debug_barrier()
-    return tl.sum(exp_sum)
+    return (_splitmix(_splitmix(low | high << 32) + step) >> 11).to(tl.float64) * 2.0**-53
 
 
 @triton.jit
 def _draw(
-    x: tl.tensor, vocab: tl.tensor, max_logit: tl.tensor, settings: tl.tensor, position: tl.tensor,
-    BLOCK: tl.constexpr,
+    scores: tl.tensor, settings: tl.tensor, position: tl.tensor, best: tl.tensor, floor: tl.tensor,
+    ceiling: tl.tensor, sums: tl.tensor, CHUNK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Overwrites the logits `x` with weights, applies the filters, and draws a token."""
-    offsets, temperature = tl.arange(0, BLOCK), _float_setting(settings, _TEMPERATURE)
-    exp_sums = tl.zeros([BLOCK], tl.float32)
-    for base in range(0, vocab, BLOCK):
-        inside = base + offsets < vocab
-        logit = tl.load(x + base + offsets, inside, float("-inf"))
-        weight = tl.exp((logit - max_logit) / temperature)
-        tl.debug_barrier()  # warps may share an element, so all read before any writes
-        tl.store(x + base + offsets, weight, inside)
-        exp_sums += weight
-    tl.debug_barrier()
-    exp_sum, unused = tl.sum(exp_sums), tl.zeros([], tl.float32)
+    """Inverts the CDF, first over the chunks' `sums` and then within a chunk.
 
-    top_k, top_p = tl.load(settings + _TOP_K), _float_setting(settings, _TOP_P)
-    if (top_k > 0) & (top_k < vocab):
-        exp_sum = _keep_top(x, vocab, top_k.to(tl.float32), unused, "count", BLOCK)
-    if top_p < 1:
-        exp_sum = _keep_top(x, vocab, top_p * exp_sum, unused, "weight", BLOCK)
-    if _float_setting(settings, _MIN_P) > 0:
-        exp_sum = _drop_below(x, vocab, tl.load(settings + _MIN_P), unused, "weight", BLOCK)
-    if _float_setting(settings, _TYPICAL_P) < 1:
-        logs = tl.zeros([BLOCK], tl.float32)
-        for base in range(0, vocab, BLOCK):
-            weight = tl.load(x + base + offsets, base + offsets < vocab, 0.0)
-            logs += weight * tl.log(tl.maximum(weight, 1e-37))
-        target = _float_setting(settings, _TYPICAL_P) * exp_sum
-        exp_sum = _keep_top(x, vocab, target, tl.sum(logs) / exp_sum, "typical", BLOCK)
-
-    # Inverts the CDF: takes the last kept token whose predecessors sum to at most the draw.
-    uniform_draw, before = _uniform(settings, position) * exp_sum, tl.zeros([], tl.float32)
-    chosen = tl.zeros([BLOCK], tl.int32)
-    for base in range(0, vocab, BLOCK):
-        weight = tl.load(x + base + offsets, base + offsets < vocab, 0.0)
-        reached = (weight > 0) & (before + (tl.cumsum(weight, 0) - weight) <= uniform_draw)
-        chosen = tl.where(reached, base + offsets, chosen)
-        before += tl.sum(weight)
-    return tl.max(chosen)
-
-
-@triton.jit
-def _weights_to_logits(
-    x: tl.tensor, vocab: tl.tensor, token: tl.tensor, drawn: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Takes the log of the weights that `_draw` left in `x`, and gives their log-sum-exp.
-
-    After a greedy choice nothing was `drawn`, and `x` still holds logits.
+    Each time it takes the last kept entry whose predecessors sum to at most the draw.
     """
-    max_logit = tl.where(drawn, 0.0, tl.load(x + token))
-    exp_sums = tl.zeros([BLOCK], tl.float32)
-    for base in range(0, vocab, BLOCK):
-        id = base + tl.arange(0, BLOCK)
-        value = tl.load(x + id, id < vocab, float("-inf"))
-        logs = tl.where(value > 0, tl.log(tl.maximum(value, 1e-37)), float("-inf"))
-        value = tl.where(drawn, logs, value)
-        tl.debug_barrier()
-        tl.store(x + id, value, id < vocab)
-        exp_sums += tl.exp(value - max_logit)
-    tl.debug_barrier()
-    return max_logit + tl.log(tl.sum(exp_sums))
+    point, chunks = _uniform(settings, position) * tl.sum(sums), tl.arange(0, sums.shape[0])
+    before = tl.sum(tl.where(chunks[None, :] < chunks[:, None], sums[None, :], 0.0), 1)
+    chunk = tl.max(tl.where((sums > 0) & (before <= point), chunks, 0))
+    rest = tl.maximum((point - tl.sum(tl.where(chunks < chunk, sums, 0.0))).to(tl.float32), 0.0)
+    ids = chunk * CHUNK + tl.arange(0, CHUNK)
+    weights = weigh(tl.load(scores + ids), best, settings)
+    weights = tl.where((weights >= floor) & (weights <= ceiling), weights, 0.0)
+    return tl.max(tl.where((weights > 0) & (tl.cumsum(weights, 0) - weights <= rest), ids, 0))
 
 
 @triton.jit
-def _write_result(
-    x: tl.tensor, vocab: tl.tensor, log_sum_exp: tl.tensor, token: tl.tensor, settings: tl.tensor,
-    out: tl.tensor, BLOCK: tl.constexpr,
+def _log_exp_sum(maxima: tl.tensor, exp_sums: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    """Joins the chunks' sums into the log of the sum of exp(x - highest)."""
+    return tl.log(tl.sum(exp_sums * tl.exp(maxima - highest)))
+
+
+@triton.jit
+def _reported(source: tl.tuple, ids: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The logits that logprobs come from: raw, or `processed` by the temperature and filters."""
+    logits, scores, processed, best, temperature, floor, ceiling, token = source
+    if processed:
+        x = (tl.load(scores + ids) - best) / tl.where(temperature > 0, temperature, 1.0)
+        kept = (tl.exp(x) >= floor) & (tl.exp(x) <= ceiling)
+        x = tl.where(kept | (ids == token), x, float("-inf"))
+    else:
+        x = tl.load(logits + ids, ids < WIDTH, float("-inf")).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _write_top_logprobs(
+    out: tl.tensor, count: tl.tensor, source: tl.tuple, processed: tl.tensor,
+    log_sum_exp: tl.tensor, stats: tl.tensor, vocab: tl.tensor, WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    logprob = tl.load(x + tl.maximum(token, 0)).to(tl.float32) - log_sum_exp
-    tl.store(out, token)
-    tl.store(out + 1, logprob.to(tl.int32, bitcast=True))
-    value, last = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
-    for rank in range(tl.load(settings + _TOP_LOGPROBS)):
-        value, last = _best_after(x, vocab, value, last, BLOCK)
-        tl.store(out + 2 + 2 * rank, last)
-        tl.store(out + 3 + 2 * rank, (value - log_sum_exp).to(tl.int32, bitcast=True))
+    """Merges the chunks. Each has a *head*, its best token that is not yet written."""
+    chunks = tl.arange(0, COLUMNS)
+    heads = per_chunk(stats, RAW_BEST, float("-inf"), CHUNKS, COLUMNS)
+    head_ids = per_chunk(stats, RAW_BEST_ID, _NO_ID, CHUNKS, COLUMNS).to(tl.int32)
+    for chunk in range(tl.where(processed, CHUNKS, 0)):
+        ids = chunk * CHUNK + tl.arange(0, CHUNK)
+        head, head_id = _best(_reported(source, ids, WIDTH), ids, ids < vocab)
+        heads = tl.where(chunks == chunk, head, heads)
+        head_ids = tl.where(chunks == chunk, head_id, head_ids)
+    for rank in range(tl.minimum(count, vocab)):
+        value, id = _best(heads, head_ids, True)
+        tl.store(out + 2 * rank, id)
+        tl.store(out + 2 * rank + 1, (value - log_sum_exp).to(tl.int32, bitcast=True))
+        ids = id // CHUNK * CHUNK + tl.arange(0, CHUNK)
+        x = _reported(source, ids, WIDTH)
+        head, head_id = _best(x, ids, (ids < vocab) & ((x < value) | ((x == value) & (ids > id))))
+        heads = tl.where(chunks == id // CHUNK, head, heads)
+        head_ids = tl.where(chunks == id // CHUNK, head_id, head_ids)
 
 
-@triton.jit(do_not_specialize=["history_stride", "out_stride", "vocab"])
+@triton.jit(do_not_specialize=["vocab", "rounds", "history_stride", "out_stride"])
 def _sample(
-    logits: tl.tensor, scratch: tl.tensor, slots: tl.tensor, positions: tl.tensor,
-    settings: tl.tensor, history: tl.tensor, bias: tl.tensor, banned: tl.tensor, counts: tl.tensor,
-    forbidden: tl.tensor, out: tl.tensor, history_stride: tl.tensor, out_stride: tl.tensor,
-    vocab: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    scores: tl.tensor, stats: tl.tensor, slots: tl.tensor, settings: tl.tensor, vocab: tl.tensor,
+    rounds: tl.tensor, candidates: tl.tensor, logits: tl.tensor, positions: tl.tensor,
+    history: tl.tensor, out: tl.tensor, history_stride: tl.tensor, out_stride: tl.tensor,
+    WIDTH: tl.constexpr, FIELDS: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+    COLUMNS: tl.constexpr, WAYS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
     logits += row * WIDTH
-    scratch += row * WIDTH
-    settings += slot * _WORDS
-    forbidden += slot * ((vocab + 31) // 32)
+    scores += row * CHUNKS * CHUNK
+    candidates += row * CHUNKS * CHUNK
+    stats += row * FIELDS * COLUMNS
+    settings += slot * WORDS
     out += row * out_stride
 
-    # One pass finds the raw logits' log-sum-exp, and writes the logits to `scratch` with the bias,
-    # penalties and grammar mask applied.
-    repetition = _float_setting(settings, _REPETITION)
-    presence, frequency = _float_setting(settings, _PRESENCE), _float_setting(settings, _FREQUENCY)
-    frequency /= tl.where(tl.load(settings + _RELATIVE) != 0, position, 1).to(tl.float32)
-    # A table that the slot does not use may be stale, and gets a width of 0, which masks its loads.
-    counts_width = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), WIDTH, 0)
-    bias_width = tl.where(tl.load(settings + _BIASED) != 0, WIDTH, 0)
-    banned_width = tl.where(position < tl.load(settings + _BANNED_UNTIL), WIDTH, 0)
-    running_max, exp_sums = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
-    for base in range(0, WIDTH, BLOCK):
-        id = base + tl.arange(0, BLOCK)
-        inside, in_table = id < WIDTH, slot * WIDTH + id
-        x = tl.load(logits + id, inside, float("-inf")).to(tl.float32)
-        new_max = tl.maximum(running_max, x)
-        exp_sums = exp_sums * tl.exp(running_max - new_max) + tl.exp(x - new_max)
-        running_max = new_max
-        x += tl.load(bias + in_table, id < bias_width, 0.0)
-        x = tl.where(tl.load(banned + in_table, id < banned_width, 0) != 0, float("-inf"), x)
-        count = tl.load(counts + in_table, id < counts_width, 0)
-        x = tl.where(count > 0, tl.where(x < 0, x * repetition, x / repetition), x)
-        x -= tl.where(count > 1, presence + frequency * (count >> 1).to(tl.float32), 0.0)
-        word = tl.load(forbidden + id // 32, id < vocab, 0)
-        tl.store(scratch + id, tl.where((word >> (id % 32)) & 1 != 0, float("-inf"), x), inside)
-    tl.debug_barrier()
-    max_logit = tl.max(running_max)
-    log_sum_exp = max_logit + tl.log(tl.sum(exp_sums * tl.exp(running_max - max_logit)))
+    raw_maxima = per_chunk(stats, RAW_MAX, float("-inf"), CHUNKS, COLUMNS)
+    raw_sums = per_chunk(stats, RAW_EXP_SUM, 0.0, CHUNKS, COLUMNS)
+    maxima = per_chunk(stats, BEST, float("-inf"), CHUNKS, COLUMNS)
+    best_ids = per_chunk(stats, BEST_ID, _NO_ID, CHUNKS, COLUMNS).to(tl.int32)
+    drawn = tl.load(stats + DRAWN * COLUMNS) != 0
+    generated = position >= tl.load(settings + PROMPT_LENGTH)
+    processed = generated & (tl.load(settings + PROCESSED) != 0)
+    temperature, count = float_setting(settings, TEMPERATURE), tl.load(settings + TOP_LOGPROBS)
+    raw_max = tl.max(raw_maxima)
+    log_sum_exp = raw_max + _log_exp_sum(raw_maxima, raw_sums, raw_max)
+    best, token = _best(maxima, best_ids, True)
+    finite = (tl.abs(log_sum_exp) < float("inf")) & (~generated | (tl.abs(best) < float("inf")))
+    if ~finite:
+        tl.store(out, -1)
+        return
 
-    infinity, no_id = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
-    token = no_id
-    if tl.abs(log_sum_exp) < infinity:
-        if position < tl.load(settings + _PROMPT_LENGTH):
-            token = tl.load(history + slot * history_stride + position)
-        else:
-            best, argmax = _best_after(scratch, vocab, infinity, no_id, BLOCK)
-            if tl.abs(best) < infinity:
-                token = argmax
-                if _float_setting(settings, _TEMPERATURE) > 0:
-                    token = _draw(scratch, vocab, best, settings, position, BLOCK)
-    generated = (token >= 0) & (position >= tl.load(settings + _PROMPT_LENGTH))
-    if generated & (tl.load(settings + _PROCESSED) != 0):
-        drawn = _float_setting(settings, _TEMPERATURE) > 0
-        processed_lse = _weights_to_logits(scratch, vocab, token, drawn, BLOCK)
-        _write_result(scratch, vocab, processed_lse, token, settings, out, BLOCK)
-    else:
-        _write_result(logits, vocab, log_sum_exp, token, settings, out, BLOCK)
+    floor, ceiling = tl.zeros([], tl.float32), tl.full([], 1, tl.float32)
+    if ~generated:
+        token = tl.load(history + slot * history_stride + position)
+    elif drawn:
+        floor, ceiling, sums = kept_weights(
+            candidates, stats, settings, vocab, rounds, CHUNK, CHUNKS, COLUMNS, WAYS, TILE
+        )
+        token = _draw(scores, settings, position, best, floor, ceiling, sums, CHUNK)
+        log_sum_exp = tl.where(processed, tl.log(tl.sum(sums).to(tl.float32)), log_sum_exp)
+    elif processed:
+        # Greedy sampling drops no token, but a top_k of 1 drops all but the chosen one.
+        exp_sums = per_chunk(stats, EXP_SUM, 0.0, CHUNKS, COLUMNS)
+        log_sum_exp = tl.where(temperature > 0, 0.0, _log_exp_sum(maxima, exp_sums, best))
+        floor = tl.where(temperature > 0, float("inf"), floor)
+
+    source = (logits, scores, processed, best, temperature, floor, ceiling, token)
+    logprob = _reported(source, token, WIDTH) - log_sum_exp
+    tl.store(out, token)
+    tl.store(out + 1, logprob.to(tl.int32, bitcast=True))
+    if count > 0:
+        _write_top_logprobs(
+            out + 2, count, source, processed, log_sum_exp, stats, vocab,
+            WIDTH, CHUNK, CHUNKS, COLUMNS,
+        )  # fmt: skip
