@@ -18,6 +18,7 @@ class Dtypes(enum.StrEnum):
 
 
 class ReduceDtypes(enum.StrEnum):
+    auto = "auto"
     float32 = "float32"
     float16 = "float16"
     bfloat16 = "bfloat16"
@@ -253,8 +254,9 @@ class RouterFlags:
     )] = "shardline"
 
     reduce_dtype: Annotated[ReduceDtypes, flag(
-        "Sharding", "The type in which shards send their tensors for an all-reduce.",
-    )] = ReduceDtypes.float32
+        "Sharding", "The type in which shards send their tensors for an all-reduce. "
+        "auto is the model's 16-bit type on the cuda back end, and float32 on the others.",
+    )] = ReduceDtypes.auto
     recovery_timeout: Annotated[float, seconds(
         "Recovery", "How long requests wait while no replica is ready.",
     )] = 300.0

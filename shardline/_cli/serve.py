@@ -8,8 +8,9 @@ from shardline._cli.flags import count, flag
 from shardline._cli.grouping import grouped
 from shardline._cli.groups import BackEnds, CommonFlags, RouterFlags, ShardFlags
 from shardline._errors import CommandError
-from shardline._launcher.gpus import visible_gpus
 from shardline._launcher.supervisor import Launch, supervise
+from shardline_shard.common.errors import LoadError
+from shardline_shard.common.gpus import visible_gpus
 
 
 @grouped(tgi.VARIABLES)
@@ -39,8 +40,10 @@ def serve(
     quantization = tgi.quantization(quantize)
     values.rope_factor(shard_flags)
     num_shard, weights = shard_flags.num_shard, shard_flags.shard_weights
-    if not (num_shard or weights or shard_flags.kernels == BackEnds.cpu):
-        num_shard = max(1, visible_gpus() // replicas)
+    with values.reported(None, LoadError):  # an old driver is refused before any download
+        gpus = 0 if shard_flags.kernels == BackEnds.cpu else visible_gpus()
+    if not (num_shard or weights):
+        num_shard = max(1, gpus // replicas)
     size = len(values.proportions(num_shard, weights))
     if router_flags.api_key is not None:  # any user of the host could read it from a flag
         os.environ["SHARDLINE_API_KEY"] = values.api_key(router_flags.api_key).decode()

@@ -9,7 +9,7 @@ from rich.progress import track
 
 from shardline import _hub
 from shardline._cli import flags, logs, values
-from shardline._cli.flags import flag
+from shardline._cli.flags import count, flag
 from shardline._cli.grouping import grouped
 from shardline._cli.groups import CommonFlags, LinkFlags, ShardFlags
 from shardline._errors import CommandError
@@ -48,6 +48,15 @@ def shard(
             "Sharding", "Its part of this host's cores, memory and GPUs: 2/4 is the second of four."
         ),
     ] = "1/1",
+    shards_per_gpu: Annotated[
+        int | None,
+        count(
+            "Sharding",
+            "How many shards divide this GPU's memory. Default: from --host-share and the "
+            "visible GPUs.",
+            1024,
+        ),
+    ] = None,
     parent_fd: flags.ParentFd = None,
 ) -> None:
     """Start one shard, which waits for a router."""
@@ -103,6 +112,7 @@ def shard(
             shared_folder=shard_flags.shm_dir,
             local_rank=local_rank,
             local_world_size=local_world_size,
+            shards_per_gpu=shards_per_gpu,
             slots=min(common.max_concurrent_requests, 65536),
             step_tokens=common.max_batch_prefill_tokens,
             cuda_memory_fraction=shard_flags.cuda_memory_fraction,

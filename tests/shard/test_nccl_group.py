@@ -44,4 +44,27 @@ def test_broadcast_copies_from_rank_0(ranks):
 
 
 def test_abort_ends_a_wait_reaches_nccl_once_and_never_blocks_its_caller(ranks):
-    assert ranks[0]["abort"] == {"the wait raised": True, "callers blocked": 0, "calls to NCCL": 1}
+    assert ranks[0]["abort"] == {
+        "the wait raised": True,
+        "callers blocked": 0,
+        "calls to NCCL": 1,
+        "later calls": 0,
+    }
+
+
+def test_abort_ends_a_join_that_a_peer_never_comes_to(ranks):
+    assert ranks[0]["aborted join"] < 5
+
+
+def test_torch_is_told_not_to_end_the_process_when_a_peer_dies(ranks):
+    assert [rank["error handling"] for rank in ranks] == ["0"] * 2
+
+
+def test_16_bit_activations_go_to_nccl_as_they_are(ranks):
+    assert [rank["16-bit sum"] for rank in ranks] == [([3, 30], True)] * 2
+
+
+def test_a_deterministic_group_gathers_and_adds_by_itself(ranks):
+    total = sum(nccl_rank.ordered_term(rank).bfloat16().float() for rank in (0, 1))
+    expected = [total.tolist(), total.bfloat16().tolist()]
+    assert [rank["ordered sums"] for rank in ranks] == [(expected, 0)] * 2

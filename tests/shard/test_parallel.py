@@ -59,6 +59,14 @@ def test_all_reduce_sums_in_rank_order(join_groups, dtype):
     assert all(torch.equal(part, a + b + c) for part in parts)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_16_bit_terms_are_summed_in_float32_and_rounded_once(join_groups, dtype):
+    parts = torch.randn(3, 7, 1001).half()
+    a, b, c = parts.float()
+    on_every_rank(join_groups(dtype), lambda group: group.all_reduce(parts[group.rank]))
+    assert all(torch.equal(part, (a + b + c).half()) for part in parts)
+
+
 def test_gather_and_broadcast(join_groups):
     groups, widths = join_groups(), [70_000, 3, 140_001]
     parts = [torch.randn(2, width) for width in widths]

@@ -19,6 +19,7 @@ def generate(folder, rank, ports, prompt):
     allocate = pb.Allocate(
         blocks=2, slots=2, max_sequence_tokens=32, max_step_tokens=32, vocab_size=400, session="1",
         reduce_dtype="float32", hosts=["127.0.0.1"] * 2, port=port,
+        nccl=model.decoder.ops.device.type == "cuda",
     )  # fmt: skip
     group = rendezvous.group(allocate, model.decoder.ops.device)
     group.join()

@@ -239,6 +239,12 @@ class ReplicaPool:
                 "differ in their last bits, and a seeded reply may too",
                 info.replica,
             )
+        if replica.shares_a_gpu:
+            log.warning(
+                "SLOW: shards of replica %r share a GPU, so they use gloo and no CUDA graphs; "
+                "one shard on each GPU is faster",
+                info.replica,
+            )
         if replica.limits.blocks < model_info.limits.blocks:
             log.warning(
                 "replica %r has less free memory than the first had: its KV cache holds %d tokens, "

@@ -56,6 +56,7 @@ class Replica:
 
         self._session = session = ReplicaSession(shards)
         self.collective, self.fallbacks = session.collective, session.fallbacks
+        self.shares_a_gpu = session.shares_a_gpu
         self._wake = wake = asyncio.Event()
         self.adapter_sync = AdapterSync(shards, adapters, residency, wake.set)
         self._masker = Masker(self.scheduler, model_info.vocab_size, wake.set)

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import grpc
 
@@ -33,13 +33,17 @@ class ReplicaSession:
 
     def __init__(self, shards: list[Shard]) -> None:
         self.shards = shards
-        hosts = {shard.info.shared_memory for shard in shards}
-        on_one_host = len(hosts) == 1 and hosts != {""}
-        cpu_collective = "shared memory" if on_one_host else "gloo"
-        self.collective = "nccl" if shards[0].info.gpu else cpu_collective
+        self.collective = _collective([shard.info for shard in shards])
         self.fallbacks = {name for shard in shards for name in shard.info.fallbacks}
+        self._on_cuda = all(shard.info.kernels.startswith("cuda") for shard in shards)
+        if self._on_cuda and self.shares_a_gpu:
+            self.fallbacks.add("graphs")  # a CUDA graph cannot capture gloo
         self._calls = [shard.run() for shard in shards]
         self._write_lock = asyncio.Lock()  # gRPC allows one write at a time on a call
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        return self.shards[0].info.gpu and self.collective == "gloo"
 
     async def open(self, settings: pb.Allocate) -> None:
         """Returns once the shards have allocated their caches and found each other."""
@@ -53,18 +57,33 @@ class ReplicaSession:
             port=self.shards[0].info.collective_port,
         )
         allocate.MergeFrom(settings)
+        if allocate.reduce_dtype == "auto":
+            allocate.reduce_dtype = self.shards[0].info.dtype if self._on_cuda else "float32"
         try:
-            async with asyncio.timeout(_JOIN_SECONDS), asyncio.TaskGroup() as tasks:
+            async with asyncio.TaskGroup() as tasks:
+                limit = tasks.create_task(self._limit_join(allocate))
                 await self.write(pb.Command(allocate=allocate))
-                for rank in range(len(self.shards)):
-                    tasks.create_task(self.read(rank))
-        except* TimeoutError:
-            raise ReplicaLost(
-                f"its shards did not find each other at {', '.join(allocate.hosts)}; check "
-                "--collective-host"
-            ) from None
+                await asyncio.wait(
+                    [tasks.create_task(self.read(rank)) for rank in range(len(self.shards))]
+                )
+                limit.cancel()
         except* ReplicaLost as losses:
             raise losses.exceptions[0] from None
+
+    async def _limit_join(self, allocate: pb.Allocate) -> NoReturn:
+        """Capturing CUDA graphs may take any time, as long as the shards' progress grows."""
+        first = last_seen = [shard.info.progress for shard in self.shards]
+        num_stalls = 0
+        while num_stalls < awake.CHECKS:
+            await asyncio.sleep(_JOIN_SECONDS / awake.CHECKS)
+            seen = [info.progress for info in await self.refresh(_JOIN_SECONDS)]
+            last_seen, num_stalls = seen, num_stalls + 1 if seen == last_seen else 0
+        if last_seen != first or len(self.shards) == 1:
+            raise ReplicaLost(f"its shards made no progress for {_JOIN_SECONDS:g} s while starting")
+        raise ReplicaLost(
+            f"its shards did not find each other at {', '.join(allocate.hosts)}; check "
+            "--collective-host"
+        )
 
     def close(self) -> None:
         for call in self._calls:
@@ -97,6 +116,14 @@ class ReplicaSession:
                 raise ReplicaLost(reason, [shard]) from None
 
         return await asyncio.gather(*map(ask, self.shards))
+
+
+def _collective(infos: list[pb.ShardInfo]) -> str:
+    if infos[0].gpu:
+        # NCCL refuses two ranks on one GPU.
+        return "nccl" if len({info.gpu_id for info in infos}) == len(infos) else "gloo"
+    hosts = {info.shared_memory for info in infos}
+    return "shared memory" if len(hosts) == 1 and hosts != {""} else "gloo"
 
 
 async def _or_lost(shard: Shard, call: Awaitable[T]) -> T:

@@ -1,108 +1,96 @@
-"""Collectives over TCP, for shards on several hosts."""
+"""Collectives over TCP, for CPU shards on several hosts, and for shards that share a GPU."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import pad
 
-from shardline_shard.distributed.group import TensorParallelGroup, to_reduce_dtype
+from shardline_shard.distributed.group import (
+    TensorParallelGroup,
+    padded,
+    side_by_side,
+    sum_in_rank_order,
+    to_reduce_dtype,
+)
+from shardline_shard.distributed.waiting import (
+    POLL_SECONDS,
+    as_connection_error,
+    call_until_aborted,
+    raise_if_aborted,
+)
 
 # The router notices a lost peer much sooner. This timeout only frees the threads that still wait
 # for one.
 _TIMEOUT = timedelta(minutes=5)
-_POLL = timedelta(milliseconds=100)
-
-
-@contextlib.contextmanager
-def _as_connection_error() -> Iterator[None]:
-    """torch raises a plain RuntimeError for a lost peer, which would look like a bug here."""
-    try:
-        yield
-    except RuntimeError as error:
-        first_line = str(error).partition("\n")[0]
-        raise ConnectionError(f"the link to another shard failed: {first_line}") from None
+_POLL = timedelta(seconds=POLL_SECONDS)
 
 
 class GlooGroup(TensorParallelGroup):
-    """gloo cannot be interrupted, so it runs on other threads while the caller polls for aborts."""
+    """gloo cannot be interrupted, so it runs on other threads while the caller polls for aborts.
+
+    Tensors on a GPU are copied to the host and back, so a CUDA graph cannot capture these calls.
+    """
 
     def __init__(
         self, store: Callable[[], dist.Store], host: str, rank: int, size: int, dtype: torch.dtype
     ) -> None:
         self.rank, self.size = rank, size
         self._store, self._host, self._dtype = store, host, dtype
-        self._aborted = False
+        self._aborted = threading.Event()
         self._gloo: Any = None
         self._work: Any = None
 
     def join(self) -> None:
-        joined: Future[Any] = Future()
+        def connect() -> Any:
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=self._host)]
+            options._timeout, options._threads = _TIMEOUT, 1
+            return gloo(self._store(), self.rank, self.size, options)
 
-        def connect() -> None:
-            try:
-                gloo: Any = dist.ProcessGroupGloo
-                options = gloo._Options()
-                options._devices = [gloo.create_device(hostname=self._host)]
-                options._timeout, options._threads = _TIMEOUT, 1
-                joined.set_result(gloo(self._store(), self.rank, self.size, options))
-            except Exception as error:
-                joined.set_exception(error)
-
-        thread = threading.Thread(target=connect, daemon=True)
-        thread.start()
-        while not joined.done():
-            self._raise_if_aborted()
-            thread.join(_POLL.total_seconds())
-        with _as_connection_error():
-            self._gloo = joined.result()
+        self._gloo = call_until_aborted(connect, self._aborted)
 
     def all_reduce(self, x: Tensor, exact: bool = False) -> None:
         # gloo's all-reduce sums in an order that depends on the tensor's size. Gathering and then
         # adding in rank order gives a row the same bits in any batch.
-        local = x.clone() if exact else to_reduce_dtype(x, self._dtype)
+        on_host = x.cpu()
+        local = on_host if exact else to_reduce_dtype(on_host, self._dtype)
         received = [torch.empty_like(local) for _ in range(self.size)]
         self._wait(self._gloo.allgather([received], [local]))
-        x.copy_(received[0])
-        for x_of_rank in received[1:]:
-            x += x_of_rank
+        sum_in_rank_order(received, on_host)
+        if on_host is not x:
+            x.copy_(on_host)
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
-        local = pad(x, (0, max(widths) - x.shape[1]))
+        local = padded(x.cpu(), widths)
         received = [torch.empty_like(local) for _ in widths if self.rank == 0]
         options = dist.GatherOptions()
         options.rootRank = 0
         self._wait(self._gloo.gather([received] if received else [], [local], options))
-        if not received:
-            return None
-        return torch.cat(
-            [x_of_rank[:, :width] for x_of_rank, width in zip(received, widths, strict=True)], 1
-        )
+        return side_by_side(received, widths).to(x.device) if received else None
 
     def broadcast(self, x: Tensor) -> None:
-        self._wait(self._gloo.broadcast(x, 0))
+        on_host = x.cpu()
+        self._wait(self._gloo.broadcast(on_host, 0))
+        if on_host is not x:
+            x.copy_(on_host)
 
     def _wait(self, work: Any) -> None:
         self._work = work
         while not work.is_completed():
-            self._raise_if_aborted()
+            raise_if_aborted(self._aborted)
             with contextlib.suppress(RuntimeError):  # a timeout; a real error is raised below
                 work.wait(_POLL)
-        with _as_connection_error():
+        with as_connection_error():
             work.wait()
 
-    def _raise_if_aborted(self) -> None:
-        if self._aborted:
-            raise ConnectionAbortedError("the group was given up")
-
     def abort(self) -> None:
-        self._aborted = True
+        self._aborted.set()
 
     def close(self) -> None:
         def keep_alive(gloo: Any, work: Any) -> None:

@@ -1,9 +1,11 @@
 """The contract that every tensor-parallel group keeps."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 if TYPE_CHECKING:
     from shardline_shard.ops.cpu._kernels import SharedGroup
@@ -11,7 +13,29 @@ if TYPE_CHECKING:
 
 def to_reduce_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds a partial sum for sending. float16 saturates, so that it cannot become infinite."""
-    return (x.clamp(-65504, 65504) if dtype == torch.float16 else x).to(dtype)
+    if x.dtype == dtype:
+        return x
+    # In float32, because bfloat16 would round the limit up to 65,536.
+    return (x.float().clamp(-65504, 65504) if dtype == torch.float16 else x).to(dtype)
+
+
+def sum_in_rank_order(terms: Sequence[Tensor], out: Tensor) -> None:
+    """Adds in float32, so that a value has the same bits in any batch, on any device."""
+    # torch makes a single 16-bit addition in float32 by itself.
+    total = terms[0] if len(terms) == 2 and terms[0].dtype == out.dtype else terms[0].float()
+    for term in terms[1:-1]:
+        total = total + term
+    torch.add(total, terms[-1], out=out)
+
+
+def padded(x: Tensor, widths: list[int]) -> Tensor:
+    """gloo and NCCL gather only tensors of one shape."""
+    missing = max(widths) - x.shape[1]
+    return (pad(x, (0, missing)) if missing else x).contiguous()
+
+
+def side_by_side(parts: Sequence[Tensor], widths: list[int]) -> Tensor:
+    return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
 
 class TensorParallelGroup:
@@ -47,3 +71,6 @@ class TensorParallelGroup:
 
     def close(self) -> None:
         """Releases the group's resources, without waiting for other ranks."""
+
+    def wait_until_released(self) -> None:
+        """Waits for NCCL to free its memory, which it does after `abort`, once no graph uses it."""

@@ -53,8 +53,10 @@ class Rendezvous:
                 return f"{self._boot_id}/{status.st_dev}/{status.st_ino}/{os.geteuid()}"
         return ""
 
-    def group(self, allocate: pb.Allocate, device: torch.device) -> TensorParallelGroup:
-        """Gives a group that has not joined yet: NCCL on GPUs, else shared memory or gloo."""
+    def group(
+        self, allocate: pb.Allocate, device: torch.device, deterministic: bool = False
+    ) -> TensorParallelGroup:
+        """Gives a group of the kind that the router chose. It has not joined yet."""
         if self._size == 1:
             return TensorParallelGroup()
         dtype = getattr(torch, allocate.reduce_dtype)
@@ -62,8 +64,8 @@ class Rendezvous:
         def store() -> dist.Store:
             return dist.PrefixStore(allocate.session, self._store(allocate))
 
-        if device.type == "cuda":
-            return NcclGroup(store, self._rank, self._size, dtype)
+        if allocate.nccl:
+            return NcclGroup(store, self._rank, self._size, dtype, device, deterministic)
         if allocate.shared_memory:
             from shardline_shard.distributed.shared import SharedMemoryGroup  # needs the C++
 
@@ -92,6 +94,13 @@ class Rendezvous:
         # Rank 0 also connects as a client. A wait left over from a lost session would block the
         # server's built-in client.
         return dist.TCPStore(allocate.hosts[0], self.port, timeout=_STORE_TIMEOUT)
+
+
+def gpu_id(device: torch.device) -> str:
+    """NCCL refuses two ranks on one GPU, unless NCCL_HOSTID puts them on different hosts."""
+    if device.type != "cuda":
+        return ""
+    return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
 
 
 def _reserve_port(host: str) -> socket.socket:

@@ -79,8 +79,11 @@ class SharedMemoryGroup(TensorParallelGroup):
             return False
 
     def all_reduce(self, x: Tensor, exact: bool = False) -> None:
-        assert x.is_contiguous() and x.dtype == torch.float32
-        self.native.all_reduce(x.numpy(), exact)
+        assert x.is_contiguous()
+        floats = x.float()  # x is 16-bit in Triton's interpreter
+        self.native.all_reduce(floats.numpy(), exact)
+        if floats is not x:
+            x.copy_(floats)
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor | None:
         if self.rank == 0 and len(self._gathered) < len(x):

@@ -8,17 +8,21 @@ from pathlib import Path
 from queue import Empty
 from typing import NoReturn
 
+import torch
+
 from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import Address, Credentials
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
+from shardline_shard.models.loaded import Model
 from shardline_shard.models.loader import tokenizer_digest
 from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.draft_model import check_draft, load_draft
 from shardline_shard.runner.load import load
 from shardline_shard.runner.memory import CacheMemory, measure_cache_bytes
 from shardline_shard.serving.checkpoint_watch import CheckpointWatch
+from shardline_shard.serving.gpu_share import cache_share, shards_on_gpu
 from shardline_shard.serving.listener import Listener
 from shardline_shard.serving.service import ShardService
 
@@ -43,6 +47,7 @@ class ShardOptions:
     shared_folder: Path
     local_rank: int  # its index among the shards on this host
     local_world_size: int  # how many shards this host has, this one included
+    shards_per_gpu: int | None
     slots: int
     step_tokens: int | None
     cuda_memory_fraction: float
@@ -80,21 +85,14 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
             options.threads, options.local_rank, options.cuda_settings,
         )  # fmt: skip
     step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
-    cache_bytes = measure_cache_bytes(
-        model,
-        options.slots,
-        step_tokens,
-        options.local_world_size,
-        options.cuda_memory_fraction,
-        draft,
-    )
+    cache_memory = _measure_memory(model, draft, options, step_tokens)
     service = ShardService(
         model,
         draft,
         rendezvous,
         replica=options.replica,
         tokenizer_digest=tokenizer_digest(options.model),
-        cache_memory=CacheMemory(model.decoder.ops.device, cache_bytes, options.local_world_size),
+        cache_memory=cache_memory,
         slots=options.slots,
         step_tokens=step_tokens,
         secret=credentials.secret,
@@ -103,6 +101,20 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
 
     listener.listen(service)
     return ShardServer(service, listener, checkpoint)
+
+
+def _measure_memory(
+    model: Model, draft: Model | None, options: ShardOptions, step_tokens: int
+) -> CacheMemory:
+    device, fraction = model.decoder.ops.device, options.cuda_memory_fraction
+    if device.type != "cuda":
+        shards = options.local_world_size
+        share = measure_cache_bytes(model, options.slots, step_tokens, shards, fraction, draft)
+        return CacheMemory(device, share, shards)
+    shards = options.shards_per_gpu or shards_on_gpu(options.local_rank, options.local_world_size)
+    alone = measure_cache_bytes(model, options.slots, step_tokens, 1, fraction, draft)
+    share = cache_share(alone, shards, device, fraction)
+    return CacheMemory(device, share, shards_on_host=shards * torch.cuda.device_count())
 
 
 class ShardServer:

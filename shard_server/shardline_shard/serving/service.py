@@ -13,7 +13,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
 from shardline_proto.shard_pb2_grpc import ShardServicer
 from shardline_shard.common.errors import LoadError
-from shardline_shard.distributed.rendezvous import Rendezvous
+from shardline_shard.distributed.rendezvous import Rendezvous, gpu_id
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.interface import BLOCK_SIZE
 from shardline_shard.runner.memory import CacheMemory
@@ -62,6 +62,7 @@ class ShardService(ShardServicer):
             cache_groups=model.layout.groups(),
             kv_cache_dtype=model.kv_format.name,
             gpu=model.decoder.ops.device.type == "cuda",
+            gpu_id=gpu_id(model.decoder.ops.device),
             fallbacks=sorted(model.decoder.ops.fallbacks),
             kernel_choices=model.decoder.ops.kernel_choices,
             deterministic=model.deterministic,
@@ -115,7 +116,9 @@ class ShardService(ShardServicer):
                     context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves another router")
                 old.close()
             try:
-                group = self._rendezvous.group(config, self._model.decoder.ops.device)
+                group = self._rendezvous.group(
+                    config, self._model.decoder.ops.device, self._model.deterministic
+                )
             except LoadError as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
             self._session = session = Session(self._model, self._draft, config, group, commands)

@@ -102,6 +102,7 @@ class Session:
             log.critical("the GPU failed; exiting")
             os._exit(1)
         device.release_memory()
+        self._group.wait_until_released()  # the next session needs that memory
 
     def _run(self, config: pb.Allocate) -> None:
         device.set_current(self._model.decoder.ops.device)

@@ -1,4 +1,4 @@
-"""Sums 16-bit activations over the shards."""
+"""Sums activations over the shards."""
 
 from torch import Tensor
 
@@ -6,7 +6,8 @@ from shardline_shard.ops.interface import Collectives
 
 
 def all_reduce(x: Tensor, group: Collectives, exact: bool) -> Tensor:
+    """The sum has x's type, as with one shard, whatever --reduce-dtype is; `exact` is float32."""
     if group.size > 1:
-        x = x.float()
+        x = (x.float() if exact else x).contiguous()
         group.all_reduce(x, exact)
     return x
