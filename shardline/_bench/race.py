@@ -1,12 +1,13 @@
 """Runs workloads on one server, or on two in turns, so that both meet the same conditions."""
 
-import asyncio
 import contextlib
 import dataclasses
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import uvloop
 
 from shardline import _hub
 from shardline._bench import report, servers
@@ -39,7 +40,7 @@ def run(
         else:
             assert race.model_id
             url = stack.enter_context(servers.shardline(race.model_id, race.quantize, race.threads))
-        folder = _hub.resolve(race.model_id or asyncio.run(model_name(url)), None, weights=False)
+        folder = _hub.resolve(race.model_id or uvloop.run(model_name(url)), None, weights=False)
         try:
             prompts = Prompts(Tokenizer(folder), seed)
         except StartupError as error:
@@ -62,12 +63,12 @@ def _run_workload(
             workload, requests=workload.streams, unique_tokens=32, shared_tokens=0, output_tokens=4
         )
         for side_url in urls.values():
-            asyncio.run(measure(side_url, warm_up, prompts.of(warm_up)))
+            uvloop.run(measure(side_url, warm_up, prompts.of(warm_up)))
 
         prompts_by_turn = [prompts.of(workload) for _ in range(turns)]
 
         def run_turn(side: str, turn: int) -> Measurement:
-            result = asyncio.run(measure(urls[side], workload, prompts_by_turn[turn]))
+            result = uvloop.run(measure(urls[side], workload, prompts_by_turn[turn]))
             speed = f"{result.tokens_per_second:.1f} tokens/s"
             print(f"{workload.name} {turn + 1}/{turns}, {side}: {speed}", file=sys.stderr)
             return result

@@ -1,6 +1,7 @@
 """Prints the results of `shardline bench` and `shardline profile`."""
 
 import math
+import statistics
 from typing import Any
 
 from rich import box
@@ -16,8 +17,10 @@ def summarize(workload: Workload, results: Results[Measurement]) -> dict[str, An
     """Returns the workload's entry in the output of `shardline bench --json`."""
     row: dict[str, Any] = {"workload": workload.name}
     for side, runs in results.runs.items():
+        decoding = [rate for run in runs if (rate := run.decode_tokens_per_second)]
         row[side] = {
             "tokens_per_second": results.median(side, throughput),
+            "decode_tokens_per_second": statistics.median(decoding) if decoding else None,
             "turns": results.values(side, throughput),
             "first_token_ms": percentiles([s for run in runs for s in run.first_token_seconds]),
             "between_tokens_ms": percentiles(

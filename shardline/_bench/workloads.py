@@ -1,6 +1,7 @@
 """The standard workloads, and the prompts for them."""
 
 import random
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pydoc_data.topics import topics
@@ -46,15 +47,27 @@ WORKLOADS = {
         Workload("prefill", 1, 3, 1024, 1),
         Workload("chat16", 16, 32, 128, 128, temperature=0.8, top_p=0.95),
         Workload("shared16", 16, 32, 32, 64, shared_tokens=1024, temperature=0.8, top_p=0.95),
+        # For GPUs.
+        *(Workload(f"batch{streams}", streams, streams, 128, 256) for streams in (1, 32, 256)),
+        Workload("prefill16", 16, 32, 1024, 1),
     )
 }
 
 
 def named(text: str) -> list[Workload]:
-    names = [name.strip().lower() for name in text.split(",")]
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise CommandError(f"--workloads has {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    return [WORKLOADS[name] for name in names]
+    return [_workload(name.strip().lower()) for name in text.split(",")]
+
+
+def _workload(name: str) -> Workload:
+    if sizes := re.fullmatch("x".join(3 * [r"([1-9]\d{0,5})"]), name):
+        streams, prompt_tokens, output_tokens = map(int, sizes.groups())
+        return Workload(name, streams, streams, prompt_tokens, output_tokens)
+    if name not in WORKLOADS:
+        raise CommandError(
+            f"--workloads has {name!r}; choose from {', '.join(WORKLOADS)}, or give the streams, "
+            "prompt tokens and output tokens, such as 8x512x64"
+        )
+    return WORKLOADS[name]
 
 
 class Prompts:
@@ -71,14 +84,15 @@ class Prompts:
 
     def take(self, length: int) -> list[int]:
         """Returns `length` tokens. No two results start alike, so none hits a prefix cache."""
+        if length >= len(self._ids):
+            raise CommandError(f"a prompt can have at most {len(self._ids) - 1} tokens")
         while True:
-            start = self._random.randrange(len(self._ids) - length)
-            opening = tuple(self._ids[start : start + 3])
-            if len(self._openings) > len(self._ids) // 10:
-                self._openings.clear()  # the server evicted these prefixes long ago
-            if opening not in self._openings:
-                self._openings.add(opening)
-                return self._ids[start : start + length]
+            for _ in range(100):
+                start = self._random.randrange(len(self._ids) - length)
+                if (opening := tuple(self._ids[start : start + 3])) not in self._openings:
+                    self._openings.add(opening)
+                    return self._ids[start : start + length]
+            self._openings.clear()  # few are left, and the server evicted most of these long ago
 
     def of(self, workload: Workload) -> list[list[int]]:
         shared = self.take(workload.shared_tokens) if workload.shared_tokens else []

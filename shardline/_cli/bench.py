@@ -9,7 +9,13 @@ from shardline._cli.flags import flag
 from shardline._errors import CommandError
 
 WORKLOAD_NAMES = "single,prefill,chat16,shared16"
-Workloads = Annotated[str, typer.Option(help="A comma-separated list of workloads.")]
+Workloads = Annotated[
+    str,
+    typer.Option(
+        help="A comma-separated list of workloads. For GPUs there are also batch1, batch32, "
+        "batch256 and prefill16. 8x512x64 is 8 streams with 512 tokens in and 64 out."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 
@@ -17,7 +23,8 @@ def bench(
     url: Annotated[
         str | None,
         typer.Option(
-            help="Any OpenAI-compatible server. Default: start Shardline with --model-id."
+            help="Any OpenAI-compatible server, or grpc://HOST:PORT for Shardline's gRPC. "
+            "Default: start Shardline with --model-id."
         ),
     ] = None,
     workloads: Workloads = WORKLOAD_NAMES,

@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 
 from shardline._bench import report
+from shardline._bench.load import Measurement
 from shardline._bench.turns import take_turns
 from shardline._bench.workloads import WORKLOADS, Prompts
 from shardline_router.text.tokenizer import Tokenizer
@@ -20,6 +21,20 @@ def test_every_workload_is_reported_as_json(server):
     for row in rows.values():
         assert row["tokens_per_second"] > 0
         assert 0 < row["first_token_ms"]["p50"] <= row["first_token_ms"]["p99"]
+
+
+def test_a_workload_of_any_size_over_http_and_over_grpc(server):
+    urls = f"--url={server.url}", f"--peer-url=grpc://{server.address}"
+    before = server.metrics()["shardline_generated_tokens_total"]
+    (row,) = json.loads(run("bench", *urls, "--workloads=3x9x200", "--turns=1", "--json").stdout)
+    assert row["server"]["decode_tokens_per_second"] > 0 and row["peer"]["tokens_per_second"] > 0
+    warm_up = 4
+    assert server.metrics()["shardline_generated_tokens_total"] - before == 6 * (warm_up + 200)
+
+
+def test_the_decoding_rate_leaves_out_the_time_when_only_some_streams_run():
+    assert Measurement(arrivals=[[0, 4, 5, 6], [4, 5, 6, 99]]).decode_tokens_per_second == 2
+    assert Measurement(arrivals=[[0, 1], [2, 3]]).decode_tokens_per_second is None
 
 
 def test_a_race_starts_both_servers_and_takes_turns(tiny, tmp_path):
