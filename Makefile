@@ -1,15 +1,15 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+STAGES ?=
 BIN := .venv/bin
 PROTO_OUT ?= proto
 GPU_PYTHON := $(or $(PYTHON),python3)
-GPU_TESTS := $(foreach t,kernels engine,gpu-test-$(t).fp16 gpu-test-$(t).bf16)
 CPP = $(shell find shard_server/csrc tests/kernels -name '*.h' -o -name '*.cpp')
 
 # Modules are compiled when first imported: compiling them all would add minutes to the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test gpu-check install install-serve lint format proto pins clean
+.PHONY: serve test gpu-check gpu-wheels install install-serve lint format proto pins clean
 
 serve: install-serve
 	exec $(BIN)/shardline serve --model-id $(MODEL) $(ARGS)
@@ -17,16 +17,12 @@ serve: install-serve
 test: install
 	$(BIN)/pytest -n2 --dist loadfile $(ARGS)
 
-# Installs nothing: it uses $(GPU_PYTHON)'s own torch, Triton, transformers and pytest.
-gpu-check: export PYTHONPATH := proto:shard_server
+# Installs nothing: it uses $(GPU_PYTHON)'s own torch and Triton, and the wheels of gpu-wheels.
 gpu-check:
-	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch sees no GPU')"
-	$(MAKE) -k -j4 -O $(GPU_TESTS); status=$$?; $(GPU_PYTHON) benchmarks/gpu.py && exit $$status
+	$(GPU_PYTHON) scripts/check_gpu.py $(STAGES) $(ARGS)
 
-# Side by side, as most of their time is Triton compiling on one core.
-gpu-test-%:
-	$(GPU_PYTHON) -m pytest -q --confcutdir tests/cuda tests/cuda/test_$(basename $*).py \
-		-k '$(if $(filter .fp16,$(suffix $*)),not) bfloat16'
+gpu-wheels:
+	$(GPU_PYTHON) scripts/gpu_wheels.py $(ARGS)
 
 # Both read PYTHON, CXX, TORCH_BUILD and TORCH_CPU_INDEX; see docs/install.md.
 install-serve:

@@ -8,7 +8,10 @@ from hypothesis import settings
 from support import models
 from support.server import Server
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # only `make gpu-check` uses a GPU
+pytest_plugins = ["support.gpu_check"]
+
+if "SHARDLINE_GPU_CHECK" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # only `make gpu-check` uses a GPU
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_grad_enabled(False)

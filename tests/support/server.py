@@ -24,6 +24,8 @@ __all__ = ["HANG_ONCE", "KILL", "LONG_STEP", "RAISE", "SLOW"]
 
 ROOT = Path(__file__).parents[2]
 SHARDLINE = str(Path(sys.executable).with_name("shardline"))
+# A shard's first start on a GPU compiles its kernels, while other tests take the other cores.
+START_SECONDS = 420 if "SHARDLINE_GPU_CHECK" in os.environ else 180
 # Each xdist worker has separate ports, below those that the system gives outgoing connections.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports = itertools.cycle(random.Random().sample(range(11000 + _WORKER, 32000, 64), 300))
@@ -65,7 +67,8 @@ class Process:
     def __init__(self, *args, faults=False, env=None, program=(SHARDLINE,), cwd=None):
         env = os.environ | (env or {})
         if faults:
-            env["PYTHONPATH"] = str(Path(__file__).with_name("faults"))
+            paths = str(Path(__file__).with_name("faults")), env.get("PYTHONPATH")
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
         self.popen = subprocess.Popen(
             [*program, *map(str, args)], stdout=self._log, stderr=self._log, env=env, cwd=cwd
@@ -161,7 +164,7 @@ class Server(Process):
             return None
 
     def wait_ready(self):
-        wait_for(lambda: self.health() == 200, 180)
+        wait_for(lambda: self.health() == 200, START_SECONDS)
 
     @property
     def load(self):
