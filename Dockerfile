@@ -51,6 +51,8 @@ ARG PIP_EXTRA_INDEX_URL
 RUN python /src/scripts/dependencies.py serve --torch="$TORCH_BUILD"
 COPY --from=kernel-build /out /opt/shardline
 COPY --from=python-build /out /opt/shardline
+# Compiled kernels go on the model volume, so that only the first start has to compile them.
+ENV TRITON_CACHE_DIR=/data/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 ENTRYPOINT ["shardline"]
 CMD ["shard"]
@@ -60,7 +62,7 @@ FROM shard AS all-in-one
 USER 0
 RUN printf '#!/bin/sh\nexec shardline serve "$@"\n' > /usr/local/bin/text-generation-launcher \
     && chmod +x /usr/local/bin/text-generation-launcher
-ENV PORT=80 SHARDLINE_FALLBACK_HOSTNAME=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV PORT=80 SHARDLINE_FALLBACK_HOSTNAME=0.0.0.0
 EXPOSE 80 50051
 ENTRYPOINT ["shardline", "serve"]
 CMD ["--json-output"]

@@ -1,21 +1,27 @@
 # Gives each shard one GPU: docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
-# NCCL's rendezvous uses the network, so each shard is given the host name that its peer can reach.
+#
+# NCCL links two GPUs directly only if both shards see both GPUs, and share /dev/shm and a network
+# namespace. Otherwise it sends everything over TCP. --host-share then picks each shard's GPU.
+x-gpu-shard: &gpu-shard
+  network_mode: service:namespaces
+  ipc: service:namespaces
+  environment:
+    NCCL_HOSTID: shardline
+    NCCL_SOCKET_IFNAME: lo
+  deploy:
+    resources:
+      reservations:
+        devices:
+          - { driver: nvidia, device_ids: ["0", "1"], capabilities: [gpu] }
+
 services:
-  shard-0:
+  # Holds what the shards share, so that either can restart without the other.
+  namespaces:
+    image: busybox:1.37
+    command: sleep infinity
+    init: true
+    restart: unless-stopped
+    ipc: shareable
     shm_size: 1g
-    environment:
-      SHARDLINE_COLLECTIVE_HOST: shard-0
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - { driver: nvidia, device_ids: ["0"], capabilities: [gpu] }
-  shard-1:
-    shm_size: 1g
-    environment:
-      SHARDLINE_COLLECTIVE_HOST: shard-1
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - { driver: nvidia, device_ids: ["1"], capabilities: [gpu] }
+  shard-0: *gpu-shard
+  shard-1: *gpu-shard

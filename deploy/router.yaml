@@ -1,4 +1,4 @@
-# The router, for the shards of shards.yaml or shards-multi-node.yaml. See docs/deployment.md.
+# The router, for the shards of any shards*.yaml. See docs/deployment.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -36,8 +36,12 @@ spec:
                 command: [shardline, health, "--shard=127.0.0.1:9000"]
               timeoutSeconds: 10
             resources:
+              # For GPUs, add `nvidia.com/gpu: 1`, and raise the memory to 16Gi.
               limits: { cpu: "4", memory: 4Gi }
             volumeMounts:
               - { name: models, mountPath: /data }
+              - { name: shm, mountPath: /dev/shm }
         volumes:
           - { name: models, emptyDir: {} }
+          # NCCL needs more than a container's default of 64 MiB.
+          - { name: shm, emptyDir: { medium: Memory, sizeLimit: 1Gi } }

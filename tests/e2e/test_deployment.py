@@ -22,15 +22,24 @@ def compose(*files, **variables):
     return json.loads(subprocess.check_output(command, env=os.environ | variables))
 
 
-def test_the_gpu_override_gives_each_shard_one_device():
+def manifests():
+    """The specs of all documents in deploy/, by kind and name."""
+    files = sorted(ROOT.glob("deploy/*.yaml"))
+    documents = [d for path in files for d in yaml.safe_load_all(path.read_text())]
+    return {(d["kind"], d["metadata"]["name"]): d.get("spec") for d in documents}
+
+
+def test_the_gpu_override_lets_nccl_link_the_shards_directly():
     services = compose("docker-compose.yml", "docker-compose.gpu.yml")["services"]
-    devices = [
-        services[f"shard-{i}"]["deploy"]["resources"]["reservations"]["devices"] for i in "01"
-    ]
-    assert [[device["device_ids"] for device in reserved] for reserved in devices] == [
-        [["0"]],
-        [["1"]],
-    ]
+    for rank in (0, 1):
+        shard = services[f"shard-{rank}"]
+        # With only one GPU in sight, the shard would leave half of its memory for the other.
+        (devices,) = shard["deploy"]["resources"]["reservations"]["devices"]
+        assert devices["device_ids"] == ["0", "1"]
+        assert f"--host-share={rank + 1}/2" in shard["command"]
+        assert shard["ipc"] == shard["network_mode"] == "service:namespaces"
+        assert {"HF_HOME", "NCCL_HOSTID"} < shard["environment"].keys()
+    assert int(services["namespaces"]["shm_size"]) == 1 << 30
     assert {port["host_ip"] for port in services["router"]["ports"]} == {"127.0.0.1"}
 
 
@@ -94,12 +103,7 @@ def test_the_compose_stack_serves_the_default_model_and_survives_a_restart(stack
 
 
 def test_the_manifests_commands_form_a_replica(stack, tiny):
-    documents = [
-        d
-        for path in sorted(ROOT.glob("deploy/*.yaml"))
-        for d in yaml.safe_load_all(path.read_text())
-    ]
-    specs = {(d["kind"], d["metadata"]["name"]): d.get("spec") for d in documents}
+    specs = manifests()
     group = specs["LeaderWorkerSet", "shardline-group"]["leaderWorkerTemplate"]
     pods = {
         "router": specs["Deployment", "shardline-router"]["template"],
@@ -129,3 +133,27 @@ def test_the_manifests_commands_form_a_replica(stack, tiny):
         assert (
             router.health(pods["router"]["spec"]["containers"][0][probe]["httpGet"]["path"]) == 200
         )
+
+
+def test_the_gpu_manifests_ask_for_gpus_and_keep_tritons_cache_on_a_volume(tiny):
+    specs = manifests()
+    (cache,) = re.findall(r"TRITON_CACHE_DIR=(\S+)", (ROOT / "Dockerfile").read_text())
+    containers = {}
+    for name, gpus in [("gpu-shard", 1), ("serve", 2), ("shard", None)]:
+        pod = specs["Deployment", f"shardline-{name}"]["template"]["spec"]
+        (container,) = pod["containers"]
+        volumes = {volume["name"]: volume["emptyDir"] for volume in pod["volumes"]}
+        mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+        assert container["resources"]["limits"].get("nvidia.com/gpu") == gpus
+        assert str(Path(cache).parent) in mounts
+        assert gpus != 2 or mounts["/dev/shm"]["medium"] == "Memory"
+        containers[name] = container
+    assert containers["gpu-shard"]["args"] == containers["shard"]["args"]
+
+    command, _, *flags = (
+        arg.replace("0.0.0.0", "127.0.0.1") for arg in containers["serve"]["args"]
+    )
+    with Server(command, tiny, *flags) as server:
+        server.wait_ready()
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            assert server.health(containers["serve"][probe]["httpGet"]["path"]) == 200
