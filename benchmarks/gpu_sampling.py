@@ -21,6 +21,7 @@ REAL = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = torch.device("cuda:0" if REAL else "cpu")
 VOCAB, BATCHES = (128256, (1, 32, 256)) if REAL else (100, (1,))
 CALLS_PER_GRAPH = 10  # spreads the cost of starting a replay
+DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_p": 1, "typical_p": 1, "repetition_penalty": 1}
 SETTINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "temperature": {},
@@ -39,8 +40,7 @@ def random_logits(shape: str, rows: int) -> Tensor:
 
 
 def sequence(slot: int, settings: dict[str, Any]) -> pb.NewSequence:
-    defaults = {"temperature": 0.8, "top_p": 1, "typical_p": 1, "repetition_penalty": 1}
-    sampling = pb.Sampling(seed=slot, **defaults | settings)
+    sampling = pb.Sampling(seed=slot, **DEFAULTS | settings)
     return pb.NewSequence(slot=slot, tokens=[0], prompt_length=1, sampling=sampling)
 
 
