@@ -7,6 +7,7 @@ import torch
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.cuda.kernels import sample
 from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.runner import cuda_slots
 from shardline_shard.runner.cuda_slots import DeviceSlots
 from shardline_shard.runner.host_slots import HostSlots
 from support import cases
@@ -168,3 +169,26 @@ def test_a_row_has_the_same_bits_in_any_batch(ops, width, all_settings):
 @pytest.mark.parametrize("width", [pytest.param(n, marks=GPU_ONLY) for n in (50257, 262144)])
 def test_a_real_vocabulary(ops, width, settings):
     check_sampling(ops, torch.randn(8, width) * 4, width, **settings)
+
+
+def test_sequences_are_admitted_in_one_copy_over_stale_rows(ops, monkeypatch):
+    def sequence(slot, tokens, **settings):
+        sampling = pb.Sampling(**DEFAULTS | settings)
+        return pb.NewSequence(slot=slot, tokens=tokens, prompt_length=2, sampling=sampling)
+
+    table, uploads, upload = DeviceSlots(3, 4, 6, 6, 0, ops.device), [], cuda_slots.upload
+    everything = {"logit_bias": {1: 9}, "min_tokens": 1, "stop_ids": [1], "presence_penalty": 1}
+    table.admit(*(sequence(slot, [1, 1, 1], **everything) for slot in range(3)))
+    monkeypatch.setattr(cuda_slots, "upload", lambda *args: uploads.append(1) or upload(*args))
+    table.admit(
+        sequence(2, [0, 4, 4, 5], logit_bias={5: -0.5, 0: 2}, frequency_penalty=1),
+        sequence(0, [3, 2], min_tokens=3, stop_ids=[2, 4]),
+    )
+    assert len(uploads) == 1
+    assert table.tokens[:3, :4].tolist() == [[3, 2, 1, 0], [1, 1, 1, 0], [0, 4, 4, 5]]
+    assert table.bias[1:3].tolist() == [[0, 9, 0, 0, 0, 0], [2, 0, 0, 0, 0, -0.5]]
+    assert table.banned[:2].tolist() == [[0, 0, 1, 0, 1, 0], [0, 1, 0, 0, 0, 0]]
+    assert table.counts[1:3].tolist() == [[0, 3, 0, 0, 0, 0], [1, 0, 0, 0, 3, 2]]
+    assert table.settings[:, -2:].tolist() == [[0, 5], [1, 3], [1, 0], [0, 0]]
+    with pytest.raises(IndexError, match="outside the range"):
+        table.admit(sequence(0, [0, 0], logit_bias={6: 1}))

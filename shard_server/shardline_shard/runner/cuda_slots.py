@@ -2,6 +2,7 @@
 previous one's result."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +12,35 @@ from torch import Tensor
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.cuda.sampler_state import SETTINGS, SamplerState
 from shardline_shard.ops.interface import BLOCK_SIZE
-from shardline_shard.ops.sampling import mask_words
-from shardline_shard.ops.transfer import staged, upload
+from shardline_shard.ops.sampling import GREEDY, Ints, mask_words
+from shardline_shard.ops.transfer import upload
 from shardline_shard.runner.host_slots import settings_of
+
+
+class _Row(NamedTuple):
+    slot: int
+    columns: NDArray[np.integer]
+    values: Ints
+
+
+class _Write(NamedTuple):
+    """Zeroes the rows `cleared` of a table, and then puts `values` at flat indices."""
+
+    table: Tensor
+    places: NDArray[np.integer]
+    values: Ints
+    cleared: NDArray[np.int64] = np.zeros(0, np.int64)
+
+    @classmethod
+    def of_rows(cls, table: Tensor, rows: Sequence[_Row], clear: bool = False) -> "_Write":
+        slots, columns, values = zip(*rows, strict=True)
+        width, flat_columns = table.shape[1], np.concatenate(columns)
+        # On the device, an index out of range would leave the GPU unusable.
+        if flat_columns.min(initial=0) < 0 or flat_columns.max(initial=0) >= width:
+            raise IndexError(f"a position or a token id is outside the range 0 to {width - 1}")
+        starts = np.repeat(np.array(slots, np.int64) * width, [len(x) for x in columns])
+        cleared = np.array(slots if clear else [], np.int64)
+        return cls(table, starts + flat_columns, np.concatenate(values), cleared)
 
 
 class DeviceSlots:
@@ -48,44 +75,43 @@ class DeviceSlots:
         )
         self._masked = False
         self.top_logprobs = [0] * count
-        idle = pb.Sampling(top_p=1, typical_p=1, repetition_penalty=1)
         self._write(
-            self.settings, self.spare, _settings(pb.NewSequence(prompt_length=2, sampling=idle))
+            [self._settings([pb.NewSequence(slot=count, prompt_length=2, sampling=GREEDY)])]
         )
 
-    def admit(self, sequence: pb.NewSequence) -> None:
-        slot, sampling = sequence.slot, sequence.sampling
-        tokens, num_logits = np.array(sequence.tokens, np.int32), self.counts.shape[1]
-        self.top_logprobs[slot] = sampling.top_logprobs
-        self._write(self.tokens, slot, tokens)
-        self._write(self.settings, slot, _settings(sequence))
-        # The sampler reads each of these only if its setting is on, so stale rows do no harm.
-        if sampling.logit_bias:
-            bias = np.zeros(num_logits, np.float32)
-            bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-            self._write(self.bias, slot, bias)
-        if sampling.min_tokens:
-            banned = np.zeros(num_logits, np.int8)
-            banned[list(sampling.stop_ids)] = 1
-            self._write(self.banned, slot, banned)
-        if (
-            sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-        ):
-            first = 0 if sampling.relative_frequency else sequence.prompt_length
-            counts = 2 * np.bincount(tokens[first:], minlength=num_logits)
-            counts[tokens[: sequence.prompt_length]] |= 1
-            self._write(self.counts, slot, counts.astype(np.int32))
+    def admit(self, *sequences: pb.NewSequence) -> None:
+        """Takes one copy from the host, for any number of sequences in different slots."""
+        if not sequences:
+            return
+        tokens, bias, banned, counts = [], [], [], []
+        for sequence in sequences:
+            slot, sampling, ids = sequence.slot, sequence.sampling, _ints(sequence.tokens)
+            self.top_logprobs[slot] = sampling.top_logprobs
+            tokens.append(_Row(slot, np.arange(len(ids)), ids))
+            # The sampler reads each of these only if its setting is on, so stale rows do no harm.
+            if biases := sampling.logit_bias:
+                bits = np.array([biases[id] for id in biases], np.float32).view(np.int32)
+                bias.append(_Row(slot, _ints(list(biases)), bits))
+            if sampling.min_tokens:
+                stop_ids = _ints(sampling.stop_ids)
+                banned.append(_Row(slot, stop_ids, np.ones_like(stop_ids)))
+            if (
+                sampling.repetition_penalty != 1
+                or sampling.presence_penalty
+                or sampling.frequency_penalty
+            ):
+                counts.append(_Row(slot, *_counts(sequence, ids)))
+        writes = [self._settings(sequences), _Write.of_rows(self.tokens, tokens)]
+        sparse = (self.bias.view(torch.int32), bias), (self.banned, banned), (self.counts, counts)
+        writes += [_Write.of_rows(table, rows, clear=True) for table, rows in sparse if rows]
+        self._write(writes)
 
     def set_drafts(self, drafts: Sequence[pb.Draft]) -> None:
         """`counts` is not updated, so the router drafts for no sequence that has penalties."""
         stride = self.tokens.shape[1]
         places = [d.slot * stride + d.start + i for d in drafts for i in range(len(d.tokens))]
-        tokens = np.array([token for draft in drafts for token in draft.tokens], np.int32)
-        self.tokens.view(-1).scatter_(
-            0, upload(np.array(places, np.int64), self._device), upload(tokens, self._device)
-        )
+        tokens = [token for draft in drafts for token in draft.tokens]
+        self._write([_Write(self.tokens, np.array(places, np.int64), _ints(tokens))])
 
     def set_masks(self, masks: pb.Masks) -> None:
         """Replaces the previous step's masks."""
@@ -98,18 +124,44 @@ class DeviceSlots:
             self.forbidden.index_copy_(0, slots, words)
 
     def set_blocks(self, block_updates: Sequence[int]) -> None:
-        *entries, blocks = np.array(block_updates, np.int64).reshape(-1, 4).T
-        places = upload(np.ravel_multi_index(entries, self.block_tables.shape), self._device)
-        self.block_tables.view(-1).scatter_(
-            0, places, upload(blocks.astype(np.int32), self._device)
-        )
+        *entries, blocks = _ints(block_updates).reshape(-1, 4).T
+        places = np.ravel_multi_index(entries, self.block_tables.shape)
+        self._write([_Write(self.block_tables, places, blocks)])
 
-    def _write(self, table: Tensor, slot: int, values: NDArray[np.generic]) -> None:
-        table[slot, : len(values)].copy_(staged(values, self._device), non_blocking=True)
+    def _settings(self, sequences: Sequence[pb.NewSequence]) -> _Write:
+        rows = []
+        for sequence in sequences:
+            sampling = sequence.sampling
+            until = sequence.prompt_length + sampling.min_tokens if sampling.min_tokens else 0
+            rows.append((*settings_of(sequence), bool(sampling.logit_bias), until))
+        slots, words = np.array([sequence.slot for sequence in sequences]), self.settings.shape[1]
+        places = (slots[:, None] * words + np.arange(words)).ravel()
+        return _Write(self.settings, places, np.array(rows, SETTINGS).view(np.int32))
+
+    def _write(self, writes: Sequence[_Write]) -> None:
+        """Uploads all the writes in one buffer: first the int64 indices, then the int32 values."""
+        indices = [part for write in writes for part in (write.cleared, write.places)]
+        parts = [np.concatenate(indices, dtype=np.int64).view(np.int32)]
+        parts += [write.values for write in writes]
+        buffer = upload(np.concatenate(parts), self._device)
+        index_words, *all_values = buffer.split_with_sizes([len(part) for part in parts])
+        on_device = index_words.view(torch.int64).split_with_sizes([len(x) for x in indices])
+        for write, cleared, places, values in zip(
+            writes, on_device[::2], on_device[1::2], all_values, strict=True
+        ):
+            if len(write.cleared):
+                write.table.index_fill_(0, cleared, 0)
+            write.table.view(-1).scatter_(0, places, values.to(write.table.dtype))
 
 
-def _settings(sequence: pb.NewSequence) -> NDArray[np.int32]:
-    sampling = sequence.sampling
-    until = sequence.prompt_length + sampling.min_tokens if sampling.min_tokens else 0
-    row = (*settings_of(sequence), bool(sampling.logit_bias), until)
-    return np.array([row], SETTINGS).view(np.int32)
+def _ints(values: Sequence[int]) -> Ints:
+    return np.array(values, np.int32)
+
+
+def _counts(sequence: pb.NewSequence, tokens: Ints) -> tuple[Ints, Ints]:
+    """The ids that a sequence has, and their entries in SamplerState.counts."""
+    ids, index = np.unique(tokens, return_inverse=True)
+    first = 0 if sequence.sampling.relative_frequency else sequence.prompt_length
+    counts = 2 * np.bincount(index[first:], minlength=len(ids))
+    counts[index[: sequence.prompt_length]] |= 1
+    return ids, counts.astype(np.int32)
