@@ -88,11 +88,7 @@ def kernels(
         for name in ("mixer.qkv", "mixer.out", "feed_forward.up", "feed_forward.down"):
             weight = attrgetter(name)(decoder.blocks[0]).weight[0].weight
             outputs, inputs = weight.shape
-            stored = (
-                [weight]
-                if isinstance(weight, torch.Tensor)
-                else [weight.words, weight.scales, weight.zeros]
-            )
+            stored = [weight] if isinstance(weight, torch.Tensor) else [weight.words, weight.scales]
             x = random(rows, inputs)
             yield (
                 f"{name}, {rows} rows",

@@ -125,6 +125,7 @@ def check_attention(ops, heads, runs, tables, cache, host_cache, rope, num_sms, 
         assert_close(ops, actual, expected)
     else:  # a difference in the last bit may change a quantized code
         assert_close(ops, actual.flatten(), expected.flatten(), slack=25)
+    return batch
 
 
 def dirty_caches(ops, blocks, heads, kind="float16"):
@@ -164,6 +165,16 @@ def test_attention_over_ragged_batches_split_or_not(ops, heads, rotated):
         ([(0, long + 4, 1), (1, 2, 1)], 24),
     ]:
         check_attention(ops, heads, runs, tables, *caches, rope, num_sms)
+
+
+def test_one_long_context_is_split_however_many_short_ones_there_are(ops):
+    heads, tables = Heads(2, 1, 16, 2), torch.arange(41 * 64, dtype=torch.int32).view(41, 64)
+    caches = dirty_caches(ops, tables.numel(), heads)
+    caches[1].data.normal_()
+    caches[0].data.copy_(caches[1].data)
+    runs = [(slot, 1000 if slot == 7 else 3, 1) for slot in range(41)]
+    (plan,) = check_attention(ops, heads, runs, tables, *caches, None, 4).attention_plans.values()
+    assert (plan[:, 5] - plan[:, 4]).max() <= 192
 
 
 def test_kv_blocks_past_two_to_the_31_elements(ops):

@@ -36,7 +36,8 @@ class LmHead:
     widths: list[int]  # how many logits each shard computes
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        logits = self.linear.forward(x, context)
+        logits = context.ops.logits(x, self.linear.weight)
+        logits = context.apply_adapters(logits, x, self.linear.target)
         return context.ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
 

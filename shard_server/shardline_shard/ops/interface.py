@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 import torch
@@ -125,6 +125,8 @@ class Batch:
     # that gets the state after it. No two rows write the same block.
     state_in: Tensor | None = None
     state_out: Tensor | None = None
+    # What `cuda` works out in one attention layer and uses in the rest, so a Batch serves one pass.
+    attention_plans: dict[tuple[int, int], Tensor] = field(default_factory=dict, kw_only=True)
 
     def of_group(self, group: int) -> "Batch":
         return replace(self, block_tables=self.block_tables[:, group])
@@ -230,6 +232,10 @@ class Ops(ABC, Generic[Matrix]):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
+
+    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
+        """A matmul whose result is float32. bfloat16 would round a logit of 20 by up to 0.06."""
+        return self.linear(x, weight)
 
     @abstractmethod
     def apply_adapters(

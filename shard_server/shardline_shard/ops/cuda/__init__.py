@@ -17,13 +17,15 @@ from shardline_shard.ops.cuda.kernels import (
     attention,
     kv_cache,
     lora,
+    matmul,
     moe,
-    quantized,
     rowwise,
     short_conv,
 )
-from shardline_shard.ops.cuda.packing import Packed, Part, StackedExperts
+from shardline_shard.ops.cuda.matmuls import in_plain_torch
+from shardline_shard.ops.cuda.packing import CudaWeight, Fp8Matrix, Packed, Part, StackedExperts
 from shardline_shard.ops.cuda.progress import Progress
+from shardline_shard.ops.cuda.tuner import Tuner
 from shardline_shard.ops.interface import (
     Activation,
     AttentionParams,
@@ -68,6 +70,7 @@ class CudaOps(EagerOps[list[Part]]):
             # Tracing on the meta device assumes an H100. The interpreter gets so few SMs that small
             # test shapes reach both the split and the unsplit kernels.
             self.name, self._num_sms = "cuda/interpreter", 132 if device.type == "meta" else 4
+        self.tuner = Tuner(device, self._num_sms, self.settings.deterministic, self.kernel_choices)
 
     @property
     def progress(self) -> int:
@@ -77,11 +80,14 @@ class CudaOps(EagerOps[list[Part]]):
         def to_device(x: Tensor) -> Tensor:
             return x.to(self.device, self.dtype, copy=True).contiguous()
 
+        def packed(weight: Weight) -> CudaWeight:
+            if isinstance(weight, Tensor):
+                return to_device(weight)
+            as_fp8 = self.settings.fp8_activations and Fp8Matrix.of(weight, self.device, self.dtype)
+            return as_fp8 or Packed.of(weight, self.device, self.dtype)
+
         return [
-            Part(
-                to_device(weight) if isinstance(weight, Tensor) else Packed.of(weight, self.device),
-                None if part_bias is None else to_device(part_bias),
-            )
+            Part(packed(weight), None if part_bias is None else to_device(part_bias))
             for weight, part_bias in with_biases(fuse(parts), bias)
         ]
 
@@ -98,7 +104,8 @@ class CudaOps(EagerOps[list[Part]]):
             raise LoadError("on a GPU, a layer's experts must all be quantized alike")
         ups = [StackedExperts.of(parts) for parts in zip(*(up for up, _ in experts), strict=True)]
         down = StackedExperts.of([part for _, (part,) in experts])
-        router, bias = router.to(self.device), bias if bias is None else bias.to(self.device)
+        router = router.to(self.device).contiguous()
+        bias = None if bias is None else bias.to(self.device)
         expert_ids = torch.arange(routing.experts, dtype=torch.int32, device=self.device)
 
         def forward(x: Tensor) -> Tensor:
@@ -107,16 +114,19 @@ class CudaOps(EagerOps[list[Part]]):
                 return EagerOps.moe(
                     self, routing, router, bias, score_correction_bias, views, activation
                 )(x)
-            ids, weights = moe.route(
-                F.linear(x.float(), router, bias), routing, score_correction_bias
-            )
+            if self.settings.deterministic:
+                logits = moe.router_logits(x, router, bias)
+            else:
+                logits = F.linear(x.float(), router, bias)
+            ids, weights = moe.route(logits, routing, score_correction_bias)
             # Sorts the (token, choice) pairs by expert, so that one launch serves all experts.
             ids, order = ids.flatten().sort()
             ends = torch.searchsorted(ids, expert_ids, right=True, out_int32=True)
             hidden = [moe.grouped_matmul(x, up, order, ends) for up in ups]
             y = self.activate(torch.cat(hidden, 1) if hidden[1:] else hidden[0], activation, True)
             y = moe.grouped_matmul(y, down, order, ends, weights)
-            return y.view(len(x), routing.top_k, -1).sum(1, dtype=torch.float32)
+            by_choice = y.view(len(x), routing.top_k, -1).transpose(0, 1)
+            return matmul.sum_partials(by_choice, None, torch.float32)
 
         return forward
 
@@ -132,27 +142,33 @@ class CudaOps(EagerOps[list[Part]]):
         return torch.where((inside == ids - first)[:, None], rows.float() * scale, 0).contiguous()
 
     def linear(self, x: Tensor, weight: list[Part]) -> Tensor:
+        return self._linear(x, weight, self.dtype)
+
+    def logits(self, x: Tensor, weight: list[Part]) -> Tensor:
+        return self._linear(x, weight, torch.float32)
+
+    def _linear(self, x: Tensor, weight: list[Part], dtype: torch.dtype) -> Tensor:
         self.device_progress.tick()
-        results = [self._matmul(x, part.weight, part.bias) for part in weight]
+        results = [self._matmul(x.contiguous(), part.weight, part.bias, dtype) for part in weight]
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
-    def _matmul(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, Tensor):
-            return F.linear(x, weight, bias)
+    def _matmul(
+        self, x: Tensor, weight: CudaWeight, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         if "linear" not in self.fallbacks:
-            return quantized.linear(x, weight, bias, self._num_sms)
-        # The fallback dequantizes a slice at a time, to bound its memory.
-        outputs = weight.shape[0]
-        slices = [slice(at, min(outputs, at + 8192)) for at in range(0, outputs, 8192)]
-        y = torch.cat([x.float() @ weight.rows(rows).T for rows in slices], dim=1)
-        return (y if bias is None else y + bias).to(self.dtype)
+            return self.tuner.choose(x, weight, bias, dtype)(x, weight, bias, dtype)
+        if isinstance(weight, Tensor):
+            return F.linear(x, weight, bias).to(dtype)
+        return in_plain_torch(x, weight, bias, dtype)
 
     def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
         if "adapters" in self.fallbacks:
             return super().apply_adapters(y, x, target, batch, adapters)
-        return lora.apply_adapters(y, x, target, batch, adapters, self._num_sms)
+        return lora.apply_adapters(
+            y, x, target, batch, adapters, self._num_sms, self.settings.deterministic
+        )
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
         if "norm" in self.fallbacks:
@@ -163,6 +179,10 @@ class CudaOps(EagerOps[list[Part]]):
         if "norm" in self.fallbacks:
             return super().add_norm(x.float(), None, norm)
         return rowwise.add_norm(x, None, norm, torch.float32)
+
+    def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
+        run = super().mean_squares if "norm" in self.fallbacks else rowwise.mean_squares
+        return run(qkv, heads, widths)
 
     def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
         run = super().qk_norm if "norm" in self.fallbacks else rowwise.qk_norm
@@ -185,15 +205,23 @@ class CudaOps(EagerOps[list[Part]]):
     ) -> Tensor:
         if "attention" in self.fallbacks:
             return super().store_kv(qkv.float(), params, cache, batch, rope)
-        return kv_cache.store(qkv, params, cache, batch, rope)
+        return kv_cache.store(qkv, params, cache, batch, rope, self._hadamard_transform)
 
     def attend(
         self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
     ) -> Tensor:
         if "attention" in self.fallbacks:
             return super().attend(queries, params, cache, batch).to(self.dtype)
-        out = attention.attend(queries, params, cache, batch, self._num_sms)
-        return hadamard_transform(out, cache)
+        deterministic = self.settings.deterministic
+        out = attention.attend(queries, params, cache, batch, self._num_sms, deterministic)
+        return self._hadamard_transform(out, cache)
+
+    def _hadamard_transform(self, x: Tensor, cache: KvCache) -> Tensor:
+        if cache.hadamard is None or not self.settings.deterministic:
+            return hadamard_transform(x, cache)
+        heads = x.view(-1, len(cache.hadamard))  # the matrix is its own transpose
+        tiling = matmul.Tiling(rows=64, outputs=64, inputs=64, warps=4, stages=2)
+        return matmul.matmul(heads, cache.hadamard, None, x.dtype, tiling).view(x.shape)
 
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
         if "short_conv" in self.fallbacks:

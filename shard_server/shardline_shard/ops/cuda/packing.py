@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,55 +14,69 @@ from shardline_shard.weights.regroup import regroup
 from shardline_shard.weights.types import QuantizedWeight, minifloats
 
 FRAGMENT = 16  # inputs in one tensor core operand
+FP8_GROUP = 128
+# Integers with whole zero points, integers with any offsets, or FP4 or FP8.
+Codes: TypeAlias = Literal["zero points", "offsets", "floats"]
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A quantized matrix, in int32 words that each hold 32 / bits codes.
+    """A quantized matrix: weight = (value of the code * scale + offset) * unit.
 
-    The inputs are cut into K tiles of 32 / bits fragments. For one output, a K tile is FRAGMENT
-    words, and bit field j of those words is fragment j: consecutive inputs of one quantization
-    group. So one shift and mask gives a whole tensor core operand, and no data moves between
-    threads.
+    An integer code's value is its distance from the middle code. With whole zero points, as GPTQ
+    and AWQ have, the offset is added before the scale, where nothing is rounded.
 
-    Outputs are padded to a multiple of 16, so that loads are aligned.
+    The codes lie in tiles of 16 x 16 words, for 16 outputs. A word has 16 / bits bit fields, and
+    field j of a tile is its j-th fragment of 16 consecutive inputs. The words are in the order in
+    which a tensor core takes an operand from a warp's 32 threads. So a thread loads its 8 words at
+    once, and one shift and mask of a register gives it two weights.
     """
 
-    words: Tensor  # int32 [K tiles, outputs, FRAGMENT]
-    scales: Tensor  # float16 [depth / group, outputs]
-    zeros: Tensor  # shaped like `scales`: uint8 zero points, or float16 offsets
-    unit: float  # multiplies the scales and offsets, which are stored divided by it to fit float16
+    words: Tensor  # int16 [outputs / 16, tiles * 256]
+    scales: Tensor  # int32 [depth / group, outputs]: a scale and then an offset, each in `dtype`
+    unit: float  # a power of two, which keeps the rest within float16's range
     # int32 [depth]: the input in each packed column, or the number of inputs for padding. None if
     # the inputs are already in order.
     gather: Tensor | None
     shape: tuple[int, int]  # outputs, inputs
     bits: int
     group: int  # inputs that share a scale
-    zero_step: float  # 0 if `zeros` holds offsets
-    floats: bool  # the codes are FP4 or FP8
+    codes: Codes
+    dtype: torch.dtype  # of the activations
 
     @classmethod
-    def of(cls, weight: QuantizedWeight, device: torch.device) -> "Packed":
+    def of(cls, weight: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> "Packed":
         outputs, inputs = weight.shape
         group, source_groups, gather = regroup(weight.groups, weight.bits)
         codes = weight.codes.to(device)
         if gather is not None:
             codes = codes[:, gather.clamp(min=0).to(device)]
             gather = gather.where(gather >= 0, inputs).to(device)
-        fields = 32 // weight.bits
-        codes = pad(codes, (0, -codes.shape[1] % (fields * FRAGMENT), 0, -outputs % 16))
-        codes = codes.reshape(len(codes), -1, fields, FRAGMENT).permute(1, 0, 3, 2)
+        fields = 16 // weight.bits
+        codes = pad(codes, (0, -codes.shape[1] % (fields * FRAGMENT), 0, -outputs % FRAGMENT))
+        # An output is (strip, upper half, thread's row), and an input is (tile, field, upper half,
+        # thread's column, one of two).
+        codes = codes.reshape(len(codes) // FRAGMENT, 2, 8, -1, fields, 2, 4, 2)
+        codes = codes.permute(0, 3, 2, 6, 5, 1, 7, 4)
         if weight.bits == 4:
             codes = codes[..., ::2] | codes[..., 1::2] << 4
-        words = codes.contiguous().view(torch.int32).squeeze(-1)
-        *tables, unit = weight.to_float16()
-        scales, zeros = (
-            pad(x[:, source_groups].to(device).T, (0, -outputs % 16)).contiguous() for x in tables
-        )
-        return cls(
-            words, scales, zeros, unit, gather, (outputs, inputs), weight.bits, group,
-            0 if weight.has_offsets else weight.zero_step, weight.floats,
-        )  # fmt: skip
+        words = codes.contiguous().view(torch.int16).flatten(1)
+
+        middle = 0 if weight.floats else 2 ** (weight.bits - 1)
+        if weight.has_offsets:
+            offsets = weight.zeros + middle * weight.scales
+        else:
+            offsets = (middle - weight.zeros.float() * weight.zero_step) * weight.scales
+        largest_value = {4: 6, 8: 448}[weight.bits] if weight.floats else middle
+        largest = float((largest_value * weight.scales.abs() + offsets.abs()).max())
+        unit = 2.0 ** (math.frexp(largest)[1] - 15)
+        kind: Codes = "floats" if weight.floats else "offsets"
+        if weight.zero_step == 1 and not (weight.floats or weight.has_offsets):
+            kind, offsets = "zero points", (middle - weight.zeros.float()) * unit
+        pairs = (torch.stack([weight.scales, offsets], -1).to(device) / unit).to(dtype)
+        scales = pairs.view(torch.int32)[:, source_groups.to(device), 0].T.contiguous()
+        shape = outputs, inputs
+        return cls(words, scales, unit, gather, shape, weight.bits, group, kind, dtype)
 
     @property
     def depth(self) -> int:
@@ -72,16 +87,20 @@ class Packed:
         """Puts x [rows, inputs] in the order of the packed columns, as [rows, depth]."""
         return x if self.gather is None else pad(x, (0, 1)).index_select(1, self.gather)
 
-    def rows(self, outputs: Tensor | slice) -> Tensor:
+    def rows(self, outputs: Tensor) -> Tensor:
         """Dequantizes some outputs in plain torch, to float32 [selected outputs, inputs]."""
-        words = self.words[:, outputs].transpose(0, 1)
-        shifts = torch.arange(0, 32, self.bits, dtype=torch.int32, device=words.device)
-        codes = (words[:, :, None] >> shifts[:, None] & 2**self.bits - 1).flatten(1)
+        tiles = self.words.unflatten(1, (-1, 8, 4, 2, 2, 2))
+        words = tiles[outputs // FRAGMENT, :, outputs % 8, :, :, outputs // 8 % 2]
+        words = words.transpose(2, 3).flatten(2)[:, :, None]
+        shifts = torch.arange(0, 16, self.bits, dtype=torch.int32, device=words.device)
+        codes = (words >> shifts[:, None] & 2**self.bits - 1).flatten(1)
         codes = codes[:, : self.depth].reshape(len(words), -1, self.group)
-        values = minifloats(codes, self.bits) if self.floats else codes
-        scales, zeros = (x[:, outputs].T[:, :, None].float() for x in (self.scales, self.zeros))
-        rows = (values - zeros * self.zero_step) * scales + (0 if self.zero_step else zeros)
-        rows = rows.flatten(1) * self.unit
+        is_float = self.codes == "floats"
+        values = minifloats(codes, self.bits) if is_float else codes - 2 ** (self.bits - 1)
+        pairs = self.scales.T[outputs].reshape(-1).view(self.dtype).view(len(words), -1, 2).float()
+        scales, offsets = pairs.split(1, dim=-1)
+        offsets = offsets * scales if self.codes == "zero points" else offsets
+        rows: Tensor = (values * scales + offsets).flatten(1) * self.unit
         if self.gather is None:
             return rows
         columns = self.gather.long().expand_as(rows)
@@ -89,10 +108,49 @@ class Packed:
 
 
 @dataclass(frozen=True)
+class Fp8Matrix:
+    """FP8 weights as the checkpoint has them, which is how FP8 tensor cores take them."""
+
+    codes: Tensor  # float8_e4m3fn [outputs, inputs]
+    scales: Tensor  # float32 [groups, outputs]
+    shape: tuple[int, int]
+    group: int  # inputs that share a scale
+    dtype: torch.dtype  # of the activations, before they are rounded
+    bits: int = 8
+
+    @classmethod
+    def of(
+        cls, weight: QuantizedWeight, device: torch.device, dtype: torch.dtype
+    ) -> "Fp8Matrix | None":
+        """None unless the weights are FP8, with one scale for a row or for every 128 inputs."""
+        (outputs, inputs), groups = weight.shape, weight.groups
+        group = inputs if (groups == groups[0]).all() else FP8_GROUP
+        whole = torch.equal(groups[::group].repeat_interleave(group)[:inputs], groups)
+        if not (weight.floats and weight.bits == 8 and whole) or inputs % 16:
+            return None
+        codes = weight.codes.to(device, copy=True).contiguous().view(torch.float8_e4m3fn)
+        scales = weight.scales[:, groups[::group]].T.contiguous().to(device)
+        return cls(codes, scales, (outputs, inputs), group, dtype)
+
+    def packed(self) -> Packed:
+        groups = torch.arange(self.shape[1]) // self.group
+        weight = QuantizedWeight.of_floats(self.codes.view(torch.uint8), self.scales.T, groups, 8)
+        return Packed.of(weight, self.codes.device, self.dtype)
+
+    def rows(self, outputs: Tensor) -> Tensor:
+        """Dequantizes some outputs in plain torch, to float32 [selected outputs, inputs]."""
+        scales = self.scales.T[outputs].repeat_interleave(self.group, 1)[:, : self.shape[1]]
+        return minifloats(self.codes.view(torch.uint8)[outputs], 8) * scales
+
+
+CudaWeight: TypeAlias = Tensor | Packed | Fp8Matrix
+
+
+@dataclass(frozen=True)
 class Part:
     """Neighbouring outputs of a matrix that are stored in one format."""
 
-    weight: Tensor | Packed
+    weight: CudaWeight
     bias: Tensor | None
 
 
@@ -107,24 +165,24 @@ class StackedExperts:
     words: Tensor
     bias: Tensor | None
     shape: tuple[int, int]
+    dtype: torch.dtype
     scales: Tensor | None = None
-    zeros: Tensor | None = None
     units: Tensor | None = None
     gather: Tensor | None = None
     depth: int = 0
     bits: int = 16
     group: int = 0
-    zero_step: float = 0
-    floats: bool = True
+    codes: Codes = "floats"
 
     @classmethod
     def of(cls, parts: Sequence[Part]) -> "StackedExperts":
-        weights, biases = [p.weight for p in parts], [p.bias for p in parts if p.bias is not None]
+        # The grouped matmul takes 16-bit activations only.
+        weights = [
+            p.weight.packed() if isinstance(p.weight, Fp8Matrix) else p.weight for p in parts
+        ]
+        biases = [p.bias for p in parts if p.bias is not None]
         bias, shape = torch.stack(biases) if biases else None, weights[0].shape
-        kinds = {
-            (w.shape, w.bits, w.zero_step, w.floats) if isinstance(w, Packed) else w.shape
-            for w in weights
-        }
+        kinds = {(w.shape, w.bits, w.codes) if isinstance(w, Packed) else w.shape for w in weights}
         if len(kinds) > 1:
             raise LoadError(
                 "on a GPU, a layer's experts must all be quantized alike; "
@@ -132,7 +190,7 @@ class StackedExperts:
             )
         if not (packed := [w for w in weights if isinstance(w, Packed)]):
             dense = torch.stack([w for w in weights if isinstance(w, Tensor)])
-            return cls(dense, bias, (shape[0], shape[1]))
+            return cls(dense, bias, (shape[0], shape[1]), dense.dtype)
 
         # With act-order under tensor parallelism, each expert has its own group size and depth.
         # They are padded to a common layout.
@@ -140,10 +198,10 @@ class StackedExperts:
         depth, device = max(w.depth for w in packed), first.words.device
 
         def stacked(tensors: list[Tensor], fill: int = 0) -> Tensor:
-            longest = max(tensors, key=len)
+            longest = max(tensors, key=Tensor.numel)
             out = longest.new_full((len(tensors), *longest.shape), fill)
             for row, tensor in zip(out, tensors, strict=True):
-                row[: len(tensor)] = tensor
+                row[tuple(map(slice, tensor.shape))] = tensor
             return out
 
         in_order = torch.arange(shape[1], dtype=torch.int32, device=device)
@@ -152,21 +210,21 @@ class StackedExperts:
             stacked([w.words for w in packed]),
             bias,
             first.shape,
+            first.dtype,
             stacked([w.scales.repeat_interleave(w.group // group, 0) for w in packed]),
-            stacked([w.zeros.repeat_interleave(w.group // group, 0) for w in packed]),
             torch.tensor([w.unit for w in packed]).to(device),
             stacked(gathers, shape[1]) if any(w.gather is not None for w in packed) else None,
-            depth, first.bits, group, first.zero_step, first.floats,
+            depth, first.bits, group, first.codes,
         )  # fmt: skip
 
     def __getitem__(self, expert: int) -> Part:
         """A view of one expert, for the plain torch fallback."""
         bias = None if self.bias is None else self.bias[expert]
-        if self.scales is None or self.zeros is None or self.units is None:
+        if self.scales is None or self.units is None:
             return Part(self.words[expert], bias)
         weight = Packed(
-            self.words[expert], self.scales[expert], self.zeros[expert], float(self.units[expert]),
+            self.words[expert], self.scales[expert], float(self.units[expert]),
             None if self.gather is None else self.gather[expert],
-            self.shape, self.bits, self.group, self.zero_step, self.floats,
+            self.shape, self.bits, self.group, self.codes, self.dtype,
         )  # fmt: skip
         return Part(weight, bias)

@@ -1,22 +1,24 @@
 """Paged attention for any mix of prefill and decode.
 
 A program takes a *tile*, a few consecutive tokens of one sequence, with all the query heads of one
-KV head, so each key is read once for all of them. When there are too few tiles to fill the GPU,
-each context is split over several programs, and a second kernel merges their partial results, as in
-Flash-Decoding.
+KV head, so each key is read once for all of them. `attention_plan` may split a tile's context over
+several programs. A second kernel then merges their partial results, as in Flash-Decoding.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_shard.ops.cuda.kernels.attention_plan import KV_PARTITION, plan, read_item
 from shardline_shard.ops.cuda.kernels.kv_cache import format_constants, read
-from shardline_shard.ops.cuda.kernels.launch import launch
+from shardline_shard.ops.cuda.kernels.launch import await_inputs, launch
 from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, Heads, KvCache
 
-_MAX_SPLITS = 16
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_NO_SCORE = tl.constexpr(-1e30)  # not -inf, which would give NaN for a query that sees no key
 
 
 def tile_tokens(heads: Heads) -> int:
@@ -25,95 +27,171 @@ def tile_tokens(heads: Heads) -> int:
 
 
 def attend(
-    qkv: Tensor, params: AttentionParams, cache: KvCache, batch: Batch, num_sms: int
+    qkv: Tensor,
+    params: AttentionParams,
+    cache: KvCache,
+    batch: Batch,
+    num_sms: int,
+    deterministic: bool,
 ) -> Tensor:
     heads = params.heads
-    rows, group = len(qkv), triton.next_power_of_2(heads.queries_per_kv)
-    tiles = rows if batch.tiles is None else len(batch.tiles)
-    splits = max(1, min(_MAX_SPLITS, 2 * num_sms // (tiles * heads.kv)))
+    if (items := batch.attention_plans.get(key := (params.window, heads.kv))) is None:
+        items = batch.attention_plans[key] = plan(batch, params, num_sms, deterministic)
+    tiles = len(qkv if batch.tiles is None else batch.tiles)
+    extra, group = len(items) - tiles, triton.next_power_of_2(heads.queries_per_kv)
     width = max(16, triton.next_power_of_2(heads.size))
-    out = qkv.new_empty(rows, heads.query * heads.size)
-    partials = lse = None
-    if splits > 1:
-        partials = qkv.new_empty(rows * heads.query, splits, heads.size, dtype=torch.float32)
-        lse = qkv.new_empty(rows * heads.query, splits, dtype=torch.float32)
+    # The order of a row's sums depends on the tile's height, so --deterministic has only one.
+    block_m = max(group, 16 if batch.tiles is None and not deterministic else 64)
+    queries = group if batch.tiles is None else block_m  # that a tile can have
+
+    out = qkv.new_empty(len(qkv), heads.query * heads.size)
+    partials = qkv.new_empty((2 * extra, heads.kv, block_m, heads.size), dtype=torch.float32)
+    softmaxes = partials.new_empty(*partials.shape[:-1], 2)  # running max, exp sum
+    tensors = out, items, partials, softmaxes, params.sinks, params.kv_scales
+    constants: dict[str, Any] = {
+        "Q_HEADS": heads.query, "KV_HEADS": heads.kv, "HEAD_SIZE": heads.size,
+        "GROUP": heads.queries_per_kv, "SKIPPED": heads.skipped, "BLOCK_G": group,
+        "BLOCK_M": block_m, "BLOCK_D": width, "MANTISSA": format_constants(cache)["MANTISSA"],
+    }  # fmt: skip
     launch(
-        _attend, (tiles, heads.kv, splits), qkv, cache.data, cache.scales, out, partials, lse,
-        batch.tiles, batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0),
-        params.scale, params.sinks, params.slopes, params.kv_scales,
-        WINDOW=params.window, CAP=params.cap, **format_constants(cache),
-        Q_HEADS=heads.query, KV_HEADS=heads.kv, HEAD_SIZE=heads.size,
-        GROUP=heads.queries_per_kv, SKIPPED=heads.skipped,
-        BLOCK_G=group, BLOCK_M=max(group, 16 if batch.tiles is None else 64),
-        BLOCK_N=64 if width <= 128 else 32, BLOCK_D=width, KV_BLOCK=BLOCK_SIZE, num_stages=3,
+        _attend, (heads.kv, len(items)), *tensors, qkv, cache.data, cache.scales,
+        batch.block_tables, batch.block_tables.stride(0), params.scale, params.slopes,
+        WINDOW=params.window, CAP=params.cap, LEVELS=cache.format.levels,
+        PARTITION=KV_PARTITION if deterministic else 0, KV_BLOCK=BLOCK_SIZE, **constants,
+        BLOCK_N=64 if width <= 128 else 32, num_stages=3,
     )  # fmt: skip
-    if partials is not None:
-        launch(
-            _merge, (len(partials),), partials, lse, out, splits,
-            HEAD_SIZE=heads.size, BLOCK_S=_MAX_SPLITS, BLOCK_D=width,
-        )  # fmt: skip
+    block_q = group if batch.tiles is None else 16
+    grid = heads.kv, extra, queries // block_q
+    launch(_merge, grid, *tensors, tiles, BLOCK_Q=block_q, **constants)
     return out
+
+
+@triton.jit
+def _queries(
+    m: tl.tensor, first_row: tl.tensor, count: tl.tensor, Q_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, SKIPPED: tl.constexpr, BLOCK_G: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Each query `m` of a tile is a token and a query head. Gives its row, head and validity."""
+    token, head = m // BLOCK_G, tl.program_id(0) * GROUP + m % BLOCK_G - SKIPPED
+    valid = (token < count) & (m % BLOCK_G < GROUP) & (head >= 0) & (head < Q_HEADS)
+    return (first_row + token).to(tl.int64), head, valid
+
+
+@triton.jit
+def _no_keys(QUERIES: tl.constexpr, BLOCK_D: tl.constexpr) -> Any:
+    """The state of an online softmax: its running max, its exp sum, and the weighted values."""
+    zeros = tl.zeros([QUERIES], tl.float32)
+    return zeros + _NO_SCORE, zeros, tl.zeros([QUERIES, BLOCK_D], tl.float32)
+
+
+@triton.jit
+def _combine(first: tl.tuple, second: tl.tuple) -> Any:
+    """The multiply-adds are explicit, so that both kernels round alike."""
+    new_max = tl.maximum(first[0], second[0])
+    a, b = tl.exp2(first[0] - new_max), tl.exp2(second[0] - new_max)
+    acc = tl.fma(second[2], b[:, None].broadcast_to(second[2].shape), first[2] * a[:, None])
+    return new_max, tl.fma(second[1], b, first[1] * a), acc
+
+
+@triton.jit
+def _finish(
+    state: tl.tuple, out: tl.tensor, sinks: tl.tensor, fp8_scales: tl.tensor, row: tl.tensor,
+    head: tl.tensor, valid: tl.tensor, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, MANTISSA: tl.constexpr,
+) -> None:  # fmt: skip
+    running_max, exp_sum, acc = state
+    if sinks is not None:  # a sink is a key without a value
+        sink = tl.fma(tl.load(sinks + head, valid, 0.0), _LOG2_E, -running_max)
+        exp_sum += tl.exp2(tl.minimum(sink, 100.0))
+    acc /= tl.where(valid, exp_sum, 1.0)[:, None]
+    if MANTISSA > 0 and fp8_scales is not None:
+        acc *= tl.load(fp8_scales + KV_HEADS + tl.program_id(0))
+    d = tl.arange(0, acc.shape[1])[None, :]
+    tl.store(
+        out + (row * Q_HEADS + head)[:, None] * HEAD_SIZE + d, acc, valid[:, None] & (d < HEAD_SIZE)
+    )
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend(
-    qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor, out: tl.tensor, partials: tl.tensor,
-    lse: tl.tensor, tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    block_tables: tl.tensor, table_stride: tl.tensor, scale: tl.tensor, sinks: tl.tensor,
-    slopes: tl.tensor, fp8_scales: tl.tensor,
+    out: tl.tensor, items: tl.tensor, partials: tl.tensor, softmaxes: tl.tensor, sinks: tl.tensor,
+    fp8_scales: tl.tensor, qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor,
+    block_tables: tl.tensor, table_stride: tl.tensor, scale: tl.tensor, slopes: tl.tensor,
     WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, GROUP: tl.constexpr,
-    SKIPPED: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr,
+    PARTITION: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    GROUP: tl.constexpr, SKIPPED: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """An online softmax in base 2, over one split of the context.
-
-    With one split it writes `out`. With more it writes `partials`, and each one's log-sum-exp to
-    `lse`.
-    """
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if tiles is None:
-        first_row, count = tl.program_id(0), 1
-    else:
-        first_row = tl.load(tiles + 2 * tl.program_id(0))
-        count = tl.load(tiles + 2 * tl.program_id(0) + 1)
-    first_position = tl.load(positions + first_row)
-    table = block_tables + tl.load(slots + first_row).to(tl.int64) * table_stride
-
-    # Each of the BLOCK_M queries is a (token, query head) pair.
+    """An online softmax in base 2, over one item's keys. It writes `out` or a partial result."""
+    await_inputs(PDL)
+    kv_head = tl.program_id(0)
+    first_row, count, position, slot, start, end, splits, place = read_item(items, tl.program_id(1))
+    if count == 0:
+        return
     m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
-    token, head = m // BLOCK_G, kv_head * GROUP + m % BLOCK_G - SKIPPED
-    valid = (token < count) & (m % BLOCK_G < GROUP) & (head >= 0) & (head < Q_HEADS)
-    row, inside = (first_row + token).to(tl.int64), valid[:, None] & (d < HEAD_SIZE)
+    row, head, valid = _queries(m, first_row, count, Q_HEADS, GROUP, SKIPPED, BLOCK_G)
+    inside = valid[:, None] & (d < HEAD_SIZE)
     q = tl.load(qkv + (row * (Q_HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_SIZE + d, inside, 0.0)
-
-    window_start = tl.maximum(first_position + 1 - WINDOW, 0) if WINDOW > 0 else first_position * 0
-    span = tl.cdiv(tl.cdiv(first_position + count - window_start, splits), BLOCK_N) * BLOCK_N
-    end = tl.minimum(first_position + count, window_start + (split + 1) * span)
     if MANTISSA > 0 and fp8_scales is not None:
         scale *= tl.load(fp8_scales + kv_head)
-    # Not -inf, which would give NaN for a query that sees no key in this split.
-    running_max = tl.full([BLOCK_M], -1e30, tl.float32)
-    exp_sum = tl.zeros([BLOCK_M], tl.float32)
-    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    if sinks is not None:  # a sink is a key without a value; only the first split counts it
-        running_max = tl.where(split == 0, tl.load(sinks + head, valid, 0.0) * _LOG2_E, running_max)
-        exp_sum = tl.where(split == 0, 1.0, exp_sum)
-    for base in range(window_start + split * span, end, BLOCK_N):
-        n = base + tl.arange(0, BLOCK_N)
-        block = tl.load(table + n // KV_BLOCK, n < end, 0).to(tl.int64)
-        cache_index = block * KV_BLOCK + n % KV_BLOCK
-        mask = (n < end)[:, None] & (d < HEAD_SIZE)
-        distance = (first_position + token)[:, None] - n[None, :]
+    slope = None if slopes is None else tl.load(slopes + head, valid, 0.0)
+    table, positions = block_tables + slot.to(tl.int64) * table_stride, position + m // BLOCK_G
+    oldest = position + 1 - WINDOW  # blocks before this key may have been freed
+
+    if PARTITION:
+        state = _no_keys(BLOCK_M, BLOCK_D)
+        for edge in range(start // PARTITION * PARTITION, end, PARTITION):
+            part = _attend_to_keys(
+                q, positions, scale, slope, cache, scales, table, oldest, tl.maximum(start, edge),
+                tl.minimum(end, edge + PARTITION), WINDOW, CAP, LEVELS, MANTISSA, KV_HEADS,
+                HEAD_SIZE, BLOCK_N, KV_BLOCK,
+            )  # fmt: skip
+            state = _combine(state, part)
+    else:
+        state = _attend_to_keys(
+            q, positions, scale, slope, cache, scales, table, oldest, start, end, WINDOW, CAP,
+            LEVELS, MANTISSA, KV_HEADS, HEAD_SIZE, BLOCK_N, KV_BLOCK,
+        )  # fmt: skip
+    if splits == 1:
+        _finish(
+            state, out, sinks, fp8_scales, row, head, valid, Q_HEADS, KV_HEADS, HEAD_SIZE, MANTISSA
+        )
+    else:
+        at = (place * KV_HEADS + kv_head) * BLOCK_M + m
+        tl.store(softmaxes + 2 * at, state[0], valid)
+        tl.store(softmaxes + 2 * at + 1, state[1], valid)
+        tl.store(partials + at[:, None] * HEAD_SIZE + d, state[2], inside)
+
+
+@triton.jit
+def _attend_to_keys(
+    q: tl.tensor, positions: tl.tensor, scale: tl.tensor, slope: tl.tensor, cache: tl.tensor,
+    scales: tl.tensor, table: tl.tensor, oldest: tl.tensor, start: tl.tensor, end: tl.tensor,
+    WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_N: tl.constexpr, KV_BLOCK: tl.constexpr,
+) -> Any:  # fmt: skip
+    kv_head, d = tl.program_id(0), tl.arange(0, q.shape[1])[None, :]
+    running_max, exp_sum, acc = _no_keys(q.shape[0], q.shape[1])
+    offsets = tl.arange(0, BLOCK_N)
+    # Blocks are looked up a turn early. Otherwise that would use up a stage of Triton's pipeline.
+    next_block = tl.load(table + (start + offsets) // KV_BLOCK, start + offsets < end, 0)
+    for base in range(start, end, BLOCK_N):
+        n = base + offsets
+        block = next_block
+        next_block = tl.load(table + (n + BLOCK_N) // KV_BLOCK, n + BLOCK_N < end, 0)
+        cache_index = block.to(tl.int64) * KV_BLOCK + offsets % KV_BLOCK
+        stored = (n < end) & (n >= oldest) if WINDOW > 0 else n < end
+        mask = stored[:, None] & (d < HEAD_SIZE)
+        distance = positions[:, None] - n[None, :]
         keys = read(cache, cache_index, kv_head, d, mask, 0, KV_HEADS, HEAD_SIZE, LEVELS, MANTISSA)
         scores = tl.dot(q, tl.trans(keys.to(q.dtype))) * scale
         if LEVELS > 0:
-            scores *= tl.load(scales + cache_index * 2 * KV_HEADS + kv_head, n < end, 0.0)[None, :]
+            scores *= tl.load(scales + cache_index * 2 * KV_HEADS + kv_head, stored, 0.0)[None, :]
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
-        if slopes is not None:
-            scores -= tl.load(slopes + head, valid, 0.0)[:, None] * distance
-        visible = (n < end)[None, :] & (distance >= 0)
+        if slope is not None:
+            scores -= slope[:, None] * distance
+        visible = distance >= 0
         if WINDOW > 0:
             visible &= distance < WINDOW
         scores = tl.where(visible, scores * _LOG2_E, float("-inf"))
@@ -124,34 +202,40 @@ def _attend(
         )
         if LEVELS > 0:
             value_scales = scales + (cache_index * 2 + 1) * KV_HEADS + kv_head
-            values *= tl.load(value_scales, n < end, 0.0)[:, None]
+            values *= tl.load(value_scales, stored, 0.0)[:, None]
         acc = tl.dot(weights.to(q.dtype), values.to(q.dtype), acc * rescale[:, None])
         exp_sum = exp_sum * rescale + tl.sum(weights, 1)
         running_max = new_max
-    if MANTISSA > 0 and fp8_scales is not None:
-        acc *= tl.load(fp8_scales + KV_HEADS + kv_head)
-
-    exp_sum = tl.where(exp_sum == 0, 1.0, exp_sum)
-    at = row * Q_HEADS + head
-    if partials is None:
-        tl.store(out + at[:, None] * HEAD_SIZE + d, acc / exp_sum[:, None], inside)
-    else:
-        at = at * splits + split
-        tl.store(partials + at[:, None] * HEAD_SIZE + d, acc / exp_sum[:, None], inside)
-        tl.store(lse + at, running_max + tl.log2(exp_sum), valid)
+    return running_max, exp_sum, acc
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["num_tiles"])
 def _merge(
-    partials: tl.tensor, lse: tl.tensor, out: tl.tensor, splits: tl.tensor,
-    HEAD_SIZE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+    out: tl.tensor, items: tl.tensor, partials: tl.tensor, softmaxes: tl.tensor, sinks: tl.tensor,
+    fp8_scales: tl.tensor, num_tiles: tl.tensor, MANTISSA: tl.constexpr, Q_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, GROUP: tl.constexpr, SKIPPED: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Averages one head's partial results, each weighted by its split's exp sum."""
-    at = tl.program_id(0).to(tl.int64)
-    split, d = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
-    split_lse = tl.load(lse + at * splits + split, split < splits, float("-inf"))
-    weights = tl.exp2(split_lse - tl.max(split_lse))
-    inside = (split < splits)[:, None] & (d < HEAD_SIZE)[None, :]
-    partials += (at * splits + split)[:, None] * HEAD_SIZE + d[None, :]
-    weighted = tl.sum(tl.load(partials, inside, 0.0) * weights[:, None], 0)
-    tl.store(out + at * HEAD_SIZE + d, weighted / tl.sum(weights), d < HEAD_SIZE)
+    """The programs of a tile's first extra item combine its partial results, in order."""
+    await_inputs(PDL)
+    extra = tl.program_id(1)
+    first_row, count, _, _, _, _, splits, place = read_item(items, num_tiles + extra)
+    if (place != 2 * extra + 1) | (tl.program_id(2) * BLOCK_Q >= count * BLOCK_G):
+        return
+    m, d = tl.program_id(2) * BLOCK_Q + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)[None, :]
+    row, head, valid = _queries(m, first_row, count, Q_HEADS, GROUP, SKIPPED, BLOCK_G)
+    state = _no_keys(BLOCK_Q, BLOCK_D)
+    for base in range(0, splits, 8):
+        for i in tl.static_range(8):  # unrolled, so that the loads overlap
+            at = ((2 * extra + base + i) * KV_HEADS + tl.program_id(0)) * BLOCK_M + m
+            there = valid & (base + i < splits)
+            part = (
+                tl.load(softmaxes + 2 * at, there, _NO_SCORE),
+                tl.load(softmaxes + 2 * at + 1, there, 0.0),
+                tl.load(
+                    partials + at[:, None] * HEAD_SIZE + d, there[:, None] & (d < HEAD_SIZE), 0.0
+                ),
+            )
+            state = _combine(state, part)
+    _finish(state, out, sinks, fp8_scales, row, head, valid, Q_HEADS, KV_HEADS, HEAD_SIZE, MANTISSA)

@@ -1,14 +1,14 @@
 """Writes and reads the KV cache, whose layout ops/reference/kv_cache.py describes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_shard.ops.cuda.kernels.launch import launch
+from shardline_shard.ops.cuda.kernels.launch import await_inputs, launch
 from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, KvCache
-from shardline_shard.ops.reference.kv_cache import hadamard_transform
 
 
 def format_constants(cache: KvCache) -> dict[str, Any]:
@@ -18,7 +18,12 @@ def format_constants(cache: KvCache) -> dict[str, Any]:
 
 
 def store(
-    qkv: Tensor, params: AttentionParams, cache: KvCache, batch: Batch, rope: Tensor | None
+    qkv: Tensor,
+    params: AttentionParams,
+    cache: KvCache,
+    batch: Batch,
+    rope: Tensor | None,
+    hadamard_transform: Callable[[Tensor, KvCache], Tensor],
 ) -> Tensor:
     """Implements `Ops.store_kv`. The queries get the same transforms as the stored keys."""
     heads, is_float = params.heads, cache.data.is_floating_point()
@@ -58,13 +63,14 @@ def _store(
     qkv: tl.tensor, cache: tl.tensor, rope: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, block_tables: tl.tensor, table_stride: tl.tensor,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies RoPE, and copies keys and values to a float cache.
 
     Queries are rotated in place. So are the keys if `cache` is None, which leaves them for
     `_store_codes`. HALF is half the number of dimensions that RoPE rotates.
     """
+    await_inputs(PDL)
     row, position, cache_index = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     d = tl.arange(0, BLOCK_D)[None, :]
@@ -110,7 +116,7 @@ def _store_codes(
     else:
         if fp8_scales is not None:
             x /= tl.load(fp8_scales + head)
-        codes = _fp8_codes(x, MANTISSA)
+        codes = fp8_codes(x, MANTISSA)
     if LEVELS == 16:
         both = tl.sum(codes << 4 * side, 0)
         destination = cache + (cache_index * KV_HEADS + tl.program_id(1)) * HEAD_SIZE
@@ -121,7 +127,7 @@ def _store_codes(
 
 
 @triton.jit
-def _fp8_codes(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+def fp8_codes(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
     """Rounds to the nearest even FP8 code, and saturates. GPUs before sm_89 cannot convert."""
     magnitude = tl.minimum(tl.abs(x), 448.0 if MANTISSA == 3 else 57344.0)
     at_least_normal = tl.maximum(magnitude, 2.0**-6 if MANTISSA == 3 else 2.0**-14)

@@ -34,6 +34,7 @@ def apply_adapters(
     batch: Batch,
     adapters: AdapterTables,
     num_sms: int,
+    deterministic: bool,
 ) -> None:
     rows, slices = len(y), len(target.widths)
     tiles = rows if batch.tiles is None else len(batch.tiles)
@@ -41,11 +42,12 @@ def apply_adapters(
         adapters.pool, adapters.table, adapters.slot_adapters, batch.slots, batch.tiles,
         target.layer, target.first_module, adapters.table.shape[1],
     )  # fmt: skip
-    sizes: dict[str, Any] = {"SLICES": slices, "BLOCK_M": 16 if batch.tiles is None else 64}
+    block_m = 16 if batch.tiles is None and not deterministic else 64
+    sizes: dict[str, Any] = {"SLICES": slices, "BLOCK_M": block_m}
     low_rank, splits = None, 1
     if x is not None:
-        # Few rows leave the GPU idle unless the inputs are split.
-        splits = max(1, min(8, 2 * num_sms // rows)) if x.is_floating_point() else 1
+        if x.is_floating_point() and not deterministic:
+            splits = max(1, min(8, 2 * num_sms // rows))  # few rows would leave the GPU idle
         shape = (splits, rows, slices, layout.MAX_ADAPTERS_PER_SEQUENCE, layout.MAX_RANK)
         low_rank = y.new_empty(shape, dtype=torch.float32)
         launch(

@@ -1,23 +1,42 @@
 """MoE routing and a grouped matmul over all experts. The routing never leaves the device."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import launch
-from shardline_shard.ops.cuda.kernels.quantized import (
-    dequantize_fragment,
-    layout_constants,
-    load_words,
-)
-from shardline_shard.ops.cuda.packing import FRAGMENT, StackedExperts
+from shardline_shard.ops.cuda.kernels.weights import FLOAT_FORMAT, format_constants, load_weights
+from shardline_shard.ops.cuda.packing import StackedExperts
 from shardline_shard.ops.interface import Routing
 
 _BLOCK_N = 64
-_FRAGMENT = tl.constexpr(FRAGMENT)
+
+
+def router_logits(x: Tensor, router: Tensor, bias: Tensor | None) -> Tensor:
+    """A float32 matmul with one order of summing. cuBLAS chooses its order by the batch."""
+    experts, width = router.shape
+    out = router.new_empty(len(x), experts)
+    grid = len(x), triton.cdiv(experts, 4)
+    launch(_router_logits, grid, x, router, bias, out, EXPERTS=experts, WIDTH=width, BLOCK_E=4)
+    return out
+
+
+@triton.jit
+def _router_logits(
+    x: tl.tensor, router: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_E: tl.constexpr,
+) -> None:  # fmt: skip
+    row, e = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_E + tl.arange(0, BLOCK_E)
+    acc = tl.zeros([BLOCK_E, 1024], tl.float32)
+    for base in range(0, WIDTH, 1024):
+        k = base + tl.arange(0, 1024)[None, :]
+        weights = tl.load(router + e[:, None] * WIDTH + k, (e < EXPERTS)[:, None] & (k < WIDTH), 0)
+        acc += weights * tl.load(x + row * WIDTH + k, k < WIDTH, 0.0).to(tl.float32)
+    logits = tl.sum(acc, 1)
+    if bias is not None:
+        logits += tl.load(bias + e, e < EXPERTS, 0.0)
+    tl.store(out + row * EXPERTS + e, logits, e < EXPERTS)
 
 
 def route(
@@ -74,30 +93,33 @@ def grouped_matmul(
     """
     pairs, num_experts, (outputs, inputs) = len(order), len(ends), experts.shape
     block_m = 16 if pairs <= 16 * num_experts else 64
-    layout: dict[str, Any] = {"N": outputs, "K": inputs, "STRIDE": outputs, "BITS": 16}
-    layout |= {"GROUP": 0, "RUN": 0, "ZERO_STEP": 0, "FLOATS": True}
+    is_float = experts.scales is None
+    block_k = 64 if is_float else 128
     out = x.new_empty(pairs, outputs)
     # Each expert's last tile may be partly empty, so allow one more tile for each.
     grid = (triton.cdiv(outputs, _BLOCK_N), min(pairs, pairs // block_m + num_experts))
     launch(
-        _grouped_matmul, grid, x, experts.words, experts.scales, experts.zeros, experts.units,
+        _grouped_matmul, grid, x, experts.words, experts.scales, experts.units,
         experts.gather, experts.bias, order, ends, weights, out,
-        EXPERTS=num_experts, PAIRS_PER_ROW=pairs // len(x), INPUTS=inputs,
+        EXPERTS=num_experts, PAIRS_PER_ROW=pairs // len(x), INPUTS=inputs, N=outputs,
+        K=inputs if is_float else experts.depth, WORDS=experts.words.stride(0),
         BLOCK_E=triton.next_power_of_2(num_experts), BLOCK_M=block_m, BLOCK_N=_BLOCK_N,
-        **(layout if experts.scales is None else layout_constants(experts)),
+        BLOCK_K=block_k, **(FLOAT_FORMAT if is_float else format_constants(experts, block_k)),
+        SCALES=0 if experts.scales is None else experts.scales.stride(0),
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _grouped_matmul(
-    x: tl.tensor, words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, units: tl.tensor,
-    gather: tl.tensor, bias: tl.tensor, order: tl.tensor, ends: tl.tensor, weights: tl.tensor,
-    out: tl.tensor, EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, INPUTS: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-    RUN: tl.constexpr, ZERO_STEP: tl.constexpr, FLOATS: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    x: tl.tensor, words: tl.tensor, scales: tl.tensor, units: tl.tensor, gather: tl.tensor,
+    bias: tl.tensor, order: tl.tensor, ends: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, INPUTS: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, WORDS: tl.constexpr, SCALES: tl.constexpr, BITS: tl.constexpr,
+    CODES: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
+    """WORDS and SCALES are the elements that one expert has of each."""
     # Finds the expert that this tile belongs to. A surplus tile has none, and returns.
     tile, e = tl.program_id(1), tl.arange(0, BLOCK_E)
     stops = tl.load(ends + e, e < EXPERTS, 0)
@@ -113,35 +135,24 @@ def _grouped_matmul(
     m = start + tl.arange(0, BLOCK_M)
     pair, valid = tl.load(order + m, m < end, 0).to(tl.int64)[None, :], (m < end)[None, :]
     x += pair // PAIRS_PER_ROW * INPUTS
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    first_n = tl.program_id(0) * BLOCK_N
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    if scales is None:
-        rows = words + (expert * N + n)[:, None] * K
-        for base in range(0, K, 64):
-            k = base + tl.arange(0, 64)
-            inputs = tl.load(x + k[:, None], valid & (k < K)[:, None], 0.0)
-            w = tl.load(rows + k[None, :], (n < N)[:, None] & (k < K)[None, :], 0.0)
-            acc = tl.dot(w, inputs, acc)
-    else:
-        k_tiles: tl.constexpr = (K * BITS + 32 * _FRAGMENT - 1) // (32 * _FRAGMENT)
-        words += expert * (k_tiles * STRIDE * _FRAGMENT)
-        scales += expert * (K // GROUP * STRIDE)
-        zeros += expert * (K // GROUP * STRIDE)
-        unit = tl.load(units + expert)
-        for i in range(k_tiles):
-            k_tile = tl.zeros([], tl.int32) + i
-            packed = load_words(words, k_tile, n, K, STRIDE, BITS)
-            for field in tl.static_range(32 // BITS):
-                k = (k_tile * (32 // BITS) + field) * _FRAGMENT + tl.arange(0, _FRAGMENT)[:, None]
-                if gather is not None:
-                    k = tl.load(gather + expert * K + k, k < K, INPUTS)
-                inputs = tl.load(x + k, valid & (k < INPUTS), 0.0)
-                w = dequantize_fragment(
-                    packed, scales, zeros, unit, k_tile, n, field,
-                    K, STRIDE, BITS, GROUP, RUN, ZERO_STEP, FLOATS,
-                )  # fmt: skip
-                acc = tl.dot(w.to(inputs.dtype), inputs, acc)
-    column = n[:, None]
+    words += expert * WORDS
+    if scales is not None:
+        scales += expert * SCALES
+    for first_k in range(0, K, BLOCK_K):
+        k = first_k + tl.arange(0, BLOCK_K)[:, None]
+        if gather is not None:
+            k = tl.load(gather + expert * K + k, k < K, INPUTS)
+        inputs = tl.load(x + k, valid & (k < INPUTS), 0.0)
+        w = load_weights(
+            words, scales, first_n, first_k, N, K, inputs.dtype, BITS, CODES, GROUP, RUN,
+            BLOCK_N, BLOCK_K, K % BLOCK_K == 0,
+        )  # fmt: skip
+        acc = tl.dot(w, inputs, acc)
+    if units is not None:
+        acc *= tl.load(units + expert)
+    column = first_n + tl.arange(0, BLOCK_N)[:, None]
     if bias is not None:
         acc += tl.load(bias + expert * N + column, column < N, 0.0).to(tl.float32)
     if weights is not None:

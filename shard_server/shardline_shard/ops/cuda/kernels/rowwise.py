@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline_shard.ops.cuda.kernels.launch import launch
+from shardline_shard.ops.cuda.kernels.launch import await_inputs, launch
 from shardline_shard.ops.interface import Activation, Heads, Norm, QkNorm
 
 
@@ -23,10 +23,13 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dt
 def _add_norm(
     residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
     eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, LAYER_NORM: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    gain = tl.load(weight + column, inside, 0.0)
+    await_inputs(PDL)
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if delta is not None:
         x += tl.load(delta + at, inside, 0.0).to(tl.float32)
@@ -34,10 +37,34 @@ def _add_norm(
         tl.store(residual + at, x, inside)
     if LAYER_NORM:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + column, inside, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain
     if bias is not None:
         x += tl.load(bias + column, inside, 0.0)
     tl.store(out + at, x, inside)
+
+
+def mean_squares(qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
+    """Implements `Ops.mean_squares`. torch would choose its order of summing by the batch."""
+    out = qkv.new_empty((len(qkv), 2), dtype=torch.float32)
+    queries, keys = heads.query * heads.size, heads.kv * heads.size
+    launch(
+        _mean_squares, (len(qkv),), qkv, out, *widths, QUERIES=queries, KEYS=keys,
+        SKIPPED=heads.size if heads.skipped else 0, BLOCK=triton.next_power_of_2(queries + keys),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _mean_squares(
+    qkv: tl.tensor, out: tl.tensor, query_width: tl.tensor, key_width: tl.tensor,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SKIPPED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x = tl.load(qkv + row * (QUERIES + 2 * KEYS) + column, column < QUERIES + KEYS, 0.0)
+    squares = x.to(tl.float32) * x.to(tl.float32)
+    tl.store(out + 2 * row, tl.sum(tl.where(column < QUERIES, squares, 0.0)) / query_width)
+    keys = tl.where(column >= QUERIES + SKIPPED, squares, 0.0)
+    tl.store(out + 2 * row + 1, tl.sum(keys) / key_width)
 
 
 def qk_norm(qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
@@ -52,7 +79,9 @@ def qk_norm(qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> No
 def _qk_norm(
     qkv: tl.tensor, weight: tl.tensor, means: tl.tensor, eps: tl.tensor, Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     d = tl.arange(0, BLOCK_D)[None, :]
     column, inside = (
@@ -81,7 +110,9 @@ def activate(x: Tensor, kind: Activation, gated: bool, gain: Tensor | None) -> T
 def _activate(
     source: tl.tensor, gain: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH

@@ -1,0 +1,70 @@
+"""Assembly that dequantizes two neighbouring weights at once, in under four instructions.
+
+It converts nothing: a code's bits are placed in a 16-bit float, and multiply-adds correct it.
+Ampere has no other arithmetic on pairs of bfloat16. The compiler shares whatever depends on the
+scale alone among the weights of a group.
+"""
+
+import triton
+
+
+@triton.constexpr_function
+def field(shift: int, bfloat16: bool, bits: int, codes: str) -> str:
+    """From two words in $1, gives the values of one field's codes, plus `_excess`."""
+    mantissa, bias = (7, 127) if bfloat16 else (10, 15)
+    base = bias + mantissa << mantissa  # in this float's mantissa, a code reads as base + code
+    lines = [f"shr.b32 v, $1, {shift}"]
+    if codes == "floats":
+        code_mantissa, code_bias = (1, 1) if bits == 4 else (3, 7)
+        up = mantissa - code_mantissa
+        lines += [
+            f"shl.b32 a, v, {16 - bits}",
+            f"shl.b32 v, v, {up}",
+            f"and.b32 v, v, {_twice((1 << bits - 1) - 1 << up)}",
+            f"lop3.b32 v, a, {_twice(0x8000)}, v, 0xea",  # a & sign | v
+            f"mov.b32 a, {_twice(2 * bias - code_bias << mantissa)}",  # makes up for the biases
+            "mov.b32 b, 0",
+            "fma $0, v, a, b",
+        ]
+    elif bits <= mantissa:
+        lines += [f"lop3.b32 $0, v, {_twice((1 << bits) - 1)}, {_twice(base)}, 0xea"]
+    else:  # the top bit does not fit, so it chooses between subtracting 128 and 256
+        lines += [
+            f"lop3.b32 b, v, {_twice(0x80)}, {_twice(0x8080 | base)}, 0x6a",  # v & top ^ -256
+            f"lop3.b32 v, v, {_twice(0x7F)}, {_twice(base)}, 0xea",
+            "fma $0, v, one, b",
+        ]
+    return str(_assemble(lines, bfloat16))
+
+
+@triton.constexpr_function
+def scale(bfloat16: bool, bits: int, codes: str) -> str:
+    """From the result of `field` in $1, and a scale and an offset in $2, gives the weights."""
+    lines = ["prmt.b32 a, $2, 0, 0x1010", "prmt.b32 b, $2, 0, 0x3232", "mov.b32 v, $1"]
+    excess = _excess(bfloat16, bits, codes)
+    lines += [f"mov.b32 c, {_twice(0x8000 | excess)}"]
+    if codes == "zero points":
+        lines += ["fma b, b, one, c", "fma v, v, one, b", "mov.b32 b, 0"]
+    elif excess:
+        lines += ["fma v, v, one, c"]
+    return str(_assemble([*lines, "fma $0, v, a, b"], bfloat16))
+
+
+@triton.constexpr_function
+def _excess(bfloat16: bool, bits: int, codes: str) -> int:
+    """The bits of the float that `field` gives for the middle code."""
+    if codes == "floats" or (bfloat16 and bits == 8):
+        return 0
+    return (0x4300 if bfloat16 else 0x6400) | 1 << bits - 1
+
+
+@triton.constexpr_function
+def _twice(half: int) -> str:
+    return hex(half * 0x10001)
+
+
+@triton.constexpr_function
+def _assemble(lines: list[str], bfloat16: bool) -> str:
+    one, kind = (0x3F80, "bf16x2") if bfloat16 else (0x3C00, "f16x2")
+    body = "; ".join([f"mov.b32 one, {_twice(one)}", *lines]).replace("fma ", f"fma.rn.{kind} ")
+    return f"{{ .reg .b32 v, a, b, c, one; {body}; }}"
