@@ -123,6 +123,13 @@ def test_the_lowest_id_wins_a_tie(ops):
     assert (samples.tokens.tolist(), samples.top_ids.tolist()) == ([0], [[0, 1, 2]])
 
 
+def test_a_top_k_of_one_is_greedy_even_among_ties(ops):
+    logits = torch.zeros(8, 100)
+    logits[:, 40:] = 1
+    samples = draw(ops, logits, top_k=1, processed_logprobs=True)
+    assert (samples.tokens.tolist(), samples.logprobs.tolist()) == ([40] * 8, [0] * 8)
+
+
 def test_a_prompt_token_is_scored_not_chosen(ops):
     assert draw(ops, torch.randn(1, 20), position=2).tokens.tolist() == [PROMPT[2]]
 

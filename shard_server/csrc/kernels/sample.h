@@ -182,8 +182,9 @@ int sample_token(const Sampling& params, const float* x, int vocab, int position
                  Candidates& kept) {
   const float max_logit = max_of(x, vocab);
   if (!std::isfinite(max_logit)) return -1;
-  if (params.temperature == 0) {
+  if (params.temperature == 0 || params.top_k == 1) {  // greedy, even among ties
     select_top_k(x, vocab, 1, kept.list);
+    kept.list[kept.count++].weight = 1;
     return kept.list[0].id;
   }
   const double exp_sum = exp_sum_of(x, vocab, max_logit, 1 / params.temperature, weights);
