@@ -44,7 +44,7 @@ class Slots(Protocol):
 
     block_tables: Tensor  # int32 [slots, cache groups, max blocks]
 
-    def admit(self, sequence: pb.NewSequence) -> None: ...
+    def admit(self, *sequences: pb.NewSequence) -> None: ...
     def set_drafts(self, drafts: Sequence[pb.Draft]) -> None: ...
     def set_blocks(self, block_updates: Sequence[int]) -> None: ...
 
@@ -81,8 +81,7 @@ class ModelRunner(ABC, Generic[S]):
 
     def submit(self, step: pb.Step, masks: AwaitMasks = no_masks) -> AwaitResult:
         """Starts a step. On a GPU it returns as soon as the work is queued."""
-        for sequence in step.new_sequences:
-            self.slots.admit(sequence)
+        self.slots.admit(*step.new_sequences)
         if step.drafts:
             self.slots.set_drafts(step.drafts)
         if step.block_updates:

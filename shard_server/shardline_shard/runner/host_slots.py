@@ -43,7 +43,11 @@ class HostSlots:
         self._mask_of = {slot: index for index, slot in enumerate(masks.slots)}
         self._masks = mask_words(masks, self._vocab)
 
-    def admit(self, sequence: pb.NewSequence) -> None:
+    def admit(self, *sequences: pb.NewSequence) -> None:
+        for sequence in sequences:
+            self._admit(sequence)
+
+    def _admit(self, sequence: pb.NewSequence) -> None:
         slot, sampling = sequence.slot, sequence.sampling
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         self.settings[slot] = settings_of(sequence)

@@ -101,7 +101,8 @@ def _commit(
     row = tl.program_id(0)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
     if position >= tl.load(settings + slot * WORDS + PROMPT_LENGTH):
-        token = tl.maximum(tl.load(out + row * out_stride), 0)
+        # An aborted broadcast may have left anything there.
+        token = tl.minimum(tl.maximum(tl.load(out + row * out_stride), 0), WIDTH - 1)
         tl.store(history + slot * history_stride + position, token)
         tl.atomic_add(counts + slot * WIDTH + token, 2)
 
