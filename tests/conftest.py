@@ -8,7 +8,7 @@ from hypothesis import settings
 from support import models
 from support.server import Server
 
-pytest_plugins = ["support.gpu_check"]
+pytest_plugins = ["support.gpu_check", "support.race_detector"]
 
 if "SHARDLINE_GPU_CHECK" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # only `make gpu-check` uses a GPU
