@@ -65,8 +65,7 @@ def run(seed):
     rig = random_rig(rng, model, with_xlora=[XLORA] in adapter_sets)
     wanted = []
     for action in rng.choices(list(ACTIONS), list(ACTIONS.values()), k=200):
-        # NaNs in KV blocks have a test of their own, as a request in the same step may share them.
-        rig.shard.failing_drafts, rig.shard.nan_reaches_kv = failing_drafts, False
+        rig.shard.failing_drafts = failing_drafts
         if action == "add":
             wanted += add_request(rng, rig, adapter_sets)
         elif action == "cancel":
@@ -82,7 +81,6 @@ def run(seed):
         else:
             getattr(rig, action)()
         rig.check_blocks()
-    rig.shard.nan_reaches_kv = False
     rig.drain()
     rig.check_all_free()
 

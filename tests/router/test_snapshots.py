@@ -197,7 +197,7 @@ def drafting_rig(length):
     while len(sequence.tokens) < length:
         rig.send()
         rig.receive()
-    sequence.may_draft, rig.shard.failing_drafts, rig.shard.nan_reaches_kv = True, 1, False
+    sequence.may_draft, rig.shard.failing_drafts = True, 1
     return rig, sequence
 
 

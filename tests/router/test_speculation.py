@@ -120,6 +120,44 @@ def test_a_draft_that_fills_its_chunk_with_nans_fails_nothing_and_is_not_cached(
     assert urgent.initial_hit_tokens and sequence.owner.outputs == text[prompt : prompt + 12]
 
 
+def about_to_draft_at_a_block_edge(text):
+    """The sequence's next chunk fills a block, and any draft on it gives NaNs."""
+    rig = looping_rig(blocks=30, slots=2)
+    sequence = rig.add(text[: 4 * BLOCK - 4], 20)
+    sequence.may_draft = False
+    for _ in range(4):
+        rig.send()
+        rig.receive()
+    sequence.may_draft, rig.shard.failing_drafts = True, 1
+    return rig, sequence
+
+
+def test_a_draft_cannot_spoil_a_block_for_a_request_that_is_admitted_in_the_same_step():
+    rig, sequence = about_to_draft_at_a_block_edge(text := [1, 2] * 20)
+    sharer = rig.add(text[: 4 * BLOCK + 1], 4)
+    rig.drain()
+    assert sharer.initial_hit_tokens == 4 * BLOCK and sharer.tokens == text[: 4 * BLOCK + 5]
+    assert sequence.tokens == text[: sequence.max_length] and rig.counts["drafted"]
+
+
+@pytest.mark.parametrize("leave", ["remove", "requeue"])
+def test_a_block_with_an_unverified_draft_is_not_cached_when_its_sequence_leaves(leave):
+    rig, sequence = about_to_draft_at_a_block_edge(text := [1, 2] * 20)
+    assert rig.send().num_draft_tokens
+    getattr(rig.scheduler, leave)(sequence)
+    later = rig.add(text[:30], 4, priority=-1)
+    rig.drain()
+    assert later.initial_hit_tokens == 3 * BLOCK and later.tokens == text[:34]
+
+
+def test_a_block_is_a_prefix_hit_once_its_draft_is_verified():
+    rig, _ = about_to_draft_at_a_block_edge(text := [1, 2] * 20)
+    rig.shard.failing_drafts = 0
+    assert rig.send().num_draft_tokens
+    rig.receive()
+    assert rig.scheduler.num_hit_tokens(rig.add(text[: 4 * BLOCK + 1], 1)) == 4 * BLOCK
+
+
 def test_ngrams_follow_the_longest_match_and_index_a_long_prompt_over_several_calls():
     tokens = [*range(100, 3000), 1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3]
     ngrams = NgramProposer(4000)

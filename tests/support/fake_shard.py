@@ -30,7 +30,6 @@ class FakeShard:
     def __init__(self, groups, sizes, model, agreement, adapters):
         self.groups, self.sizes, self.model, self.agreement = groups, sizes, model, agreement
         self.failing_drafts = 0  # the share of drafts that fill their whole chunk with NaNs
-        self.nan_reaches_kv = True
         self.tokens = {}  # by slot
         self._adapters, self._adapter_pool, self._adapter_at = adapters, {}, {}
         self._sequences, self._tables, self._draft_tokens = {}, {}, {}
@@ -106,13 +105,18 @@ class FakeShard:
             users = [(slot, *chunks[slot][:2]) for slot in chunks if self._uses(slot, group)]
             for slot, start, end in users:
                 self._kv.update((at, (group, v)) for at, v in entries(slot, group, start, end))
+            spoiled = {
+                at: slot
+                for slot, start, end in users
+                if slot in failed
+                for at, _ in entries(slot, group, start, end)
+            }
             for slot, start, end in users:
                 first = max(0, start + 1 - declared.window) if declared.window else 0
                 for at, value in entries(slot, group, first, end):
                     assert self._kv[at] == (group, value), "a wrong KV entry was read"
-            for slot, start, end in users:
-                if slot in failed and self.nan_reaches_kv:
-                    self._kv.update((at, None) for at, _ in entries(slot, group, start, end))
+                    assert spoiled.get(at, slot) == slot, "another sequence's NaNs were read"
+            self._kv.update(dict.fromkeys(spoiled))
 
     def _recur(self, step, chunks, hashes, failed):
         reads, writes = _rows(step.state_reads, 3), _rows(step.state_writes, 4)

@@ -49,6 +49,9 @@ class BlockPool:
     def find(self, group: int, block_hash: bytes) -> int:
         return self._by_hash.get((group, block_hash), NULL_BLOCK)
 
+    def is_shared(self, block: int) -> bool:
+        return self._ref_counts[block] > 1
+
     def count_evictable(self, blocks: list[int]) -> int:
         return sum(block in self._evictable for block in blocks)
 

@@ -106,34 +106,48 @@ class KVCacheManager:
             self.states.allocate(cache, start, end)
         return True
 
-    def allocate_draft(self, cache: SequenceCache, end: int, num_tokens: int) -> int:
-        """Extends the sequence's chunk in this step, which ends at `end`, by up to `num_tokens`
-        draft tokens. Returns how many the free blocks allowed."""
+    def allocate_draft(self, cache: SequenceCache, start: int, end: int, num_tokens: int) -> int:
+        """Extends the sequence's chunk in this step, from `start` to `end`, by up to `num_tokens`
+        draft tokens. Returns how many the free blocks allowed.
+
+        A draft token can fill its whole chunk with NaNs. So the chunk's blocks leave the prefix
+        cache until `accept_draft`, and if one has already been hit, the chunk gets no draft.
+        """
+        first = start // self._block_size
+        written = [block for table in cache.tables for block in table[first:]]
+        if any(map(self.pool.is_shared, written)):
+            return 0
         length = len(cache.tables[0])
         max_length = length + self.pool.num_free // len(cache.tables)
         num_tokens = min(num_tokens, max_length * self._block_size - end)
         if self.states:
             num_tokens = self.states.allocate_draft(cache, num_tokens)
         self._append_blocks(cache, self.config.blocks_for(end + num_tokens) - length)
+        if num_tokens:
+            self.pool.uncache(written)
+            cache.num_cached_blocks = min(cache.num_cached_blocks, first)
+            cache.unverified_from = start
         return num_tokens
 
     def accept_draft(self, cache: SequenceCache, end: int) -> None:
         """Keeps the drafted chunk up to `end`, and frees what its rejected tokens took."""
+        cache.unverified_from = None
         self._truncate(cache, end)
+        self._cache_full_blocks(cache, end)
         if self.states:
             self.states.accept_draft(cache, end)
 
     def undo_chunk(self, cache: SequenceCache, start: int) -> None:
         """Forgets the whole drafted chunk that began at `start`, as its cache may hold NaNs."""
-        cache.num_cached_blocks = min(cache.num_cached_blocks, start // self._block_size)
-        for table in cache.tables:
-            self.pool.uncache(table[cache.num_cached_blocks :])
+        cache.unverified_from = None
         self._truncate(cache, start)
         if self.states:
             self.states.undo_chunk(cache, start)
 
     def free(self, cache: SequenceCache, num_computed_tokens: int) -> None:
         """Frees all that the sequence holds. Its full blocks stay cached until they are evicted."""
+        if cache.unverified_from is not None:
+            num_computed_tokens, cache.unverified_from = cache.unverified_from, None
         self._cache_full_blocks(cache, num_computed_tokens)
         by_position = zip(*cache.tables, strict=True)
         self.pool.free([block for blocks in by_position for block in blocks if block != NULL_BLOCK])

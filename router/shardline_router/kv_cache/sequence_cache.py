@@ -19,3 +19,4 @@ class SequenceCache:
     slot: int = 0
     tables: list[list[int]] = field(default_factory=list)  # one for each KV group that it uses
     num_cached_blocks: int = 0  # entries of each table that were offered to the prefix cache
+    unverified_from: int | None = None  # the start of its chunk with a draft, if one is in flight

@@ -111,7 +111,7 @@ class Scheduler:
         until the chunk has been passed to `accept_draft` or `undo_chunk`, or is void.
         """
         count = min(len(draft), self.max_step_tokens - step.num_tokens)
-        count = self.kv_cache.allocate_draft(chunk.sequence.cache, chunk.end, count)
+        count = self.kv_cache.allocate_draft(chunk.sequence.cache, chunk.start, chunk.end, count)
         chunk.draft = draft[:count]
         chunk.end += count
         chunk.num_outputs += count
