@@ -1,5 +1,6 @@
 """Awkward shapes and settings that the kernel tests of every back end share."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from shardline_shard.weights.types import QuantizedWeight
 
 # Without a GPU, Triton's interpreter runs the CUDA kernels. These mark a parameter and a test that
 # are slow there, so that they then run only with --full.
-LONG = [] if torch.cuda.is_available() else pytest.mark.full
+_COMPILED = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
+LONG = [] if _COMPILED else pytest.mark.full
 long = LONG or (lambda test: test)
 
 

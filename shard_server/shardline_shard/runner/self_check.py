@@ -38,9 +38,8 @@ from shardline_shard.ops.interface import (
     Batch,
 )
 from shardline_shard.ops.sampling import GREEDY
-from shardline_shard.runner import warm_up
+from shardline_shard.runner import cuda_graphs, warm_up
 from shardline_shard.runner.cuda import CudaRunner
-from shardline_shard.runner.cuda_graphs import broken_devices
 from shardline_shard.runner.cuda_slots import DeviceSlots
 from shardline_shard.runner.device import is_usable
 from shardline_shard.runner.host_slots import HostSlots
@@ -82,7 +81,7 @@ def self_check(model: Model, strict: bool) -> None:
                 "use --quantize int4 or more shards"
             ) from None
         except Exception as error:  # a compiler or a driver can fail in any way
-            if ops.device in broken_devices:
+            if ops.device in cuda_graphs.broken_devices:
                 raise  # a rejected capture, whose message says what to do
             problem = (
                 f"the CUDA back end's {name} failed its self-check ({str(error).strip()[-300:]})"
