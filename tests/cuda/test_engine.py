@@ -11,6 +11,7 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.models import loader
 from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.cuda.kernels import attention, lora, rowwise, sample
+from shardline_shard.runner import cuda_graphs
 from shardline_shard.runner.load import load
 from shardline_shard.runner.memory import measure_cache_bytes
 from shardline_shard.runner.self_check import _Checks
@@ -177,3 +178,16 @@ def test_on_a_gpu_no_step_waits_and_the_measured_pool_fits(llama):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(pending[-1]().tokens) == 3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_progress_grows_as_a_long_graph_runs():
+    ops = CudaOps(torch.device("cuda", 0), torch.float16)
+    x, weight = torch.ones(1, 32, device=ops.device).half(), ops.matrix([torch.ones(32, 32)])
+
+    def long_pass():
+        return [ops.linear(x, weight) for _ in range(40)][-1]
+
+    (graph,) = cuda_graphs.capture({"pass": long_pass}, ops.device, lambda: None).values()
+    before = ops.progress
+    assert graph.replay().eq(32).all() and ops.progress > before

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from shardline_proto.link import MAX_DRAFT_SLOTS
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.decoder import Decoder
@@ -162,14 +163,15 @@ def test_the_measured_cache_leaves_room_for_the_largest_step(
 ):
     monkeypatch.setattr(cuda_inputs, "_TOKEN_BUCKETS", (16,))  # longer steps run eagerly
     monkeypatch.setattr(memory, "_MARGIN_BYTES", 0)
-    model = load(models.llama(tmp_path, num_hidden_layers=1, intermediate_size=4096))
+    model = load(models.llama(tmp_path, num_hidden_layers=1, intermediate_size=16384))
     draft = load(llama) if with_draft else None
     cache_bytes = memory.measure_cache_bytes(model, 2, 256, 1, 0.5, draft)
     cache_bytes += memory._draft_cache_bytes(draft) if draft else 0
 
     config = warm_up.config(model, 2, 256)
     runner = device.runner(model, config, TensorParallelGroup())
-    drafter = draft and device.runner(draft, warm_up.config(draft, 1, 256), TensorParallelGroup())
+    draft_config = draft and warm_up.config(draft, MAX_DRAFT_SLOTS, 256)
+    drafter = draft and device.runner(draft, draft_config, TensorParallelGroup())
     for step in warm_up.steps(config):
         runner.step(step)
     free, total = torch.cuda.mem_get_info()

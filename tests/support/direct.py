@@ -34,7 +34,7 @@ class Direct:
                 self._table_entries += [(0, group, index) for index in range(length // 16)]
         self.config = pb.Allocate(
             blocks=len(self._table_entries), state_blocks=len(self._state_groups), slots=1,
-            max_sequence_tokens=length, max_step_tokens=256,
+            max_sequence_tokens=length, max_step_tokens=min(256, length),
             vocab_size=model.decoder.spec.vocab_size, adapter_values=offset, max_adapters=4,
         )  # fmt: skip
 

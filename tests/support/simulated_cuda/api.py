@@ -25,10 +25,6 @@ _FACTORIES = ("empty.memory_format", "empty_strided", "arange", "arange.start", 
 
 def install(patch, num_gpus, total_memory=4 << 30):
     """Gives the runtime.Machine."""
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-    from support.simulated_cuda import bfloat16
-
     machine = runtime.Machine(num_gpus, total_memory)
     patch(runtime, "machine", machine)
     for name, value in _cuda_module(machine).items():
@@ -36,16 +32,7 @@ def install(patch, num_gpus, total_memory=4 << 30):
     patch(dist, "ProcessGroupNCCL", nccl.ProcessGroupNCCL)
     _register_device(patch, machine)
     _simulate_pinning(patch)
-    bfloat16.install(patch)
-    # Checking integers for overflow takes most of the interpreter's time, and it reports none.
-    options = replace(interpreter_builder.options, sanitize_overflow=False)
-    patch(interpreter_builder, "options", options)
-    interpret = InterpretedFunction.run
-
-    def run(kernel, *args, **options):
-        return tensors.launch_kernel(partial(interpret, kernel), *args, **options)
-
-    patch(InterpretedFunction, "run", run)
+    _adapt_the_interpreter(patch)
     return machine
 
 
@@ -179,3 +166,39 @@ def _simulate_pinning(patch):
     patch(torch.Tensor, "is_pinned", tensors.is_pinned)
     for name in ("empty", "zeros"):
         patch(torch, name, partial(create, getattr(torch, name)))
+
+
+def _adapt_the_interpreter(patch):
+    from triton.runtime import interpreter  # only now, as TRITON_INTERPRET is read on import
+
+    from support.simulated_cuda import bfloat16
+
+    bfloat16.install(patch)
+    # Checking integers for overflow takes much of the interpreter's time, and it reports none.
+    builder = interpreter.interpreter_builder
+    patch(builder, "options", replace(builder.options, sanitize_overflow=False))
+    interpret, patch_tensor = interpreter.InterpretedFunction.run, interpreter._patch_lang_tensor
+
+    patch_language, patched_modules = interpreter._patch_lang, set()
+
+    def run(kernel, *args, **options):
+        def launch(*args, **options):
+            patched_modules.clear()
+            return interpret(kernel, *args, **options)
+
+        return tensors.launch_kernel(launch, *args, **options)
+
+    def once_per_launch(function):
+        """The interpreter would patch all of triton.language again at each call in a kernel."""
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            return patch_language(function)
+
+    def with_loop_bounds(tensor, scope):
+        """Triton 3.6 reads a loop's bound in a way that numpy 2.4 no longer allows."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    patch(interpreter.InterpretedFunction, "run", run)
+    patch(interpreter, "_patch_lang", once_per_launch)
+    patch(interpreter, "_patch_lang_tensor", with_loop_bounds)
