@@ -1,29 +1,43 @@
 """Traces steps on torch's meta device, and compiles what they launch for real GPUs.
 
-Run it outside Triton's interpreter: ahead_of_time.py all|few sm_80:float16 sm_90:bfloat16 ...
+Run it outside Triton's interpreter, with benchmarks/ and tests/ on PYTHONPATH. It prints JSON.
+
+    ahead_of_time.py all 80 90      every variant of every kernel, for each of these cards
+    ahead_of_time.py few 80 90      one variant of every kernel, for the cards in turn
+    ahead_of_time.py loops 80 90    the instructions in the 4-bit matmul's loop, for each tiling
 """
 
+import ast
+import importlib
+import itertools
 import json
+import os
+import pkgutil
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from machine_code import Variant, inspect
 
 from random_model import LFM2, LLAMA_8B, MINIMAX, random_model
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.ops.cuda import CudaOps, kernels
 from shardline_shard.ops.cuda.kernels.launch import traced
+from shardline_shard.ops.cuda.matmuls import candidates
+from shardline_shard.ops.cuda.tuner import ROW_LIMITS
+from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.base import Pass
 from shardline_shard.runner.cuda import CudaRunner
 from shardline_shard.runner.rows import Rows
+from support import cases
 
-TYPES = {
-    torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
-    torch.int32: "i32", torch.int8: "i8", torch.uint8: "u8", torch.int64: "i64",
-}  # fmt: skip
+META, NUM_SMS = torch.device("meta"), 132
 GPT2 = {
     "model_type": "gpt2",
     "vocab_size": 50257,
@@ -32,60 +46,53 @@ GPT2 = {
     "n_layer": 1,
     "n_positions": 1024,
 }
-WIDE_HEADS = LLAMA_8B | {"num_hidden_layers": 1, "head_dim": 256, "num_key_value_heads": 32}
+LLAMA = LLAMA_8B | {"num_hidden_layers": 1}
+WIDE_HEADS = LLAMA | {"head_dim": 256, "num_key_value_heads": 32}
 GPT_OSS = MINIMAX | {"model_type": "gpt_oss", "head_dim": 64, "num_hidden_layers": 2}
-GEMMA = LLAMA_8B | {"model_type": "gemma2", "num_hidden_layers": 1}
-# Config, bits, group size, KV type.
+# Config, bits, group size, KV type, deterministic. The first three launch every kernel of a model.
 MODELS = [
-    (LLAMA_8B | {"num_hidden_layers": 1}, 4, 128, None),
-    (MINIMAX | {"num_hidden_layers": 1}, 4, 128, "int4"),
-    (LFM2, None, 0, None),
-    (GPT2, 8, 32, None),
-    (WIDE_HEADS, None, 0, None),
-    (GPT_OSS, None, 0, "fp8_e4m3fn"),
-    (GEMMA, None, 0, "int8"),
+    (LLAMA, 4, 128, None, False),
+    (MINIMAX | {"num_hidden_layers": 1}, 4, 128, "int4", True),
+    (LFM2, None, 0, None, False),
+    (LLAMA, None, 0, None, True),
+    (GPT2, 8, 32, None, False),
+    (WIDE_HEADS, None, 0, None, False),
+    (GPT_OSS, None, 0, "fp8_e4m3fn", False),
+    (LLAMA | {"model_type": "gemma2"}, None, 0, "int8", False),
 ]
 
 
-def specialization(launch):
-    """All that Triton compiles a kernel for: types, constants, and what is aligned or is 1."""
-    values = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.options
-    found = []
-    for parameter in launch.kernel.params:
-        value = values.pop(parameter.name)
-        special = type(value) is int and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (special and value == 1):
-            found.append((parameter.name, "constexpr", value))
-        elif isinstance(value, torch.Tensor):
-            aligned = value.storage_offset() * value.element_size() % 16 == 0
-            found.append((parameter.name, f"*{TYPES[value.dtype]}", aligned))
-        else:
-            found.append(
-                (
-                    parameter.name,
-                    "i32" if type(value) is int else "fp32",
-                    special and value % 16 == 0,
-                )
-            )
-    return launch.kernel, tuple(found), tuple(values.items())
+def kernel_names():
+    """The Triton functions of the package that no other one calls."""
+    modules = pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+    values = (v for module in modules for v in vars(importlib.import_module(module.name)).values())
+    functions = {value for value in values if isinstance(value, triton.JITFunction)}
+    called = set()
+    for function in functions:
+        for call in (node for node in ast.walk(function.parse()) if isinstance(node, ast.Call)):
+            # An argument may be a function too, as in tl.reduce.
+            called |= {getattr(n, "id", getattr(n, "attr", "")) for n in (call.func, *call.args)}
+    return sorted({function.__name__ for function in functions} - called)
 
 
-def launched(model, allocate, steps):
+def variants_of(work, *args):
     traced.clear()
+    work(*args)
+    return dict.fromkeys(map(Variant.of, traced))
+
+
+def run_steps(model, allocate, steps):
     allocate.MergeFrom(pb.Allocate(adapter_values=1024, max_adapters=4))
     runner = CudaRunner(model, allocate, warm_up.DryRunGroup(model), {})
-    for size in runner.buckets:
-        runner.decode_eagerly(size)
     for step in steps:
         runner.submit(step)
         rows = Rows.of(step)
         inputs, _ = runner._pass_inputs(step, rows, Pass.WITH_ADAPTERS)
         runner._forward_and_sample(Pass.WITH_ADAPTERS, rows, inputs, pb.Masks, [])
-    return dict.fromkeys(map(specialization, traced))
 
 
-def traffic(rng):
-    for _ in range(60):
+def traffic(rng, steps):
+    for _ in range(steps):
         counts = [
             rng.choice([1, 1, 1, rng.randint(2, 9), rng.randint(2, 60)])
             for _ in range(rng.choice([1, 2, 3, 9, 40]))
@@ -95,74 +102,108 @@ def traffic(rng):
         )
 
 
-def constants(key):
-    return {name: value for name, kind, value in key[1] if kind == "constexpr"}
-
-
-def multiplies(key):
-    """Whether it has a matmul, which belongs on the tensor cores."""
-    values = constants(key)
-    # A constant `low_rank` is None, for a control vector. The embedding's LoRA is a look-up.
-    skips_it = "low_rank" in values or values.get("LOOK_UP")
-    with_matmul = "_attend", "_matmul", "_grouped_matmul", "_shrink", "_expand"
-    return key[0].__name__ in with_matmul and not skips_it
-
-
-def compiled(kernel, parameters, options, capability):
-    source = ASTSource(
-        kernel,
-        signature={name: kind for name, kind, _ in parameters},
-        constexprs={name: value for name, kind, value in parameters if kind == "constexpr"},
-        attrs={
-            (index,): [["tt.divisibility", 16]]
-            for index, (_, kind, aligned) in enumerate(parameters)
-            if kind != "constexpr" and aligned
-        },
+def of_model(dtype, config, bits, group, kv, deterministic):
+    """Gives the variants of the warm-up, and those that only later steps need."""
+    ops = partial(CudaOps, settings=CudaSettings(deterministic=deterministic))
+    with mock.patch("random_model.CudaOps", ops):
+        model = random_model(config, META, dtype, bits, group, kv)
+    allocate = warm_up.config(model, 64, 4096)
+    warm = variants_of(run_steps, model, allocate, warm_up.steps(allocate))
+    allocate.MergeFrom(
+        pb.Allocate(blocks=999, max_sequence_tokens=1001, max_top_logprobs=20, vocab_size=1000)
     )
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=dict(options))
+    later = variants_of(run_steps, model, allocate, traffic(random.Random(0), 60))
+    return warm, [variant for variant in later if variant not in warm]
 
 
-def main(every, targets):
-    report = {"late": [], "kernels": []}
-    for target in targets:
-        card, dtype = target.split(":")
-        done = set()
-        for config, bits, group, kv in MODELS if every else MODELS[:3]:
-            model = random_model(
-                config, torch.device("meta"), getattr(torch, dtype), bits, group, kv
-            )
-            allocate = warm_up.config(model, 64, 4096)
-            warm = launched(model, allocate, warm_up.steps(allocate))
-            allocate.MergeFrom(
-                pb.Allocate(
-                    blocks=999, max_sequence_tokens=1001, max_top_logprobs=20, vocab_size=1000
-                )
-            )
-            report["late"] += [
-                str(key)
-                for key in launched(model, allocate, traffic(random.Random(0)))
-                if key not in warm
-            ]
-            # Unless all are asked for: of each kernel, the variant with the tallest tile.
-            tallest = sorted(
-                warm, key=lambda key: (multiplies(key), constants(key).get("BLOCK_M", 0))
-            )
-            few = {key[0]: key for key in tallest if key[0] not in done}
-            done.update(few)
-            for key in warm if every else few.values():
-                binary = compiled(*key, int(card.removeprefix("sm_")))
-                entry = {
-                    "name": key[0].__name__,
-                    "target": target,
-                    "multiplies": multiplies(key),
-                    "shared": binary.metadata.shared,
-                }
-                report["kernels"].append(
-                    entry
-                    | {"tensor_cores": "mma." in binary.asm["ptx"] or "wgmma" in binary.asm["ptx"]}
-                )
-    print(json.dumps(report))
+def gptq():
+    weight = cases.quantized(256, 4096, 4, 128)
+    return replace(weight, zeros=weight.zeros % 16, zero_step=1)
+
+
+def of_matmuls(dtype, weight, row_counts, fp8_activations=False):
+    """Gives the variants that the tuner falls back on, and those of its other candidates."""
+    ops = CudaOps(META, dtype, CudaSettings(fp8_activations=fp8_activations))
+    weight, first, others = ops.matrix([weight])[0].weight, {}, {}
+    for rows, deterministic in itertools.product(row_counts, (False, True)):
+        x = torch.empty(rows, weight.shape[1], dtype=dtype, device=META)
+        for index, matmul in enumerate(
+            candidates(weight, rows, dtype, NUM_SMS, deterministic).values()
+        ):
+            (others if index else first).update(variants_of(matmul, x, weight, None, dtype))
+    return first, others
+
+
+def trace(dtype, every):
+    """Gives the variants that must run on every card, the optional ones, and the late ones."""
+    required, optional, late = {}, {}, []
+    for model in MODELS if every else MODELS[:3]:
+        warm, later = of_model(dtype, *model)
+        required |= warm
+        late += later
+    matmuls = [
+        (gptq(), ROW_LIMITS),
+        (torch.empty(256, 4096), ROW_LIMITS),
+        (cases.minifloats(256, 4096, 8, 128), ROW_LIMITS, True),
+    ]
+    for arguments in matmuls:
+        first, others = of_matmuls(dtype, *arguments)
+        required |= first
+        optional |= others
+    for weight in cases.WEIGHTS.values() if every else ():
+        required |= of_matmuls(dtype, weight(), [16])[0]
+    return required, [variant for variant in optional if variant not in required], late
+
+
+def jobs(every, capabilities, variants):
+    """Gives pairs of a variant and a card. Each of `variants` is a pair, for both 16-bit types.
+
+    The types take turns, so that a variant is compiled in both, though for different cards.
+    """
+    for index, in_each_type in enumerate(variants):
+        cards = [c for c in capabilities if c >= in_each_type[0].min_capability]
+        for turn, card in enumerate(cards if every else [cards[index % len(cards)]]):
+            yield in_each_type[(index + turn) % 2], card
+
+
+def compile_all(work, **options):
+    def compile_one(variant, card):
+        entry = {"kernel": variant.kernel.__name__, "variant": str(variant), "card": card}
+        try:
+            return entry | inspect(variant, card, **options)
+        except Exception as error:
+            return entry | {"error": repr(error)[-500:]}
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(compile_one, *zip(*work, strict=True)))
+
+
+def kernels_report(every, capabilities):
+    traces = [trace(dtype, every) for dtype in (torch.bfloat16, torch.float16)]
+    optional = {variant for _, others, _ in traces for variant in others}
+    variants = list(zip(*([*first, *others] for first, others, _ in traces), strict=True))
+    if not every:  # of each kernel, the required variant with the tallest tile
+        variants = [pair for pair in variants if pair[0] not in optional]
+        variants.sort(key=lambda pair: pair[0].constants.get("BLOCK_M", 0))
+        variants = list({pair[0].kernel: pair for pair in variants}.values())
+    work = list(jobs(every, capabilities, variants))
+    compiled = [
+        entry | {"optional": variant in optional}
+        for (variant, _), entry in zip(work, compile_all(work), strict=True)
+    ]
+    late = [str(variant) for *_, variants in traces for variant in variants]
+    return {"kernels": kernel_names(), "late": late, "compiled": compiled}
+
+
+def loops_report(capabilities):
+    """For a few rows, where the loop's length decides whether it keeps up with the memory."""
+    first, others = of_matmuls(torch.bfloat16, gptq(), ROW_LIMITS[:1])
+    tilings = {(v.options, v.constants.get("BLOCK_N")): v for v in [*first, *others]}
+    matmuls = [variant for variant in tilings.values() if variant.constants.get("BITS") == 4]
+    return {"compiled": compile_all(itertools.product(matmuls, capabilities), count_loop=True)}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] == "all", sys.argv[2:])
+    amount, cards = sys.argv[1], [int(card) for card in sys.argv[2:]]
+    report = loops_report(cards) if amount == "loops" else kernels_report(amount == "all", cards)
+    print(json.dumps(report | {"triton": triton.__version__}))

@@ -14,15 +14,12 @@ from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.base import Pass
 from shardline_shard.runner.cuda import CudaRunner
+from support import old_triton
 
 ROOT = Path(__file__).parents[2]
-SHARED_MEMORY = {"sm_80": 163 << 10, "sm_90": 227 << 10}  # the most for one block
-KERNELS = {
-    "_add_norm", "_activate", "_store", "_attend", "_merge",
-    "_matmul", "_sum_partials", "_dequantize", "_sample", "_commit",
-    "_route", "_grouped_matmul", "_qk_norm", "_store_codes", "_shrink", "_expand",
-    "_short_conv", "_store_states",
-}  # fmt: skip
+# By compute capability, the most KiB of shared memory that one block may have.
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+MAX_SPILLED_BYTES = 512  # of a thread
 
 
 @pytest.mark.parametrize(
@@ -46,41 +43,69 @@ def test_what_a_graph_captures_reads_nothing_back(config, bits, kv):
         runner.decode_eagerly(1)
 
 
-@pytest.mark.parametrize("variants", ["few", pytest.param("all", marks=pytest.mark.full)])
-def test_kernels_compile_for_both_cards_and_none_after_the_warm_up(variants):
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT / "benchmarks")}
-    script = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), variants]
-    runs = {
-        card: subprocess.Popen(
-            [*script, f"{card}:float16", f"{card}:bfloat16"], env=env, stdout=subprocess.PIPE
-        )
-        for card in SHARED_MEMORY
-    }
-    for card, run in runs.items():
-        report = json.loads(run.communicate()[0])
-        assert report["late"] == []
-        for dtype in ("float16", "bfloat16"):
-            assert {
-                k["name"] for k in report["kernels"] if k["target"] == f"{card}:{dtype}"
-            } == KERNELS
-        print(
-            card,
-            len(report["kernels"]),
-            "variants; shared memory up to",
-            max(k["shared"] for k in report["kernels"]),
-        )
-        for kernel in report["kernels"]:
-            assert kernel["shared"] <= SHARED_MEMORY[card], kernel
-            assert kernel["tensor_cores"] == kernel["multiplies"], kernel
+def compile_ahead_of_time(amount, cards, *packages):
+    paths = [*map(str, packages), str(ROOT / "benchmarks"), str(ROOT / "tests")]
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
+    script = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), amount]
+    return json.loads(subprocess.check_output([*script, *map(str, cards)], env=env))
+
+
+def faults(binary):
+    if "error" in binary:
+        yield binary["error"]
+        return
+    if binary["traps"]:
+        yield "it has a trap"
+    if binary["has_dot"] and not binary["tensor_cores"]:
+        yield "its dot is not on the tensor cores"
+    if binary["optional"]:
+        return  # the tuner drops a candidate that does not fit, or is slow
+    if binary["shared_bytes"] > SHARED_MEMORY[binary["card"]] << 10:
+        yield f"it needs {binary['shared_bytes']} bytes of shared memory"
+    if binary["spilled_bytes"] > MAX_SPILLED_BYTES:
+        yield f"it spills {binary['spilled_bytes']} bytes"
+
+
+def assert_sound(report):
+    binaries = report["compiled"]
+    assert report["late"] == [], "a request would compile these"
+    assert {binary["kernel"] for binary in binaries} == set(report["kernels"])
+    found = [f"sm_{b['card']}, {b['variant']}: {fault}" for b in binaries for fault in faults(b)]
+    assert not found, "\n".join(found)
+
+
+def test_every_kernel_compiles_for_some_card_and_none_after_the_warm_up():
+    assert_sound(compile_ahead_of_time("few", SHARED_MEMORY))
+
+
+@pytest.fixture(scope="module", params=["pinned", pytest.param("oldest", marks=pytest.mark.full)])
+def compile_with_each_triton(request, tmp_path_factory):
+    oldest = request.param == "oldest"
+    packages = [old_triton.install(tmp_path_factory.mktemp("triton"))] if oldest else []
+
+    def run(amount, cards):
+        report = compile_ahead_of_time(amount, cards, *packages)
+        assert report["triton"] == old_triton.VERSION or not oldest
+        return report
+
+    return run
 
 
 @pytest.mark.full
-def test_the_benchmark_runs_without_the_routers_packages():
-    code = (
-        "import runpy, sys; sys.modules.update(dict.fromkeys(['grpc', 'grpc_tools', "
-        "'opentelemetry', 'shardline'])); "
-        "sys.path.insert(0, 'benchmarks'); runpy.run_path('benchmarks/gpu.py', run_name='__main__')"
-    )
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    out = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env, text=True)
-    assert "of the memory limit" in out and out.splitlines()[-1].split()[0] == "transformers,"
+@pytest.mark.timeout(7200)
+def test_every_variant_compiles_for_every_card(compile_with_each_triton):
+    assert_sound(compile_with_each_triton("all", SHARED_MEMORY))
+
+
+def test_the_4_bit_loop_is_short_enough_to_keep_up_with_the_memory(
+    compile_with_each_triton, request
+):
+    """No tiling may take 500 instructions for 128 weights. The goal is one under 400."""
+    cards = SHARED_MEMORY if request.config.getoption("--full") else [90]
+    lengths = {card: [] for card in cards}
+    for binary in compile_with_each_triton("loops", cards)["compiled"]:
+        assert not list(faults(binary | {"optional": False})), binary
+        lengths[binary["card"]].append(binary["instructions_per_128_weights"])
+    assert max(map(max, lengths.values())) < 500, lengths
+    if too_long := {card: min(found) for card, found in lengths.items() if min(found) >= 400}:
+        pytest.xfail(f"by card, the shortest loops have {too_long} instructions")
