@@ -66,7 +66,7 @@ def test_replies_go_on_through_a_killed_shard(tiny, dtype):
 
 
 @long
-@pytest.mark.parametrize("flags", [[], ["--quantize=int4"]], ids=["16 bits", "4 bits"])
+@pytest.mark.parametrize("flags", [[], ["--quantize=int4"]], ids=["16-bits", "4-bits"])
 def test_deterministic_replies_are_the_same_alone_under_load_and_through_a_kill(tiny, dtype, flags):
     with serve(tiny, dtype, "--deterministic", *flags) as server:
         under_load = traffic.Streams(server.client, REQUESTS).finish()
