@@ -15,6 +15,7 @@ import os
 import pkgutil
 import random
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -136,6 +137,7 @@ def of_matmuls(dtype, weight, row_counts, fp8_activations=False):
 
 def trace(dtype, every):
     """Gives the variants that must run on every card, the optional ones, and the late ones."""
+    torch.manual_seed(0)  # a matrix's values can decide its format
     required, optional, late = {}, {}, []
     for model in MODELS if every else MODELS[:3]:
         warm, later = of_model(dtype, *model)
@@ -156,14 +158,14 @@ def trace(dtype, every):
 
 
 def jobs(every, capabilities, variants):
-    """Gives pairs of a variant and a card. Each of `variants` is a pair, for both 16-bit types.
+    """Gives pairs of a variant and a card. Each of `variants` lists one in its 16-bit types.
 
     The types take turns, so that a variant is compiled in both, though for different cards.
     """
     for index, in_each_type in enumerate(variants):
         cards = [c for c in capabilities if c >= in_each_type[0].min_capability]
         for turn, card in enumerate(cards if every else [cards[index % len(cards)]]):
-            yield in_each_type[(index + turn) % 2], card
+            yield in_each_type[(index + turn) % len(in_each_type)], card
 
 
 def compile_all(work, **options):
@@ -181,11 +183,14 @@ def compile_all(work, **options):
 def kernels_report(every, capabilities):
     traces = [trace(dtype, every) for dtype in (torch.bfloat16, torch.float16)]
     optional = {variant for _, others, _ in traces for variant in others}
-    variants = list(zip(*([*first, *others] for first, others, _ in traces), strict=True))
+    by_shape = defaultdict(list)
+    for variant in (v for first, others, _ in traces for v in (*first, *others)):
+        by_shape[repr(variant).replace("bf16", "fp16")].append(variant)
+    variants = list(by_shape.values())
     if not every:  # of each kernel, the required variant with the tallest tile
-        variants = [pair for pair in variants if pair[0] not in optional]
-        variants.sort(key=lambda pair: pair[0].constants.get("BLOCK_M", 0))
-        variants = list({pair[0].kernel: pair for pair in variants}.values())
+        variants = [alike for alike in variants if alike[0] not in optional]
+        variants.sort(key=lambda alike: alike[0].constants.get("BLOCK_M", 0))
+        variants = list({alike[0].kernel: alike for alike in variants}.values())
     work = list(jobs(every, capabilities, variants))
     compiled = [
         entry | {"optional": variant in optional}
