@@ -363,6 +363,7 @@ class Command(_message.Message):
     DROP_ADAPTER_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     TRACE_REPORT_FIELD_NUMBER: _builtins.int
+    FOLLOWING_FIELD_NUMBER: _builtins.int
     drop_adapter: _builtins.str
     """The id of an adapter that no later step uses."""
     @_builtins.property
@@ -373,6 +374,10 @@ class Command(_message.Message):
     def masks(self) -> Global___Masks: ...
     @_builtins.property
     def trace_report(self) -> Global___TraceReport: ...
+    @_builtins.property
+    def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]:
+        """A burst: more steps, to run after `step`. Each is as if it had come in a Command of its own."""
+
     def __init__(
         self,
         *,
@@ -381,10 +386,11 @@ class Command(_message.Message):
         drop_adapter: _builtins.str = ...,
         masks: Global___Masks | None = ...,
         trace_report: Global___TraceReport | None = ...,
+        following: _abc.Iterable[Global___Step] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "following", b"following", "kind", b"kind", "masks", b"masks", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "trace_report"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -932,6 +938,7 @@ class StepResult(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_SECONDS_FIELD_NUMBER: _builtins.int
+    FOLLOWING_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """From the step's start in the shard, or from the previous result if that came later."""
     draft_seconds: _builtins.float
@@ -955,6 +962,10 @@ class StepResult(_message.Message):
     def draft_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens drafted for each DraftInput, concatenated, and their part of `seconds`."""
 
+    @_builtins.property
+    def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepResult]:
+        """The results of the next steps. Rank 0 holds results back only while two more steps are queued."""
+
     def __init__(
         self,
         *,
@@ -966,10 +977,11 @@ class StepResult(_message.Message):
         seconds: _builtins.float = ...,
         draft_tokens: _abc.Iterable[_builtins.int] | None = ...,
         draft_seconds: _builtins.float = ...,
+        following: _abc.Iterable[Global___StepResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "draft_tokens", b"draft_tokens", "logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "draft_tokens", b"draft_tokens", "following", b"following", "logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

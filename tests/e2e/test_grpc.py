@@ -163,10 +163,11 @@ def test_info(server):
 )
 def test_a_bad_setting_is_named_and_reaches_no_shard(server, field, value):
     server.wait_idle()
+    server.client.generate("x", max_tokens=1)  # its step comes after any that are still in flight
     steps = server.load.steps
     error = refusal(server.client.generate, "Hello", **{field: value})
     assert error.code == grpc.StatusCode.INVALID_ARGUMENT and f"`{field}`" in error.message
-    assert server.load.steps <= steps + 1  # an earlier request's last step may still be in flight
+    assert server.load.steps == steps
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,13 @@ def noisy_loop(error_rate):
     return model
 
 
-def random_rig(rng, model, with_xlora):
+def random_rig(rng, model, with_xlora, bursts):
     budget, windows = rng.randint(1, 24), rng.choice([(0,), (0,), (5,), (0, 1), (0, 6, 6)])
     config = CacheConfig.of(shard_info(windows), budget)
     blocks = config.max_blocks(MAX_PROMPT + MAX_REPLY, with_xlora) + rng.choice([0, 3, 12, 60])
     slots = min(rng.randint(1, 6), budget)
     return Rig(
-        blocks, slots, budget, windows, model=model, device=GPU,
+        blocks, slots, budget, windows, model=model, device=GPU, bursts=bursts,
         state_blocks=rng.choice([0, 0, 2, 8, 14, 40, 200]),
         max_draft_tokens=rng.choice([0, rng.randint(1, 9), rng.randint(1, 9)]),
         agreement=rng.choice([None, 0.8]), draft_slots=rng.randint(1, 2),
@@ -55,14 +55,14 @@ def add_request(rng, rig, adapter_sets):
     ]
 
 
-def run(seed):
+def run(seed, bursts=False):
     rng = random.Random(seed)
     model, failing_drafts = noisy_loop(rng.choice([0, 0.1, 0.3])), rng.choice([0, 0, 0.2])
     blends = [[lora] for lora in LORAS] + [LORAS[:2], LORAS[1:]]
     adapter_sets = rng.choice(
         [[[]], [[]], [[], *blends], [[], [XLORA], [XLORA, LORAS[0]], *blends]]
     )
-    rig = random_rig(rng, model, with_xlora=[XLORA] in adapter_sets)
+    rig = random_rig(rng, model, [XLORA] in adapter_sets, bursts)
     wanted = []
     for action in rng.choices(list(ACTIONS), list(ACTIONS.values()), k=200):
         rig.shard.failing_drafts = failing_drafts
@@ -112,3 +112,10 @@ def test_no_token_changes_no_block_is_lost_and_no_request_starves(seeds):
     exercised = ["accepted", "rejected", "fed", "overlapped", "preemptions", "swaps"]
     exercised += ["hits", "xlora_hits", "state_hits"]
     assert [name for name in exercised if counts[name] < seeds] == []
+
+
+@pytest.mark.parametrize("seeds", [100, pytest.param(3000, marks=pytest.mark.full)])
+def test_the_same_holds_with_bursts(seeds, monkeypatch):
+    monkeypatch.setitem(ACTIONS, "add", 2)  # so that there are calm stretches to disturb
+    counts = sum((run(seed, bursts=True) for seed in range(seeds)), Counter())
+    assert counts["following"] > 5 * seeds

@@ -12,6 +12,7 @@ from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.pipeline import StepPipeline
+from shardline_router.scheduling.bursts import Bursts
 from shardline_router.scheduling.draft_slots import DraftSlots
 from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
@@ -81,6 +82,7 @@ class Rig:
     def __init__(
         self, blocks=12, slots=4, budget=8, windows=(0,), *, state_blocks=0, model=next_token,
         device=CPU, max_draft_tokens=0, agreement=None, draft_slots=2, step_seconds=0,
+        bursts=False,
     ):  # fmt: skip
         self._info = shard_info(windows, recurrent=bool(state_blocks))
         self._sizes = pb.Allocate(
@@ -92,7 +94,7 @@ class Rig:
         )
         self._model, self._device, self._step_seconds = model, device, step_seconds
         self._speculation = max_draft_tokens, agreement, draft_slots
-        self.finished = []
+        self._has_bursts, self.finished = bursts, []
         self.seconds = 0
         self.counts = Counter()
         self._start_replica()
@@ -109,7 +111,10 @@ class Rig:
         draft_slots = None if agreement is None else DraftSlots(num_draft_slots, 4096)
         speculator = Speculator(self.scheduler, max_draft_tokens, draft_slots)
         self.pipeline = StepPipeline(
-            self.scheduler, 10**4, speculator if max_draft_tokens else None
+            self.scheduler,
+            10**4,
+            speculator if max_draft_tokens else None,
+            Bursts(self.scheduler) if self._has_bursts else None,
         )
         adapters = {adapter.id: adapter for adapter in (*LORAS, XLORA)}
         self.shard = FakeShard(self._info.cache_groups, sizes, self._model, agreement, adapters)
@@ -125,6 +130,13 @@ class Rig:
     def send(self):
         if self.pipeline.is_full or not (step := self.pipeline.schedule()):
             return None
+        self._run(step)
+        while following := self.pipeline.extend_burst():
+            self._run(following)
+            self.counts["following"] += 1
+        return step
+
+    def _run(self, step):
         self._results.append(self.shard.step(self.pipeline.encode(step).step))
         is_overlapped = len(self._results) > 1
         self.seconds += 0 if is_overlapped else _ROUTER_SECONDS
@@ -135,7 +147,6 @@ class Rig:
             drafted=step.num_draft_tokens,
             fed=sum(fed.end - fed.start for fed in step.draft_inputs),
         )
-        return step
 
     def receive(self, seconds=None):
         if not self._results:

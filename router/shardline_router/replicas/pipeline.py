@@ -10,11 +10,13 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.replicas import wire
 from shardline_router.replicas.owner import SequenceOwner
+from shardline_router.scheduling.bursts import Bursts
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.speculator import Speculator
 from shardline_router.scheduling.step import ScheduledStep
 
-# With a second step queued, the shards do not idle while the router handles a result.
+# With a second step queued, the shards do not idle while the router handles a result. Only a
+# burst adds more.
 _MAX_STEPS_IN_FLIGHT = 2
 _FAILED_TOKEN = -1
 _FAILURE = "the model's logits are not finite, or every token is banned"
@@ -27,13 +29,18 @@ class AppliedStep(NamedTuple):
 
 
 class StepPipeline:
-    """The caller sends `encode` of each step that `schedule` returns, and passes each result to
-    `apply`, in order. Outputs go to the sequences' owners, and a sequence that ends is removed."""
+    """The caller sends `encode` of each step that `schedule` or `extend_burst` returns, and passes
+    each result to `apply`, in order. Outputs go to the sequences' owners, and a sequence that ends
+    is removed."""
 
     def __init__(
-        self, scheduler: Scheduler, vocab_size: int, speculator: Speculator | None = None
+        self,
+        scheduler: Scheduler,
+        vocab_size: int,
+        speculator: Speculator | None = None,
+        bursts: Bursts | None = None,
     ) -> None:
-        self.scheduler, self.speculator = scheduler, speculator
+        self.scheduler, self.speculator, self._bursts = scheduler, speculator, bursts
         self.in_flight: deque[ScheduledStep] = deque()  # oldest first
         self.num_steps = 0  # whose results have been applied
         self._vocab_size = vocab_size
@@ -41,7 +48,7 @@ class StepPipeline:
 
     @property
     def is_full(self) -> bool:
-        return len(self.in_flight) == _MAX_STEPS_IN_FLIGHT
+        return len(self.in_flight) >= _MAX_STEPS_IN_FLIGHT
 
     def add(self, owner: SequenceOwner) -> None:
         self.scheduler.add(owner.sequence)
@@ -51,6 +58,14 @@ class StepPipeline:
         speculator = self.speculator
         step = speculator.schedule(self.in_flight) if speculator else self.scheduler.schedule()
         if step:
+            self.in_flight.append(step)
+        return step
+
+    def extend_burst(self) -> ScheduledStep | None:
+        """Another step for the same message. Call it right after encoding the previous one."""
+        if not (self._bursts and self._bursts.may_follow(self.in_flight)):
+            return None
+        if step := self.scheduler.schedule():
             self.in_flight.append(step)
         return step
 
@@ -89,6 +104,8 @@ class StepPipeline:
                 sequence.num_accepted_tokens += num_used
                 num_accepted += num_used
         self._observe_time(step, result, now)
+        if self._bursts:
+            self._bursts.observe(step, result.seconds, num_accepted)
         return AppliedStep(step, num_sampled + num_accepted, num_accepted)
 
     def _observe_time(self, step: ScheduledStep, result: pb.StepResult, now: float) -> None:

@@ -18,6 +18,7 @@ from shardline_router.replicas.shard import Shard
 from shardline_router.replicas.step_loop import StepLoop
 from shardline_router.replicas.step_metrics import StepMetrics
 from shardline_router.runtime import awake
+from shardline_router.scheduling.bursts import Bursts
 from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.scheduler import Scheduler
@@ -52,7 +53,8 @@ class Replica:
             limits.new_cache_manager(), limits.slots, residency, PrefillBudget(limits.step_seconds)
         )
         speculator = speculation.speculator(self.scheduler, model_info.limits, shards[0].info)
-        self.pipeline = StepPipeline(self.scheduler, model_info.vocab_size, speculator)
+        bursts = Bursts(self.scheduler) if shards[0].info.kernels.startswith("cpu") else None
+        self.pipeline = StepPipeline(self.scheduler, model_info.vocab_size, speculator, bursts)
 
         self._session = session = ReplicaSession(shards)
         self.collective, self.fallbacks = session.collective, session.fallbacks

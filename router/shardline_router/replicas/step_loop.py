@@ -56,13 +56,22 @@ class StepLoop:
     def _next_commands(self) -> list[pb.Command]:
         start = time.monotonic()
         step = self._pipeline.schedule()
-        commands, scheduled = self._metrics.trace_reports(), time.monotonic()
+        commands = self._metrics.trace_reports()
         if step:
-            commands.append(self._pipeline.encode(step))
-            self._metrics.sending(step, scheduled - start, time.monotonic() - scheduled)
+            commands.append(command := self._encode(step, start))
             if len(self._pipeline.in_flight) == 1:
                 self._queue_masks(step)
+            start = time.monotonic()
+            while step := self._pipeline.extend_burst():
+                command.following.append(self._encode(step, start).step)
+                start = time.monotonic()
         return commands
+
+    def _encode(self, step: ScheduledStep, scheduling_start: float) -> pb.Command:
+        scheduled = time.monotonic()
+        command = self._pipeline.encode(step)
+        self._metrics.sending(step, scheduled - scheduling_start, time.monotonic() - scheduled)
+        return command
 
     def _queue_masks(self, oldest: ScheduledStep) -> None:
         """A step's masks depend on all earlier tokens, so they wait until it is the oldest."""
@@ -77,11 +86,15 @@ class StepLoop:
             self.is_masking = False
             await self._session.write(pb.Command(masks=masks), only_rank_0=True)
 
-    def _apply(self, result: pb.StepResult) -> None:
-        arrived = time.monotonic()
+    def _apply(self, message: pb.StepResult) -> None:
         self._wake.set()
-        applied = self._pipeline.apply(result, arrived)
-        self._masker.after_step(applied.step, result.seconds)
-        if self._pipeline.in_flight:
-            self._queue_masks(self._pipeline.in_flight[0])
-        self._metrics.applied(applied, result.seconds, arrived)
+        # A result that was held back counts as if it had come when its step ended.
+        results = [message, *message.following]
+        ended = time.monotonic() - sum([result.seconds for result in results])
+        for result in results:
+            start, ended = time.monotonic(), ended + result.seconds
+            applied = self._pipeline.apply(result, ended)
+            self._masker.after_step(applied.step, result.seconds)
+            if self._pipeline.in_flight:
+                self._queue_masks(self._pipeline.in_flight[0])
+            self._metrics.applied(applied, result.seconds, ended, time.monotonic() - start)

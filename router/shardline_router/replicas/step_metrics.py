@@ -48,7 +48,9 @@ class StepMetrics:
                 metrics.joins.labels("chunking").inc()
                 durations["concat"].labels(method).observe(encode_seconds)
 
-    def applied(self, applied: AppliedStep, shard_seconds: float, arrived: float) -> None:
+    def applied(
+        self, applied: AppliedStep, shard_seconds: float, arrived: float, apply_seconds: float
+    ) -> None:
         metrics, durations = self._metrics, self._metrics.step_durations
         method, sent = self._in_flight.popleft()
         metrics.finished_steps.labels(method).inc()
@@ -56,9 +58,10 @@ class StepMetrics:
         if applied.step.num_draft_tokens:
             metrics.drafted_tokens.inc(applied.step.num_draft_tokens)
             metrics.accepted_tokens.inc(applied.num_accepted_tokens)
-        durations["inference"].labels(method).observe(arrived - max(sent, self._last_result_time))
+        seconds = max(0, arrived - max(sent, self._last_result_time))
+        durations["inference"].labels(method).observe(seconds)
         durations["forward"].labels(method).observe(shard_seconds)
-        durations["decode"].labels(method).observe(time.monotonic() - arrived)
+        durations["decode"].labels(method).observe(apply_seconds)
         self._last_result_time = arrived
 
     def replica_lost(self) -> None:

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -21,6 +20,8 @@ from shardline_shard.ops.interface import Ops
 from shardline_shard.runner import device
 from shardline_shard.runner.base import AwaitResult, ModelRunner, no_masks
 from shardline_shard.runner.drafting import DraftingRunner
+from shardline_shard.runner.host import HostRunner
+from shardline_shard.serving.outbox import Outbox
 
 if TYPE_CHECKING:
     from shardline_shard.serving.spans import Spans
@@ -61,14 +62,15 @@ class Session:
     ) -> None:
         self.router = config.router
         self._model, self._draft, self._group = model, draft, group
-        self._last_result_time = 0
         self._ended = False
         self.adapters = AdapterStore(model)
-        self._commands: SimpleQueue[pb.Command | None] = SimpleQueue()
+        self._commands: SimpleQueue[pb.Command | pb.Step | None] = SimpleQueue()
+        self._num_received_steps = self._num_started_steps = 0  # each has one thread that writes it
         self._masks: SimpleQueue[pb.Masks | None] = SimpleQueue()
         self._spans: Spans | None = None
-        # For each step, a function that waits for its result. Last comes why the session ended.
+        # For each message, a function that waits for it. Last comes why the session ended.
         self.replies: SimpleQueue[AwaitResult | str] = SimpleQueue()
+        self._outbox = Outbox(self.replies)
         self._worker = threading.Thread(target=self._work, args=(config,), daemon=True)
         self._worker.start()
         threading.Thread(target=self._receive, args=(commands,), daemon=True).start()
@@ -76,7 +78,11 @@ class Session:
     def _receive(self, commands: Iterator[pb.Command]) -> None:
         with contextlib.suppress(grpc.RpcError):
             for command in commands:
-                if not command.HasField("masks"):
+                if command.HasField("step"):
+                    self._num_received_steps += 1 + len(command.following)
+                    for step in command.step, *command.following:
+                        self._commands.put(step)
+                elif not command.HasField("masks"):
                     self._commands.put(command)
                 elif self._group.rank == 0:
                     self._masks.put(command.masks)
@@ -119,27 +125,26 @@ class Session:
             self._spans = Spans(config, self._group.rank)
         self.replies.put(lambda: pb.StepResult())  # an empty result answers the Allocate
         while (command := self._commands.get()) is not None and not self._ended:
-            if command.drop_adapter:
+            if isinstance(command, pb.Step):
+                self._step(runner, command, ends_in_submit=isinstance(model_runner, HostRunner))
+            elif command.drop_adapter:
                 self.adapters.pop(command.drop_adapter, None)
-            elif command.HasField("step"):
-                self._step(runner, command.step)
             elif self._spans:
                 self._spans.report(command.trace_report)
 
-    def _step(self, runner: _Runner, step: pb.Step) -> None:
+    def _step(self, runner: _Runner, step: pb.Step, ends_in_submit: bool) -> None:
+        self._num_started_steps += 1
         is_rank_0, start = self._group.rank == 0, time.time_ns()
-        result = runner.submit(step, self._next_masks if is_rank_0 and step.masked else no_masks)
-        if is_rank_0:
-            self.replies.put(partial(self._timed, result, start))
+        wait = runner.submit(step, self._next_masks if is_rank_0 and step.masked else no_masks)
+        end = time.time_ns()
+        if is_rank_0 and ends_in_submit:
+            result = wait()
+            result.seconds = (end - start) / 1e9
+            self._outbox.put_finished(result, self._num_received_steps - self._num_started_steps)
+        elif is_rank_0:
+            self._outbox.put_running(wait, start)
         if self._spans:
-            self._spans.count(step, start, time.time_ns())
-
-    def _timed(self, wait: AwaitResult, start: int) -> pb.StepResult:
-        result = wait()
-        # On a GPU a step is queued while the last one still runs.
-        start, self._last_result_time = max(start, self._last_result_time), time.time_ns()
-        result.seconds = (self._last_result_time - start) / 1e9
-        return result
+            self._spans.count(step, start, end)
 
     def _next_masks(self) -> pb.Masks:
         if (masks := self._masks.get()) is None:
