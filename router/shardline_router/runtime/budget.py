@@ -134,7 +134,10 @@ class Allowance:
         """Charges for memory already in use. It never raises, but may interrupt any call."""
         budget = self.budget
         if self in budget.allowances:
-            self.release(-size)
+            self.held += size
+            budget.used += size
+            if self.anonymous:
+                budget.used_anonymously += size
             if budget.used > budget.capacity:
                 budget.interrupt_until_within_capacity()
 

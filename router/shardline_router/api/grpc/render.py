@@ -1,5 +1,6 @@
 """Turns `Event`s into gRPC messages."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from shardline_proto import generation_pb2 as pb
@@ -17,11 +18,13 @@ _REASONS = {
 }
 _MAX_COALESCED_BYTES = 64 << 10  # far below the 4 MiB that a gRPC client accepts by default
 _FIELD_HEADER_BYTES = 4  # the tag and the length of an entry of `following`
+_CACHED_TOKENS = 1 << 14
 
 
 class GrpcRenderer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._serialized_token = functools.lru_cache(_CACHED_TOKENS)(self._serialize_token)
 
     def response(self, job: Job, replies: list[Sequence[Event]]) -> bytes:
         """Serializes a `GenerateResponse`.
@@ -51,21 +54,29 @@ class GrpcRenderer:
 
     def stream_responses(self, job: Job, events: list[Event], coalesce: bool) -> list[bytes]:
         """Serializes a message for each event, or with `coalesce` as few messages as hold them."""
-        messages: list[pb.GenerateStreamResponse] = []
-        bytes_left = 0  # in the last of `messages`
+        if not coalesce:
+            return [self._stream_message(job, [event]) for event in events]
+        # They nearly always fit in one, so it is cheaper to try that than to measure each event.
+        if len(message := self._stream_message(job, events)) < _MAX_COALESCED_BYTES:
+            return [message]
+        groups: list[list[Event]] = []
+        bytes_left = 0  # in the last group's message
         for event in events:
-            if bytes_left > 0:
-                following = messages[-1].following
-                self._fill_stream_response(response := following.add(), job, event)
-                bytes_left -= response.ByteSize() + _FIELD_HEADER_BYTES
-                if bytes_left > 0:
-                    continue
-                del following[-1]
-            messages.append(response := pb.GenerateStreamResponse())
-            self._fill_stream_response(response, job, event)
-            if coalesce:
-                bytes_left = _MAX_COALESCED_BYTES - response.ByteSize()
-        return [message.SerializeToString() for message in messages]
+            size = len(self._stream_message(job, [event])) + _FIELD_HEADER_BYTES
+            if size >= bytes_left:
+                groups.append([])
+                bytes_left = _MAX_COALESCED_BYTES
+            groups[-1].append(event)
+            bytes_left -= size
+        return [self._stream_message(job, group) for group in groups]
+
+    def _stream_message(self, job: Job, events: list[Event]) -> bytes:
+        self._fill_stream_response(response := pb.GenerateStreamResponse(), job, events[0])
+        if len(events) > 1:
+            add = response.following.add
+            for event in events[1:]:
+                self._fill_stream_response(add(), job, event)
+        return response.SerializeToString()
 
     def _fill_stream_response(
         self, response: pb.GenerateStreamResponse, job: Job, event: Event
@@ -95,20 +106,20 @@ class GrpcRenderer:
         return message
 
     def _fill_token(self, message: pb.Token, token: Token) -> None:
-        tokenizer, id = self._tokenizer, token.id
-        message.id, message.text, message.utf8 = (
-            id,
-            tokenizer.display(id),
-            tokenizer.token_bytes(id),
-        )
-        if id in tokenizer.special_ids:
-            message.special = True
+        message.MergeFromString(self._serialized_token(token.id))
         if token.logprob is not None:
             message.logprob = token.logprob
         for entry in token.top:
             self._fill_token(message.top.add(), Token(*entry))
         if token.scalings:
             message.scalings.extend(token.scalings)
+
+    def _serialize_token(self, id: int) -> bytes:
+        """The fields that depend only on the id. Parsing them is quicker than setting each."""
+        tokenizer = self._tokenizer
+        text, utf8 = tokenizer.display(id), tokenizer.token_bytes(id)
+        special = id in tokenizer.special_ids
+        return pb.Token(id=id, text=text, utf8=utf8, special=special).SerializeToString()
 
 
 def adapter_message(adapter: Adapter) -> pb.Adapter:
