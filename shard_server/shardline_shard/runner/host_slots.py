@@ -28,7 +28,8 @@ class HostSlots:
         self.settings = np.zeros(count, SAMPLING)
         self._vocab = vocab
         self._biases: dict[int, _Bias] = {}
-        self.set_masks(pb.Masks())
+        self._mask_of: dict[int, int] = {}
+        self._masks = mask_words(pb.Masks(), vocab)
 
     def set_drafts(self, drafts: Sequence[pb.Draft]) -> None:
         for draft in drafts:
@@ -40,8 +41,9 @@ class HostSlots:
 
     def set_masks(self, masks: pb.Masks) -> None:
         """Replaces the previous step's masks."""
-        self._mask_of = {slot: index for index, slot in enumerate(masks.slots)}
-        self._masks = mask_words(masks, self._vocab)
+        if masks.slots or self._mask_of:
+            self._mask_of = {slot: index for index, slot in enumerate(masks.slots)}
+            self._masks = mask_words(masks, self._vocab)
 
     def admit(self, *sequences: pb.NewSequence) -> None:
         for sequence in sequences:
