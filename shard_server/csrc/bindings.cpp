@@ -71,6 +71,12 @@ void bind_device(nb::module_& m) {
              run_once(d, "probe", &Kernels::probe, Probe{kind, data<uint8_t>(memory), streams},
                       tasks);
            })
+      .def("pack_int16",
+           [](Device& d, Array weights, Array panels) {
+             const PackInt16 op{data<uint16_t>(weights), data<uint8_t>(panels),
+                                2 * size(weights, 1)};
+             run_once(d, "pack", &Kernels::pack_int16, op, size(panels, 0));
+           })
       .def("quantize",
            [](Device& d, Array weights, Array importance, int bits, float zero_step, Array codes,
               Array zeros, Array scales) {
@@ -298,24 +304,26 @@ NB_MODULE(_kernels, m) {
       .value("shorts", Probe::shorts)
       .value("floats", Probe::floats);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,
-              int group_size, int activation_block, float zero_step, float global_scale,
-              MaybeArray gather, MaybeArray bias, MaybeArray scales, int first_group_size) {
-             new (self) Matrix{data<uint8_t>(bytes),
-                               storage,
-                               outputs,
-                               inputs,
-                               depth,
-                               group_size,
-                               activation_block,
-                               zero_step,
-                               global_scale,
-                               data<int32_t>(gather),
-                               data<float>(bias),
-                               data<float>(scales),
-                               first_group_size};
-           });
+      .def("__init__", [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs,
+                          int depth, int group_size, int activation_block, float zero_step,
+                          float global_scale, MaybeArray gather, MaybeArray bias, MaybeArray scales,
+                          int first_group_size, MaybeArray small_starts, MaybeArray small_weights) {
+        new (self) Matrix{data<uint8_t>(bytes),
+                          storage,
+                          outputs,
+                          inputs,
+                          depth,
+                          group_size,
+                          activation_block,
+                          zero_step,
+                          global_scale,
+                          data<int32_t>(gather),
+                          data<float>(bias),
+                          data<float>(scales),
+                          first_group_size,
+                          data<int64_t>(small_starts),
+                          data<uint32_t>(small_weights)};
+      });
   bind_device(m);
   bind_program(m);
   bind_group(m);

@@ -44,6 +44,17 @@ struct Matrix {
   const float* bias;     // padded to whole panels, or null
   const float* scales;   // FP8 only: [groups, outputs padded to two panels]
   int first_group_size;  // FP8 only: less than group_size if the shard starts inside a group
+  // Only for looking rows up in bf16_blocks: the weights that are too small for their integer to be
+  // exact. Each is its bfloat16 above its column. Row r has those from small_starts[r] on.
+  const int64_t* small_starts;
+  const uint32_t* small_weights;
+};
+
+// Fills panels of Storage::bf16_blocks, whose exponents are already there.
+struct PackInt16 {
+  const uint16_t* weights;  // bfloat16 [panel, depth / 2, output, 2]
+  uint8_t* panels;
+  int depth;
 };
 
 // Matrices that share their input and whose outputs are concatenated, such as Q, K and V. Each may
@@ -301,6 +312,7 @@ struct Kernels {
   void (*short_conv)(ThreadPool&, const ShortConv&, int rows);
   void (*sample)(ThreadPool&, const Sample&, int rows);
   void (*quantize)(ThreadPool&, const Quantize&, int groups);
+  void (*pack_int16)(ThreadPool&, const PackInt16&, int panels);
   void (*probe)(ThreadPool&, const Probe&, int tasks);
   // The two halves of a shared-memory all-reduce; see kernels/all_reduce.h.
   void (*write_partial)(const float* x, int count, Storage, void* partial);

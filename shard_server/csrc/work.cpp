@@ -13,8 +13,9 @@ double bytes_of(Storage storage) {
       return 4;
     case Storage::f16:
     case Storage::bf16:
-    case Storage::bf16_blocks:
       return 2;
+    case Storage::bf16_blocks:
+      return 1.5;
     case Storage::u4:
     case Storage::e2m1:
       return 0.5;

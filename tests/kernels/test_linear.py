@@ -111,7 +111,7 @@ def test_bfloat16_of_any_width_and_size_is_exact_to_a_part_in_ten_thousand(cpu, 
     error = (matmul(cpu, weights, None, x) - x.double() @ dense.T).abs()
     assert (error <= 1e-4 * x.double().norm(dim=1)[:, None] * dense.norm(dim=1)).all()
 
-    table, ids = cpu.matrix(weights[1:2]), torch.arange(72, dtype=torch.int32)
+    table, ids = cpu.table(weights[1]), torch.arange(72, dtype=torch.int32)
     assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(72), weights[1].float())
 
 
@@ -141,7 +141,7 @@ def test_embedding_reads_the_packed_rows(cpu, weight):
     ids = torch.arange(weight.shape[0] + 6, dtype=torch.int32)
     dense = weight.float() if isinstance(weight, torch.Tensor) else weight.dequantize()
     for ops in (cpu, REFERENCE):
-        table = ops.matrix([weight])
+        table = ops.table(weight)
         rows = ops.record(lambda ids, ops=ops, table=table: ops.embed(table, ids, 3), ids)(len(ids))
         torch.testing.assert_close(rows, torch.nn.functional.pad(dense, (0, 0, 3, 3)))
 
@@ -155,6 +155,21 @@ def test_quantizing_matches_the_reference_and_is_close(cpu, bits, limit):
     assert (ours.codes == theirs.codes).float().mean() > 0.97
     assert (ours.dequantize() - weight).norm() < limit * weight.norm()
     assert not ours.dequantize()[0].any()
+
+
+def test_bfloat16_takes_twelve_bits_where_it_is_multiplied_as_int16(cpu):
+    (packed,) = cpu.matrix([torch.randn(64, 1024).bfloat16()])
+    bits = sum(t.nbytes for t in packed.memory if t is not None) * 8 / (64 * 1024)
+    assert bits == (12.125 if "avx" in cpu.name else 16)
+
+
+def test_every_finite_bfloat16_is_looked_up_exactly_among_any_neighbours(cpu):
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    values = values.where(values.isfinite(), 0)
+    torch.manual_seed(0)
+    weight = torch.cat([values, values[torch.randperm(len(values))]]).view(-1, 128)[:, :100]
+    table, ids = cpu.table(weight), torch.arange(len(weight), dtype=torch.int32)
+    assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(len(ids)), weight.float())
 
 
 def test_int4_takes_four_and_three_quarter_bits(cpu):

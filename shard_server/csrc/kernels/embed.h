@@ -16,12 +16,15 @@ void float_row(const Matrix& m, size_t row, float* out) {
 }
 
 void bf16_blocks_row(const Matrix& m, size_t row, float* out) {
-  const uint8_t* at =
-      PackedPanel<Storage::bf16_blocks, kInt16BlockBytes>(m, row / kPanel).position();
-  for (int k = 0; k < m.inputs; ++k) {
-    const uint32_t bits = read<uint16_t>(at + (k / 2 * kPanel + row % kPanel) * 4 + k % 2 * 2);
-    out[k] = std::bit_cast<float>(bits << 16);
+  const int v = row % kPanel / kLanes, lane = row % kLanes;
+  Int16Panel panel(m, row / kPanel);
+  for (int first = 0; first < m.inputs; first += kInt16BlockSize, panel.next()) {
+    const float scale = panel.affine(v).scale[lane];
+    for (int k = 0; k < std::min(kInt16BlockSize, m.inputs - first); ++k)
+      out[first + k] = scale * ((Pairs)panel.codes(k / 2, v))[2 * lane + k % 2];
   }
+  for (int64_t i = m.small_starts[row]; i < m.small_starts[row + 1]; ++i)
+    out[m.small_weights[i] & 0xffff] = std::bit_cast<float>(m.small_weights[i] & 0xffff0000u);
 }
 
 void fp8_row(const Matrix& m, size_t row, float* out) {

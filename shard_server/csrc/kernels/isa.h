@@ -43,6 +43,9 @@ using I = int32_t __attribute__((vector_size(4 * kLanes)));
 using U = uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 using U8 = uint8_t __attribute__((vector_size(kLanes)));
+// Two 16-bit values in each lane.
+using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // Unaligned loads and stores of any type.
 template <class V>
@@ -77,8 +80,9 @@ INLINE I quad_of(const int8_t* x, int quad) { return I{} + read<int32_t>(x + 4 *
 //     caller must limit the calls on one sum, and then convert it to int32 with widen_sum.
 //   - dot_wide takes 8-bit codes, and subtracts kWideBias from each.
 //
-// dot_int16 adds two products of signed 16-bit values to each lane. low_halves makes its operand
-// from the low 16 bits of each lane of two vectors.
+// dot_int16 adds two products of signed 16-bit values to each lane. Within every 16 bytes,
+// join_bytes makes 16-bit values from the first or the second eight of `low` and `high`, and
+// narrow_to_bytes is its inverse for values under 256.
 //
 // look_up is a byte shuffle. It replaces each byte, which must be under 16, by that entry of a
 // table that repeats every 16 bytes.
@@ -95,11 +99,11 @@ INLINE I dot_narrow(I sum, I codes, I x) { return dot_wide(sum, codes, x); }
 INLINE I dot_int16(I sum, I codes, I x) {
   return (I)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
 }
-INLINE I low_halves(I a, I b) {
-  const I lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (I)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(lanes * 0x20002 + 0x200000),
-                                      (__m512i)b);
+INLINE I join_bytes(I low, I high, bool second) {
+  return (I)(second ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high)
+                    : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
 }
+INLINE I narrow_to_bytes(I a, I b) { return (I)_mm512_packus_epi16((__m512i)a, (__m512i)b); }
 INLINE I widen_sum(I sum) { return sum; }
 INLINE F from_half(const void* p) { return (F)_mm512_cvtph_ps(read<__m256i>(p)); }
 INLINE U16 i8_to_i16(const void* p) { return (U16)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
@@ -144,9 +148,11 @@ INLINE I dot_wide(I sum, I codes, I x) {
 INLINE I dot_int16(I sum, I codes, I x) {
   return pinned((I)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)codes, (__m256i)x)));
 }
-INLINE I low_halves(I a, I b) {
-  return (I)_mm256_blend_epi16((__m256i)a, (__m256i)((U)b << 16), 0xaa);
+INLINE I join_bytes(I low, I high, bool second) {
+  return (I)(second ? _mm256_unpackhi_epi8((__m256i)low, (__m256i)high)
+                    : _mm256_unpacklo_epi8((__m256i)low, (__m256i)high));
 }
+INLINE I narrow_to_bytes(I a, I b) { return (I)_mm256_packus_epi16((__m256i)a, (__m256i)b); }
 INLINE F from_half(const void* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 INLINE I from_u16(const void* p) { return (I)_mm256_cvtepu16_epi32(read<__m128i>(p)); }
 INLINE I from_u8(const void* p) {
@@ -193,9 +199,6 @@ INLINE void to_half(void* p, F x) { write(p, vcvt_f16_f32((float32x4_t)x)); }
 INLINE void to_u8(void* p, I x) { write(p, look_up(x, I{} + 0x0c080400)[0]); }
 
 #else
-
-using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
-using UnsignedPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kWideBias = 128;
 INLINE F fmadd(F a, F b, F c) { return a * b + c; }
@@ -244,7 +247,8 @@ constexpr bool kHasInt16Dot = true;
 #else
 constexpr bool kHasInt16Dot = false;
 I dot_int16(I sum, I codes, auto x);
-INLINE I low_halves(I a, I b) { return (a & 0xffff) | (I)((U)b << 16); }
+[[noreturn]] INLINE I join_bytes(I, I, bool) { __builtin_trap(); }
+[[noreturn]] INLINE I narrow_to_bytes(I, I) { __builtin_trap(); }
 #endif
 
 // An activation block's scale, as a 15-bit integer. AVX2 widens a narrow sum with a madd anyway,

@@ -38,6 +38,7 @@ const Kernels TABLE = {
     .short_conv = short_conv,
     .sample = sample,
     .quantize = quantize,
+    .pack_int16 = pack_int16,
     .probe = probe,
     .write_partial = write_partial,
     .add_partial = add_partial,

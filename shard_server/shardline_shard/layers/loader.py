@@ -67,16 +67,20 @@ class LayerLoader:
         importance: Tensor | None = None,
     ) -> Any:
         """Quantizes float weights to `bits`, if given. Quantized ones stay as they are."""
+        return self.ops.matrix([self._converted(part, bits, importance) for part in slices], bias)
 
-        def converted(part: WeightSlice) -> Weight:
-            weight = self.weight(part)
-            if not isinstance(weight, Tensor):
-                return weight
-            if bits:
-                return quantize(self.ops, weight, bits, importance)
-            return self._in_dtype(weight, part.module)
+    def table(self, part: WeightSlice, bits: Literal[4, 8] | None) -> Any:
+        return self.ops.table(self._converted(part, bits, None))
 
-        return self.ops.matrix([converted(part) for part in slices], bias)
+    def _converted(
+        self, part: WeightSlice, bits: Literal[4, 8] | None, importance: Tensor | None
+    ) -> Weight:
+        weight = self.weight(part)
+        if not isinstance(weight, Tensor):
+            return weight
+        if bits:
+            return quantize(self.ops, weight, bits, importance)
+        return self._in_dtype(weight, part.module)
 
     def weight(self, part: WeightSlice) -> Weight:
         """As it is stored."""

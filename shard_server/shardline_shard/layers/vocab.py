@@ -1,7 +1,7 @@
 """The embedding and the LM head, both split among the shards by token id."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -63,21 +63,24 @@ class VocabSpec:
     def load(
         self, loader: LayerLoader, hidden_size: int, context_length: int
     ) -> tuple[Embedding, LmHead]:
-        def load_table(module: str, has_bias: bool = False) -> Any:
-            slices = [self.table_slice(module, hidden_size, loader.partition)]
-            bias = loader.bias(Projection(slices, has_bias, "column"))
-            # Eight bits even in a 4-bit model, whose accuracy depends much on these two tables.
-            return loader.pack(slices, bias, 8 if loader.bits else None)
+        # Eight bits even in a 4-bit model, whose accuracy depends much on the two tables.
+        bits: Literal[8] | None = 8 if loader.bits else None
+
+        def part(module: str) -> WeightSlice:
+            return self.table_slice(module, hidden_size, loader.partition)
 
         checkpoint, targets, positions = loader.checkpoint, loader.lora_targets, None
         # A tied checkpoint may store the one matrix under either name.
         only_head = self.tied and not checkpoint.has(self.embedding)
-        table = load_table(self.head if only_head else self.embedding)
-        shared = self.tied and not self.head_bias and not checkpoint.is_quantized(self.head)
-        head = table if shared else load_table(self.head, self.head_bias)
+        table = head = loader.table(part(self.head if only_head else self.embedding), bits)
+        if not self.tied or self.head_bias or checkpoint.is_quantized(self.head):
+            slices = [part(self.head)]
+            head = loader.pack(
+                slices, loader.bias(Projection(slices, self.head_bias, "column")), bits
+            )
         if self.positions:
             whole = WeightSlice.of(self.positions, context_length, hidden_size)
-            positions = loader.pack([whole], None, None)
+            positions = loader.table(whole, None)
         widths = [len(part) for part in cut(self.size, loader.partition.proportions)]
         return (
             Embedding(table, targets[self.embedding], self.embedding_scale, positions),

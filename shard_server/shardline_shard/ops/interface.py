@@ -193,6 +193,10 @@ class Ops(ABC, Generic[Matrix]):
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
         """Packs weights that share their input, and whose outputs are concatenated."""
 
+    def table(self, weight: Weight) -> Matrix:
+        """A matrix that `embed` can look rows up in too."""
+        return self.matrix([weight])
+
     @abstractmethod
     def moe(
         self,

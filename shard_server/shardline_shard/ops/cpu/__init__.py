@@ -103,15 +103,12 @@ class CpuOps(Ops[list[PackedMatrix]]):
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[PackedMatrix]:
         return [
-            pack(
-                weight,
-                weight_bias,
-                self._device.panel_width,
-                self._arena,
-                self._device.has_int16_dot,
-            )
+            pack(weight, weight_bias, self._device, self._arena)
             for weight, weight_bias in with_biases(fuse(parts), bias)
         ]
+
+    def table(self, weight: Weight) -> list[PackedMatrix]:
+        return [pack(weight, None, self._device, self._arena, "table")]
 
     def moe(
         self,
@@ -123,7 +120,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
         activation: Activation,
     ) -> Callable[[Tensor], Tensor]:
         # The router multiplies in floats, since a quantized input could select other experts.
-        packed_router = [pack(router, bias, self._device.panel_width, self._arena)]
+        packed_router = [pack(router, bias, self._device, self._arena, "float matmul")]
         up, down = ([[packed.native for packed in expert[i]] for expert in experts] for i in (0, 1))
         intermediate_size = experts[0][1][0].inputs
 
@@ -171,6 +168,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self, table: list[PackedMatrix], ids: Tensor, first: int = 0, scale: float = 1
     ) -> Tensor:
         (packed,) = table
+        assert packed.is_table
         out = self._recording.buffer(packed.inputs)
         self._recording.keep(packed)
         self._recording.program.embed(packed.native, ids, first, scale, out)

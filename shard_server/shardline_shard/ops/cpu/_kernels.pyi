@@ -55,6 +55,8 @@ class Matrix:
         bias: _Array | None,
         scales: _Array | None,
         first_group_size: int,
+        small_starts: _Array | None,
+        small_weights: _Array | None,
         /,
     ) -> None: ...
 
@@ -67,6 +69,7 @@ class Device:
     def start_profile(self) -> None: ...
     def end_profile(self) -> dict[str, tuple[float, float, float, float, float]]: ...
     def probe(self, kind: Probe, memory: _Array, streams: int, tasks: int, /) -> None: ...
+    def pack_int16(self, weights: _Array, panels: _Array, /) -> None: ...
     def quantize(
         self,
         weights: _Array,

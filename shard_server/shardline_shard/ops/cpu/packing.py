@@ -16,10 +16,11 @@ first four in the low nibbles, and the next four in the high nibbles.
 Where bfloat16 is multiplied as int16 (csrc/kernels/int16_panel.h), each block of 64 inputs has a
 scale that is a power of two, and a panel is
 
-    uint8 scale exponent [block, output], padding to 64 bytes, bfloat16 [input / 2, output, 2]
+    uint8 scale exponent [block, output], padding to 64 bytes, 12 bits for each weight
 """
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ STORAGE = {
 _INT16_BLOCK_SIZE = 64
 # The limit on the 2-norm of a block of weights as int16; see csrc/kernels/int16_panel.h.
 _WEIGHT_NORM = 65500
+_MAX_TABLE_WIDTH = 1 << 16  # a small weight's column is stored in 16 bits
 _CHUNK_WEIGHTS = 1 << 20  # weights converted to float32 at a time, to bound the memory used
 
 
@@ -49,16 +51,25 @@ class PackedMatrix:
     outputs: int
     inputs: int
     memory: tuple[Tensor | None, ...]  # what `native` points into
+    is_table: bool
 
 
 def pack(
-    weight: Weight, bias: Tensor | None, panel_width: int, arena: Arena, has_int16_dot: bool = False
+    weight: Weight,
+    bias: Tensor | None,
+    device: _kernels.Device,
+    arena: Arena,
+    use: Literal["matmul", "float matmul", "table"] = "matmul",
 ) -> PackedMatrix:
-    """Copies a weight into `arena`. With `has_int16_dot`, bfloat16 is multiplied as int16."""
+    """Copies a weight into `arena`. A table's rows can also be looked up.
+
+    bfloat16 is multiplied as int16 where that is faster, unless a float matmul is asked for.
+    """
+    panel_width = device.panel_width
     outputs, inputs = weight.shape
     if bias is not None:
         bias = pad(bias, (0, -outputs % panel_width))
-    gather = scales = None
+    gather = scales = small_starts = small_weights = None
     depth, group_size, activation_block, first_group_size, zero_step, global_scale = (
         inputs,
         0,
@@ -67,13 +78,17 @@ def pack(
         0.0,
         1.0,
     )
-    if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and has_int16_dot:
+    as_int16 = device.has_int16_dot and use != "float matmul"
+    as_int16 &= use != "table" or inputs <= _MAX_TABLE_WIDTH
+    if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16 and as_int16:
         group_size = activation_block = _INT16_BLOCK_SIZE
         depth += -inputs % activation_block
         data, storage = (
-            _pack_bf16_blocks(weight, depth, panel_width, arena),
+            _pack_bf16_blocks(weight, depth, device, arena),
             _kernels.Storage.bf16_blocks,
         )
+        if use == "table":
+            small_starts, small_weights = _small_weights(weight, data, panel_width)
     elif isinstance(weight, Tensor):
         data, storage = _pack_float(weight, panel_width, arena), STORAGE[weight.dtype]
     elif weight.floats and weight.bits == 8:
@@ -95,10 +110,10 @@ def pack(
         zero_step = 0 if weight.has_offsets else weight.zero_step
     native = _kernels.Matrix(
         data, storage, outputs, inputs, depth, group_size, activation_block, zero_step,
-        global_scale,
-        gather, bias, scales, first_group_size,
+        global_scale, gather, bias, scales, first_group_size, small_starts, small_weights,
     )  # fmt: skip
-    return PackedMatrix(native, outputs, inputs, (data, gather, bias, scales))
+    memory = data, gather, bias, scales, small_starts, small_weights
+    return PackedMatrix(native, outputs, inputs, memory, use == "table")
 
 
 def _pack_float(weight: Tensor, panel_width: int, arena: Arena) -> Tensor:
@@ -119,11 +134,12 @@ def _pack_float(weight: Tensor, panel_width: int, arena: Arena) -> Tensor:
     return data
 
 
-def _pack_bf16_blocks(weight: Tensor, depth: int, panel_width: int, arena: Arena) -> Tensor:
+def _pack_bf16_blocks(weight: Tensor, depth: int, device: _kernels.Device, arena: Arena) -> Tensor:
+    panel_width = device.panel_width
     num_scales = depth // _INT16_BLOCK_SIZE * panel_width
     header = num_scales + -num_scales % 64
     data = arena.take(
-        (-(-len(weight) // panel_width), header + 2 * depth * panel_width), torch.uint8
+        (-(-len(weight) // panel_width), header + depth * panel_width * 3 // 2), torch.uint8
     )
     chunk_panels = -(-_CHUNK_WEIGHTS // (depth * panel_width))
     for rows, target in zip(
@@ -139,8 +155,29 @@ def _pack_bf16_blocks(weight: Tensor, depth: int, panel_width: int, arena: Arena
         )
         target[:, :num_scales] = exponents.transpose(1, 2).flatten(1)
         words = rows.view(torch.int32).view(len(target), panel_width, -1).transpose(1, 2)
-        target[:, header:].view(torch.int32).unflatten(1, (-1, panel_width)).copy_(words)
+        device.pack_int16(words.contiguous(), target)
     return data
+
+
+def _small_weights(weight: Tensor, panels: Tensor, panel_width: int) -> tuple[Tensor, Tensor]:
+    """The weights whose integer is under 128, and so may have lost bits; see Matrix in kernels.h.
+
+    A matmul rounds them, by far less than bfloat16 rounds their neighbours. A lookup is exact.
+    """
+    inputs = weight.shape[1]
+    blocks, step = -(-inputs // _INT16_BLOCK_SIZE), max(1, _CHUNK_WEIGHTS // inputs)
+    exponents = panels[:, : blocks * panel_width].unflatten(1, (blocks, -1)).mT.flatten(0, 1)
+    counts, entries = [torch.zeros(1, dtype=torch.int64)], []
+    for rows, row_exponents in zip(
+        weight.view(torch.int16).split(step), exponents[: len(weight)].split(step), strict=True
+    ):
+        scales = row_exponents.short().repeat_interleave(_INT16_BLOCK_SIZE, 1)[:, :inputs]
+        sizes = rows & 0x7FFF
+        # An infinite scale spoils its whole block.
+        row, column = ((sizes >> 7 < scales + 7) & sizes.bool() | (scales == 255)).nonzero().T
+        counts.append(row.bincount(minlength=len(rows)))
+        entries.append(rows[row, column].int() << 16 | column.int())
+    return torch.cat(counts).cumsum(0), torch.cat(entries)
 
 
 def _pack_quantized(
