@@ -5,7 +5,8 @@
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS base
-ENV PATH=/opt/shardline/bin:$PATH HF_HOME=/data PIP_NO_CACHE_DIR=1
+ENV PATH=/opt/shardline/bin:$PATH HF_HOME=/data PIP_NO_CACHE_DIR=1 \
+    SHARDLINE_WEIGHT_CACHE_DIR=/data/weights
 RUN useradd --uid 1000 --create-home shardline \
     && install -d -o shardline /data /run/shardline \
     && python3 -m venv /opt/shardline

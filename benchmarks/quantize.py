@@ -84,10 +84,10 @@ def print_sizes(floats: Model, gptq: Model) -> None:
     packed = sum(stored[module + part].size for module in modules for part in parts)
     rest = sum(math.prod(entry.shape) for entry in entries.values()) - weights
     total = sum(entry.size for entry in stored.values())
-    print(f"matrices: GPTQ {8 * packed / weights:.3f} bits a weight, int4 4.750")
+    print(f"matrices: GPTQ {8 * packed / weights:.3f} bits a weight, int4 4.500")
     print(
         f"MB: GPTQ as written {total / 1e6:.1f}, GPTQ with 8-bit tables "
-        f"{(packed + rest * 8.375 / 8) / 1e6:.1f}, int4 {(weights * 4.75 + rest * 8.375) / 8e6:.1f}"
+        f"{(packed + rest * 8.375 / 8) / 1e6:.1f}, int4 {(weights * 4.5 + rest * 8.375) / 8e6:.1f}"
     )
 
 

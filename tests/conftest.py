@@ -30,6 +30,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def weight_cache_outside_the_home_folder(tmp_path_factory):
+    os.environ["SHARDLINE_WEIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("weight-cache"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A random Llama with 6 query heads, 2 KV heads and a context of 4,096."""

@@ -54,6 +54,7 @@ void bind_device(nb::module_& m) {
                           int threads) { new (self) Device(find_kernels(isa), threads); })
       .def_prop_ro("panel_width", [](const Device& d) { return d.kernels.panel_width; })
       .def_prop_ro("has_int16_dot", [](const Device& d) { return d.kernels.has_int16_dot; })
+      .def_prop_ro("sums_per_lane", [](const Device& d) { return d.kernels.sums_per_lane; })
       .def_prop_ro("threads", [](const Device& d) { return d.pool.size(); })
       .def_prop_ro("progress", [](const Device& d) { return d.progress.load(); })
       .def("start_profile", [](Device& d) { d.costs.emplace(); })
@@ -78,17 +79,11 @@ void bind_device(nb::module_& m) {
              run_once(d, "pack", &Kernels::pack_int16, op, size(panels, 0));
            })
       .def("quantize",
-           [](Device& d, Array weights, Array importance, int bits, float zero_step, Array codes,
-              Array zeros, Array scales) {
-             const Quantize op{data<float>(weights),
-                               data<float>(importance),
-                               size(importance, 0),
-                               size(weights, 1),
-                               bits,
-                               zero_step,
-                               data<uint8_t>(codes),
-                               data<uint8_t>(zeros),
-                               data<float>(scales)};
+           [](Device& d, Array weights, Array smoothing, Array codes, Array sub_scales,
+              Array scales) {
+             const Quantize op{data<float>(weights),     data<float>(smoothing),
+                               size(weights, 1),         data<uint32_t>(codes),
+                               data<int8_t>(sub_scales), data<float>(scales)};
              run_once(d, "quantize", &Kernels::quantize, op, size(weights, 0));
            })
       .def("sample",
@@ -286,6 +281,7 @@ NB_MODULE(_kernels, m) {
       .value("f32", Storage::f32)
       .value("f16", Storage::f16)
       .value("bf16", Storage::bf16)
+      .value("rotated", Storage::rotated)
       .value("bf16_blocks", Storage::bf16_blocks)
       .value("u4", Storage::u4)
       .value("u8", Storage::u8)
@@ -304,26 +300,28 @@ NB_MODULE(_kernels, m) {
       .value("shorts", Probe::shorts)
       .value("floats", Probe::floats);
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs,
-                          int depth, int group_size, int activation_block, float zero_step,
-                          float global_scale, MaybeArray gather, MaybeArray bias, MaybeArray scales,
-                          int first_group_size, MaybeArray small_starts, MaybeArray small_weights) {
-        new (self) Matrix{data<uint8_t>(bytes),
-                          storage,
-                          outputs,
-                          inputs,
-                          depth,
-                          group_size,
-                          activation_block,
-                          zero_step,
-                          global_scale,
-                          data<int32_t>(gather),
-                          data<float>(bias),
-                          data<float>(scales),
-                          first_group_size,
-                          data<int64_t>(small_starts),
-                          data<uint32_t>(small_weights)};
-      });
+      .def("__init__",
+           [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,
+              int group_size, int activation_block, float zero_step, float global_scale,
+              MaybeArray gather, MaybeArray bias, MaybeArray scales, int first_group_size,
+              MaybeArray small_starts, MaybeArray small_weights, MaybeArray gain) {
+             new (self) Matrix{data<uint8_t>(bytes),
+                               storage,
+                               outputs,
+                               inputs,
+                               depth,
+                               group_size,
+                               activation_block,
+                               zero_step,
+                               global_scale,
+                               data<int32_t>(gather),
+                               data<float>(bias),
+                               data<float>(scales),
+                               first_group_size,
+                               data<int64_t>(small_starts),
+                               data<uint32_t>(small_weights),
+                               data<float>(gain)};
+           });
   bind_device(m);
   bind_program(m);
   bind_group(m);

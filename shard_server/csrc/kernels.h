@@ -22,8 +22,9 @@ constexpr int kKvBlockSize = 16;  // tokens in a KV block; BLOCK_SIZE in ops/int
 constexpr int kMaxAdaptersPerSequence = 4, kMaxRank = 512, kMaxXloraExperts = 16;
 
 // How the values of a weight or of the KV cache are stored. u4 and u8 are integer codes, e2m1 is
-// FP4, and e4m3 and e5m2 are FP8. bf16_blocks is bfloat16 laid out for kernels/int16_panel.h.
-enum class Storage { f32, f16, bf16, bf16_blocks, u4, u8, e2m1, e4m3, e5m2 };
+// FP4, and e4m3 and e5m2 are FP8. bf16_blocks is bfloat16 laid out for kernels/int16_panel.h, and
+// rotated is the format of kernels/rotated_panel.h.
+enum class Storage { f32, f16, bf16, bf16_blocks, u4, u8, e2m1, e4m3, e5m2, rotated };
 enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu };
 
 // A weight [outputs, inputs], repacked into panels of Kernels::panel_width outputs each.
@@ -42,12 +43,13 @@ struct Matrix {
   // and uneven groups, and is null if the columns are in order.
   const int32_t* gather;
   const float* bias;     // padded to whole panels, or null
-  const float* scales;   // FP8 only: [groups, outputs padded to two panels]
+  const float* scales;   // FP8: [groups, outputs padded to two panels]. Rotated: [padded outputs].
   int first_group_size;  // FP8 only: less than group_size if the shard starts inside a group
   // Only for looking rows up in bf16_blocks: the weights that are too small for their integer to be
   // exact. Each is its bfloat16 above its column. Row r has those from small_starts[r] on.
   const int64_t* small_starts;
   const uint32_t* small_weights;
+  const float* gain;  // rotated only: [inputs]
 };
 
 // Fills panels of Storage::bf16_blocks, whose exponents are already there.
@@ -270,15 +272,14 @@ struct Sample {
   int top_stride;
 };
 
-// Finds each group's codes, scale and zero point: weight ~ scale * (code - zero * zero_step).
+// Multiplies rows of weights by `smoothing`, rotates them, and fills the fields of a RotatedWeight.
 struct Quantize {
-  const float* weights;  // [groups, group_size]
-  // [period, group_size]: how much each weight's squared error counts. Group g uses row g % period.
-  const float* importance;
-  int period, group_size, bits;
-  float zero_step;
-  uint8_t *codes, *zeros;
-  float* scales;  // each is exactly a float16
+  const float* weights;    // [rows, inputs]
+  const float* smoothing;  // [inputs]
+  int inputs;
+  uint32_t* codes;
+  int8_t* sub_scales;
+  float* scales;
 };
 
 // A microbenchmark for the roofline that `shardline profile` reports. Each task either reads
@@ -296,6 +297,7 @@ struct Kernels {
   const char* name;
   int panel_width;     // outputs in a panel of packed weights
   bool has_int16_dot;  // whether it can multiply Storage::bf16_blocks
+  int sums_per_lane;   // see kernels/isa.h
   void (*linear)(ThreadPool&, const Linear&, int rows);
   void (*moe)(ThreadPool&, const Moe&, int rows);
   void (*lora)(ThreadPool&, const Lora&, int rows);
@@ -311,7 +313,7 @@ struct Kernels {
   void (*attention)(ThreadPool&, const Attention&, int rows);
   void (*short_conv)(ThreadPool&, const ShortConv&, int rows);
   void (*sample)(ThreadPool&, const Sample&, int rows);
-  void (*quantize)(ThreadPool&, const Quantize&, int groups);
+  void (*quantize)(ThreadPool&, const Quantize&, int rows);
   void (*pack_int16)(ThreadPool&, const PackInt16&, int panels);
   void (*probe)(ThreadPool&, const Probe&, int tasks);
   // The two halves of a shared-memory all-reduce; see kernels/all_reduce.h.

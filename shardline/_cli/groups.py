@@ -93,6 +93,14 @@ class ShardFlags:
     threads: Annotated[int | None, count(
         "Model", "Threads per shard. Default: one for each of the shard's cores.", 1024,
     )] = None
+    weight_cache_dir: Annotated[Path | None, flag(
+        "Model", "Where --quantize keeps its result for the next start. "
+        "Default: shardline/weights in $XDG_CACHE_HOME or ~/.cache.",
+        envvar="SHARDLINE_WEIGHT_CACHE_DIR",
+    )] = None
+    weight_cache_gb: Annotated[float, flag(
+        "Model", "The limit on that folder's size; 0 turns it off.", min=0, max=1e6, metavar="GB",
+    )] = 50
     rope_scaling: Annotated[RopeScalings | None, flag(
         "Model", "Replaces the checkpoint's RoPE scaling; dynamic is refused.",
     )] = None

@@ -94,6 +94,7 @@ def shard(
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
             from shardline_shard.ops.interface import CudaSettings
             from shardline_shard.serving.server import ShardOptions, start
+            from shardline_shard.weights.cache import CacheSettings
 
         options = ShardOptions(
             model=_hub.resolve(common.model_id, common.revision, weights=True),
@@ -120,6 +121,9 @@ def shard(
                 graphs=shard_flags.cuda_graphs != "0",
                 deterministic=shard_flags.deterministic,
                 fp8_activations=shard_flags.fp8_activations,
+            ),
+            weight_cache=CacheSettings.of(
+                shard_flags.weight_cache_dir, shard_flags.weight_cache_gb
             ),
             rope_factor=values.rope_factor(shard_flags),
         )

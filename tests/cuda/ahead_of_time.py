@@ -32,6 +32,8 @@ from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.ops.cuda.matmuls import candidates
 from shardline_shard.ops.cuda.tuner import ROW_LIMITS
 from shardline_shard.ops.interface import CudaSettings
+from shardline_shard.ops.quantize import quantize_rotated
+from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.base import Pass
 from shardline_shard.runner.cuda import CudaRunner
@@ -58,6 +60,7 @@ MODELS = [
     (LLAMA, None, 0, None, True),
     (GPT2, 8, 32, None, False),
     (WIDE_HEADS, None, 0, None, False),
+    (WIDE_HEADS, None, 0, None, True),
     (GPT_OSS, None, 0, "fp8_e4m3fn", False),
     (LLAMA | {"model_type": "gemma2"}, None, 0, "int8", False),
 ]
@@ -152,6 +155,10 @@ def trace(dtype, every):
         first, others = of_matmuls(dtype, *arguments)
         required |= first
         optional |= others
+    ops = CudaOps(META, dtype)
+    weight = quantize_rotated(ReferenceOps(), [torch.randn(256, 512)], torch.ones(512))
+    x = torch.empty(16, 512, dtype=dtype, device=META)
+    required |= variants_of(ops.linear, x, ops.rotated_matrix(weight, None))
     for weight in cases.WEIGHTS.values() if every else ():
         required |= of_matmuls(dtype, weight(), [16])[0]
     return required, [variant for variant in optional if variant not in required], late

@@ -5,7 +5,8 @@ import torch
 
 from shardline_shard.layers.rope import Rope
 from shardline_shard.ops.cuda.kernels import attention
-from shardline_shard.ops.interface import Batch, Heads, KvFormat, Norm, QkNorm
+from shardline_shard.ops.interface import Batch, Heads, KvFormat, Norm, QkNorm, Routing
+from shardline_shard.ops.quantize import quantize_rotated
 from shardline_shard.ops.reference import ReferenceOps
 from support.cases import (
     ATTENTIONS,
@@ -90,6 +91,26 @@ def test_linear(ops, name, rows):
     for fallbacks in (set(), {"linear"}):
         ops.fallbacks = fallbacks
         assert_close(ops, ops.linear(x, ops.matrix([weight], bias)), expected)
+
+
+def test_rotated_weights_alone_and_as_experts(ops):
+    def rotated(outputs, inputs):
+        return quantize_rotated(
+            REFERENCE, [torch.randn(outputs, inputs) / 8], torch.rand(inputs) + 0.1
+        )
+
+    weights, router = [(rotated(40, 100), rotated(100, 20)) for _ in range(3)], torch.randn(3, 100)
+
+    def results(back_end, x):
+        experts = [[back_end.rotated_matrix(w, None) for w in pair] for pair in weights]
+        forward = back_end.moe(Routing(3, 2), router / 8, None, None, experts, "silu")
+        return back_end.linear(x, experts[0][0]), forward(x)
+
+    x, host = random_pair(ops, 3, 100)
+    for fallbacks in (set(), {"experts", "linear"}):
+        ops.fallbacks = fallbacks
+        for actual, expected in zip(results(ops, x), results(REFERENCE, host), strict=True):
+            assert_close(ops, actual, expected, slack=2)
 
 
 @pytest.mark.parametrize("name", WEIGHTS)

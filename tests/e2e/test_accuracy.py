@@ -4,8 +4,9 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from support import models, oracle
+from support import models, oracle, texts
 from support.server import Server
 from support.shards import TOLERANCE
 
@@ -52,13 +53,13 @@ def test_real_models_agree_with_transformers(name, kernels, shards):
 
 
 @pytest.mark.full
-def test_int4_is_no_further_from_the_float_model_than_q4_0():
-    topics = ["assignment", "execmodel", "objects"]
+def test_int4_is_a_fifth_closer_to_the_float_model_than_q4_0():
+    folder = models.hub(models.SMOL_360M)
+    prompts = texts.prompts(transformers.AutoTokenizer.from_pretrained(folder))
     with Server.serve(models.SMOL_360M, "--quantize=int4") as server:
-        prompts = [prompt_of(server, topic) for topic in topics]
-        ours = [score for p in prompts for score in oracle.through(server.client)(p, 1)[0]]
-    model = oracle.load(models.hub(models.SMOL_360M))
-    truth = [score for prompt in prompts for score in oracle.logprobs(model, prompt)]
+        scores = {kind: oracle.through(server.client)(p, 1)[0] for kind, p in prompts.items()}
+    model = oracle.load(folder)
+    truths = {kind: oracle.logprobs(model, prompt) for kind, prompt in prompts.items()}
     for name, weight in model.named_parameters():
         if weight.ndim == 2:
             # llama.cpp keeps this model's tied embedding at 8 bits.
@@ -66,12 +67,13 @@ def test_int4_is_no_further_from_the_float_model_than_q4_0():
             weight.data = torch.tensor(
                 gguf.dequantize(gguf.quantize(weight.data.numpy(), kind), kind)
             )
-    theirs = [score for prompt in prompts for score in oracle.logprobs(model, prompt)]
-    int4, q4_0 = oracle.distance(ours, truth), oracle.distance(theirs, truth)
-    print(f"mean error: int4 {int4:.3f}, Q4_0 {q4_0:.3f}")
-    assert int4 <= q4_0
-    # Four bits give a real model heavy-tailed errors, so its worst token is compared with Q4_0's.
-    assert abs(np.subtract(ours, truth)).max() < 2 * abs(np.subtract(theirs, truth)).max()
+    for kind, prompt in prompts.items():
+        ours, theirs, truth = scores[kind], oracle.logprobs(model, prompt), truths[kind]
+        int4, q4_0 = oracle.distance(ours, truth), oracle.distance(theirs, truth)
+        print(f"mean error on {kind}: int4 {int4:.3f}, Q4_0 {q4_0:.3f}")
+        assert int4 <= 0.8 * q4_0
+        # Four bits give a real model heavy-tailed errors, so its worst token is compared too.
+        assert abs(np.subtract(ours, truth)).max() < 2 * abs(np.subtract(theirs, truth)).max()
 
 
 @pytest.mark.parametrize(

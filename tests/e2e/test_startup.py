@@ -190,3 +190,13 @@ def test_logits_that_are_not_finite_fail_only_their_request(folder):
         with pytest.raises(ShardlineError, match=r"INTERNAL.*not finite"):
             server.client.generate([5] * 9 + [77])
         assert streams.finish() == traffic.one_by_one(server.client, [good])
+
+
+def test_a_second_start_reads_its_quantized_weights_from_the_cache(tiny, tmp_path):
+    def start():
+        with Server.serve(tiny, "--quantize=int4", f"--weight-cache-dir={tmp_path}") as server:
+            reply = server.client.generate("a", max_tokens=4, temperature=0)
+        return reply.text, {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/*")}
+
+    first = start()
+    assert len(first[1]) == 10 and start() == first

@@ -140,14 +140,29 @@ void row_kernels() {
     return out;
   });
   compare("quantize", [&](const Kernels& kernels) {
-    Floats scales(25), importance(64, 1);
-    Bytes codes(x.size()), zeros(25);
+    const Floats smoothing(64, 1);
+    Floats scales(25), weights(x.size());
+    std::vector<uint32_t> codes(x.size() / 8);
+    std::vector<int8_t> sub_scales(x.size() / 16);
     kernels.quantize(
-        pool, {x.data(), importance.data(), 1, 64, 8, 1, codes.data(), zeros.data(), scales.data()},
-        25);
-    Floats weights(x.size());
-    for (size_t i = 0; i < x.size(); ++i) weights[i] = scales[i / 64] * (codes[i] - zeros[i / 64]);
+        pool, {x.data(), smoothing.data(), 64, codes.data(), sub_scales.data(), scales.data()}, 25);
+    for (size_t i = 0; i < x.size(); ++i) {
+      const int code = codes[i / 8] >> (i % 4 * 8 + i / 4 % 2 * 4) & 15;
+      weights[i] = scales[i / 64] * sub_scales[i / 16] * (code - 8);
+    }
     return weights;
+  });
+  // The layout differs between the two sets, so all sub-scales are alike and all words are too.
+  compare("rotated matmul", [&](const Kernels& kernels) {
+    const int block = 16 * kernels.sums_per_lane, header = 8 * kernels.sums_per_lane;
+    Bytes data(64 / block * (header + 4 * block));
+    for (size_t i = 0; i < data.size(); ++i)
+      data[i] = int(i % (header + 4 * block)) < header ? -77 : 0x3e;
+    Floats out(25 * 8);
+    const Matrix m{data.data(), Storage::rotated, 8,        64, 64,      block,   block,   0, 1,
+                   nullptr,     nullptr,          x.data(), 0,  nullptr, nullptr, x.data()};
+    kernels.linear(pool, {{m}, x.data(), out.data(), {}}, 25);
+    return out;
   });
   compare("sample", [&](const Kernels& kernels) {
     const Sampling settings{7, 0.8f, 0.9f, 0, 1, 1};

@@ -5,7 +5,7 @@ import torch
 
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Norm
-from shardline_shard.ops.quantize import quantize
+from shardline_shard.ops.quantize import quantize_groups
 from shardline_shard.ops.reference import ReferenceOps
 from support.cases import WEIGHTS, quantized
 
@@ -146,15 +146,12 @@ def test_embedding_reads_the_packed_rows(cpu, weight):
         torch.testing.assert_close(rows, torch.nn.functional.pad(dense, (0, 0, 3, 3)))
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(4, 0.075), (8, 0.006)])
-def test_quantizing_matches_the_reference_and_is_close(cpu, bits, limit):
+def test_eight_bit_groups_are_close():
     torch.manual_seed(0)
-    weight, importance = torch.randn(67, 200), torch.rand(200) + 0.5
+    weight = torch.randn(67, 200)
     weight[0], weight[1], weight[2] = 0, 0.5, weight[2].abs()
-    ours, theirs = (quantize(ops, weight, bits, importance) for ops in (cpu, REFERENCE))
-    assert (ours.codes == theirs.codes).float().mean() > 0.97
-    assert (ours.dequantize() - weight).norm() < limit * weight.norm()
-    assert not ours.dequantize()[0].any()
+    rounded = quantize_groups(weight, torch.device("cpu")).dequantize()
+    assert (rounded - weight).norm() < 0.006 * weight.norm() and not rounded[0].any()
 
 
 def test_bfloat16_takes_twelve_bits_where_it_is_multiplied_as_int16(cpu):
@@ -170,8 +167,3 @@ def test_every_finite_bfloat16_is_looked_up_exactly_among_any_neighbours(cpu):
     weight = torch.cat([values, values[torch.randperm(len(values))]]).view(-1, 128)[:, :100]
     table, ids = cpu.table(weight), torch.arange(len(weight), dtype=torch.int32)
     assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(len(ids)), weight.float())
-
-
-def test_int4_takes_four_and_three_quarter_bits(cpu):
-    (packed,) = cpu.matrix([quantize(cpu, torch.randn(64, 960), 4)])
-    assert sum(t.nbytes for t in packed.memory if t is not None) * 8 == 4.75 * 64 * 960

@@ -19,7 +19,7 @@ void bf16_blocks_row(const Matrix& m, size_t row, float* out) {
   const int v = row % kPanel / kLanes, lane = row % kLanes;
   Int16Panel panel(m, row / kPanel);
   for (int first = 0; first < m.inputs; first += kInt16BlockSize, panel.next()) {
-    const float scale = panel.affine(v).scale[lane];
+    const float scale = panel.scale(v).scale[lane];
     for (int k = 0; k < std::min(kInt16BlockSize, m.inputs - first); ++k)
       out[first + k] = scale * ((Pairs)panel.codes(k / 2, v))[2 * lane + k % 2];
   }
@@ -41,7 +41,7 @@ void quantized_row(const Matrix& m, size_t row, float* out) {
   const int v = row % kPanel / kLanes, lane = row % kLanes;
   Panel panel(m, row / kPanel);
   for (int first = 0; first < m.depth; first += 16, panel.next()) {
-    const Affine affine = panel.affine(v);
+    const Affine affine = panel.scale(v);
     for (int i = 0; i < 16; ++i) {
       const int code = (panel.codes(i / 4, v)[lane] >> i % 4 * 8 & 0xff) - Panel::kBias;
       const int k = m.gather ? m.gather[first + i] : first + i;

@@ -21,10 +21,8 @@ constexpr float kInputNorm = 32760;
 
 inline void quantize_row_int16(const Matmul& matmul, int row) {
   const Matrix& m = *matmul.weight;
-  const int blocks = m.depth / kInt16BlockSize;
   const float* x = matmul.x + size_t(row) * m.inputs;
-  auto* out = static_cast<InputBlock<kInt16BlockBytes>*>(matmul.prepared) +
-              size_t(row / kTileRows * kTileRows) * blocks + row % kTileRows;
+  auto* out = first_block<kInt16BlockBytes>(matmul, row);
   row_scales<kInt16BlockBytes>(matmul)[row] = 1;
   for (int k = 0; k < m.depth; k += kInt16BlockSize, out += kTileRows) {
     F values[kInt16BlockSize / kLanes], squares{};
@@ -60,8 +58,9 @@ INLINE I factor_bytes(bool high) {
 // Each block's scale is a power of two. A quad is two inputs here, and two quads take three
 // vectors: the nibbles of both, then the bytes of each.
 template <>
-class PackedPanel<Storage::bf16_blocks, kInt16BlockBytes> {
- public:
+struct PackedPanel<Storage::bf16_blocks, kInt16BlockBytes> {
+  using Sum = F;
+  using Scale = Affine;
   static constexpr Codes kCodes = Codes::int16;
   static constexpr int kQuadsPerSum = kInt16BlockBytes / 4,
                        kBlockBytes = kInt16BlockSize * kPanel * 3 / 2;
@@ -89,9 +88,7 @@ class PackedPanel<Storage::bf16_blocks, kInt16BlockBytes> {
     const UnsignedPairs both = read<UnsignedPairs>(at + (1 + quad % 2) * sizeof(I));
     return (I)((v ? both >> 8 : both & 0xff) * (UnsignedPairs)factors);
   }
-  INLINE Affine affine(int v) const {
-    return {(F)((U)from_u8(exponents_ + v * kLanes) << 23), F{}};
-  }
+  INLINE Affine scale(int v) const { return {(F)((U)from_u8(exponents_ + v * kLanes) << 23), F{}}; }
   INLINE void next() { exponents_ += kPanel, codes_ += kBlockBytes; }
 
  private:
@@ -124,8 +121,8 @@ void pack_int16(ThreadPool& pool, const PackInt16& op, int panels) {
       for (int pair = 0; pair < kInt16BlockSize / 4; ++pair, to += 3 * sizeof(I)) {
         I nibbles{};
         for (int quad = 0; quad < 2; ++quad, from += 2 * kPanel) {
-          const auto a = split_integers(read<U>(from), panel.affine(0).scale),
-                     b = split_integers(read<U>(from + kPanel), panel.affine(1).scale);
+          const auto a = split_integers(read<U>(from), panel.scale(0).scale),
+                     b = split_integers(read<U>(from + kPanel), panel.scale(1).scale);
           write(to + (1 + quad) * sizeof(I), a.first | b.first << 8);
           nibbles |= narrow_to_bytes(a.second, b.second) << 4 * quad;
         }

@@ -251,6 +251,33 @@ I dot_int16(I sum, I codes, auto x);
 [[noreturn]] INLINE I narrow_to_bytes(I, I) { __builtin_trap(); }
 #endif
 
+// For whole sub-scales. add_scaled adds a narrow sum, which must fit 16 bits, times the operand
+// that load_sub_scales makes from int8. Where dot_narrow keeps two 16-bit sums in a lane, one for
+// the first two inputs of each quad and one for the others, each has a sub-scale of its own.
+#if defined(ISA_AVX512)
+constexpr int kSumsPerLane = 1;
+INLINE I load_sub_scales(const void* p) { return ((from_u8(p) ^ 128) - 128) & 0xffff; }
+INLINE I add_scaled(I total, I sum, I operand) { return dot_int16(total, sum, operand); }
+#elif defined(ISA_AVX2)
+constexpr int kSumsPerLane = 2;
+INLINE I load_sub_scales(const void* p) { return (I)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
+INLINE I add_scaled(I total, I sum, I operand) { return dot_int16(total, sum, operand); }
+#elif defined(ISA_NEON)
+constexpr int kSumsPerLane = 1;
+INLINE I load_sub_scales(const void* p) { return (from_u8(p) ^ 128) - 128; }
+INLINE I add_scaled(I total, I sum, I operand) { return total + sum * operand; }
+#else
+constexpr int kSumsPerLane = 2;
+INLINE I load_sub_scales(const void* p) {
+  using Signed = int8_t __attribute__((vector_size(2 * kLanes)));
+  return (I) __builtin_convertvector(read<Signed>(p), Pairs);
+}
+INLINE I add_scaled(I total, I sum, I operand) {
+  const auto low = [](I x) { return (I)((U)x << 16) >> 16; };
+  return total + low(sum) * low(operand) + (sum >> 16) * (operand >> 16);
+}
+#endif
+
 // An activation block's scale, as a 15-bit integer. AVX2 widens a narrow sum with a madd anyway,
 // and that instruction applies an integer scale for free.
 struct IntegerScale {

@@ -28,6 +28,8 @@ MatmulKernel kernel_for(const Matrix& m) {
       return quantized_kernel<Storage::u4>(m);
     case Storage::e2m1:
       return quantized_kernel<Storage::e2m1>(m);
+    case Storage::rotated:
+      return integer_kernel<Storage::rotated, kRotatedBlock>(m, quantize_row_rotated);
     default:
       return quantized_kernel<Storage::u8>(m);
   }
@@ -55,7 +57,8 @@ INLINE std::pair<int, int> locate(const TaskSplit* splits, int count, int TaskSp
 bool same_rows(const Matmul& a, const Matmul& b) { return a.x == b.x && a.rows == b.rows; }
 
 bool same_inputs(const Matmul& a, const Matmul& b) {
-  return same_rows(a, b) && !a.weight->gather && !b.weight->gather;
+  return same_rows(a, b) && !a.weight->gather && !b.weight->gather &&
+         a.weight->gain == b.weight->gain;
 }
 
 // The prologue, if any, first computes x. The matmuls' rows must be consecutive in its output.

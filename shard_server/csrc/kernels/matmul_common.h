@@ -32,9 +32,9 @@ struct MatmulKernel {
 };
 
 // Zeroes the sums. A memset would become `rep stos`, which takes about a hundred cycles to start.
-template <int Rows, int Vectors>
-INLINE void clear(F (*sums)[Vectors]) {
-  UNROLL for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = F{};
+template <int Rows, int Vectors, class Sum>
+INLINE void clear(Sum (*sums)[Vectors]) {
+  UNROLL for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = Sum{};
 }
 
 // Applies the global scale and the bias, and stores the columns that are not padding.

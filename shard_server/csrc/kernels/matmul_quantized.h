@@ -11,6 +11,7 @@
 #include "int16_panel.h"
 #include "quantize_inputs.h"
 #include "quantized_panel.h"
+#include "rotated_panel.h"
 
 namespace shardline {
 namespace {
@@ -19,13 +20,16 @@ namespace {
 // advanced past them. In x, each kTileRows rows are `stride` blocks after the ones before.
 template <int Rows, int Block, class Panel>
 OUTLINE Panel quantized_tile(const Panel& start, const InputBlock<Block>* x, size_t stride,
-                             int blocks, F (*__restrict sums)[2]) {
+                             int blocks, typename Panel::Sum (*__restrict sums)[2]) {
+  constexpr bool kAllIntegers = std::is_same_v<typename Panel::Sum, I>;
   // If a long block is unrolled further, it reads memory a quarter slower.
   constexpr int kUnrolled = Block > 32 ? 4 : Block / 4;
   Panel panel = start;
   const auto row = [&](int r) -> auto& { return x[r / kTileRows * stride + r % kTileRows]; };
   for (int block = 0; block < blocks; ++block, x += kTileRows, panel.next()) {
     I dots[Rows][2] = {}, first_dots[Rows][2] = {};
+    if constexpr (kAllIntegers)
+      UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = I{} + row(r).start;
     _Pragma("GCC unroll 1") for (int from = 0; from < Block / 4; from += kUnrolled) {
       UNROLL for (int i = 0; i < kUnrolled; ++i) {
         const int quad = from + i;
@@ -40,17 +44,21 @@ OUTLINE Panel quantized_tile(const Panel& start, const InputBlock<Block>* x, siz
         }
       }
     }
-    const Affine weights[2] = {panel.affine(0), panel.affine(1)};
+    const decltype(panel.scale(0)) weights[2] = {panel.scale(0), panel.scale(1)};
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < 2; ++v) {
-        const IntegerScale& scale = row(r).scale;
-        F scaled = Panel::kCodes == Codes::narrow ? scale.times_sum(dots[r][v])
-                                                  : to_float(dots[r][v]) * scale.value;
-        if (Panel::kQuadsPerSum < Block / 4) scaled += scale.times_sum(first_dots[r][v]);
-        F offset = sums[r][v];
-        if (Panel::kCodes != Codes::int16)
-          offset = fmadd(weights[v].offset, splat(row(r).sum), offset);
-        sums[r][v] = fmadd(scaled, weights[v].scale, offset);
+        if constexpr (kAllIntegers) {
+          sums[r][v] = add_scaled(sums[r][v], dots[r][v], weights[v]);
+        } else {
+          const IntegerScale& scale = row(r).scale;
+          F scaled = Panel::kCodes == Codes::narrow ? scale.times_sum(dots[r][v])
+                                                    : to_float(dots[r][v]) * scale.value;
+          if (Panel::kQuadsPerSum < Block / 4) scaled += scale.times_sum(first_dots[r][v]);
+          F offset = sums[r][v];
+          if (Panel::kCodes != Codes::int16)
+            offset = fmadd(weights[v].offset, splat(row(r).sum), offset);
+          sums[r][v] = fmadd(scaled, weights[v].scale, offset);
+        }
       }
     }
   }
@@ -58,11 +66,16 @@ OUTLINE Panel quantized_tile(const Panel& start, const InputBlock<Block>* x, siz
 }
 
 // Applies each row's activation scale, and stores one panel's outputs.
-OUTLINE void store_rows(const Matmul& matmul, int first, int count, int panel, const F (*sums)[2],
+template <class Sum>
+OUTLINE void store_rows(const Matmul& matmul, int first, int count, int panel, const Sum (*sums)[2],
                         const float* scales) {
   for (int r = 0; r < count; ++r) {
-    UNROLL for (int v = 0; v < 2; ++v)
-        store_output(matmul, first + r, panel * kPanel + v * kLanes, sums[r][v] * scales[r]);
+    UNROLL for (int v = 0; v < 2; ++v) {
+      const int column = panel * kPanel + v * kLanes;
+      F sum = __builtin_convertvector(sums[r][v], F);
+      if constexpr (std::is_same_v<Sum, I>) sum *= load(matmul.weight->scales + column);
+      store_output(matmul, first + r, column, sum * scales[r]);
+    }
   }
 }
 
@@ -82,7 +95,7 @@ void quantized_panel(const Matmul& matmul, int first_row, int rows, int panel) {
   const auto* x =
       static_cast<const InputBlock<Block>*>(matmul.prepared) + size_t(first_row) * blocks;
   const float* scales = row_scales<Block>(matmul) + first_row;
-  F sums[kBandRows][2];
+  typename Packed::Sum sums[kBandRows][2];
   const auto tile = [&](auto tile_rows, const auto& weights, int row, int first, int count) {
     constexpr int Rows = tile_rows;
     if (!first) clear<Rows>(sums + row);
@@ -98,7 +111,7 @@ void quantized_panel(const Matmul& matmul, int first_row, int rows, int panel) {
     return with_constant<kPackedTileRows>(
         rows, [&](auto tile_rows) { tile(tile_rows, packed, 0, 0, blocks); });
 
-  Decoded<Block> decoded[20480 / sizeof(Decoded<Block>)];
+  Decoded<Packed, Block> decoded[20480 / sizeof(Decoded<Packed, Block>)];
   const int chunk_blocks = ceil_div(blocks, ceil_div(blocks, std::size(decoded)));
   constexpr int kLeadRows = Packed::kCodes == Codes::int16 ? kTileRows : kPackedTileRows;
   using FromDecoded = DecodedPanel<Packed, Block>;

@@ -58,30 +58,5 @@ void rope(ThreadPool& pool, const Rope& op, int rows) {
   for_rows(pool, rows, op.heads * op.head_size, [&](size_t row) { rope_row(op, row); });
 }
 
-// A fast Walsh-Hadamard transform: first the butterflies within a vector, then those between
-// vectors.
-void hadamard(ThreadPool& pool, const Hadamard& op, int rows) {
-  const float scale = 1 / std::sqrt(float(op.size));
-  for_rows(pool, rows, op.width, [&](size_t row) {
-    float* x = op.x + row * op.width;
-    for (int i = 0; i < op.width; i += kLanes) {
-      F value = load(x + i) * scale;
-      UNROLL for (int gap = 1; gap < kLanes; gap *= 2) {
-        F other;
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) other[lane] = value[lane ^ gap];
-        value = other + ((lane_index() & gap) ? -value : value);
-      }
-      store(x + i, value);
-    }
-    for (int gap = kLanes; gap < op.size; gap *= 2)
-      for (int i = 0; i < op.width; i += kLanes) {
-        if (i & gap) continue;
-        const F a = load(x + i), b = load(x + i + gap);
-        store(x + i, a + b);
-        store(x + i + gap, a - b);
-      }
-  });
-}
-
 }  // namespace
 }  // namespace shardline

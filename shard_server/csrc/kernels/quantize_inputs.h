@@ -16,7 +16,10 @@ template <int Block>  // the size of `values`, in bytes
 struct InputBlock {
   int8_t values[Block];
   IntegerScale scale;
-  float sum;  // sum(values) * scale, which the weights' offset multiplies
+  union {
+    float sum;      // sum(values) * scale, which the weights' offset multiplies
+    int32_t start;  // for rotated weights, in place of both: what each dot product starts from
+  };
 };
 
 template <int Block>
@@ -24,6 +27,13 @@ float* row_scales(const Matmul& matmul) {
   const size_t blocks = size_t(round_up(matmul.rows, kTileRows)) *
                         (matmul.weight->depth / matmul.weight->activation_block);
   return reinterpret_cast<float*>(static_cast<InputBlock<Block>*>(matmul.prepared) + blocks);
+}
+
+template <int Block>
+InputBlock<Block>* first_block(const Matmul& matmul, int row) {
+  const size_t blocks = matmul.weight->depth / matmul.weight->activation_block;
+  return static_cast<InputBlock<Block>*>(matmul.prepared) + row / kTileRows * kTileRows * blocks +
+         row % kTileRows;
 }
 
 template <int Block>
@@ -62,8 +72,7 @@ void quantize_row(const Matmul& matmul, int row) {
     store(inverses + b, 1.f / (scale * row_scale));
   }
 
-  auto* out = static_cast<InputBlock<Block>*>(matmul.prepared) +
-              size_t(row / kTileRows * kTileRows) * blocks + row % kTileRows;
+  auto* out = first_block<Block>(matmul, row);
   for (int b = 0; b < blocks; ++b, out += kTileRows) {
     F sums{};
     UNROLL for (int i = 0; i < Block; i += kLanes) {

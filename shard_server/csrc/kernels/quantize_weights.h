@@ -1,111 +1,68 @@
-// Quantizes float weights at load time. For each group it searches for the scale and zero point
-// with the least weighted squared error, as llama.cpp does for its K-quants. Each SIMD lane works
-// on a different group. ops/reference/quantize.py is the same search in torch.
+// Rounds rows of float weights to the codes of a RotatedWeight (weights/rotated.py) at load time.
+// ops/reference/quantize.py is the same search in torch.
 #pragma once
 
-#include "vector.h"
+#include "rotated_panel.h"
 
 namespace shardline {
 namespace {
 
-constexpr int kMaxGroupSize = 64;
+// The codes that a block's largest weight is tried at. From 8.5 on, it is clipped.
+constexpr float kFirstPeak = 6.8f, kPeakStep = 0.15f;
+constexpr int kPeaks = 20;
 
-// A candidate grid, weight ~ scale * code + offset, and its error.
-struct Fit {
-  F scale, offset, error;
+// Each lane has one sub-block, in units of the row's scale. This replaces the weights by their
+// codes, and gives the sub-scales with the least squared error.
+INLINE F quantize_blocks(F (&x)[kSubBlock]) {
+  F high = x[0], low = x[0];
+  UNROLL for (F value : x) high = max(high, value), low = min(low, value);
+  // A sub-scale's sign puts the largest weight on the side that has 8 codes, not 7.
+  const F extreme = high > -low ? high : low;
+  const auto inverse_of = [](F sub_scale) { return 1.f / (sub_scale != 0 ? sub_scale : splat(1)); };
+  const auto code = [](F value, F inverse) {
+    return clamp(fmadd(value, inverse, splat(kRounder)) - kRounder, -8, 7);
+  };
 
-  void improve(const Fit& other) {
-    const I better = other.error < error;
-    scale = better ? other.scale : scale;
-    offset = better ? other.offset : offset;
-    error = better ? other.error : error;
-  }
-};
-
-// One group in each lane.
-struct Groups {
-  F x[kMaxGroupSize], importance[kMaxGroupSize];
-  int size;
-  float max_code, zero_step;
-
-  INLINE F code(int i, F inverse, F shift) const {
-    return nearest(clamp(fmadd(x[i], inverse, shift), 0, max_code));
-  }
-
-  // Rounds the weights to this grid, then fits a new scale and offset to those codes by weighted
-  // least squares.
-  Fit refit(F scale, F offset) const {
-    const F inverse = 1.f / scale, shift = -offset * inverse;
-    F w{}, wq{}, wqq{}, wx{}, wqx{}, wxx{};
-    for (int i = 0; i < size; ++i) {
-      const F q = code(i, inverse, shift), cq = importance[i] * q, cx = importance[i] * x[i];
-      w += importance[i], wq += cq, wx += cx;
-      wqq = fmadd(cq, q, wqq), wqx = fmadd(cq, x[i], wqx), wxx = fmadd(cx, x[i], wxx);
-    }
-    const F slope = (w * wqx - wq * wx) / (w * wqq - wq * wq), base = (wx - slope * wq) / w;
-    const F error = wxx - slope * wqx - base * wx;
-    return {slope, base, (slope > 0.f) & (slope < kInfinity) ? error : splat(kInfinity)};
-  }
-
-  // Rounds a grid to a float16 scale and an 8-bit zero point, and measures its error. The result's
-  // `offset` is the zero point.
-  Fit storable(F scale, F offset) const {
-    Half half[kLanes];
-    store(half, max(scale, splat(0x1p-24f)));
-    scale = load(half);
-    const F zero = nearest(clamp(-offset / (scale * zero_step), 0, 255));
-    const F inverse = 1.f / scale, shift = zero * zero_step;
+  F best{}, least_error = splat(kInfinity);
+  for (int trial = 0; trial < kPeaks; ++trial) {
+    const F sub_scale = nearest(extreme * (-1 / (kFirstPeak + kPeakStep * trial)));
+    const F inverse = inverse_of(sub_scale);
     F error{};
-    for (int i = 0; i < size; ++i) {
-      const F difference = (code(i, inverse, shift) - shift) * scale - x[i];
-      error = fmadd(importance[i] * difference, difference, error);
+    UNROLL for (F value : x) {
+      const F difference = fmadd(code(value, inverse), sub_scale, -value);
+      error = fmadd(difference, difference, error);
     }
-    return {scale, zero, error};
+    best = error < least_error ? sub_scale : best, least_error = min(error, least_error);
   }
+  UNROLL for (F& value : x) value = code(value, inverse_of(best)) + 8.f;
+  return best;
+}
 
-  // Starts from the grid that spans the minimum and the maximum. With `clip`, it also tries others.
-  Fit search(bool clip) const {
-    F low{}, high{};
-    for (int i = 0; i < size; ++i) low = min(low, x[i]), high = max(high, x[i]);
-    const F step = (high - low) / max_code;
-    Fit result = storable(step, low);
-    if (!clip) return result;
-    // Move each end of the range inwards or outwards by fractions of a step.
-    constexpr float kMoves[] = {-0.3f, 0.f, 0.3f, 0.6f, 1.f};
-    Fit best = {step, low, splat(kInfinity)};
-    for (float below : kMoves)
-      for (float above : kMoves)
-        best.improve(refit(step * ((max_code - below - above) / max_code), low + step * below));
-    for (int round = 0; round < 2; ++round) best.improve(refit(best.scale, best.offset));
-    result.improve(storable(best.scale, best.offset));
-    return result;
-  }
-};
-
-void quantize(ThreadPool& pool, const Quantize& op, int count) {
-  for_rows(pool, ceil_div(count, kLanes), kLanes * op.group_size, [&](size_t batch) {
-    const size_t first = batch * kLanes;
-    const int lanes = std::min<int>(kLanes, count - first);
-    Groups groups;
-    groups.size = op.group_size, groups.max_code = (1 << op.bits) - 1,
-    groups.zero_step = op.zero_step;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const size_t group = first + std::min(lane, lanes - 1);
-      const float* importance = op.importance + group % op.period * op.group_size;
-      for (int i = 0; i < op.group_size; ++i)
-        groups.x[i][lane] = op.weights[group * op.group_size + i],
-        groups.importance[i][lane] = importance[i];
-    }
-    const Fit fit = groups.search(op.bits < 8);
-    const F inverse = 1.f / fit.scale, shift = fit.offset * op.zero_step;
-    for (int i = 0; i < op.group_size; ++i) {
-      const I codes = (I)(groups.code(i, inverse, shift) + kRounder);
+void quantize(ThreadPool& pool, const Quantize& op, int rows) {
+  const int depth = round_up(op.inputs, kRotation), blocks = depth / kSubBlock;
+  // No row of int8 activations can then overflow an int32 sum.
+  const int max_sub_scale = std::min(127, INT32_MAX / (8 * 127) / depth);
+  for_rows(pool, rows, depth, [&](size_t row) {
+    float* rotated = static_cast<float*>(scratch(Scratch::task, depth * sizeof(float)));
+    const float largest =
+        rotate_row(op.weights + row * op.inputs, op.smoothing, op.inputs, rotated);
+    const float scale = op.scales[row] = largest / (kFirstPeak * max_sub_scale);
+    for (int first = 0; first < blocks; first += kLanes) {
+      const int lanes = std::min(kLanes, blocks - first);
+      F x[kSubBlock] = {};
       for (int lane = 0; lane < lanes; ++lane)
-        op.codes[(first + lane) * op.group_size + i] = codes[lane];
-    }
-    for (int lane = 0; lane < lanes; ++lane) {
-      op.scales[first + lane] = fit.scale[lane];
-      op.zeros[first + lane] = ((I)(fit.offset + kRounder))[lane];
+        UNROLL for (int i = 0; i < kSubBlock; ++i) x[i][lane] =
+            rotated[(first + lane) * kSubBlock + i];
+      UNROLL for (F& value : x) value *= 1 / scale;
+      const I sub_scales = __builtin_convertvector(quantize_blocks(x), I);
+      U words[kSubBlock / 8] = {};
+      UNROLL for (int i = 0; i < kSubBlock; ++i) words[i / 8] |=
+          (U) __builtin_convertvector(x[i], I) << (i % 4 * 8 + i / 4 % 2 * 4);
+      for (int lane = 0; lane < lanes; ++lane) {
+        const size_t block = row * blocks + first + lane;
+        op.sub_scales[block] = sub_scales[lane];
+        op.codes[2 * block] = words[0][lane], op.codes[2 * block + 1] = words[1][lane];
+      }
     }
   });
 }

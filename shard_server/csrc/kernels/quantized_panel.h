@@ -1,8 +1,9 @@
 // Readers that walk one panel of quantized weights, a block of inputs at a time. ops/cpu/packing.py
 // describes the bytes. All readers have the same methods:
 //   codes(quad, v)  for each output of vector v, the codes of four consecutive inputs, a byte each
-//   affine(v)       the scale and offset of those outputs in the current block
+//   scale(v)        the Scale of those outputs in the current block
 //   next()          moves on to the next block
+// Blocks are added up in the type Sum.
 #pragma once
 
 #include "matmul_common.h"
@@ -40,8 +41,9 @@ struct Affine {
 
 // Reads the packed weights.
 template <Storage Kind, int Block>
-class PackedPanel {
- public:
+struct PackedPanel {
+  using Sum = F;
+  using Scale = Affine;
   static constexpr bool kNarrow = Kind != Storage::u8;
   static constexpr Codes kCodes = kNarrow ? Codes::narrow : Codes::wide;
   // How many quads dot_narrow can add up before a 16-bit sum could overflow.
@@ -69,7 +71,7 @@ class PackedPanel {
     return Kind == Storage::e2m1 ? look_up(e2m1_table(), codes) : codes;
   }
 
-  INLINE Affine affine(int v) const {
+  INLINE Affine scale(int v) const {
     const F scale = from_half(header_ + v * 2 * kLanes);
     if (!zero_step_)
       return {scale, fmadd(scale, splat(kBias), from_half(header_ + 2 * kPanel + v * 2 * kLanes))};
@@ -95,26 +97,27 @@ class PackedPanel {
 };
 
 // One block of a panel, unpacked.
-template <int Block>
+template <class Packed, int Block>
 struct Decoded {
   I codes[Block / 4][2];
-  Affine affine[2];
+  typename Packed::Scale scale[2];
 };
 
 // Reads the packed weights, and saves them decoded for the tiles that follow. A tile is bound by
 // its multiplies, so the stores are free.
 template <class Packed, int Block>
 struct DecodingPanel : Packed {
-  Decoded<Block>* at;
+  Decoded<Packed, Block>* at;
 
   INLINE I codes(int quad, int v) const { return at->codes[quad][v] = Packed::codes(quad, v); }
-  INLINE Affine affine(int v) const { return at->affine[v] = Packed::affine(v); }
+  INLINE auto scale(int v) const { return at->scale[v] = Packed::scale(v); }
   INLINE void next() { ++at, Packed::next(); }
 };
 
 // Reads what a DecodingPanel saved, and prefetches the packed weights that come next.
 template <class Packed, int Block>
 struct DecodedPanel {
+  using Sum = Packed::Sum;
   static constexpr Codes kCodes = Packed::kCodes;
   static constexpr int kQuadsPerSum = Packed::kQuadsPerSum;
   // Prefetches are spread over the multiplies, at a rate at which three tiles cover the next chunk
@@ -122,7 +125,7 @@ struct DecodedPanel {
   static constexpr int kPrefetchesPerFourQuads =
       ceil_div(Packed::kBlockBytes * 16 / Block, Packed::kCodes == Codes::narrow ? 256 : 192);
   static constexpr int kPrefetchesPerBlock = kPrefetchesPerFourQuads * Block / 16;
-  const Decoded<Block>* at;
+  const Decoded<Packed, Block>* at;
   const uint8_t* upcoming;  // the next packed weights to prefetch
   size_t prefetch_stride;
 
@@ -131,7 +134,7 @@ struct DecodedPanel {
       __builtin_prefetch(upcoming, 0, 2), upcoming += prefetch_stride;
     return at->codes[quad][v];
   }
-  INLINE Affine affine(int v) const { return at->affine[v]; }
+  INLINE auto scale(int v) const { return at->scale[v]; }
   INLINE void next() { ++at; }
 };
 

@@ -4,6 +4,7 @@
 #include "all_reduce.h"
 #include "attention.h"
 #include "embed.h"
+#include "hadamard.h"
 #include "lora.h"
 #include "matmul.h"
 #include "moe.h"
@@ -22,6 +23,7 @@ const Kernels TABLE = {
     .name = ISA_NAME,
     .panel_width = kPanel,
     .has_int16_dot = kHasInt16Dot,
+    .sums_per_lane = kSumsPerLane,
     .linear = linear,
     .moe = moe,
     .lora = lora,

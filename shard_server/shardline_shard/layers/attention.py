@@ -13,7 +13,7 @@ from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.partition import Partition
 from shardline_shard.layers.projection import Projection, Scope
 from shardline_shard.layers.rope import Rope
-from shardline_shard.ops.interface import AttentionParams, Heads, Norm, QkNorm
+from shardline_shard.ops.interface import AttentionParams, Heads, QkNorm
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ class AttentionSpec(LayerSpec[Attention]):
         qkv, out = self._qkv(scope), self._out(scope)
         return [out, qkv] if self.out_created_first else [qkv, out]
 
-    def load(self, loader: LayerLoader, scope: Scope, input_norm: Norm) -> Attention:
+    def load(self, loader: LayerLoader, scope: Scope) -> Attention:
         return Attention(
-            qkv=loader.linear(self._qkv(scope), input_norm),
+            qkv=loader.linear(self._qkv(scope)),
             qk_norm=self._load_qk_norm(loader, scope),
             params=self._load_params(loader, scope),
             rope=self.rope,

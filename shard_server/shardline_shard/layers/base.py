@@ -11,7 +11,6 @@ from shardline_shard.layers.cache_spec import CacheSpec
 from shardline_shard.layers.context import ForwardContext
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.projection import Projection, Scope
-from shardline_shard.ops.interface import Norm
 from shardline_shard.weights.checkpoint import Checkpoint
 
 Loaded = TypeVar("Loaded", covariant=True)
@@ -58,7 +57,7 @@ class LayerSpec(ABC, Generic[Loaded]):
         """
 
     @abstractmethod
-    def load(self, loader: LayerLoader, scope: Scope, input_norm: Norm) -> Loaded: ...
+    def load(self, loader: LayerLoader, scope: Scope) -> Loaded: ...
 
     def lora_projections(self, scope: Scope) -> list[Projection]:
         """The matmuls that an adapter can change."""

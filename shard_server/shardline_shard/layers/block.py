@@ -71,9 +71,9 @@ class BlockSpec:
         outputs = self.output_norms
         return Block(
             mixer_norm,
-            self.mixer.load(loader, scope, mixer_norm),
+            self.mixer.load(loader, scope),
             feed_forward_norm,
-            self.feed_forward.load(loader, scope, feed_forward_norm or mixer_norm),
+            self.feed_forward.load(loader, scope),
             outputs and (norm(outputs[0]), norm(outputs[1])),
             loader.lora_targets[scope.prefix],
         )

@@ -1,7 +1,7 @@
 """Reads a layer's tensors from a checkpoint, and hands them to the back end."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from shardline_shard.layers.context import Linear
 from shardline_shard.layers.lora_targets import LoraTargets
 from shardline_shard.layers.partition import Partition
 from shardline_shard.layers.projection import Projection, WeightSlice
+from shardline_shard.layers.quantizing import Quantizer
 from shardline_shard.ops.interface import Norm, Ops
-from shardline_shard.ops.quantize import quantize
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.types import Weight
 
@@ -37,50 +37,45 @@ class LayerLoader:
     ops: Ops[Any]
     checkpoint: Checkpoint
     dtype: torch.dtype
-    bits: Literal[4, 8] | None  # to quantize float weights to
+    quantizer: Quantizer | None  # for float weights
     partition: Partition
     norm_spec: NormSpec
     lora_targets: LoraTargets
     # Reads only one row of each matrix, which is enough to find all such errors quickly.
     dry_run: bool = False
 
-    def linear(self, projection: Projection, input_norm: Norm | None = None) -> Linear:
-        return Linear(self.matrix(projection, input_norm), self.lora_targets[projection.name])
+    def linear(self, projection: Projection) -> Linear:
+        return Linear(self.matrix(projection), self.lora_targets[projection.name])
 
-    def matrix(self, projection: Projection, input_norm: Norm | None = None) -> Any:
-        """`input_norm` is the norm that writes the matrix's input, if one does."""
-        importance = None
-        if input_norm:
-            # Inputs that the norm amplifies are larger, so errors in their weights cost more.
-            gain = input_norm.weight.square()
-            importance = gain / gain.mean().clamp(min=1e-30) + 0.01
+    def matrix(self, projection: Projection) -> Any:
         bias = self.bias(projection)
         if projection.parallel == "row" and self.partition.rank > 0:
             bias = None  # the shards' results are summed, so only one may add it
-        return self.pack(projection.slices, bias, self.bits, importance)
+        if not (self.quantizer and self.quantizer.input_rms):
+            return self.pack(projection.slices, bias)
+        weight = self.quantizer.rotated(projection, lambda: [*map(self.floats, projection.slices)])
+        return self.ops.rotated_matrix(weight, bias)
 
-    def pack(
-        self,
-        slices: list[WeightSlice],
-        bias: Tensor | None,
-        bits: Literal[4, 8] | None,
-        importance: Tensor | None = None,
-    ) -> Any:
-        """Quantizes float weights to `bits`, if given. Quantized ones stay as they are."""
-        return self.ops.matrix([self._converted(part, bits, importance) for part in slices], bias)
+    def pack(self, slices: list[WeightSlice], bias: Tensor | None) -> Any:
+        """With a quantizer, float weights get 8 bits in groups. Quantized ones stay as they are."""
+        return self.ops.matrix([self._converted(part, self.quantizer) for part in slices], bias)
 
-    def table(self, part: WeightSlice, bits: Literal[4, 8] | None) -> Any:
-        return self.ops.table(self._converted(part, bits, None))
+    def table(self, part: WeightSlice, quantize: bool) -> Any:
+        return self.ops.table(self._converted(part, self.quantizer if quantize else None))
 
-    def _converted(
-        self, part: WeightSlice, bits: Literal[4, 8] | None, importance: Tensor | None
-    ) -> Weight:
+    def _converted(self, part: WeightSlice, quantizer: Quantizer | None) -> Weight:
+        if quantizer and not self.checkpoint.quantization:  # the cache may spare the reading
+            return quantizer.in_groups(part, lambda: self.floats(part))
         weight = self.weight(part)
         if not isinstance(weight, Tensor):
             return weight
-        if bits:
-            return quantize(self.ops, weight, bits, importance)
+        if quantizer:
+            return quantizer.in_groups(part, lambda: weight)
         return self._in_dtype(weight, part.module)
+
+    def floats(self, part: WeightSlice) -> Tensor:
+        weight = self.weight(part)
+        return weight if isinstance(weight, Tensor) else weight.dequantize()
 
     def weight(self, part: WeightSlice) -> Weight:
         """As it is stored."""

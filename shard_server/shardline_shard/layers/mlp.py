@@ -9,7 +9,7 @@ from shardline_shard.layers.base import LayerSpec
 from shardline_shard.layers.context import ForwardContext, Linear
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.projection import Projection, Scope
-from shardline_shard.ops.interface import Activation, Norm
+from shardline_shard.ops.interface import Activation
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class MlpSpec(LayerSpec[Mlp]):
             scope.row_parallel(self.down, *part, self.bias, self.transposed),
         ]
 
-    def load(self, loader: LayerLoader, scope: Scope, input_norm: Norm) -> Mlp:
+    def load(self, loader: LayerLoader, scope: Scope) -> Mlp:
         (up, down), gain = self.projections(scope), None
         # AWQ stores here the scales that it could not fold into a matrix.
         if loader.checkpoint.has(name := f"{scope.prefix}mlp.act.scales"):
@@ -53,4 +53,4 @@ class MlpSpec(LayerSpec[Mlp]):
             if not gain.isfinite().all():
                 raise LoadError(f"{loader.checkpoint.files.path}: {name} has a scale of zero")
         gated = len(self.up) == 2
-        return Mlp(loader.linear(up, input_norm), loader.linear(down), self.activation, gated, gain)
+        return Mlp(loader.linear(up), loader.linear(down), self.activation, gated, gain)

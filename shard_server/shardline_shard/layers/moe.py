@@ -10,7 +10,7 @@ from shardline_shard.layers.base import LayerSpec
 from shardline_shard.layers.context import ForwardContext
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.projection import Projection, Scope, WeightSlice
-from shardline_shard.ops.interface import Activation, Norm, Routing
+from shardline_shard.ops.interface import Activation, Routing
 
 
 @dataclass(frozen=True)
@@ -54,23 +54,22 @@ class MoeSpec(LayerSpec[Moe]):
                 found.append(replace(matmul, slices=slices))
         return found
 
+    def expert_projections(self, scope: Scope) -> list[tuple[Projection, Projection]]:
+        """Each expert's up and down."""
+        _, *matmuls = self.projections(scope)
+        return list(zip(matmuls[::2], matmuls[1::2], strict=True))
+
     def lora_projections(self, scope: Scope) -> list[Projection]:
         return []
 
-    def load(self, loader: LayerLoader, scope: Scope, input_norm: Norm) -> Moe:
-        router, *matmuls = self.projections(scope)
-        weight = loader.weight(router.slices[0])
-        weight = (
-            weight.to(torch.float32, copy=True)
-            if isinstance(weight, Tensor)
-            else weight.dequantize()
-        )
+    def load(self, loader: LayerLoader, scope: Scope) -> Moe:
+        router = self.projections(scope)[0]
+        weight = loader.floats(router.slices[0]).to(torch.float32, copy=True)
         correction = None
         if name := self.score_correction_bias:
             correction = loader.vector(scope.prefix + name, self.routing.experts)
         experts = [
-            (loader.matrix(up, input_norm), loader.matrix(down))
-            for up, down in zip(matmuls[::2], matmuls[1::2], strict=True)
+            (loader.matrix(up), loader.matrix(down)) for up, down in self.expert_projections(scope)
         ]
         return Moe(
             loader.ops.moe(

@@ -40,7 +40,8 @@ class Projection:
     @property
     def name(self) -> str:
         """Unique in a model."""
-        return self.slices[0].module
+        first = self.slices[0]
+        return f"{first.module}[{first.expert[0]}]" if first.expert else first.module
 
 
 @dataclass(frozen=True)

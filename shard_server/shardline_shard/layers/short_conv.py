@@ -13,7 +13,7 @@ from shardline_shard.layers.cache_spec import StateCacheSpec
 from shardline_shard.layers.context import ForwardContext, Linear
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.projection import Projection, Scope
-from shardline_shard.ops.interface import ConvParams, Norm
+from shardline_shard.ops.interface import ConvParams
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class ShortConvSpec(LayerSpec[ShortConv]):
             scope.row_parallel("conv.out_proj", *channels, self.bias),
         ]
 
-    def load(self, loader: LayerLoader, scope: Scope, input_norm: Norm) -> ShortConv:
+    def load(self, loader: LayerLoader, scope: Scope) -> ShortConv:
         in_proj, out_proj = self.projections(scope)
         module, size = f"{scope.prefix}conv.conv", scope.hidden_size
         channels = in_proj.slices[0].rows
         weight = loader.checkpoint.floats(f"{module}.weight", size, 1, self.kernel_size)
         bias = loader.vector(f"{module}.bias", size)[channels] if self.bias else None
         params = ConvParams(loader.to_device(weight[channels, 0].T), bias)
-        return ShortConv(loader.linear(in_proj, input_norm), params, loader.linear(out_proj))
+        return ShortConv(loader.linear(in_proj), params, loader.linear(out_proj))

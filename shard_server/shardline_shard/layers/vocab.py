@@ -1,8 +1,9 @@
 """The embedding and the LM head, both split among the shards by token id."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardline_shard.layers.context import ForwardContext, Linear
@@ -63,26 +64,40 @@ class VocabSpec:
     def load(
         self, loader: LayerLoader, hidden_size: int, context_length: int
     ) -> tuple[Embedding, LmHead]:
-        # Eight bits even in a 4-bit model, whose accuracy depends much on the two tables.
-        bits: Literal[8] | None = 8 if loader.bits else None
-
         def part(module: str) -> WeightSlice:
             return self.table_slice(module, hidden_size, loader.partition)
 
         checkpoint, targets, positions = loader.checkpoint, loader.lora_targets, None
-        # A tied checkpoint may store the one matrix under either name.
-        only_head = self.tied and not checkpoint.has(self.embedding)
-        table = head = loader.table(part(self.head if only_head else self.embedding), bits)
+        table = head = loader.table(part(self._stored_embedding(loader)), quantize=True)
         if not self.tied or self.head_bias or checkpoint.is_quantized(self.head):
             slices = [part(self.head)]
-            head = loader.pack(
-                slices, loader.bias(Projection(slices, self.head_bias, "column")), bits
-            )
+            head = loader.pack(slices, loader.bias(Projection(slices, self.head_bias, "column")))
         if self.positions:
             whole = WeightSlice.of(self.positions, context_length, hidden_size)
-            positions = loader.table(whole, None)
+            positions = loader.table(whole, quantize=False)
         widths = [len(part) for part in cut(self.size, loader.partition.proportions)]
         return (
             Embedding(table, targets[self.embedding], self.embedding_scale, positions),
             LmHead(Linear(head, targets[self.head]), self.logit_cap, widths),
         )
+
+    def look_up(
+        self, loader: LayerLoader, tokens: Tensor, hidden_size: int, context_length: int
+    ) -> Tensor:
+        """The embedding of one sequence, straight from the checkpoint."""
+
+        def rows(module: str, count: int, ids: Tensor) -> Tensor:
+            table = WeightSlice.of(module, count, hidden_size)
+            return torch.cat(
+                [loader.floats(replace(table, rows=id)) for id in ids[:, None]]
+            ).float()
+
+        x = rows(self._stored_embedding(loader), self.size, tokens) * self.embedding_scale
+        if self.positions:
+            x += rows(self.positions, context_length, torch.arange(len(tokens)))
+        return loader.to_device(x)
+
+    def _stored_embedding(self, loader: LayerLoader) -> str:
+        """A tied checkpoint may store the one matrix under either name."""
+        only_head = self.tied and not loader.checkpoint.has(self.embedding)
+        return self.head if only_head else self.embedding

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from shardline_shard.layers.context import ForwardContext
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.lora_targets import LoraTargets
 from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.quantizing import Quantizer
 from shardline_shard.layers.vocab import Embedding, LmHead
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.ops.interface import Batch, Norm, Ops
@@ -56,7 +57,7 @@ def load_decoder(
     ops: Ops[Any],
     dtype: torch.dtype,
     partition: Partition,
-    bits: Literal[4, 8] | None = None,
+    quantizer: Quantizer | None = None,
     *,
     dry_run: bool = False,
     progress: Callable[[range], Iterable[int]] = iter,
@@ -65,7 +66,7 @@ def load_decoder(
     """`progress` wraps the range of blocks, as tqdm would. LayerLoader explains the rest."""
     stored = spec.as_stored(checkpoint)
     targets = stored.lora_targets(partition)
-    loader = loader_class(ops, checkpoint, dtype, bits, partition, spec.norm, targets, dry_run)
+    loader = loader_class(ops, checkpoint, dtype, quantizer, partition, spec.norm, targets, dry_run)
     embedding, head = spec.vocab.load(loader, spec.hidden_size, spec.context_length)
     blocks = [
         stored.blocks[index].load(loader, spec.scope(index, partition))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,12 +17,16 @@ from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
 from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.quantizing import Quantizer
+from shardline_shard.models.calibration import Calibration
+from shardline_shard.models.calibration_text import calibration_tokens
 from shardline_shard.models.decoder import load_decoder
 from shardline_shard.models.families import read_spec
 from shardline_shard.models.loaded import Model
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.ops.interface import CudaSettings, KvFormat
 from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.weights.cache import CacheSettings, WeightCache
 from shardline_shard.weights.checkpoint import Checkpoint
 from shardline_shard.weights.config import MAX_CONTEXT, Config
 from shardline_shard.weights.files import TensorFiles
@@ -32,6 +37,7 @@ from shardline_shard.weights.gguf.files import open_gguf, read_metadata
 from shardline_shard.weights.scan import scan
 
 _BITS: dict[str | None, Literal[4, 8]] = {"int4": 4, "int8": 8}
+_CACHE_MARGIN_BYTES = 1 << 20  # for the headers of its files
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +119,7 @@ def load(
     kv_cache_dtype: str = "auto",
     rope_factor: float | None = None,
     cuda_settings: CudaSettings = ops.DEFAULT_SETTINGS,
+    weight_cache: CacheSettings | None = None,
 ) -> Model:
     """The options are the shard's flags. All that can be refused is, before the slow part."""
     config, spec, checkpoint = open_checkpoint(path)
@@ -146,7 +153,8 @@ def load(
     checkpoint.check_all_read()
 
     needed = checkpoint.loaded_bytes(bits + 1 if bits else 8 * float_dtype.itemsize)
-    needed = int(needed * proportions[rank] / sum(proportions))
+    share = proportions[rank] / sum(proportions)
+    needed = int(needed * share)
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
     if needed > free:
         smaller = "" if stored or bits == 4 else "pass --quantize int4, "
@@ -156,8 +164,27 @@ def load(
         )
     digest = scan(checkpoint.files, threads)
     _warn_of_an_unused_head(spec, checkpoint.files)
+    cache = input_rms = None
+    if bits and weight_cache and not stored:
+        identity = [digest.hex(), tokenizer_digest(path), config.values, bits, backend.name]
+        tables = int(2 * spec.vocab_size * spec.hidden_size * share)  # which have more bits
+        size = needed + tables + _CACHE_MARGIN_BYTES
+        cache = WeightCache(weight_cache, json.dumps([*identity, rank, proportions]), size)
+    if bits == 4:
+        # A back end of its own, so that the float weights share no memory with those that stay.
+        create_ops = partial(ops.create, "cpu", device, float_dtype, threads)
+        tokens = partial(
+            calibration_tokens, path, spec.vocab_size, config.values.get("bos_token_id")
+        )
+        input_rms = Calibration(
+            spec,
+            checkpoint,
+            create_ops if backend_name == "cpu" else partial(ReferenceOps, device),
+            tokens,
+        ).input_rms
+    quantizer = Quantizer(backend, threads, input_rms, cache) if bits else None
     decoder = load_decoder(
-        spec, checkpoint, backend, float_dtype, partition, bits, progress=progress
+        spec, checkpoint, backend, float_dtype, partition, quantizer, progress=progress
     )
     checkpoint.files.check_unchanged()
     machine.release_freed_memory()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.sampling import SampleBatch, Samples
+from shardline_shard.weights.rotated import RotatedWeight
 from shardline_shard.weights.types import Weight
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
@@ -181,17 +182,15 @@ class Ops(ABC, Generic[Matrix]):
     # Loading
 
     @abstractmethod
-    def quantize_groups(
-        self, weights: Tensor, importance: Tensor, bits: int, zero_step: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Quantizes weights [groups, group size], to their codes, scales and zero points.
-
-        `importance` weighs the errors. It has the groups of one row, and applies to every row.
-        """
+    def quantize_rows(self, weights: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Gives a RotatedWeight's codes, sub-scales and scales, for rotate(weights * smoothing)."""
 
     @abstractmethod
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
         """Packs weights that share their input, and whose outputs are concatenated."""
+
+    @abstractmethod
+    def rotated_matrix(self, weight: RotatedWeight, bias: Tensor | None) -> Matrix: ...
 
     def table(self, weight: Weight) -> Matrix:
         """A matrix that `embed` can look rows up in too."""

@@ -52,7 +52,7 @@ class _UnreadMatrix(Matrix):
 class _LazyLoader(LayerLoader):
     ops: "Calibration"
 
-    def matrix(self, projection: Projection, input_norm: Norm | None = None) -> Matrix:
+    def matrix(self, projection: Projection) -> Matrix:
         bias = self.bias(projection)
         matrix = _UnreadMatrix([], None if bias is None else self.to_device(bias), projection)
         self.ops.unread[projection.name] = matrix

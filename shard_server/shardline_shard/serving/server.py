@@ -25,6 +25,7 @@ from shardline_shard.serving.checkpoint_watch import CheckpointWatch
 from shardline_shard.serving.gpu_share import cache_share, shards_on_gpu
 from shardline_shard.serving.listener import Listener
 from shardline_shard.serving.service import ShardService
+from shardline_shard.weights.cache import CacheSettings
 
 STEP_TOKENS = {"cpu": 256, "cuda": 4096}
 
@@ -52,6 +53,7 @@ class ShardOptions:
     step_tokens: int | None
     cuda_memory_fraction: float
     cuda_settings: CudaSettings
+    weight_cache: CacheSettings | None
     rope_factor: float | None
 
 
@@ -77,12 +79,13 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
         rank=options.rank, proportions=options.proportions, progress=progress,
         device_index=options.local_rank, kv_cache_dtype=options.kv_cache_dtype,
         rope_factor=options.rope_factor, cuda_settings=options.cuda_settings,
+        weight_cache=options.weight_cache,
     )  # fmt: skip
     draft = None
     if options.draft_model:
         draft = load_draft(
             options.draft_model, options.dtype, options.quantize, options.kernels,
-            options.threads, options.local_rank, options.cuda_settings,
+            options.threads, options.local_rank, options.cuda_settings, options.weight_cache,
         )  # fmt: skip
     step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
     cache_memory = _measure_memory(model, draft, options, step_tokens)

@@ -20,7 +20,7 @@ from shardline_shard.ops.adapters import (
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.cpu.memory import Arena, mapped
-from shardline_shard.ops.cpu.packing import PackedMatrix, pack
+from shardline_shard.ops.cpu.packing import PackedMatrix, pack, pack_rotated
 from shardline_shard.ops.cpu.recording import Recording
 from shardline_shard.ops.cpu.torch_guard import TorchGuard
 from shardline_shard.ops.interface import (
@@ -39,6 +39,7 @@ from shardline_shard.ops.interface import (
     Routing,
 )
 from shardline_shard.ops.sampling import SAMPLING, SampleBatch, Samples
+from shardline_shard.weights.rotated import ROTATION, SUB_BLOCK, RotatedWeight
 from shardline_shard.weights.types import Weight, fuse, with_biases
 
 ISA_VARIABLE = "SHARDLINE_CPU_ISA"
@@ -93,19 +94,21 @@ class CpuOps(Ops[list[PackedMatrix]]):
         finally:
             costs.update({name: Cost(*cost) for name, cost in self._device.end_profile().items()})
 
-    def quantize_groups(
-        self, weights: Tensor, importance: Tensor, bits: int, zero_step: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        codes = torch.empty(weights.shape, dtype=torch.uint8)
-        scales, zeros = torch.empty(len(weights)), torch.empty(len(weights), dtype=torch.uint8)
-        self._device.quantize(weights, importance, bits, zero_step, codes, zeros, scales)
-        return codes, scales, zeros
+    def quantize_rows(self, weights: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rows, depth = len(weights), len(smoothing) + -len(smoothing) % ROTATION
+        codes, scales = torch.empty(rows, depth // 2, dtype=torch.uint8), torch.empty(rows)
+        sub_scales = torch.empty(rows, depth // SUB_BLOCK, dtype=torch.int8)
+        self._device.quantize(weights, smoothing, codes, sub_scales, scales)
+        return codes, sub_scales, scales
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> list[PackedMatrix]:
         return [
             pack(weight, weight_bias, self._device, self._arena)
             for weight, weight_bias in with_biases(fuse(parts), bias)
         ]
+
+    def rotated_matrix(self, weight: RotatedWeight, bias: Tensor | None) -> list[PackedMatrix]:
+        return [pack_rotated(weight, bias, self._device, self._arena)]
 
     def table(self, weight: Weight) -> list[PackedMatrix]:
         return [pack(weight, None, self._device, self._arena, "table")]

@@ -25,6 +25,7 @@ class Storage(enum.Enum):
     e2m1 = 6
     e4m3 = 7
     e5m2 = 8
+    rotated = 9
 
 class Activation(enum.Enum):
     silu = 0
@@ -57,12 +58,14 @@ class Matrix:
         first_group_size: int,
         small_starts: _Array | None,
         small_weights: _Array | None,
+        gain: _Array | None,
         /,
     ) -> None: ...
 
 class Device:
     panel_width: int
     has_int16_dot: bool
+    sums_per_lane: int
     threads: int
     progress: int
     def __init__(self, isa: str, threads: int, /) -> None: ...
@@ -73,11 +76,9 @@ class Device:
     def quantize(
         self,
         weights: _Array,
-        importance: _Array,
-        bits: int,
-        zero_step: float,
+        smoothing: _Array,
         codes: _Array,
-        zeros: _Array,
+        sub_scales: _Array,
         scales: _Array,
         /,
     ) -> None: ...

@@ -13,6 +13,10 @@ An integer or FP4 panel is a series of quantization groups. Each group is
 A word is four bytes. At 8 bits it holds four consecutive inputs. At 4 bits it holds eight: the
 first four in the low nibbles, and the next four in the high nibbles.
 
+A panel of a RotatedWeight has the same words, and those of each sub-block follow its int8
+sub-scale [output]. Where the kernels keep two 16-bit sums in a lane, they take two sub-blocks at
+once: int8 sub-scale [output, 2], then words whose two halves are from one sub-block each.
+
 Where bfloat16 is multiplied as int16 (csrc/kernels/int16_panel.h), each block of 64 inputs has a
 scale that is a power of two, and a panel is
 
@@ -29,6 +33,7 @@ from torch.nn.functional import pad
 from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.memory import Arena
 from shardline_shard.weights.regroup import regroup
+from shardline_shard.weights.rotated import SUB_BLOCK, RotatedWeight
 from shardline_shard.weights.types import QuantizedWeight, Weight
 
 STORAGE = {
@@ -110,10 +115,41 @@ def pack(
         zero_step = 0 if weight.has_offsets else weight.zero_step
     native = _kernels.Matrix(
         data, storage, outputs, inputs, depth, group_size, activation_block, zero_step,
-        global_scale, gather, bias, scales, first_group_size, small_starts, small_weights,
+        global_scale, gather, bias, scales, first_group_size, small_starts, small_weights, None,
     )  # fmt: skip
     memory = data, gather, bias, scales, small_starts, small_weights
     return PackedMatrix(native, outputs, inputs, memory, use == "table")
+
+
+def pack_rotated(
+    weight: RotatedWeight, bias: Tensor | None, device: _kernels.Device, arena: Arena
+) -> PackedMatrix:
+    (outputs, inputs), depth = weight.shape, weight.codes.shape[1] * 2
+    panel_width, padding = device.panel_width, -outputs % device.panel_width
+    together = device.sums_per_lane  # sub-blocks that share a word
+    block = SUB_BLOCK * together
+
+    def panels(x: Tensor) -> Tensor:
+        """From [outputs, blocks * together * n] to [panels, blocks, n, output, together]."""
+        x = pad(x, (0, 0, 0, padding)) if padding else x
+        x = x.view(len(x) // panel_width, panel_width, depth // block, together, -1)
+        return x.permute(0, 2, 4, 1, 3)
+
+    sizes = [panel_width * together, panel_width * block // 2]
+    data = arena.take(((outputs + padding) // panel_width, depth // block, sum(sizes)), torch.uint8)
+    headers, body = data.split(sizes, dim=2)
+    headers.view(torch.int8).unflatten(2, (1, -1, together)).copy_(panels(weight.sub_scales))
+    unit = torch.int16 if together == 2 else torch.int32
+    for lane_part in range(together):  # torch copies long runs much faster than pairs
+        target = body.view(unit).unflatten(2, (-1, panel_width, together))
+        target[..., lane_part] = panels(weight.codes.view(unit))[..., lane_part]
+    scales, gain = pad(weight.scales, (0, padding)), weight.gain.clone()
+    bias = None if bias is None else pad(bias, (0, padding))
+    native = _kernels.Matrix(
+        data, _kernels.Storage.rotated, outputs, inputs, depth, block,
+        block, 0, 1, None, bias, scales, 0, None, None, gain,
+    )  # fmt: skip
+    return PackedMatrix(native, outputs, inputs, (data, bias, scales, gain), False)
 
 
 def _pack_float(weight: Tensor, panel_width: int, arena: Arena) -> Tensor:

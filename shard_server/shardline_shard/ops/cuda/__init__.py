@@ -19,6 +19,7 @@ from shardline_shard.ops.cuda.kernels import (
     lora,
     matmul,
     moe,
+    rotate,
     rowwise,
     short_conv,
 )
@@ -42,6 +43,7 @@ from shardline_shard.ops.interface import (
 )
 from shardline_shard.ops.reference import EagerOps
 from shardline_shard.ops.reference.kv_cache import hadamard_transform
+from shardline_shard.weights import rotated
 from shardline_shard.weights.types import Weight, fuse, with_biases
 
 
@@ -91,6 +93,10 @@ class CudaOps(EagerOps[list[Part]]):
             for weight, part_bias in with_biases(fuse(parts), bias)
         ]
 
+    def rotated_matrix(self, weight: rotated.RotatedWeight, bias: Tensor | None) -> list[Part]:
+        (part,) = self.matrix([weight.after_rotation()], bias)
+        return [replace(part, gain=weight.gain.to(self.device, copy=True))]
+
     def moe(
         self,
         routing: Routing,
@@ -120,11 +126,16 @@ class CudaOps(EagerOps[list[Part]]):
                 logits = F.linear(x.float(), router, bias)
             ids, weights = moe.route(logits, routing, score_correction_bias)
             # Sorts the (token, choice) pairs by expert, so that one launch serves all experts.
-            ids, order = ids.flatten().sort()
-            ends = torch.searchsorted(ids, expert_ids, right=True, out_int32=True)
-            hidden = [moe.grouped_matmul(x, up, order, ends) for up in ups]
+            sorted_ids, order = ids.flatten().sort()
+            ends = torch.searchsorted(sorted_ids, expert_ids, right=True, out_int32=True)
+
+            def multiply(x: Tensor, matrix: StackedExperts, scales: Tensor | None = None) -> Tensor:
+                x = x if matrix.gain is None else rotate.rotate(x, matrix.gain, ids.flatten())
+                return moe.grouped_matmul(x, matrix, order, ends, scales)
+
+            hidden = [multiply(x, up) for up in ups]
             y = self.activate(torch.cat(hidden, 1) if hidden[1:] else hidden[0], activation, True)
-            y = moe.grouped_matmul(y, down, order, ends, weights)
+            y = multiply(y, down, weights)
             by_choice = y.view(len(x), routing.top_k, -1).transpose(0, 1)
             return matmul.sum_partials(by_choice, None, torch.float32)
 
@@ -149,7 +160,12 @@ class CudaOps(EagerOps[list[Part]]):
 
     def _linear(self, x: Tensor, weight: list[Part], dtype: torch.dtype) -> Tensor:
         self.device_progress.tick()
-        results = [self._matmul(x.contiguous(), part.weight, part.bias, dtype) for part in weight]
+        x, gain = x.contiguous(), weight[0].gain
+        if gain is not None and "linear" in self.fallbacks:
+            x = rotated.rotate(x * gain)
+        elif gain is not None:
+            x = rotate.rotate(x, gain)
+        results = [self._matmul(x, part.weight, part.bias, dtype) for part in weight]
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
     def _matmul(

@@ -19,6 +19,10 @@ FP8_GROUP = 128
 Codes: TypeAlias = Literal["zero points", "offsets", "floats"]
 
 
+def as_pairs(scales: Tensor) -> Tensor:
+    return scales.int() & 0xFFFF if scales.dtype == torch.int16 else scales
+
+
 @dataclass(frozen=True)
 class Packed:
     """A quantized matrix: weight = (value of the code * scale + offset) * unit.
@@ -33,7 +37,9 @@ class Packed:
     """
 
     words: Tensor  # int16 [outputs / 16, tiles * 256]
-    scales: Tensor  # int32 [depth / group, outputs]: a scale and then an offset, each in `dtype`
+    # int32 [depth / group, outputs]: a scale and then an offset, each in `dtype`. Groups of 16 have
+    # int16 if they need no offset. With larger groups, Triton could not load so few bytes ahead.
+    scales: Tensor
     unit: float  # a power of two, which keeps the rest within float16's range
     # int32 [depth]: the input in each packed column, or the number of inputs for padding. None if
     # the inputs are already in order.
@@ -75,6 +81,7 @@ class Packed:
             kind, offsets = "zero points", (middle - weight.zeros.float()) * unit
         pairs = (torch.stack([weight.scales, offsets], -1).to(device) / unit).to(dtype)
         scales = pairs.view(torch.int32)[:, source_groups.to(device), 0].T.contiguous()
+        scales = scales.short() if group == FRAGMENT and not offsets.any() else scales
         shape = outputs, inputs
         return cls(words, scales, unit, gather, shape, weight.bits, group, kind, dtype)
 
@@ -97,7 +104,8 @@ class Packed:
         codes = codes[:, : self.depth].reshape(len(words), -1, self.group)
         is_float = self.codes == "floats"
         values = minifloats(codes, self.bits) if is_float else codes - 2 ** (self.bits - 1)
-        pairs = self.scales.T[outputs].reshape(-1).view(self.dtype).view(len(words), -1, 2).float()
+        pairs = as_pairs(self.scales.T[outputs]).reshape(-1).view(self.dtype)
+        pairs = pairs.view(len(words), -1, 2).float()
         scales, offsets = pairs.split(1, dim=-1)
         offsets = offsets * scales if self.codes == "zero points" else offsets
         rows: Tensor = (values * scales + offsets).flatten(1) * self.unit
@@ -152,6 +160,7 @@ class Part:
 
     weight: CudaWeight
     bias: Tensor | None
+    gain: Tensor | None = None  # of a RotatedWeight, whose inputs are rotated first
 
 
 @dataclass(frozen=True)
@@ -173,6 +182,7 @@ class StackedExperts:
     bits: int = 16
     group: int = 0
     codes: Codes = "floats"
+    gain: Tensor | None = None
 
     @classmethod
     def of(cls, parts: Sequence[Part]) -> "StackedExperts":
@@ -204,6 +214,9 @@ class StackedExperts:
                 row[tuple(map(slice, tensor.shape))] = tensor
             return out
 
+        alike = len({w.scales.dtype for w in packed}) == 1
+        tables = [(w.scales if alike else as_pairs(w.scales), w.group // group) for w in packed]
+        gains = [p.gain for p in parts if p.gain is not None]
         in_order = torch.arange(shape[1], dtype=torch.int32, device=device)
         gathers = [in_order if w.gather is None else w.gather for w in packed]
         return cls(
@@ -211,10 +224,11 @@ class StackedExperts:
             bias,
             first.shape,
             first.dtype,
-            stacked([w.scales.repeat_interleave(w.group // group, 0) for w in packed]),
+            stacked([scales.repeat_interleave(times, 0) for scales, times in tables]),
             torch.tensor([w.unit for w in packed]).to(device),
             stacked(gathers, shape[1]) if any(w.gather is not None for w in packed) else None,
             depth, first.bits, group, first.codes,
+            torch.stack(gains) if gains else None,
         )  # fmt: skip
 
     def __getitem__(self, expert: int) -> Part:
@@ -227,4 +241,4 @@ class StackedExperts:
             None if self.gather is None else self.gather[expert],
             self.shape, self.bits, self.group, self.codes, self.dtype,
         )  # fmt: skip
-        return Part(weight, bias)
+        return Part(weight, bias, None if self.gain is None else self.gain[expert])

@@ -3,7 +3,7 @@ ends against it.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -27,10 +27,11 @@ from shardline_shard.ops.interface import (
 )
 from shardline_shard.ops.reference import kv_cache
 from shardline_shard.ops.reference.adapters import apply_adapters
-from shardline_shard.ops.reference.quantize import quantize_groups
+from shardline_shard.ops.reference.quantize import quantize_rows
 from shardline_shard.ops.reference.sample import sample
 from shardline_shard.ops.reference.short_conv import short_conv
 from shardline_shard.ops.sampling import SampleBatch, Samples
+from shardline_shard.weights.rotated import RotatedWeight, rotate
 from shardline_shard.weights.types import Weight, fuse
 
 M = TypeVar("M")
@@ -52,6 +53,7 @@ class Matrix:
 
     parts: list[Weight]  # as `_pack` leaves them
     bias: Tensor | None
+    gain: Tensor | None = field(default=None, kw_only=True)  # of a RotatedWeight
 
 
 def _pack(weight: Weight, device: torch.device) -> Weight:
@@ -98,10 +100,8 @@ class EagerOps(Ops[M]):
     def progress(self) -> int:
         return self._matmul_count
 
-    def quantize_groups(
-        self, weights: Tensor, importance: Tensor, bits: int, zero_step: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return quantize_groups(weights.to(self.device), importance.to(self.device), bits, zero_step)
+    def quantize_rows(self, weights: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return quantize_rows(weights, smoothing)
 
     def moe(
         self,
@@ -264,6 +264,10 @@ class ReferenceOps(EagerOps[Matrix]):
             None if bias is None else bias.to(self.device),
         )
 
+    def rotated_matrix(self, weight: RotatedWeight, bias: Tensor | None) -> Matrix:
+        matrix = self.matrix([weight.after_rotation()], bias)
+        return replace(matrix, gain=weight.gain.to(self.device, copy=True))
+
     def embed(self, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         (weight,) = table.parts
         inside = (ids - first).clamp(0, weight.shape[0] - 1)
@@ -271,5 +275,6 @@ class ReferenceOps(EagerOps[Matrix]):
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         self._matmul_count += 1
+        x = x if weight.gain is None else rotate(x * weight.gain)
         y = torch.cat([x @ _float_rows(part, slice(None)).T for part in weight.parts], dim=1)
         return y if weight.bias is None else y + weight.bias

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline_shard.ops.interface import BLOCK_SIZE, Heads, KvCache, KvFormat
+from shardline_shard.weights.rotated import hadamard
 
 _FP8 = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -21,14 +22,6 @@ def allocate(blocks: int, heads: Heads, format: KvFormat, device: torch.device) 
         torch.empty(tokens, 2 * heads.kv, device=device) if format.levels else None,
         hadamard(format.rotation).to(device) if format.rotation else None,
     )
-
-
-def hadamard(size: int) -> Tensor:
-    """Sylvester's Hadamard matrix, scaled so that it is its own inverse."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < size:
-        matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), matrix)
-    return matrix.div(size**0.5)
 
 
 def hadamard_transform(x: Tensor, cache: KvCache) -> Tensor:

@@ -1,63 +1,34 @@
-"""Finds each group's scale and zero point, by a search over where to clip its range."""
-
-import itertools
+"""Rounds rows of weights to the codes of a RotatedWeight. csrc/kernels/quantize_weights.h does the
+same on the `cpu` back end."""
 
 import torch
 from torch import Tensor
 
-# How far to try moving each end of the range inwards, in quantization steps.
-_CLIP_STEPS = (-0.3, 0.0, 0.3, 0.6, 1.0)
+from shardline_shard.weights.rotated import SUB_BLOCK, rotate
+
+# The codes that a block's largest weight is tried at. From 8.5 on, it is clipped.
+_PEAKS = [6.8 + 0.15 * trial for trial in range(20)]
 
 
-def quantize_groups(
-    x: Tensor, importance: Tensor, bits: int, zero_step: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Implements `Ops.quantize_groups`, minimizing the squared error times `importance`."""
-    max_code = 2**bits - 1
-    cost = importance.repeat(len(x) // len(importance), 1)
+def quantize_rows(weights: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Implements `Ops.quantize_rows`."""
+    x = rotate(weights * smoothing)
+    largest = x.abs().amax(1).clamp(min=1e-30)
+    # No row of int8 activations can then overflow an int32 sum.
+    max_sub_scale = min(127, (2**31 - 1) // (8 * 127 * x.shape[1]))
+    scales = largest / (_PEAKS[0] * max_sub_scale)
+    blocks = (x / scales[:, None]).unflatten(1, (-1, SUB_BLOCK))
+    # A sub-scale's sign puts the largest weight on the side that has 8 codes, not 7.
+    high, low = blocks.amax(2, keepdim=True), blocks.amin(2, keepdim=True)
+    extreme = high.where(high > -low, low)
 
-    def weighted_sum(values: Tensor) -> Tensor:
-        return (cost * values).sum(-1, keepdim=True)
+    def codes_for(sub_scale: Tensor) -> Tensor:
+        return torch.round(blocks / sub_scale.where(sub_scale != 0, 1)).clamp(-8, 7)
 
-    def codes(scale: Tensor, shift: Tensor) -> Tensor:
-        return (x / scale + shift).clamp(0, max_code).round()
-
-    # A candidate is a stack of three: the scale, the offset or zero point, and the error.
-    def refit(scale: Tensor, offset: Tensor) -> Tensor:
-        """Keeps the codes that this grid gives, and fits scale and offset by least squares."""
-        q = codes(scale, -offset / scale)
-        w, wq, wx, wqx = (
-            cost.sum(-1, keepdim=True),
-            weighted_sum(q),
-            weighted_sum(x),
-            weighted_sum(q * x),
-        )
-        slope = (w * wqx - wq * wx) / (w * weighted_sum(q * q) - wq * wq)
-        base = (wx - slope * wq) / w
-        error = weighted_sum(x * x) - slope * wqx - base * wx
-        return torch.stack([slope, base, error.where((slope > 0) & slope.isfinite(), torch.inf)])
-
-    def as_stored(scale: Tensor, offset: Tensor) -> Tensor:
-        """Rounds a candidate to a float16 scale and an 8-bit zero point."""
-        scale = scale.clamp(2**-24, 65504).half().float()
-        zero = (-offset / (scale * zero_step)).clamp(0, 255).round()
-        error = (codes(scale, zero * zero_step) - zero * zero_step) * scale - x
-        return torch.stack([scale, zero, weighted_sum(error * error)])
-
-    def better(old: Tensor, new: Tensor) -> Tensor:
-        return torch.where(new[2] < old[2], new, old)
-
-    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
-    step = (high - low) / max_code
-    result = as_stored(step, low)
-    if bits < 8:
-        best = torch.stack([step, low, torch.full_like(step, torch.inf)])
-        for below, above in itertools.product(_CLIP_STEPS, _CLIP_STEPS):
-            best = better(
-                best, refit(step * ((max_code - below - above) / max_code), low + step * below)
-            )
-        for _ in range(2):
-            best = better(best, refit(best[0], best[1]))
-        result = better(result, as_stored(best[0], best[1]))
-    scale, zero, _ = result
-    return codes(scale, zero * zero_step).byte(), scale[:, 0], zero[:, 0].byte()
+    best, least_error = torch.zeros_like(extreme), torch.full_like(extreme, torch.inf)
+    for peak in _PEAKS:
+        sub_scale = (-extreme / peak).round()
+        error = (codes_for(sub_scale) * sub_scale - blocks).square().sum(2, keepdim=True)
+        best, least_error = sub_scale.where(error < least_error, best), least_error.minimum(error)
+    low_nibbles, high_nibbles = (codes_for(best) + 8).byte().view(len(x), -1, 2, 4).unbind(2)
+    return (low_nibbles | high_nibbles << 4).flatten(1), best[..., 0].char(), scales

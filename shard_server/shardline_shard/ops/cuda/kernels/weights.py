@@ -67,6 +67,8 @@ def load_weights(
         k = first_k + tl.arange(0, BLOCK_K // RUN)[None, :] * RUN
         at = scales + (k // GROUP if GROUP else k * 0) * N + n
         pairs = tl.load(at, n < N if EVEN_K else (n < N) & (k < K), 0)
+        if pairs.dtype == tl.int16:
+            pairs = pairs.to(tl.int32) & 0xFFFF
         pairs = pairs[:, :, None].broadcast_to(BLOCK_N, BLOCK_K // RUN, RUN)
         values, pairs = values.reshape(BLOCK_N, BLOCK_K), pairs.reshape(BLOCK_N, BLOCK_K)
         return _scale(values, pairs, BITS, CODES)
