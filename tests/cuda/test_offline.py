@@ -100,12 +100,11 @@ def test_every_variant_compiles_for_every_card(compile_with_each_triton):
 def test_the_4_bit_loop_is_short_enough_to_keep_up_with_the_memory(
     compile_with_each_triton, request
 ):
-    """No tiling may take 500 instructions for 128 weights. The goal is one under 400."""
+    """In instructions for 128 weights of a thread. The first tiling is the one used untimed."""
     cards = SHARED_MEMORY if request.config.getoption("--full") else [90]
     lengths = {card: [] for card in cards}
     for binary in compile_with_each_triton("loops", cards)["compiled"]:
         assert not list(faults(binary | {"optional": False})), binary
         lengths[binary["card"]].append(binary["instructions_per_128_weights"])
     assert max(map(max, lengths.values())) < 500, lengths
-    if too_long := {card: min(found) for card, found in lengths.items() if min(found) >= 400}:
-        pytest.xfail(f"by card, the shortest loops have {too_long} instructions")
+    assert all(found[0] < 400 for found in lengths.values()), lengths

@@ -14,6 +14,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import decoders, pre_tokenizers, processors
 
+from shardline._hub import resolve
+
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
@@ -39,8 +41,6 @@ transformers.logging.disable_progress_bar()
 
 @functools.cache
 def hub(name):
-    from shardline._hub import resolve  # here, as gpu-check runs without the client's packages
-
     return resolve(name, None, weights=True)
 
 

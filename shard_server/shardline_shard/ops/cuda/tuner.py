@@ -18,7 +18,7 @@ from shardline_shard.ops.cuda.packing import CudaWeight, Fp8Matrix
 from shardline_shard.ops.cuda.trial import Trial
 
 # The most rows in each range that has a choice of its own. The last range takes all above it too.
-ROW_LIMITS = (4, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 2048)
+ROW_LIMITS = (8, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 2048)
 _LOGIT_ROW_LIMITS = ROW_LIMITS[:7]  # more rows of logits would take gigabytes
 _MIN_WEIGHTS = 1 << 20  # a smaller matmul costs little more than its launch, whichever way it runs
 _CACHE_FILE = "matmuls.json"

@@ -43,6 +43,7 @@ def attend(
     # The order of a row's sums depends on the tile's height, so --deterministic has only one.
     block_m = max(group, 16 if batch.tiles is None and not deterministic else 64)
     queries = group if batch.tiles is None else block_m  # that a tile can have
+    is_large = block_m * width > 64 * 128  # for the shared memory and registers of smaller cards
 
     out = qkv.new_empty(len(qkv), heads.query * heads.size)
     partials = qkv.new_empty((2 * extra, heads.kv, block_m, heads.size), dtype=torch.float32)
@@ -58,7 +59,8 @@ def attend(
         batch.block_tables, batch.block_tables.stride(0), params.scale, params.slopes,
         WINDOW=params.window, CAP=params.cap, LEVELS=cache.format.levels,
         PARTITION=KV_PARTITION if deterministic else 0, KV_BLOCK=BLOCK_SIZE, **constants,
-        BLOCK_N=64 if width <= 128 else 32, num_stages=3,
+        BLOCK_N=64 if width <= 128 else 32, num_stages=2 if is_large else 3,
+        num_warps=8 if is_large and deterministic else 4,
     )  # fmt: skip
     block_q = group if batch.tiles is None else 16
     grid = heads.kv, extra, queries // block_q
