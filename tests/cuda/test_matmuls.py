@@ -117,6 +117,12 @@ def test_the_fastest_right_candidate_wins_unless_another_shard_chose(race):
     assert multiply() == 1
 
 
+def test_a_matrix_that_comes_after_the_warm_up_is_not_timed(race):
+    ops, multiply, timed = race()
+    ops.end_warm_up()
+    assert multiply() == 1 and not timed
+
+
 def test_deterministic_takes_only_candidates_with_the_same_bits(race):
     ops, multiply, _ = race(deterministic=True)
     assert multiply() == 1 and set(ops.kernel_choices.values()) == {"slow"}

@@ -219,6 +219,9 @@ class Ops(ABC, Generic[Matrix]):
         """One recurrent layer's states: float32 [blocks, *shape], with arbitrary contents."""
         return torch.empty(blocks, *shape, device=self.device)
 
+    def end_warm_up(self) -> None:
+        """Says that requests come next, so that there is no more time for tuning."""
+
     @abstractmethod
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         """Gives replay(rows), which runs forward() on the first `rows` rows of `inputs`.

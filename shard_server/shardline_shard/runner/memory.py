@@ -40,6 +40,8 @@ def measure_cache_bytes(
             f"the GPU has too little memory for a step of {step_tokens} tokens; "
             "lower --max-batch-prefill-tokens, or use --quantize int4 or more shards"
         ) from None
+    for loaded, _ in models:
+        loaded.decoder.ops.end_warm_up()
     # torch's allocator still holds the largest step's memory, as well as the slots and the graphs.
     free, total = torch.cuda.mem_get_info(device)
     del runners

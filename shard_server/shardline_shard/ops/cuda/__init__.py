@@ -3,6 +3,7 @@
 Under TRITON_INTERPRET=1 the same code runs on the CPU, slowly.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -145,6 +146,9 @@ class CudaOps(EagerOps[list[Part]]):
         cache = super().allocate_kv_cache(blocks, heads, format)
         hadamard = cache.hadamard
         return cache if hadamard is None else replace(cache, hadamard=hadamard.to(self.dtype))
+
+    def end_warm_up(self) -> None:
+        self.tuner.min_weights = math.inf  # an X-LoRA brings matrices of its own
 
     def embed(self, table: list[Part], ids: Tensor, first: int = 0, scale: float = 1) -> Tensor:
         weight = table[0].weight
