@@ -51,9 +51,6 @@ proto:
 		--python_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) \
 		--mypy_out=quiet:$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT) \
 		proto/shardline_proto/*.proto
-	@# The internal messages use nothing new, and gpu-check must run on whatever protobuf is there.
-	$(BIN)/python -c "import re, pathlib; p = pathlib.Path('$(PROTO_OUT)/shardline_proto/shard_pb2.py'); \
-		p.write_text(re.sub(r'.*import runtime_version.*\n|_runtime_version\.Validate[^)]*\)\n', '', p.read_text()))"
 
 # Keeps the pins that still fit. ARGS=--upgrade, or "--upgrade-package NAME", moves them.
 pins:

@@ -90,7 +90,9 @@ def test_every_test_file_is_in_the_stage_that_suits_it(tmp_path):
     assert stages["test_kernels"] == stages["test_sampling"] == "kernels"
     assert stages["test_families"] == stages["test_adapters"] == stages["test_engine"] == "models"
     assert stages["test_server"] == stages["test_two_ranks"] == "server"
-    assert all("offline" in name or "simulated" in name for name in stages if not stages[name])
+    assert {name for name in stages if not stages[name]} == {
+        "test_offline", "test_offline_race_detector", "test_simulated_gpu", "test_simulation"
+    }  # fmt: skip
     assert "--full" in Steps(tmp_path, tmp_path, 2, [], []).named("model-tests").command
 
 

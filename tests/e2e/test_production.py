@@ -283,7 +283,8 @@ def test_logs_are_json_with_request_ids_and_no_text(server):
     odd = server.fetch("/v1/completions", BODY | {"guided_regex": "private("}, x_request_id='"} x')
     assert (named[1]["x-request-id"], json.loads(named[2])["id"]) == ("mine-1", "cmpl-mine-1")
     assert "private" in odd[2] and re.fullmatch("[0-9a-f]{24}", odd[1]["x-request-id"])
-    by_id = wait_for(lambda: {record.get("request_id"): record for record in records(server)})
+    wait_for(lambda: odd[1]["x-request-id"] in server.log)  # it is logged after it is answered
+    by_id = {record.get("request_id"): record for record in records(server)}
     assert (by_id["mine-1"]["outcome"], by_id["mine-1"]["generated_tokens"]) == ("ok", 5)
     assert by_id[odd[1]["x-request-id"]]["outcome"] == "invalid"
     assert "private" not in server.log and KEY not in server.log
