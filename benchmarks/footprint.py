@@ -41,7 +41,7 @@ def serving(*flags: str) -> Iterator[tuple[Client, list[psutil.Process]]]:
 
 
 def under_load() -> None:
-    with serving("--quantize=int4") as (client, processes):
+    with serving("--quantize=int4", "--weight-cache-gb=0") as (client, processes):
         command = [
             *SHARDLINE,
             "bench",

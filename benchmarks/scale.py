@@ -137,7 +137,7 @@ def write_8b(folder: Path, gptq: bool) -> float:
     (folder / "config.json").write_text(json.dumps(LLAMA_8B | (settings if gptq else {})))
     shutil.copy(_hub.resolve(DEFAULT_MODEL, None, weights=False) / "tokenizer.json", folder)
     weights = LLAMA_8B["num_hidden_layers"] * sum(a * b for a, b in shapes.values())
-    bits, table_bits = (4 + 24 / 128, 16) if gptq else (4.75, 8.375)
+    bits, table_bits = (4 + 24 / 128, 16) if gptq else (4.5, 8.375)
     return (weights * bits + 2 * table.numel() * table_bits) / 8e6
 
 
@@ -145,7 +145,7 @@ def eight_billion(prompts: Prompts, _: argparse.Namespace) -> None:
     for name, flags in {"GPTQ": {}, "--quantize int4": {"quantize": "int4"}}.items():
         with tempfile.TemporaryDirectory() as folder:
             packed, start = write_8b(Path(folder), gptq=not flags), time.monotonic()
-            with serving(model_id=folder, **flags) as url:
+            with serving(model_id=folder, weight_cache_dir=Path(folder, "cache"), **flags) as url:
                 seconds, processes = time.monotonic() - start, psutil.Process().children(True)
                 peak = sum(megabytes(process, "VmHWM") for process in processes)
                 workload = Workload("single", 1, 1, 32, 16)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from shardline_shard.common.errors import LoadError
 from shardline_shard.layers import quantizing
-from shardline_shard.models import calibration
+from shardline_shard.models import calibration, loader
 from shardline_shard.weights import cache
 from shardline_shard.weights.cache import CacheSettings
 from support import families, models
@@ -59,6 +60,24 @@ def test_other_weights_settings_or_code_are_not_served_from_it(start, tmp_path, 
     assert changed != first and work == all_work
     monkeypatch.setattr(cache, "_digest_of_code", lambda: b"the next release")
     assert start(model) == (changed, all_work)
+
+
+def test_nothing_is_saved_from_a_checkpoint_that_changed_after_it_was_hashed(
+    start, tmp_path, tiny, monkeypatch
+):
+    model, scan = shutil.copytree(tiny, tmp_path / "model"), loader.scan
+
+    def scan_then_overwrite(*args):
+        digest = scan(*args)
+        with (model / "model.safetensors").open("r+b") as file:
+            file.seek(-20_000, os.SEEK_END)
+            file.write(bytes(10_000))
+        return digest
+
+    monkeypatch.setattr(loader, "scan", scan_then_overwrite)
+    with pytest.raises(LoadError, match="changed"):
+        start(model)
+    assert not list(tmp_path.glob("cache/*/*"))
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "empty", "missing", "swapped"])

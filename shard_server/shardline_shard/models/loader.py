@@ -169,7 +169,8 @@ def load(
         identity = [digest.hex(), tokenizer_digest(path), config.values, bits, backend.name]
         tables = int(2 * spec.vocab_size * spec.hidden_size * share)  # which have more bits
         size = needed + tables + _CACHE_MARGIN_BYTES
-        cache = WeightCache(weight_cache, json.dumps([*identity, rank, proportions]), size)
+        key = json.dumps([*identity, rank, proportions])
+        cache = WeightCache(weight_cache, key, size, checkpoint.files.check_unchanged)
     if bits == 4:
         # A back end of its own, so that the float weights share no memory with those that stay.
         create_ops = partial(ops.create, "cpu", device, float_dtype, threads)

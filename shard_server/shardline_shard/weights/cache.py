@@ -41,8 +41,14 @@ class CacheSettings:
 
 
 class WeightCache:
-    def __init__(self, settings: CacheSettings, identity: str, size: int) -> None:
-        """`identity` is all that decides the weights, and `size` is a bound on their bytes."""
+    def __init__(
+        self, settings: CacheSettings, identity: str, size: int, check_source: Callable[[], None]
+    ) -> None:
+        """`identity` is all that decides the weights, and `size` is a bound on their bytes.
+
+        `check_source` raises if the checkpoint is no longer the one that `identity` describes.
+        """
+        self._check_source = check_source
         key = hashlib.sha256(identity.encode() + _digest_of_code()).hexdigest()[:32]
         self._folder, self._bytes_left = settings.folder / f"{key}-{size}", size
         try:
@@ -60,6 +66,7 @@ class WeightCache:
                 return safetensors.torch.load(data)
         tensors = compute()
         if self._bytes_left > 0:
+            self._check_source()
             data = safetensors.torch.save({key: x.contiguous() for key, x in tensors.items()})
             self._write(file, zlib.crc32(data, seed).to_bytes(4), data)
         return tensors
