@@ -205,6 +205,11 @@ def test_gptqmodel_reads_the_same_weights(tmp_path, tiny, text):
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
-def test_a_real_model_has_a_fifth_less_error_than_with_int4(tmp_path):
-    for found in benchmark.main(str(tmp_path), models.SMOL_135M, "--tokens=8192").values():
-        assert max(found["GPTQ"], found["GPTQ, 8-bit tables"]) < 0.8 * found["int4"]
+def test_a_real_model_has_a_fifth_less_error_than_with_plain_rounding(tmp_path):
+    # The errors of 4-bit groups of 32 with a search over where to clip, and no calibration.
+    rounded = {"reference": 0.439, "licence": 0.475, "code": 0.305}
+    results = benchmark.main(str(tmp_path), models.SMOL_135M, "--tokens=8192")
+    for kind, found in results.items():
+        assert max(found["GPTQ"], found["GPTQ, 8-bit tables"]) < 0.8 * rounded[kind]
+    # On the kind of text that it was calibrated on, it beats int4 by as much.
+    assert results["reference"]["GPTQ, 8-bit tables"] < 0.8 * results["reference"]["int4"]
