@@ -11,7 +11,8 @@ find_package(Threads REQUIRED)
 
 set(CSRC shard_server/csrc)
 nanobind_add_module(_kernels NOMINSIZE ${CSRC}/bindings.cpp ${CSRC}/dispatch.cpp
-                    ${CSRC}/shared_group.cpp ${CSRC}/thread_pool.cpp ${CSRC}/work.cpp)
+                    ${CSRC}/matrix_bindings.cpp ${CSRC}/shared_group.cpp ${CSRC}/thread_pool.cpp
+                    ${CSRC}/work.cpp)
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
 # Compiles the kernels for one instruction set. Call it for the oldest set first: if several sets

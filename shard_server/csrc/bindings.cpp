@@ -1,8 +1,7 @@
 // The Python bindings of the kernels. Only the addresses of arrays are kept, and nothing here
 // checks their types or shapes. ops/cpu must pass the right ones, and keep them alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
+#include "bindings.h"
+
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,24 +10,9 @@
 #include "program.h"
 #include "shared_group.h"
 
-namespace nb = nanobind;
 using namespace shardline;
 
 namespace {
-
-using Array = nb::ndarray<nb::device::cpu>;
-using MaybeArray = std::optional<Array>;
-
-template <class T>
-T* data(const Array& array) {
-  return static_cast<T*>(array.data());
-}
-template <class T>
-T* data(const MaybeArray& array) {
-  return array ? data<T>(*array) : nullptr;
-}
-int size(const Array& array, int axis) { return static_cast<int>(array.shape(axis)); }
-int stride(const Array& array) { return static_cast<int>(array.stride(0)); }
 
 const Kernels& find_kernels(const std::string& name) {
   for (const Kernels* kernels : supported_kernels())
@@ -277,17 +261,6 @@ NB_MODULE(_kernels, m) {
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
     return names;
   });
-  nb::enum_<Storage>(m, "Storage")
-      .value("f32", Storage::f32)
-      .value("f16", Storage::f16)
-      .value("bf16", Storage::bf16)
-      .value("rotated", Storage::rotated)
-      .value("bf16_blocks", Storage::bf16_blocks)
-      .value("u4", Storage::u4)
-      .value("u8", Storage::u8)
-      .value("e2m1", Storage::e2m1)
-      .value("e4m3", Storage::e4m3)
-      .value("e5m2", Storage::e5m2);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -299,29 +272,7 @@ NB_MODULE(_kernels, m) {
       .value("integers", Probe::integers)
       .value("shorts", Probe::shorts)
       .value("floats", Probe::floats);
-  nb::class_<Matrix>(m, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,
-              int group_size, int activation_block, float zero_step, float global_scale,
-              MaybeArray gather, MaybeArray bias, MaybeArray scales, int first_group_size,
-              MaybeArray small_starts, MaybeArray small_weights, MaybeArray gain) {
-             new (self) Matrix{data<uint8_t>(bytes),
-                               storage,
-                               outputs,
-                               inputs,
-                               depth,
-                               group_size,
-                               activation_block,
-                               zero_step,
-                               global_scale,
-                               data<int32_t>(gather),
-                               data<float>(bias),
-                               data<float>(scales),
-                               first_group_size,
-                               data<int64_t>(small_starts),
-                               data<uint32_t>(small_weights),
-                               data<float>(gain)};
-           });
+  bind_matrix(m);
   bind_device(m);
   bind_program(m);
   bind_group(m);

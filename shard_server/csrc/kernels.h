@@ -13,6 +13,7 @@
 #include <optional>
 #include <vector>
 
+#include "matrix.h"
 #include "thread_pool.h"
 
 namespace shardline {
@@ -21,36 +22,7 @@ constexpr int kKvBlockSize = 16;  // tokens in a KV block; BLOCK_SIZE in ops/int
 // These mirror the limits in ops/adapters.py.
 constexpr int kMaxAdaptersPerSequence = 4, kMaxRank = 512, kMaxXloraExperts = 16;
 
-// How the values of a weight or of the KV cache are stored. u4 and u8 are integer codes, e2m1 is
-// FP4, and e4m3 and e5m2 are FP8. bf16_blocks is bfloat16 laid out for kernels/int16_panel.h, and
-// rotated is the format of kernels/rotated_panel.h.
-enum class Storage { f32, f16, bf16, bf16_blocks, u4, u8, e2m1, e4m3, e5m2, rotated };
 enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu };
-
-// A weight [outputs, inputs], repacked into panels of Kernels::panel_width outputs each.
-// ops/cpu/packing.py describes the bytes.
-struct Matrix {
-  const uint8_t* data;
-  Storage storage;
-  int outputs, inputs;
-  int depth;             // inputs as stored, with every group padded to whole blocks
-  int group_size;        // inputs that share a weight scale
-  int activation_block;  // inputs that share an activation scale; 0 if activations stay floats
-  // A weight is scale * (code - zero * zero_step). If this is 0, it is scale * code + offset.
-  float zero_step;
-  float global_scale;  // multiplies every group's scale, which keeps those in float16's range
-  // [depth]: the input that each stored column multiplies, or -1 for padding. This serves act-order
-  // and uneven groups, and is null if the columns are in order.
-  const int32_t* gather;
-  const float* bias;     // padded to whole panels, or null
-  const float* scales;   // FP8: [groups, outputs padded to two panels]. Rotated: [padded outputs].
-  int first_group_size;  // FP8 only: less than group_size if the shard starts inside a group
-  // Only for looking rows up in bf16_blocks: the weights that are too small for their integer to be
-  // exact. Each is its bfloat16 above its column. Row r has those from small_starts[r] on.
-  const int64_t* small_starts;
-  const uint32_t* small_weights;
-  const float* gain;  // rotated only: [inputs]
-};
 
 // Fills panels of Storage::bf16_blocks, whose exponents are already there.
 struct PackInt16 {

@@ -7,33 +7,11 @@
 namespace shardline {
 namespace {
 
-double bytes_of(Storage storage) {
-  switch (storage) {
-    case Storage::f32:
-      return 4;
-    case Storage::f16:
-    case Storage::bf16:
-      return 2;
-    case Storage::bf16_blocks:
-      return 1.5;
-    case Storage::u4:
-    case Storage::e2m1:
-      return 0.5;
-    case Storage::rotated:
-      return 0.5 + 1.0 / 16;
-    default:
-      return 1;
-  }
-}
-
 void add(Work& work, const FusedMatrix& matrices, double reads, double rows) {
   for (const Matrix& m : matrices) {
     const double size = double(m.outputs) * m.inputs;
     const bool int16 = m.storage == Storage::bf16_blocks;
-    // The bytes of scales and zero points, for each weight.
-    const bool has_headers = m.activation_block && !m.gain;
-    const double header = has_headers ? (int16 ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group_size : 0;
-    work.bytes += reads * size * (bytes_of(m.storage) + header);
+    work.bytes += reads * size * bytes_per_weight(m);
     (int16 ? work.shorts : m.activation_block ? work.integers : work.floats) += rows * size;
   }
 }

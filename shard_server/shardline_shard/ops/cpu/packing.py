@@ -196,7 +196,7 @@ def _pack_bf16_blocks(weight: Tensor, depth: int, device: _kernels.Device, arena
 
 
 def _small_weights(weight: Tensor, panels: Tensor, panel_width: int) -> tuple[Tensor, Tensor]:
-    """The weights whose integer is under 128, and so may have lost bits; see Matrix in kernels.h.
+    """The weights whose integer is under 128, and so may have lost bits; see Matrix in matrix.h.
 
     A matmul rounds them, by far less than bfloat16 rounds their neighbours. A lookup is exact.
     """
