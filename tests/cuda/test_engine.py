@@ -169,7 +169,7 @@ def test_types_that_the_kernels_lack_are_refused(llama):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_no_step_waits_and_the_measured_pool_fits(llama):
     model = load(llama)
-    cache_bytes = measure_cache_bytes(model, 4, 64, shards_on_host=1, cuda_fraction=0.5)
+    cache_bytes = measure_cache_bytes(model, 4, 64, shards=1, cuda_fraction=0.5)
     assert 0 < cache_bytes < torch.cuda.mem_get_info()[1] / 2
     runner, steps = started(model)
     torch.cuda.set_sync_debug_mode("error")

@@ -14,12 +14,19 @@ from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.runner import warm_up
 from shardline_shard.runner.base import Pass
 from shardline_shard.runner.cuda import CudaRunner
+from shardline_shard.runner.cuda_inputs import Shape
 from support import old_triton
 
 ROOT = Path(__file__).parents[2]
 # By compute capability, the most KiB of shared memory that one block may have.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 MAX_SPILLED_BYTES = 512  # of a thread
+
+
+def decode_eagerly(runner, size, kind):
+    """Runs what a bucket's two graphs capture."""
+    runner._run_eagerly(kind, Shape(size))
+    return runner._run_eagerly(kind, size)
 
 
 @pytest.mark.parametrize(
@@ -34,13 +41,13 @@ def test_what_a_graph_captures_reads_nothing_back(config, bits, kv):
     runner = CudaRunner(model, allocate, warm_up.DryRunGroup(model), {})
     for size in runner.buckets:
         traced.clear()
-        assert runner.decode_eagerly(size, Pass.WITH_ADAPTERS if size % 16 else Pass.PLAIN).is_meta
+        assert decode_eagerly(runner, size, Pass.WITH_ADAPTERS if size % 16 else Pass.PLAIN).is_meta
         assert all(x.is_meta for call in traced for x in call.args if isinstance(x, torch.Tensor))
         assert [call.kernel.__name__ for call in traced[-2:]] == ["_sample", "_commit"]
     # The check can fail: the reference attention does read back.
     model.decoder.ops.fallbacks.add("attention")
     with pytest.raises((NotImplementedError, RuntimeError)):
-        runner.decode_eagerly(1)
+        decode_eagerly(runner, 1, Pass.PLAIN)
 
 
 def compile_ahead_of_time(amount, cards, *packages):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import runpy
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,8 @@ from shardline_shard import ops
 from shardline_shard.common import gpus
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import gpu_id
+from shardline_shard.ops.reference import ReferenceOps
+from shardline_shard.runner import memory
 from shardline_shard.serving import server
 
 
@@ -129,16 +132,23 @@ def test_each_shard_on_a_gpu_keeps_room_for_its_own_steps(
     cards, monkeypatch, host_share, shards_per_gpu, expected
 ):
     """On each of two GPUs 90 bytes are idle, and a shard needs 10 beside its cache."""
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (90, 100))
+    runners = weakref.WeakSet()
+
+    def dry_run(*_):
+        runners.add(runner := torch.nn.Module())
+        return [runner]
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 if runners else 90, 100))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
-    monkeypatch.setattr(server, "measure_cache_bytes", lambda *_: 80)
-    on_gpu = SimpleNamespace(ops=SimpleNamespace(device=torch.device("cuda:0")))
+    monkeypatch.setattr(memory, "_dry_run", dry_run)
+    monkeypatch.setattr(memory, "_MARGIN_BYTES", 0)
+    on_gpu = SimpleNamespace(ops=ReferenceOps(torch.device("cuda:0")))
+    model = SimpleNamespace(decoder=on_gpu, partition=SimpleNamespace(num_shards=1))
     options = SimpleNamespace(
         local_rank=host_share[0], local_world_size=host_share[1], shards_per_gpu=shards_per_gpu,
         cuda_memory_fraction=1, slots=1,
     )  # fmt: skip
-    memory = server._measure_memory(SimpleNamespace(decoder=on_gpu), None, options, 1)
-    assert memory.bytes == expected
+    assert server._measure_memory(model, None, options, 1).bytes == expected
 
 
 def test_a_triton_cache_that_cannot_be_written_is_not_used(tmp_path, monkeypatch, caplog):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.distributed import nccl
 from shardline_shard.distributed.rendezvous import Rendezvous
-from shardline_shard.ops.cuda.all_reduce import all_reduce
+from shardline_shard.ops.cuda import CudaOps
 
 WIDTHS = [3, 5]
 
@@ -86,7 +86,7 @@ def run(rank, port_queue, parent):
 
     results = {"error handling": group._nccl.error_handling}
     x = torch.tensor([1.0, 10.0], dtype=torch.bfloat16) * (rank + 1)
-    summed = all_reduce(x, group, exact=False)
+    summed = CudaOps(x.device, x.dtype).all_reduce(x, group)
     results["16-bit sum"] = summed.tolist(), summed is x is group._nccl.reduced[-1]
     nccl._GATHERED_VALUES = 10  # so that these take several pieces
     terms = [ordered_term(rank), ordered_term(rank).bfloat16()]

@@ -61,11 +61,6 @@ class CudaRunner(ModelRunner[DeviceSlots]):
         if ops.device.type != "cpu":  # the interpreter has nothing to compile or to capture
             self._prepare()
 
-    def decode_eagerly(self, size: int, kind: Pass = Pass.PLAIN) -> Tensor:
-        """Runs what a bucket's graphs capture, on whatever inputs they last had."""
-        hidden = self._run_layers(kind, Shape(size))
-        return hidden if kind is Pass.SCALING else self._run_head(kind, size)
-
     def _prepare(self) -> None:
         """Runs every bucket on padding, so that no request compiles a kernel, and captures it."""
         buckets, ops = self._buckets, self._ops

@@ -24,7 +24,6 @@ def runner(
     adapters: Mapping[str, PackedAdapter] | None = None,
 ) -> ModelRunner[Any]:
     ops = model.decoder.ops
-    ops.fallbacks.update(config.fallbacks)
     if not ops.name.startswith("cuda") or "sampling" in ops.fallbacks:
         return HostRunner(model, config, group, adapters)
     from shardline_shard.runner.cuda import CudaRunner  # imports Triton

@@ -18,19 +18,32 @@ _MARGIN_BYTES = 512 << 20  # for fragmentation in torch's allocator
 _NCCL_BYTES = 1 << 30  # NCCL allocates its buffers only later, when a router forms the group
 
 
+def shards_on_device(
+    device: torch.device, local_rank: int, local_world_size: int, shards_per_gpu: int | None
+) -> int:
+    """How many shards share this one's memory. By default, a host's shards see the same GPUs."""
+    if device.type != "cuda":
+        return local_world_size
+    gpus = torch.cuda.device_count()
+    return shards_per_gpu or len(range(local_rank % gpus, local_world_size, gpus))
+
+
 def measure_cache_bytes(
     model: Model,
     slots: int,
     step_tokens: int,
-    shards_on_host: int,
+    shards: int,
     cuda_fraction: float,
     draft: Model | None = None,
 ) -> int:
-    """On a GPU, this runs the largest steps and sees what they leave. The result may be below 0."""
+    """This shard's part of the memory, which is shared among `shards`. It may be below 0.
+
+    On a GPU, this runs the largest steps and sees what they leave.
+    """
     device = model.decoder.ops.device
     draft_bytes = _draft_cache_bytes(draft) if draft else 0
     if device.type != "cuda":
-        return _available_bytes(device) // shards_on_host - draft_bytes
+        return _available_bytes(device) // shards - draft_bytes
     devices.release_memory()
     models = [(model, slots), (draft, MAX_DRAFT_SLOTS)] if draft else [(model, slots)]
     try:
@@ -43,20 +56,21 @@ def measure_cache_bytes(
     for loaded, _ in models:
         loaded.decoder.ops.end_warm_up()
     # torch's allocator still holds the largest step's memory, as well as the slots and the graphs.
-    free, total = torch.cuda.mem_get_info(device)
+    beside_steps = _idle_gpu_bytes(device, cuda_fraction)
     del runners
     devices.release_memory()
     margin = _MARGIN_BYTES + _NCCL_BYTES * (model.partition.num_shards > 1)
-    usable = int(free - (1 - cuda_fraction) * total) - margin
-    return usable // _shards_on_device(device, shards_on_host) - draft_bytes
+    # The others get equal parts of all the idle memory, and not just of the cache, because each
+    # needs its own activations, graphs and margins.
+    for_others = max(0, _idle_gpu_bytes(device, cuda_fraction)) * (shards - 1) // shards
+    return beside_steps - for_others - margin - draft_bytes
 
 
 class CacheMemory:
     """Keeps the measured figure up to date, as other processes take and free memory."""
 
-    def __init__(self, device: torch.device, cache_bytes: int, shards_on_host: int) -> None:
-        self._device, self._measured = device, cache_bytes
-        self._num_shards = _shards_on_device(device, shards_on_host)
+    def __init__(self, device: torch.device, cache_bytes: int, shards: int) -> None:
+        self._device, self._measured, self._num_shards = device, cache_bytes, shards
         self._available_then = _available_bytes(device)
         self.bytes = max(0, cache_bytes)
 
@@ -83,10 +97,9 @@ def _available_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
-def _shards_on_device(device: torch.device, shards_on_host: int) -> int:
-    if device.type != "cuda":
-        return shards_on_host
-    return -(-shards_on_host // torch.cuda.device_count())
+def _idle_gpu_bytes(device: torch.device, cuda_fraction: float) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return int(free - (1 - cuda_fraction) * total)
 
 
 def _dry_run(models: list[tuple[Model, int]], step_tokens: int) -> list[ModelRunner[Any]]:

@@ -29,6 +29,7 @@ from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.cuda.kernels import sample
 from shardline_shard.ops.cuda.kernels.attention import tile_tokens
 from shardline_shard.ops.cuda.packing import Packed
+from shardline_shard.ops.cuda.trial import TOLERANCE, row_error
 from shardline_shard.ops.interface import (
     BLOCK_SIZE,
     CONTINUE_STATE,
@@ -43,8 +44,6 @@ from shardline_shard.runner.cuda import CudaRunner
 from shardline_shard.runner.cuda_slots import DeviceSlots
 from shardline_shard.runner.device import is_usable
 from shardline_shard.runner.host_slots import HostSlots
-
-_TOLERANCE = 0.02  # of a row's norm; bfloat16's rounding gives about 0.004
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +71,8 @@ def self_check(model: Model, strict: bool) -> None:
             with _falling_back(ops.fallbacks, name):
                 theirs = _run(getattr(checks, name))
             for a, b in zip(ours, theirs, strict=True):
-                error = float(((a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-6)).max())
-                if not error < _TOLERANCE * (15 if quantized_kv and name == "attention" else 1):
+                error = row_error(a, b)
+                if not error < TOLERANCE * (15 if quantized_kv and name == "attention" else 1):
                     raise ArithmeticError(f"its result is off by {error:.2g} of its size")
         except torch.OutOfMemoryError:
             raise LoadError(

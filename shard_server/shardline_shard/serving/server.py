@@ -8,8 +8,6 @@ from pathlib import Path
 from queue import Empty
 from typing import NoReturn
 
-import torch
-
 from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import Address, Credentials
@@ -20,9 +18,8 @@ from shardline_shard.models.loader import tokenizer_digest
 from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.draft_model import check_draft, load_draft
 from shardline_shard.runner.load import load
-from shardline_shard.runner.memory import CacheMemory, measure_cache_bytes
+from shardline_shard.runner.memory import CacheMemory, measure_cache_bytes, shards_on_device
 from shardline_shard.serving.checkpoint_watch import CheckpointWatch
-from shardline_shard.serving.gpu_share import cache_share, shards_on_gpu
 from shardline_shard.serving.listener import Listener
 from shardline_shard.serving.service import ShardService
 from shardline_shard.weights.cache import CacheSettings
@@ -110,14 +107,11 @@ def _measure_memory(
     model: Model, draft: Model | None, options: ShardOptions, step_tokens: int
 ) -> CacheMemory:
     device, fraction = model.decoder.ops.device, options.cuda_memory_fraction
-    if device.type != "cuda":
-        shards = options.local_world_size
-        share = measure_cache_bytes(model, options.slots, step_tokens, shards, fraction, draft)
-        return CacheMemory(device, share, shards)
-    shards = options.shards_per_gpu or shards_on_gpu(options.local_rank, options.local_world_size)
-    alone = measure_cache_bytes(model, options.slots, step_tokens, 1, fraction, draft)
-    share = cache_share(alone, shards, device, fraction)
-    return CacheMemory(device, share, shards_on_host=shards * torch.cuda.device_count())
+    shards = shards_on_device(
+        device, options.local_rank, options.local_world_size, options.shards_per_gpu
+    )
+    share = measure_cache_bytes(model, options.slots, step_tokens, shards, fraction, draft)
+    return CacheMemory(device, share, shards)
 
 
 class ShardServer:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
-from shardline_shard.ops.cuda.all_reduce import all_reduce
 from shardline_shard.ops.cuda.kernels import (
     attention,
     kv_cache,
@@ -249,4 +248,8 @@ class CudaOps(EagerOps[list[Part]]):
         return short_conv.short_conv(x, params, states, batch)
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
-        return all_reduce(x, group, exact)
+        """The sum has x's type, as with one shard, whatever --reduce-dtype is, unless `exact`."""
+        if group.size > 1:
+            x = (x.float() if exact else x).contiguous()
+            group.all_reduce(x, exact)
+        return x

@@ -16,12 +16,17 @@ from shardline_shard.ops.cuda.kernels.launch import compiling_in_parallel
 from shardline_shard.ops.cuda.matmuls import Matmul, in_plain_torch
 from shardline_shard.ops.cuda.packing import CudaWeight
 
-_TOLERANCE = 0.02  # of a row's norm; bfloat16's rounding gives about 0.004
+TOLERANCE = 0.02  # of a row's norm; bfloat16's rounding gives about 0.004
 _CHECKED_ROWS = 64
 _COLD_BYTES = 160 << 20  # more than any card's L2 cache holds
 _MAX_CALLS = 16
 
 log = logging.getLogger(__name__)
+
+
+def row_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest error of a row, as a share of that row's norm. A NaN in any row gives NaN."""
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
 
 
 class Trial:
@@ -84,9 +89,7 @@ class Trial:
         except Exception as error:  # such as a tile that is too large for this card
             log.debug("the matmul %s cannot run %d rows: %s", name, rows, error)
             return False
-        expected = self._expected[-rows:]
-        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
-        if not errors.max() < _TOLERANCE:
+        if not row_error(actual, self._expected[-rows:]) < TOLERANCE:
             log.warning("the matmul %s is wrong for %d rows, and is not used", name, rows)
             return False
         self._first = self._first or matmul
