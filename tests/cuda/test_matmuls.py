@@ -114,7 +114,7 @@ def test_the_fastest_right_candidate_wins_unless_another_shard_chose(race):
     ops.kernel_choices.update(dict.fromkeys(ops.kernel_choices, "slow"))
     assert multiply() == 1
     ops.kernel_choices.update(dict.fromkeys(ops.kernel_choices, "one of another card"))
-    assert multiply() == 1
+    assert 1.001 < multiply() < 1.01  # this shard's own winner
 
 
 def test_a_matrix_that_comes_after_the_warm_up_is_not_timed(race):
@@ -138,7 +138,7 @@ def test_a_choice_is_timed_once_for_each_card_and_again_if_its_file_is_damaged(
         return bool(timed)
 
     assert was_timed() and not was_timed()
-    (file,) = tmp_path.glob("*/matmuls.json")
+    (file,) = tmp_path.glob("*/choices.json")
     for damage in "{", "[]", json.dumps(dict.fromkeys(tuner.ROW_LIMITS, "wrong")):
         file.write_text(damage)
         assert was_timed() and not was_timed()

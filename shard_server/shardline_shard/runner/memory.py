@@ -16,6 +16,9 @@ from shardline_shard.runner.drafting import STATES_PER_DRAFT_SLOT
 
 _MARGIN_BYTES = 512 << 20  # for fragmentation in torch's allocator
 _NCCL_BYTES = 1 << 30  # NCCL allocates its buffers only later, when a router forms the group
+# Second copies of weights may take a quarter of what a shard has idle beyond this. The KV cache
+# needs the rest more.
+_AMPLE_BYTES = 8 << 30
 
 
 def shards_on_device(
@@ -38,7 +41,8 @@ def measure_cache_bytes(
 ) -> int:
     """This shard's part of the memory, which is shared among `shards`. It may be below 0.
 
-    On a GPU, this runs the largest steps and sees what they leave.
+    On a GPU, this first lets the libraries' kernels take what they need. It then runs the largest
+    steps, and sees what they leave.
     """
     device = model.decoder.ops.device
     draft_bytes = _draft_cache_bytes(draft) if draft else 0
@@ -46,6 +50,13 @@ def measure_cache_bytes(
         return _available_bytes(device) // shards - draft_bytes
     devices.release_memory()
     models = [(model, slots), (draft, MAX_DRAFT_SLOTS)] if draft else [(model, slots)]
+    for loaded, _ in models:
+        if loaded.decoder.ops.name.startswith("cuda"):
+            from shardline_shard.runner.cuda_libraries import offer_libraries  # imports Triton
+
+            spare = _idle_gpu_bytes(device, cuda_fraction) // shards - _AMPLE_BYTES
+            offer_libraries(loaded, spare // 4)
+            devices.release_memory()
     try:
         runners = _dry_run(models, step_tokens)
     except torch.OutOfMemoryError:

@@ -9,6 +9,8 @@ kernels in Triton's interpreter. Around that, the simulation keeps CUDA's rules:
     memory.py    a caching allocator, whose new and freed tensors hold NaN
     bfloat16.py  bfloat16 in the interpreter
     nccl.py      NCCL's collectives, over gloo
+    int4.py      torch's int4 matmul, with the checks of its CUDA version
+    xqa.py       FlashInfer's paged attention, which a test installs by itself
     api.py       puts all this in torch's place
 
 It knows nothing of speed, of races between streams, or of other processes' use of the same GPU.

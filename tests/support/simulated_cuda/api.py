@@ -23,6 +23,13 @@ _CPU, _CUDA = 0, 1  # in c10::DeviceType
 _FACTORIES = ("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step")
 
 
+class _HostGenerator(torch.Generator):
+    """Random values are made on the host, whichever device they are for."""
+
+    def __new__(cls, device=None):
+        return torch._C.Generator()
+
+
 def install(patch, num_gpus, total_memory=4 << 30):
     """Gives the runtime.Machine."""
     machine = runtime.Machine(num_gpus, total_memory)
@@ -30,6 +37,7 @@ def install(patch, num_gpus, total_memory=4 << 30):
     for name, value in _cuda_module(machine).items():
         patch(torch.cuda, name, value)
     patch(dist, "ProcessGroupNCCL", nccl.ProcessGroupNCCL)
+    patch(torch, "Generator", _HostGenerator)
     _register_device(patch, machine)
     _simulate_pinning(patch)
     _adapt_the_interpreter(patch)

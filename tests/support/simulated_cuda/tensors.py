@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from support.simulated_cuda import runtime
+from support.simulated_cuda import int4, runtime
 
 aten = torch.ops.aten
 _MATMULS = {aten.mm, aten.addmm, aten.bmm}
@@ -173,7 +173,9 @@ def _reads_back(op, args, kwargs):
 
 
 def _on_cpu(op):
-    """Only CUDA has matmuls whose result is of another type than their inputs."""
+    """Only CUDA has torch's int4 layout, and matmuls that give another type than their inputs'."""
+    if op in int4.STAND_INS:
+        return int4.STAND_INS[op]
     if op.overloadpacket not in _MATMULS or not op._overloadname.startswith("dtype"):
         return op
 

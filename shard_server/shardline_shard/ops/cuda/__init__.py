@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import AdapterTables, LoraTarget
+from shardline_shard.ops.cuda.attention_tuner import AttentionTuner
 from shardline_shard.ops.cuda.kernels import (
     attention,
     kv_cache,
@@ -73,6 +74,7 @@ class CudaOps(EagerOps[list[Part]]):
             # test shapes reach both the split and the unsplit kernels.
             self.name, self._num_sms = "cuda/interpreter", 132 if device.type == "meta" else 4
         self.tuner = Tuner(device, self._num_sms, self.settings.deterministic, self.kernel_choices)
+        self.attention_tuner = AttentionTuner(device, self._attend_in_triton, self.kernel_choices)
 
     @property
     def progress(self) -> int:
@@ -231,6 +233,12 @@ class CudaOps(EagerOps[list[Part]]):
     ) -> Tensor:
         if "attention" in self.fallbacks:
             return super().attend(queries, params, cache, batch).to(self.dtype)
+        attend = self.attention_tuner.choose(params, cache.format, batch)
+        return attend(queries, params, cache, batch)
+
+    def _attend_in_triton(
+        self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
+    ) -> Tensor:
         deterministic = self.settings.deterministic
         out = attention.attend(queries, params, cache, batch, self._num_sms, deterministic)
         return self._hadamard_transform(out, cache)

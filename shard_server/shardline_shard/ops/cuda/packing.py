@@ -94,21 +94,29 @@ class Packed:
         """Puts x [rows, inputs] in the order of the packed columns, as [rows, depth]."""
         return x if self.gather is None else pad(x, (0, 1)).index_select(1, self.gather)
 
-    def rows(self, outputs: Tensor) -> Tensor:
-        """Dequantizes some outputs in plain torch, to float32 [selected outputs, inputs]."""
+    def codes_of(self, outputs: Tensor) -> Tensor:
+        """Unpacks some outputs in plain torch, to int32 [selected outputs, depth]."""
         tiles = self.words.unflatten(1, (-1, 8, 4, 2, 2, 2))
         words = tiles[outputs // FRAGMENT, :, outputs % 8, :, :, outputs // 8 % 2]
         words = words.transpose(2, 3).flatten(2)[:, :, None]
         shifts = torch.arange(0, 16, self.bits, dtype=torch.int32, device=words.device)
-        codes = (words >> shifts[:, None] & 2**self.bits - 1).flatten(1)
-        codes = codes[:, : self.depth].reshape(len(words), -1, self.group)
+        codes: Tensor = words >> shifts[:, None] & 2**self.bits - 1
+        return codes.flatten(1)[:, : self.depth]
+
+    def scales_of(self, outputs: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """Float32 [selected outputs, groups], such that weight = value * scale + offset."""
+        pairs = as_pairs(self.scales.T[outputs]).reshape(-1).view(self.dtype)
+        scales, offsets = pairs.view(-1, len(self.scales), 2).float().unbind(-1)
+        offsets = offsets * scales if self.codes == "zero points" else offsets
+        return scales * self.unit, offsets * self.unit
+
+    def rows(self, outputs: Tensor) -> Tensor:
+        """Dequantizes some outputs in plain torch, to float32 [selected outputs, inputs]."""
+        codes = self.codes_of(outputs).unflatten(1, (-1, self.group))
         is_float = self.codes == "floats"
         values = minifloats(codes, self.bits) if is_float else codes - 2 ** (self.bits - 1)
-        pairs = as_pairs(self.scales.T[outputs]).reshape(-1).view(self.dtype)
-        pairs = pairs.view(len(words), -1, 2).float()
-        scales, offsets = pairs.split(1, dim=-1)
-        offsets = offsets * scales if self.codes == "zero points" else offsets
-        rows: Tensor = (values * scales + offsets).flatten(1) * self.unit
+        scales, offsets = self.scales_of(outputs)
+        rows: Tensor = (values * scales[..., None] + offsets[..., None]).flatten(1)
         if self.gather is None:
             return rows
         columns = self.gather.long().expand_as(rows)

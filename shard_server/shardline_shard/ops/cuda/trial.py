@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline_shard.ops.cuda import torch_int4
 from shardline_shard.ops.cuda.kernels import rowwise
 from shardline_shard.ops.cuda.kernels.launch import compiling_in_parallel
 from shardline_shard.ops.cuda.matmuls import Matmul, in_plain_torch
@@ -18,8 +19,9 @@ from shardline_shard.ops.cuda.packing import CudaWeight
 
 TOLERANCE = 0.02  # of a row's norm; bfloat16's rounding gives about 0.004
 _CHECKED_ROWS = 64
-_COLD_BYTES = 160 << 20  # more than any card's L2 cache holds
+COLD_BYTES = 160 << 20  # more than any card's L2 cache holds
 _MAX_CALLS = 16
+_HANDICAPS = {torch_int4.NAME: 1.1}  # it must win clearly, as its copy of the weights costs memory
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ class Trial:
         winners = {}
         for rows, named in offered.items():
             times = {
-                name: self.seconds(matmul, rows) if len(named) > 1 else 0
+                name: self.seconds(matmul, rows) * _HANDICAPS.get(name, 1) if len(named) > 1 else 0
                 for name, matmul in named.items()
                 if self._passes(name, matmul, rows)
             }
@@ -78,7 +80,7 @@ class Trial:
                 rowwise.activate(self._x[:1], "relu", False, None)
                 self._run(matmul, rows, weight)
 
-        return _device_seconds(work) / len(weights)
+        return device_seconds(work) / len(weights)
 
     def _run(self, matmul: Matmul, rows: int, weight: CudaWeight) -> Tensor:
         return matmul(self._x[-rows:], weight, self._bias, self._dtype)
@@ -110,15 +112,17 @@ class Trial:
             clones: dict[str, Any] = {name: x.clone() for name, x in tensors.items()}
             return clones[""] if isinstance(weight, Tensor) else replace(weight, **clones)
 
-        count = min(_MAX_CALLS - 1, _COLD_BYTES // sum(x.nbytes for x in tensors.values()))
+        # A candidate may read only one of the tensors.
+        count = min(_MAX_CALLS - 1, COLD_BYTES // max(x.nbytes for x in tensors.values()))
         return [weight, *(copy() for _ in range(count))]
 
 
-def _device_seconds(work: Callable[[], None]) -> float:
+def device_seconds(work: Callable[[], None], before: Callable[[], object] = lambda: None) -> float:
     """The GPU is kept waiting while `work` is queued, so the host's time does not count."""
     host_seconds, times = 0.0, []
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before()
         torch.cuda._sleep(int(min(host_seconds, 0.01) * 2.5e9))  # in clock cycles
         start.record()
         began = time.perf_counter()

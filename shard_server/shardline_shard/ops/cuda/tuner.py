@@ -1,27 +1,27 @@
 """Chooses each matmul's implementation by timing the candidates, and remembers the choice."""
 
 import bisect
-import contextlib
-import hashlib
-import json
+import logging
 import math
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import replace
 
 import torch
-import triton
 from torch import Tensor
-from triton.runtime.cache import get_cache_manager
 
+from shardline_shard.ops.cuda import choice_cache, torch_int4
 from shardline_shard.ops.cuda.kernels.launch import INTERPRETED
 from shardline_shard.ops.cuda.matmuls import Matmul, candidates
-from shardline_shard.ops.cuda.packing import CudaWeight, Fp8Matrix
+from shardline_shard.ops.cuda.packing import CudaWeight, Fp8Matrix, Packed, Part
+from shardline_shard.ops.cuda.torch_int4 import TwoLayouts
 from shardline_shard.ops.cuda.trial import Trial
 
 # The most rows in each range that has a choice of its own. The last range takes all above it too.
 ROW_LIMITS = (8, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 2048)
 _LOGIT_ROW_LIMITS = ROW_LIMITS[:7]  # more rows of logits would take gigabytes
 _MIN_WEIGHTS = 1 << 20  # a smaller matmul costs little more than its launch, whichever way it runs
-_CACHE_FILE = "matmuls.json"
+
+log = logging.getLogger(__name__)
 
 
 class Tuner:
@@ -35,6 +35,7 @@ class Tuner:
     ) -> None:
         self._num_sms, self._deterministic, self._choices = num_sms, deterministic, choices
         self._candidates: dict[str, dict[str, Matmul]] = {}
+        self._own: dict[str, str] = {}  # the winners among those that need no second copy
         self.min_weights = _MIN_WEIGHTS if device.type == "cuda" and not INTERPRETED else math.inf
 
     def choose(
@@ -50,28 +51,60 @@ class Tuner:
             }
             if math.prod(weight.shape) >= self.min_weights:
                 trial = Trial(weight, bias, x, dtype, limits[-1], self._deterministic)
-                winners = self._winners(kind, offered, trial, x.device)
-                self._choices.update({_key(kind, rows): winners[rows] for rows in limits})
+                subject = [kind, self._deterministic]
+                winners = choice_cache.winners(subject, offered, trial.fastest, x.device)
+                for chosen in self._choices, self._own:
+                    chosen.update({_key(kind, rows): winners[rows] for rows in limits})
             self._candidates.update({_key(kind, rows): offered[rows] for rows in limits})
-        named = self._candidates[key]
-        return named.get(self._choices.get(key, "")) or next(iter(named.values()))
+        name, named = self._choices.get(key, ""), self._candidates[key]
+        if name == torch_int4.NAME and isinstance(weight, TwoLayouts):
+            return torch_int4.matmul
+        return named.get(name) or named[self._own.get(key) or next(iter(named))]
 
-    def _winners(
-        self, kind: str, offered: dict[int, dict[str, Matmul]], trial: Trial, device: torch.device
-    ) -> dict[int, str]:
-        """They are kept in Triton's cache, beside their kernels. A fault there only costs time."""
-        versions = [torch.__version__, triton.__version__, torch.cuda.get_device_name(device)]
-        names = [(rows, list(named)) for rows, named in offered.items()]
-        identity = json.dumps([versions, kind, names, self._deterministic])
-        digest = hashlib.sha256(identity.encode()).hexdigest()
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, ArithmeticError):
-            stored = json.loads(Path(get_cache_manager(digest).get_file(_CACHE_FILE)).read_bytes())
-            only = {rows: {(name := stored[str(rows)]): offered[rows][name]} for rows in offered}
-            return trial.fastest(only)  # which compiles and checks them
-        winners = trial.fastest(offered)
-        with contextlib.suppress(OSError):
-            get_cache_manager(digest).put(json.dumps(winners), _CACHE_FILE, binary=False)
-        return winners
+    def offer_torch_int4(self, matrices: list[list[Part]], budget: int) -> None:
+        """Gives all the parts of a kind a second layout, in place, if torch's matmul wins with it.
+
+        The copies take at most `budget` bytes.
+        """
+        places = defaultdict(list)
+        for matrix in matrices:
+            for index, part in enumerate(matrix):
+                if isinstance(weight := part.weight, Packed):
+                    places[_describe(weight, part.bias, weight.dtype)].append(
+                        (matrix, index, weight)
+                    )
+        for kind, group in places.items():
+            matrix, index, first = group[0]
+            weights = [weight for *_, weight in group]
+            if math.prod(first.shape) < self.min_weights or not all(map(torch_int4.fits, weights)):
+                continue
+            if (needed := sum(map(torch_int4.copy_bytes, weights))) > budget:
+                log.info("torch's int4 matmul is not tried for %s: memory is short", kind)
+                continue
+            try:
+                won = self._race_torch_int4(kind, first, matrix[index].bias)
+                copies = [TwoLayouts.copy_of(weight) for weight in weights] if won else []
+            except RuntimeError as error:
+                log.warning("torch's int4 matmul is not used for %s: it failed (%s)", kind, error)
+                continue
+            if won:
+                for (matrix, index, _), copy in zip(group, copies, strict=True):
+                    matrix[index] = replace(matrix[index], weight=copy)
+                self._choices.update(dict.fromkeys(won, torch_int4.NAME))
+                budget -= needed
+                log.info("torch's int4 matmul keeps %.0f MB more for %s", needed / 1e6, kind)
+
+    def _race_torch_int4(self, kind: str, weight: Packed, bias: Tensor | None) -> list[str]:
+        """Gives the keys of the ranges in which it beats the winner so far."""
+        x = weight.words.new_empty((1, weight.shape[1]), dtype=weight.dtype)
+        self.choose(x, weight, bias, x.dtype)
+        offered = {}
+        for rows in ROW_LIMITS[: ROW_LIMITS.index(torch_int4.MAX_ROWS) + 1]:
+            name, named = self._own[_key(kind, rows)], self._candidates[_key(kind, rows)]
+            offered[rows] = {name: named[name], torch_int4.NAME: torch_int4.matmul}
+        trial = Trial(TwoLayouts.copy_of(weight), bias, x, x.dtype, torch_int4.MAX_ROWS, False)
+        winners = choice_cache.winners(kind, offered, trial.fastest, x.device)
+        return [_key(kind, rows) for rows, name in winners.items() if name == torch_int4.NAME]
 
 
 def _describe(weight: CudaWeight, bias: Tensor | None, dtype: torch.dtype) -> str:
