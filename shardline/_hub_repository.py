@@ -1,13 +1,20 @@
 """One revision of a Hub repository: its files' names, their first bytes, and their download."""
 
 import contextlib
-import glob
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_url, snapshot_download, utils
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    utils,
+)
 
 from shardline_proto import gguf_header
 
@@ -50,11 +57,15 @@ class Repository:
             return self.folder
         if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
             (utils.disable_progress_bars if quiet else utils.enable_progress_bars)()
-        # The first download records which commit a branch is at, for starts without the Hub. Later
-        # ones stay on that commit.
-        revision = self.folder.name if self.folder else self.revision
-        patterns = [glob.escape(name) for name in names]
-        self.folder = Path(snapshot_download(self.id, revision=revision, allow_patterns=patterns))
+        # By name, as a snapshot needs a listing of its commit, which a mirror may lack. config.json
+        # comes last, so that a cache which has it is not missing the other config files.
+        for name in sorted(names, key=lambda name: (name == "config.json", name)):
+            # The first download records which commit a branch is at, for starts without the Hub.
+            # Later ones stay on that commit.
+            revision = self.folder.name if self.folder else self.revision
+            path = hf_hub_download(self.id, name, revision=revision)
+            self.folder = Path(path).parents[name.count("/")]
+        assert self.folder
         return self.folder
 
     def gguf_start(self, name: str) -> bytes:

@@ -109,7 +109,7 @@ def test_retries_are_bounded_and_only_for_transient_failures(hub, waits, failure
 
 def test_a_cached_model_starts_with_one_request_and_without_the_hub(hub, tiny):
     hub.add(tiny)
-    hub.failures["tree"] = [(503, {})]
+    hub.failures["tree"] = [(404, {})] * 10  # as on some mirrors
     path = resolve(hub)
     assert Path(path, "model.safetensors").read_bytes() == hub.files["model.safetensors"]
     hub.requests.clear()
@@ -122,6 +122,13 @@ def test_a_cached_model_starts_with_one_request_and_without_the_hub(hub, tiny):
     hub.files["generation_config.json"] = b"{}"
     assert Path(resolve(hub, options="weights=False")).name == hub.commit != Path(path).name
     assert "not cached" in resolve(hub, HF_HUB_OFFLINE="1")
+
+
+def test_a_cache_without_all_the_config_files_is_not_used(hub, tiny):
+    hub.add(tiny)
+    hub.failures["tokenizer_config.json"] = [(404, {})]
+    assert resolve(hub, options="weights=False").startswith("refused")
+    assert "not cached" in resolve(hub, options="weights=False", HF_HUB_OFFLINE="1")
 
 
 @pytest.mark.parametrize(
