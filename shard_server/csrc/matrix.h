@@ -5,10 +5,48 @@
 
 namespace shardline {
 
-// How the values of a weight or of the KV cache are stored. u4 and u8 are integer codes, e2m1 is
-// FP4, and e4m3 and e5m2 are FP8. bf16_blocks is bfloat16 laid out for kernels/int16_panel.h, and
-// rotated is the format of kernels/rotated_panel.h.
-enum class Storage { f32, f16, bf16, bf16_blocks, u4, u8, e2m1, e4m3, e5m2, rotated };
+// How the values of a weight or of the KV cache are stored. u4, u5 and u8 are integer codes, e2m1
+// is FP4, and e4m3 and e5m2 are FP8. bf16_blocks is bfloat16 laid out for kernels/int16_panel.h,
+// and rotated is the format of kernels/rotated_panel.h. q2_k to q6_k are GGUF's K-quants.
+enum class Storage {
+  f32,
+  f16,
+  bf16,
+  bf16_blocks,
+  u4,
+  u8,
+  e2m1,
+  e4m3,
+  e5m2,
+  rotated,
+  u5,
+  q2_k,
+  q3_k,
+  q4_k,
+  q5_k,
+  q6_k
+};
+
+constexpr int kSuperBlock = 256;
+
+// A K-quant, which kernels/super_block_panel.h explains. This mirrors weights/super_blocks.py.
+struct SuperBlockFormat {
+  int bits;        // of a code
+  int sub_block;   // inputs that share a sub-scale
+  int field_bits;  // of a sub-scale or a min
+  bool has_mins;
+
+  // These two are for one output of one super-block.
+  constexpr int fields() const { return (1 + has_mins) * kSuperBlock / sub_block; }
+  constexpr int header_bytes() const { return (1 + has_mins) * 2 + fields() * field_bits / 8; }
+};
+
+constexpr bool has_super_blocks(Storage storage) { return storage >= Storage::q2_k; }
+constexpr SuperBlockFormat super_block_format(Storage storage) {
+  constexpr SuperBlockFormat kFormats[] = {
+      {2, 16, 4, true}, {3, 16, 6, false}, {4, 32, 6, true}, {5, 32, 6, true}, {6, 16, 8, false}};
+  return kFormats[int(storage) - int(Storage::q2_k)];
+}
 
 // A weight [outputs, inputs], repacked into panels of Kernels::panel_width outputs each.
 // ops/cpu/packing.py describes the bytes.
@@ -27,7 +65,8 @@ struct Matrix {
   const int32_t* gather;
   const float* bias;     // padded to whole panels, or null
   const float* scales;   // FP8: [groups, outputs padded to two panels]. Rotated: [padded outputs].
-  int first_group_size;  // FP8 only: less than group_size if the shard starts inside a group
+  int first_group_size;  // FP8 and K-quants: less than group_size if the shard starts inside a
+                         // group
   // Only for looking rows up in bf16_blocks: the weights that are too small for their integer to be
   // exact. Each is its bfloat16 above its column. Row r has those from small_starts[r] on.
   const int64_t* small_starts;
@@ -48,6 +87,8 @@ inline double bytes_of(Storage storage) {
     case Storage::u4:
     case Storage::e2m1:
       return 0.5;
+    case Storage::u5:
+      return 0.625;
     case Storage::rotated:
       return 0.5 + 1.0 / 16;
     default:
@@ -57,6 +98,10 @@ inline double bytes_of(Storage storage) {
 
 // This includes the scales and zero points.
 inline double bytes_per_weight(const Matrix& m) {
+  if (has_super_blocks(m.storage)) {
+    const SuperBlockFormat format = super_block_format(m.storage);
+    return format.bits / 8.0 + double(format.header_bytes()) / kSuperBlock;
+  }
   const bool int16 = m.storage == Storage::bf16_blocks;
   const bool has_headers = m.activation_block && !m.gain;
   const double header = has_headers ? (int16 ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group_size : 0;

@@ -12,7 +12,13 @@ void bind_matrix(nb::module_& m) {
       .value("rotated", Storage::rotated)
       .value("bf16_blocks", Storage::bf16_blocks)
       .value("u4", Storage::u4)
+      .value("u5", Storage::u5)
       .value("u8", Storage::u8)
+      .value("q2_k", Storage::q2_k)
+      .value("q3_k", Storage::q3_k)
+      .value("q4_k", Storage::q4_k)
+      .value("q5_k", Storage::q5_k)
+      .value("q6_k", Storage::q6_k)
       .value("e2m1", Storage::e2m1)
       .value("e4m3", Storage::e4m3)
       .value("e5m2", Storage::e5m2);

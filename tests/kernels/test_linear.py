@@ -1,5 +1,6 @@
 """The CPU's matmuls, embedding lookup and weight quantizer, in every weight format."""
 
+import gguf
 import pytest
 import torch
 
@@ -7,7 +8,9 @@ from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Norm
 from shardline_shard.ops.quantize import quantize_groups
 from shardline_shard.ops.reference import ReferenceOps
-from support.cases import WEIGHTS, quantized
+from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
+from support.cases import WEIGHTS, gguf_blocks, quantized
+from support.shards import INSTRUCTION_SETS
 
 REFERENCE = ReferenceOps()
 
@@ -75,15 +78,37 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(cpu, weight):
         assert torch.equal(matmul(single, [weight], None, x[-rows:].clone()), together[-rows:])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 128), (8, 32)])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_dot_products_do_not_saturate(cpu, bits, sign):
-    weight = quantized(32, 64, bits, 32)
+def test_the_largest_dot_products_do_not_saturate(cpu, bits, group, sign):
+    weight = quantized(32, 2 * group, bits, group)
     weight.codes[::2], weight.codes[1::2] = 2**bits - 1, 0
-    x = torch.full((12, 64), float(sign))
+    x = torch.full((12, 2 * group), float(sign))
     torch.testing.assert_close(
         matmul(cpu, [weight], None, x), matmul(REFERENCE, [weight], None, x), atol=1e-4, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("name", ["Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+def test_a_gguf_type_keeps_its_size_and_its_largest_dot_products(cpu, name):
+    data = torch.from_numpy(gguf_blocks(name, 32, 512, (1e-2, 1)))
+    weight = BLOCK_TYPES[gguf.GGMLQuantizationType[name]].weight(data, range(512))
+    (packed,) = cpu.matrix([weight])
+    zero_points = 32 * 512 // 32 if name == "Q5_0" else 0
+    assert packed.memory[0].nbytes == data.nbytes + zero_points
+
+    weight.codes[::2], weight.codes[1::2] = 2**weight.code_bits - 1, 0
+    x = torch.tensor([1.0, -1.0]).repeat(6)[:, None].repeat(1, 512)
+    expected = x @ weight.dequantize().T
+    for rows in (2, 12):
+        actual = matmul(cpu, [weight], None, x[:rows].clone())
+        torch.testing.assert_close(actual, expected[:rows], atol=1e-4, rtol=1e-5)
+
+
+def test_a_wide_matrix_is_read_in_several_streams_with_the_same_bits(cpu):
+    weight, x = quantized(1000, 96, 4, 32), torch.randn(20, 96)
+    together = matmul(cpu, [weight], None, x)
+    assert torch.equal(matmul(cpu, [weight], None, x[:3].clone()), together[:3])
 
 
 def test_a_fused_matrix_may_mix_formats(cpu):
@@ -167,3 +192,14 @@ def test_every_finite_bfloat16_is_looked_up_exactly_among_any_neighbours(cpu):
     weight = torch.cat([values, values[torch.randperm(len(values))]]).view(-1, 128)[:, :100]
     table, ids = cpu.table(weight), torch.arange(len(weight), dtype=torch.int32)
     assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(len(ids)), weight.float())
+
+
+def test_amx_gives_the_bits_of_avx512(weight):
+    with_amx = [name for name in INSTRUCTION_SETS if name.endswith("_amx")]
+    if not with_amx:
+        pytest.skip("needs AMX, or a build that emulates it")
+    x = torch.randn(37, weight.shape[1])
+    plain = CpuOps(2, with_amx[0].removesuffix("_amx"))
+    assert torch.equal(
+        matmul(CpuOps(2, with_amx[0]), [weight], None, x), matmul(plain, [weight], None, x)
+    )

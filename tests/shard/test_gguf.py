@@ -3,7 +3,6 @@
 import random
 
 import gguf
-import numpy as np
 import pytest
 import torch
 
@@ -12,6 +11,7 @@ from shardline_shard.models.loader import load
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 from support import families, gguf_files, models, oracle
+from support.cases import gguf_blocks
 from support.shards import Shards
 
 PROMPT = random.Random(0).choices(range(400), k=100)
@@ -24,13 +24,7 @@ def check(path, hf_model, kernels="reference", count=2, tolerance=0.003):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_type_unpacks_exactly_and_runs_packed(name):
-    kind = gguf_files.TYPES[name]
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = np.random.default_rng(0).integers(256, size=(20000, size), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        abs_max = np.abs(gguf.dequantize(blocks, kind)).max(1)
-    # Keeps the random blocks whose scales happen to be reasonable.
-    data = blocks[(abs_max > 1e-2) & (abs_max < 1e2)][: 24 * 768 // values].reshape(24, -1)
+    kind, data = gguf_files.TYPES[name], gguf_blocks(name, 24, 768)
     expected = torch.from_numpy(gguf.dequantize(data, kind))
     ops = CpuOps(1)
     for columns in (range(768), range(300, 700)):

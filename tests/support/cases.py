@@ -3,12 +3,14 @@
 import os
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.interface import AttentionParams, Heads, Routing
+from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 from shardline_shard.weights.types import QuantizedWeight
 
 # Without a GPU, Triton's interpreter runs the CUDA kernels. These mark a parameter and a test that
@@ -46,6 +48,22 @@ def minifloats(outputs, inputs, bits, group, skipped=0):
     return QuantizedWeight.of_floats(codes, scales, weight.groups[skipped:], bits)
 
 
+def gguf_blocks(name, outputs, inputs, sizes=(1e-2, 1e2)):
+    """Random bytes [outputs, n] of a GGUF type, whose blocks' largest weights have such sizes."""
+    kind = gguf.GGMLQuantizationType[name]
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    count = outputs * inputs // values
+    blocks = np.random.default_rng(0).integers(256, size=(40 * count, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        abs_max = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    return blocks[(abs_max > sizes[0]) & (abs_max < sizes[1])][:count].reshape(outputs, -1)
+
+
+def from_gguf(name, outputs, columns):
+    data = gguf_blocks(name, outputs, columns.stop + -columns.stop % 256, (1e-2, 1))
+    return BLOCK_TYPES[gguf.GGMLQuantizationType[name]].weight(torch.from_numpy(data), columns)
+
+
 WEIGHTS = {
     "float32": lambda: torch.randn(70, 45),
     "float16": lambda: (torch.randn(131, 96) * torch.logspace(-7, 1, 96)).half(),
@@ -60,6 +78,13 @@ WEIGHTS = {
     "8 bits, one group": lambda: quantized(20, 77, 8, 77),
     "4 bits, offsets": lambda: with_offsets(quantized(35, 96, 4, 16)),
     "8 bits, offsets": lambda: with_offsets(quantized(35, 128, 8, 32)),
+    "4 bits, groups of 64": lambda: quantized(35, 192, 4, 64),
+    "Q5_1": lambda: from_gguf("Q5_1", 35, range(96)),
+    "Q2_K": lambda: from_gguf("Q2_K", 19, range(256)),
+    "Q3_K, cut": lambda: from_gguf("Q3_K", 19, range(200, 300)),
+    "Q4_K": lambda: from_gguf("Q4_K", 40, range(1280)),
+    "Q5_K, cut": lambda: from_gguf("Q5_K", 33, range(100, 600)),
+    "Q6_K, cut": lambda: from_gguf("Q6_K", 35, range(40, 720)),
     "fp4": lambda: minifloats(40, 160, 4, 32),
     "fp4, cut groups": lambda: minifloats(21, 70, 4, 32, skipped=20),
     "fp8, cut groups": lambda: minifloats(75, 200, 8, 64, skipped=40),

@@ -4,6 +4,7 @@
 
 #include "fp8.h"
 #include "int16_panel.h"
+#include "super_block_panel.h"
 
 namespace shardline {
 namespace {
@@ -35,14 +36,14 @@ void fp8_row(const Matrix& m, size_t row, float* out) {
   }
 }
 
-template <Storage Kind>
+template <Storage Kind, int Block = 16>
 void quantized_row(const Matrix& m, size_t row, float* out) {
-  using Panel = PackedPanel<Kind, 16>;
+  using Panel = PackedPanel<Kind, Block>;
   const int v = row % kPanel / kLanes, lane = row % kLanes;
   Panel panel(m, row / kPanel);
-  for (int first = 0; first < m.depth; first += 16, panel.next()) {
+  for (int first = 0; first < m.depth; first += Block, panel.next()) {
     const Affine affine = panel.scale(v);
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < Block; ++i) {
       const int code = (panel.codes(i / 4, v)[lane] >> i % 4 * 8 & 0xff) - Panel::kBias;
       const int k = m.gather ? m.gather[first + i] : first + i;
       if (k >= 0) out[k] = affine.scale[lane] * code + affine.offset[lane];
@@ -50,16 +51,65 @@ void quantized_row(const Matrix& m, size_t row, float* out) {
   }
 }
 
+template <Storage Kind>
+void super_block_row(const Matrix& m, size_t row, float* out) {
+  using Panel = PackedPanel<Kind, kSuperBlock>;
+  constexpr SuperBlockFormat kFormat = Panel::kFormat;
+  const int v = row % kPanel / kLanes, lane = row % kLanes;
+  Panel panel(m, row / kPanel);
+  for (int first = -skipped_inputs(m); first < m.inputs; first += kSuperBlock, panel.next()) {
+    const auto header = panel.scale(v);
+    for (int k = std::max(0, -first); k < std::min(kSuperBlock, m.inputs - first); ++k) {
+      const int step = k / Panel::kStep, second = k / kFormat.sub_block % 2;
+      const int i = k % kFormat.sub_block;
+      const int at = kSumsPerLane == 2 ? step * Panel::kStep + i / 2 * 4 + second * 2 + i % 2 : k;
+      const int code = panel.codes(at / 4, v)[lane] >> at % 4 * 8 & 0xff;
+      const auto field = [&](int pair) { return int16_t(header.pairs[pair][lane] >> 16 * second); };
+      const float scale = header.scale[lane] * field(step);
+      if constexpr (kFormat.has_mins)
+        out[first + k] = scale * code + header.min_scale[lane] * field(Panel::kSteps + step);
+      else
+        out[first + k] = scale * (code - (1 << (kFormat.bits - 1)));
+    }
+  }
+}
+
+auto row_reader(Storage storage) -> void (*)(const Matrix&, size_t row, float* out) {
+  switch (storage) {
+    case Storage::f32:
+      return float_row<float>;
+    case Storage::f16:
+      return float_row<Half>;
+    case Storage::bf16:
+      return float_row<BFloat16Pair>;
+    case Storage::bf16_blocks:
+      return bf16_blocks_row;
+    case Storage::e4m3:
+      return fp8_row;
+    case Storage::e2m1:
+      return quantized_row<Storage::e2m1>;
+    case Storage::u4:
+      return quantized_row<Storage::u4>;
+    case Storage::u5:
+      return quantized_row<Storage::u5, 32>;
+    case Storage::q2_k:
+      return super_block_row<Storage::q2_k>;
+    case Storage::q3_k:
+      return super_block_row<Storage::q3_k>;
+    case Storage::q4_k:
+      return super_block_row<Storage::q4_k>;
+    case Storage::q5_k:
+      return super_block_row<Storage::q5_k>;
+    case Storage::q6_k:
+      return super_block_row<Storage::q6_k>;
+    default:
+      return quantized_row<Storage::u8>;
+  }
+}
+
 void embed(ThreadPool& pool, const Embed& op, int rows) {
   const Matrix& m = op.table;
-  const auto read_row = m.storage == Storage::f32           ? float_row<float>
-                        : m.storage == Storage::f16         ? float_row<Half>
-                        : m.storage == Storage::bf16        ? float_row<BFloat16Pair>
-                        : m.storage == Storage::bf16_blocks ? bf16_blocks_row
-                        : m.storage == Storage::e4m3        ? fp8_row
-                        : m.storage == Storage::e2m1        ? quantized_row<Storage::e2m1>
-                        : m.storage == Storage::u4          ? quantized_row<Storage::u4>
-                                                            : quantized_row<Storage::u8>;
+  const auto read_row = row_reader(m.storage);
   for_rows(pool, rows, 4 * m.inputs, [&](size_t row) {
     float* out = op.out + row * m.inputs;
     const int id = op.ids[row] - op.first_id;

@@ -80,7 +80,7 @@ struct PackedPanel<Storage::bf16_blocks, kInt16BlockBytes> {
   INLINE I codes(int quad, int v) const {
     const uint8_t* at = codes_ + quad / 2 * 3 * sizeof(I);
     const int line = (quad % 2 * 2 + v) * 64;
-    if (line < 3 * int(sizeof(I))) __builtin_prefetch(at + line + kPrefetchDistance);
+    if (line < 3 * int(sizeof(I))) prefetch_weights<kBlockBytes>(at + line);
     const U nibbles = read<U>(at);
     const I index = (I)((quad % 2 ? nibbles >> 4 : nibbles) & 0x0f0f0f0f);
     const I factors =

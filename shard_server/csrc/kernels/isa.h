@@ -76,7 +76,8 @@ INLINE I quad_of(const int8_t* x, int quad) { return I{} + read<int32_t>(x + 4 *
 //
 // dot_narrow and dot_wide add four unsigned weight codes times four signed activations to each
 // 32-bit lane, as VNNI's vpdpbusd does.
-//   - dot_narrow takes codes of 4 or 5 bits. Without VNNI or NEON it accumulates in 16 bits, so the
+//   - dot_narrow takes codes of up to 6 bits. Without VNNI or NEON it accumulates in 16 bits, so
+//   the
 //     caller must limit the calls on one sum, and then convert it to int32 with widen_sum.
 //   - dot_wide takes 8-bit codes, and subtracts kWideBias from each.
 //
@@ -116,12 +117,14 @@ INLINE I from_u8(const void* p) { return __builtin_convertvector(read<U8>(p), I)
 INLINE void to_half(void* p, F x) {
   for (int i = 0; i < kLanes; ++i) write(static_cast<uint16_t*>(p) + i, _cvtss_sh(x[i], 0));
 }
+INLINE void to_u8(void* p, I x) { write(p, __builtin_convertvector(x, U8)); }
 #else
 INLINE I from_u16(const void* p) { return (I)_mm512_cvtepu16_epi32(read<__m256i>(p)); }
 INLINE I from_u8(const void* p) { return (I)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
 INLINE void to_half(void* p, F x) { write(p, _mm512_cvtps_ph((__m512)x, 0)); }
+// GCC would convert the vector one lane at a time.
+INLINE void to_u8(void* p, I x) { write(p, _mm512_cvtepi32_epi8((__m512i)x)); }
 #endif
-INLINE void to_u8(void* p, I x) { write(p, __builtin_convertvector(x, U8)); }
 
 #elif defined(ISA_AVX2)
 
@@ -254,28 +257,39 @@ I dot_int16(I sum, I codes, auto x);
 // For whole sub-scales. add_scaled adds a narrow sum, which must fit 16 bits, times the operand
 // that load_sub_scales makes from int8. Where dot_narrow keeps two 16-bit sums in a lane, one for
 // the first two inputs of each quad and one for the others, each has a sub-scale of its own.
+// sub_scales_of makes the operand from the int16 pair in each lane: from both if a lane has two
+// sums, and otherwise from the first or the second.
+INLINE I low_half(I x) { return (I)((U)x << 16) >> 16; }
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+INLINE I dot_pairs(I sum, I a, I b) { return dot_int16(sum, a, b); }
+#else
+INLINE I dot_pairs(I sum, I a, I b) {
+  return sum + low_half(a) * low_half(b) + (a >> 16) * (b >> 16);
+}
+#endif
 #if defined(ISA_AVX512)
 constexpr int kSumsPerLane = 1;
+INLINE I sub_scales_of(I pair, bool second) { return second ? (I)((U)pair >> 16) : pair & 0xffff; }
 INLINE I load_sub_scales(const void* p) { return ((from_u8(p) ^ 128) - 128) & 0xffff; }
 INLINE I add_scaled(I total, I sum, I operand) { return dot_int16(total, sum, operand); }
 #elif defined(ISA_AVX2)
 constexpr int kSumsPerLane = 2;
+INLINE I sub_scales_of(I pair, bool) { return pair; }
 INLINE I load_sub_scales(const void* p) { return (I)_mm256_cvtepi8_epi16(read<__m128i>(p)); }
 INLINE I add_scaled(I total, I sum, I operand) { return dot_int16(total, sum, operand); }
 #elif defined(ISA_NEON)
 constexpr int kSumsPerLane = 1;
+INLINE I sub_scales_of(I pair, bool second) { return second ? pair >> 16 : low_half(pair); }
 INLINE I load_sub_scales(const void* p) { return (from_u8(p) ^ 128) - 128; }
 INLINE I add_scaled(I total, I sum, I operand) { return total + sum * operand; }
 #else
 constexpr int kSumsPerLane = 2;
+INLINE I sub_scales_of(I pair, bool) { return pair; }
 INLINE I load_sub_scales(const void* p) {
   using Signed = int8_t __attribute__((vector_size(2 * kLanes)));
   return (I) __builtin_convertvector(read<Signed>(p), Pairs);
 }
-INLINE I add_scaled(I total, I sum, I operand) {
-  const auto low = [](I x) { return (I)((U)x << 16) >> 16; };
-  return total + low(sum) * low(operand) + (sum >> 16) * (operand >> 16);
-}
+INLINE I add_scaled(I total, I sum, I operand) { return dot_pairs(total, sum, operand); }
 #endif
 
 // An activation block's scale, as a 15-bit integer. AVX2 widens a narrow sum with a madd anyway,

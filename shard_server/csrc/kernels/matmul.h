@@ -14,7 +14,8 @@ namespace {
 // inputs fit the L2 cache, and stay there while the weights stream past.
 struct TaskSplit {
   MatmulKernel kernel;
-  int band_rows, panels, task_panels, band_tasks;
+  int band_rows, task_panels, band_tasks;
+  Streams streams;
   // Where this matmul's tasks end, counted over all matmuls: those that prepare a tile of rows,
   // and those that multiply.
   int tiles_end, tasks_end;
@@ -37,7 +38,7 @@ bool same_inputs(const Matmul& a, const Matmul& b) {
 }
 
 // The prologue, if any, first computes x. The matmuls' rows must be consecutive in its output.
-void run_matmuls(ThreadPool& pool, std::span<Matmul> matmuls, const Prologue& prologue) {
+void run_matmuls(ThreadPool& pool, std::span<Matmul> matmuls, const Prologue& prologue, bool amx) {
   const int count = matmuls.size();
   TaskSplit* splits = static_cast<TaskSplit*>(scratch(Scratch::splits, count * sizeof(TaskSplit)));
   size_t bytes = 0, values = 0;
@@ -45,24 +46,29 @@ void run_matmuls(ThreadPool& pool, std::span<Matmul> matmuls, const Prologue& pr
   for (int i = 0; i < count; ++i) {
     const Matmul& matmul = matmuls[i];
     TaskSplit& split = splits[i];
-    const MatmulKernel& kernel = split.kernel = kernel_for(*matmul.weight);
+    const MatmulKernel& kernel = split.kernel = kernel_for(*matmul.weight, matmul.rows, amx);
     const bool reused =
         i && kernel.prepare == splits[i - 1].kernel.prepare && same_inputs(matmul, matmuls[i - 1]);
     split.prepared_offset = reused ? splits[i - 1].prepared_offset : bytes;
     split.prepares = kernel.prepare && !reused;
-    if (split.prepares) bytes += round_up(matmul.rows, kTileRows) * kernel.row_bytes;
+    if (split.prepares)
+      bytes += (round_up(matmul.rows, kernel.tile_rows) * kernel.row_bytes + 63) / 64 * 64;
     if (!i || !same_rows(matmul, matmuls[i - 1])) tiles += ceil_div(matmul.rows, kTileRows);
     values += size_t(matmul.rows) * matmul.weight->depth *
               (split.prepares + (prologue.norm || prologue.activation));
     split.band_rows =
         round_up(ceil_div(matmul.rows, ceil_div(matmul.rows, kernel.max_rows)), kernel.tile_rows);
-    split.panels = round_up(ceil_div(matmul.weight->outputs, kPanel), kernel.panels_per_call);
+    const int panels = round_up(ceil_div(matmul.weight->outputs, kPanel), kernel.tile_panels);
+    const int streams = matmul.rows > kernel.max_streamed_rows
+                            ? 1
+                            : std::clamp(panels / (2 * pool.size()), 1, kMaxStreams);
+    split.streams = {streams, ceil_div(panels, streams)};
     // A task gets about 32 KiB of weights for 8 rows, so that claiming it costs little in
     // comparison.
-    const size_t work = kernel.panel_bytes * ceil_div(matmul.rows, 8);
+    const size_t work = kernel.panel_bytes * streams * ceil_div(matmul.rows, 8);
     split.task_panels =
-        round_up(ceil_div(32768, std::min<size_t>(work, 32768)), kernel.panels_per_call);
-    split.band_tasks = ceil_div(split.panels, split.task_panels);
+        round_up(ceil_div(32768, std::min<size_t>(work, 32768)), kernel.tile_panels);
+    split.band_tasks = ceil_div(split.streams.gap, split.task_panels);
     tasks += split.band_tasks * ceil_div(matmul.rows, split.band_rows);
     split.tiles_end = tiles, split.tasks_end = tasks;
   }
@@ -94,9 +100,8 @@ void run_matmuls(ThreadPool& pool, std::span<Matmul> matmuls, const Prologue& pr
     const int row = index / split.band_tasks * split.band_rows,
               first = index % split.band_tasks * split.task_panels;
     const int rows = std::min(split.band_rows, matmuls[i].rows - row);
-    for (int panel = first; panel < std::min(split.panels, first + split.task_panels);
-         panel += split.kernel.panels_per_call)
-      split.kernel.run(matmuls[i], row, rows, panel);
+    const int end = std::min(split.streams.gap, first + split.task_panels);
+    split.kernel.run(matmuls[i], {row, rows, first, end, split.streams});
   });
 }
 
@@ -116,8 +121,8 @@ class MatmulList {
       out += matrix.outputs;
     }
   }
-  void run(ThreadPool& pool, const Prologue& prologue) {
-    run_matmuls(pool, {list_, count_}, prologue);
+  void run(ThreadPool& pool, const Prologue& prologue, bool amx) {
+    run_matmuls(pool, {list_, count_}, prologue, amx);
   }
 
  private:
@@ -125,10 +130,11 @@ class MatmulList {
   size_t count_ = 0;
 };
 
+template <bool Amx>
 void linear(ThreadPool& pool, const Linear& op, int rows) {
   MatmulList matmuls(op.weight.size());
   matmuls.add(op.weight, op.x, op.out, rows);
-  matmuls.run(pool, op.prologue);
+  matmuls.run(pool, op.prologue, Amx);
 }
 
 }  // namespace

@@ -10,7 +10,26 @@ namespace shardline {
 namespace {
 
 // How far ahead of a stream of weights to prefetch, in bytes.
-constexpr int kPrefetchDistance = 2048;
+constexpr int kPrefetchDistance = 1024;
+
+// A core reads memory faster in several streams than in one. Called for each cache line of one
+// stream, this prefetches the next 32 KiB into the L2 cache as eight, a line of each page in turn.
+INLINE void prefetch_across_pages(const void* position) {
+  constexpr uintptr_t kPages = 8, kPage = 4096, kWindow = kPages * kPage;
+  const uintptr_t at = uintptr_t(position), line = at % kWindow / 64;
+  const uintptr_t ahead = (at / kWindow + 1) * kWindow + line % kPages * kPage + line / kPages * 64;
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+}
+
+// For a panel with short blocks, a kernel makes the streams itself (see Streams).
+constexpr bool has_short_blocks(int block_bytes) { return block_bytes <= 40 * kPanel; }
+
+// Call this for each cache line of a panel.
+template <int BlockBytes>
+INLINE void prefetch_weights(const uint8_t* position) {
+  __builtin_prefetch(position + kPrefetchDistance);
+  if (!has_short_blocks(BlockBytes)) prefetch_across_pages(position);
+}
 
 // out = x @ weight.T + bias, for one packed matrix.
 struct Matmul {
@@ -21,14 +40,27 @@ struct Matmul {
   void* prepared;  // x, quantized by MatmulKernel::prepare
 };
 
+// For a few rows, a matrix is cut into `count` strips of `gap` panels. A task takes the same panels
+// of every strip, in turns of a block or two. On AMD that is faster than prefetch_across_pages.
+struct Streams {
+  int count, gap;
+};
+constexpr int kMaxStreams = 4;
+
+struct MatmulTask {
+  int first_row, rows, first_panel, end_panel;
+  Streams streams;
+};
+
 // The kernel for one storage type, and the sizes that work is divided by.
 struct MatmulKernel {
   void (*prepare)(const Matmul&, int row);  // quantizes one row of x; null if x is read as floats
-  void (*run)(const Matmul&, int first_row, int rows, int panel);
+  void (*run)(const Matmul&, const MatmulTask&);
   size_t row_bytes, panel_bytes;  // of a prepared row, and of a panel's weights
-  int max_rows;                   // for one call of run()
-  int tile_rows;                  // run() is fastest on a multiple of this
-  int panels_per_call;
+  int max_rows;                   // of a task
+  int tile_rows;                  // rows are padded to a multiple of this
+  int tile_panels = 1;            // and panels of this
+  int max_streamed_rows = 0;      // with more, there is one stream
 };
 
 // Zeroes the sums. A memset would become `rep stos`, which takes about a hundred cycles to start.

@@ -20,7 +20,7 @@ void float_panels(const Matmul& matmul, int row, int panel) {
     UNROLL for (int i = 0; i < kVectors / 2; ++i) columns[i] =
         weights + (first / 2 + i) * depth * kPanel;
     F sums[Rows][kVectors] = {};
-    float_tile(sums, matmul.x + row * depth, depth, columns, kPanel, depth, kPrefetchDistance / 2);
+    float_tile(sums, matmul.x + row * depth, depth, columns, kPanel, depth, kPrefetchDistance);
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         store_output(matmul, row + r, panel * kPanel + (first + v) * kLanes, sums[r][v]);
@@ -29,16 +29,22 @@ void float_panels(const Matmul& matmul, int row, int panel) {
   }
 }
 
+// `tile` computes a constant number of rows of two panels.
+template <class Tile>
+MatmulKernel float_tile_kernel(size_t panel_bytes, int depth, Tile) {
+  const auto run = [](const Matmul& matmul, const MatmulTask& task) {
+    const int end = task.first_row + task.rows;
+    for (int panel = task.first_panel; panel < task.end_panel; panel += 2)
+      for (int row = task.first_row; row < end; row += kFloatRows)
+        with_constant<kFloatRows>(end - row, [&](auto rows) { Tile{}(rows, matmul, row, panel); });
+  };
+  return {nullptr, run, 0, panel_bytes, std::max(24, 65536 / depth), kFloatRows, 2};
+}
+
 template <class T>
 MatmulKernel float_kernel(const Matrix& m) {
-  const auto run = [](const Matmul& matmul, int first, int count, int panel) {
-    for (int row = 0; row < count; row += kFloatRows)
-      with_constant<kFloatRows>(count - row, [&](auto tile_rows) {
-        float_panels<tile_rows(), T>(matmul, first + row, panel);
-      });
-  };
-  return {nullptr,    run, 0, sizeof(T) * kPanel * m.depth, std::max(24, 65536 / m.depth),
-          kFloatRows, 2};
+  return float_tile_kernel(sizeof(T) * kPanel * m.depth, m.depth,
+                           [](auto rows, auto&... at) { float_panels<rows(), T>(at...); });
 }
 
 }  // namespace

@@ -2,9 +2,8 @@
 // output has a scale for each group of inputs, which is applied to that group's sum.
 #pragma once
 
-#include "float_tile.h"
 #include "fp8.h"
-#include "matmul_common.h"
+#include "matmul_float.h"
 
 namespace shardline {
 namespace {
@@ -28,7 +27,7 @@ void fp8_panels(const Matmul& matmul, int row, int panel) {
           weights + ((first / 2 + i) * depth + k) * kPanel;
       F sums[Rows][kVectors] = {};
       float_tile(sums, matmul.x + row * depth + k, depth, columns, kPanel,
-                 std::min(end, m.depth) - k, kPrefetchDistance / 2);
+                 std::min(end, m.depth) - k, kPrefetchDistance);
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           totals[r][v] = fmadd(sums[r][v], load(scales + v * kLanes), totals[r][v]);
@@ -42,13 +41,8 @@ void fp8_panels(const Matmul& matmul, int row, int panel) {
 }
 
 MatmulKernel fp8_kernel(const Matrix& m) {
-  const auto run = [](const Matmul& matmul, int first, int count, int panel) {
-    for (int row = 0; row < count; row += kFloatRows)
-      with_constant<kFloatRows>(count - row, [&](auto tile_rows) {
-        fp8_panels<tile_rows()>(matmul, first + row, panel);
-      });
-  };
-  return {nullptr, run, 0, size_t(kPanel) * m.depth, std::max(24, 65536 / m.depth), kFloatRows, 2};
+  return float_tile_kernel(size_t(kPanel) * m.depth, m.depth,
+                           [](auto rows, auto&... at) { fp8_panels<rows()>(at...); });
 }
 
 }  // namespace

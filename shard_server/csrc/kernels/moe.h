@@ -40,6 +40,7 @@ void route(const Moe& op, size_t row) {
   for (int j = 0; j < op.top_k; ++j) weights[j] /= denominator;
 }
 
+template <bool Amx>
 void moe(ThreadPool& pool, const Moe& op, int rows) {
   const int num_experts = op.up.size(), selections = rows * op.top_k;
   const size_t hidden_size = op.hidden_size, intermediate_size = op.intermediate_size;
@@ -65,7 +66,7 @@ void moe(ThreadPool& pool, const Moe& op, int rows) {
     for (int e = 0, start = 0; e < num_experts; start = ends[e++])
       if (ends[e] > start)
         matmuls.add(weights[e], x + start * inputs, out + start * outputs, ends[e] - start);
-    matmuls.run(pool, prologue);
+    matmuls.run(pool, prologue, Amx);
   };
   grouped_matmul(op.up, op.sorted_rows, hidden_size, op.gate_up, 2 * intermediate_size, {});
   const Activate activation{op.gate_up,    op.activated, op.intermediate_size,

@@ -23,6 +23,11 @@ struct InputBlock {
 };
 
 template <int Block>
+size_t input_row_bytes(const Matrix& m) {
+  return m.depth / m.activation_block * sizeof(InputBlock<Block>) + sizeof(float);
+}
+
+template <int Block>
 float* row_scales(const Matmul& matmul) {
   const size_t blocks = size_t(round_up(matmul.rows, kTileRows)) *
                         (matmul.weight->depth / matmul.weight->activation_block);

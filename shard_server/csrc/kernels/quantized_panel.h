@@ -6,6 +6,7 @@
 // Blocks are added up in the type Sum.
 #pragma once
 
+#include "bit_planes.h"
 #include "matmul_common.h"
 
 namespace shardline {
@@ -44,12 +45,13 @@ template <Storage Kind, int Block>
 struct PackedPanel {
   using Sum = F;
   using Scale = Affine;
-  static constexpr bool kNarrow = Kind != Storage::u8;
+  static constexpr int kBits = Kind == Storage::u8 ? 8 : Kind == Storage::u5 ? 5 : 4;
+  static constexpr bool kNarrow = kBits < 8;
   static constexpr Codes kCodes = kNarrow ? Codes::narrow : Codes::wide;
   // How many quads dot_narrow can add up before a 16-bit sum could overflow.
-  static constexpr int kQuadsPerSum = Kind == Storage::e2m1 ? 4 : 8;
+  static constexpr int kQuadsPerSum = Kind == Storage::e2m1 || Kind == Storage::u5 ? 4 : 8;
   static constexpr int kBias = kNarrow ? 0 : kWideBias;
-  static constexpr int kBlockBytes = Block * kPanel / (kNarrow ? 2 : 1);
+  static constexpr int kBlockBytes = plane_bytes(Block, kBits);
 
   static size_t bytes(const Matrix& m) {
     return size_t(m.depth / m.group_size) * (header_bytes(m) + m.group_size / Block * kBlockBytes);
@@ -64,10 +66,11 @@ struct PackedPanel {
 
   const uint8_t* position() const { return codes_; }
 
-  INLINE I codes(int quad, int v) const {
-    if constexpr (!kNarrow) return read<I>(codes_ + (quad * 2 + v) * sizeof(I));
-    const U both = read<U>(codes_ + (quad / 2 * 2 + v) * sizeof(I));
-    const I codes = (I)((quad % 2 ? both >> 4 : both) & 0x0f0f0f0f);
+  INLINE I codes(size_t quad, int v) const {
+    const uint8_t* run = codes_ + quad / 8 * plane_bytes(32, kBits);
+    const int line = (quad % 8 * 2 + v) * 64;
+    if (line < plane_bytes(std::min(32, Block), kBits)) prefetch_weights<kBlockBytes>(run + line);
+    const I codes = unpack_quad<kBits>(run, quad % 8, v);
     return Kind == Storage::e2m1 ? look_up(e2m1_table(), codes) : codes;
   }
 
@@ -80,11 +83,11 @@ struct PackedPanel {
   }
 
   INLINE void next() {
-    UNROLL for (int line = 0; line < kBlockBytes + 4 * kPanel; line += 64) {
-      __builtin_prefetch(codes_ + kPrefetchDistance + line);
-    }
     codes_ += kBlockBytes;
     if (--blocks_left_) return;
+    UNROLL for (int line = 0; line < 4 * kPanel; line += 64) {
+      prefetch_weights<kBlockBytes>(codes_ + line);
+    }
     blocks_left_ = group_blocks_;
     header_ = codes_;
     codes_ += (zero_step_ ? 3 : 4) * kPanel;
@@ -109,8 +112,8 @@ template <class Packed, int Block>
 struct DecodingPanel : Packed {
   Decoded<Packed, Block>* at;
 
-  INLINE I codes(int quad, int v) const { return at->codes[quad][v] = Packed::codes(quad, v); }
-  INLINE auto scale(int v) const { return at->scale[v] = Packed::scale(v); }
+  INLINE I codes(size_t quad, int v) const { return at->codes[quad][v] = Packed::codes(quad, v); }
+  INLINE const auto& scale(int v) const { return at->scale[v] = Packed::scale(v); }
   INLINE void next() { ++at, Packed::next(); }
 };
 
@@ -118,6 +121,7 @@ struct DecodingPanel : Packed {
 template <class Packed, int Block>
 struct DecodedPanel {
   using Sum = Packed::Sum;
+  using Scale = Packed::Scale;
   static constexpr Codes kCodes = Packed::kCodes;
   static constexpr int kQuadsPerSum = Packed::kQuadsPerSum;
   // Prefetches are spread over the multiplies, at a rate at which three tiles cover the next chunk
@@ -129,12 +133,12 @@ struct DecodedPanel {
   const uint8_t* upcoming;  // the next packed weights to prefetch
   size_t prefetch_stride;
 
-  INLINE I codes(int quad, int v) {
+  INLINE I codes(size_t quad, int v) {
     if (!v && (quad & 3) < kPrefetchesPerFourQuads)
       __builtin_prefetch(upcoming, 0, 2), upcoming += prefetch_stride;
     return at->codes[quad][v];
   }
-  INLINE auto scale(int v) const { return at->scale[v]; }
+  INLINE const auto& scale(int v) const { return at->scale[v]; }
   INLINE void next() { ++at; }
 };
 

@@ -57,7 +57,7 @@ struct PackedPanel<Storage::rotated, kRotatedBlock> {
   INLINE I scale(int v) const { return load_sub_scales(block_ + v * kSumsPerLane * kLanes); }
   INLINE void next() {
     UNROLL for (int line = 0; line < kBlockBytes; line += 64) {
-      __builtin_prefetch(block_ + kPrefetchDistance + line);
+      prefetch_weights<kBlockBytes>(block_ + line);
     }
     block_ += kBlockBytes;
   }
@@ -66,15 +66,21 @@ struct PackedPanel<Storage::rotated, kRotatedBlock> {
   const uint8_t* block_;
 };
 
-// The codes are unsigned, so each dot product starts from minus the middle code times its inputs.
-void quantize_row_rotated(const Matmul& matmul, int row) {
+// Rotates a row of x, and sets its scale. Gives the row, and the inverse of that scale.
+INLINE std::pair<const float*, F> rotated_inputs(const Matmul& matmul, int row) {
   const Matrix& m = *matmul.weight;
   float* x = static_cast<float*>(scratch(Scratch::task, m.depth * sizeof(float)));
   const float largest = rotate_row(matmul.x + size_t(row) * m.inputs, m.gain, m.inputs, x);
   row_scales<kRotatedBlock>(matmul)[row] = largest / 127;
-  const F inverse = splat(127 / largest);
+  return {x, splat(127 / largest)};
+}
+
+// The codes are unsigned, so each dot product starts from minus the middle code times its inputs.
+void quantize_row_rotated(const Matmul& matmul, int row) {
+  const auto [x, inverse] = rotated_inputs(matmul, row);
+  const int depth = matmul.weight->depth;
   auto* out = first_block<kRotatedBlock>(matmul, row);
-  for (int k = 0; k < m.depth; k += kRotatedBlock, out += kTileRows) {
+  for (int k = 0; k < depth; k += kRotatedBlock, out += kTileRows) {
     U sums[2] = {};  // of each sub-block, in the low 16 bits
     UNROLL for (int i = 0; i < kRotatedBlock; i += kLanes) {
       const F shifted = fmadd(load(x + k + i), inverse, splat(kRounder));

@@ -17,15 +17,16 @@
 
 namespace shardline {
 
-// CMakeLists.txt defines TABLE as kernels_<instruction set>, such as kernels_avx2.
-extern const Kernels TABLE;
-const Kernels TABLE = {
-    .name = ISA_NAME,
+namespace {
+
+template <bool Amx>
+constexpr Kernels kKernels = {
+    .name = Amx ? ISA_NAME "_amx" : ISA_NAME,
     .panel_width = kPanel,
     .has_int16_dot = kHasInt16Dot,
     .sums_per_lane = kSumsPerLane,
-    .linear = linear,
-    .moe = moe,
+    .linear = linear<Amx>,
+    .moe = moe<Amx>,
     .lora = lora,
     .embed = embed,
     .add_norm = add_norm,
@@ -45,5 +46,16 @@ const Kernels TABLE = {
     .write_partial = write_partial,
     .add_partial = add_partial,
 };
+
+}  // namespace
+
+// CMakeLists.txt defines TABLE as kernels_<instruction set>, such as kernels_avx2.
+// It is data, as any code in this file may use instructions that the processor lacks.
+extern const Kernels TABLE[];
+#if defined(ISA_AVX512)
+constinit const Kernels TABLE[] = {kKernels<false>, kKernels<true>};
+#else
+constinit const Kernels TABLE[] = {kKernels<false>};
+#endif
 
 }  // namespace shardline

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -33,6 +33,11 @@ class QuantizedWeight:
     bits: Literal[4, 8]  # 2-bit and 3-bit codes count as 4, and 5-bit and 6-bit ones as 8
     zero_step: float = 1.0  # below 1, zero points can be fractions
     floats: bool = False  # the codes are FP4 or FP8, and the zeros are 0
+    # A back end may use these two to store the weight in fewer bytes, or ignore them.
+    used_bits: int | None = None  # of a code, where it is known to have fewer than `bits`
+    # For a K-quant (super_blocks.py): float16 [outputs, super-blocks, scale | any min_scale]. The
+    # scales and offsets are whole multiples of these, and cover whole super-blocks.
+    super_scales: Tensor | None = None
 
     @classmethod
     def of_floats(
@@ -46,13 +51,20 @@ class QuantizedWeight:
         return self.codes.shape
 
     @property
+    def code_bits(self) -> int:
+        return self.used_bits or self.bits
+
+    @property
     def has_offsets(self) -> bool:
         return self.zeros.is_floating_point()
 
     def __getitem__(self, rows: Tensor | slice) -> "QuantizedWeight":
-        return replace(
-            self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows]
-        )
+        return replace(self, **{name: x[rows] for name, x in self.by_output().items()})
+
+    def by_output(self) -> dict[str, Any]:
+        """The tensors that have a row for each output, by the name of their field."""
+        names = ("codes", "scales", "zeros", "super_scales")
+        return {name: x for name in names if (x := getattr(self, name)) is not None}
 
     def dequantize(self) -> Tensor:
         values = minifloats(self.codes, self.bits) if self.floats else self.codes.float()
@@ -98,7 +110,10 @@ def with_biases(weights: list[Weight], bias: Tensor | None) -> list[tuple[Weight
 def _can_fuse(a: Weight, b: Weight) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype
-    kinds = {(w.bits, w.zero_step, w.floats, w.has_offsets, w.scales.shape[1]) for w in (a, b)}
+    kinds = {
+        (w.code_bits, w.zero_step, w.floats, w.has_offsets, w.scales.shape[1], *w.by_output())
+        for w in (a, b)
+    }
     return len(kinds) == 1 and torch.equal(a.groups, b.groups)
 
 
@@ -106,9 +121,6 @@ def _concatenate(run: list[Weight]) -> Weight:
     quantized = [weight for weight in run if isinstance(weight, QuantizedWeight)]
     if not quantized:
         return torch.cat([weight for weight in run if isinstance(weight, Tensor)])
-    return replace(
-        quantized[0],
-        codes=torch.cat([weight.codes for weight in quantized]),
-        scales=torch.cat([weight.scales for weight in quantized]),
-        zeros=torch.cat([weight.zeros for weight in quantized]),
-    )
+    parts = [weight.by_output() for weight in quantized]
+    joined: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return replace(quantized[0], **joined)

@@ -26,6 +26,12 @@ class Storage(enum.Enum):
     e4m3 = 7
     e5m2 = 8
     rotated = 9
+    u5 = 10
+    q2_k = 11
+    q3_k = 12
+    q4_k = 13
+    q5_k = 14
+    q6_k = 15
 
 class Activation(enum.Enum):
     silu = 0

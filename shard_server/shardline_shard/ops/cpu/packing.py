@@ -11,7 +11,8 @@ An integer or FP4 panel is a series of quantization groups. Each group is
     float16 scale [output], uint8 zero point or float16 offset [output], codes [word, output, 4]
 
 A word is four bytes. At 8 bits it holds four consecutive inputs. At 4 bits it holds eight: the
-first four in the low nibbles, and the next four in the high nibbles.
+first four in the low nibbles, and the next four in the high nibbles. At 5 bits, four such words are
+followed by one with their fifth bits (bit_planes.py). super_blocks.py has the panels of K-quants.
 
 A panel of a RotatedWeight has the same words, and those of each sub-block follow its int8
 sub-scale [output]. Where the kernels keep two 16-bit sums in a lane, they take two sub-blocks at
@@ -31,9 +32,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from shardline_shard.ops.cpu import _kernels
+from shardline_shard.ops.cpu.bit_planes import to_planes
 from shardline_shard.ops.cpu.memory import Arena
+from shardline_shard.ops.cpu.super_blocks import pack_super_blocks, skipped_inputs
 from shardline_shard.weights.regroup import regroup
 from shardline_shard.weights.rotated import SUB_BLOCK, RotatedWeight
+from shardline_shard.weights.super_blocks import SUPER_BLOCK
 from shardline_shard.weights.types import QuantizedWeight, Weight
 
 STORAGE = {
@@ -103,15 +107,25 @@ def pack(
             weight.scales[:, source_groups].T, (0, -outputs % (2 * panel_width))
         ).contiguous()
         group_size, first_group_size = int(counts.max()), int(counts[0])
+    elif weight.super_scales is not None:
+        data = pack_super_blocks(weight, device, arena)
+        storage, skipped = _kernels.Storage[f"q{weight.code_bits}_k"], skipped_inputs(weight)
+        group_size = activation_block = SUPER_BLOCK
+        first_group_size = SUPER_BLOCK - skipped
+        depth += skipped + -(skipped + inputs) % SUPER_BLOCK
     else:
-        storage = _kernels.Storage["e2m1" if weight.floats else f"u{weight.bits}"]
         if weight.floats:  # The kernel decodes an FP4 code to twice its value, plus 12.
             weight = replace(weight, scales=weight.scales / 2, zeros=weight.zeros + 12)
         group_size, source_groups, gather = regroup(weight.groups, weight.bits)
+        bits = 5 if weight.code_bits == 5 and group_size % 32 == 0 else weight.bits
+        storage = _kernels.Storage["e2m1" if weight.floats else f"u{bits}"]
         halves, zeros, global_scale = weight.to_float16()
         weight = replace(weight, scales=halves, zeros=zeros)
-        data = _pack_quantized(weight, source_groups, gather, panel_width, arena)
-        depth, activation_block = len(source_groups) * group_size, 16 if group_size % 32 else 32
+        data = _pack_quantized(weight, bits, source_groups, gather, panel_width, arena)
+        depth = len(source_groups) * group_size
+        # Beside 4-bit weights, the rounding of a long block of activations is small.
+        blocks = (128, 64, 32, 16) if storage == _kernels.Storage.u4 else (32, 16)
+        activation_block = next(block for block in blocks if group_size % block == 0)
         zero_step = 0 if weight.has_offsets else weight.zero_step
     native = _kernels.Matrix(
         data, storage, outputs, inputs, depth, group_size, activation_block, zero_step,
@@ -218,6 +232,7 @@ def _small_weights(weight: Tensor, panels: Tensor, panel_width: int) -> tuple[Te
 
 def _pack_quantized(
     weight: QuantizedWeight,
+    bits: int,
     source_groups: Tensor,
     gather: Tensor | None,
     panel_width: int,
@@ -231,12 +246,15 @@ def _pack_quantized(
     outputs, num_groups = weight.shape[0], len(source_groups)
     codes = weight.codes if gather is None else weight.codes[:, gather.clamp(min=0)]
     words = codes.contiguous().view(-1).view(torch.int32).view(outputs, num_groups, -1)
-    if weight.bits == 4:
+    if bits == 4:  # to_planes gives the same, with more temporaries
         words = words[..., ::2] | words[..., 1::2] << 4
+    words = panels(words)
+    if bits == 5:
+        words = to_planes(words.contiguous().unflatten(2, (-1, 8)), bits).flatten(2, 3)
     sizes = [2 * panel_width, weight.zeros.itemsize * panel_width, 4 * words.shape[2] * panel_width]
     data = arena.take((-(-outputs // panel_width), num_groups, sum(sizes)), torch.uint8)
     scales, zeros, body = data.split(sizes, dim=2)
     scales.view(torch.float16).copy_(panels(weight.scales[:, source_groups, None])[:, :, 0])
     zeros.view(weight.zeros.dtype).copy_(panels(weight.zeros[:, source_groups, None])[:, :, 0])
-    body.view(torch.int32).unflatten(2, (-1, panel_width)).copy_(panels(words))
+    body.view(torch.int32).unflatten(2, (-1, panel_width)).copy_(words)
     return data

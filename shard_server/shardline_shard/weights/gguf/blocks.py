@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from shardline_shard.weights.super_blocks import SUPER_BLOCK
 from shardline_shard.weights.types import QuantizedWeight
 
 # An unpacker takes bytes [blocks, block size]. It gives the codes, the scales, and either offsets
@@ -62,7 +63,7 @@ class BlockType:
     name: str
     values: int  # weights in a block
     size: int  # bytes in a block
-    bits: Literal[4, 8]  # as in `QuantizedWeight.bits`
+    bits: int  # of a code
     scale_offsets: tuple[int, ...]  # byte offsets of the block's float16 scales and offsets
     unpack: Callable[[Tensor], _Unpacked]
 
@@ -85,8 +86,18 @@ class BlockType:
         skipped, group = columns.start % self.values, codes.shape[1] // scales.shape[1]
         groups = (torch.arange(len(columns)) + skipped) // group
         return QuantizedWeight(
-            codes[:, skipped : skipped + len(columns)], scales, zeros, groups, self.bits
-        )
+            codes[:, skipped : skipped + len(columns)], scales, zeros, groups,
+            8 if self.bits > 4 else 4, used_bits=self.bits, super_scales=self._super_scales(rows),
+        )  # fmt: skip
+
+    def _super_scales(self, rows: Tensor) -> Tensor | None:
+        if self.values != SUPER_BLOCK:
+            return None
+        at, count = self.scale_offsets[0], len(self.scale_offsets)
+        data = rows.unflatten(1, (-1, self.size))[..., at : at + 2 * count]
+        halves = data.clone(memory_format=torch.contiguous_format).view(torch.float16)
+        halves[..., 1:].neg_()  # the file's mins are subtracted
+        return halves
 
 
 # By ggml's type number.
@@ -95,16 +106,16 @@ BLOCK_TYPES = {
     3: BlockType(
         "Q4_1", 32, 20, 4, (0, 2), lambda b: (_fields(b[:, 4:], 4, 16), _fp16(b, 0), _fp16(b, 2))
     ),
-    6: BlockType("Q5_0", 32, 22, 8, (0,), lambda b: (_five_bits(b[:, 2:]), _fp16(b, 0), 16)),
+    6: BlockType("Q5_0", 32, 22, 5, (0,), lambda b: (_five_bits(b[:, 2:]), _fp16(b, 0), 16)),
     7: BlockType(
-        "Q5_1", 32, 24, 8, (0, 2), lambda b: (_five_bits(b[:, 4:]), _fp16(b, 0), _fp16(b, 2))
+        "Q5_1", 32, 24, 5, (0, 2), lambda b: (_five_bits(b[:, 4:]), _fp16(b, 0), _fp16(b, 2))
     ),
     8: BlockType("Q8_0", 32, 34, 8, (0,), lambda b: (b[:, 2:] ^ 128, _fp16(b, 0), 128)),
-    10: BlockType("Q2_K", 256, 84, 4, (80, 82), _q2_k),
-    11: BlockType("Q3_K", 256, 110, 4, (108,), _q3_k),
+    10: BlockType("Q2_K", 256, 84, 2, (80, 82), _q2_k),
+    11: BlockType("Q3_K", 256, 110, 3, (108,), _q3_k),
     12: BlockType(
         "Q4_K", 256, 144, 4, (0, 2), lambda b: _with_six_bit_scales(b, _fields(b[:, 16:], 4, 32))
     ),
-    13: BlockType("Q5_K", 256, 176, 8, (0, 2), _q5_k),
-    14: BlockType("Q6_K", 256, 210, 8, (208,), _q6_k),
+    13: BlockType("Q5_K", 256, 176, 5, (0, 2), _q5_k),
+    14: BlockType("Q6_K", 256, 210, 6, (208,), _q6_k),
 }
