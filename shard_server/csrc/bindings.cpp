@@ -34,10 +34,14 @@ void run_once(Device& device, const std::string& name,
 
 void bind_device(nb::module_& m) {
   nb::class_<Device>(m, "Device")
-      .def("__init__", [](Device* self, const std::string& isa,
-                          int threads) { new (self) Device(find_kernels(isa), threads); })
+      .def("__init__",
+           [](Device* self, const std::string& isa, int threads,
+              const std::vector<std::vector<int>>& nodes) {
+             new (self) Device(find_kernels(isa), threads, nodes);
+           })
       .def_prop_ro("panel_width", [](const Device& d) { return d.kernels.panel_width; })
       .def_prop_ro("has_int16_dot", [](const Device& d) { return d.kernels.has_int16_dot; })
+      .def_prop_ro("has_amx", [](const Device& d) { return d.kernels.has_amx; })
       .def_prop_ro("sums_per_lane", [](const Device& d) { return d.kernels.sums_per_lane; })
       .def_prop_ro("threads", [](const Device& d) { return d.pool.size(); })
       .def_prop_ro("progress", [](const Device& d) { return d.progress.load(); })
@@ -46,8 +50,9 @@ void bind_device(nb::module_& m) {
            [](Device& d) {
              nb::dict costs;
              for (const auto& [name, c] : d.costs.value())
-               costs[name.c_str()] = nb::make_tuple(c.seconds, c.work.bytes, c.work.integers,
-                                                    c.work.shorts, c.work.floats);
+               costs[name.c_str()] = nb::make_tuple(
+                   c.seconds, c.work.bytes, c.work.integers, c.work.shorts, c.work.floats,
+                   c.work.tiles, c.seconds - c.jobs.seconds, c.jobs.count, c.jobs.tasks);
              d.costs.reset();
              return costs;
            })
@@ -194,14 +199,14 @@ void bind_program(nb::module_& m) {
                              data<int32_t>(state_out), size(weight, 1), size(weight, 0)});
            })
       .def("attention",
-           [](Program& p, Array qkv, Array out, Array kv_cache, Storage storage, Array positions,
+           [](Program& p, Array qkv, Array out, Array kv_cache, KvType kv_type, Array positions,
               Array slots, Array block_tables, int heads, int kv_heads, int head_size,
               int queries_per_kv, int skipped, float scale, float cap, int window, MaybeArray sinks,
               MaybeArray slopes, MaybeArray kv_scales) {
              p.add(Attention{data<float>(qkv),
                              data<float>(out),
                              kv_cache.data(),
-                             storage,
+                             kv_type,
                              data<int32_t>(positions),
                              data<int32_t>(slots),
                              data<int32_t>(block_tables),
@@ -267,11 +272,20 @@ NB_MODULE(_kernels, m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
       .value("clamped_silu", Activation::clamped_silu);
+  nb::enum_<KvType>(m, "KvType")
+      .value("float32", KvType::float32)
+      .value("float16", KvType::float16)
+      .value("fp8_e4m3fn", KvType::fp8_e4m3fn)
+      .value("fp8_e5m2", KvType::fp8_e5m2)
+      .value("int16", KvType::int16)
+      .value("int8", KvType::int8)
+      .value("int4", KvType::int4);
   nb::enum_<Probe::Kind>(m, "Probe")
       .value("read", Probe::read)
       .value("integers", Probe::integers)
       .value("shorts", Probe::shorts)
-      .value("floats", Probe::floats);
+      .value("floats", Probe::floats)
+      .value("tiles", Probe::tiles);
   bind_matrix(m);
   bind_device(m);
   bind_program(m);

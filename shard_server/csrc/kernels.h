@@ -125,6 +125,7 @@ struct Linear {
   const float* x;
   float* out;
   Prologue prologue;
+  std::optional<Matrix> next;  // of the following Linear, for idle threads to prefetch
 };
 
 // x = cap * tanh(x / cap)
@@ -171,12 +172,15 @@ struct Rope {
   const float* table;  // [position, cos | sin]
 };
 
+// These have the names of KvFormat in ops/interface.py. int16 needs Kernels::has_int16_dot.
+enum class KvType { float32, float16, fp8_e4m3fn, fp8_e5m2, int16, int8, int4 };
+
 // Writes each row's key and value to the paged KV cache, then computes causal attention over it.
 struct Attention {
-  const float* qkv;  // [rows, (heads + 2 * kv_heads) * head_size]
-  float* out;        // [rows, heads * head_size]
-  void* kv_cache;    // kernels/kv_cache.h describes the bytes
-  Storage storage;
+  float* qkv;      // [rows, (heads + 2 * kv_heads) * head_size]
+  float* out;      // [rows, heads * head_size]
+  void* kv_cache;  // kernels/kv_cache.h describes the bytes
+  KvType kv_type;
   const int32_t *positions, *slots;  // [rows]
   const int32_t* block_tables;       // [slots, table_stride]
   int table_stride;
@@ -189,7 +193,7 @@ struct Attention {
   const float* sinks;        // [heads]: attention sink logits, or null
   const float* slopes;       // [heads]: ALiBi slopes, or null
   const float* kv_scales;    // FP8 only: [keys | values, kv_heads], or null
-  std::optional<Rope> rope;  // fused: applied to qkv in place before the keys are stored
+  std::optional<Rope> rope;  // fused; it changes only the keys in place
 };
 
 // The position of the first key that a row attends to.
@@ -256,10 +260,10 @@ struct Quantize {
 
 // A microbenchmark for the roofline that `shardline profile` reports. Each task either reads
 // kProbeSize bytes of `memory` as `streams` interleaved streams, or does kProbeSize multiply-adds
-// in int8 (`integers`), int16 (`shorts`) or float32 (`floats`).
+// in int8 (`integers`), int16 (`shorts`) or float32 (`floats`), or on AMX (`tiles`).
 constexpr size_t kProbeSize = 3 << 20;
 struct Probe {
-  enum Kind { read, integers, shorts, floats } kind;
+  enum Kind { read, integers, shorts, floats, tiles } kind;
   const uint8_t* memory;
   int streams;
 };
@@ -269,7 +273,8 @@ struct Kernels {
   const char* name;
   int panel_width;     // outputs in a panel of packed weights
   bool has_int16_dot;  // whether it can multiply Storage::bf16_blocks
-  int sums_per_lane;   // see kernels/isa.h
+  bool has_amx;
+  int sums_per_lane;  // see kernels/isa.h
   void (*linear)(ThreadPool&, const Linear&, int rows);
   void (*moe)(ThreadPool&, const Moe&, int rows);
   void (*lora)(ThreadPool&, const Lora&, int rows);

@@ -5,9 +5,9 @@
 
 namespace shardline {
 
-// How the values of a weight or of the KV cache are stored. u4, u5 and u8 are integer codes, e2m1
-// is FP4, and e4m3 and e5m2 are FP8. bf16_blocks is bfloat16 laid out for kernels/int16_panel.h,
-// and rotated is the format of kernels/rotated_panel.h. q2_k to q6_k are GGUF's K-quants.
+// How a weight's values are stored. u4, u5 and u8 are integer codes, e2m1 is FP4, and e4m3 is FP8.
+// bf16_blocks is bfloat16 laid out for kernels/int16_panel.h, and rotated is the format of
+// kernels/rotated_panel.h. q2_k to q6_k are GGUF's K-quants.
 enum class Storage {
   f32,
   f16,
@@ -17,7 +17,6 @@ enum class Storage {
   u8,
   e2m1,
   e4m3,
-  e5m2,
   rotated,
   u5,
   q2_k,
@@ -73,6 +72,14 @@ struct Matrix {
   const uint32_t* small_weights;
   const float* gain;  // rotated only: [inputs]
 };
+
+// How many int8 multiplies AMX takes for each weight and row, or 0 if the vector units are faster.
+// They are for a few rows, and where floats interrupt the integer sums every 32 inputs.
+constexpr int amx_multiplies(const Matrix& m, int rows) {
+  if (rows < 12) return 0;
+  if (m.storage == Storage::rotated || has_super_blocks(m.storage)) return 2;
+  return m.storage == Storage::u4 && m.activation_block >= 64;
+}
 
 // The bytes of one value.
 inline double bytes_of(Storage storage) {

@@ -20,8 +20,7 @@ void bind_matrix(nb::module_& m) {
       .value("q5_k", Storage::q5_k)
       .value("q6_k", Storage::q6_k)
       .value("e2m1", Storage::e2m1)
-      .value("e4m3", Storage::e4m3)
-      .value("e5m2", Storage::e5m2);
+      .value("e4m3", Storage::e4m3);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
            [](Matrix* self, Array bytes, Storage storage, int outputs, int inputs, int depth,

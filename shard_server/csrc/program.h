@@ -4,6 +4,8 @@
 #include <chrono>
 #include <functional>
 #include <map>
+#include <memory>
+#include <utility>
 
 #include "work.h"
 
@@ -13,6 +15,7 @@ namespace shardline {
 struct Cost {
   double seconds = 0;
   Work work;
+  ThreadPool::Jobs jobs;
 };
 
 // One instruction set's kernels and the threads that run them. Only one thread may run programs on
@@ -23,7 +26,8 @@ struct Device {
   std::atomic<uint64_t> progress{0};                 // kernel calls so far
   std::optional<std::map<std::string, Cost>> costs;  // by operation, while profiling
 
-  Device(const Kernels& table, int threads) : kernels(table), pool(threads) {}
+  Device(const Kernels& table, int threads, const std::vector<std::vector<int>>& nodes)
+      : kernels(table), pool(threads, nodes) {}
 };
 
 // A list of kernel calls over fixed buffers. add() runs nothing. run(rows) makes every call in
@@ -38,7 +42,8 @@ class Program {
     const auto run = [call = device_.kernels.*kernel, &pool = device_.pool, op](int rows) {
       call(pool, op, rows);
     };
-    add(name, run, [op](int rows) { return work_of(op, rows); });
+    add(name, run,
+        [op, amx = device_.kernels.has_amx](int rows) { return work_of(op, rows, amx); });
     if constexpr (std::is_same_v<Op, AddNorm>) last_prologue_.norm = op;
     if constexpr (std::is_same_v<Op, Activate>) last_prologue_.activation = op;
     if constexpr (std::is_same_v<Op, Rope>) last_rope_ = op;
@@ -58,7 +63,14 @@ class Program {
       op.prologue = last_prologue_;
       calls_.pop_back();
     }
-    add(name_of(op), &Kernels::linear, op);
+    if (last_linear_) last_linear_->next = op.weight[0];
+    const auto linear = last_linear_ = std::make_shared<Linear>(op);
+    add(
+        name_of(op),
+        [linear, &device = device_](int rows) {
+          device.kernels.linear(device.pool, *linear, rows);
+        },
+        [linear, amx = device_.kernels.has_amx](int rows) { return work_of(*linear, rows, amx); });
   }
   void add(Attention op) {
     if (last_rope_ && last_rope_->x == op.qkv) {
@@ -88,14 +100,15 @@ class Program {
 
   void profile(const Call& call, int rows) const {
     using Clock = std::chrono::steady_clock;
+    Cost& cost = (*device_.costs)[call.name];
+    device_.pool.jobs = cost.jobs;
     const auto start = Clock::now();
     call.run(rows);
-    const auto end = Clock::now();
+    cost.seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    cost.jobs = *std::exchange(device_.pool.jobs, std::nullopt);
     const Work work = call.work ? call.work(rows) : Work{};
-    Cost& cost = (*device_.costs)[call.name];
-    cost.seconds += std::chrono::duration<double>(end - start).count();
     cost.work.bytes += work.bytes, cost.work.integers += work.integers;
-    cost.work.shorts += work.shorts, cost.work.floats += work.floats;
+    cost.work.shorts += work.shorts, cost.work.floats += work.floats, cost.work.tiles += work.tiles;
   }
 
   Device& device_;
@@ -103,6 +116,7 @@ class Program {
   // The last call, if the next one could absorb it.
   Prologue last_prologue_;
   std::optional<Rope> last_rope_;
+  std::shared_ptr<Linear> last_linear_;
 };
 
 }  // namespace shardline

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -14,29 +15,41 @@ namespace shardline {
 // A parallel-for with work stealing. One call of run() is a job, and ends in a barrier.
 //
 // Each thread gets a range of consecutive tasks, so that it reads memory in one long stream. When
-// it is done, it steals from the far end of the other ranges. A job waits only for tasks that were
+// it is done, it steals from the far end of other ranges. A job waits only for tasks that were
 // claimed, so a thread that the OS has descheduled holds up one task at most.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // What the jobs of more than one task have added up to.
+  struct Jobs {
+    double count = 0, tasks = 0, seconds = 0;
+  };
+
+  // `nodes` is empty, or has the CPUs of each NUMA node. Equal runs of threads stay on them, so a
+  // job's tasks go to the nodes in equal runs too.
+  explicit ThreadPool(int threads, const std::vector<std::vector<int>>& nodes = {});
   ~ThreadPool();
 
+  int nodes() const { return nodes_; }
   int size() const { return static_cast<int>(queues_.size()); }
 
   // Calls body(task) for each task in [0, tasks), and returns when all have finished. The calling
   // thread works too. Calls must not overlap or nest, and `body` must not throw.
   template <class Body>
   void run(int tasks, const Body& body) {
-    if (tasks == 1 || size() == 1) {
-      for (int task = 0; task < tasks; ++task) body(task);
-      return;
-    }
-    dispatch(tasks, [](const void* b, int task) { (*static_cast<const Body*>(b))(task); }, &body);
+    if (tasks == 1) return body(0);
+    if (tasks)
+      dispatch(tasks, [](const void* b, int task) { (*static_cast<const Body*>(b))(task); }, &body);
   }
 
-  // Lets the workers sleep. The next job wakes them, and they spin between jobs until this is
-  // called again.
-  void sleep() { awake_ = false; }
+  // Lets the workers sleep, unless a job comes very soon. The next job wakes them, and they spin
+  // between jobs until this is called again.
+  void sleep() { busy_ = false; }
+
+  // Tells the workers what a coming job will read, so that they prefetch it whenever they wait.
+  // Each node has `strips` consecutive strips, and divides every one among its threads.
+  void expect(const uint8_t* data, size_t strip_bytes, int strips);
+
+  std::optional<Jobs> jobs;  // set this to start counting
 
  private:
   using Call = void (*)(const void*, int);
@@ -45,15 +58,20 @@ class ThreadPool {
   };
 
   void dispatch(int tasks, Call call, const void* body);
-  void drain(int self);
+  void drain(int queue, bool own);
   void work(int self);
+  void prefetch(int self, size_t& offset) const;
 
+  const int nodes_;
   std::vector<Queue> queues_;
   std::vector<std::thread> workers_;
   Call call_ = nullptr;
   const void* body_ = nullptr;
   alignas(64) std::atomic<uint32_t> job_{0};
-  std::atomic<bool> awake_{false};
+  std::atomic<bool> busy_{false};
+  // These may be read while they change. That can only waste a prefetch.
+  std::atomic<const uint8_t*> expected_{nullptr};
+  std::atomic<size_t> strip_bytes_{0}, strips_{0};
   alignas(64) std::atomic<int> unfinished_{0};
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -7,35 +7,45 @@
 namespace shardline {
 namespace {
 
-void add(Work& work, const FusedMatrix& matrices, double reads, double rows) {
+double bytes_of(KvType type) {
+  if (type == KvType::float32) return 4;
+  if (type == KvType::float16 || type == KvType::int16) return 2;
+  return type == KvType::int4 ? 0.5 : 1;
+}
+
+void add(Work& work, const FusedMatrix& matrices, double reads, double rows, bool amx) {
   for (const Matrix& m : matrices) {
     const double size = double(m.outputs) * m.inputs;
     const bool int16 = m.storage == Storage::bf16_blocks;
     work.bytes += reads * size * bytes_per_weight(m);
-    (int16 ? work.shorts : m.activation_block ? work.integers : work.floats) += rows * size;
+    if (const int multiplies = amx_multiplies(m, rows / reads); amx && multiplies)
+      work.tiles += multiplies * rows * size;
+    else
+      (int16 ? work.shorts : m.activation_block ? work.integers : work.floats) += rows * size;
   }
 }
 
 }  // namespace
 
-Work work_of(const Linear& op, int rows) {
+Work work_of(const Linear& op, int rows, bool amx) {
   Work work;
-  add(work, op.weight, 1, rows);
+  add(work, op.weight, 1, rows, amx);
   return work;
 }
 
 // This estimates how many experts are read by assuming uniform routing.
-Work work_of(const Moe& op, int rows) {
+Work work_of(const Moe& op, int rows, bool amx) {
   const double count = op.up.size(), used = count * (1 - std::pow(1 - op.top_k / count, rows));
   Work work;
-  add(work, op.up[0], used, rows * op.top_k);
-  add(work, op.down[0], used, rows * op.top_k);
+  add(work, op.up[0], used, rows * op.top_k, amx);
+  add(work, op.down[0], used, rows * op.top_k, amx);
   return work;
 }
 
 // A KV block that several sequences share counts once.
-Work work_of(const Attention& op, int rows) {
+Work work_of(const Attention& op, int rows, bool) {
   Work work;
+  const bool as_integers = op.kv_type == KvType::int16 || op.kv_type == KvType::int8;
   std::unordered_set<int> blocks;
   for (int row = 0; row < rows; ++row) {
     const int first = window_start(op, row), last = op.positions[row];
@@ -43,14 +53,14 @@ Work work_of(const Attention& op, int rows) {
     const bool same_sequence = row && op.slots[row] == op.slots[row - 1];
     blocks.insert(table + (same_sequence ? last : first) / kKvBlockSize,
                   table + last / kKvBlockSize + 1);
-    work.floats += 2.0 * (last + 1 - first) * op.heads * op.head_size;
+    (as_integers ? work.shorts : work.floats) += 2.0 * (last + 1 - first) * op.heads * op.head_size;
   }
   work.bytes =
-      2.0 * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size * bytes_of(op.storage);
+      2.0 * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size * bytes_of(op.kv_type);
   return work;
 }
 
-Work work_of(const ShortConv& op, int rows) {
+Work work_of(const ShortConv& op, int rows, bool) {
   int states = 0;  // read or written
   for (int row = 0; row < rows; ++row) states += (op.state_in[row] >= 0) + (op.state_out[row] >= 0);
   Work work;

@@ -108,7 +108,8 @@ def _steps(
             result = runner.step(command.step)
             end = time.perf_counter()
         in_kernels = sum(cost.seconds for cost in costs.values())
-        costs[_PYTHON] = Cost(end - start - in_kernels, 0, 0, 0, 0)
+        in_python = end - start - in_kernels
+        costs[_PYTHON] = Cost(in_python, serial_seconds=in_python)
         yield any(chunk.start < chunk.sequence.prompt_length for chunk in step.chunks), costs
         pipeline.apply(result, end)
 

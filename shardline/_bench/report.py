@@ -12,6 +12,8 @@ from shardline._bench.load import Measurement, throughput
 from shardline._bench.turns import Results
 from shardline._bench.workloads import Workload
 
+_MULTIPLIES = "integers", "shorts", "floats", "tiles"
+
 
 def summarize(workload: Workload, results: Results[Measurement]) -> dict[str, Any]:
     """Returns the workload's entry in the output of `shardline bench --json`."""
@@ -68,6 +70,8 @@ def print_profile(profile: dict[str, Any]) -> None:
         f"{limits['bytes'] / 1e9:.1f} GB/s, and multiply at {2 * limits['integers'] / 1e9:.0f} "
         f"Gop/s in int8, {2 * limits['shorts'] / 1e9:.0f} in int16 and "
         f"{2 * limits['floats'] / 1e9:.0f} in float32."
+        + f" AMX multiplies int8 at {2 * limits['tiles'] / 1e9:.0f}."
+        * ("amx" in profile["kernels"])
     )
     for row in profile["workloads"]:
         speed, limit = row["tokens_per_second"], row["limit_tokens_per_second"]
@@ -80,17 +84,45 @@ def print_profile(profile: dict[str, Any]) -> None:
 
 
 def _operations_table(steps: dict[str, Any]) -> Table:
-    table = Table(f"mean of {steps['count']} {steps['kind']} steps", box=box.SIMPLE_HEAD)
-    for title in ("ms", "of step", "GB/s", "Gop/s", "of limit"):
+    costs = steps["operations"]
+    total, serial, barriers = (
+        sum(cost[key] for cost in costs.values())
+        for key in ("seconds", "serial_seconds", "barriers")
+    )
+    table = Table(
+        "operation",
+        title=f"mean of {steps['count']} {steps['kind']} steps: {1000 * total:.2f} ms, "
+        f"{1000 * serial:.2f} of them serial, {barriers:.0f} barriers",
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
+        pad_edge=False,
+    )
+    table.columns[0].no_wrap = True
+    for title in (
+        "ms",
+        "of\nstep",
+        "serial\nms",
+        "bar-\nriers",
+        "tasks\neach",
+        "GB/s",
+        "Gop/s",
+        "of\nlimit",
+    ):
         table.add_column(title, justify="right")
-    total = sum(cost["seconds"] for cost in steps["operations"].values())
-    for name, cost in steps["operations"].items():
-        seconds = cost["seconds"]
-        rates = [
-            f"{cost['bytes'] / seconds / 1e9:.1f}",
-            f"{2 * (cost['integers'] + cost['shorts'] + cost['floats']) / seconds / 1e9:.0f}",
-            f"{cost['limit_seconds'] / seconds:.0%}",
+    for name, cost in costs.items():
+        seconds, multiplies = cost["seconds"], sum(cost[key] for key in _MULTIPLIES)
+        cells = [
+            f"{1000 * seconds:.2f}",
+            f"{seconds / total:.1%}",
+            f"{1000 * cost['serial_seconds']:.2f}",
         ]
-        shown = rates if cost["limit_seconds"] else []
-        table.add_row(name, f"{1000 * seconds:.2f}", f"{seconds / total:.1%}", *shown)
+        barriers = cost["barriers"]
+        cells += [f"{barriers:.0f}", f"{cost['tasks'] / barriers:.0f}"] if barriers else ["", ""]
+        if cost["limit_seconds"]:
+            cells += [
+                f"{cost['bytes'] / seconds / 1e9:.1f}",
+                f"{2 * multiplies / seconds / 1e9:.0f}",
+            ]
+            cells.append(f"{cost['limit_seconds'] / seconds:.0%}")
+        table.add_row(name, *cells)
     return table

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -103,7 +104,11 @@ def test_a_profile_counts_each_operations_work(tiny, capsys):
     hidden, vocab, layers = (config[k] for k in ("hidden_size", "vocab_size", "num_hidden_layers"))
     assert decode["operations"][f"linear {hidden} to {vocab}"]["floats"] == approx(hidden * vocab)
     # The decoded tokens attend to 33 to 159 positions, 96 on average.
-    assert decode["operations"]["attention"]["floats"] == approx(layers * 2 * 96 * hidden)
+    attention = decode["operations"]["attention"]
+    assert attention["floats"] + attention["shorts"] == approx(layers * 2 * 96 * hidden)
+    assert attention["barriers"] >= layers and attention["tasks"] > attention["barriers"]
+    python = decode["operations"]["Python between calls"]
+    assert python["serial_seconds"] == python["seconds"] > 0 == python["barriers"]
     assert min(profile["limits_per_second"].values()) > 0
     report.print_profile(profile)
-    assert "mean of 381 decode steps" in capsys.readouterr().out
+    assert re.search(r"mean of 381 decode steps: .* serial, \d+ barriers", capsys.readouterr().out)

@@ -90,7 +90,7 @@ void matmuls(Storage storage, int group, float zero_step) {
   });
 }
 
-void attention(Storage storage) {
+void attention(KvType type) {
   constexpr int kTokens = 300, kSize = 64, kWidth = 10 * kSize;
   Floats qkv = normal(kTokens * kWidth);
   std::vector<int32_t> positions(kTokens), slots(kTokens);
@@ -100,12 +100,12 @@ void attention(Storage storage) {
     for (int row = 0; row < kTokens; row += chunk)
       kernels.attention(
           pool,
-          {&qkv[row * kWidth], &out[row * 6 * kSize], kv_cache.data(), storage, &positions[row],
+          {&qkv[row * kWidth], &out[row * 6 * kSize], kv_cache.data(), type, &positions[row],
            slots.data(), positions.data(), 0, 6, 2, kSize, 3, 0, 0.125f},
           chunk);
     return out;
   };
-  const std::string name = "attention " + std::to_string(int(storage));
+  const std::string name = "attention " + std::to_string(int(type));
   compare(name, [&](const Kernels& kernels) {
     const Floats unchunked = attend(kernels, kTokens);
     if (attend(kernels, 1) != unchunked)
@@ -189,8 +189,8 @@ int main(int count, char**) {
   for (Storage storage : {Storage::u4, Storage::u8, Storage::e2m1})
     for (int group : {16, 32, 128})
       for (float zero_step : {0.f, 1.f / 16}) matmuls(storage, group, zero_step);
-  for (Storage storage :
-       {Storage::f32, Storage::f16, Storage::e4m3, Storage::e5m2, Storage::u8, Storage::u4})
-    attention(storage);
+  for (KvType type : {KvType::float32, KvType::float16, KvType::fp8_e4m3fn, KvType::fp8_e5m2,
+                      KvType::int8, KvType::int4})
+    attention(type);
   row_kernels();
 }

@@ -44,6 +44,11 @@ def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
     return torch.cat(out)
 
 
+def skip_without(cpu, dtype):
+    if dtype == "int16" != cpu.compact_kv_type:
+        pytest.skip("needs an int16 dot product")
+
+
 def random_inputs(heads):
     torch.manual_seed(0)
     return [
@@ -75,6 +80,25 @@ def test_variants_and_cache_types(cpu, heads, dtype, variant):
         assert torch.equal(attend(cpu, heads, dtype, inputs, chunk, variant), unchunked)
 
 
+@pytest.mark.parametrize("variant", ["plain", "window, sinks", "window of 1", "cap, slopes"])
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_int16_is_closer_to_float32_than_float16_is(cpu, heads, variant):
+    skip_without(cpu, "int16")
+    inputs = random_inputs(heads)
+    truth = attend(ReferenceOps(), heads, "float32", inputs, 300, variant)
+    int16, float16 = (attend(cpu, heads, t, inputs, 300, variant) for t in ("int16", "float16"))
+    assert (int16 - truth).norm() < (float16 - truth).norm()
+    for chunk in (1, 37):
+        assert torch.equal(attend(cpu, heads, "int16", inputs, chunk, variant), int16)
+
+
+@pytest.mark.parametrize("size", [-1e15, 1e-15, 0])
+def test_int16_sums_do_not_overflow_with_equal_values_of_any_size(cpu, size):
+    skip_without(cpu, "int16")
+    out = attend(cpu, HEADS[0], "int16", [x * 0 + size for x in random_inputs(HEADS[0])], 300)
+    torch.testing.assert_close(out, torch.full_like(out, size), atol=1e-25, rtol=1e-4)
+
+
 def test_the_reference_agrees_with_torch():
     heads = HEADS[0]
     inputs = random_inputs(heads)
@@ -93,9 +117,10 @@ def test_values_past_half_precision_saturate(cpu):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float16", "int16", "int8"])
 def test_split_kv_and_shared_prefixes_change_no_bit(cpu, dtype):
     """Thirteen sequences share a prefix of 530 tokens, except one that shares only 300."""
+    skip_without(cpu, dtype)
     torch.manual_seed(0)
     heads, lengths = HEADS[0], [530 + 9 * n for n in range(12)] + [700]
     params, width = attention_variants(heads)["plain"], (heads.query + 2 * heads.kv) * heads.size
@@ -121,7 +146,8 @@ def test_split_kv_and_shared_prefixes_change_no_bit(cpu, dtype):
     last = [(slot, length - 1) for slot, length in enumerate(lengths)]
     expected = run(cpu, uncached)[[uncached.index(row) for row in last]]
     reference = ReferenceOps()
-    truth = run(reference, uncached, reference.allocate_kv_cache(13 * 44, heads, cache.format))
+    format = KvFormat("float32") if dtype == "int16" else cache.format
+    truth = run(reference, uncached, reference.allocate_kv_cache(13 * 44, heads, format))
     assert (expected - truth[[uncached.index(row) for row in last]]).norm() < 1e-3 * expected.norm()
     # One thread groups the rows by shared prefix, and eight threads use split-KV.
     for threads in (1, 8):

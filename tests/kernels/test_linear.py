@@ -6,7 +6,7 @@ import torch
 
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Norm
-from shardline_shard.ops.quantize import quantize_groups
+from shardline_shard.ops.quantize import quantize_groups, quantize_q6_k
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 from support.cases import WEIGHTS, gguf_blocks, quantized
@@ -177,6 +177,18 @@ def test_eight_bit_groups_are_close():
     weight[0], weight[1], weight[2] = 0, 0.5, weight[2].abs()
     rounded = quantize_groups(weight, torch.device("cpu")).dequantize()
     assert (rounded - weight).norm() < 0.006 * weight.norm() and not rounded[0].any()
+
+
+@pytest.mark.parametrize("inputs", [200, 512])
+def test_six_bit_groups_are_close_and_stay_exact_when_packed(cpu, inputs):
+    torch.manual_seed(0)
+    weight = torch.randn(67, inputs)
+    weight[0], weight[1], weight[2] = 0, 0.5, weight[2].abs()
+    quantized = quantize_q6_k(weight, torch.device("cpu"))
+    rounded = quantized.dequantize()
+    assert (rounded - weight).norm() < 0.02 * weight.norm() and not rounded[0].any()
+    table, ids = cpu.table(quantized), torch.arange(67, dtype=torch.int32)
+    assert torch.equal(cpu.record(lambda ids: cpu.embed(table, ids), ids)(67), rounded)
 
 
 def test_bfloat16_takes_twelve_bits_where_it_is_multiplied_as_int16(cpu):

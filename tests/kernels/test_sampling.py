@@ -7,6 +7,7 @@ import transformers
 from transformers import generation
 
 from shardline_proto import shard_pb2 as pb
+from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.runner.host_slots import HostSlots
 from support.cases import FILTERS, TGI_SAMPLING, random_masks
@@ -75,6 +76,20 @@ def test_same_tokens_and_logprobs_as_the_reference(cpu, settings):
     np.testing.assert_allclose(
         ours.logprobs, logits.log_softmax(-1)[range(40), ours.tokens], atol=1e-5
     )
+
+
+@pytest.mark.parametrize("settings", [*FILTERS, *TGI_SAMPLING, {"temperature": 0}], ids=str)
+def test_dividing_a_row_among_threads_changes_no_bit(cpu, settings):
+    torch.manual_seed(0)
+    logits = torch.randn(20, 9000) * 3
+    logits[:, 1024:4096] = logits[1, 8000:] = -torch.inf  # whole chunks, as under a grammar
+    together = draw(cpu, logits, 8990, **settings)
+    divided = draw(CpuOps(16, cpu.name.removeprefix("cpu/")), logits[:2], 8990, **settings)
+    assert (
+        together.tokens.tolist() == draw(ReferenceOps(), logits, 8990, **settings).tokens.tolist()
+    )
+    assert divided.tokens.tolist() == together.tokens[:2].tolist()
+    assert divided.logprobs.tolist() == together.logprobs[:2].tolist()
 
 
 @pytest.mark.parametrize("settings", TGI_SAMPLING, ids=str)

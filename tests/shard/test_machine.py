@@ -39,6 +39,14 @@ def test_shards_get_their_own_cores_and_numa_node(root):
     assert machine.host_partition(3, 4, root) == ({5, 7, 13, 15}, 2)
 
 
+def test_threads_are_divided_among_numa_nodes_only_in_equal_shares(root, monkeypatch):
+    assert machine.numa_nodes(8, root) == [set(range(0, 16, 2)), set(range(1, 16, 2))]
+    assert machine.numa_nodes(7, root) == []
+    for cpus in {0, 2, 4, 6}, {0, 2, 4, 1}:
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, cpus=cpus: cpus)
+        assert machine.numa_nodes(4, root) == []
+
+
 def test_more_shards_than_cores_share_them_all(root):
     assert machine.host_partition(8, 9, root) == (set(range(16)), 1)
 

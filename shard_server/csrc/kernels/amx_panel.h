@@ -106,7 +106,7 @@ struct AmxPanel<Kind, kSuperBlock> : PackedPanel<Kind, kSuperBlock> {
         const ProductSplitter splitter(scales_[v].pairs[step], first / kQuads % 2 * 2,
                                        Packed::kMiddle);
         UNROLL for (int quad = first; quad < first + kQuads; ++quad) {
-          splitter.write(this->codes(index * kAmxRows + quad, v), to, v, quad);
+          splitter.write(this->template codes<false>(index * kAmxRows + quad, v), to, v, quad);
         }
       }
     }

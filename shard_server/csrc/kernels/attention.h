@@ -6,6 +6,10 @@
 // threads can change a result.
 #pragma once
 
+#include <cstdlib>
+#include <span>
+#include <tuple>
+
 #include "attention_queries.h"
 
 namespace shardline {
@@ -19,7 +23,41 @@ constexpr int kMaxSplitKvRows = 32;
 struct QueryRun {
   int row, tokens, first_partition, partitions;
   int partitions_before;  // the sum of `partitions` over the earlier runs
+  bool stores_late;       // its own tasks store its keys and values; see store_early
+
+  // The keys of its partition number `index`.
+  KvRange keys(const Attention& op, int kv_head, int index) const {
+    return partition_keys(op, row, tokens, kv_head, first_partition + index);
+  }
 };
+
+// Stores the keys and values that another run may read: those of a chunk with several runs, and
+// those that fill a block, which a sequence in this same step may have as a prefix hit. A decode
+// step has few of either, so it needs no job for this.
+template <class T>
+void store_early(ThreadPool& pool, const Attention& op, std::span<QueryRun> runs, int rows) {
+  const auto continues = [&](int row) {
+    return row > 0 && row < rows && op.slots[row] == op.slots[row - 1];
+  };
+  struct BlockRows {
+    int first, count;
+  };
+  BlockRows* blocks = static_cast<BlockRows*>(scratch(Scratch::shared, rows * sizeof(BlockRows)));
+  int num_blocks = 0, num_rows = 0;
+  for (QueryRun& run : runs) {
+    run.stores_late = !continues(run.row) && !continues(run.row + run.tokens) &&
+                      op.positions[run.row] % kKvBlockSize + run.tokens < kKvBlockSize;
+    if (run.stores_late) continue;
+    for (int row = run.row; row < run.row + run.tokens; ++row, ++num_rows) {
+      if (!continues(row) || op.positions[row] % kKvBlockSize == 0) blocks[num_blocks++] = {row, 0};
+      ++blocks[num_blocks - 1].count;
+    }
+  }
+  if (!num_blocks) return;
+  for_rows(pool, num_blocks * op.kv_heads, 4 * op.head_size * (num_rows / num_blocks), [&](int i) {
+    store_kv<T>(op, blocks[i / op.kv_heads].first, blocks[i / op.kv_heads].count, i % op.kv_heads);
+  });
+}
 
 // Split-KV, as in flash decoding: each partition of each run and KV head is a task. The thread that
 // finishes the last of a run's partitions merges them all, so no second barrier is needed.
@@ -33,19 +71,29 @@ void attend_split_kv(ThreadPool& pool, const Attention& op, const QueryRun* runs
       scratch(Scratch::shared, op.kv_heads * (partitions * bytes + num_runs * sizeof(int))));
   int* finished = reinterpret_cast<int*>(partials + op.kv_heads * partitions * bytes);
   std::fill_n(finished, op.kv_heads * num_runs, 0);
-  pool.run(op.kv_heads * partitions, [&](int task) {
-    const int kv_head = task / partitions;
-    const QueryRun* run = std::ranges::upper_bound(runs, runs + num_runs, task % partitions, {},
+  const int tasks = op.kv_heads * partitions;
+  // The heads of a partition are adjacent tasks, as their bytes are adjacent in each block.
+  const auto locate = [&](int task) {
+    const int partition = task / op.kv_heads;
+    const QueryRun* run = std::ranges::upper_bound(runs, runs + num_runs, partition, {},
                                                    &QueryRun::partitions_before) -
                           1;
-    const int index = task % partitions - run->partitions_before;
+    return std::tuple(run, task % op.kv_heads, partition - run->partitions_before);
+  };
+  pool.run(tasks, [&](int task) {
+    const auto [run, kv_head, index] = locate(task);
+    const auto [next_run, next_head, next_index] = locate(std::min(task + 1, tasks - 1));
+    if (run->stores_late && index == run->partitions - 1)
+      store_kv<T>(op, run->row, run->tokens, kv_head);
+    char* results = partials + (kv_head * partitions + run->partitions_before) * bytes;
     Queries<T> queries(op, run->row, run->tokens, kv_head);
-    queries.attend(run->first_partition + index, 0, run->tokens, partials + task * bytes);
+    queries.attend(run->first_partition + index, 0, run->tokens,
+                   next_run->keys(op, next_head, next_index), results + index * bytes);
     if (__atomic_add_fetch(finished + kv_head * num_runs + (run - runs), 1, __ATOMIC_ACQ_REL) <
         run->partitions)
       return;
     for (int partition = 0; partition < run->partitions; ++partition)
-      queries.merge(0, run->tokens, partials + (task - index + partition) * bytes);
+      queries.merge(0, run->tokens, results + partition * bytes);
     queries.finish();
   });
 }
@@ -86,26 +134,32 @@ void attend_shared_prefix(ThreadPool& pool, const Attention& op, const QueryRun*
   }
   // Adjacent tasks have the same KV head, so any other blocks that they share are likely still in
   // the processor's cache.
-  pool.run(num_groups * op.kv_heads, [&](int task) {
+  const int tasks = num_groups * op.kv_heads;
+  pool.run(tasks, [&](int task) {
     const auto [begin, end, tokens, shared] = groups[task % num_groups];
-    Queries<T> queries(op, begin->row, tokens, task / num_groups);
-    for (int partition = 0; partition < shared; ++partition)
-      queries.attend_and_merge(begin->first_partition + partition, 0, tokens);
+    const int kv_head = task / num_groups, next_task = std::min(task + 1, tasks - 1);
+    // What the thread reads once `run` has done `done` partitions.
+    const auto after = [&](const QueryRun* run, int done) {
+      for (; run < end; ++run, done = shared)
+        if (done < run->partitions) return run->keys(op, kv_head, done);
+      return groups[next_task % num_groups].begin->keys(op, next_task / num_groups, 0);
+    };
+    for (const QueryRun* run = begin; run < end; ++run)
+      if (run->stores_late) store_kv<T>(op, run->row, run->tokens, kv_head);
+    Queries<T> queries(op, begin->row, tokens, kv_head);
+    for (int index = 0; index < shared; ++index)
+      queries.attend_and_merge(begin->first_partition + index, 0, tokens, after(begin, index + 1));
     // Only a group of several runs has partitions left. Those have no window, so they start at 0.
     for (const QueryRun* run = begin; run < end; ++run)
       for (int partition = shared, from = run->row - begin->row; partition < run->partitions;
            ++partition)
-        queries.attend_and_merge(partition, from, from + run->tokens);
+        queries.attend_and_merge(partition, from, from + run->tokens, after(run, partition + 1));
     queries.finish();
   });
 }
 
 template <class T>
 void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
-  // Store all keys before any is read: a sequence may read a shared block that another one fills in
-  // this same step.
-  store_all_kv<T>(pool, op, rows);
-
   QueryRun* runs = static_cast<QueryRun*>(scratch(Scratch::lists, rows * sizeof(QueryRun)));
   const int max_tokens = std::max(1, kMaxTaskQueries / op.queries_per_kv);
   int num_runs = 0, partitions = 0;
@@ -117,6 +171,7 @@ void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
                       partitions};
     partitions += runs[num_runs].partitions, row = end;
   }
+  store_early<T>(pool, op, {runs, runs + num_runs}, rows);
   if (rows <= kMaxSplitKvRows && partitions > num_runs) {
     // Without split-KV, threads would idle if there are few tasks, or one context is much longer
     // than the rest.
@@ -131,19 +186,22 @@ void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
 }
 
 void attention(ThreadPool& pool, const Attention& op, int rows) {
-  switch (op.storage) {
-    case Storage::f32:
+  switch (op.kv_type) {
+    case KvType::float32:
       return paged_attention<float>(pool, op, rows);
-    case Storage::e4m3:
-      return paged_attention<E4m3>(pool, op, rows);
-    case Storage::e5m2:
-      return paged_attention<E5m2>(pool, op, rows);
-    case Storage::u8:
-      return paged_attention<Byte>(pool, op, rows);
-    case Storage::u4:
-      return paged_attention<LowNibble>(pool, op, rows);
-    default:
+    case KvType::float16:
       return paged_attention<Half>(pool, op, rows);
+    case KvType::fp8_e4m3fn:
+      return paged_attention<E4m3>(pool, op, rows);
+    case KvType::fp8_e5m2:
+      return paged_attention<E5m2>(pool, op, rows);
+    case KvType::int16:
+      if constexpr (kHasInt16Dot) return paged_attention<PairedShort>(pool, op, rows);
+      std::abort();
+    case KvType::int8:
+      return paged_attention<std::conditional_t<kHasInt16Dot, PairedByte, Byte>>(pool, op, rows);
+    case KvType::int4:
+      return paged_attention<LowNibble>(pool, op, rows);
   }
 }
 

@@ -2,7 +2,8 @@
 // and the partitions' results are merged in order.
 #pragma once
 
-#include "attention_span.h"
+#include "attention_integer.h"
+#include "kv_store.h"
 
 namespace shardline {
 namespace {
@@ -14,6 +15,15 @@ constexpr int kPartitionSize = 2 * kSpanSize;
 constexpr float kInitialMax = -1e30f;
 
 constexpr int kCacheTileRows = 4;  // queries in a tile that reads the KV cache directly
+
+// The keys of a partition that `tokens` rows from `row` read. Blocks before the sliding window must
+// not be read: another sequence may have them by now.
+INLINE KvRange partition_keys(const Attention& op, int row, int tokens, int kv_head,
+                              int partition) {
+  return {op.slots[row], kv_head,
+          std::max(partition * kPartitionSize, window_start(op, row) / kKvBlockSize * kKvBlockSize),
+          std::min((partition + 1) * kPartitionSize, op.positions[row + tokens - 1] + 1)};
+}
 
 // Attention over some of the keys: the weighted sum of values, not yet divided by the exp sum.
 struct PartialAttention {
@@ -49,22 +59,29 @@ class Queries {
                                             FloatKvBlocks::block_floats(width_) * sizeof(float)))),
         total_(workspace_ + bytes_, count_, width_) {
     const float scale = op.scale * blocks_.key_scale * kLog2e;
-    float* q = reinterpret_cast<float*>(workspace_);
     std::fill_n(total_.values, count_ * width_, 0.f);
     for (int i = 0; i < count_; ++i) {
       const size_t token = row + i / heads_, head = first_head_ + i % heads_;
       const float* from = op.qkv + (token * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
-      for (int d = 0; d < op.head_size; ++d) q[i * width_ + d] = from[d] * scale;
+      float* q = reinterpret_cast<float*>(workspace_) + i * width_;
+      for (int d = 0; d < width_; d += kLanes)
+        store(q + d, load_n(from + d, op.head_size - d) * scale);
+      if (op.rope) rope_head(*op.rope, token, q);
       // A sink counts in the softmax like a key whose value is zero.
       total_.queries[i] = {op.positions[token], window_start(op, token),
                            op.sinks ? op.sinks[head] * kLog2e : kInitialMax, op.sinks ? 1.f : 0.f,
                            op.slopes ? op.slopes[head] * kLog2e : 0};
+      if constexpr (kPaired<T>) {  // The integers take the place of floats that were read.
+        const float unit = total_.queries[i].scale = norm_scale_of(q, width_);
+        for (int d = 0; d < width_; d += kLanes)
+          write(scaled_queries() + i * width_ + d, to_int16(load(q + d), 1 / unit));
+      }
     }
   }
 
   // The tokens [from, to) attend to one partition, and leave a PartialAttention in `buffer`. Their
-  // block tables must agree within that partition.
-  OUTLINE void attend(int partition, int from, int to, void* buffer) const {
+  // block tables must agree within that partition. `next` is what this thread should read after it.
+  OUTLINE void attend(int partition, int from, int to, KvRange next, void* buffer) const {
     const PartialAttention sums(buffer, count_, width_);
     const int begin = from * heads_, end = to * heads_;
     std::fill(sums.values + begin * width_, sums.values + end * width_, 0.f);
@@ -72,27 +89,29 @@ class Queries {
       sums.queries[i] = total_.queries[i];
       sums.queries[i].running_max = kInitialMax, sums.queries[i].exp_sum = 0;
     }
-    const auto tiles = [&]<class Blocks>(const Blocks& blocks, int first) {
-      constexpr int kRows = Blocks::kReadsCache ? kCacheTileRows : kFloatRows;
-      for (int i = begin; i < end; i += kRows)
-        with_constant<kRows>(end - i, [&](auto tile_rows) {
-          attend_span<tile_rows()>(op_, blocks, sums.queries + i,
-                                   reinterpret_cast<float*>(workspace_) + i * width_,
+    const auto tiles = [&]<int Rows>(auto&& keys, int first) {
+      for (int i = begin; i < end; i += Rows)
+        with_constant<Rows>(end - i, [&](auto tile_rows) {
+          attend_span<tile_rows()>(op_, keys, sums.queries + i, scaled_queries() + i * width_,
                                    sums.values + i * width_, first);
         });
     };
-    const KvBlocks<T> blocks(op_, op_.slots[row_ + from], kv_head_);
-    const int stop = std::min((partition + 1) * kPartitionSize, sums.queries[end - 1].position + 1);
-    // Blocks before the sliding window must not be read: another sequence may have them by now.
-    int first = std::max(partition * kPartitionSize,
-                         sums.queries[begin].window_start / kKvBlockSize * kKvBlockSize);
-    for (int next; first < stop; first = next) {
-      next = std::min(stop, first + kSpanSize - first % kSpanSize);
-      if (end - begin <= 2 * kCacheTileRows)
-        tiles(blocks, first);
-      else
-        tiles(FloatKvBlocks(blocks, first, next, reinterpret_cast<float*>(workspace_ + 3 * bytes_)),
-              first);
+    const KvRange keys = partition_keys(op_, row_ + from, to - from, kv_head_, partition);
+    for (KvRange span = keys; span.first < keys.end; span.first = span.end) {
+      span.end = std::min(keys.end, span.first + kSpanSize - span.first % kSpanSize);
+      if constexpr (kPaired<T>) {
+        const KvRange rest{keys.slot, kv_head_, span.end, keys.end};
+        IntegerSpan<T> integers(op_, span, span.end < keys.end ? rest : next,
+                                ceil_div(end - begin, kFloatRows));
+        tiles.template operator()<kFloatRows>(integers, span.first);
+      } else if (const KvBlocks<T> blocks(op_, keys.slot, kv_head_);
+                 end - begin <= 2 * kCacheTileRows) {
+        tiles.template operator()<kCacheTileRows>(blocks, span.first);
+      } else {
+        float* converted = reinterpret_cast<float*>(workspace_ + 3 * bytes_);
+        tiles.template operator()<kFloatRows>(
+            FloatKvBlocks(blocks, span.first, span.end, converted), span.first);
+      }
     }
   }
 
@@ -113,8 +132,8 @@ class Queries {
     }
   }
 
-  void attend_and_merge(int partition, int from, int to) {
-    attend(partition, from, to, workspace_ + 2 * bytes_);
+  void attend_and_merge(int partition, int from, int to, KvRange next) {
+    attend(partition, from, to, next, workspace_ + 2 * bytes_);
     merge(from, to, workspace_ + 2 * bytes_);
   }
 
@@ -129,6 +148,10 @@ class Queries {
   }
 
  private:
+  auto* scaled_queries() const {
+    return reinterpret_cast<std::conditional_t<kPaired<T>, int16_t, float>*>(workspace_);
+  }
+
   const Attention& op_;
   const KvBlocks<T> blocks_;
   const size_t row_;

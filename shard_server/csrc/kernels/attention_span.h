@@ -18,7 +18,13 @@ constexpr float kLog2e = 1.44269504f;
 struct Query {
   int position, window_start;  // it attends to the keys in [window_start, position]
   float running_max, exp_sum, slope;
+  float scale;  // of its values as int16, for a paired cache
 };
+
+// How many keys a query sees from `first` to the end of that span. It may be negative.
+INLINE int keys_in_span(const Query& query, int first) {
+  return std::min(kSpanSize - first % kSpanSize, query.position + 1 - first);
+}
 
 // scores[r][j] = dot(q[r], key[first + j]) for j < count. The scores up to the end of the last tile
 // are also written, and are garbage.
@@ -93,6 +99,17 @@ OUTLINE void online_softmax(Query* queries, float (*scores)[kSpanSize], int coun
       queries[r].exp_sum * rescale[r] + sum_lanes(exp_sums[r]);
 }
 
+// Turns a span's dot products into its softmax weights.
+template <int Rows>
+INLINE void softmax_step(const Attention& op, Query* queries, float (*scores)[kSpanSize], int first,
+                         int count, float* rescale) {
+  for (int r = 0; r < Rows; ++r)
+    if (op.cap || op.slopes || queries[r].window_start > first ||
+        queries[r].position + 1 < first + round_up(count, kLanes))
+      adjust_scores(queries[r], scores[r], first, count, op.cap * kLog2e);
+  online_softmax<Rows>(queries, scores, count, rescale);
+}
+
 // out = out * rescale + weights @ values, for Vectors vectors of columns from `column`.
 template <int Rows, int Vectors, class Blocks>
 INLINE void accumulate_values(const Blocks& blocks, const float (*weights)[kSpanSize],
@@ -144,17 +161,13 @@ void attend_span(const Attention& op, const Blocks& blocks, Query* queries, cons
                  float* out, int first) {
   const int head_size = op.head_size;
   constexpr int kVectors = tile_vectors(Rows);
-  const int count = std::min(kSpanSize - first % kSpanSize, queries[Rows - 1].position + 1 - first);
+  const int count = keys_in_span(queries[Rows - 1], first);
   if (count <= 0) return;
   alignas(64) float scores[Rows][kSpanSize];
   float rescale[round_up(Rows, kLanes)] = {};
   score_span<Rows>(blocks, q, head_size, first, count, scores);
   apply_scales<Rows>(blocks, scores, first, count, 0);
-  for (int r = 0; r < Rows; ++r)
-    if (op.cap || op.slopes || queries[r].window_start > first ||
-        queries[r].position + 1 < first + round_up(count, kLanes))
-      adjust_scores(queries[r], scores[r], first, count, op.cap * kLog2e);
-  online_softmax<Rows>(queries, scores, count, rescale);
+  softmax_step<Rows>(op, queries, scores, first, count, rescale);
   apply_scales<Rows>(blocks, scores, first, count, kKvBlockSize);
   int column = 0;
   for (; column + kVectors * kLanes <= blocks.width; column += kVectors * kLanes)

@@ -104,6 +104,7 @@ INLINE I join_bytes(I low, I high, bool second) {
   return (I)(second ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high)
                     : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
 }
+INLINE Pairs pairs_from_u8(const void* p) { return (Pairs)_mm512_cvtepu8_epi16(read<__m256i>(p)); }
 INLINE I narrow_to_bytes(I a, I b) { return (I)_mm512_packus_epi16((__m512i)a, (__m512i)b); }
 INLINE I widen_sum(I sum) { return sum; }
 INLINE F from_half(const void* p) { return (F)_mm512_cvtph_ps(read<__m256i>(p)); }
@@ -155,6 +156,7 @@ INLINE I join_bytes(I low, I high, bool second) {
   return (I)(second ? _mm256_unpackhi_epi8((__m256i)low, (__m256i)high)
                     : _mm256_unpacklo_epi8((__m256i)low, (__m256i)high));
 }
+INLINE Pairs pairs_from_u8(const void* p) { return (Pairs)_mm256_cvtepu8_epi16(read<__m128i>(p)); }
 INLINE I narrow_to_bytes(I a, I b) { return (I)_mm256_packus_epi16((__m256i)a, (__m256i)b); }
 INLINE F from_half(const void* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 INLINE I from_u16(const void* p) { return (I)_mm256_cvtepu16_epi32(read<__m128i>(p)); }
@@ -251,6 +253,7 @@ constexpr bool kHasInt16Dot = true;
 constexpr bool kHasInt16Dot = false;
 I dot_int16(I sum, I codes, auto x);
 [[noreturn]] INLINE I join_bytes(I, I, bool) { __builtin_trap(); }
+[[noreturn]] INLINE Pairs pairs_from_u8(const void*) { __builtin_trap(); }
 [[noreturn]] INLINE I narrow_to_bytes(I, I) { __builtin_trap(); }
 #endif
 

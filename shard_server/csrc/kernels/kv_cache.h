@@ -1,16 +1,17 @@
-// The layout of the paged KV cache, and the code that writes and reads each of its storage types.
+// The layout of the paged KV cache, and the code that reads each of its storage types.
 //
 // The cache is [blocks, KV heads, bytes]. With `width` as the head size padded to 16, one head's
 // bytes in a block are
 //   keys    [width, kKvBlockSize], so that one vector holds a dimension of several keys
 //   values  [kKvBlockSize, width]
-//   scales  float [keys | values, kKvBlockSize], for int8 and int4 only
+//   scales  float [keys | values, kKvBlockSize], for the integer types only
 //
-// In int4, the keys are the low nibbles and the values the high nibbles of the same bytes.
+// In int4, the keys are the low nibbles and the values the high nibbles of the same bytes. Where
+// there is an int16 dot product, int16 and int8 are paired: the two factors of a lane are adjacent,
+// so the keys are [width / 2, kKvBlockSize, 2] and the values [kKvBlockSize / 2, width, 2].
 #pragma once
 
 #include "fp8.h"
-#include "qkv.h"
 
 namespace shardline {
 namespace {
@@ -26,17 +27,30 @@ struct LowNibble {
 struct HighNibble {
   uint8_t bits;
 };
+struct PairedByte {
+  uint8_t bits;
+};
+struct PairedShort {
+  int16_t bits;
+};
 INLINE F load(const Byte* p) { return to_float(from_u8(p)) - 127.5f; }
 INLINE F load(const LowNibble* p) { return to_float(from_u8(p) & 15) - 7.5f; }
 INLINE F load(const HighNibble* p) { return to_float(from_u8(p) >> 4) - 7.5f; }
 
-// The number of codes of an integer type, or 0 for a float type.
+template <class T, class... Types>
+constexpr bool kOneOf = (std::is_same_v<T, Types> || ...);
+// The number of codes of int8 or int4, or 0 for another type.
 template <class T>
-constexpr int kLevels = std::is_same_v<T, Byte>                                         ? 256
-                        : std::is_same_v<T, LowNibble> || std::is_same_v<T, HighNibble> ? 16
-                                                                                        : 0;
+constexpr int kLevels = 256 * kOneOf<T, Byte, PairedByte> + 16 * kOneOf<T, LowNibble, HighNibble>;
 template <class T>
-constexpr bool kFp8 = std::is_same_v<T, E4m3> || std::is_same_v<T, E5m2>;
+constexpr bool kPaired = kOneOf<T, PairedByte, PairedShort>;
+template <class T>
+constexpr bool kFp8 = kOneOf<T, E4m3, E5m2>;
+
+// The keys [first, end) of one KV head of one sequence.
+struct KvRange {
+  int slot, kv_head, first, end;
+};
 
 // A view of one KV head of one sequence, through its block table. T is the element type of the
 // keys.
@@ -44,18 +58,18 @@ template <class T>
 struct KvBlocks {
   using Key = T;
   using Value = std::conditional_t<std::is_same_v<T, LowNibble>, HighNibble, T>;
-  static constexpr bool scaled = kLevels<T> > 0;  // whether each key and value has a scale
-  static constexpr bool kReadsCache = true;       // reads go to main memory, and need prefetching
+  static constexpr bool scaled = kLevels<T> || kPaired<T>;  // each key and value has a scale
+  static constexpr bool kReadsCache = true;  // reads go to main memory, and need prefetching
   static constexpr int kPlanes = std::is_same_v<T, Value> ? 2 : 1;  // 1 if they share bytes
 
   char* base;
   const int32_t* table;
-  size_t stride;
+  size_t head_bytes, stride;
   int width;                             // the head size, padded
   float key_scale = 1, value_scale = 1;  // FP8 only: what to multiply load() by
 
   KvBlocks(const Attention& op, int slot, int kv_head) : width(round_up(op.head_size, 16)) {
-    const size_t head_bytes = kKvBlockSize * (kPlanes * width * sizeof(T) + (kLevels<T> ? 8 : 0));
+    head_bytes = kKvBlockSize * (kPlanes * width * sizeof(T) + (scaled ? 8 : 0));
     base = static_cast<char*>(op.kv_cache) + kv_head * head_bytes;
     table = op.block_tables + size_t(slot) * op.table_stride;
     stride = op.kv_heads * head_bytes;
@@ -66,15 +80,16 @@ struct KvBlocks {
   }
   char* block(int position) const { return base + table[position / kKvBlockSize] * stride; }
   T* key(int position) const {
-    return reinterpret_cast<T*>(block(position)) + position % kKvBlockSize;
+    return reinterpret_cast<T*>(block(position)) + position % kKvBlockSize * (1 + kPaired<T>);
   }
   Value* value(int position) const {
+    const int second = kPaired<T> && position % 2;
     return reinterpret_cast<Value*>(block(position)) +
-           ((kPlanes - 1) * kKvBlockSize + position % kKvBlockSize) * width;
+           ((kPlanes - 1) * kKvBlockSize + position % kKvBlockSize - second) * width + second;
   }
   // The scale of an integer key. The scale of its value is kKvBlockSize floats further on.
   float* scale(int position) const {
-    return reinterpret_cast<float*>(block(position) + kPlanes * kKvBlockSize * width) +
+    return reinterpret_cast<float*>(block(position) + kPlanes * kKvBlockSize * width * sizeof(T)) +
            position % kKvBlockSize;
   }
 };
@@ -115,73 +130,6 @@ struct FloatKvBlocks {
   const float* value(int position) const { return key(position) + kKvBlockSize * width; }
   const float* scale(int position) const { return key(position) + 2 * kKvBlockSize * width; }
 };
-
-// Converts x [size] to T, and writes it to every `stride`th element from `to`. An integer type
-// finds and returns its scale; FP8 uses the given one.
-template <class T>
-INLINE float store_head(const float* x, int size, float scale, T* to, size_t stride) {
-  if constexpr (kLevels<T> > 0) {
-    F maxima{}, nan_if_not_finite{};
-    for (int i = 0; i < size; i += kLanes) {
-      maxima = max(maxima, abs(load_n(x + i, size - i)));
-      nan_if_not_finite += load_n(x + i, size - i) * 0.f;
-    }
-    scale =
-        (std::max(max_lanes(maxima), 1e-30f) + sum_lanes(nan_if_not_finite)) * (2.f / kLevels<T>);
-  }
-  for (int i = 0; i < size; i += kLanes, to += kLanes * stride) {
-    const F value = load_n(x + i, size - i);
-    T lanes[kLanes];
-    if constexpr (kLevels<T> > 0) {
-      constexpr float kTop = kLevels<T> - 1;
-      to_u8(lanes, (I)(clamp(value / scale + kTop / 2, 0, kTop) + kRounder));
-    } else if constexpr (kFp8<T>) {
-      to_u8(lanes, fp8_codes<T>(value / (scale / T::kUnit)));
-    } else {
-      store(lanes, value);
-    }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      T& element = to[lane * stride];
-      if constexpr (std::is_same_v<T, LowNibble>)
-        element.bits = (element.bits & 0xf0) | (lanes[lane].bits & 15);
-      else if constexpr (std::is_same_v<T, HighNibble>)
-        element.bits = (element.bits & 15) | lanes[lane].bits << 4;
-      else
-        element = lanes[lane];
-    }
-  }
-  return scale;
-}
-
-template <class T>
-void store_kv(const Attention& op, size_t row, int kv_head) {
-  const KvBlocks<T> blocks(op, op.slots[row], kv_head);
-  const int size = op.head_size, at = op.positions[row];
-  const float* key = op.qkv + (row * (op.heads + 2 * op.kv_heads) + op.heads + kv_head) * size;
-  const float* value = key + op.kv_heads * size;
-  const float key_scale = store_head(key, size, blocks.key_scale, blocks.key(at), kKvBlockSize);
-  const float value_scale = store_head(value, size, blocks.value_scale, blocks.value(at), 1);
-  if constexpr (kLevels<T> > 0) {
-    blocks.scale(at)[0] = key_scale;
-    blocks.scale(at)[kKvBlockSize] = value_scale;
-  }
-}
-
-// Applies the fused RoPE, and stores every row's key and value. One thread writes all of a block's
-// new tokens, because in int4 they share bytes.
-template <class T>
-void store_all_kv(ThreadPool& pool, const Attention& op, int rows) {
-  const auto starts_block = [&](int row) {
-    return !row || op.slots[row] != op.slots[row - 1] || op.positions[row] % kKvBlockSize == 0;
-  };
-  for_rows(pool, rows, 4 * op.kv_heads * op.head_size, [&](int first) {
-    if (!starts_block(first)) return;
-    for (int row = first; row == first || (row < rows && !starts_block(row)); ++row) {
-      if (op.rope) rope_row(*op.rope, row);
-      for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) store_kv<T>(op, row, kv_head);
-    }
-  });
-}
 
 }  // namespace
 }  // namespace shardline

@@ -85,26 +85,33 @@ OUTLINE void amx_panel(const Matmul& matmul, int first_row, int rows, int index)
     }
   };
 
-  const int prefetches = ceil_div(Panel::bytes(m), 64 * all_steps * ceil_div(rows, kAmxRows));
+  constexpr int kPrefetchBytes = 64 * kPrefetchedPages;
+  const int step_bytes = ceil_div(Panel::bytes(m), all_steps * ceil_div(rows, kAmxRows));
+  const uint8_t *due = panel.position(), *prefetched = due;
+  // With one tile of rows and no floats to add, the sums can stay in their registers.
+  const bool resident = std::is_same_v<typename Panel::Sum, I> && rows <= kAmxRows;
   for (int chunk = 0; chunk * kSteps < all_steps; ++chunk) {
     const int steps = std::min(kSteps, all_steps - chunk * kSteps);
     const auto& block = x[chunk * (Panel::kChunk / Block) * kTileRows];
     panel.begin(scales[chunk % 2]);
-    const uint8_t* upcoming = panel.position();
     for (int step = 0; step < std::min(steps, kLead); ++step)
       panel.decode(step, block, weights[step]);
     for (int row = 0; row < rows; row += kAmxRows) {
       if (!chunk) prefetch_outputs(matmul, first_row + row, std::min(kAmxRows, rows - row), index);
-      tile_zero<0>(), tile_zero<1>();
-      if constexpr (kPlanes == 2) tile_zero<2>(), tile_zero<3>();
+      if (!chunk || !resident) {
+        tile_zero<0>(), tile_zero<1>();
+        if constexpr (kPlanes == 2) tile_zero<2>(), tile_zero<3>();
+      }
       _Pragma("GCC unroll 1") for (int step = 0; step < steps; ++step) {
         if constexpr (kSteps > kLead)
           if (!row && step + kLead < steps)
             panel.decode(step + kLead, block, weights[step + kLead]);
         multiply_tiles(inputs[row / kAmxRows * all_steps + chunk * kSteps + step], weights[step]);
-        for (int i = 0; i < prefetches; ++i, upcoming += 64) prefetch_across_pages(upcoming);
+        for (due += step_bytes; prefetched < due; prefetched += kPrefetchBytes)
+          prefetch_across_pages<kPrefetchedPages>(prefetched);
         add_waiting(ceil_div(kAmxRows, kSteps));
       }
+      if (resident && (chunk + 1) * kSteps < all_steps) break;
       add_waiting(kAmxRows);
       tile_store<0>(dots[0][0]), tile_store<1>(dots[0][1]);
       if constexpr (kPlanes == 2) tile_store<2>(dots[1][0]), tile_store<3>(dots[1][1]);

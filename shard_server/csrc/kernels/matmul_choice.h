@@ -13,9 +13,6 @@
 namespace shardline {
 namespace {
 
-// With fewer rows, decoding the weights for AMX costs more than it saves.
-constexpr int kMinAmxRows = 10;
-
 // For the formats that have an AMX kernel.
 template <Storage Kind, int Block, auto quantize>
 MatmulKernel long_sum_kernel(const Matrix& m, [[maybe_unused]] bool amx) {
@@ -44,7 +41,7 @@ MatmulKernel int16_kernel(const Matrix& m) {
 }
 
 MatmulKernel kernel_for(const Matrix& m, int rows, bool has_amx) {
-  const bool amx = has_amx && rows >= kMinAmxRows;
+  const bool amx = has_amx && amx_multiplies(m, rows);
   switch (m.storage) {
     case Storage::f32:
       return float_kernel<float>(m);

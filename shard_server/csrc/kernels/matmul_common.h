@@ -12,13 +12,19 @@ namespace {
 // How far ahead of a stream of weights to prefetch, in bytes.
 constexpr int kPrefetchDistance = 1024;
 
-// A core reads memory faster in several streams than in one. Called for each cache line of one
-// stream, this prefetches the next 32 KiB into the L2 cache as eight, a line of each page in turn.
+// A core reads memory faster in several streams than in one. Called for every Lines cache lines of
+// one stream, this prefetches the next 32 KiB into the L2 cache as eight, a line of each page in
+// turn.
+constexpr int kPrefetchedPages = 8;
+template <int Lines = 1>
 INLINE void prefetch_across_pages(const void* position) {
-  constexpr uintptr_t kPages = 8, kPage = 4096, kWindow = kPages * kPage;
-  const uintptr_t at = uintptr_t(position), line = at % kWindow / 64;
-  const uintptr_t ahead = (at / kWindow + 1) * kWindow + line % kPages * kPage + line / kPages * 64;
-  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+  constexpr uintptr_t kPage = 4096, kWindow = kPrefetchedPages * kPage;
+  const uintptr_t at = uintptr_t(position), line = at % kWindow / (64 * Lines) * Lines;
+  const uintptr_t ahead =
+      (at / kWindow + 1) * kWindow + line % kPrefetchedPages * kPage + line / kPrefetchedPages * 64;
+  UNROLL for (int i = 0; i < Lines; ++i) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * kPage), 0, 2);
+  }
 }
 
 // For a panel with short blocks, a kernel makes the streams itself (see Streams).
@@ -40,10 +46,11 @@ struct Matmul {
   void* prepared;  // x, quantized by MatmulKernel::prepare
 };
 
-// For a few rows, a matrix is cut into `count` strips of `gap` panels. A task takes the same panels
-// of every strip, in turns of a block or two. On AMD that is faster than prefetch_across_pages.
+// For a few rows, the panels before `end` are cut into strips of `gap`. A task takes the same
+// panels of every strip, in turns of a block or two. On AMD that is faster than
+// prefetch_across_pages.
 struct Streams {
-  int count, gap;
+  int gap, end;
 };
 constexpr int kMaxStreams = 4;
 

@@ -40,8 +40,7 @@ OUTLINE void stream_panels(const Matmul& matmul, int first_row, int panel, Strea
   const Matrix& m = *matmul.weight;
   const int blocks = m.depth / m.activation_block;
   const auto* x = first_block<Block>(matmul, first_row);
-  const int count =
-      std::min(streams.count, ceil_div(ceil_div(m.outputs, kPanel) - panel, streams.gap));
+  const int count = ceil_div(streams.end - panel, streams.gap);
   typename Packed::Sum sums[kMaxStreams][Rows][2];
   std::optional<Packed> readers[kMaxStreams];
   for (int i = 0; i < count; ++i)

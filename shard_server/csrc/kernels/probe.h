@@ -3,6 +3,9 @@
 #pragma once
 
 #include "quantized_panel.h"
+#if defined(ISA_AVX512)
+#include "amx.h"
+#endif
 
 namespace shardline {
 namespace {
@@ -32,6 +35,16 @@ void multiply_adds(int step_size, const Step& step) {
   UNROLL for (V& sum : sums) opaque(sum);
 }
 
+void multiply_tiles_in_registers() {
+#if defined(ISA_AVX512)
+  [[maybe_unused]] const AmxScope scope;
+  for (size_t done = 0; done < kProbeSize; done += 4 * kAmxRows * kAmxDepth * kLanes) {
+    tile_dot<0, 4, 6, int8_t>(), tile_dot<1, 4, 7, int8_t>();
+    tile_dot<2, 5, 6, int8_t>(), tile_dot<3, 5, 7, int8_t>();
+  }
+#endif
+}
+
 void read_streams(const uint8_t* memory, int streams) {
   const size_t stream_bytes = kProbeSize / streams;
   I seen{};
@@ -44,6 +57,7 @@ void read_streams(const uint8_t* memory, int streams) {
 void probe(ThreadPool& pool, const Probe& op, int tasks) {
   pool.run(tasks, [&](int task) {
     if (op.kind == Probe::read) return read_streams(op.memory + task * kProbeSize, op.streams);
+    if (op.kind == Probe::tiles) return multiply_tiles_in_registers();
     if (op.kind == Probe::floats)
       return multiply_adds<F>(kLanes, [](F sum, F x) { return fmadd(x, x, sum); });
     const auto inputs = quad_of(reinterpret_cast<const int8_t*>(op.memory), 0);

@@ -40,22 +40,22 @@ void qk_norm(ThreadPool& pool, const QkNorm& op, int rows) {
   });
 }
 
-void rope_row(const Rope& op, size_t row) {
+INLINE void rope_head(const Rope& op, size_t row, float* x) {
   const int half = op.half;
   const float* angles = op.table + size_t(op.positions[row]) * 2 * half;
-  for (int head = 0; head < op.heads; ++head) {
-    float* x = op.x + row * op.stride + head * op.head_size;
-    for (int i = 0; i < half; i += kLanes) {
-      const F cos = load_n(angles + i, half - i), sin = load_n(angles + half + i, half - i);
-      const F a = load_n(x + i, half - i), b = load_n(x + half + i, half - i);
-      store_n(x + i, a * cos - b * sin, half - i);
-      store_n(x + half + i, b * cos + a * sin, half - i);
-    }
+  for (int i = 0; i < half; i += kLanes) {
+    const F cos = load_n(angles + i, half - i), sin = load_n(angles + half + i, half - i);
+    const F a = load_n(x + i, half - i), b = load_n(x + half + i, half - i);
+    store_n(x + i, a * cos - b * sin, half - i);
+    store_n(x + half + i, b * cos + a * sin, half - i);
   }
 }
 
 void rope(ThreadPool& pool, const Rope& op, int rows) {
-  for_rows(pool, rows, op.heads * op.head_size, [&](size_t row) { rope_row(op, row); });
+  for_rows(pool, rows, op.heads * op.head_size, [&](size_t row) {
+    for (int head = 0; head < op.heads; ++head)
+      rope_head(op, row, op.x + row * op.stride + head * op.head_size);
+  });
 }
 
 }  // namespace

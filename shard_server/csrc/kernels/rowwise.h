@@ -1,5 +1,6 @@
 // Kernels that take each row [width] by itself: the norms, the activations, add and the soft cap. A
-// matmul calls compute_row directly when it has absorbed a norm or an activation.
+// matmul calls compute_row or compute_columns directly when it has absorbed a norm or an
+// activation.
 #pragma once
 
 #include "vector.h"
@@ -49,11 +50,11 @@ INLINE F gelu(F x) {
 }
 
 template <class Function>
-void activate_with(const Activate op, size_t row, Function function) {
+void activate_with(const Activate op, size_t row, int first, int end, Function function) {
   const int width = op.width;
   const float* x = op.x + row * width * (op.gated ? 2 : 1);
   float* out = op.out + row * width;
-  for (int i = 0; i < width; i += kLanes) {
+  for (int i = first; i < end; i += kLanes) {
     F value = function(load_n(x + i, width - i));
     if (op.gated) {
       const F up = load_n(x + width + i, width - i);
@@ -64,27 +65,28 @@ void activate_with(const Activate op, size_t row, Function function) {
   }
 }
 
-void compute_row(const Activate& op, size_t row) {
+void compute_columns(const Activate& op, size_t row, int first, int end) {
   switch (op.kind) {
     case Activation::silu:
-      return activate_with(op, row, [](F x) { return times_sigmoid(x, x); });
+      return activate_with(op, row, first, end, [](F x) { return times_sigmoid(x, x); });
     case Activation::gelu:
-      return activate_with(op, row, [](F x) { return gelu(x); });
+      return activate_with(op, row, first, end, [](F x) { return gelu(x); });
     case Activation::gelu_tanh:
-      return activate_with(
-          op, row, [](F x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
+      return activate_with(op, row, first, end, [](F x) {
+        return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
+      });
     case Activation::clamped_silu:
-      return activate_with(op, row, [](F x) {
+      return activate_with(op, row, first, end, [](F x) {
         x = min(splat(7), x);
         return times_sigmoid(x, 1.702f * x);
       });
     case Activation::relu:
-      return activate_with(op, row, [](F x) { return max(F{}, x); });
+      return activate_with(op, row, first, end, [](F x) { return max(F{}, x); });
   }
 }
 
 void activate(ThreadPool& pool, const Activate& op, int rows) {
-  for_rows(pool, rows, 2 * op.width, [&](size_t row) { compute_row(op, row); });
+  for_rows(pool, rows, 2 * op.width, [&](size_t row) { compute_columns(op, row, 0, op.width); });
 }
 
 void add(ThreadPool& pool, const Add& op, int rows) {

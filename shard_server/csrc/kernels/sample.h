@@ -1,20 +1,15 @@
-// Samples one token from each row of logits, and gives its logprobs. Nothing is sorted: each filter
-// finds its threshold by selection, and the draw walks the remaining tokens in the order of their
-// ids. ops/reference/sample.py has the same rules in plain torch.
+// Samples one token from each row of logits, and gives its logprobs. The draw walks the tokens that
+// the filters leave in the order of their ids. ops/reference/sample.py has the same rules in plain
+// torch.
 #pragma once
 
 #include <bit>
 
-#include "vector.h"
+#include "sample_candidates.h"
+#include "sample_chunks.h"
 
 namespace shardline {
 namespace {
-
-// A token. Filters rank by `key`, and `weight` is its unnormalized probability.
-struct Candidate {
-  float key, weight;
-  int32_t id;
-};
 
 // A random number in [0, 1) that depends only on the seed and the position. It is output number
 // `position` of SplitMix64, started from the hashed seed.
@@ -27,130 +22,16 @@ double uniform(uint64_t seed, int position) {
   return (mix(mix(seed) + 0x9e3779b97f4a7c15 * (position + 1)) >> 11) * 0x1p-53;
 }
 
-float max_of(const float* x, int count) {
-  F maxima = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes)
-    maxima = max(maxima, load_n(x + i, count - i, -kInfinity));
-  return max_lanes(maxima);
+bool has_penalties(const Sampling& params) {
+  return params.repetition_penalty != 1 || params.presence_penalty || params.frequency_penalty;
 }
-
-// Gives the sum of exp((x - max_logit) * scale). Each exponential also goes to `weights`, unless
-// that is null.
-double exp_sum_of(const float* x, int count, float max_logit, float scale, float* weights) {
-  double exp_sum = 0;
-  for (int first = 0; first < count; first += 1024) {
-    F partial{};
-    for (int i = first; i < std::min(count, first + 1024); i += kLanes) {
-      const F weight = exp((load_n(x + i, count - i, -kInfinity) - max_logit) * scale);
-      if (weights) store(weights + i, weight);
-      partial += weight;
-    }
-    exp_sum += sum_lanes(partial);
-  }
-  return exp_sum;
-}
-
-// Calls visit(i) for each x[i] >= floor, in order. `visit` may raise `floor`.
-template <class Visit>
-INLINE void for_at_least(const float* x, int count, const float& floor, const Visit& visit) {
-  for (int first = 0; first < count; first += kPanel) {
-    const int end = std::min(count, first + kPanel);
-    if (end - first == kPanel && max_lanes(max(load(x + first), load(x + first + kLanes))) < floor)
-      continue;
-    for (int i = first; i < end; ++i)
-      if (x[i] >= floor) visit(i);
-  }
-}
-
-// Leaves the k largest in best[0, k), largest first; the lower id wins a tie.
-void select_top_k(const float* x, int count, int k, Candidate* best) {
-  const auto better = [](const Candidate& a, const Candidate& b) {
-    return a.key > b.key || (a.key == b.key && a.id < b.id);
-  };
-  int size = 0;
-  float floor = -kInfinity;
-  for_at_least(x, count, floor, [&](int i) {
-    if (size == k) {
-      if (x[i] == floor) return;
-      std::pop_heap(best, best + size--, better);
-    }
-    best[size++] = {x[i], 0, i};
-    std::push_heap(best, best + size, better);
-    if (size == k) floor = best[0].key;
-  });
-  std::sort_heap(best, best + size, better);
-}
-
-// A weighted quickselect. It gives the highest key such that the candidates at or above it weigh at
-// least `target`, and reorders them.
-float threshold(Candidate* begin, Candidate* end, double target) {
-  const auto weight_of = [](const Candidate* from, const Candidate* to) {
-    double weight = 0;
-    for (; from < to; ++from) weight += from->weight;
-    return weight;
-  };
-  for (;;) {
-    const float pivot = begin[(end - begin) / 2].key;
-    Candidate* ties = std::partition(begin, end, [=](auto& c) { return c.key > pivot; });
-    const double above = weight_of(begin, ties);
-    if (ties > begin && above >= target) {
-      end = ties;
-      continue;
-    }
-    begin = std::partition(ties, end, [=](auto& c) { return c.key == pivot; });
-    target -= above + weight_of(ties, begin);
-    if (target <= 0 || begin == end) return pivot;
-  }
-}
-
-// The tokens that have passed the filters so far, in the order of their ids. `spare` is workspace.
-struct Candidates {
-  Candidate *list, *spare;
-  int count = 0;
-
-  double total_weight() const {
-    double sum = 0;
-    for (int i = 0; i < count; ++i) sum += list[i].weight;
-    return sum;
-  }
-  void keep_at_least(float key) {
-    count = std::remove_if(list, list + count, [=](auto& c) { return c.key < key; }) - list;
-  }
-  void keep_top_weight(double target) {
-    std::copy_n(list, count, spare);
-    keep_at_least(threshold(spare, spare + count, target));
-  }
-  // Typical sampling: keeps the tokens whose negative logprob is nearest the entropy.
-  void keep_typical(float typical_p) {
-    const double sum = total_weight();
-    double mean = 0;
-    for (int i = 0; i < count; ++i) {
-      list[i].key = std::log(list[i].weight);
-      mean += list[i].key * (list[i].weight / sum);
-    }
-    for (int i = 0; i < count; ++i) list[i].key = -std::abs(list[i].key - mean);
-    keep_top_weight(typical_p * sum);
-  }
-  void write_log_weights(float* x, int vocab) const {
-    std::fill_n(x, vocab, -kInfinity);
-    for (int i = 0; i < count; ++i) x[list[i].id] = std::log(list[i].weight);
-  }
-  int draw(double point) const {
-    point *= total_weight();
-    int i = 0;
-    while (i < count - 1 && (point -= list[i].weight) >= 0) ++i;
-    return list[i].id;
-  }
-};
 
 // Applies the repetition, presence and frequency penalties to the logits x. `counts` is workspace
 // with an entry for every token id. With relative_frequency, as in TGI, the prompt counts too, and
 // counts are divided by the length.
 void apply_penalties(const Sampling& params, const int32_t* history, int length, float* x,
                      int32_t* counts) {
-  if (params.repetition_penalty == 1 && params.presence_penalty == 0 &&
-      params.frequency_penalty == 0)
-    return;
+  if (!has_penalties(params)) return;
   for (int i = 0; i < length; ++i) counts[history[i]] = 0;
   for (int i = params.relative_frequency ? 0 : params.prompt_length; i < length; ++i)
     ++counts[history[i]];
@@ -176,84 +57,147 @@ void apply_mask(const uint32_t* allowed, int vocab, float* x) {
   }
 }
 
-// Applies the temperature, top-k, top-p, min-p and typical-p in that order, and draws a token.
-// Gives -1 if the largest logit is not finite.
-int sample_token(const Sampling& params, const float* x, int vocab, int position, float* weights,
-                 Candidates& kept) {
-  const float max_logit = max_of(x, vocab);
-  if (!std::isfinite(max_logit)) return -1;
-  if (params.temperature == 0 || params.top_k == 1) {  // greedy, even among ties
-    select_top_k(x, vocab, 1, kept.list);
-    kept.list[kept.count++].weight = 1;
+bool is_greedy(const Sampling& params) { return params.temperature == 0 || params.top_k == 1; }
+
+// Puts the tokens that weigh at least `floor` into `kept`.
+void collect(const Softmax& softmax, float floor, Candidates& kept) {
+  // Comparing logits is cheaper. The margin is for the rounding of the weights.
+  const float least = softmax.max_logit + (std::log(double(floor)) - 1e-3) / softmax.scale;
+  for (int chunk = 0; chunk < softmax.num_chunks(); ++chunk) {
+    if (softmax.chunks[chunk].max < least) continue;
+    const int first = chunk * kLogitChunk;
+    for_at_least(softmax.x + first, softmax.end_of(chunk) - first, least,
+                 [&](int i) { kept.list[kept.count++] = {softmax.x[first + i], 0, first + i}; });
+  }
+  for (int first = 0; first < kept.count; first += kLanes) {
+    Candidate* some = kept.list + first;
+    const int lanes = std::min(kLanes, kept.count - first);
+    F logits{};
+    for (int lane = 0; lane < lanes; ++lane) logits[lane] = some[lane].key;
+    const F weights = softmax.weights(logits);
+    for (int lane = 0; lane < lanes; ++lane) some[lane].key = some[lane].weight = weights[lane];
+  }
+  kept.keep_at_least(floor);
+}
+
+// Applies top-k, top-p, min-p and typical-p in that order, and draws a token. `kept` gets the
+// tokens that were left, if the logprobs need them.
+int sample_token(const Sampling& params, const Softmax& softmax, int position, Candidates& kept) {
+  if (is_greedy(params)) {  // even among ties
+    kept.list[kept.count++] = {1, 1, softmax.argmax()};
     return kept.list[0].id;
   }
-  const double exp_sum = exp_sum_of(x, vocab, max_logit, 1 / params.temperature, weights);
-  const bool top_k = params.top_k > 0 && params.top_k < vocab;
+  const double point = uniform(params.seed, position);
+  const bool top_k = params.top_k > 0 && params.top_k < softmax.count;
   float floor = 1e-37f;
+  if (!top_k && params.top_p >= 1 && params.min_p <= 0 && params.typical_p >= 1) {
+    if (params.processed_logprobs) collect(softmax, floor, kept);
+    return softmax.draw(point);
+  }
   if (top_k) {
-    select_top_k(weights, vocab, params.top_k, kept.spare);
-    floor = std::max(floor, kept.spare[params.top_k - 1].key);
+    select_top_k(softmax.x, softmax.count, params.top_k, kept.spare);
+    floor = std::max(floor, softmax.weight(kept.spare[params.top_k - 1].key));
   } else {
     // All the tokens under this floor together weigh less than 1 - top_p, so none of them is in the
     // nucleus.
-    floor = std::max({floor, params.min_p, float(0.99 * (1 - params.top_p) * exp_sum / vocab)});
+    floor = std::max(
+        {floor, params.min_p, float(0.99 * (1 - params.top_p) * softmax.exp_sum / softmax.count)});
   }
-  for_at_least(weights, vocab, floor,
-               [&](int i) { kept.list[kept.count++] = {weights[i], weights[i], i}; });
+  collect(softmax, floor, kept);
   if (params.top_p < 1)
-    kept.keep_top_weight(params.top_p * (top_k ? kept.total_weight() : exp_sum));
+    kept.keep_top_weight(params.top_p * (top_k ? kept.total_weight() : softmax.exp_sum));
   if (params.min_p > 0) kept.keep_at_least(params.min_p);
   if (params.typical_p < 1) kept.keep_typical(params.typical_p);
-  return kept.draw(uniform(params.seed, position));
+  return kept.draw(point);
 }
 
-void sample_row(const Sample& op, size_t row) {
-  const Sampling& params = op.settings[op.slots[row]];
-  const int32_t* history = op.history + size_t(op.slots[row]) * op.history_stride;
-  const int position = op.positions[row], padded = round_up(op.width, 16);
-  const float* raw = op.logits + row * op.width;
-  float* x =
-      static_cast<float*>(scratch(Scratch::task, padded * 2 * (sizeof(float) + sizeof(Candidate))));
-  float* weights = x + padded;
-  Candidate* candidates = reinterpret_cast<Candidate*>(weights + padded);
+// Samples one row. Any threads summarize its chunks, and then one finishes it.
+class RowSampler {
+ public:
+  // `chunks` has room for the row twice.
+  RowSampler(const Sample& op, size_t row, Softmax::Chunk* chunks)
+      : op_(op),
+        row_(row),
+        params_(op.settings[op.slots[row]]),
+        is_prompt_(op.positions[row] < params_.prompt_length),
+        edits_logits_(op.bias_starts[row] < op.bias_starts[row + 1] || op.mask_of[row] >= 0 ||
+                      has_penalties(params_)),
+        raw_{op.logits + row * op.width, op.width, 1, chunks},
+        sampled_{raw_.x, op.vocab, is_greedy(params_) ? 0 : 1 / params_.temperature,
+                 chunks + raw_.num_chunks()} {}
 
-  const float* scores = raw;  // what the logprobs are taken from
-  float max_logit = max_of(raw, op.width);
-  float log_exp_sum = std::log(exp_sum_of(raw, op.width, max_logit, 1, nullptr));
-  op.tokens[row] = -1;
-  if (!std::isfinite(log_exp_sum)) return;
+  void summarize(int chunk) const {
+    raw_.summarize(chunk);
+    if (is_prompt_ || edits_logits_ || chunk >= sampled_.num_chunks()) return;
+    if ((sampled_.scale == 0 || sampled_.scale == 1) &&
+        sampled_.end_of(chunk) == raw_.end_of(chunk))
+      sampled_.chunks[chunk] = raw_.chunks[chunk];
+    else
+      sampled_.summarize(chunk);
+  }
 
-  int token;
-  if (position < params.prompt_length) {
-    token = history[position];
-  } else {
-    std::copy_n(raw, op.vocab, x);
-    for (int i = op.bias_starts[row]; i < op.bias_starts[row + 1]; ++i)
-      x[op.bias_ids[i]] += op.bias_values[i];
-    apply_penalties(params, history, position, x, reinterpret_cast<int32_t*>(candidates));
-    if (op.mask_of[row] >= 0)
-      apply_mask(op.masks + size_t(op.mask_of[row]) * ((op.vocab + 31) / 32), op.vocab, x);
+  void finish() {
+    const int32_t* history = op_.history + size_t(op_.slots[row_]) * op_.history_stride;
+    const int position = op_.positions[row_], padded = round_up(op_.width, 16);
+    float* x = static_cast<float*>(
+        scratch(Scratch::task, padded * (sizeof(float) + 2 * sizeof(Candidate))));
+    Candidate* candidates = reinterpret_cast<Candidate*>(x + padded);
+    op_.tokens[row_] = -1;
+    if (!std::isfinite(std::log(raw_.combine().exp_sum))) return;
+    if (is_prompt_) return report(history[position], raw_, candidates);
+
+    if (edits_logits_ || params_.processed_logprobs)
+      sampled_.x = x, std::copy_n(raw_.x, op_.vocab, x);
+    if (edits_logits_) {
+      for (int i = op_.bias_starts[row_]; i < op_.bias_starts[row_ + 1]; ++i)
+        x[op_.bias_ids[i]] += op_.bias_values[i];
+      apply_penalties(params_, history, position, x, reinterpret_cast<int32_t*>(candidates));
+      if (op_.mask_of[row_] >= 0)
+        apply_mask(op_.masks + size_t(op_.mask_of[row_]) * ((op_.vocab + 31) / 32), op_.vocab, x);
+    }
+    if (!std::isfinite((edits_logits_ ? sampled_.compute() : sampled_.combine()).max_logit)) return;
     Candidates kept{candidates, candidates + padded};
-    token = sample_token(params, x, op.vocab, position, weights, kept);
-    if (token < 0) return;
-    if (params.processed_logprobs) {
-      if (params.temperature != 0) kept.write_log_weights(x, op.vocab);
-      scores = x;
-      max_logit = max_of(x, op.vocab);
-      log_exp_sum = std::log(exp_sum_of(x, op.vocab, max_logit, 1, nullptr));
+    const int token = sample_token(params_, sampled_, position, kept);
+    if (!params_.processed_logprobs) return report(token, raw_, candidates);
+    if (params_.temperature != 0) kept.write_log_weights(x, op_.vocab);
+    report(token, Softmax{x, op_.vocab, 1, sampled_.chunks}.compute(), candidates);
+  }
+
+ private:
+  // Writes the token, and the logprobs of `scores`.
+  void report(int token, const Softmax& scores, Candidate* best) const {
+    const float log_exp_sum = std::log(scores.exp_sum);
+    op_.tokens[row_] = token;
+    op_.logprobs[row_] = scores.x[token] - scores.max_logit - log_exp_sum;
+    if (params_.top_logprobs) select_top_k(scores.x, op_.vocab, params_.top_logprobs, best);
+    for (int i = 0; i < params_.top_logprobs; ++i) {
+      op_.top_ids[row_ * op_.top_stride + i] = best[i].id;
+      op_.top_logprobs[row_ * op_.top_stride + i] = best[i].key - scores.max_logit - log_exp_sum;
     }
   }
-  op.tokens[row] = token;
-  op.logprobs[row] = scores[token] - max_logit - log_exp_sum;
-  if (params.top_logprobs) select_top_k(scores, op.vocab, params.top_logprobs, candidates);
-  for (int i = 0; i < params.top_logprobs; ++i) {
-    op.top_ids[row * op.top_stride + i] = candidates[i].id;
-    op.top_logprobs[row * op.top_stride + i] = candidates[i].key - max_logit - log_exp_sum;
-  }
-}
 
+  const Sample& op_;
+  const size_t row_;
+  const Sampling& params_;
+  const bool is_prompt_, edits_logits_;
+  Softmax raw_, sampled_;
+};
+
+// The thread that summarizes the last of a row's chunks finishes the row.
 void sample(ThreadPool& pool, const Sample& op, int rows) {
-  pool.run(rows, [&](int row) { sample_row(op, row); });
+  const int chunks = ceil_div(op.width, kLogitChunk);
+  const int row_tasks = std::min(chunks, ceil_div(2 * pool.size(), rows));
+  auto* summaries = static_cast<Softmax::Chunk*>(
+      scratch(Scratch::shared, rows * (2 * chunks * sizeof(Softmax::Chunk) + sizeof(int))));
+  int* finished = reinterpret_cast<int*>(summaries + rows * 2 * chunks);
+  std::fill_n(finished, rows, 0);
+  pool.run(rows * row_tasks, [&](int task) {
+    const int row = task / row_tasks, part = task % row_tasks;
+    RowSampler sampler(op, row, summaries + row * 2 * chunks);
+    for (int chunk = chunks * part / row_tasks; chunk < chunks * (part + 1) / row_tasks; ++chunk)
+      sampler.summarize(chunk);
+    if (__atomic_add_fetch(finished + row, 1, __ATOMIC_ACQ_REL) == row_tasks) sampler.finish();
+  });
 }
 
 }  // namespace

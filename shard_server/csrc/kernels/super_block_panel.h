@@ -63,10 +63,11 @@ struct PackedPanel<Kind, kSuperBlock> {
 
   const uint8_t* position() const { return header_; }
 
+  template <bool Prefetches = true>
   INLINE I codes(size_t quad, int v) const {
     const uint8_t* run = codes_ + quad / 8 * kRunBytes;
     const int line = (quad % 8 * 2 + v) * 64;
-    if (line < kRunBytes) prefetch_weights<kBlockBytes>(run + line);
+    if (Prefetches && line < kRunBytes) prefetch_weights<kBlockBytes>(run + line);
     return unpack_quad<kFormat.bits>(run, quad % 8, v);
   }
 

@@ -24,6 +24,7 @@ constexpr Kernels kKernels = {
     .name = Amx ? ISA_NAME "_amx" : ISA_NAME,
     .panel_width = kPanel,
     .has_int16_dot = kHasInt16Dot,
+    .has_amx = Amx,
     .sums_per_lane = kSumsPerLane,
     .linear = linear<Amx>,
     .moe = moe<Amx>,

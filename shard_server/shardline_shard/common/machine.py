@@ -11,15 +11,27 @@ import psutil
 
 def physical_cores(root: Path = Path("/")) -> list[set[int]]:
     """The usable logical CPUs, as one set for each physical core, sorted by NUMA node."""
+    return [core for cores in _cores_by_node(root) for core in cores]
+
+
+def numa_nodes(threads: int, root: Path = Path("/")) -> list[set[int]]:
+    """The usable CPUs of each NUMA node, if several can share the threads equally."""
+    nodes = _cores_by_node(root)
+    if len(nodes) == 1 or threads % len(nodes) or threads // len(nodes) > min(map(len, nodes)):
+        return []
+    return [set().union(*cores) for cores in nodes]
+
+
+def _cores_by_node(root: Path) -> list[list[set[int]]]:
     if not hasattr(os, "sched_getaffinity"):
-        return [{core} for core in range(psutil.cpu_count(logical=False) or 1)]
-    cores: dict[tuple[int, str], set[int]] = {}
+        return [[{core} for core in range(psutil.cpu_count(logical=False) or 1)]]
+    nodes: dict[int, dict[str, set[int]]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
         node = min((int(link.name[4:]) for link in folder.glob("node[0-9]*")), default=0)
         siblings = _text(folder / "topology/thread_siblings_list") or str(cpu)
-        cores.setdefault((node, siblings), set()).add(cpu)
-    return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
+        nodes.setdefault(node, {}).setdefault(siblings, set()).add(cpu)
+    return [list(nodes[node].values()) for node in sorted(nodes)]
 
 
 def host_partition(index: int, count: int, root: Path = Path("/")) -> tuple[set[int], int]:

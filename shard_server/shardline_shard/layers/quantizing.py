@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline_shard.layers.projection import Projection, WeightSlice
 from shardline_shard.ops.interface import Ops
-from shardline_shard.ops.quantize import quantize_groups, quantize_rotated
+from shardline_shard.ops.quantize import quantize_groups, quantize_q6_k, quantize_rotated
 from shardline_shard.weights.cache import Tensors, WeightCache
 from shardline_shard.weights.rotated import RotatedWeight
 from shardline_shard.weights.types import QuantizedWeight
@@ -36,15 +36,20 @@ class Quantizer:
         return RotatedWeight(**self._cached(projection.name, compute))
 
     def in_groups(self, part: WeightSlice, read: Callable[[], Tensor]) -> QuantizedWeight:
-        """For int8, and for int4's embedding and head, on which its accuracy depends much."""
+        """For int8, and for int4's embedding and head, on which its accuracy depends much.
+
+        Those get 6 bits on a CPU. A GPU would store such codes in a byte anyway.
+        """
+        six_bits = self.input_rms is not None and self.ops.device.type == "cpu"
+        quantize = quantize_q6_k if six_bits else quantize_groups
 
         def compute() -> Tensors:
-            fields = vars(quantize_groups(read(), self.ops.device, self.threads))
+            fields = vars(quantize(read(), self.ops.device, self.threads))
             return {name: x for name, x in fields.items() if isinstance(x, torch.Tensor)}
 
         name = f"{part.module}{part.expert or ''} from {int(part.rows[0])}"
         fields: dict[str, Any] = self._cached(name, compute)
-        return QuantizedWeight(**fields, bits=8)
+        return QuantizedWeight(**fields, bits=8, used_bits=6 if six_bits else None)
 
     def _cached(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
         return self.cache.get(name, compute) if self.cache else compute()

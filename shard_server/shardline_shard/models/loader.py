@@ -197,9 +197,10 @@ def load(
     )
     fingerprint = hashlib.sha256(digest + settings.encode()).hexdigest()[:16]
     if kv_cache_dtype == "auto":
-        # On a CPU, float16 even for bfloat16 weights: it has three more bits, and enough range.
         as_weights = backend_name == "cuda" or (float_dtype == torch.float32 and not bits)
-        kv_cache_dtype = str(float_dtype).removeprefix("torch.") if as_weights else "float16"
+        kv_cache_dtype = (
+            str(float_dtype).removeprefix("torch.") if as_weights else backend.compact_kv_type
+        )
     kv_format = KvFormat.of(kv_cache_dtype, next(spec.layers(AttentionSpec)).head_size)
     return Model(
         decoder, float_dtype, kv_format, quantization, checkpoint, partition, fingerprint,

@@ -68,7 +68,7 @@ class AttentionParams:
 class KvFormat:
     """How the KV cache stores a value. An integer format has a scale for each token and head."""
 
-    name: str  # a float type, fp8_e4m3fn, fp8_e5m2, int8 or int4
+    name: str  # a float type, fp8_e4m3fn, fp8_e5m2, int8, int4, or on `cpu` int16
     rotation: int = 0  # the size of a Hadamard matrix, which spreads outliers over a head
 
     @classmethod
@@ -78,17 +78,17 @@ class KvFormat:
 
     @property
     def levels(self) -> int:
-        """How many values an integer format has, evenly spaced around zero; 0 for floats."""
+        """How many values int8 or int4 has, evenly spaced around zero; 0 for other formats."""
         return {"int8": 256, "int4": 16}.get(self.name, 0)
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(torch, self.name) if "float" in self.name else torch.uint8
+        return torch.uint8 if self.levels or "fp8" in self.name else getattr(torch, self.name)
 
     def token_bytes(self, head_size: int) -> int:
         """The size of one token's key and value in one head."""
         planes, padded = 1 if self.levels == 16 else 2, head_size + -head_size % 16
-        return planes * padded * self.dtype.itemsize + (8 if self.levels else 0)
+        return planes * padded * self.dtype.itemsize + (8 if "int" in self.name else 0)
 
 
 @dataclass(frozen=True)
@@ -170,6 +170,8 @@ class Ops(ABC, Generic[Matrix]):
     device = torch.device("cpu")
     dtype = torch.float32  # of activations
     adapter_dtype = torch.float32
+    # The 16-bit KV cache on a CPU. float16 has three more bits than bfloat16, and enough range.
+    compact_kv_type = "float16"
     fallbacks: set[str]  # kernels that failed their self-check
     # On `cuda`: for each matrix shape and range of rows, the matmul that was timed as the fastest.
     kernel_choices: dict[str, str]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import (
     MAX_ADAPTERS_PER_SEQUENCE,
@@ -43,10 +44,6 @@ from shardline_shard.weights.rotated import ROTATION, SUB_BLOCK, RotatedWeight
 from shardline_shard.weights.types import Weight, fuse, with_biases
 
 ISA_VARIABLE = "SHARDLINE_CPU_ISA"
-_KV_STORAGE = {
-    "float32": "f32", "float16": "f16", "fp8_e4m3fn": "e4m3", "fp8_e5m2": "e5m2",
-    "int8": "u8", "int4": "u4",
-}  # fmt: skip
 
 assert (BLOCK_SIZE, SAMPLING.itemsize) == (_kernels.BLOCK_SIZE, _kernels.SAMPLING_BYTES)
 assert (MAX_ADAPTERS_PER_SEQUENCE, MAX_RANK, MAX_XLORA_EXPERTS) == _kernels.ADAPTER_LIMITS
@@ -65,7 +62,10 @@ class CpuOps(Ops[list[PackedMatrix]]):
     _recording: Recording  # exists only during record()
     adapter_dtype = torch.float16
 
-    def __init__(self, threads: int, isa: str | None = None) -> None:
+    def __init__(
+        self, threads: int, isa: str | None = None, nodes: list[set[int]] | None = None
+    ) -> None:
+        """`nodes` has the CPUs of each NUMA node that the threads are divided among."""
         supported = _kernels.instruction_sets()
         isa = isa or os.environ.get(ISA_VARIABLE, "").lower() or supported[0]
         if isa not in supported:
@@ -73,8 +73,11 @@ class CpuOps(Ops[list[PackedMatrix]]):
                 f"{ISA_VARIABLE} is {isa!r}, but this processor runs {', '.join(supported)}"
             )
         self.name = f"cpu/{isa}"
-        self._device = _kernels.Device(isa, threads)
-        self._arena = Arena()
+        nodes = machine.numa_nodes(threads) if nodes is None else nodes
+        self._device = _kernels.Device(isa, threads, [sorted(cpus) for cpus in nodes])
+        self._arena = Arena(nodes)
+        if self._device.has_int16_dot:
+            self.compact_kv_type = "int16"
         self.fallbacks, self.kernel_choices = set(), {}
 
     @property
@@ -263,7 +266,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
         out = self._recording.buffer(heads.query * heads.size)
         self._recording.keep(params, cache, batch)
         program.attention(
-            queries, out, cache.data, _kernels.Storage[_KV_STORAGE[cache.format.name]],
+            queries, out, cache.data, _kernels.KvType[cache.format.name],
             batch.positions, batch.slots, batch.block_tables,
             heads.query, heads.kv, heads.size, heads.queries_per_kv, heads.skipped,
             params.scale, params.cap, params.window,

@@ -24,14 +24,22 @@ class Storage(enum.Enum):
     u8 = 5
     e2m1 = 6
     e4m3 = 7
-    e5m2 = 8
-    rotated = 9
-    u5 = 10
-    q2_k = 11
-    q3_k = 12
-    q4_k = 13
-    q5_k = 14
-    q6_k = 15
+    rotated = 8
+    u5 = 9
+    q2_k = 10
+    q3_k = 11
+    q4_k = 12
+    q5_k = 13
+    q6_k = 14
+
+class KvType(enum.Enum):
+    float32 = 0
+    float16 = 1
+    fp8_e4m3fn = 2
+    fp8_e5m2 = 3
+    int16 = 4
+    int8 = 5
+    int4 = 6
 
 class Activation(enum.Enum):
     silu = 0
@@ -45,6 +53,7 @@ class Probe(enum.Enum):
     integers = 1
     shorts = 2
     floats = 3
+    tiles = 4
 
 class Matrix:
     def __init__(
@@ -71,12 +80,13 @@ class Matrix:
 class Device:
     panel_width: int
     has_int16_dot: bool
+    has_amx: bool
     sums_per_lane: int
     threads: int
     progress: int
-    def __init__(self, isa: str, threads: int, /) -> None: ...
+    def __init__(self, isa: str, threads: int, nodes: list[list[int]], /) -> None: ...
     def start_profile(self) -> None: ...
-    def end_profile(self) -> dict[str, tuple[float, float, float, float, float]]: ...
+    def end_profile(self) -> dict[str, tuple[float, ...]]: ...
     def probe(self, kind: Probe, memory: _Array, streams: int, tasks: int, /) -> None: ...
     def pack_int16(self, weights: _Array, panels: _Array, /) -> None: ...
     def quantize(
@@ -195,7 +205,7 @@ class Program:
         qkv: _Array,
         out: _Array,
         kv_cache: _Array,
-        storage: Storage,
+        kv_type: KvType,
         positions: _Array,
         slots: _Array,
         block_tables: _Array,

@@ -18,10 +18,14 @@ class Cost(NamedTuple):
     """The time that an operation took, and the least work that it had to do."""
 
     seconds: float
-    bytes: float  # bytes of weights and cache
-    integers: float  # multiply-adds in int8
-    shorts: float  # multiply-adds in int16
-    floats: float  # multiply-adds in float32
+    bytes: float = 0  # bytes of weights and cache
+    integers: float = 0  # multiply-adds in int8
+    shorts: float = 0  # multiply-adds in int16
+    floats: float = 0  # multiply-adds in float32
+    tiles: float = 0  # multiply-adds in int8, on AMX
+    serial_seconds: float = 0  # in which one thread worked alone
+    barriers: float = 0
+    tasks: float = 0  # that the threads shared between those barriers
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Limits:
     integers: float
     shorts: float  # equals `floats` if the instruction set has no faster int16 dot product
     floats: float
+    tiles: float  # equals `integers` without AMX
 
     @classmethod
     def of(cls, device: _kernels.Device) -> "Limits":
@@ -47,17 +52,18 @@ class Limits:
             return tasks * _kernels.PROBE_SIZE / statistics.median(times[1:])
 
         tasks = 200 * device.threads
-        floats = rate(_kernels.Probe.floats, tasks)
+        floats, integers = rate(_kernels.Probe.floats, tasks), rate(_kernels.Probe.integers, tasks)
         return cls(
-            max(rate(_kernels.Probe.read, _READ_TASKS, streams) for streams in (1, 2, 4)),
-            rate(_kernels.Probe.integers, tasks),
+            max(rate(_kernels.Probe.read, _READ_TASKS, streams) for streams in (1, 2, 4, 8)),
+            integers,
             rate(_kernels.Probe.shorts, tasks) if device.has_int16_dot else floats,
             floats,
+            rate(_kernels.Probe.tiles, tasks) if device.has_amx else integers,
         )
 
     def seconds(self, cost: Cost) -> float:
-        """The least time for that work: the longer of reading and multiplying, as they overlap."""
+        """The least time for that work: the longest of reading and multiplying, as they overlap."""
         multiplying = (
             cost.integers / self.integers + cost.shorts / self.shorts + cost.floats / self.floats
         )
-        return max(cost.bytes / self.bytes, multiplying)
+        return max(cost.bytes / self.bytes, multiplying, cost.tiles / self.tiles)
