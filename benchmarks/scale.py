@@ -137,7 +137,7 @@ def write_8b(folder: Path, gptq: bool) -> float:
     (folder / "config.json").write_text(json.dumps(LLAMA_8B | (settings if gptq else {})))
     shutil.copy(_hub.resolve(DEFAULT_MODEL, None, weights=False) / "tokenizer.json", folder)
     weights = LLAMA_8B["num_hidden_layers"] * sum(a * b for a, b in shapes.values())
-    bits, table_bits = (4 + 24 / 128, 16) if gptq else (4.5, 8.375)
+    bits, table_bits = (4 + 24 / 128, 16) if gptq else (4.5, 6.5625)
     return (weights * bits + 2 * table.numel() * table_bits) / 8e6
 
 

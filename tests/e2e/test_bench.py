@@ -106,7 +106,7 @@ def test_a_profile_counts_each_operations_work(tiny, capsys):
     # The decoded tokens attend to 33 to 159 positions, 96 on average.
     attention = decode["operations"]["attention"]
     assert attention["floats"] + attention["shorts"] == approx(layers * 2 * 96 * hidden)
-    assert attention["barriers"] >= layers and attention["tasks"] > attention["barriers"]
+    assert layers <= round(attention["barriers"]) < attention["tasks"]
     python = decode["operations"]["Python between calls"]
     assert python["serial_seconds"] == python["seconds"] > 0 == python["barriers"]
     assert min(profile["limits_per_second"].values()) > 0

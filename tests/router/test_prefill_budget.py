@@ -27,6 +27,18 @@ def test_steps_stay_near_the_time_asked_for():
     assert 0.18 < min(times) <= max(times) < 0.25
 
 
+@pytest.mark.parametrize(
+    ("token_seconds", "least", "most"), [(0.0003, 0.06, 0.1), (0.004, 0.2, 0.3)]
+)
+def test_by_default_steps_are_longer_on_a_slow_device(token_seconds, least, most):
+    times = [seconds for seconds, _ in prefill_steps(4, None, token_seconds)]
+    assert least < min(times) <= max(times) < most
+
+
+def test_by_default_steps_grow_only_to_an_efficient_size():
+    assert {tokens for _, tokens in prefill_steps(4, None, token_seconds=0.0012)} == {64}
+
+
 @pytest.mark.parametrize(("num_decoding", "step_seconds"), [(0, 0.2), (4, 0)])
 def test_without_decoding_or_a_limit_steps_are_full(num_decoding, step_seconds):
     assert {tokens for _, tokens in prefill_steps(num_decoding, step_seconds)} == {256}

@@ -28,7 +28,8 @@ def start(tmp_path, tiny, monkeypatch):
         monkeypatch.setattr(module, name, lambda *args: work.append(name) or original(*args))
 
     counted(quantizing, "quantize_rotated")
-    counted(quantizing, "quantize_groups", "quantize_q6_k")
+    counted(quantizing, "quantize_groups")
+    counted(quantizing, "quantize_q6_k")
     counted(calibration, "_run_block")
 
     def run(model=tiny, shards=1, quantize="int4", folder=tmp_path / "cache", gigabytes=1):
@@ -54,7 +55,7 @@ def test_a_second_start_quantizes_nothing_and_gives_the_same_bits(start, tmp_pat
 def test_other_weights_settings_or_code_are_not_served_from_it(start, tmp_path, tiny, monkeypatch):
     model = shutil.copytree(tiny, tmp_path / "model")
     first, all_work = start(model)
-    assert start(model, quantize="int8")[1] == ["quantize_groups", "quantize_q6_k"] * 16
+    assert start(model, quantize="int8")[1] == ["quantize_groups"] * 16
     families.rewrite(model, lambda name, x: {name: -x if "down_proj" in name else x})
     changed, work = start(model)
     assert changed != first and work == all_work

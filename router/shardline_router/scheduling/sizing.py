@@ -27,7 +27,7 @@ class Limits:
     state_blocks: int = 0  # 0 if the model has no recurrent layers
     max_batch_size: int | None = None
     max_draft_tokens: int | None = None
-    step_seconds: float = 0  # the target for a step that has both prefill and decode; 0 is none
+    step_seconds: float | None = 0  # see PrefillBudget
 
     @property
     def max_step_tokens(self) -> int:
@@ -114,7 +114,7 @@ class LimitFlags:
     kv_cache_tokens: int | None = None
     max_batch_size: int | None = None
     speculate: int | None = None
-    step_seconds: float = 0
+    step_seconds: float | None = 0
 
     def limits_on(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> Limits:
         """The limits for the first replica. Raises StartupError if the flags cannot hold."""
