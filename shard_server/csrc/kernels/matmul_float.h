@@ -8,6 +8,18 @@
 namespace shardline {
 namespace {
 
+// Gives float_tile the function that prefetches these panels.
+template <class T, int Panels>
+INLINE auto prefetcher(const T* const (&panels)[Panels]) {
+  return [&panels](size_t k) PREFETCHES {
+    constexpr size_t kRowBytes = sizeof(T) * kPanel, kRows = 64 * kPrefetchedPages / kRowBytes;
+    UNROLL for (const T* panel : panels) {
+      prefetch<kRowBytes>(panel + k * kPanel, kPrefetchDistance);
+      if (k % kRows == 0) prefetch_across_pages<kPrefetchedPages>(panel + k * kPanel);
+    }
+  };
+}
+
 // Computes Rows rows of two panels. With few rows, one panel has too few independent sums to hide
 // the FMA's latency.
 template <int Rows, class T>
@@ -20,7 +32,7 @@ void float_panels(const Matmul& matmul, int row, int panel) {
     UNROLL for (int i = 0; i < kVectors / 2; ++i) columns[i] =
         weights + (first / 2 + i) * depth * kPanel;
     F sums[Rows][kVectors] = {};
-    float_tile(sums, matmul.x + row * depth, depth, columns, kPanel, depth, kPrefetchDistance);
+    float_tile(sums, matmul.x + row * depth, depth, columns, kPanel, depth, prefetcher(columns));
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         store_output(matmul, row + r, panel * kPanel + (first + v) * kLanes, sums[r][v]);

@@ -27,7 +27,7 @@ void fp8_panels(const Matmul& matmul, int row, int panel) {
           weights + ((first / 2 + i) * depth + k) * kPanel;
       F sums[Rows][kVectors] = {};
       float_tile(sums, matmul.x + row * depth + k, depth, columns, kPanel,
-                 std::min(end, m.depth) - k, kPrefetchDistance);
+                 std::min(end, m.depth) - k, prefetcher(columns));
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           totals[r][v] = fmadd(sums[r][v], load(scales + v * kLanes), totals[r][v]);
