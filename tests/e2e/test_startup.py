@@ -200,3 +200,13 @@ def test_a_second_start_reads_its_quantized_weights_from_the_cache(tiny, tmp_pat
 
     first = start()
     assert len(first[1]) == 10 and start() == first
+
+
+def test_a_server_needs_no_compiled_kernels_unless_it_runs_them(tiny, tmp_path):
+    """`make gpu-check` runs from a checkout in which nothing was compiled."""
+    hide = "import sys; sys.modules['shardline_shard.ops.cpu._kernels'] = None"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    flags = "--kernels=reference", "--quantize=int8", f"--weight-cache-dir={tmp_path}"
+    with Server.serve(tiny, *flags, "--num-shard=2", env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.client.generate("a", max_tokens=4, temperature=0).text
+        assert server.client.info().collective == "gloo"

@@ -1,7 +1,6 @@
 """Forms a new group for each session, so that a restarted shard needs no earlier state."""
 
 import contextlib
-import importlib.util
 import os
 import socket
 import threading
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.common.errors import LoadError
+from shardline_shard.common.extension import cpu_kernels_file
 from shardline_shard.distributed.gloo import GlooGroup
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.distributed.nccl import NcclGroup
@@ -120,7 +120,7 @@ def _reserve_port(host: str) -> socket.socket:
 
 def _boot_id() -> str:
     """Identifies this host. Empty if unknown, or if the C++ for shared memory is not built."""
-    if importlib.util.find_spec("shardline_shard.ops.cpu._kernels"):
+    if cpu_kernels_file():
         with contextlib.suppress(OSError):
             return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return ""

@@ -6,7 +6,6 @@ goes wrong here only costs time: the matrix is quantized again.
 
 import contextlib
 import hashlib
-import importlib.util
 import logging
 import os
 import re
@@ -19,6 +18,8 @@ from typing import TypeAlias
 
 import safetensors.torch
 from torch import Tensor
+
+from shardline_shard.common.extension import cpu_kernels_file
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -112,6 +113,6 @@ class WeightCache:
 def _digest_of_code() -> bytes:
     """Any other version of the code may quantize differently."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    if (kernels := importlib.util.find_spec("shardline_shard.ops.cpu._kernels")) and kernels.origin:
-        files.append(Path(kernels.origin))
+    if kernels := cpu_kernels_file():
+        files.append(kernels)
     return b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)
