@@ -54,7 +54,10 @@ class Packed:
     def of(cls, weight: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> "Packed":
         outputs, inputs = weight.shape
         group, source_groups, gather = regroup(weight.groups, weight.bits)
-        codes = weight.codes.to(device)
+        codes, middle = weight.codes.to(device), 0 if weight.floats else 2 ** (weight.bits - 1)
+        # Far from the middle, narrow codes would need a large offset, whose rounding would show.
+        shift = middle - 2 ** (weight.code_bits - 1) if weight.has_offsets else 0
+        codes = codes + shift if shift else codes
         if gather is not None:
             codes = codes[:, gather.clamp(min=0).to(device)]
             gather = gather.where(gather >= 0, inputs).to(device)
@@ -68,9 +71,8 @@ class Packed:
             codes = codes[..., ::2] | codes[..., 1::2] << 4
         words = codes.contiguous().view(torch.int16).flatten(1)
 
-        middle = 0 if weight.floats else 2 ** (weight.bits - 1)
         if weight.has_offsets:
-            offsets = weight.zeros + middle * weight.scales
+            offsets = weight.zeros + (middle - shift) * weight.scales
         else:
             offsets = (middle - weight.zeros.float() * weight.zero_step) * weight.scales
         largest_value = {4: 6, 8: 448}[weight.bits] if weight.floats else middle
