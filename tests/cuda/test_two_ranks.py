@@ -1,4 +1,7 @@
-"""Two shards as real processes on one real GPU: over gloo, and over NCCL's socket transport."""
+"""Two shards as real processes on one GPU: over gloo, and over NCCL's socket transport.
+
+Without a GPU they run on a simulated one, where gloo stands in for NCCL.
+"""
 
 import contextlib
 import os
@@ -9,18 +12,21 @@ import pytest
 import torch
 
 from support import models, oracle, traffic
-from support.server import Process, Server, wait_for
+from support.cases import long
+from support.server import ROOT, Process, Server, wait_for
 
-pytestmark = pytest.mark.skipif(
-    not (torch.cuda.is_available() and torch.distributed.is_nccl_available()),
-    reason="needs a real GPU",
-)
-
+REAL = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 PROGRAM = sys.executable, "-m", "shardline"
-START_SECONDS, REPLY_SECONDS = 240, 60  # the first start compiles the kernels
-LIMITS = "--max-concurrent-requests=4", "--max-batch-prefill-tokens=32"
+START_SECONDS, REPLY_SECONDS = (240, 60) if REAL else (900, 600)  # a first start compiles kernels
+# The ranks take turns on a real GPU, so a step takes tens of milliseconds.
+STREAMS, PROMPT, REPLY, STEP_TOKENS = (4, (20, 70), 100, 32) if REAL else (2, (3, 6), 8, 4)
+REQUESTS = traffic.requests(STREAMS, PROMPT, max_tokens=REPLY)
+LIMITS = f"--max-concurrent-requests={STREAMS}", f"--max-batch-prefill-tokens={STEP_TOKENS}"
 ROUTER_FLAGS = "--kv-cache-tokens=2048", "--max-total-tokens=512"
 ONE_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+if not torch.cuda.is_available():
+    ONE_GPU = {"PYTHONPATH": str(ROOT / "tests/support/simulated_gpu"), "SIMULATED_GPUS": "1"}
+    ONE_GPU["SIMULATED_WITHOUT_SELF_CHECK"] = "1"
 ONLY_LOOPBACK = {
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_NET": "Socket",
@@ -30,13 +36,11 @@ ONLY_LOOPBACK = {
     "NCCL_RAS_ENABLE": "0",
     "NCCL_DEBUG": "WARN",
 }
-# The ranks take turns on the GPU, so a step takes tens of milliseconds.
-REQUESTS = traffic.requests(4, (20, 70), max_tokens=100)
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return models.llama(tmp_path_factory.mktemp("llama"))
+    return models.llama(tmp_path_factory.mktemp("llama"), num_hidden_layers=2 if REAL else 1)
 
 
 class NcclReplica:
@@ -87,7 +91,7 @@ def exits():
 
 def start_streams(server):
     streams = traffic.Streams(server.client, REQUESTS)
-    wait_for(lambda: streams.tokens > 5 * len(REQUESTS), REPLY_SECONDS)
+    wait_for(lambda: streams.tokens > REPLY // 20 * len(REQUESTS), REPLY_SECONDS)
     return streams
 
 
@@ -96,9 +100,9 @@ def finish(streams, seconds=REPLY_SECONDS):
     return streams.finish()
 
 
-def assert_like_transformers(model, traces):
+def assert_like_transformers(model, traces, requests=REQUESTS):
     """A token that was lost or repeated would change the logprobs of those after it."""
-    for request, trace in zip(REQUESTS, traces, strict=True):
+    for request, trace in zip(requests, traces, strict=True):
         tokens = [token for _, token, _ in trace]
         assert len(tokens) == request["max_tokens"]
         with torch.no_grad():
@@ -112,6 +116,19 @@ def assert_runs_on(server, collective, fallbacks):
     assert (info.num_shard, info.collective, info.fallbacks) == (2, collective, fallbacks)
 
 
+def test_two_shards_on_one_gpu_use_gloo_and_keep_deterministic_replies(llama, exits):
+    flags = "--num-shard=2", "--deterministic", "--cuda-graphs=0", *LIMITS, *ROUTER_FLAGS
+    server = exits.enter_context(Server("serve", llama, *flags, env=ONE_GPU, program=PROGRAM))
+    wait_for(lambda: server.health() == 200 or "Duplicate GPU" in server.log, START_SECONDS)
+    assert "Duplicate GPU" not in server.log
+    requests = [request | {"max_tokens": 2} for request in REQUESTS]
+    together = traffic.Streams(server.client, requests).finish()
+    assert_like_transformers(llama, together, requests)
+    assert traffic.one_by_one(server.client, requests[:1]) == together[:1]
+    assert_runs_on(server, "gloo", ["graphs"])
+
+
+@long
 def test_two_shards_on_one_gpu_use_gloo_and_survive_a_kill(llama, exits):
     flags = "--num-shard=2", *LIMITS, *ROUTER_FLAGS
     server = exits.enter_context(Server("serve", llama, *flags, env=ONE_GPU, program=PROGRAM))
@@ -125,12 +142,15 @@ def test_two_shards_on_one_gpu_use_gloo_and_survive_a_kill(llama, exits):
     assert_runs_on(server, "gloo", ["graphs"])
 
 
+@long
 def test_nccl_runs_in_cuda_graphs(llama, exits):
     replica = NcclReplica(exits, llama)
     assert_like_transformers(llama, finish(start_streams(replica.router)))
     assert_runs_on(replica.router, "nccl", [])
+    assert any(key.startswith("attention") for key in replica.router.client.info().kernel_choices)
 
 
+@long
 @pytest.mark.parametrize("rank", [1, 0])
 def test_over_nccl_the_peer_of_a_killed_rank_stays_alive_and_rejoins(llama, exits, rank):
     replica = NcclReplica(exits, llama)
@@ -140,6 +160,7 @@ def test_over_nccl_the_peer_of_a_killed_rank_stays_alive_and_rejoins(llama, exit
     assert_runs_on(replica.router, "nccl", [])
 
 
+@long
 def test_deterministic_replies_over_nccl_are_the_same_alone_under_load_and_through_a_kill(
     llama, exits
 ):

@@ -18,6 +18,7 @@ It knows nothing of speed, of races between streams, or of other processes' use 
 In a test, use the `simulated` fixture of tests/cuda/conftest.py. For whole processes, set
 PYTHONPATH=tests/support/simulated_gpu and SIMULATED_GPUS=<count>. The warm-up runs every bucket in
 the interpreter, so give a server a small --max-batch-prefill-tokens and --max-concurrent-requests.
+SIMULATED_WITHOUT_SELF_CHECK=1 halves a shard's start.
 """
 
 import importlib.util
@@ -42,11 +43,16 @@ def simulate_from_environment():
 
         api.choose_the_gpu(setattr, ops)
 
+    def skip_the_self_check(module):
+        module.self_check = lambda *_, **__: None
+
     hooks = {
         "torch": install,
         "shardline_shard.ops": choose_the_gpu,
         "shardline_shard.common.gpus": lambda gpus: setattr(gpus, "visible_gpus", lambda: count),
     }
+    if os.environ.get("SIMULATED_WITHOUT_SELF_CHECK"):
+        hooks["shardline_shard.runner.self_check"] = skip_the_self_check
     sys.meta_path.insert(0, _AfterImport(hooks))
 
 

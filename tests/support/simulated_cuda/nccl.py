@@ -1,5 +1,6 @@
 """Stands in for torch's ProcessGroupNCCL. Its collectives run over gloo, and can be captured."""
 
+import os
 import threading
 import time
 from types import SimpleNamespace
@@ -13,6 +14,10 @@ class ProcessGroupNCCL:
     Options = SimpleNamespace
 
     def __init__(self, store, rank, size, options=None):
+        place = f"GPU {runtime.machine.gpu().index} of {os.environ.get('NCCL_HOSTID')}"
+        store.set(f"place {rank}", place)
+        if len({store.get(f"place {other}") for other in range(size)}) < size:
+            raise dist.DistBackendError("NCCL error: invalid usage. Duplicate GPU detected")
         gloo_options = dist.ProcessGroupGloo._Options()
         gloo_options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         self._gloo = dist.ProcessGroupGloo(store, rank, size, gloo_options)
