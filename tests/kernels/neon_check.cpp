@@ -59,7 +59,7 @@ void matmuls(Storage storage, int group, float zero_step) {
                  kInputs,
                  kInputs,
                  group,
-                 quantized ? std::min(group, 32) : 0,
+                 quantized ? std::min(group, storage == Storage::u4 ? 128 : 32) : 0,
                  zero_step,
                  1,
                  nullptr,
@@ -86,6 +86,27 @@ void matmuls(Storage storage, int group, float zero_step) {
     const int32_t ids[] = {0, 5, 13, 44};
     Floats out(4 * kInputs);
     kernels.embed(pool, {m, ids, 0, 1, out.data()}, 4);
+    return out;
+  });
+}
+
+// The order of the codes differs between the two sets, so they are all alike. The scales are not.
+void super_blocks(Storage storage) {
+  constexpr int kInputs = 2 * kSuperBlock, kRows = 7;
+  const SuperBlockFormat format = super_block_format(storage);
+  const int halves = 2 * (1 + format.has_mins);
+  Bytes data;
+  for (int block = 0; block < 2; ++block) {
+    append(data, 8 * halves, 0x3f);
+    append(data, 8 * (format.header_bytes() - halves), 0xff);
+    data.insert(data.end(), kSuperBlock * format.bits, 0xff);
+  }
+  const Floats x = normal(kRows * kInputs);
+  Matrix m{data.data(), storage, 8, kInputs, kInputs, kSuperBlock, kSuperBlock, 0, 1};
+  m.first_group_size = kSuperBlock;
+  compare("K-quant " + std::to_string(format.bits), [&](const Kernels& kernels) {
+    Floats out(kRows * 8);
+    kernels.linear(pool, {{m}, x.data(), out.data(), {}}, kRows);
     return out;
   });
 }
@@ -192,5 +213,8 @@ int main(int count, char**) {
   for (KvType type : {KvType::float32, KvType::float16, KvType::fp8_e4m3fn, KvType::fp8_e5m2,
                       KvType::int8, KvType::int4})
     attention(type);
+  for (Storage storage :
+       {Storage::q2_k, Storage::q3_k, Storage::q4_k, Storage::q5_k, Storage::q6_k})
+    super_blocks(storage);
   row_kernels();
 }

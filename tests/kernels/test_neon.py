@@ -21,7 +21,15 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     folder = tmp_path_factory.mktemp("neon")
-    compile = [COMPILER, "-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", f"-I{CSRC}"]
+    compile = [
+        COMPILER,
+        "-std=c++20",
+        "-O3",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-Wno-psabi",
+        f"-I{CSRC}",
+    ]
     for isa, flags in {"portable": [], "neon": ["-march=armv8.2-a+dotprod"]}.items():
         names = [f"-DISA_{isa.upper()}", f'-DISA_NAME="{isa}"', f"-DTABLE=kernels_{isa}"]
         source = ["-c", CSRC / "kernels/table.cpp", "-o", folder / f"{isa}.o"]
@@ -36,7 +44,7 @@ def test_neon_agrees_with_portable(program):
     output = subprocess.check_output([EMULATOR, "-cpu", "neoverse-n1", program], text=True)
     sets, *lines = output.splitlines()
     errors = {name: float(error) for name, error in (line.split(": ") for line in lines)}
-    assert sets.split() == ["neon", "portable"] and len(errors) == 59
+    assert sets.split() == ["neon", "portable"] and len(errors) == 65
     # A fused multiply-add may round a rare activation to the next code.
     assert {name: error for name, error in errors.items() if not error < 2e-4} == {}
 

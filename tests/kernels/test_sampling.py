@@ -92,6 +92,13 @@ def test_dividing_a_row_among_threads_changes_no_bit(cpu, settings):
     assert divided.logprobs.tolist() == together.logprobs[:2].tolist()
 
 
+@pytest.mark.parametrize("top_p", [0.5, 1])
+def test_a_temperature_whose_inverse_overflows_is_greedy(cpu, top_p):
+    logits = torch.randn(5, 3000)
+    tokens = draw(cpu, logits, temperature=1e-42, top_p=top_p).tokens
+    assert tokens.tolist() == logits.argmax(1).tolist()
+
+
 @pytest.mark.parametrize("settings", TGI_SAMPLING, ids=str)
 def test_masks_and_processed_logprobs(cpu, settings):
     torch.manual_seed(0)

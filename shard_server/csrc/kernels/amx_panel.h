@@ -91,9 +91,10 @@ template <Storage Kind>
 struct AmxPanel<Kind, kSuperBlock> : PackedPanel<Kind, kSuperBlock> {
   using Packed = PackedPanel<Kind, kSuperBlock>;
   using Packed::Packed;
+  using Scale = typename Packed::Scale;
   static constexpr int kChunk = kSuperBlock, kPlanes = 2;
 
-  INLINE void begin(Packed::Scale* scales) {
+  INLINE void begin(Scale* scales) {
     scales[0] = this->scale(0), scales[1] = this->scale(1), scales_ = scales;
   }
   // Where a shard has no weights its inputs are zero, so the tiles may hold anything there.
@@ -112,12 +113,12 @@ struct AmxPanel<Kind, kSuperBlock> : PackedPanel<Kind, kSuperBlock> {
     }
     if (index == kChunk / kAmxDepth - 1) this->next();
   }
-  static INLINE F add(F sum, I dot, const Packed::Scale& scale, const InputBlock<kSuperBlock>& x) {
+  static INLINE F add(F sum, I dot, const Scale& scale, const InputBlock<kSuperBlock>& x) {
     return add_block(sum, dot, scale, x);
   }
 
  private:
-  const Packed::Scale* scales_ = nullptr;
+  const Scale* scales_ = nullptr;
 };
 
 }  // namespace

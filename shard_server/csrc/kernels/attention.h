@@ -136,7 +136,9 @@ void attend_shared_prefix(ThreadPool& pool, const Attention& op, const QueryRun*
   // the processor's cache.
   const int tasks = num_groups * op.kv_heads;
   pool.run(tasks, [&](int task) {
-    const auto [begin, end, tokens, shared] = groups[task % num_groups];
+    const PrefixGroup& group = groups[task % num_groups];
+    const QueryRun *begin = group.begin, *end = group.end;
+    const int tokens = group.tokens, shared = group.shared;
     const int kv_head = task / num_groups, next_task = std::min(task + 1, tasks - 1);
     // What the thread reads once `run` has done `done` partitions.
     const auto after = [&](const QueryRun* run, int done) {

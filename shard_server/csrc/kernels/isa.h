@@ -83,7 +83,7 @@ INLINE I quad_of(const int8_t* x, int quad) { return I{} + read<int32_t>(x + 4 *
 //
 // dot_int16 adds two products of signed 16-bit values to each lane. Within every 16 bytes,
 // join_bytes makes 16-bit values from the first or the second eight of `low` and `high`, and
-// narrow_to_bytes is its inverse for values under 256.
+// narrow_to_bytes is its inverse for values under 256. pairs_from_u8 widens bytes to 16 bits.
 //
 // look_up is a byte shuffle. It replaces each byte, which must be under 16, by that entry of a
 // table that repeats every 16 bytes.
@@ -104,7 +104,6 @@ INLINE I join_bytes(I low, I high, bool second) {
   return (I)(second ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high)
                     : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
 }
-INLINE Pairs pairs_from_u8(const void* p) { return (Pairs)_mm512_cvtepu8_epi16(read<__m256i>(p)); }
 INLINE I narrow_to_bytes(I a, I b) { return (I)_mm512_packus_epi16((__m512i)a, (__m512i)b); }
 INLINE I widen_sum(I sum) { return sum; }
 INLINE F from_half(const void* p) { return (F)_mm512_cvtph_ps(read<__m256i>(p)); }
@@ -113,6 +112,9 @@ INLINE I look_up(I table, I codes) {
   return (I)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
 }
 #if defined(ISA_AVX512_EMULATED)  // SIMDe lacks these
+INLINE Pairs pairs_from_u8(const void* p) {
+  return (Pairs)_mm512_cvtepi8_epi16(read<__m256i>(p)) & 0xff;
+}
 INLINE I from_u16(const void* p) { return __builtin_convertvector(read<U16>(p), I); }
 INLINE I from_u8(const void* p) { return __builtin_convertvector(read<U8>(p), I); }
 INLINE void to_half(void* p, F x) {
@@ -123,6 +125,7 @@ INLINE void to_u8(void* p, I x) { write(p, __builtin_convertvector(x, U8)); }
 INLINE I from_u16(const void* p) { return (I)_mm512_cvtepu16_epi32(read<__m256i>(p)); }
 INLINE I from_u8(const void* p) { return (I)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
 INLINE void to_half(void* p, F x) { write(p, _mm512_cvtps_ph((__m512)x, 0)); }
+INLINE Pairs pairs_from_u8(const void* p) { return (Pairs)_mm512_cvtepu8_epi16(read<__m256i>(p)); }
 // GCC would convert the vector one lane at a time.
 INLINE void to_u8(void* p, I x) { write(p, _mm512_cvtepi32_epi8((__m512i)x)); }
 #endif

@@ -120,8 +120,8 @@ struct DecodingPanel : Packed {
 // Reads what a DecodingPanel saved, and prefetches the packed weights that come next.
 template <class Packed, int Block>
 struct DecodedPanel {
-  using Sum = Packed::Sum;
-  using Scale = Packed::Scale;
+  using Sum = typename Packed::Sum;
+  using Scale = typename Packed::Scale;
   static constexpr Codes kCodes = Packed::kCodes;
   static constexpr int kQuadsPerSum = Packed::kQuadsPerSum;
   // Prefetches are spread over the multiplies, at a rate at which three tiles cover the next chunk

@@ -123,7 +123,8 @@ class RowSampler {
         edits_logits_(op.bias_starts[row] < op.bias_starts[row + 1] || op.mask_of[row] >= 0 ||
                       has_penalties(params_)),
         raw_{op.logits + row * op.width, op.width, 1, chunks},
-        sampled_{raw_.x, op.vocab, is_greedy(params_) ? 0 : 1 / params_.temperature,
+        sampled_{raw_.x, op.vocab,
+                 is_greedy(params_) ? 0 : std::min(1 / params_.temperature, FLT_MAX),
                  chunks + raw_.num_chunks()} {}
 
   void summarize(int chunk) const {

@@ -86,4 +86,5 @@ def _outputs_last(x: Tensor, width: int) -> Tensor:
 
 def _panels(x: Tensor, width: int) -> Tensor:
     """From [super-blocks, n, outputs] to uint8 [panels, super-blocks, bytes]."""
-    return x.unflatten(2, (-1, width)).permute(2, 0, 1, 3).contiguous().flatten(2).view(torch.uint8)
+    by_panel = torch.unflatten(x, 2, (-1, width)).permute(2, 0, 1, 3)
+    return by_panel.contiguous().flatten(2).view(torch.uint8)

@@ -95,7 +95,7 @@ class BlockType:
             return None
         at, count = self.scale_offsets[0], len(self.scale_offsets)
         data = rows.unflatten(1, (-1, self.size))[..., at : at + 2 * count]
-        halves = data.clone(memory_format=torch.contiguous_format).view(torch.float16)
+        halves: Tensor = data.clone(memory_format=torch.contiguous_format).view(torch.float16)
         halves[..., 1:].neg_()  # the file's mins are subtracted
         return halves
 
