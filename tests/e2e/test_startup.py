@@ -13,6 +13,15 @@ from shardline import ShardlineError
 from support import models, oracle, traffic
 from support.server import SLOW, Process, Server, gone, run, wait_for
 
+HIDE_CPU_KERNELS = """
+import sys
+class Finder:
+    def find_spec(name, *_):
+        if name.endswith("._kernels"):
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Finder)
+"""
+
 
 def fails(*flags, words, command="serve"):
     """Checks that the command exits with one error that has these words, and leaves no process."""
@@ -204,8 +213,7 @@ def test_a_second_start_reads_its_quantized_weights_from_the_cache(tiny, tmp_pat
 
 def test_a_server_needs_no_compiled_kernels_unless_it_runs_them(tiny, tmp_path):
     """`make gpu-check` runs from a checkout in which nothing was compiled."""
-    hide = "import sys; sys.modules['shardline_shard.ops.cpu._kernels'] = None"
-    (tmp_path / "sitecustomize.py").write_text(hide)
+    (tmp_path / "sitecustomize.py").write_text(HIDE_CPU_KERNELS)
     flags = "--kernels=reference", "--quantize=int8", f"--weight-cache-dir={tmp_path}"
     with Server.serve(tiny, *flags, "--num-shard=2", env={"PYTHONPATH": str(tmp_path)}) as server:
         assert server.client.generate("a", max_tokens=4, temperature=0).text
