@@ -213,7 +213,7 @@ class RouterFlags:
     )] = None
     step_seconds: Annotated[float | None, seconds(
         "Limits", "The target duration of a step that mixes prefill with decode; prefill chunks "
-        "shrink to meet it. 0 turns this off. Default: 0.07, or up to 0.25 on a slow device.",
+        "shrink to meet it. 0 turns this off. Default: 0.05, or up to 0.25 on a slow device.",
     )] = None
     max_client_batch_size: Annotated[int | None, count(
         "Limits", "Max prompts in one request. Default: --max-concurrent-requests.",

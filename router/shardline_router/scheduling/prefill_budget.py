@@ -6,7 +6,7 @@ _MIN_TOKENS = 16  # fewer would hardly shorten a step, which reads all the weigh
 _TILE_ROWS = 4  # the integer CPU kernels take this many tokens at a time
 # By default a step is short enough not to be noticed. But a slow device works less well on so few
 # tokens, so there it may grow to an efficient size, within a longer time.
-_SHORT_SECONDS, _EFFICIENT_TOKENS, _LONG_SECONDS = 0.07, 64, 0.25
+_SHORT_SECONDS, _EFFICIENT_TOKENS, _LONG_SECONDS = 0.05, 64, 0.25
 
 
 class PrefillBudget:
