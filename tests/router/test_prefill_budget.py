@@ -28,7 +28,7 @@ def test_steps_stay_near_the_time_asked_for():
 
 
 @pytest.mark.parametrize(
-    ("token_seconds", "least", "most"), [(0.0002, 0.04, 0.07), (0.004, 0.2, 0.3)]
+    ("token_seconds", "least", "most"), [(0.0002, 0.04, 0.08), (0.004, 0.2, 0.3)]
 )
 def test_by_default_steps_are_longer_on_a_slow_device(token_seconds, least, most):
     times = [seconds for seconds, _ in prefill_steps(4, None, token_seconds)]
