@@ -46,7 +46,9 @@ def test_reference_checkpoints(name, request):
 
 def test_two_shards_under_mixed_traffic_and_preemption(tiny):
     requests = traffic.requests(4, (12, 16), max_tokens=6)
-    with Server.serve(tiny, *FLAGS, "--num-shard=2", "--kv-cache-tokens=64", env=ENV) as server:
+    # With a limit on a step's time, the prompts might take turns, and none be preempted.
+    flags = "--num-shard=2", "--kv-cache-tokens=64", "--step-seconds=0"
+    with Server.serve(tiny, *FLAGS, *flags, env=ENV) as server:
         streams = traffic.Streams(server.client, requests).finish()
         assert server.load.preemptions > 0
         guided = server.client.generate("a", constraint={"regex": "[<>]{2}"}, max_tokens=4)
