@@ -74,7 +74,7 @@ def kernels(
 ) -> Iterator[tuple[str, Callable[[int], object], int, int]]:
     """A name, a call for layer i, and that call's bytes and operations. Going through the layers
     keeps the second-level cache from helping."""
-    decoder, heads = model.decoder, model.layout.heads
+    decoder, heads = model.decoder, model.layout.heads[0]
     spec, ops = decoder.spec, decoder.ops
 
     def random(rows: int, width: int) -> torch.Tensor:

@@ -45,7 +45,7 @@ def perplexity(model: Model, passages: list[list[int]]) -> float:
 def main(model_id: str = DEFAULT_MODEL) -> None:
     path = _hub.resolve(model_id, None, weights=True)
     model = load(path, kernels="cpu", threads=machine.host_partition(0, 1)[1])
-    prompts, size = Prompts(Tokenizer(path), seed=0), model.layout.heads.size
+    prompts, size = Prompts(Tokenizer(path), seed=0), model.layout.heads[0].size
     passages = [prompts.take(LENGTH) for _ in range(PASSAGES)]
     base = perplexity(model, passages)
     print(f"{model.kv_format.name}: {base:.3f}")

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.layers.partition import Partition
 from shardline_shard.models.decoder import load_decoder
 from shardline_shard.models.families import read_spec
@@ -77,7 +76,6 @@ def random_model(
     spec, ops = read_spec(Config(config, "config")), CudaOps(device, dtype)
     checkpoint = _RandomCheckpoint(ops, bits, group)
     decoder = load_decoder(spec, checkpoint, ops, dtype, Partition())
-    head_size = next(spec.layers(AttentionSpec)).head_size
-    kv_format = KvFormat.of(kv or str(dtype).removeprefix("torch."), head_size)
+    kv_format = KvFormat.of(kv or str(dtype).removeprefix("torch."), spec.head_size_divisor)
     quantization = f"{bits} bits" if bits else ""
     return Model(decoder, dtype, kv_format, quantization, checkpoint, Partition(), "")

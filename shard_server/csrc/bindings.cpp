@@ -102,15 +102,22 @@ void bind_program(nb::module_& m) {
            })
       .def("linear", [](Program& p, const FusedMatrix& weight, Array x,
                         Array out) { p.add(Linear{weight, data<float>(x), data<float>(out), {}}); })
+      .def("head_linear",
+           [](Program& p, const std::vector<FusedMatrix>& weights, Array x, MaybeArray appended,
+              Array out, Array by_head, int kept) {
+             p.add("head_linear", &Kernels::head_linear,
+                   HeadLinear{weights, data<float>(x), data<float>(appended), data<float>(out),
+                              data<float>(by_head), kept, appended ? size(*appended, 1) : 0});
+           })
       .def("moe",
            [](Program& p, const std::vector<FusedMatrix>& up, const std::vector<FusedMatrix>& down,
               Array x, Array logits, Array out, Activation activation, bool sigmoid,
-              bool renormalize, MaybeArray score_correction_bias, Array ids, Array weights,
+              bool renormalize, MaybeArray score_correction_bias, MaybeArray scales, int groups, int top_groups, bool gated, Array ids, Array weights,
               Array sorted_rows, Array gate_up, Array activated) {
              p.add("experts", &Kernels::moe,
                    Moe{up, down, data<float>(x), data<float>(logits), data<float>(out), size(x, 1),
                        down[0][0].inputs, size(ids, 1), activation, sigmoid, renormalize,
-                       data<float>(score_correction_bias), data<int32_t>(ids), data<float>(weights),
+                       data<float>(score_correction_bias), data<float>(scales), groups, top_groups, gated, data<int32_t>(ids), data<float>(weights),
                        data<float>(sorted_rows), data<float>(gate_up), data<float>(activated)});
            })
       .def("lora",
@@ -118,7 +125,7 @@ void bind_program(nb::module_& m) {
               int layer, int first_module, std::vector<int> edges, Array pool, Array table,
               Array slot_adapters, Array slots, Array adapter_weights, Array scalings) {
              const int num_slices = edges.size() - 1;
-             edges.resize(4);
+             edges.resize(kMaxSlices + 1);
              p.add("lora", &Kernels::lora,
                    Lora{data<float>(y),
                         data<float>(x),
@@ -130,7 +137,7 @@ void bind_program(nb::module_& m) {
                         first_module,
                         size(table, 1),
                         num_slices,
-                        {edges[0], edges[1], edges[2], edges[3]},
+                        {edges[0], edges[1], edges[2], edges[3], edges[4], edges[5]},
                         pool.data(),
                         data<int32_t>(table),
                         data<int32_t>(slot_adapters),
@@ -146,6 +153,10 @@ void bind_program(nb::module_& m) {
       .def("add",
            [](Program& p, Array x, Array y) {
              p.add("add", &Kernels::add, Add{data<float>(x), data<float>(y), size(x, 1)});
+           })
+      .def("scale",
+           [](Program& p, Array x, float factor) {
+             p.add("scale", &Kernels::scale, Scale{data<float>(x), size(x, 1), factor});
            })
       .def("soft_cap",
            [](Program& p, Array x, float cap) {
@@ -168,7 +179,7 @@ void bind_program(nb::module_& m) {
       .def("hadamard",
            [](Program& p, Array x, int matrix_size) {
              p.add("hadamard", &Kernels::hadamard,
-                   Hadamard{data<float>(x), size(x, 1), matrix_size});
+                   Hadamard{data<float>(x), stride(x), size(x, 1), matrix_size});
            })
       .def("add_norm",
            [](Program& p, Array residual, MaybeArray delta, Array weight, MaybeArray bias,
@@ -179,10 +190,10 @@ void bind_program(nb::module_& m) {
                          data<float>(bias), data<float>(out), size(residual, 1), eps, layer_norm});
            })
       .def("activate",
-           [](Program& p, Array x, Array out, Activation kind, bool gated, MaybeArray gain) {
+           [](Program& p, Array x, MaybeArray up, Array out, Activation kind, MaybeArray gain) {
              p.add("activate", &Kernels::activate,
-                   Activate{data<float>(x), data<float>(out), size(out, 1), kind, gated,
-                            data<float>(gain)});
+                   Activate{data<float>(x), data<float>(up), stride(x), up ? stride(*up) : 0, data<float>(out), size(out, 1), kind,
+                            data<float>(gain), size(x, 1) == 1});
            })
       .def("rope",
            [](Program& p, Array x, int heads, int head_size, Array positions, Array table) {
@@ -192,20 +203,31 @@ void bind_program(nb::module_& m) {
            })
       .def("short_conv",
            [](Program& p, Array x, Array out, Array weight, MaybeArray bias, Array states,
-              Array state_in, Array state_out) {
+              Array state_in, Array state_out, bool gated) {
              p.add("short_conv", &Kernels::short_conv,
                    ShortConv{data<float>(x), data<float>(out), data<float>(weight),
                              data<float>(bias), data<float>(states), data<int32_t>(state_in),
-                             data<int32_t>(state_out), size(weight, 1), size(weight, 0)});
+                             data<int32_t>(state_out), stride(x), size(weight, 1), size(weight, 0), gated});
+           })
+      .def("scan",
+           [](Program& p, Array qkv, Array gates, Array out, Array states, Array state_in,
+              Array state_out, int key_heads, int key_size, int value_size, Array decay_rates,
+              Array step_bias, MaybeArray skip, float min_step, float max_step) {
+             p.add("scan", &Kernels::scan,
+                   Scan{data<float>(qkv), data<float>(gates), stride(gates), data<float>(out),
+                        data<float>(states), data<int32_t>(state_in), data<int32_t>(state_out),
+                        size(decay_rates, 0), key_heads, key_size, value_size,
+                        data<float>(decay_rates), data<float>(step_bias), data<float>(skip),
+                        min_step, max_step});
            })
       .def("attention",
            [](Program& p, Array qkv, Array out, Array kv_cache, KvType kv_type, Array positions,
               Array slots, Array block_tables, int heads, int kv_heads, int head_size,
               int queries_per_kv, int skipped, float scale, float cap, int window, MaybeArray sinks,
-              MaybeArray slopes, MaybeArray kv_scales) {
-             p.add(Attention{data<float>(qkv),
+              MaybeArray slopes, MaybeArray kv_scales, int latent, bool stores, float boost, int boost_period) {
+             p.add(Attention{data<float>(qkv), stride(qkv),
                              data<float>(out),
-                             kv_cache.data(),
+                             kv_cache.data(), size_t(kv_cache.stride(0)),
                              kv_type,
                              data<int32_t>(positions),
                              data<int32_t>(slots),
@@ -221,7 +243,7 @@ void bind_program(nb::module_& m) {
                              window,
                              data<float>(sinks),
                              data<float>(slopes),
-                             data<float>(kv_scales),
+                             data<float>(kv_scales), latent, stores, boost, boost_period,
                              {}});
            });
 }
@@ -258,7 +280,8 @@ void bind_group(nb::module_& m) {
 
 NB_MODULE(_kernels, m) {
   m.attr("BLOCK_SIZE") = kKvBlockSize;
-  m.attr("ADAPTER_LIMITS") = nb::make_tuple(kMaxAdaptersPerSequence, kMaxRank, kMaxXloraExperts);
+  m.attr("ADAPTER_LIMITS") = nb::make_tuple(kMaxAdaptersPerSequence, kMaxRank, kMaxXloraExperts, kMaxSlices);
+  m.attr("SCAN_STRIP") = kScanStrip;
   m.attr("SAMPLING_BYTES") = sizeof(Sampling);
   m.attr("PROBE_SIZE") = kProbeSize;
   m.def("instruction_sets", [] {
@@ -271,7 +294,9 @@ NB_MODULE(_kernels, m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu)
-      .value("clamped_silu", Activation::clamped_silu);
+      .value("clamped_silu", Activation::clamped_silu)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid);
   nb::enum_<KvType>(m, "KvType")
       .value("float32", KvType::float32)
       .value("float16", KvType::float16)

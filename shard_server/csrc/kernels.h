@@ -20,9 +20,9 @@ namespace shardline {
 
 constexpr int kKvBlockSize = 16;  // tokens in a KV block; BLOCK_SIZE in ops/interface.py
 // These mirror the limits in ops/adapters.py.
-constexpr int kMaxAdaptersPerSequence = 4, kMaxRank = 512, kMaxXloraExperts = 16;
+constexpr int kMaxAdaptersPerSequence = 4, kMaxRank = 512, kMaxXloraExperts = 16, kMaxSlices = 5;
 
-enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu };
+enum class Activation { silu, gelu, gelu_tanh, relu, clamped_silu, relu2, sigmoid };
 
 // Fills panels of Storage::bf16_blocks, whose exponents are already there.
 struct PackInt16 {
@@ -48,6 +48,9 @@ struct Moe {
   bool renormalize;  // the top_k routing weights are scaled to sum to 1
   // [experts], or null. It is added to the scores to select experts, but not to weight them.
   const float* score_correction_bias;
+  const float* scales;     // [experts], or null. It multiplies the routing weights.
+  int groups, top_groups;  // experts come only from the top_groups best of these equal groups
+  bool gated;              // if not, `up` has no gate
   // Workspace, with one row for each of the rows * top_k selections.
   int32_t* ids;
   float* weights;
@@ -67,7 +70,7 @@ struct Lora {
   int layer;
   // y is made of num_slices modules, such as Q, K and V. Slice i is module first_module + i of the
   // model's num_modules, and has the columns [edges[i], edges[i + 1]).
-  int first_module, num_modules, num_slices, edges[4];
+  int first_module, num_modules, num_slices, edges[kMaxSlices + 1];
   const void* pool;      // all loaded adapters' tensors, in float16
   const int32_t* table;  // [adapters, num_modules, 6]: each module's rank and offsets in the pool
   // [slots, kMaxAdaptersPerSequence, (adapter or -1, first layer, last layer)]
@@ -96,6 +99,13 @@ struct AddNorm {
   bool layer_norm;  // LayerNorm, not RMSNorm
 };
 
+// x *= factor
+struct Scale {
+  float* x;
+  int width;
+  float factor;
+};
+
 // x += y
 struct Add {
   float* x;
@@ -103,14 +113,25 @@ struct Add {
   int width;
 };
 
-// out = activation(x) * gain, or if gated, activation(gate) * up * gain.
+// out = activation(x) * up * gain. `up` and `gain` may be null.
 struct Activate {
-  const float* x;  // [rows, width], or [rows, 2 * width] as gate then up
-  float* out;
+  const float *x, *up;
+  int stride, up_stride;
+  float* out;  // [rows, width]
   int width;
   Activation kind;
-  bool gated;
-  const float* gain;  // [width], or null
+  const float* gain;  // [width]
+  bool broadcast;     // x has one value for each row
+};
+
+// A matmul for each head, with that head's own matrix. A head of x is `kept` values, which are
+// copied, and then the matrix's inputs. `appended` is copied after the last head.
+struct HeadLinear {
+  std::vector<FusedMatrix> weights;  // by head
+  const float *x, *appended;         // the second may be null
+  float* out;
+  float* by_head;  // workspace: [heads, rows, inputs]
+  int kept, appended_width;
 };
 
 // The operation that writes a matmul's input, fused into that matmul. At most one is set.
@@ -145,22 +166,21 @@ struct MeanSquares {
   float query_scale, key_scale;           // 1 / the width over all shards
 };
 
-// RMSNorm of the query and key heads, in place.
+// RMSNorm of a row's first heads, in place.
 struct QkNorm {
   float* qkv;           // [rows, stride]
   const float* weight;  // [heads * head_size]
   const float* means;   // [rows, 2] from MeanSquares; null to normalize each head by itself
   int stride;
-  int heads;  // query heads and key heads together
-  int query_heads, head_size;
+  int heads, query_heads, head_size;
   float eps;
 };
 
-// Multiplies every `size` consecutive values of x [rows, width] by the orthonormal Hadamard matrix,
-// in place. `size` is a power of two, at least 16.
+// Multiplies every `size` consecutive values of a row's first `width` by the orthonormal Hadamard
+// matrix, in place. `size` is a power of two, at least 16.
 struct Hadamard {
   float* x;
-  int width, size;
+  int stride, width, size;
 };
 
 // Applies NeoX-style RoPE to the first `heads` heads of each row, in place. Dimension i pairs with
@@ -177,9 +197,11 @@ enum class KvType { float32, float16, fp8_e4m3fn, fp8_e5m2, int16, int8, int4 };
 
 // Writes each row's key and value to the paged KV cache, then computes causal attention over it.
 struct Attention {
-  float* qkv;      // [rows, (heads + 2 * kv_heads) * head_size]
-  float* out;      // [rows, heads * head_size]
-  void* kv_cache;  // kernels/kv_cache.h describes the bytes
+  float* qkv;  // [rows, stride]: the query heads, the key heads, then the value heads
+  int stride;
+  float* out;           // [rows, heads * value_size]
+  void* kv_cache;       // kernels/kv_cache.h describes the bytes
+  size_t block_stride;  // bytes from one block of the cache to the next
   KvType kv_type;
   const int32_t *positions, *slots;  // [rows]
   const int32_t* block_tables;       // [slots, table_stride]
@@ -193,7 +215,14 @@ struct Attention {
   const float* sinks;        // [heads]: attention sink logits, or null
   const float* slopes;       // [heads]: ALiBi slopes, or null
   const float* kv_scales;    // FP8 only: [keys | values, kv_heads], or null
+  int latent;                // if not 0, there are no values: a key's last `latent` serve as one
+  bool stores;               // if not, there are only queries, and another layer fills the cache
+  // A query is multiplied by 1 + boost * ln(1 + position / boost_period).
+  float boost;
+  int boost_period;
   std::optional<Rope> rope;  // fused; it changes only the keys in place
+
+  int value_size() const { return latent ? latent : head_size; }
 };
 
 // The position of the first key that a row attends to.
@@ -204,18 +233,38 @@ inline int window_start(const Attention& op, int row) {
 // Values of ShortConv::state_in that are not blocks, as in ops/interface.py.
 constexpr int kContinueState = -1, kZeroState = -2;
 
-// out = C * conv(B * u), where conv is a causal depthwise convolution over a sequence's rows.
+// out = C * conv(B * u) if gated, or else silu(conv(x)), where conv is a causal depthwise
+// convolution over a sequence's rows.
 struct ShortConv {
-  const float* x;       // [rows, 3 * channels], as B | C | u
+  const float* x;       // [rows, stride]; if gated, B | C | u
   float* out;           // [rows, channels]
   const float* weight;  // [kernel_size, channels]; the last tap is for the current token
   const float* bias;    // [channels], or null
-  float* states;        // [blocks, kernel_size - 1, channels]: the latest B * u, oldest first
+  float* states;        // [blocks, kernel_size - 1, channels]: the latest inputs, oldest first
   // [rows]: the block with the state before the row, kContinueState to follow the row before it,
   // or kZeroState at the start of a sequence.
   const int32_t* state_in;
   const int32_t* state_out;  // [rows]: the block that gets the state after the row, or -1
-  int channels, kernel_size;
+  int stride, channels, kernel_size;
+  bool gated;
+};
+
+constexpr int kScanStrip = 32;  // the columns of a state that one task takes
+
+// The recurrence of a gated delta net or of Mamba2. ScanParams in ops/interface.py has the formula.
+struct Scan {
+  const float* qkv;    // [rows, queries | keys | values]
+  const float* gates;  // [rows, gate_stride]: for the delta rule b | a, and otherwise a
+  int gate_stride;
+  float* out;     // [rows, heads * value_size]
+  float* states;  // kernels/scan.h describes a block
+  const int32_t *state_in, *state_out;  // as in ShortConv
+  int heads, key_heads, key_size, value_size;
+  const float *decay_rates, *step_bias;  // [heads]
+  const float* skip;                     // [heads] for Mamba2, and null for the delta rule
+  float min_step, max_step;
+
+  size_t qkv_width() const { return 2 * key_heads * key_size + heads * value_size; }
 };
 
 // One request's sampling parameters. The layout mirrors SAMPLING in ops/sampling.py.
@@ -276,11 +325,13 @@ struct Kernels {
   bool has_amx;
   int sums_per_lane;  // see kernels/isa.h
   void (*linear)(ThreadPool&, const Linear&, int rows);
+  void (*head_linear)(ThreadPool&, const HeadLinear&, int rows);
   void (*moe)(ThreadPool&, const Moe&, int rows);
   void (*lora)(ThreadPool&, const Lora&, int rows);
   void (*embed)(ThreadPool&, const Embed&, int rows);
   void (*add_norm)(ThreadPool&, const AddNorm&, int rows);
   void (*add)(ThreadPool&, const Add&, int rows);
+  void (*scale)(ThreadPool&, const Scale&, int rows);
   void (*activate)(ThreadPool&, const Activate&, int rows);
   void (*soft_cap)(ThreadPool&, const SoftCap&, int rows);
   void (*mean_squares)(ThreadPool&, const MeanSquares&, int rows);
@@ -289,6 +340,7 @@ struct Kernels {
   void (*hadamard)(ThreadPool&, const Hadamard&, int rows);
   void (*attention)(ThreadPool&, const Attention&, int rows);
   void (*short_conv)(ThreadPool&, const ShortConv&, int rows);
+  void (*scan)(ThreadPool&, const Scan&, int rows);
   void (*sample)(ThreadPool&, const Sample&, int rows);
   void (*quantize)(ThreadPool&, const Quantize&, int rows);
   void (*pack_int16)(ThreadPool&, const PackInt16&, int panels);

@@ -53,11 +53,24 @@ Work work_of(const Attention& op, int rows, bool) {
     const bool same_sequence = row && op.slots[row] == op.slots[row - 1];
     blocks.insert(table + (same_sequence ? last : first) / kKvBlockSize,
                   table + last / kKvBlockSize + 1);
-    (as_integers ? work.shorts : work.floats) += 2.0 * (last + 1 - first) * op.heads * op.head_size;
+    (as_integers ? work.shorts : work.floats) += double(last + 1 - first) * op.heads * (op.head_size + op.value_size());
   }
   work.bytes =
-      2.0 * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size * bytes_of(op.kv_type);
+      (op.latent ? 1.0 : 2.0) * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size * bytes_of(op.kv_type);
   return work;
+}
+
+Work work_of(const HeadLinear& op, int rows, bool amx) {
+  Work work;
+  for (const FusedMatrix& head : op.weights) add(work, head, 1, rows, amx);
+  return work;
+}
+
+Work work_of(const Scan& op, int rows, bool) {
+  int states = 0;  // read or written
+  for (int row = 0; row < rows; ++row) states += (op.state_in[row] >= 0) + (op.state_out[row] >= 0);
+  const double size = double(op.heads) * op.key_size * op.value_size;
+  return {.bytes = 4 * size * states, .floats = rows * size * (op.skip ? 3 : 4)};
 }
 
 Work work_of(const ShortConv& op, int rows, bool) {

@@ -17,6 +17,8 @@ struct Work {
 Work work_of(const Linear&, int rows, bool amx);
 Work work_of(const Moe&, int rows, bool amx);
 Work work_of(const Attention&, int rows, bool amx);
+Work work_of(const HeadLinear&, int rows, bool amx);
+Work work_of(const Scan&, int rows, bool amx);
 Work work_of(const ShortConv&, int rows, bool amx);
 // The other kernels touch little besides activations.
 Work work_of(const auto&, int, bool) { return {}; }

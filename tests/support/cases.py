@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardline_proto import shard_pb2 as pb
-from shardline_shard.ops.interface import AttentionParams, Heads, Routing
+from shardline_shard.ops.interface import AttentionParams, Heads, Router, Routing
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 from shardline_shard.weights.types import QuantizedWeight
 
@@ -96,6 +96,11 @@ MOE_CASES = {
         "silu",
         lambda *shape: torch.randn(shape).half() / 8,
     ),
+    "grouped": (
+        Routing(15, 4, sigmoid=True, groups=5, top_groups=2),
+        "relu2",
+        lambda *shape: torch.randn(shape).half() / 8,
+    ),
     "act-order": (Routing(3, 3, sigmoid=True), "silu", lambda *s: quantized(*s, 4, 32, True)),
     "fp4": (Routing(19, 4), "clamped_silu", lambda *shape: minifloats(*shape, 4, 32)),
     "fp8": (Routing(4, 1, sigmoid=True), "gelu", lambda *shape: minifloats(*shape, 8, 32, 8)),
@@ -106,16 +111,19 @@ def moe(ops, name):
     """Gives the forward operation of a random MoE layer with a hidden size of 96."""
     torch.manual_seed(0)
     routing, activation, weight = MOE_CASES[name]
+    gated = activation != "relu2"
     experts = [
         (
-            ops.matrix([weight(80, 96), weight(80, 96)], torch.randn(160)),
+            ops.matrix([weight(80, 96) for _ in range(1 + gated)], torch.randn(80 * (1 + gated))),
             ops.matrix([weight(96, 80)], torch.randn(96)),
         )
         for _ in range(routing.experts)
     ]
-    router, bias = torch.randn(routing.experts, 96) / 8, torch.randn(routing.experts)
-    score_correction_bias = torch.rand(routing.experts).to(ops.device) if routing.sigmoid else None
-    return ops.moe(routing, router, bias, score_correction_bias, experts, activation)
+    tensors = [torch.randn(routing.experts, 96) / 8, torch.randn(routing.experts)]
+    tensors += [torch.rand(routing.experts) for _ in range(routing.sigmoid + (routing.groups > 1))]
+    router = Router(routing, *(x.to(ops.device) for x in tensors))
+    run = ops.moe(router, experts, activation, gated)
+    return lambda x: run(x, x)
 
 
 def attention_variants(heads, device="cpu"):

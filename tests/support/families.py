@@ -26,6 +26,31 @@ _LONGROPE = {
     "long_factor": [1 + i for i in range(6)],
     "partial_rotary_factor": 0.75,
 }
+_DELTA_NET = {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"],
+    "head_dim": 32, "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16, "linear_value_head_dim": 40,
+}  # fmt: skip
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 96}
+_GROUPED = {
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2,
+    "moe_intermediate_size": 64, "routed_scaling_factor": 1.5,
+}  # fmt: skip
+_LATENT = _GROUPED | {
+    "num_key_value_heads": 6, "kv_lora_rank": 64, "q_lora_rank": 32, "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32, "v_head_dim": 48,
+}  # fmt: skip
+_GRANITE = {
+    "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}  # fmt: skip
+_GEMMA4 = {
+    "pad_token_id": 0,
+    "head_dim": 32, "global_head_dim": 64, "sliding_window": WINDOW, "final_logit_softcapping": 5.0,
+    "layer_types": ["sliding_attention", "full_attention"],
+}  # fmt: skip
+_NORMS_ADD_ONE = ("Gemma", "Qwen3_5", "Qwen3Next")
 SETTINGS = {
     "mistral": ("Mistral", {"sliding_window": WINDOW}),
     "mixtral": ("Mixtral", _EXPERTS),
@@ -64,10 +89,85 @@ SETTINGS = {
         {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
         | {"intermediate_size": 230, "block_multiple_of": 32},
     ),
+    "lfm2_moe": (
+        "Lfm2Moe",
+        {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+        | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        | {"num_dense_layers": 1},
+    ),
+    "qwen3_5": ("Qwen3_5Text", _DELTA_NET),
+    "qwen3_5_moe": ("Qwen3_5MoeText", _DELTA_NET | _QWEN_EXPERTS),
+    "qwen3_next": ("Qwen3Next", _DELTA_NET | _QWEN_EXPERTS),
+    "nemotron_h": (
+        "NemotronH",
+        _GROUPED
+        | {"hybrid_override_pattern": "ME*M-", "num_hidden_layers": 5, "head_dim": 32}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 24, "n_groups": 4, "ssm_state_size": 20}
+        | {"moe_shared_expert_intermediate_size": 96, "moe_latent_size": 64, "chunk_size": 32},
+    ),
+    "granitemoehybrid": (
+        "GraniteMoeHybrid",
+        _GRANITE
+        | _EXPERTS
+        | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+        | {"mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 32}
+        | {"intermediate_size": 64, "shared_intermediate_size": 96},
+    ),
+    "gemma4": (
+        "Gemma4Text",
+        _GEMMA4
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"layer_types": ["sliding_attention", *_GEMMA4["layer_types"] * 2]}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 400},
+    ),
+    "gemma4_moe": (
+        "Gemma4Text",
+        _GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
+        | {"hidden_size_per_layer_input": 0},
+    ),
+    "gemma4_unified": ("Gemma4UnifiedText", _GEMMA4),
+    "deepseek_v3": (
+        "DeepseekV3",
+        _LATENT
+        | {"first_k_dense_replace": 1, "n_shared_experts": 2}
+        | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "kimi_k2": (
+        "DeepseekV3",
+        _LATENT | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+    ),
+    "glm4_moe_lite": ("Glm4MoeLite", _LATENT | {"q_lora_rank": None}),
+    "glm4_moe": (
+        "Glm4Moe",
+        _GROUPED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "ministral3": (
+        "Ministral3",
+        {"head_dim": 32, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},
+    ),
+    "granite": ("Granite", _GRANITE),
     "starcoder": ("GPTBigCode", {}),
     "starcoder, multi-head": ("GPTBigCode", {"multi_query": False}),
 }
 NAMES = [*SETTINGS, "santacoder", "refact"]
+RECURRENT = ["lfm2_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "granitemoehybrid"]
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_TOWER |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+_QWEN_TOWER |= {"out_hidden_size": 96, "num_position_embeddings": 4}
+_GEMMA_TOWER = _TOWER | {"position_embedding_size": 4}
+# Families that are published inside a model that also sees images: its class, and its tower.
+WRAPPERS = {
+    "qwen3_5": ("Qwen3_5", _QWEN_TOWER),
+    "qwen3_5_moe": ("Qwen3_5Moe", _QWEN_TOWER),
+    "gemma4": ("Gemma4", _GEMMA_TOWER),
+    "gemma4_moe": ("Gemma4", _GEMMA_TOWER),
+    "gemma4_unified": ("Gemma4Unified", {"mm_embed_dim": 16, "mm_posemb_size": 4}),
+    "kimi_k2": ("Kimi_K25", _TOWER),
+    "ministral3": ("Mistral3", _TOWER | {"model_type": "pixtral"}),
+}
 
 
 def write(name, folder, saving=None, **changes):
@@ -82,16 +182,31 @@ def write(name, folder, saving=None, **changes):
     sizes = _BIGCODE | {"bos_token_id": 0} if family == "GPTBigCode" else _SIZES
     values = json.loads(json.dumps(sizes | settings | changes))  # transformers edits what it gets
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        getattr(transformers, f"{family}Config")(**values)
-    )
+    config = getattr(transformers, f"{family}Config")(**values)
+    if name in WRAPPERS:
+        wrapper, tower = WRAPPERS[name]
+        config = getattr(transformers, f"{wrapper}Config")(
+            text_config=config,
+            vision_config=dict(tower),
+            tie_word_embeddings=config.tie_word_embeddings,
+        )
+    model = oracle.auto_class(config).from_config(config)
     for key, tensor in model.state_dict().items():
-        if key.endswith(("sinks", "correction_bias")):
+        if not tensor.is_floating_point():
+            continue
+        if key.endswith("A_log"):  # from heads that remember the whole prompt to forgetful ones
+            tensor.uniform_(-5, 0.5)
+        elif key.endswith(("sinks", "correction_bias", "expert_bias")):
             tensor.normal_(0, 2 if key.endswith("sinks") else 0.2)
         elif tensor.ndim == 1 or key.endswith("bias"):
-            centre = not key.endswith("bias") and "Gemma" not in family
-            tensor.normal_(float(centre), 0.2)
-        elif key.endswith("conv.conv.weight"):  # large, so that a wrong state shows
+            adds_one = family.startswith(_NORMS_ADD_ONE) and "linear_attn" not in key
+            centre = 0 if key.endswith("bias") or (adds_one and "Gemma4" not in family) else 1
+            # Gemma 4 does not scale its scores, and so learns small norms.
+            size = 0.3 if "Gemma4" in family and "q_norm" in key else 1
+            tensor.normal_(centre * size, 0.2 * size)
+        elif key.endswith(
+            ("conv.conv.weight", "conv1d.weight")
+        ):  # large, so that a wrong state shows
             tensor.normal_(0, 0.5)
         else:  # gpt-oss's gates must reach their clamp
             tensor.normal_(0, 0.3 if family == "GptOss" and "gate_up" in key else 0.07)

@@ -10,13 +10,13 @@ import psutil
 from safetensors.torch import load_file, save_file
 
 from shardline_shard.ops.cpu import CpuOps
-from shardline_shard.ops.interface import BLOCK_SIZE, KvFormat
+from shardline_shard.ops.interface import Heads, KvFormat
 from support import traffic
 from support.server import Server, gone, wait_for
 
 BLOCKS = 256  # the `tiny` model's whole context, so that one block less shortens it
 # Of that model, which has two layers with two KV heads of 32. Each of two shards has half.
-_BLOCK_BYTES = 2 * 2 * BLOCK_SIZE * KvFormat(CpuOps(1).compact_kv_type).token_bytes(32)
+_BLOCK_BYTES = 2 * KvFormat(CpuOps(1).compact_kv_type).block_bytes(Heads(2, 2, 32, 1))
 # Parts of the log lines for a shard that is refused, and for one whose KV cache is reduced.
 REFUSED = "its weights differ from those being served"
 REDUCED = "has less free memory than the first had"

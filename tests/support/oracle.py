@@ -21,10 +21,17 @@ _MAX_FULL_PRECISION_TOLERANCE = 0.01
 MAX_REROUTED_FRACTION = 0.02
 
 
+def auto_class(config):
+    sees_images = hasattr(config, "vision_config")
+    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if sees_images else 'CausalLM'}")
+
+
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    return (
+        auto_class(transformers.AutoConfig.from_pretrained(folder))
+        .from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        .eval()
+    )
 
 
 cached = functools.lru_cache(maxsize=1)(load)
@@ -59,7 +66,8 @@ def assert_close(ours, theirs, tolerance, max_outlier_fraction=0):
 
 
 def _is_moe(model):
-    return getattr(getattr(model, "config", None), "num_experts_per_tok", 0)
+    config = model.config.get_text_config() if hasattr(model, "config") else None
+    return any(getattr(config, key, 0) for key in ("num_experts_per_tok", "top_k_experts"))
 
 
 def check(model, prompt, result, tolerance):

@@ -173,7 +173,7 @@ void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
                       partitions};
     partitions += runs[num_runs].partitions, row = end;
   }
-  store_early<T>(pool, op, {runs, runs + num_runs}, rows);
+  if (op.stores) store_early<T>(pool, op, {runs, runs + num_runs}, rows);
   if (rows <= kMaxSplitKvRows && partitions > num_runs) {
     // Without split-KV, threads would idle if there are few tasks, or one context is much longer
     // than the rest.

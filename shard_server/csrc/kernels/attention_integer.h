@@ -25,12 +25,13 @@ INLINE I load_pairs(const PairedByte* p) {
 template <class T>
 class IntegerSpan {
  public:
-  const T* blocks[kSpanBlocks];
+  const T *blocks[kSpanBlocks], *values[kSpanBlocks];
   alignas(64) float key_scales[kSpanSize];
   alignas(64) float value_scales[kSpanSize];
   const int width;
 
-  IntegerSpan(const Attention& op, KvRange span, KvRange next, int tiles)
+  // `buffer` gets the values of a latent cache.
+  IntegerSpan(const Attention& op, KvRange span, KvRange next, int tiles, T* buffer)
       : width(round_up(op.head_size, 16)), bytes_per_turn_(tiles * kSpanBlocks * 64) {
     const KvBlocks<T> cache(op, span.slot, span.kv_head), ahead(op, next.slot, next.kv_head);
     constexpr float kUnit = std::is_same_v<T, PairedByte> ? 0.5f : 1;
@@ -44,6 +45,9 @@ class IntegerSpan {
     for (int i = 0; i < kSpanBlocks; ++i) {
       blocks[i] = reinterpret_cast<const T*>(
           cache.block(std::min(span.first + i * kKvBlockSize, span.end - 1)));
+      values[i] = op.latent ? buffer + i * kKvBlockSize * width : blocks[i] + kKvBlockSize * width;
+      if (op.latent && span.first + i * kKvBlockSize < span.end)
+        values_of_keys(blocks[i], width, op.latent, buffer + i * kKvBlockSize * width);
       upcoming_[i] = ahead.block(std::min(next.first + i * kKvBlockSize, next.end - 1));
     }
     bytes_left_ = cache.head_bytes;
@@ -148,8 +152,7 @@ OUTLINE void accumulate_values(IntegerSpan<T>& span, const int16_t (*weights)[kS
   for (unsigned j = 0; j < unsigned(count); j += kKvBlockSize) {
     const T* values[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      values[v] =
-          span.blocks[j / kKvBlockSize] + kKvBlockSize * span.width + 2 * column + 2 * v * kLanes;
+      values[v] = span.values[j / kKvBlockSize] + 2 * column + 2 * v * kLanes;
     }
     span.prefetch_for(Vectors * kLanes * kKvBlockSize * sizeof(T));
     integer_tile(sums, weights[0] + j, kSpanSize, values, 2 * span.width);
@@ -175,10 +178,11 @@ void attend_span(const Attention& op, IntegerSpan<T>& span, Query* queries, cons
   score_span<Rows>(span, queries, q, count, scores);
   softmax_step<Rows>(op, queries, scores, first, count, rescale);
   round_weights<Rows>(scores, span.value_scales, count, weights, units);
+  const int columns = round_up(op.value_size(), 16);
   int column = 0;
-  for (; column + kVectors * kLanes <= span.width; column += kVectors * kLanes)
+  for (; column + kVectors * kLanes <= columns; column += kVectors * kLanes)
     accumulate_values<Rows, kVectors>(span, weights, units, rescale, count, column, out);
-  for (; column < span.width; column += kLanes)
+  for (; column < columns; column += kLanes)
     accumulate_values<Rows, 1>(span, weights, units, rescale, count, column, out);
 }
 

@@ -58,11 +58,12 @@ class Queries {
             Scratch::task, 3 * bytes_ + kSpanSize / kKvBlockSize *
                                             FloatKvBlocks::block_floats(width_) * sizeof(float)))),
         total_(workspace_ + bytes_, count_, width_) {
-    const float scale = op.scale * blocks_.key_scale * kLog2e;
     std::fill_n(total_.values, count_ * width_, 0.f);
     for (int i = 0; i < count_; ++i) {
       const size_t token = row + i / heads_, head = first_head_ + i % heads_;
-      const float* from = op.qkv + (token * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
+      const float* from = op.qkv + token * op.stride + head * op.head_size;
+      float scale = op.scale * blocks_.key_scale * kLog2e;
+      if (op.boost) scale *= 1 + op.boost * std::log1p(float(op.positions[token] / op.boost_period));
       float* q = reinterpret_cast<float*>(workspace_) + i * width_;
       for (int d = 0; d < width_; d += kLanes)
         store(q + d, load_n(from + d, op.head_size - d) * scale);
@@ -97,20 +98,20 @@ class Queries {
         });
     };
     const KvRange keys = partition_keys(op_, row_ + from, to - from, kv_head_, partition);
+    float* converted = reinterpret_cast<float*>(workspace_ + 3 * bytes_);
     for (KvRange span = keys; span.first < keys.end; span.first = span.end) {
       span.end = std::min(keys.end, span.first + kSpanSize - span.first % kSpanSize);
       if constexpr (kPaired<T>) {
         const KvRange rest{keys.slot, kv_head_, span.end, keys.end};
         IntegerSpan<T> integers(op_, span, span.end < keys.end ? rest : next,
-                                ceil_div(end - begin, kFloatRows));
+                                ceil_div(end - begin, kFloatRows), reinterpret_cast<T*>(converted));
         tiles.template operator()<kFloatRows>(integers, span.first);
       } else if (const KvBlocks<T> blocks(op_, keys.slot, kv_head_);
-                 end - begin <= 2 * kCacheTileRows) {
+                 !op_.latent && end - begin <= 2 * kCacheTileRows) {
         tiles.template operator()<kCacheTileRows>(blocks, span.first);
       } else {
-        float* converted = reinterpret_cast<float*>(workspace_ + 3 * bytes_);
         tiles.template operator()<kFloatRows>(
-            FloatKvBlocks(blocks, span.first, span.end, converted), span.first);
+            FloatKvBlocks(blocks, span.first, span.end, op_.latent, converted), span.first);
       }
     }
   }
@@ -139,11 +140,12 @@ class Queries {
 
   // Divides by the exp sums, and writes the output rows.
   void finish() const {
+    const int size = op_.value_size();
     for (int i = 0; i < count_; ++i) {
       float* to =
-          op_.out + ((row_ + i / heads_) * op_.heads + first_head_ + i % heads_) * op_.head_size;
+          op_.out + ((row_ + i / heads_) * op_.heads + first_head_ + i % heads_) * size;
       const float scale = blocks_.value_scale / total_.queries[i].exp_sum;
-      for (int d = 0; d < op_.head_size; ++d) to[d] = total_.values[i * width_ + d] * scale;
+      for (int d = 0; d < size; ++d) to[d] = total_.values[i * width_ + d] * scale;
     }
   }
 

@@ -169,10 +169,11 @@ void attend_span(const Attention& op, const Blocks& blocks, Query* queries, cons
   apply_scales<Rows>(blocks, scores, first, count, 0);
   softmax_step<Rows>(op, queries, scores, first, count, rescale);
   apply_scales<Rows>(blocks, scores, first, count, kKvBlockSize);
+  const int columns = round_up(op.value_size(), 16);
   int column = 0;
-  for (; column + kVectors * kLanes <= blocks.width; column += kVectors * kLanes)
+  for (; column + kVectors * kLanes <= columns; column += kVectors * kLanes)
     accumulate_values<Rows, kVectors>(blocks, scores, rescale, first, count, column, out);
-  for (; column < blocks.width; column += kLanes)
+  for (; column < columns; column += kLanes)
     accumulate_values<Rows, 1>(blocks, scores, rescale, first, count, column, out);
 }
 

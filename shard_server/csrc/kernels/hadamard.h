@@ -23,7 +23,7 @@ INLINE void butterfly(F& a, F& b) {
 void hadamard(ThreadPool& pool, const Hadamard& op, int rows) {
   const float scale = 1 / std::sqrt(float(op.size));
   for_rows(pool, rows, op.width, [&](size_t row) {
-    float* x = op.x + row * op.width;
+    float* x = op.x + row * op.stride;
     for (int i = 0; i < op.width; i += kLanes)
       store(x + i, butterflies_within(load(x + i) * scale));
     for (int gap = kLanes; gap < op.size; gap *= 2)

@@ -9,6 +9,8 @@
 // In int4, the keys are the low nibbles and the values the high nibbles of the same bytes. Where
 // there is an int16 dot product, int16 and int8 are paired: the two factors of a lane are adjacent,
 // so the keys are [width / 2, kKvBlockSize, 2] and the values [kKvBlockSize / 2, width, 2].
+//
+// A latent cache has no values. A task makes them from the keys, one span at a time.
 #pragma once
 
 #include "fp8.h"
@@ -64,15 +66,16 @@ struct KvBlocks {
 
   char* base;
   const int32_t* table;
-  size_t head_bytes, stride;
+  size_t head_bytes, scales_offset, stride;
   int width;                             // the head size, padded
   float key_scale = 1, value_scale = 1;  // FP8 only: what to multiply load() by
 
   KvBlocks(const Attention& op, int slot, int kv_head) : width(round_up(op.head_size, 16)) {
-    head_bytes = kKvBlockSize * (kPlanes * width * sizeof(T) + (scaled ? 8 : 0));
+    scales_offset = (op.latent ? 1 : kPlanes) * kKvBlockSize * width * sizeof(T);
+    head_bytes = scales_offset + (scaled ? 8 * kKvBlockSize : 0);
     base = static_cast<char*>(op.kv_cache) + kv_head * head_bytes;
     table = op.block_tables + size_t(slot) * op.table_stride;
-    stride = op.kv_heads * head_bytes;
+    stride = op.block_stride;
     if constexpr (kFp8<T>) {
       key_scale = T::kUnit * (op.kv_scales ? op.kv_scales[kv_head] : 1);
       value_scale = T::kUnit * (op.kv_scales ? op.kv_scales[op.kv_heads + kv_head] : 1);
@@ -89,10 +92,43 @@ struct KvBlocks {
   }
   // The scale of an integer key. The scale of its value is kKvBlockSize floats further on.
   float* scale(int position) const {
-    return reinterpret_cast<float*>(block(position) + kPlanes * kKvBlockSize * width * sizeof(T)) +
-           position % kKvBlockSize;
+    return reinterpret_cast<float*>(block(position) + scales_offset) + position % kKvBlockSize;
   }
 };
+
+// Transposes four rows of four, and applies `change` to each new row.
+template <class T>
+INLINE void transpose_4x4(const T* from, size_t from_stride, T* to, size_t to_stride, auto change) {
+  typedef T Row __attribute__((vector_size(4 * sizeof(T))));
+  Row pairs[4];
+  UNROLL for (int i = 0; i < 4; i += 2) {
+    const Row a = read<Row>(from + i * from_stride), b = read<Row>(from + (i + 1) * from_stride);
+    pairs[i] = __builtin_shufflevector(a, b, 0, 4, 2, 6);
+    pairs[i + 1] = __builtin_shufflevector(a, b, 1, 5, 3, 7);
+  }
+  UNROLL for (int i = 0; i < 2; ++i) {
+    write(to + i * to_stride, change(__builtin_shufflevector(pairs[i], pairs[i + 2], 0, 1, 4, 5)));
+    write(to + (i + 2) * to_stride,
+          change(__builtin_shufflevector(pairs[i], pairs[i + 2], 2, 3, 6, 7)));
+  }
+}
+
+// Lays the last `latent` dimensions of a block of paired keys out as its values. Two dimensions of
+// two tokens are adjacent in both layouts, with the middle two swapped.
+template <class T>
+void values_of_keys(const T* keys, int width, int latent, T* values) {
+  using Four = std::conditional_t<sizeof(T) == 2, uint64_t, uint32_t>;
+  constexpr int kBits = 8 * sizeof(T), kTokenPairs = kKvBlockSize / 2;
+  const auto swap_middle = [](auto x) {
+    const auto difference = (x ^ x >> kBits) & ((Four{1} << kBits) - 1) << kBits;
+    return x ^ difference ^ difference << kBits;
+  };
+  const Four* from = reinterpret_cast<const Four*>(keys + (width - latent) * kKvBlockSize);
+  for (int d = 0; d < latent / 2; d += 4)
+    for (int pair = 0; pair < kTokenPairs; pair += 4)
+      transpose_4x4(from + d * kTokenPairs + pair, kTokenPairs,
+                    reinterpret_cast<Four*>(values) + pair * width / 2 + d, width / 2, swap_middle);
+}
 
 // A copy of a few KV blocks as floats, with the accessors of KvBlocks. When many queries read the
 // same keys, it is cheaper to convert them once.
@@ -108,7 +144,7 @@ struct FloatKvBlocks {
   static size_t block_floats(int width) { return 2 * kKvBlockSize * (width + 1); }
 
   template <class T>
-  FloatKvBlocks(const KvBlocks<T>& blocks, int first, int end, float* buffer)
+  FloatKvBlocks(const KvBlocks<T>& blocks, int first, int end, int latent, float* buffer)
       : data(buffer), first(first), width(blocks.width), scaled(blocks.scaled) {
     const int size = kKvBlockSize * width;
     for (int at = first; at < end; at += kKvBlockSize, buffer += block_floats(width)) {
@@ -118,8 +154,12 @@ struct FloatKvBlocks {
       for (int i = 0; i < size; i += kLanes) {
         __builtin_prefetch(next + KvBlocks<T>::kPlanes * i);
         store(buffer + i, load(keys + i));
-        store(buffer + size + i, load(values + i));
+        if (!latent) store(buffer + size + i, load(values + i));
       }
+      for (int d = 0; d < latent; d += 4)
+        for (int token = 0; token < kKvBlockSize; token += 4)
+          transpose_4x4(buffer + (width - latent + d) * kKvBlockSize + token, kKvBlockSize,
+                        buffer + size + token * width + d, width, [](auto x) { return x; });
       if (scaled) std::copy_n(blocks.scale(at), 2 * kKvBlockSize, buffer + 2 * size);
     }
   }

@@ -78,11 +78,11 @@ OUTLINE void store_kv(const Attention& op, size_t first_row, int rows, int kv_he
   const KvBlocks<T> blocks(op, op.slots[first_row], kv_head);
   for (size_t row = first_row; row < first_row + rows; ++row) {
     const int size = op.head_size, at = op.positions[row];
-    float* key = op.qkv + (row * (op.heads + 2 * op.kv_heads) + op.heads + kv_head) * size;
+    float* key = op.qkv + row * op.stride + (op.heads + kv_head) * size;
     const float* value = key + op.kv_heads * size;
     if (op.rope) rope_head(*op.rope, row, key);
     const float key_scale = store_head<true>(key, size, blocks.key_scale, blocks.key(at));
-    const float value_scale = store_head<false>(value, size, blocks.value_scale, blocks.value(at));
+    const float value_scale = op.latent ? key_scale : store_head<false>(value, size, blocks.value_scale, blocks.value(at));
     if constexpr (KvBlocks<T>::scaled) {
       blocks.scale(at)[0] = key_scale;
       blocks.scale(at)[kKvBlockSize] = value_scale;

@@ -151,10 +151,10 @@ class MatmulList {
   explicit MatmulList(size_t capacity)
       : list_(static_cast<Matmul*>(scratch(Scratch::matmuls, capacity * sizeof(Matmul)))) {}
 
-  // The matrices' outputs are concatenated in `out`.
-  void add(const FusedMatrix& matrices, const float* x, float* out, int rows) {
-    int width = 0;
-    for (const Matrix& matrix : matrices) width += matrix.outputs;
+  // The matrices' outputs are concatenated in `out`, whose rows are `width` apart if that is given.
+  void add(const FusedMatrix& matrices, const float* x, float* out, int rows, int width = 0) {
+    if (!width)
+      for (const Matrix& matrix : matrices) width += matrix.outputs;
     for (const Matrix& matrix : matrices) {
       list_[count_++] = {&matrix, x, out, width, rows, nullptr};
       out += matrix.outputs;

@@ -1,4 +1,4 @@
-// The MoE layer: top-k routing, then the experts' gated MLPs as two grouped matmuls. The rows are
+// The MoE layer: top-k routing, then the experts' MLPs as two grouped matmuls. The rows are
 // sorted by expert, so that each expert's weights are read once.
 #pragma once
 
@@ -7,6 +7,25 @@
 
 namespace shardline {
 namespace {
+
+// Sets the choice scores of the experts outside the best groups to -infinity. A group scores the sum
+// of its two best experts.
+void keep_best_groups(const Moe& op, float* choice) {
+  const int size = op.up.size() / op.groups;
+  float* totals = choice + op.up.size();
+  for (int group = 0; group < op.groups; ++group) {
+    float best = -kInfinity, second = -kInfinity;
+    for (int e = group * size; e < (group + 1) * size; ++e)
+      second = std::max(second, std::min(best, choice[e])), best = std::max(best, choice[e]);
+    totals[group] = best + second;
+  }
+  for (int group = 0; group < op.groups; ++group) {
+    int better = 0;
+    for (int other = 0; other < op.groups; ++other)
+      better += totals[other] > totals[group] || (totals[other] == totals[group] && other < group);
+    if (better >= op.top_groups) std::fill_n(choice + group * size, size, -kInfinity);
+  }
+}
 
 // Selects a row's top_k experts and their routing weights. The lower id wins a tie. NaN logits
 // still select valid experts, so they spoil only that row.
@@ -23,21 +42,25 @@ void route(const Moe& op, size_t row) {
     store_n(scores + e, score, num_experts - e);
     exp_sums += score;
   }
+  float* choice = static_cast<float*>(scratch(Scratch::task, 2 * num_experts * sizeof(float)));
+  for (int e = 0; e < num_experts; ++e)
+    choice[e] = scores[e] + (op.score_correction_bias ? op.score_correction_bias[e] : 0);
+  if (op.top_groups < op.groups) keep_best_groups(op, choice);
   int32_t* ids = op.ids + row * op.top_k;
   float *weights = op.weights + row * op.top_k, sum = 0;
   for (int j = 0; j < op.top_k; ++j) {
     int best = -1;
     float highest = 0;
     for (int e = 0; e < num_experts; ++e) {
-      const float biased = scores[e] + (op.score_correction_bias ? op.score_correction_bias[e] : 0);
-      if ((best < 0 || biased > highest) && std::find(ids, ids + j, e) == ids + j)
-        best = e, highest = biased;
+      if ((best < 0 || choice[e] > highest) && std::find(ids, ids + j, e) == ids + j)
+        best = e, highest = choice[e];
     }
     ids[j] = best;
     sum += weights[j] = scores[best];
   }
   const float denominator = op.renormalize ? sum : op.sigmoid ? 1 : sum_lanes(exp_sums);
-  for (int j = 0; j < op.top_k; ++j) weights[j] /= denominator;
+  for (int j = 0; j < op.top_k; ++j)
+    weights[j] = weights[j] / denominator * (op.scales ? op.scales[ids[j]] : 1);
 }
 
 template <bool Amx>
@@ -68,9 +91,15 @@ void moe(ThreadPool& pool, const Moe& op, int rows) {
         matmuls.add(weights[e], x + start * inputs, out + start * outputs, ends[e] - start);
     matmuls.run(pool, prologue, Amx);
   };
-  grouped_matmul(op.up, op.sorted_rows, hidden_size, op.gate_up, 2 * intermediate_size, {});
-  const Activate activation{op.gate_up,    op.activated, op.intermediate_size,
-                            op.activation, true,         nullptr};
+  const int up_width = (1 + op.gated) * intermediate_size;
+  grouped_matmul(op.up, op.sorted_rows, hidden_size, op.gate_up, up_width, {});
+  const Activate activation{.x = op.gate_up,
+                            .up = op.gated ? op.gate_up + intermediate_size : nullptr,
+                            .stride = up_width,
+                            .up_stride = up_width,
+                            .out = op.activated,
+                            .width = op.intermediate_size,
+                            .kind = op.activation};
   grouped_matmul(op.down, op.activated, intermediate_size, op.sorted_rows, hidden_size,
                  {{}, activation});
 

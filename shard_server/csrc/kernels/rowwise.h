@@ -1,4 +1,4 @@
-// Kernels that take each row [width] by itself: the norms, the activations, add and the soft cap. A
+// Kernels that take each row [width] by itself: the norms, the activations and the like. A
 // matmul calls compute_row or compute_columns directly when it has absorbed a norm or an
 // activation.
 #pragma once
@@ -35,8 +35,6 @@ void add_norm(ThreadPool& pool, const AddNorm& op, int rows) {
   for_rows(pool, rows, op.width, [&](size_t row) { compute_row(op, row); });
 }
 
-INLINE F times_sigmoid(F x, F argument) { return x / (1.f + exp(-argument)); }
-
 // The exact GELU. The normal distribution's tail comes from Abramowitz and Stegun 7.1.26, which is
 // accurate to 1e-7.
 INLINE F gelu(F x) {
@@ -52,12 +50,12 @@ INLINE F gelu(F x) {
 template <class Function>
 void activate_with(const Activate op, size_t row, int first, int end, Function function) {
   const int width = op.width;
-  const float* x = op.x + row * width * (op.gated ? 2 : 1);
+  const float* x = op.x + row * op.stride;
   float* out = op.out + row * width;
   for (int i = first; i < end; i += kLanes) {
-    F value = function(load_n(x + i, width - i));
-    if (op.gated) {
-      const F up = load_n(x + width + i, width - i);
+    F value = function(op.broadcast ? splat(*x) : load_n(x + i, width - i));
+    if (op.up) {
+      const F up = load_n(op.up + row * op.up_stride + i, width - i);
       value *= op.kind == Activation::clamped_silu ? clamp(up, -7, 7) + 1.f : up;
     }
     if (op.gain) value *= load_n(op.gain + i, width - i);
@@ -82,6 +80,10 @@ void compute_columns(const Activate& op, size_t row, int first, int end) {
       });
     case Activation::relu:
       return activate_with(op, row, first, end, [](F x) { return max(F{}, x); });
+    case Activation::relu2:
+      return activate_with(op, row, first, end, [](F x) { return max(F{}, x) * x; });
+    case Activation::sigmoid:
+      return activate_with(op, row, first, end, [](F x) { return times_sigmoid(splat(1), x); });
   }
 }
 
@@ -94,6 +96,14 @@ void add(ThreadPool& pool, const Add& op, int rows) {
     float* x = op.x + row * op.width;
     const float* y = op.y + row * op.width;
     for (int i = 0; i < op.width; ++i) x[i] += y[i];
+  });
+}
+
+void scale_rows(ThreadPool& pool, const Scale& op, int rows) {
+  for_rows(pool, rows, op.width / 2 + 1, [&](size_t row) {
+    float* x = op.x + row * op.width;
+    const float factor = op.factor;
+    for (int i = 0; i < op.width; ++i) x[i] *= factor;
   });
 }
 

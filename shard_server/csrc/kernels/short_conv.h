@@ -1,5 +1,5 @@
-// LFM2's gated short convolution: out = C * conv(B * u), for rows x = [B | C | u]. The convolution
-// is causal and depthwise, so each channel depends only on its last kernel_size inputs.
+// The short convolution of LFM2, Mamba2 and the gated delta net. It is causal and depthwise, so
+// each channel depends only on its last kernel_size inputs.
 //
 // A task takes a range of channels through all rows in order. No two tasks touch the same float of
 // a state, so a sequence can overwrite the state that it started from without a barrier.
@@ -14,7 +14,7 @@ namespace {
 void short_conv_channels(const ShortConv op, int rows, int first, int count) {
   const size_t channels = op.channels, padded = round_up(count, kLanes);
   const int state_rows = op.kernel_size - 1;
-  // [state_rows, padded]: B * u of the tokens before the current row, oldest first.
+  // [state_rows, padded]: the inputs of the tokens before the current row, oldest first.
   float* window = static_cast<float*>(scratch(Scratch::task, state_rows * padded * sizeof(float)));
   const auto state = [&](int block, int tap) {
     return op.states + (size_t(block) * state_rows + tap) * channels + first;
@@ -28,13 +28,20 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
       std::fill_n(window, state_rows * padded, 0.f);
     }
 
-    const float *b = op.x + row * 3 * channels + first, *c = b + channels, *u = c + channels;
+    // A state that the next row starts from is in main memory.
+    if (row + 1 < rows && op.state_in[row + 1] >= 0)
+      for (int tap = 0; tap < state_rows; ++tap)
+        for (int i = 0; i < count; i += 16)
+          __builtin_prefetch(state(op.state_in[row + 1], tap) + i, 0, 2);
+
+    const float *b = op.x + size_t(row) * op.stride + first, *c = b + channels, *u = c + channels;
     for (int i = 0; i < count; i += kLanes) {
       const int left = count - i;
       const float* weight = op.weight + first + i;
       F sum = op.bias ? load_n(op.bias + first + i, left) : F{};
       // From the newest tap to the oldest, moving each input one place back in the window.
-      F input = load_n(b + i, left) * load_n(u + i, left);
+      F input = load_n(b + i, left);
+      if (op.gated) input *= load_n(u + i, left);
       for (int tap = state_rows; tap > 0; --tap) {
         sum = fmadd(input, load_n(weight + tap * channels, left), sum);
         float* place = window + (tap - 1) * padded + i;
@@ -43,7 +50,8 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
         input = older;
       }
       sum = fmadd(input, load_n(weight, left), sum);
-      store_n(op.out + row * channels + first + i, load_n(c + i, left) * sum, left);
+      store_n(op.out + row * channels + first + i,
+              op.gated ? load_n(c + i, left) * sum : times_sigmoid(sum, sum), left);
     }
 
     if (const int block = op.state_out[row]; block >= 0)

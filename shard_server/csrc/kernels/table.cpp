@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "embed.h"
 #include "hadamard.h"
+#include "head_linear.h"
 #include "lora.h"
 #include "matmul.h"
 #include "moe.h"
@@ -13,6 +14,7 @@
 #include "quantize_weights.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "scan.h"
 #include "short_conv.h"
 
 namespace shardline {
@@ -27,11 +29,13 @@ constexpr Kernels kKernels = {
     .has_amx = Amx,
     .sums_per_lane = kSumsPerLane,
     .linear = linear<Amx>,
+    .head_linear = head_linear<Amx>,
     .moe = moe<Amx>,
     .lora = lora,
     .embed = embed,
     .add_norm = add_norm,
     .add = add,
+    .scale = scale_rows,
     .activate = activate,
     .soft_cap = soft_cap,
     .mean_squares = mean_squares,
@@ -40,6 +44,7 @@ constexpr Kernels kKernels = {
     .hadamard = hadamard,
     .attention = attention,
     .short_conv = short_conv,
+    .scan = scan,
     .sample = sample,
     .quantize = quantize,
     .pack_int16 = pack_int16,

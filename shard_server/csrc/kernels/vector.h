@@ -134,6 +134,8 @@ INLINE F exp2_below_zero(F x) {
   return y * (F)((U)shifted << 23);
 }
 
+INLINE F times_sigmoid(F x, F argument) { return x / (1.f + exp(-argument)); }
+
 // cap * tanh(x / cap)
 INLINE F capped(F x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1.f); }
 

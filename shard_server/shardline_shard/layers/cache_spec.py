@@ -16,6 +16,14 @@ class KvCacheSpec:
     heads: Heads  # on this shard
     window: int  # how many of the latest tokens are read; 0 is all of them
     rope: Rope | None  # its table, like the cache, depends on the server's context length
+    unsplit_width: int  # of the keys of all shards, by which they all group their layers alike
+
+
+@dataclass(frozen=True)
+class SharedKvSpec:
+    """The layer stores nothing, and gets an earlier block's AttentionCache."""
+
+    block: int
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,11 @@ class AttentionCache:
 
 @dataclass(frozen=True)
 class StateCacheSpec:
-    """One float32 state for each sequence. The layer's forward pass gets [blocks, *shape]."""
+    """float32 states for each sequence. The layer's forward pass gets [blocks, *shape] of each."""
 
-    shape: tuple[int, ...]  # on this shard
+    shapes: tuple[tuple[int, ...], ...]  # on this shard
 
 
-CacheSpec: TypeAlias = KvCacheSpec | StateCacheSpec
-LayerCache: TypeAlias = AttentionCache | Tensor
+# None is for a block that has no mixer.
+CacheSpec: TypeAlias = KvCacheSpec | SharedKvSpec | StateCacheSpec | None
+LayerCache: TypeAlias = AttentionCache | list[Tensor] | None

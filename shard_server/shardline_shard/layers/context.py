@@ -18,6 +18,7 @@ class ForwardContext:
     ops: Ops[Any]
     batch: Batch
     group: TensorParallelGroup
+    per_layer_inputs: Tensor | None = None  # Gemma 4: [rows, blocks * width]
 
     def all_reduce(self, x: Tensor, exact: bool = False) -> Tensor:
         return self.ops.all_reduce(x, self.group, exact)

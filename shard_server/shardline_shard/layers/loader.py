@@ -1,5 +1,6 @@
 """Reads a layer's tensors from a checkpoint, and hands them to the back end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from shardline_shard.layers.lora_targets import LoraTargets
 from shardline_shard.layers.partition import Partition
 from shardline_shard.layers.projection import Projection, WeightSlice
 from shardline_shard.layers.quantizing import Quantizer
-from shardline_shard.ops.interface import Norm, Ops
+from shardline_shard.ops.interface import Activation, ConvParams, Experts, Norm, Ops, Router
 from shardline_shard.weights.checkpoint import Checkpoint, Slice
 from shardline_shard.weights.types import Weight
 
@@ -51,10 +52,37 @@ class LayerLoader:
         bias = self.bias(projection)
         if projection.parallel == "row" and self.partition.rank > 0:
             bias = None  # the shards' results are summed, so only one may add it
+        if projection.keeps_floats:
+            return self.ops.matrix(
+                [self._converted(part, None) for part in projection.slices], bias
+            )
         if not (self.quantizer and self.quantizer.input_rms):
             return self.pack(projection.slices, bias)
         weight = self.quantizer.rotated(projection, lambda: [*map(self.floats, projection.slices)])
         return self.ops.rotated_matrix(weight, bias)
+
+    def moe(
+        self,
+        router: Router,
+        experts: Sequence[tuple[Projection, Projection]],
+        activation: Activation,
+        gated: bool,
+    ) -> Experts:
+        matrices = [(self.matrix(up), self.matrix(down)) for up, down in experts]
+        return self.ops.moe(router, matrices, activation, gated)
+
+    def head_matrices(self, weights: Tensor, module: str) -> Any:
+        return self.ops.head_matrices(self._in_dtype(weights, module))
+
+    def convolution(
+        self, module: str, size: int, channels: Tensor, kernel_size: int, bias: bool
+    ) -> ConvParams:
+        """These `channels` of a depthwise convolution that has `size` of them."""
+        weight = self.checkpoint.floats(f"{module}.weight", size, 1, kernel_size)[channels, 0]
+        biases = self.checkpoint.floats(f"{module}.bias", size)[channels] if bias else None
+        return ConvParams(
+            self.to_device(weight.T), biases if biases is None else self.to_device(biases)
+        )
 
     def pack(self, slices: list[WeightSlice], bias: Tensor | None) -> Any:
         """With a quantizer, float weights get 8 bits in groups. Quantized ones stay as they are."""
@@ -80,11 +108,11 @@ class LayerLoader:
     def weight(self, part: WeightSlice) -> Weight:
         """As it is stored."""
         rows = part.rows[:1] if self.dry_run else part.rows
-        span = range(int(rows[0]), int(rows[-1]) + 1)
+        span = range(int(rows.min()), int(rows.max()) + 1)
         weight = self.checkpoint.matrix(
             Slice(part.module, part.shape, span, part.columns, part.transposed, part.expert)
         )
-        return weight if len(span) == len(rows) else weight[rows - span.start]
+        return weight if bool((rows.diff() == 1).all()) else weight[rows - span.start]
 
     def bias(self, projection: Projection) -> Tensor | None:
         if not projection.bias:
@@ -104,8 +132,9 @@ class LayerLoader:
         bias = self.vector(f"{module}.bias", size) if spec.bias else None
         return Norm(weight, bias, spec.eps, spec.layer_norm)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.to_device(self.checkpoint.floats(name, size))
+    def vector(self, name: str, size: int, part: range | None = None) -> Tensor:
+        whole = self.checkpoint.floats(name, size)
+        return self.to_device(whole[part.start : part.stop] if part else whole)
 
     def to_device(self, x: Tensor) -> Tensor:
         """A float32 copy, so that the model does not depend on the checkpoint's files."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from shardline_shard.common.errors import LoadError
+
 
 @dataclass(frozen=True)
 class Partition:
@@ -17,6 +19,20 @@ class Partition:
 
     def part_of(self, total: int) -> range:
         return cut(total, self.proportions)[self.rank]
+
+    def heads_of(self, total: int, what: str) -> range:
+        """For units that cannot be divided, of which every shard needs one."""
+        if self.num_shards > total:
+            raise LoadError(
+                f"--num-shard is {self.num_shards}, but the model has only {total} {what} to share "
+                f"out; use at most {total} shards, or more --replicas"
+            )
+        return self.part_of(total)
+
+
+def scaled(heads: range, size: int) -> range:
+    """The rows or columns of these heads."""
+    return range(heads.start * size, heads.stop * size)
 
 
 def cut(total: int, proportions: tuple[float, ...]) -> list[range]:

@@ -18,6 +18,9 @@ class Rope:
     gain: float = 1  # of the cosines and sines
     long: tuple[int, Tensor] | None = None  # LongRoPE: other frequencies, for a longer context
     context_length: int = 0  # the extended context, if the scaling states one
+    # The kernels rotate dimension i of a head with i + len(frequencies). If the checkpoint pairs
+    # others, queries and keys are loaded in this order, which changes no score.
+    order: Tensor | None = None
 
     @classmethod
     def from_config(cls, config: Config, head_size: int) -> "Rope":
@@ -28,23 +31,27 @@ class Rope:
         unscaled = {key: parameters.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         given = {k: v for source in (unscaled, section) for k, v in source.items() if v is not None}
         merged = Config(config.values | given, config.source)
+        kind = Config(section, config.source).find(str, "rope_type", "type") or "default"
         rotated = merged.size(
             "rotary_dim", default=int(head_size * merged.get("partial_rotary_factor", 1.0))
         )
-        if rotated % 2 or rotated > head_size:
+        if rotated % 2 or (kind == "proportional" and head_size % 2) or rotated > head_size:
             raise config.error(
                 f"RoPE cannot rotate {rotated} of a head's {head_size} dimensions; "
                 "check `head_dim`, `rotary_dim` and `partial_rotary_factor`"
             )
         theta = merged.get("rope_theta", 10000.0)
+        if kind == "proportional":
+            return _proportional(theta, rotated, head_size, merged.get("factor", 1.0))
         frequencies = 1 / theta ** (torch.arange(0, rotated, 2) / rotated)
         if "divisors" in section:
             frequencies /= torch.tensor(merged.numbers("divisors", rotated // 2))
-        kind = Config(section, config.source).find(str, "rope_type", "type") or "default"
         if kind in ("su", "yarn") and "long_factor" in section:
             kind = "longrope"  # Phi-3's earlier names for it
         if kind not in _KINDS:
-            raise config.error(f"RoPE scaling {kind!r} is not supported, only {', '.join(_KINDS)}")
+            raise config.error(
+                f"RoPE scaling {kind!r} is not supported, only {', '.join(_KINDS)}, proportional"
+            )
         return _KINDS[kind](merged, frequencies)
 
     def table(self, length: int) -> Tensor:
@@ -52,6 +59,13 @@ class Rope:
         frequencies = self.long[1] if self.long and length > self.long[0] else self.frequencies
         angles = torch.arange(length)[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain
+
+
+def _proportional(theta: float, rotated: int, head_size: int, factor: float) -> Rope:
+    """The RoPE of a whole head, of which only the first pairs turn."""
+    halves, pairs = torch.arange(head_size).view(2, -1), rotated // 2
+    order = torch.cat([halves[:, :pairs].flatten(), halves[:, pairs:].flatten()])
+    return Rope(1 / theta ** (torch.arange(0, rotated, 2) / head_size) / factor, order=order)
 
 
 def _lengths(config: Config) -> tuple[int, float]:

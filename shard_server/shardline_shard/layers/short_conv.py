@@ -27,11 +27,11 @@ class ShortConv:
     @property
     def cache_spec(self) -> StateCacheSpec:
         kernel_size, channels = self.params.weight.shape
-        return StateCacheSpec((kernel_size - 1, channels))
+        return StateCacheSpec(((kernel_size - 1, channels),))
 
-    def forward(self, x: Tensor, context: ForwardContext, cache: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: ForwardContext, cache: list[Tensor]) -> Tensor:
         x = self.in_proj.forward(x, context)
-        x = context.ops.short_conv(x, self.params, cache, context.batch)
+        x = context.ops.short_conv(x, self.params, cache[0], context.batch)
         return self.out_proj.forward(x, context)
 
 
@@ -49,9 +49,8 @@ class ShortConvSpec(LayerSpec[ShortConv]):
 
     def load(self, loader: LayerLoader, scope: Scope) -> ShortConv:
         in_proj, out_proj = self.projections(scope)
-        module, size = f"{scope.prefix}conv.conv", scope.hidden_size
-        channels = in_proj.slices[0].rows
-        weight = loader.checkpoint.floats(f"{module}.weight", size, 1, self.kernel_size)
-        bias = loader.vector(f"{module}.bias", size)[channels] if self.bias else None
-        params = ConvParams(loader.to_device(weight[channels, 0].T), bias)
+        module, channels = f"{scope.prefix}conv.conv", in_proj.slices[0].rows
+        params = loader.convolution(
+            module, scope.hidden_size, channels, self.kernel_size, self.bias
+        )
         return ShortConv(loader.linear(in_proj), params, loader.linear(out_proj))

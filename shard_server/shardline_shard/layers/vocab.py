@@ -33,12 +33,14 @@ class Embedding:
 @dataclass(frozen=True)
 class LmHead:
     linear: Linear
+    logit_scale: float
     logit_cap: float
     widths: list[int]  # how many logits each shard computes
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         logits = context.ops.logits(x, self.linear.weight)
         logits = context.apply_adapters(logits, x, self.linear.target)
+        logits = logits if self.logit_scale == 1 else context.ops.scale(logits, self.logit_scale)
         return context.ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
 
@@ -51,6 +53,7 @@ class VocabSpec:
     positions: str | None = None  # learned position embeddings
     head: str = "lm_head"
     head_bias: bool = False
+    logit_scale: float = 1
     logit_cap: float = 0  # Gemma 2's soft cap; 0 is none
 
     def embedding_lora_slice(self, hidden_size: int, partition: Partition) -> WeightSlice:
@@ -78,7 +81,7 @@ class VocabSpec:
         widths = [len(part) for part in cut(self.size, loader.partition.proportions)]
         return (
             Embedding(table, targets[self.embedding], self.embedding_scale, positions),
-            LmHead(Linear(head, targets[self.head]), self.logit_cap, widths),
+            LmHead(Linear(head, targets[self.head]), self.logit_scale, self.logit_cap, widths),
         )
 
     def look_up(

@@ -3,6 +3,8 @@
 Attention layers with the same window form groups. Each group has its own block table, so a sliding
 group can free blocks that a full one must keep. All these groups hold equally many layers, so one
 pool of blocks serves them all. The recurrent layers form one more group, with a pool of its own.
+
+If some layers have narrower keys than others, as in Gemma 4, several of them count as one.
 """
 
 import math
@@ -20,9 +22,10 @@ from shardline_shard.layers.cache_spec import (
     CacheSpec,
     KvCacheSpec,
     LayerCache,
+    SharedKvSpec,
     StateCacheSpec,
 )
-from shardline_shard.ops.interface import BLOCK_SIZE, KvFormat, Ops
+from shardline_shard.ops.interface import KvFormat, Ops
 
 _MAX_PADDING = 1.1  # groups are padded to equal size, up to this many times the layers there are
 
@@ -52,8 +55,20 @@ class KvGroups:
 
 @dataclass(frozen=True)
 class Caches:
-    by_layer: list[LayerCache]  # one for each mixer
+    by_layer: list[LayerCache]  # one for each block
     states: list[Tensor]  # the recurrent layers' caches again, stacked: [layers, blocks, ...]
+
+
+def _bundle(specs: dict[int, KvCacheSpec]) -> list[dict[int, KvCacheSpec]]:
+    """Takes layers of one window together while their keys are no wider than the widest layer's."""
+    widest, bundles = max(spec.unsplit_width for spec in specs.values()), []
+    latest: dict[int, dict[int, KvCacheSpec]] = {}  # by window
+    for index, spec in specs.items():
+        bundle = latest.get(spec.window)
+        if not bundle or sum(s.unsplit_width for s in (spec, *bundle.values())) > widest:
+            bundles.append(bundle := {})
+        bundle[index], latest[spec.window] = spec, bundle
+    return bundles
 
 
 class CacheLayout:
@@ -61,10 +76,17 @@ class CacheLayout:
 
     def __init__(self, specs: list[CacheSpec], kv_format: KvFormat) -> None:
         self._specs, self._kv_format = specs, kv_format
-        self._kv_specs = [spec for spec in specs if isinstance(spec, KvCacheSpec)]
-        self._state_counts = Counter(spec for spec in specs if isinstance(spec, StateCacheSpec))
-        self._kv_groups = KvGroups.of([spec.window for spec in self._kv_specs])
-        (self.heads,) = {spec.heads for spec in self._kv_specs}  # or blocks would differ in size
+        self._state_counts = Counter(
+            shape for spec in specs if isinstance(spec, StateCacheSpec) for shape in spec.shapes
+        )
+        kv_specs = {i: spec for i, spec in enumerate(specs) if isinstance(spec, KvCacheSpec)}
+        self.heads = list(dict.fromkeys(spec.heads for spec in kv_specs.values()))  # of each kind
+        self._bundles = _bundle(kv_specs)
+        self._bundle_bytes = max(
+            sum(kv_format.block_bytes(spec.heads) for spec in bundle.values())
+            for bundle in self._bundles
+        )
+        self._kv_groups = KvGroups.of([next(iter(b.values())).window for b in self._bundles])
         self.windows = self._kv_groups.windows
         # The index of the recurrent group, if there is one.
         self.state_group = len(self.windows) if self._state_counts else None
@@ -72,12 +94,11 @@ class CacheLayout:
 
     @property
     def kv_block_bytes(self) -> int:
-        token_bytes = self.heads.kv * self._kv_format.token_bytes(self.heads.size)
-        return self._kv_groups.layers_per_group * BLOCK_SIZE * token_bytes
+        return self._kv_groups.layers_per_group * self._bundle_bytes
 
     @property
     def state_block_bytes(self) -> int:
-        values = sum(count * math.prod(spec.shape) for spec, count in self._state_counts.items())
+        values = sum(count * math.prod(shape) for shape, count in self._state_counts.items())
         return values * torch.float32.itemsize
 
     def groups(self) -> list[pb.CacheGroup]:
@@ -96,25 +117,40 @@ class CacheLayout:
 
     def allocate(self, ops: Ops[Any], kv_blocks: int, state_blocks: int, max_tokens: int) -> Caches:
         """For sequences of at most `max_tokens`."""
-        # Layers at the same index of different groups share a tensor, but never a block of it.
-        tensors = [
-            ops.allocate_kv_cache(kv_blocks, self.heads, self._kv_format)
-            for _ in range(self._kv_groups.layers_per_group)
-        ]
-        ropes = {spec.rope for spec in self._kv_specs}
-        tables = {rope: rope.table(max_tokens).to(ops.device) if rope else None for rope in ropes}
-        attention = (
-            AttentionCache(tensors[index], group, tables[spec.rope])
-            for spec, (group, index) in zip(self._kv_specs, self._kv_groups.places, strict=True)
-        )
+        attention = self._allocate_kv(ops, kv_blocks, max_tokens)
         blocks = max(1, state_blocks)  # a dry run asks for none
         stacks = {
-            spec: ops.allocate_state(count * blocks, spec.shape).unflatten(0, (count, blocks))
-            for spec, count in self._state_counts.items()
+            shape: ops.allocate_state(count * blocks, shape).unflatten(0, (count, blocks))
+            for shape, count in self._state_counts.items()
         }
-        states = {spec: iter(stack) for spec, stack in stacks.items()}
+        states = {shape: iter(stack) for shape, stack in stacks.items()}
         by_layer: list[LayerCache] = [
-            next(attention) if isinstance(spec, KvCacheSpec) else next(states[spec])
-            for spec in self._specs
+            [next(states[shape]) for shape in spec.shapes]
+            if isinstance(spec, StateCacheSpec)
+            else attention.get(spec.block if isinstance(spec, SharedKvSpec) else index)
+            for index, spec in enumerate(self._specs)
         ]
         return Caches(by_layer, list(stacks.values()))
+
+    def _allocate_kv(
+        self, ops: Ops[Any], blocks: int, max_tokens: int
+    ) -> dict[int, AttentionCache]:
+        """By the index of the decoder block."""
+        # Layers at the same index of different groups share a tensor, but never a block of it.
+        tensors = [
+            ops.allocate_kv_memory(blocks, self._bundle_bytes)
+            for _ in range(self._kv_groups.layers_per_group)
+        ]
+        ropes = {spec.rope for bundle in self._bundles for spec in bundle.values()}
+        tables = {rope: rope.table(max_tokens).to(ops.device) if rope else None for rope in ropes}
+        caches = {}
+        for bundle, (group, place) in zip(self._bundles, self._kv_groups.places, strict=True):
+            free = tensors[place]
+            for index, spec in bundle.items():
+                size = self._kv_format.block_bytes(spec.heads)
+                kv, free = (
+                    ops.kv_cache_in(free[:, :size], spec.heads, self._kv_format),
+                    free[:, size:],
+                )
+                caches[index] = AttentionCache(kv, group, tables[spec.rope])
+        return caches

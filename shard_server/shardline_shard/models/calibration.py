@@ -5,7 +5,8 @@ runs the unsplit model by itself, so the figures do not depend on the split. On 
 its own kernels, and so have the same bits on every start.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,11 +16,17 @@ from torch import Tensor
 
 from shardline_shard.common import machine
 from shardline_shard.distributed.group import TensorParallelGroup
-from shardline_shard.layers.base import FeedForward
-from shardline_shard.layers.cache_spec import AttentionCache, CacheSpec, KvCacheSpec, LayerCache
+from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.block import Block
+from shardline_shard.layers.cache_spec import (
+    AttentionCache,
+    CacheSpec,
+    KvCacheSpec,
+    LayerCache,
+    StateCacheSpec,
+)
 from shardline_shard.layers.context import ForwardContext, Linear
 from shardline_shard.layers.loader import LayerLoader
-from shardline_shard.layers.moe import MoeSpec
 from shardline_shard.layers.partition import Partition
 from shardline_shard.layers.projection import Projection
 from shardline_shard.models.spec import ModelSpec
@@ -28,9 +35,12 @@ from shardline_shard.ops.interface import (
     CONTINUE_STATE,
     NO_BLOCK,
     ZERO_STATE,
+    Activation,
     Batch,
+    Experts,
     KvFormat,
     Ops,
+    Router,
 )
 from shardline_shard.ops.quantize import root_mean_square
 from shardline_shard.weights.checkpoint import Checkpoint
@@ -39,10 +49,10 @@ _EXPERT_ROWS = 64  # the text sends too few tokens to each expert, so each gets 
 
 
 @dataclass(frozen=True)
-class _Observed:
-    """Stands in for a matmul or a feed-forward, and keeps a copy of its input."""
+class _ObservedLinear:
+    """Stands in for a matmul, and keeps a copy of its input."""
 
-    layer: Linear | FeedForward
+    layer: Linear
     inputs: Tensor  # zeros, as the only copying that every back end has is `add`
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -53,17 +63,39 @@ class _Observed:
 @dataclass(frozen=True)
 class _ObservingLoader(LayerLoader):
     rows: int = 0
-    inputs: dict[str, Tensor] = field(default_factory=dict)
-    matrices: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Tensor] = field(default_factory=dict)  # by projection
+    # For each expert's `down`: the name of its `up`, and a forward pass to its inputs from those.
+    experts: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = field(default_factory=dict)
 
     def linear(self, projection: Projection) -> Any:
-        inputs = torch.zeros(self.rows, projection.slices[0].shape[1], device=self.ops.device)
-        self.inputs[projection.name] = inputs
-        return _Observed(super().linear(projection), inputs)
+        self.inputs[projection.name] = inputs = self._zeros_for(projection)
+        return _ObservedLinear(super().linear(projection), inputs)
 
-    def matrix(self, projection: Projection) -> Any:
-        self.matrices[projection.name] = super().matrix(projection)
-        return self.matrices[projection.name]
+    def moe(
+        self,
+        router: Router,
+        experts: Sequence[tuple[Projection, Projection]],
+        activation: Activation,
+        gated: bool,
+    ) -> Experts:
+        ops, inputs = self.ops, self._zeros_for(experts[0][0])
+        matrices = [(self.matrix(up), self.matrix(down)) for up, down in experts]
+        run = ops.moe(router, matrices, activation, gated)
+
+        def activations(matrix: Any, x: Tensor) -> Tensor:
+            return ops.activate(ops.linear(x, matrix), activation, gated)
+
+        def observed(x: Tensor, router_input: Tensor) -> Tensor:
+            ops.add(inputs, x)
+            return run(x, router_input)
+
+        for (up, down), (matrix, _) in zip(experts, matrices, strict=True):
+            self.inputs[up.name] = inputs
+            self.experts[down.name] = up.name, partial(activations, matrix)
+        return observed
+
+    def _zeros_for(self, projection: Projection) -> Tensor:
+        return torch.zeros(self.rows, projection.slices[0].shape[1], device=self.ops.device)
 
 
 @dataclass(frozen=True)
@@ -88,42 +120,54 @@ class Calibration:
             spec.lora_targets(whole), rows=len(tokens),
         )  # fmt: skip
         residual = spec.vocab.look_up(new_loader(), tokens, spec.hidden_size, spec.context_length)
+        context = ForwardContext(ops, _one_sequence(len(tokens), ops.device), TensorParallelGroup())
+        if per_layer := spec.per_layer_embedding:
+            layer = per_layer.load(new_loader(), spec.hidden_size, only_ids=tokens)
+            forward = partial(layer.forward, context=context)
+            inputs = ops.record(forward, context.batch.positions, residual)(len(tokens))
+            context = replace(context, per_layer_inputs=inputs.clone())
         measured: dict[str, Tensor] = {}
-        for index in range(len(spec.blocks)):
-            measured |= _run_block(spec, index, new_loader(), residual)
+        sources = {layer.kv_source for layer in spec.layers(AttentionSpec)}
+        kept_caches: dict[int, LayerCache] = {}
+        for index, block_spec in enumerate(spec.blocks):
+            block = block_spec.load(loader := new_loader(), spec.scope(index, whole))
+            cache = _allocate(ops, block.cache_spec, len(tokens), kept_caches)
+            kept_caches |= {index: cache} if index in sources else {}
+            measured |= _run_block(block, loader, residual, context, cache)
+            del block, loader  # before the next block is read
         machine.release_freed_memory()
         return measured
 
 
 def _run_block(
-    spec: ModelSpec, index: int, loader: _ObservingLoader, residual: Tensor
+    block: Block,
+    loader: _ObservingLoader,
+    residual: Tensor,
+    context: ForwardContext,
+    cache: LayerCache,
 ) -> dict[str, Tensor]:
     """Adds the block's output to `residual`, and gives the size of each projection's inputs."""
-    ops, scope, rows = loader.ops, spec.scope(index, loader.partition), len(residual)
-    block = spec.blocks[index].load(loader, scope)
-    feed_forward = _Observed(block.feed_forward, torch.zeros_like(residual))
-    block = replace(block, feed_forward=feed_forward)
-    cache = _allocate(ops, block.mixer.cache_spec, rows)
-    context = ForwardContext(ops, _one_sequence(rows, ops.device), TensorParallelGroup())
-    ops.record(lambda x: ops.add(x, block.forward(x, None, context, cache)), residual)(rows)
-    measured = {name: root_mean_square(inputs) for name, inputs in loader.inputs.items()}
+    ops, rows, rms_of = loader.ops, len(residual), functools.cache(root_mean_square)
 
-    if isinstance(moe := spec.blocks[index].feed_forward, MoeSpec):
-        shared_rms = root_mean_square(feed_forward.inputs)
-        sample = feed_forward.inputs[1 % rows :: -(-rows // _EXPERT_ROWS)].contiguous()
-        for up, down in moe.expert_projections(scope):
+    def forward(x: Tensor) -> Tensor:
+        delta = block.forward(x, None, context, cache)
+        return x if delta is None else ops.add(x, delta)
 
-            def activations(x: Tensor, matrix: Any = loader.matrices[up.name]) -> Tensor:
-                return ops.activate(ops.linear(x, matrix), moe.activation, True)
-
-            measured[up.name] = shared_rms
-            measured[down.name] = root_mean_square(ops.record(activations, sample)(len(sample)))
+    ops.record(forward, residual)(rows)
+    measured = {name: rms_of(inputs) for name, inputs in loader.inputs.items()}
+    for down, (up, activations) in loader.experts.items():
+        sample = loader.inputs[up][1 % rows :: -(-rows // _EXPERT_ROWS)].contiguous()
+        measured[down] = root_mean_square(ops.record(activations, sample)(len(sample)))
     return measured
 
 
-def _allocate(ops: Ops[Any], spec: CacheSpec, rows: int) -> LayerCache:
+def _allocate(
+    ops: Ops[Any], spec: CacheSpec, rows: int, earlier: dict[int, LayerCache]
+) -> LayerCache:
+    if isinstance(spec, StateCacheSpec):
+        return [ops.allocate_state(1, shape) for shape in spec.shapes]
     if not isinstance(spec, KvCacheSpec):
-        return ops.allocate_state(1, spec.shape)
+        return earlier[spec.block] if spec else None
     kv = ops.allocate_kv_cache(-(-rows // BLOCK_SIZE), spec.heads, KvFormat("float32"))
     return AttentionCache(kv, 0, spec.rope.table(rows).to(ops.device) if spec.rope else None)
 

@@ -1,24 +1,28 @@
 """The forward pass of every family. It knows nothing of devices or file formats."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.layers.block import Block
-from shardline_shard.layers.cache_spec import LayerCache
+from shardline_shard.layers.cache_spec import LayerCache, SharedKvSpec
 from shardline_shard.layers.context import ForwardContext
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.lora_targets import LoraTargets
 from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.per_layer_embedding import PerLayerEmbedding
 from shardline_shard.layers.quantizing import Quantizer
 from shardline_shard.layers.vocab import Embedding, LmHead
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.ops.interface import Batch, Norm, Ops
 from shardline_shard.weights.checkpoint import Checkpoint
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,22 +33,73 @@ class Decoder:
     spec: ModelSpec  # as the family gave it, whatever the checkpoint's layout
     lora_targets: LoraTargets
     embedding: Embedding
+    per_layer_embedding: PerLayerEmbedding | None
     blocks: list[Block]
     final_norm: Norm
     head: LmHead
 
+    @cached_property
+    def tail(self) -> int:
+        """How many of the last blocks write to no cache. Rows that need no logits can skip them."""
+        shares = [isinstance(block.cache_spec, SharedKvSpec) for block in self.blocks]
+        return shares[::-1].index(False)
+
+    def find(self, kind: type[T]) -> list[T]:
+        """All parts of the model of this type, such as its matmuls."""
+
+        def within(part: object) -> Iterator[T]:
+            if isinstance(part, kind):
+                yield part
+            elif isinstance(part, list | tuple) or is_dataclass(part):
+                for inner in part if isinstance(part, list | tuple) else vars(part).values():
+                    yield from within(inner)
+
+        return list(within([self.head, self.per_layer_embedding, self.blocks]))
+
     def hidden(
-        self, tokens: Tensor, batch: Batch, caches: list[LayerCache], group: TensorParallelGroup
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        caches: list[LayerCache],
+        group: TensorParallelGroup,
+        skip_tail: bool = False,
     ) -> Tensor:
         """Tokens [rows] to hidden states [rows, hidden size]. It fills the caches on the way.
 
-        Every shard of the group must make this call, with the same tokens.
+        Every shard of the group must make this call, with the same tokens. With `skip_tail` it
+        gives the residual stream before the tail, for `finish`.
         """
-        context = ForwardContext(self.ops, batch, group)
-        residual, delta = self.embedding.forward(tokens, context)
-        for block, cache in zip(self.blocks, caches, strict=True):
+        residual, delta, context = self._embed(tokens, batch, group)
+        count = len(self.blocks) - self.tail * skip_tail
+        for block, cache in zip(self.blocks[:count], caches, strict=False):
+            delta = block.forward(residual, delta, context, cache)
+        if skip_tail:
+            return residual if delta is None else self.ops.add(residual, delta)
+        return self.ops.add_norm(residual, delta, self.final_norm)
+
+    def finish(
+        self,
+        residual: Tensor,
+        tokens: Tensor,
+        batch: Batch,
+        caches: list[LayerCache],
+        group: TensorParallelGroup,
+    ) -> Tensor:
+        """Runs the tail on some rows of a step that skipped it, and gives their hidden states."""
+        context, delta = self._embed(tokens, batch, group)[2], None
+        for block, cache in zip(self.blocks[-self.tail :], caches[-self.tail :], strict=True):
             delta = block.forward(residual, delta, context, cache)
         return self.ops.add_norm(residual, delta, self.final_norm)
+
+    def _embed(
+        self, tokens: Tensor, batch: Batch, group: TensorParallelGroup
+    ) -> tuple[Tensor, Tensor | None, ForwardContext]:
+        context = ForwardContext(self.ops, batch, group)
+        residual, delta = self.embedding.forward(tokens, context)
+        if self.per_layer_embedding:
+            inputs = self.per_layer_embedding.forward(tokens, residual, context)
+            context = replace(context, per_layer_inputs=inputs)
+        return residual, delta, context
 
     def logits(self, hidden: Tensor, batch: Batch, group: TensorParallelGroup) -> Tensor:
         """[rows, hidden size] to [rows, this shard's part of the vocabulary]."""
@@ -68,9 +123,11 @@ def load_decoder(
     targets = stored.lora_targets(partition)
     loader = loader_class(ops, checkpoint, dtype, quantizer, partition, spec.norm, targets, dry_run)
     embedding, head = spec.vocab.load(loader, spec.hidden_size, spec.context_length)
+    per_layer = spec.per_layer_embedding
+    per_layer_embedding = per_layer.load(loader, spec.hidden_size) if per_layer else None
     blocks = [
         stored.blocks[index].load(loader, spec.scope(index, partition))
         for index in progress(range(len(spec.blocks)))
     ]
     final_norm = loader.norm(spec.final_norm, spec.hidden_size)
-    return Decoder(ops, spec, targets, embedding, blocks, final_norm, head)
+    return Decoder(ops, spec, targets, embedding, per_layer_embedding, blocks, final_norm, head)

@@ -25,5 +25,5 @@ class Model:
 
     @cached_property
     def layout(self) -> CacheLayout:
-        specs = [block.mixer.cache_spec for block in self.decoder.blocks]
+        specs = [block.cache_spec for block in self.decoder.blocks]
         return CacheLayout(specs, self.kv_format)

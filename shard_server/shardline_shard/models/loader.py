@@ -15,7 +15,7 @@ from shardline_proto.checkpoint_files import is_present, why_unreadable
 from shardline_shard import ops
 from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
-from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.latent_attention import LatentAttentionSpec
 from shardline_shard.layers.partition import Partition
 from shardline_shard.layers.quantizing import Quantizer
 from shardline_shard.models.calibration import Calibration
@@ -68,7 +68,7 @@ def has_fp8_weights(checkpoint: Checkpoint) -> bool:
 
 def _with_linear_rope(config: Config, spec: ModelSpec, factor: float) -> Config:
     """With linear RoPE scaling in place of the checkpoint's own."""
-    if not any(layer.rope for layer in spec.layers(AttentionSpec)):
+    if not any(layer.rope for layer in spec.attentions):
         raise LoadError(f"--rope-scaling needs RoPE, which {spec.architecture} does not have")
     nested = "text_config" in config.values
     text = config.section("text_config") if nested else config
@@ -126,6 +126,11 @@ def load(
     if rope_factor:
         config = _with_linear_rope(config, spec, rope_factor)
         spec = read_spec(config)
+    if kv_cache_dtype == "int4" and any(spec.layers(LatentAttentionSpec)):
+        raise LoadError(
+            f"--kv-cache-dtype int4 does not fit {spec.architecture}, whose cache is already "
+            "compressed; use int8 or fp8_e4m3fn"
+        )
     backend_name, device = ops.choose(kernels, dtype, device_index)
     float_dtype: torch.dtype = (
         checkpoint.stored_dtype() if dtype == "auto" else getattr(torch, dtype)
@@ -201,7 +206,7 @@ def load(
         kv_cache_dtype = (
             str(float_dtype).removeprefix("torch.") if as_weights else backend.compact_kv_type
         )
-    kv_format = KvFormat.of(kv_cache_dtype, next(spec.layers(AttentionSpec)).head_size)
+    kv_format = KvFormat.of(kv_cache_dtype, spec.head_size_divisor)
     return Model(
         decoder, float_dtype, kv_format, quantization, checkpoint, partition, fingerprint,
         cuda_settings.deterministic,

@@ -1,14 +1,19 @@
 """A model's architecture: all that config.json says about it, and no weights."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
+from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.layers.base import LayerSpec
 from shardline_shard.layers.block import BlockSpec
+from shardline_shard.layers.latent_attention import LatentAttentionSpec
 from shardline_shard.layers.loader import NormSpec
 from shardline_shard.layers.lora_targets import LoraTargets
 from shardline_shard.layers.partition import Partition
+from shardline_shard.layers.per_layer_embedding import PerLayerEmbeddingSpec
 from shardline_shard.layers.projection import Scope
 from shardline_shard.layers.vocab import VocabSpec
 from shardline_shard.weights.checkpoint import Checkpoint
@@ -30,10 +35,23 @@ class ModelSpec:
     prefixes: tuple[str, ...] = ("model.",)  # before every name, though some tools leave them out
     blocks_name: str = "layers"
     final_norm: str = "norm"
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
 
     @property
     def vocab_size(self) -> int:
         return self.vocab.size
+
+    @property
+    def attentions(self) -> list[AttentionSpec | LatentAttentionSpec]:
+        return [*self.layers(AttentionSpec), *self.layers(LatentAttentionSpec)]
+
+    @property
+    def head_size_divisor(self) -> int:
+        """Divides the size of every head in the KV cache, and of both parts of a latent one."""
+        sizes = [layer.head_size for layer in self.layers(AttentionSpec)]
+        for latent in self.layers(LatentAttentionSpec):
+            sizes += latent.rope_size, latent.latent_size
+        return math.gcd(*sizes)
 
     def scope(self, index: int, partition: Partition) -> Scope:
         return Scope(f"{self.blocks_name}.{index}.", self.hidden_size, partition)
@@ -47,10 +65,7 @@ class ModelSpec:
         def changed(index: int, layer: LayerSpec[Any]) -> LayerSpec[Any]:
             return change(index, layer) if isinstance(layer, kind) else layer
 
-        blocks = [
-            replace(b, mixer=changed(i, b.mixer), feed_forward=changed(i, b.feed_forward))
-            for i, b in enumerate(self.blocks)
-        ]
+        blocks = [block.map_layers(partial(changed, i)) for i, block in enumerate(self.blocks)]
         return replace(self, blocks=tuple(blocks))
 
     def with_layers(self, kind: type[L], **fields: Any) -> "ModelSpec":
@@ -86,6 +101,8 @@ class ModelSpec:
         for index, block in enumerate(self.blocks):
             for slices in block.lora_slices(self.scope(index, partition)):
                 targets.add(index, slices)
+        if per_layer := self.per_layer_embedding:
+            targets.add(0, [per_layer.projection(self.hidden_size)])
         head = vocab.table_slice(vocab.head, self.hidden_size, partition)
         targets.add(len(self.blocks) - 1, [head])
         return targets

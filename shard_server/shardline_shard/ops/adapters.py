@@ -18,6 +18,7 @@ from torch import Tensor
 MAX_ADAPTERS_PER_SEQUENCE = 4
 MAX_RANK = 512
 MAX_XLORA_EXPERTS = 16
+MAX_SLICES = 5  # modules in one LoraTarget
 UNIT = 16  # ranks are padded to a multiple of it, and offsets into the pool count in it
 PANEL = 32  # outputs are padded to a multiple of it
 # What the table says about one module. The first four are offsets into the pool, or -1, of:

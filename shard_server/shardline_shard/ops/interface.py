@@ -1,5 +1,6 @@
 """The kernel interface, which every back end implements. A layer computes with nothing else."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,9 @@ BLOCK_SIZE = 16  # tokens in a block of the KV cache
 CONTINUE_STATE, ZERO_STATE = -1, -2
 NO_BLOCK = -1  # in Batch.state_out
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_silu"]
+Activation: TypeAlias = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "clamped_silu", "relu2", "sigmoid"
+]
 Matrix = TypeVar("Matrix")
 
 
@@ -39,13 +42,22 @@ class Heads:
     size: int
     queries_per_kv: int
     skipped: int = 0  # query heads of the first KV head that are on another shard
+    latent: int = 0  # if not 0, no values are stored: a key's last `latent` dimensions serve as one
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query + (1 if self.latent else 2) * self.kv) * self.size
 
 
 @dataclass(frozen=True)
 class QkNorm:
-    """An RMSNorm of queries and keys."""
+    """An RMSNorm of a row's first heads, which are usually its queries and keys."""
 
-    weight: Tensor  # [(query heads + KV heads) * head size]
+    weight: Tensor  # [those heads * head size]
     eps: float
     # If one norm spans all heads: the width of the queries and of the keys, over all shards.
     widths: tuple[int, int] | None
@@ -62,6 +74,10 @@ class AttentionParams:
     sinks: Tensor | None = None  # [query heads]: one more score in the softmax, with no value
     slopes: Tensor | None = None  # [query heads]: ALiBi
     kv_scales: Tensor | None = None  # [keys | values, KV heads], for an FP8 cache
+    stores_kv: bool = True  # if not, the layer has only queries, and reads another layer's cache
+    # Ministral 3 multiplies a query by 1 + boost * ln(1 + position // boost_period).
+    boost: float = 0
+    boost_period: int = 1
 
 
 @dataclass(frozen=True)
@@ -85,15 +101,16 @@ class KvFormat:
     def dtype(self) -> torch.dtype:
         return torch.uint8 if self.levels or "fp8" in self.name else getattr(torch, self.name)
 
-    def token_bytes(self, head_size: int) -> int:
-        """The size of one token's key and value in one head."""
-        planes, padded = 1 if self.levels == 16 else 2, head_size + -head_size % 16
-        return planes * padded * self.dtype.itemsize + (8 if "int" in self.name else 0)
+    def block_bytes(self, heads: Heads) -> int:
+        """The size of one layer's keys, values and scales in one block."""
+        planes = 1 if self.levels == 16 or heads.latent else 2
+        values = planes * (heads.size + -heads.size % 16) * self.dtype.itemsize
+        return BLOCK_SIZE * heads.kv * (values + (8 if "int" in self.name else 0))
 
 
 @dataclass(frozen=True)
 class KvCache:
-    """One layer's KV cache, in the back end's own layout."""
+    """One layer's KV cache, in the back end's own layout. The first axis is the block."""
 
     format: KvFormat
     data: Tensor
@@ -109,6 +126,26 @@ class Routing:
     top_k: int
     sigmoid: bool = False  # scores come from a sigmoid, not a softmax
     renormalize: bool = True  # the chosen experts' weights sum to 1
+    # Experts are chosen only from the best `top_groups` of this many equal groups. A group scores
+    # the sum of its two best experts.
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Router:
+    """The float32 weights with which an MoE chooses its experts."""
+
+    routing: Routing
+    weight: Tensor
+    bias: Tensor | None = None
+    score_correction_bias: Tensor | None = None  # affects the choice, but not the routing weights
+    scales: Tensor | None = None  # [experts]: multiplies the routing weights
+
+
+class Experts(Protocol):
+    def __call__(self, x: Tensor, router_input: Tensor, /) -> Tensor:
+        """Routes each row by `router_input`, which is usually x too, and sums its experts."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +176,33 @@ class ConvParams:
 
     weight: Tensor  # float32 [kernel size, channels]; the last tap is for the current token
     bias: Tensor | None  # float32 [channels]
+    gated: bool = True  # by LFM2's two gates; otherwise SiLU follows
+
+
+@dataclass(frozen=True)
+class ScanParams:
+    """The recurrence of a gated delta net or of Mamba2. Each head has a state S [keys, values].
+
+    For each token, step = softplus(a + step_bias) and S *= exp(decay_rate * step). Then
+
+        delta rule   S += k (sigmoid(b) * (v - S.T @ k)).T   and out = S.T @ q / sqrt(key_size)
+        Mamba2       S += k (step * v).T                     and out = S.T @ q + skip * v
+
+    The delta rule first brings q and k to length 1. Mamba2 calls q, k and v by the names C, B and
+    x. Equal runs of heads share a query and a key.
+    """
+
+    key_heads: int
+    key_size: int
+    value_size: int
+    decay_rates: Tensor  # float32 [heads], below 0
+    step_bias: Tensor  # float32 [heads]
+    skip: Tensor | None = None  # float32 [heads] for Mamba2; None selects the delta rule
+    step_limits: tuple[float, float] = (0, math.inf)
+
+    @property
+    def heads(self) -> int:
+        return len(self.decay_rates)
 
 
 @dataclass(frozen=True)
@@ -199,23 +263,33 @@ class Ops(ABC, Generic[Matrix]):
         return self.matrix([weight])
 
     @abstractmethod
-    def moe(
-        self,
-        routing: Routing,
-        router: Tensor,
-        bias: Tensor | None,
-        score_correction_bias: Tensor | None,
-        experts: Sequence[tuple[Matrix, Matrix]],
-        activation: Activation,
-    ) -> Callable[[Tensor], Tensor]:
-        """Gives the forward operation of an MoE: a float32 router, and gated MLPs as (up, down).
-
-        `score_correction_bias` affects which experts are chosen, but not their weights.
-        """
+    def head_matrices(self, weights: Tensor) -> Any:
+        """Packs float weights [heads, outputs, inputs] for `head_linear`."""
 
     @abstractmethod
+    def moe(
+        self,
+        router: Router,
+        experts: Sequence[tuple[Matrix, Matrix]],
+        activation: Activation,
+        gated: bool = True,
+    ) -> Experts:
+        """Gives the forward operation of an MoE, whose experts are MLPs as (up, down)."""
+
+    def allocate_kv_memory(self, blocks: int, block_bytes: int) -> Tensor:
+        """uint8 [blocks, block_bytes]. On a CPU it takes memory only as it is written."""
+        return torch.empty(blocks, block_bytes, dtype=torch.uint8, device=self.device)
+
+    @abstractmethod
+    def kv_cache_in(self, memory: Tensor, heads: Heads, format: KvFormat) -> KvCache:
+        """One layer's cache, in `format.block_bytes` columns of what `allocate_kv_memory` gave."""
+
     def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
-        """One layer's cache. It takes memory only as it is written."""
+        memory = self.allocate_kv_memory(blocks, format.block_bytes(heads))
+        return self.kv_cache_in(memory, heads, format)
+
+    def scan_state_shape(self, params: ScanParams) -> tuple[int, ...]:
+        return params.heads, params.key_size, params.value_size
 
     def allocate_state(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
         """One recurrent layer's states: float32 [blocks, *shape], with arbitrary contents."""
@@ -246,6 +320,20 @@ class Ops(ABC, Generic[Matrix]):
         return self.linear(x, weight)
 
     @abstractmethod
+    def head_linear(
+        self, x: Tensor, weights: Any, kept: int = 0, appended: Tensor | None = None
+    ) -> Tensor:
+        """Multiplies each head of x by its own matrix, from `head_matrices`.
+
+        The first `kept` values of each head are not inputs, and are copied before its outputs.
+        `appended` is copied after the last head.
+        """
+
+    def as_activations(self, residual: Tensor) -> Tensor:
+        """Lets a matmul read the residual stream, which is always float32."""
+        return residual
+
+    @abstractmethod
     def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
@@ -265,6 +353,14 @@ class Ops(ABC, Generic[Matrix]):
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Adds y to x, in place."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """Multiplies x by `factor`, in place."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gate: Tensor, kind: Activation) -> Tensor:
+        """x * activation(gate). Each may be some columns of a tensor, and `gate` only one."""
 
     @abstractmethod
     def activate(
@@ -302,26 +398,38 @@ class Ops(ABC, Generic[Matrix]):
     ) -> Tensor:
         """Applies RoPE, and writes every row's key and value to the cache.
 
-        `rope` is [position, cosines | sines]. `qkv` may be overwritten. The result is `qkv` with
-        RoPE applied, and must be passed on to `attend`. `cpu` fuses the two, and writes only then.
+        `rope` is [position, cosines | sines]. `qkv` may be the first columns of a tensor, and may
+        be overwritten. The result is `qkv` with RoPE applied, and must be passed on to `attend`.
+        `cpu` fuses the two, and writes only then.
         """
 
     @abstractmethod
     def attend(
         self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
     ) -> Tensor:
-        """Causal attention over the cache, to [rows, query heads * head size].
+        """Causal attention over the cache, to [rows, query heads * value size].
 
         No block is read that lies wholly before the window of a sequence's first row.
         """
 
     @abstractmethod
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
-        """For x = [B | C | u], gives C * conv(B * u), as [rows, channels].
+        """If gated, x is [B | C | u] and this gives C * conv(B * u). Otherwise it gives
+        silu(conv(x)) of x's first columns. Either result is [rows, channels].
 
-        `states` is [blocks, kernel size - 1, channels]: the latest B * u, oldest first. All is
+        `states` is [blocks, kernel size - 1, channels]: the latest inputs, oldest first. All is
         computed in float32, in one order, so a row's result does not depend on the chunking. A
         sequence may write the block that it starts from, but no other sequence then reads it.
+        """
+
+    @abstractmethod
+    def scan(
+        self, qkv: Tensor, gates: Tensor, params: ScanParams, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """Runs the recurrence, to [rows, heads * value size], under the rules of `short_conv`.
+
+        `gates` is [b | a] for the delta rule and [a] for Mamba2, and may be some columns of a
+        tensor. A block of `states` has the `scan_state_shape`.
         """
 
     @abstractmethod

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
+from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.moe import MoeSpec
 from shardline_shard.layers.partition import Partition
@@ -28,11 +29,10 @@ from shardline_shard.ops.interface import (
     Activation,
     AttentionParams,
     Batch,
-    Heads,
     KvCache,
     KvFormat,
     Norm,
-    Routing,
+    Router,
 )
 from shardline_shard.ops.reference import Matrix, ReferenceOps
 from shardline_shard.quantizer.solver import Grid, Moments, solve
@@ -53,6 +53,8 @@ class _LazyLoader(LayerLoader):
     ops: "Calibration"
 
     def matrix(self, projection: Projection) -> Matrix:
+        if projection.keeps_floats:
+            return super().matrix(projection)  # type: ignore[no-any-return]
         bias = self.bias(projection)
         matrix = _UnreadMatrix([], None if bias is None else self.to_device(bias), projection)
         self.ops.unread[projection.name] = matrix
@@ -62,7 +64,8 @@ class _LazyLoader(LayerLoader):
 def _projections(spec: ModelSpec) -> Iterator[tuple[Projection, bool]]:
     """Every matmul of the blocks, and whether its output goes straight into the residual."""
     for index, block in enumerate(spec.blocks):
-        plain_block = bool(block.feed_forward_norm) and not block.output_norms
+        in_parallel = block.mixer and block.feed_forward and not block.feed_forward_norm
+        plain_block = not (in_parallel or block.output_norms) and block.output_scale == 1
         for layer in block.layers:
             for matmul in layer.projections(spec.scope(index, Partition())):
                 last = matmul.parallel == "row" and not isinstance(layer, MoeSpec)
@@ -77,7 +80,10 @@ class Calibration(ReferenceOps):
     ) -> None:
         super().__init__(device)
         self._checkpoint, self._grid = checkpoint, grid
-        self._kv_cache: KvCache | None = None
+        self._kv_memory: Tensor | None = None
+        # By window: what the latest layer stored, for the layers that read its cache.
+        self._stored: dict[int, tuple[Tensor, AttentionParams]] = {}
+        self._shares_kv = any(layer.kv_source is not None for layer in spec.layers(AttentionSpec))
         self.unread: dict[str, _UnreadMatrix] = {}
         self._decoder = load_decoder(
             spec, checkpoint, self, checkpoint.stored_dtype(), Partition(), loader_class=_LazyLoader
@@ -91,13 +97,16 @@ class Calibration(ReferenceOps):
         pairs = list(zip(_projections(stored), _projections(stored.in_gptq_layout()), strict=True))
         # By its name in the source: each matmul as it will be written.
         self.written_as = {old.name: new for (old, _), (new, _) in pairs}
+        self.left_in_floats = [
+            part.module for (matmul, _), _ in pairs if matmul.keeps_floats for part in matmul.slices
+        ]
         self._feed_residual = {old.name for (old, feeds), _ in pairs if feeds}
 
     def run(self, passages: Tensor, emit: Callable[[str, QuantizedWeight], None]) -> None:
         """`passages` is [count, length] token ids. `emit` gets each module under its new name."""
         decoder, (count, length) = self._decoder, passages.shape
         self._emit, self._length = emit, length
-        layout = CacheLayout([b.mixer.cache_spec for b in decoder.blocks], KvFormat("float32"))
+        layout = CacheLayout([b.cache_spec for b in decoder.blocks], KvFormat("float32"))
         blocks = torch.arange(-(-length // BLOCK_SIZE), device=self.device)
         positions = torch.arange(length, device=self.device).repeat(2 * count)
         batch = Batch(
@@ -114,10 +123,11 @@ class Calibration(ReferenceOps):
             inputs = matrix.projection.slices[0].shape[1]
             self.linear(torch.empty(0, inputs, device=self.device), matrix)
 
-    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
-        """No layer reads its cache after its turn, so all can share one."""
-        self._kv_cache = self._kv_cache or super().allocate_kv_cache(blocks, heads, format)
-        return self._kv_cache
+    def allocate_kv_memory(self, blocks: int, block_bytes: int) -> Tensor:
+        """`attend` fills a cache anew for each passage, so all layers can share one."""
+        if self._kv_memory is None:
+            self._kv_memory = super().allocate_kv_memory(blocks, block_bytes)
+        return self._kv_memory
 
     def matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
         if self.device.type == "cpu":
@@ -125,7 +135,8 @@ class Calibration(ReferenceOps):
         return super().matrix(parts, bias)
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        assert isinstance(weight, _UnreadMatrix)
+        if not isinstance(weight, _UnreadMatrix):
+            return super().linear(x, weight)
         projection, half = self.unread.pop(weight.projection.name).projection, len(x) // 2
         floats = torch.cat([self._read(weight_slice) for weight_slice in projection.slices]).to(
             self.device, torch.float32
@@ -181,11 +192,9 @@ class Calibration(ReferenceOps):
         self._residual = residual
         return super().add_norm(residual, delta, norm)
 
-    def route(
-        self, logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         """Both models take the float one's experts, so that an expert's rows stay in pairs."""
-        ids, weights = super().route(logits[: len(logits) // 2], routing, score_correction_bias)
+        ids, weights = super().route(logits[: len(logits) // 2], router)
         return ids.repeat(2, 1), weights.repeat(2, 1)
 
     def activate(
@@ -213,7 +222,12 @@ class Calibration(ReferenceOps):
     ) -> Tensor:
         length, outputs = self._length, []
         one = replace(batch, positions=batch.positions[:length], slots=batch.slots[:length])
-        for passage in queries.split(length):
+        if self._shares_kv and params.stores_kv:
+            self._stored[params.window] = queries.clone(), params
+        for index, passage in enumerate(queries.split(length)):
+            if not params.stores_kv:
+                qkv, source = self._stored[params.window]
+                super().store_kv(qkv.split(length)[index].clone(), source, cache, one, self._rope)
             passage = super().store_kv(passage, params, cache, one, self._rope)
             outputs.append(super().attend(passage, params, cache, one))
         return torch.cat(outputs)

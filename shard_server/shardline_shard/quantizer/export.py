@@ -1,7 +1,9 @@
 """The files of a GPTQ checkpoint."""
 
 import json
+import re
 import shutil
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -40,8 +42,10 @@ def _layout(grid: Grid) -> str:
     return "gptq" if grid.symmetric else "gptq_v2"
 
 
-def write_settings(source: Path, config: Config, grid: Grid, target: Path) -> None:
-    settings = {
+def write_settings(
+    source: Path, config: Config, grid: Grid, target: Path, float_modules: Iterable[str]
+) -> None:
+    settings: dict[str, Any] = {
         "quant_method": "gptq",
         "checkpoint_format": _layout(grid),
         "bits": grid.bits,
@@ -51,6 +55,8 @@ def write_settings(source: Path, config: Config, grid: Grid, target: Path) -> No
         "lm_head": False,
         "meta": {"quantizer": [f"shardline:{version('shardline')}"]},
     }
+    if skipped := {f"-:{re.escape(module)}$": dict[str, Any]() for module in float_modules}:
+        settings["dynamic"] = skipped
     _write_json(target / "config.json", config.values | {"quantization_config": settings})
     _write_json(target / "quantize_config.json", settings)
     for name in _COPIED:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
 from shardline_shard.layers.attention import AttentionSpec
+from shardline_shard.layers.latent_attention import LatentAttentionSpec
 from shardline_shard.layers.partition import Partition
 from shardline_shard.models.decoder import load_decoder
 from shardline_shard.models.loader import open_checkpoint
@@ -79,7 +80,8 @@ class Job:
                 f"{self.spec.vocab_size} tokens; restore its own tokenizer.json"
             )
         self._check_memory_and_disk(tokens.numel(), target)
-        export.write_settings(self._source, self._config, self._grid, target)
+        floats = dict.fromkeys(self._prefix + name for name in self._calibration.left_in_floats)
+        export.write_settings(self._source, self._config, self._grid, target, floats)
         files = export.WeightFiles(target, file_bytes)
 
         def emit(module: str, weight: QuantizedWeight) -> None:
@@ -114,7 +116,10 @@ class Job:
 
     def _check_memory_and_disk(self, tokens: int, target: Path) -> None:
         spec, shapes = self.spec, [part.shape for part in self._modules.values()]
-        query_width = max(layer.heads * layer.head_size for layer in spec.layers(AttentionSpec))
+        query_width = max(
+            [layer.heads * layer.head_size for layer in spec.layers(AttentionSpec)]
+            + [layer.heads * layer.latent_size for layer in spec.layers(LatentAttentionSpec)]
+        )
         # Both models' activations, and the solver's copies of a matrix and of its Hessian.
         widest = max(2 * max(map(max, shapes)), 4 * query_width)
         solver = max(6 * inputs**2 + 12 * inputs * outputs for outputs, inputs in shapes)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 from shardline_proto import shard_pb2 as pb
@@ -14,7 +13,6 @@ from shardline_shard.adapters.packed import PackedAdapter
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.interface import Batch
-from shardline_shard.ops.transfer import upload
 from shardline_shard.runner.adapters import DeviceAdapters
 from shardline_shard.runner.rows import Rows
 
@@ -111,6 +109,20 @@ class ModelRunner(ABC, Generic[S]):
     ) -> AwaitResult:
         """Also appends the sampled tokens to their slots. `scalings` go into the result."""
 
+    def _skips_tail(self, kind: Pass) -> bool:
+        """Whether the decoder's tail runs with the head. X-LoRA needs it in the pass itself."""
+        return kind is Pass.PLAIN and self._decoder.tail > 0
+
+    def _hidden_states(self, kind: Pass, tokens: Tensor, batch: Batch) -> Tensor:
+        caches = self.caches.by_layer
+        return self._decoder.hidden(tokens, batch, caches, self._group, self._skips_tail(kind))
+
+    def _logits(self, kind: Pass, hidden: Tensor, tokens: Tensor | None, batch: Batch) -> Tensor:
+        """For some rows of `_hidden_states`. It needs their tokens only if it `_skips_tail`."""
+        if tokens is not None and self._skips_tail(kind):
+            hidden = self._decoder.finish(hidden, tokens, batch, self.caches.by_layer, self._group)
+        return self._decoder.logits(self._ops.as_activations(hidden), batch, self._group)
+
     def _batch(self, kind: Pass, inputs: Sequence[Tensor], tiles: Tensor | None = None) -> Batch:
         """`inputs` are PassInputs on the device."""
         slots, positions, *states = inputs
@@ -126,7 +138,7 @@ class ModelRunner(ABC, Generic[S]):
         inputs, copies = self._pass_inputs(step, rows, Pass.SCALING)
         hidden = self._forward(Pass.SCALING, rows, inputs)
         self._copy_states(copies)
-        return hidden
+        return self._ops.as_activations(hidden)
 
     def _pass_inputs(
         self, step: pb.Step, rows: Rows, kind: Pass
@@ -140,7 +152,6 @@ class ModelRunner(ABC, Generic[S]):
         return [rows.slots, rows.positions, state_in, state_out], copies
 
     def _copy_states(self, copies: list[tuple[int, int]]) -> None:
-        if copies:
-            sources, destinations = upload(np.array(copies), self._ops.device).T
-            for states in self.caches.states:
-                states[:, destinations] = states[:, sources]
+        for states in self.caches.states:
+            for source, destination in copies:
+                states[:, destination] = states[:, source]

@@ -22,7 +22,7 @@ from shardline_shard.runner.cuda_slots import DeviceSlots
 from shardline_shard.runner.rows import Rows
 
 # The plain torch versions of these kernels read the batch on the host, which a graph cannot do.
-_NEEDED_FOR_GRAPHS = {"graphs", "attention", "experts", "short_conv"}
+_NEEDED_FOR_GRAPHS = {"graphs", "attention", "experts", "short_conv", "scan"}
 _MAX_SHORT_ROWS = 512  # a pass of this size is over too soon to be taken for a hang
 
 # What one graph does: the layers for a Shape, or the head and the sampler for a number of rows.
@@ -49,13 +49,14 @@ class CudaRunner(ModelRunner[DeviceSlots]):
         super().__init__(model, config, group, adapters, slots, spare_blocks=1)
         self._progress = ops.device_progress
         self._output_width = 2 + 2 * config.max_top_logprobs
-        self._buckets = Buckets(config, attention.tile_tokens(model.layout.heads))
+        self._buckets = Buckets(config, min(map(attention.tile_tokens, model.layout.heads)))
         self.buckets = self._buckets.decode
         padding_row = [slots.spare, 0, ZERO_STATE, NO_BLOCK][: self._num_inputs]
         self._inputs = InputBuffer(self._buckets, padding_row, ops.device)
         # Every pass leaves its result here, so the same sampling graphs serve all of them.
+        dtype = torch.float32 if model.decoder.tail else ops.dtype  # a tail takes the residual
         self._hidden = torch.zeros(
-            self._buckets.largest.rows, spec.hidden_size, dtype=ops.dtype, device=ops.device
+            self._buckets.largest.rows, spec.hidden_size, dtype=dtype, device=ops.device
         )
         self._graphs: dict[_Work, cuda_graphs.Graph] = {}
         if ops.device.type != "cpu":  # the interpreter has nothing to compile or to capture
@@ -124,14 +125,14 @@ class CudaRunner(ModelRunner[DeviceSlots]):
     def _run_layers(self, kind: Pass, shape: Shape) -> Tensor:
         batch = self._batch(kind, *self._inputs.of_shape(shape))
         tokens = self.slots.tokens[batch.slots, batch.positions]
-        hidden = self._decoder.hidden(tokens, batch, self.caches.by_layer, self._group)
-        return self._hidden[: shape.rows].copy_(hidden)
+        return self._hidden[: shape.rows].copy_(self._hidden_states(kind, tokens, batch))
 
     def _run_head(self, kind: Pass, size: int) -> Tensor:
         """int32 [rows, pairs of id and logprob]: the sampled token, then the likeliest ones."""
         picked, *inputs = self._inputs.outputs[:, :size].unbind()
         batch = self._batch(kind, inputs)
-        logits = self._decoder.logits(self._hidden.index_select(0, picked), batch, self._group)
+        tokens = self.slots.tokens[batch.slots, batch.positions] if self._skips_tail(kind) else None
+        logits = self._logits(kind, self._hidden.index_select(0, picked), tokens, batch)
         all_logits = self._group.gather(logits, self._decoder.head.widths)
         out = batch.slots.new_zeros(size, self._output_width)
         if all_logits is not None:

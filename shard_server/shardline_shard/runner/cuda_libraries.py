@@ -19,12 +19,11 @@ def offer_libraries(model: Model, copy_bytes: int) -> None:
     if model.deterministic:
         log.info("--deterministic uses neither torch's int4 matmul nor FlashInfer")
         return
-    layers = [x for block in model.decoder.blocks for x in (block.mixer, block.feed_forward)]
     if "linear" not in ops.fallbacks:
-        fields = [field for layer in layers for field in vars(layer).values()]
-        ops.tuner.offer_torch_int4([x.weight for x in fields if isinstance(x, Linear)], copy_bytes)
+        matmuls = [x for x in model.decoder.find(Linear) if x is not model.decoder.head.linear]
+        ops.tuner.offer_torch_int4([x.weight for x in matmuls], copy_bytes)
     if "attention" not in ops.fallbacks:
-        attentions = [layer.params for layer in layers if isinstance(layer, Attention)]
+        attentions = [layer.params for layer in model.decoder.find(Attention)]
         ops.attention_tuner.offer_flashinfer(attentions, model.kv_format)
     if not is_usable(ops.device):
         raise LoadError(

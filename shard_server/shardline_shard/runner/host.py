@@ -41,11 +41,10 @@ class HostRunner(ModelRunner[HostSlots]):
         decoder, ops = self._decoder, self._ops
 
         def forward(kind: Pass, tokens: Tensor, *inputs: Tensor) -> Tensor:
-            return decoder.hidden(tokens, self._batch(kind, inputs), self.caches.by_layer, group)
+            return self._hidden_states(kind, tokens, self._batch(kind, inputs))
 
-        def head(kind: Pass, hidden: Tensor, slots: Tensor) -> Tensor:
-            positions = slots  # a Batch must have positions, but the head never reads them
-            return decoder.logits(hidden, self._batch(kind, (slots, positions)), group)
+        def head(kind: Pass, hidden: Tensor, tokens: Tensor, *inputs: Tensor) -> Tensor:
+            return self._logits(kind, hidden, tokens, self._batch(kind, inputs))
 
         # The rows' tokens, then their PassInputs.
         self._inputs = np.zeros((1 + self._num_inputs, config.max_step_tokens), np.int32)
@@ -54,11 +53,11 @@ class HostRunner(ModelRunner[HostSlots]):
             for kind in self._passes
         }
         shape = _MAX_LOGIT_ROWS, decoder.spec.hidden_size
-        self._head_input = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
-        self._head_slots = np.zeros(_MAX_LOGIT_ROWS, np.int32)
+        self._head_input = torch.zeros(shape, device=ops.device)
+        self._head_rows = np.zeros((3, _MAX_LOGIT_ROWS), np.int32)  # tokens, slots and positions
         self._replay_head: dict[Pass, Callable[[int], Tensor]] = {
             kind: ops.record(
-                partial(head, kind), self._head_input, torch.from_numpy(self._head_slots)
+                partial(head, kind), self._head_input, *torch.from_numpy(self._head_rows)
             )
             for kind in self._passes
             if kind is not Pass.SCALING
@@ -88,7 +87,8 @@ class HostRunner(ModelRunner[HostSlots]):
             if self._head_input_array is not None:
                 self._head_input_array[: len(picked)] = self._as_array(hidden).take(picked, 0)
             else:
-                self._head_input[: len(picked)] = hidden[picked]
+                self._head_input[: len(picked)] = hidden[picked].float()
+            self._head_rows[:, : len(picked)] = self._inputs[:3].take(picked, 1)
             slots = [rows.slots[row] for row in picked]
             self._sample(kind, slots, [rows.positions[row] + 1 for row in picked], result)
         return lambda: result
@@ -97,7 +97,6 @@ class HostRunner(ModelRunner[HostSlots]):
         self, kind: Pass, slots: list[int], positions: list[int], result: pb.StepResult
     ) -> None:
         """Runs the head on its input buffer, and chooses the tokens at these positions."""
-        self._head_slots[: len(slots)] = slots
         logits = self._replay_head[kind](len(slots))
         all_logits = self._group.gather(logits, self._decoder.head.widths)
         tokens = np.zeros(len(slots), np.int32)

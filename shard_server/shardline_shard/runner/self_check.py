@@ -14,6 +14,9 @@ from shardline_proto import shard_pb2 as pb
 from shardline_shard.common.errors import LoadError
 from shardline_shard.layers.attention import Attention
 from shardline_shard.layers.context import Linear
+from shardline_shard.layers.delta_net import DeltaNet
+from shardline_shard.layers.latent_attention import LatentAttention
+from shardline_shard.layers.mamba2 import Mamba2
 from shardline_shard.layers.mlp import MlpSpec
 from shardline_shard.layers.moe import Moe, MoeSpec
 from shardline_shard.layers.rope import Rope
@@ -57,10 +60,12 @@ def self_check(model: Model, strict: bool) -> None:
         "norm",
         "activation",
         "linear",
+        "head_linear",
         "experts",
         "adapters",
         "attention",
         "short_conv",
+        "scan",
         "sampling",
         "graphs",
     ):
@@ -113,9 +118,10 @@ class _Checks:
         assert isinstance(model.decoder.ops, CudaOps)
         self._model, self._decoder, self._ops = model, model.decoder, model.decoder.ops
         self._compiled = not triton.knobs.runtime.interpret  # the interpreter gets small cases
-        self._spec, self._heads = model.decoder.spec, model.layout.heads
-        self._layers = [x for b in model.decoder.blocks for x in (b.mixer, b.feed_forward)]
-        self._attentions = [layer for layer in self._layers if isinstance(layer, Attention)]
+        self._spec, find = model.decoder.spec, model.decoder.find
+        self._attentions: list[Attention | LatentAttention]
+        self._attentions = [*find(Attention), *find(LatentAttention)]
+        self._scans: list[DeltaNet | Mamba2] = [*find(DeltaNet)[:1], *find(Mamba2)[:1]]
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self._ops.device, self._ops.dtype)
@@ -128,22 +134,22 @@ class _Checks:
         residual = residual.float()
         yield self._ops.add_norm(residual, delta, self._decoder.final_norm)
         yield residual
-        if norm := self._attentions[0].qk_norm:
-            ops, heads = self._ops, self._heads
-            qkv = self._random(3, (heads.query + 2 * heads.kv) * heads.size)
+        if isinstance(first := self._attentions[0], Attention) and (norm := first.qk_norm):
+            ops, heads = self._ops, first.params.heads
+            qkv = self._random(3, heads.qkv_width)
             ops.qk_norm(qkv, heads, norm, norm.widths and ops.mean_squares(qkv, heads, norm.widths))
             yield qkv
 
     def activation(self) -> Iterator[Tensor]:
         kinds = {(mlp.activation, len(mlp.up) == 2) for mlp in self._spec.layers(MlpSpec)}
-        kinds |= {(moe.activation, True) for moe in self._spec.layers(MoeSpec)}
+        kinds |= {(moe.activation, len(moe.up) == 2) for moe in self._spec.layers(MoeSpec)}
         for kind, gated in sorted(kinds):
             yield self._ops.activate(self._random(3, 2 * 1031), kind, gated)
+        yield self._ops.gate(self._random(3, 1040)[:, 9:], self._random(3, 1), "sigmoid")
 
     def linear(self) -> Iterator[Tensor]:
         """One quantized matrix of each shape and format."""
-        fields = [x for layer in (self._decoder.head, *self._layers) for x in vars(layer).values()]
-        matrices = [field.weight for field in fields if isinstance(field, Linear)]
+        matrices = [linear.weight for linear in self._decoder.find(Linear)]
         kinds = {
             (weight.shape, weight.bits, weight.group, part.bias is None): part
             for matrix in matrices
@@ -154,10 +160,18 @@ class _Checks:
             for rows in (1, 19, 33, 65, 300) if self._compiled else (2,):
                 yield self._ops.linear(self._random(rows, part.weight.shape[1]), [part])
 
+    def head_linear(self) -> Iterator[Tensor]:
+        for layer in self._decoder.find(LatentAttention)[:1]:
+            heads, _, inputs = layer.key_matrices.shape
+            x, key = self._random(35, heads * (16 + inputs)), self._random(35, 80)
+            yield self._ops.head_linear(x, layer.key_matrices, 16, key)
+
     def experts(self) -> Iterator[Tensor]:
-        for moe in [layer for layer in self._layers if isinstance(layer, Moe)][:1]:
+        for moe in self._decoder.find(Moe)[:1]:
             for rows in (1, 33, 600) if self._compiled else (1,):
-                yield moe.run(self._random(rows, self._spec.hidden_size))
+                yield moe.run(
+                    self._random(rows, moe.width), self._random(rows, self._spec.hidden_size)
+                )
 
     def adapters(self) -> Iterator[Tensor]:
         """An X-LoRA with a gain and a shift, which takes every path of the kernels."""
@@ -179,13 +193,17 @@ class _Checks:
             yield y
 
     def attention(self) -> Iterator[Tensor]:
-        kinds = {(layer.params.window, layer.rope is None): layer for layer in self._attentions}
+        kinds = {
+            (layer.params.heads, layer.params.window, layer.rope is None): layer
+            for layer in self._attentions
+            if layer.params.stores_kv  # the others differ only in what they leave out
+        }
         for layer in kinds.values():
             yield from self._attend(layer.params, layer.rope)
 
     def _attend(self, params: AttentionParams, rope_spec: Rope | None) -> Iterator[Tensor]:
         """Prefills a long and a short prompt, decodes both, then runs a long draft."""
-        ops, heads, tile_size = self._ops, self._heads, tile_tokens(self._heads)
+        ops, heads, tile_size = self._ops, params.heads, tile_tokens(params.heads)
         long, many = (2100, 300) if self._compiled else (18, 2)
         blocks = -(-(long + many + 1) // BLOCK_SIZE)
         cache = ops.allocate_kv_cache(2 * blocks, heads, self._model.kv_format)
@@ -204,19 +222,30 @@ class _Checks:
                 (at, min(tile_size, len(places) - at)) for at in range(0, len(places), tile_size)
             ]
             batch = Batch(positions, slots, tables, self._ints(tiles) if tiled else None)
-            qkv = self._random(len(places), (heads.query + 2 * heads.kv) * heads.size)
+            qkv = self._random(len(places), heads.qkv_width)
             yield ops.attend(ops.store_kv(qkv, params, cache, batch, rope), params, cache, batch)
 
-    def short_conv(self) -> Iterator[Tensor]:
+    def _two_sequences(self) -> Batch:
         """A new sequence of two rows, and one of three that overwrites the state it starts from."""
-        for layer in [layer for layer in self._layers if isinstance(layer, ShortConv)][:1]:
-            states = self._random(2, *layer.cache_spec.shape).float()
-            state_in = self._ints([ZERO_STATE, CONTINUE_STATE, 1, CONTINUE_STATE, CONTINUE_STATE])
-            state_out = self._ints([NO_BLOCK, 0, NO_BLOCK, NO_BLOCK, 1])
-            unused = torch.zeros_like(state_in)
-            batch = Batch(unused, unused, unused, state_in=state_in, state_out=state_out)
-            x = self._random(len(state_in), 3 * states.shape[-1])
-            yield self._ops.short_conv(x, layer.params, states, batch)
+        state_in = self._ints([ZERO_STATE, CONTINUE_STATE, 1, CONTINUE_STATE, CONTINUE_STATE])
+        state_out = self._ints([NO_BLOCK, 0, NO_BLOCK, NO_BLOCK, 1])
+        unused = torch.zeros_like(state_in)
+        return Batch(unused, unused, unused, state_in=state_in, state_out=state_out)
+
+    def short_conv(self) -> Iterator[Tensor]:
+        gated = [layer.params for layer in self._decoder.find(ShortConv)[:1]]
+        for params in gated + [layer.conv for layer in self._scans]:
+            taps, channels = params.weight.shape
+            states, x = self._random(2, taps - 1, channels).float(), self._random(5, 3 * channels)
+            yield self._ops.short_conv(x, params, states, self._two_sequences())
+            yield states.flatten(1)
+
+    def scan(self) -> Iterator[Tensor]:
+        for layer in self._scans:
+            params, states = layer.scan, self._random(2, *layer.cache_spec.shapes[1]).float()
+            qkv = self._random(5, layer.conv.weight.shape[1])
+            gates = self._random(5, params.heads * (2 if params.skip is None else 1))
+            yield self._ops.scan(qkv, gates, params, states, self._two_sequences())
             yield states.flatten(1)
 
     def sampling(self) -> Iterator[Tensor]:

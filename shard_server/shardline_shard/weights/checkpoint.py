@@ -35,6 +35,7 @@ class Checkpoint(ABC):
 
     files: TensorFiles
     quantization: str  # empty if all weights are float
+    _ignored: tuple[str, ...] = ()
 
     @abstractmethod
     def has(self, name: str) -> bool:
@@ -55,6 +56,10 @@ class Checkpoint(ABC):
         """An attention module's FP8 cache scales as [keys | values, KV heads], if it has any."""
         return None
 
+    def ignore(self, module: str) -> None:
+        """Allows the checkpoint to hold a module that this model has no use for."""
+        self._ignored = (*self._ignored, f"{module}.")
+
     def is_known_extra(self, name: str) -> bool:
         """Whether leaving this tensor of `files` unread is known not to change the output."""
         return False
@@ -62,7 +67,11 @@ class Checkpoint(ABC):
     def check_all_read(self) -> None:
         """Refuses unread tensors, because ignoring them could change the output."""
         files = self.files
-        unread = [n for n in files.entries.keys() - files.names_read if not self.is_known_extra(n)]
+        unread = [
+            name
+            for name in files.entries.keys() - files.names_read
+            if not (name.startswith(self._ignored) or self.is_known_extra(name))
+        ]
         if not unread:
             return
         entry = files.entries[min(unread)]
@@ -87,9 +96,9 @@ class Checkpoint(ABC):
         return FLOATS[largest.dtype] if largest else torch.float16
 
     def loaded_bytes(self, float_bits: int) -> int:
-        """About how much memory the weights take, if float ones take `float_bits` each."""
+        """About how much memory the weights read so far take, with `float_bits` for a float."""
         return sum(
             math.prod(entry.shape) * float_bits // 8 if entry.dtype in FLOATS else entry.size
             for name, entry in self.files.entries.items()
-            if "vision_tower" not in name
+            if name in self.files.names_read
         )

@@ -16,6 +16,7 @@ _EXTRAS = re.compile(
             r"lm_head\.weight",
             # The parts that read images and sound.
             r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|mm_projector)\..*",
+            r"(embed_vision|embed_audio|vision_embedder)\..*",
             # Heads for multi-token prediction, and for training.
             r"(mtp\w*|medusa_head|v_head|value_head|score|multiple_choice_head)\..*",
             # Scales for quantized activations and KV, which run at a higher precision here.
@@ -44,6 +45,7 @@ def is_known_extra(name: str, files: TensorFiles, config: Config, quantized: boo
 
 def _mtp_layers(config: Config) -> range:
     """Some checkpoints number their multi-token prediction layers after the decoder's layers."""
+    config = config.section("text_config") if "text_config" in config.values else config
     first = config.find(int, "num_hidden_layers") or 0
     count = config.find(int, "num_nextn_predict_layers", "num_mtp_modules") or 0
     return range(first, first + count)

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -100,6 +101,7 @@ class TensorFiles:
             name = entry.key
             while prefix := next((p for p in prefixes if name.startswith(p)), None):
                 name = name.removeprefix(prefix)
+            name = re.sub(r"^blocks\.", "layers.", name)  # transformers saves Kimi K2.5's so
             if (other := self.entries.setdefault(name, entry)) is not entry:
                 raise LoadError(
                     f"{other.file} and {entry.file} both hold {entry.key}; "

@@ -1,5 +1,6 @@
 """Reads the settings that several families share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,9 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
+_OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
 
 def read_head_size(config: Config, hidden_key: str, heads_key: str) -> int:
@@ -51,10 +54,10 @@ def read_attention(config: Config, default_kv_heads: int | None = None) -> Atten
     )
 
 
-def read_context_length(config: Config, attention: AttentionSpec, default: int) -> int:
+def read_context_length(config: Config, rope: Rope | None, default: int) -> int:
     """RoPE scaling may extend the context past the length that the config states."""
     stated = config.size("max_position_embeddings", default=default)
-    return max(stated, attention.rope.context_length if attention.rope else 0)
+    return max(stated, rope.context_length if rope else 0)
 
 
 def read_activation(config: Config, key: str, default: str) -> Activation:
@@ -66,7 +69,8 @@ def read_activation(config: Config, key: str, default: str) -> Activation:
 
 def read_layer_types(config: Config, allowed: tuple[str, ...], default: list[str]) -> list[str]:
     """One of `allowed` for each block."""
-    kinds = config.find(list, "layer_types") or default
+    listed = config.find(list, "layer_types", "layers_block_type") or default
+    kinds = [_OLD_LAYER_TYPES.get(str(kind), str(kind)) for kind in listed]
     if len(kinds) < len(default) or any(kind not in allowed for kind in kinds):
         raise config.error(
             f"`layer_types` must be {' or '.join(allowed)} for each of {len(default)} layers"
@@ -95,29 +99,59 @@ def separate_experts(
     return {"router": f"{parent}.gate", "up": (gate, up), "down": down}
 
 
+def read_routing(config: Config, sigmoid: bool = False, renormalize: bool = True) -> Routing:
+    count = config.size("num_local_experts", "num_experts", "n_routed_experts")
+    top_k = config.size("num_experts_per_tok", "experts_per_token", "top_k_experts")
+    if top_k > count:
+        raise config.error(f"`num_experts_per_tok` is {top_k}, but there are only {count} experts")
+    return Routing(count, top_k, sigmoid, renormalize)
+
+
+def read_grouped_routing(config: Config) -> Routing:
+    """DeepSeek V3's, which several later families have too."""
+    config.require(scoring_func="sigmoid", topk_method="noaux_tc")
+    routing = read_routing(config, True, config.get("norm_topk_prob", True))
+    groups, top_groups = config.size("n_group", default=1), config.size("topk_group", default=1)
+    size, left_over = divmod(routing.experts, groups)
+    if top_groups < groups and (left_over or size < 2 or top_groups * size < routing.top_k):
+        raise config.error(
+            f"`n_group` {groups} and `topk_group` {top_groups} do not fit a choice of "
+            f"{routing.top_k} among {routing.experts} experts"
+        )
+    return (
+        replace(routing, groups=groups, top_groups=top_groups) if top_groups < groups else routing
+    )
+
+
+def shared_expert(module: str, size: int, activation: Activation) -> MlpSpec:
+    up = f"{module}.gate_proj", f"{module}.up_proj"
+    return MlpSpec(size=size, activation=activation, up=up, down=f"{module}.down_proj")
+
+
 def with_experts(
     spec: ModelSpec,
     config: Config,
+    routing: Routing,
     *,
     sparse: Callable[[int], bool] = lambda _: True,
-    sigmoid: bool = False,
-    renormalize: bool = True,
     **fields: Any,
 ) -> ModelSpec:
     """Replaces the MLP of each `sparse` block by experts. `fields` are MoeSpec's."""
-    count = config.size("num_local_experts", "num_experts")
-    top_k = config.size("num_experts_per_tok", "experts_per_token")
-    if top_k > count:
-        raise config.error(f"`num_experts_per_tok` is {top_k}, but there are only {count} experts")
     mlp = next(spec.layers(MlpSpec))
     defaults: dict[str, Any] = {
         "activation": mlp.activation,
         "bias": mlp.bias,
         "other_layouts": (STACKED_EXPERTS,),
     }
-    moe = MoeSpec(
-        routing=Routing(count, top_k, sigmoid, renormalize),
-        size=config.size("moe_intermediate_size", "intermediate_size"),
-        **defaults | fields,
-    )
+    size = config.size("moe_intermediate_size", "intermediate_size")
+    moe = MoeSpec(routing=routing, size=size, **defaults | fields)
     return spec.map_layers(MlpSpec, lambda index, dense: moe if sparse(index) else dense)
+
+
+def read_step_limits(config: Config) -> tuple[float, float]:
+    """Of Mamba2. JSON has no infinity, so transformers writes an object for it."""
+    listed = config.find(list, "time_step_limit", "mamba_dt_limit") or [0, math.inf]
+    limits = [math.inf if x == {"__float__": "Infinity"} else x for x in listed]
+    if [type(x) in (int, float) for x in limits] != [True] * 2 or not 0 <= limits[0] <= limits[1]:
+        raise config.error("`time_step_limit` must be two rising numbers, from 0 on")
+    return float(min(limits[0], 1e30)), float(min(limits[1], 1e30))

@@ -41,7 +41,6 @@ def _gemma2_or_3(config: Config) -> ModelSpec:
     activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
     return replace(
         spec.with_layers(MlpSpec, activation=activation),
-        prefixes=("language_model.", "model."),
         vocab=replace(spec.vocab, logit_cap=config.get("final_logit_softcapping", 0.0)),
     )
 
@@ -54,9 +53,6 @@ def gemma2(config: Config) -> ModelSpec:
 
 
 def gemma3(config: Config) -> ModelSpec:
-    """Of a checkpoint that also takes images, only the text model is loaded."""
-    if "text_config" in config.values:
-        config = config.section("text_config")
     config = config.with_defaults(
         model_type="gemma3_text", vocab_size=262208, num_attention_heads=8, num_key_value_heads=4,
         max_position_embeddings=131072, sliding_window=4096, rope_theta=1e6,

@@ -3,6 +3,8 @@
 from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.models.families.common import (
     STACKED_EXPERTS,
+    read_routing,
+    separate_experts,
     with_experts,
     with_sliding_window,
 )
@@ -28,10 +30,11 @@ def gpt_oss(config: Config) -> ModelSpec:
     return with_experts(
         spec.with_layers(AttentionSpec, sinks="self_attn.sinks"),
         config,
+        read_routing(config),
         router="mlp.router",
         up=STACKED_EXPERTS["up"],
         down=STACKED_EXPERTS["down"],
-        other_layouts=(),
+        other_layouts=(separate_experts("mlp") | {"router": "mlp.router", "interleaved": False},),
         interleaved=True,
         activation="clamped_silu",
         bias=True,

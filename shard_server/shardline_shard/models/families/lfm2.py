@@ -1,4 +1,4 @@
-"""LFM2: most blocks have a short convolution in place of attention."""
+"""LFM2 and its MoE: most blocks have a short convolution in place of attention."""
 
 from dataclasses import replace
 
@@ -11,6 +11,9 @@ from shardline_shard.models.families.common import (
     read_attention,
     read_context_length,
     read_layer_types,
+    read_routing,
+    separate_experts,
+    with_experts,
 )
 from shardline_shard.models.spec import ModelSpec
 from shardline_shard.weights.config import Config
@@ -35,8 +38,8 @@ def lfm2(config: Config) -> ModelSpec:
     # The first configs spell some keys differently, and those spellings win.
     tied = config.find(bool, "tie_embedding", "tie_word_embeddings") is not False
     return ModelSpec(
-        architecture="lfm2",
-        context_length=read_context_length(config, attention, default=128_000),
+        architecture=config.get("model_type", ""),
+        context_length=read_context_length(config, attention.rope, default=128_000),
         hidden_size=hidden_size,
         vocab=VocabSpec(config.size("vocab_size"), tied),
         blocks=tuple(
@@ -48,14 +51,26 @@ def lfm2(config: Config) -> ModelSpec:
     )
 
 
+def lfm2_moe(config: Config) -> ModelSpec:
+    experts, dense = "feed_forward.experts", config.get("num_dense_layers", 2)
+    has_bias = config.get("use_expert_bias", True)
+    return with_experts(
+        lfm2(Config(config.values | {"block_auto_adjust_ff_dim": False}, config.source)),
+        config,
+        read_routing(config, sigmoid=True, renormalize=config.get("norm_topk_prob", True)),
+        sparse=lambda index: index >= dense,
+        **separate_experts("feed_forward", "w1", "w3", "w2"),
+        score_correction_bias="feed_forward.expert_bias" if has_bias else None,
+        scale=config.get("routed_scaling_factor", 1.0),
+        other_layouts=({"up": (f"{experts}.gate_up_proj",) * 2, "down": f"{experts}.down_proj"},),
+    )
+
+
 def _layer_types(config: Config) -> list[str]:
     indices = range(config.size("num_hidden_layers"))
     listed = config.find(list, "full_attn_idxs")
     default = ["full_attention" if listed is None or i in listed else "conv" for i in indices]
-    kinds = read_layer_types(config, ("conv", "full_attention"), default)
-    if "full_attention" not in kinds:
-        raise config.error("`layer_types` or `full_attn_idxs` must give some layer full_attention")
-    return kinds
+    return read_layer_types(config, ("conv", "full_attention"), default)
 
 
 def _mlp_size(config: Config) -> int:

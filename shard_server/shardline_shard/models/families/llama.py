@@ -26,7 +26,7 @@ def llama(config: Config) -> ModelSpec:
     )
     return ModelSpec(
         architecture=config.get("model_type", ""),
-        context_length=read_context_length(config, attention, default=2048),
+        context_length=read_context_length(config, attention.rope, default=2048),
         hidden_size=hidden_size,
         vocab=VocabSpec(config.size("vocab_size"), tied=config.get("tie_word_embeddings", False)),
         blocks=(BlockSpec(attention, mlp),) * config.size("num_hidden_layers"),

@@ -4,6 +4,7 @@ from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.models.families.common import (
     QK_NORMS,
     STACKED_EXPERTS,
+    read_routing,
     separate_experts,
     with_experts,
 )
@@ -21,7 +22,7 @@ def minimax_m2(config: Config) -> ModelSpec:
     return with_experts(
         llama(config).with_layers(AttentionSpec, qk_norms=QK_NORMS, qk_norm_spans_heads=True),
         config,
-        sigmoid=True,
+        read_routing(config, sigmoid=True),
         **separate_experts("block_sparse_moe", "w1", "w3", "w2"),
         score_correction_bias="block_sparse_moe.e_score_correction_bias",
         other_layouts=(STACKED_EXPERTS | {"score_correction_bias": "mlp.e_score_correction_bias"},),

@@ -1,8 +1,11 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
+from typing import Any
+
 from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.models.families.common import (
     QK_NORMS,
+    read_routing,
     separate_experts,
     with_experts,
     with_sliding_window,
@@ -31,12 +34,17 @@ def qwen3(config: Config) -> ModelSpec:
 
 
 def qwen3_moe(config: Config) -> ModelSpec:
+    return with_qwen_experts(_qwen(config, 0).with_layers(AttentionSpec, qk_norms=QK_NORMS), config)
+
+
+def with_qwen_experts(spec: ModelSpec, config: Config, **fields: Any) -> ModelSpec:
     dense = config.find(list, "mlp_only_layers") or []
     step = config.size("decoder_sparse_step", default=1)
     return with_experts(
-        _qwen(config, 0).with_layers(AttentionSpec, qk_norms=QK_NORMS),
+        spec,
         config,
+        read_routing(config, renormalize=config.get("norm_topk_prob", False)),
         sparse=lambda index: index not in dense and (index + 1) % step == 0,
-        renormalize=config.get("norm_topk_prob", False),
         **separate_experts("mlp"),
+        **fields,
     )

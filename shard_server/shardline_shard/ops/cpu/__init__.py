@@ -14,6 +14,7 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.ops.adapters import (
     MAX_ADAPTERS_PER_SEQUENCE,
     MAX_RANK,
+    MAX_SLICES,
     MAX_XLORA_EXPERTS,
     AdapterTables,
     LoraTarget,
@@ -31,13 +32,15 @@ from shardline_shard.ops.interface import (
     Batch,
     Collectives,
     ConvParams,
+    Experts,
     Heads,
     KvCache,
     KvFormat,
     Norm,
     Ops,
     QkNorm,
-    Routing,
+    Router,
+    ScanParams,
 )
 from shardline_shard.ops.sampling import SAMPLING, SampleBatch, Samples
 from shardline_shard.weights.rotated import ROTATION, SUB_BLOCK, RotatedWeight
@@ -46,7 +49,12 @@ from shardline_shard.weights.types import Weight, fuse, with_biases
 ISA_VARIABLE = "SHARDLINE_CPU_ISA"
 
 assert (BLOCK_SIZE, SAMPLING.itemsize) == (_kernels.BLOCK_SIZE, _kernels.SAMPLING_BYTES)
-assert (MAX_ADAPTERS_PER_SEQUENCE, MAX_RANK, MAX_XLORA_EXPERTS) == _kernels.ADAPTER_LIMITS
+assert (
+    MAX_ADAPTERS_PER_SEQUENCE,
+    MAX_RANK,
+    MAX_XLORA_EXPERTS,
+    MAX_SLICES,
+) == _kernels.ADAPTER_LIMITS
 
 
 class CpuOps(Ops[list[PackedMatrix]]):
@@ -116,37 +124,46 @@ class CpuOps(Ops[list[PackedMatrix]]):
     def table(self, weight: Weight) -> list[PackedMatrix]:
         return [pack(weight, None, self._device, self._arena, "table")]
 
+    def head_matrices(self, weights: Tensor) -> list[PackedMatrix]:
+        return [pack(weight, None, self._device, self._arena) for weight in weights]
+
     def moe(
         self,
-        routing: Routing,
-        router: Tensor,
-        bias: Tensor | None,
-        score_correction_bias: Tensor | None,
+        router: Router,
         experts: Sequence[tuple[list[PackedMatrix], list[PackedMatrix]]],
         activation: Activation,
-    ) -> Callable[[Tensor], Tensor]:
+        gated: bool = True,
+    ) -> Experts:
         # The router multiplies in floats, since a quantized input could select other experts.
-        packed_router = [pack(router, bias, self._device, self._arena, "float matmul")]
+        matrix = [pack(router.weight, router.bias, self._device, self._arena, "float matmul")]
+        routing, correction, scales = router.routing, router.score_correction_bias, router.scales
         up, down = ([[packed.native for packed in expert[i]] for expert in experts] for i in (0, 1))
         intermediate_size = experts[0][1][0].inputs
 
-        def forward(x: Tensor) -> Tensor:
-            logits, out = self.linear(x, packed_router), self._recording.buffer(x.shape[1])
+        def forward(x: Tensor, router_input: Tensor) -> Tensor:
+            logits, out = self.linear(router_input, matrix), self._recording.buffer(x.shape[1])
             # The workspace of Moe in csrc/kernels.h.
             widths = (1, 1, x.shape[1], 2 * intermediate_size, intermediate_size)
             workspace = [self._recording.buffer(routing.top_k * width) for width in widths]
-            self._recording.keep(experts, score_correction_bias)
+            self._recording.keep(experts, correction, scales)
             self._recording.program.moe(
                 up, down, x, logits, out, _kernels.Activation[activation],
-                routing.sigmoid, routing.renormalize, score_correction_bias, *workspace,
+                routing.sigmoid, routing.renormalize, correction, scales,
+                routing.groups, routing.top_groups, gated, *workspace,
             )  # fmt: skip
             return out
 
         return forward
 
-    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
-        size = BLOCK_SIZE * format.token_bytes(heads.size)
-        return KvCache(format, mapped((blocks, heads.kv, size), torch.uint8))
+    def allocate_kv_memory(self, blocks: int, block_bytes: int) -> Tensor:
+        return mapped((blocks, block_bytes), torch.uint8)
+
+    def kv_cache_in(self, memory: Tensor, heads: Heads, format: KvFormat) -> KvCache:
+        return KvCache(format, memory)
+
+    def scan_state_shape(self, params: ScanParams) -> tuple[int, ...]:
+        strips = -(-params.value_size // _kernels.SCAN_STRIP)
+        return params.heads, strips, params.key_size, _kernels.SCAN_STRIP
 
     def allocate_state(self, blocks: int, shape: tuple[int, ...]) -> Tensor:
         return mapped((blocks, *shape), torch.float32)
@@ -187,6 +204,21 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self._recording.program.linear([packed.native for packed in weight], x, out)
         return out
 
+    def head_linear(
+        self,
+        x: Tensor,
+        weights: list[PackedMatrix],
+        kept: int = 0,
+        appended: Tensor | None = None,
+    ) -> Tensor:
+        heads, extra = len(weights), 0 if appended is None else appended.shape[1]
+        out = self._recording.buffer(heads * (kept + weights[0].outputs) + extra)
+        by_head = self._recording.buffer(heads * weights[0].inputs)
+        self._recording.keep(weights)
+        natives = [[packed.native] for packed in weights]
+        self._recording.program.head_linear(natives, x, appended, out, by_head, kept)
+        return out
+
     def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
@@ -211,12 +243,22 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self._recording.program.add(x, y)
         return x
 
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        self._recording.program.scale(x, factor)
+        return x
+
+    def gate(self, x: Tensor, gate: Tensor, kind: Activation) -> Tensor:
+        out = self._recording.buffer(x.shape[1])
+        self._recording.program.activate(gate, x, out, _kernels.Activation[kind], None)
+        return out
+
     def activate(
         self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
     ) -> Tensor:
-        out = self._recording.buffer(x.shape[1] // 2 if gated else x.shape[1])
+        x, up = x.chunk(2, 1) if gated else (x, None)
+        out = self._recording.buffer(x.shape[1])
         self._recording.keep(gain)
-        self._recording.program.activate(x, out, _kernels.Activation[kind], gated, gain)
+        self._recording.program.activate(x, up, out, _kernels.Activation[kind], gain)
         return out
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
@@ -238,7 +280,8 @@ class CpuOps(Ops[list[PackedMatrix]]):
 
     def rope(self, qkv: Tensor, heads: Heads, positions: Tensor, table: Tensor) -> None:
         self._recording.keep(table)
-        self._recording.program.rope(qkv, heads.query + heads.kv, heads.size, positions, table)
+        count = min(heads.query + heads.kv, qkv.shape[1] // heads.size)  # there may be no keys
+        self._recording.program.rope(qkv, count, heads.size, positions, table)
 
     def store_kv(
         self,
@@ -263,7 +306,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
     ) -> Tensor:
         heads, program = params.heads, self._recording.program
-        out = self._recording.buffer(heads.query * heads.size)
+        out = self._recording.buffer(heads.query * heads.value_size)
         self._recording.keep(params, cache, batch)
         program.attention(
             queries, out, cache.data, _kernels.KvType[cache.format.name],
@@ -271,6 +314,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
             heads.query, heads.kv, heads.size, heads.queries_per_kv, heads.skipped,
             params.scale, params.cap, params.window,
             params.sinks, params.slopes, params.kv_scales,
+            heads.latent, params.stores_kv, params.boost, params.boost_period,
         )  # fmt: skip
         if cache.format.rotation:  # The values were stored rotated. A second rotation undoes it.
             program.hadamard(out, cache.format.rotation)
@@ -279,15 +323,38 @@ class CpuOps(Ops[list[PackedMatrix]]):
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
         kernel_size, channels = params.weight.shape
         assert batch.state_in is not None and batch.state_out is not None
-        assert x.shape[1] == 3 * channels and states.shape[1:] == (kernel_size - 1, channels)
+        assert x.shape[1] >= (3 if params.gated else 1) * channels
+        assert states.shape[1:] == (kernel_size - 1, channels)
         floats = [x, params.weight, states] + ([] if params.bias is None else [params.bias])
         assert _are_contiguous(torch.float32, *floats)
         assert _are_contiguous(torch.int32, batch.state_in, batch.state_out)
         out = self._recording.buffer(channels)
         self._recording.keep(params, states, batch)
         self._recording.program.short_conv(
-            x, out, params.weight, params.bias, states, batch.state_in, batch.state_out
+            x,
+            out,
+            params.weight,
+            params.bias,
+            states,
+            batch.state_in,
+            batch.state_out,
+            params.gated,
         )
+        return out
+
+    def scan(
+        self, qkv: Tensor, gates: Tensor, params: ScanParams, states: Tensor, batch: Batch
+    ) -> Tensor:
+        assert batch.state_in is not None and batch.state_out is not None
+        assert states.shape[1:] == self.scan_state_shape(params)
+        assert _are_contiguous(torch.float32, qkv, states, params.decay_rates, params.step_bias)
+        out = self._recording.buffer(params.heads * params.value_size)
+        self._recording.keep(params, states, batch)
+        self._recording.program.scan(
+            qkv, gates, out, states, batch.state_in, batch.state_out,
+            params.key_heads, params.key_size, params.value_size,
+            params.decay_rates, params.step_bias, params.skip, *params.step_limits,
+        )  # fmt: skip
         return out
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:

@@ -11,7 +11,8 @@ _Array: TypeAlias = Tensor | NDArray[Any]
 BLOCK_SIZE: int
 SAMPLING_BYTES: int
 PROBE_SIZE: int
-ADAPTER_LIMITS: tuple[int, int, int]
+ADAPTER_LIMITS: tuple[int, int, int, int]
+SCAN_STRIP: int
 
 def instruction_sets() -> list[str]: ...
 
@@ -47,6 +48,8 @@ class Activation(enum.Enum):
     gelu_tanh = 2
     relu = 3
     clamped_silu = 4
+    relu2 = 5
+    sigmoid = 6
 
 class Probe(enum.Enum):
     read = 0
@@ -128,6 +131,10 @@ class Program:
         sigmoid: bool,
         renormalize: bool,
         score_correction_bias: _Array | None,
+        scales: _Array | None,
+        groups: int,
+        top_groups: int,
+        gated: bool,
         /,
         *workspace: _Array,
     ) -> None: ...
@@ -145,6 +152,17 @@ class Program:
         *arrays: _Array,
     ) -> None: ...
     def add(self, x: _Array, y: _Array, /) -> None: ...
+    def scale(self, x: _Array, factor: float, /) -> None: ...
+    def head_linear(
+        self,
+        weights: list[list[Matrix]],
+        x: _Array,
+        appended: _Array | None,
+        out: _Array,
+        by_head: _Array,
+        kept: int,
+        /,
+    ) -> None: ...
     def soft_cap(self, x: _Array, cap: float, /) -> None: ...
     def mean_squares(
         self,
@@ -184,7 +202,7 @@ class Program:
         /,
     ) -> None: ...
     def activate(
-        self, x: _Array, out: _Array, kind: Activation, gated: bool, gain: _Array | None, /
+        self, x: _Array, up: _Array | None, out: _Array, kind: Activation, gain: _Array | None, /
     ) -> None: ...
     def rope(
         self, x: _Array, heads: int, head_size: int, positions: _Array, table: _Array, /
@@ -198,6 +216,25 @@ class Program:
         states: _Array,
         state_in: _Array,
         state_out: _Array,
+        gated: bool,
+        /,
+    ) -> None: ...
+    def scan(
+        self,
+        qkv: _Array,
+        gates: _Array,
+        out: _Array,
+        states: _Array,
+        state_in: _Array,
+        state_out: _Array,
+        key_heads: int,
+        key_size: int,
+        value_size: int,
+        decay_rates: _Array,
+        step_bias: _Array,
+        skip: _Array | None,
+        min_step: float,
+        max_step: float,
         /,
     ) -> None: ...
     def attention(
@@ -220,5 +257,9 @@ class Program:
         sinks: _Array | None,
         slopes: _Array | None,
         kv_scales: _Array | None,
+        latent: int,
+        stores: bool,
+        boost: float,
+        boost_period: int,
         /,
     ) -> None: ...

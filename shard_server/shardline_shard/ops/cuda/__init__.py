@@ -4,7 +4,7 @@ Under TRITON_INTERPRET=1 the same code runs on the CPU, slowly.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,12 +16,14 @@ from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.cuda.attention_tuner import AttentionTuner
 from shardline_shard.ops.cuda.kernels import (
     attention,
+    head_linear,
     kv_cache,
     lora,
     matmul,
     moe,
     rotate,
     rowwise,
+    scan,
     short_conv,
 )
 from shardline_shard.ops.cuda.matmuls import in_plain_torch
@@ -35,12 +37,14 @@ from shardline_shard.ops.interface import (
     Collectives,
     ConvParams,
     CudaSettings,
+    Experts,
     Heads,
     KvCache,
     KvFormat,
     Norm,
     QkNorm,
-    Routing,
+    Router,
+    ScanParams,
 )
 from shardline_shard.ops.reference import EagerOps
 from shardline_shard.ops.reference.kv_cache import hadamard_transform
@@ -53,7 +57,7 @@ class CudaOps(EagerOps[list[Part]]):
 
     An operation whose name is in `fallbacks` runs in plain torch in place of its kernel. The
     kernels never read a result on the host, so a CUDA graph can capture them. The fallbacks for
-    "attention", "experts", "adapters" and "short_conv" do, and cannot be captured.
+    "attention", "experts", "adapters", "short_conv" and "scan" do, and cannot be captured.
     """
 
     def __init__(
@@ -101,32 +105,27 @@ class CudaOps(EagerOps[list[Part]]):
 
     def moe(
         self,
-        routing: Routing,
-        router: Tensor,
-        bias: Tensor | None,
-        score_correction_bias: Tensor | None,
+        router: Router,
         experts: Sequence[tuple[list[Part], list[Part]]],
         activation: Activation,
-    ) -> Callable[[Tensor], Tensor]:
+        gated: bool = True,
+    ) -> Experts:
         if len({(len(up), len(down)) for up, down in experts}) > 1:
             raise LoadError("on a GPU, a layer's experts must all be quantized alike")
         ups = [StackedExperts.of(parts) for parts in zip(*(up for up, _ in experts), strict=True)]
         down = StackedExperts.of([part for _, (part,) in experts])
-        router = router.to(self.device).contiguous()
-        bias = None if bias is None else bias.to(self.device)
+        routing = router.routing
         expert_ids = torch.arange(routing.experts, dtype=torch.int32, device=self.device)
 
-        def forward(x: Tensor) -> Tensor:
+        def forward(x: Tensor, router_input: Tensor) -> Tensor:
             if "experts" in self.fallbacks:
                 views = [([up[e] for up in ups], [down[e]]) for e in range(routing.experts)]
-                return EagerOps.moe(
-                    self, routing, router, bias, score_correction_bias, views, activation
-                )(x)
+                return EagerOps.moe(self, router, views, activation, gated)(x, router_input)
             if self.settings.deterministic:
-                logits = moe.router_logits(x, router, bias)
+                logits = moe.router_logits(router_input, router.weight, router.bias)
             else:
-                logits = F.linear(x.float(), router, bias)
-            ids, weights = moe.route(logits, routing, score_correction_bias)
+                logits = F.linear(router_input.float(), router.weight, router.bias)
+            ids, weights = moe.route(logits, router)
             # Sorts the (token, choice) pairs by expert, so that one launch serves all experts.
             sorted_ids, order = ids.flatten().sort()
             ends = torch.searchsorted(sorted_ids, expert_ids, right=True, out_int32=True)
@@ -136,15 +135,18 @@ class CudaOps(EagerOps[list[Part]]):
                 return moe.grouped_matmul(x, matrix, order, ends, scales)
 
             hidden = [multiply(x, up) for up in ups]
-            y = self.activate(torch.cat(hidden, 1) if hidden[1:] else hidden[0], activation, True)
+            y = self.activate(torch.cat(hidden, 1) if hidden[1:] else hidden[0], activation, gated)
             y = multiply(y, down, weights)
             by_choice = y.view(len(x), routing.top_k, -1).transpose(0, 1)
             return matmul.sum_partials(by_choice, None, torch.float32)
 
         return forward
 
-    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
-        cache = super().allocate_kv_cache(blocks, heads, format)
+    def head_matrices(self, weights: Tensor) -> Tensor:
+        return super().head_matrices(weights.to(self.dtype))
+
+    def kv_cache_in(self, memory: Tensor, heads: Heads, format: KvFormat) -> KvCache:
+        cache = super().kv_cache_in(memory, heads, format)
         hadamard = cache.hadamard
         return cache if hadamard is None else replace(cache, hadamard=hadamard.to(self.dtype))
 
@@ -182,6 +184,15 @@ class CudaOps(EagerOps[list[Part]]):
             return F.linear(x, weight, bias).to(dtype)
         return in_plain_torch(x, weight, bias, dtype)
 
+    def head_linear(
+        self, x: Tensor, weights: Tensor, kept: int = 0, appended: Tensor | None = None
+    ) -> Tensor:
+        run = super().head_linear if "head_linear" in self.fallbacks else head_linear.head_linear
+        return run(x, weights, kept, appended)
+
+    def as_activations(self, residual: Tensor) -> Tensor:
+        return residual.to(self.dtype)
+
     def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
     ) -> None:
@@ -214,7 +225,13 @@ class CudaOps(EagerOps[list[Part]]):
     ) -> Tensor:
         if "activation" in self.fallbacks:
             return super().activate(x.float(), kind, gated, gain).to(self.dtype)
-        return rowwise.activate(x, kind, gated, gain)
+        x, up = x.chunk(2, 1) if gated else (x, None)
+        return rowwise.activate(x, kind, up, gain)
+
+    def gate(self, x: Tensor, gate: Tensor, kind: Activation) -> Tensor:
+        if "activation" in self.fallbacks:
+            return super().gate(x.float(), gate.float(), kind).to(self.dtype)
+        return rowwise.activate(gate, kind, x, None)
 
     def store_kv(
         self,
@@ -246,7 +263,7 @@ class CudaOps(EagerOps[list[Part]]):
     def _hadamard_transform(self, x: Tensor, cache: KvCache) -> Tensor:
         if cache.hadamard is None or not self.settings.deterministic:
             return hadamard_transform(x, cache)
-        heads = x.view(-1, len(cache.hadamard))  # the matrix is its own transpose
+        heads = x.reshape(-1, len(cache.hadamard))  # the matrix is its own transpose
         tiling = matmul.Tiling(rows=64, outputs=64, inputs=64, warps=4, stages=2)
         return matmul.matmul(heads, cache.hadamard, None, x.dtype, tiling).view(x.shape)
 
@@ -254,6 +271,13 @@ class CudaOps(EagerOps[list[Part]]):
         if "short_conv" in self.fallbacks:
             return super().short_conv(x, params, states, batch).to(self.dtype)
         return short_conv.short_conv(x, params, states, batch)
+
+    def scan(
+        self, qkv: Tensor, gates: Tensor, params: ScanParams, states: Tensor, batch: Batch
+    ) -> Tensor:
+        if "scan" in self.fallbacks:
+            return super().scan(qkv, gates, params, states, batch).to(self.dtype)
+        return scan.scan(qkv, gates, params, states, batch)
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         """The sum has x's type, as with one shard, whatever --reduce-dtype is, unless `exact`."""

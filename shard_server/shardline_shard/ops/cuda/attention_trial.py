@@ -23,7 +23,7 @@ class AttentionTrial:
     def __init__(self, params: AttentionParams, format: KvFormat, device: torch.device) -> None:
         self._params, self._device, self._reference = params, device, ReferenceOps(device)
         self._generator, heads = torch.Generator(device).manual_seed(0), params.heads
-        block_bytes = BLOCK_SIZE * heads.kv * format.token_bytes(heads.size)
+        block_bytes = format.block_bytes(heads)
         self._blocks = max(1, COLD_BYTES // 2 // block_bytes)
         allocate = self._reference.allocate_kv_cache
         self._caches = [allocate(self._blocks, heads, format) for _ in range(_LAYERS)]

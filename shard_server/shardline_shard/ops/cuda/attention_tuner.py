@@ -69,6 +69,7 @@ def _describe(params: AttentionParams, format: KvFormat) -> str:
     heads = params.heads
     features = {
         "a window": params.window,
+        "a latent cache": heads.latent,
         "a cap": params.cap,
         "sinks": params.sinks is not None,
         "ALiBi": params.slopes is not None,

@@ -25,6 +25,8 @@ def unsupported(params: AttentionParams, format: KvFormat, device: torch.device)
         # It loads values from before the window and multiplies them by 0. Those blocks may belong
         # to another sequence by then, whose NaN would spread.
         "a sliding window over freed blocks": params.window,
+        "a latent cache": heads.latent,
+        "queries that are scaled by position": params.boost,
         "a soft cap": params.cap,
         "ALiBi": params.slopes is not None,
         f"heads of size {heads.size}": heads.size % 16 or heads.size > 256,
@@ -54,7 +56,7 @@ class FlashInferAttention:
             plans[_LENGTHS, 0] = (batch.positions + 1).view(torch.uint32)
         # XQA follows the strides of the cache, but assumes that all else is contiguous.
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query].contiguous()
-        keys_and_values = cache.data.view(-1, BLOCK_SIZE, 2, heads.kv, heads.size).unbind(2)
+        keys_and_values = cache.data.chunk(2, 2)
         out: Tensor = self._decode(
             queries, keys_and_values, self._workspace, plans[key], plans[_LENGTHS, 0],
             max_seq_len=group.shape[1] * BLOCK_SIZE, bmm1_scale=float(params.scale),

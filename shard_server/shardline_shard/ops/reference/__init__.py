@@ -17,18 +17,21 @@ from shardline_shard.ops.interface import (
     Batch,
     Collectives,
     ConvParams,
+    Experts,
     Heads,
     KvCache,
     KvFormat,
     Norm,
     Ops,
     QkNorm,
-    Routing,
+    Router,
+    ScanParams,
 )
 from shardline_shard.ops.reference import kv_cache
 from shardline_shard.ops.reference.adapters import apply_adapters
 from shardline_shard.ops.reference.quantize import quantize_rows
 from shardline_shard.ops.reference.sample import sample
+from shardline_shard.ops.reference.scan import scan
 from shardline_shard.ops.reference.short_conv import short_conv
 from shardline_shard.ops.sampling import SampleBatch, Samples
 from shardline_shard.weights.rotated import RotatedWeight, rotate
@@ -44,6 +47,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
     "clamped_silu": lambda x: x.clamp(max=7) * (1.702 * x.clamp(max=7)).sigmoid(),
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -103,45 +108,57 @@ class EagerOps(Ops[M]):
     def quantize_rows(self, weights: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return quantize_rows(weights, smoothing)
 
+    def head_matrices(self, weights: Tensor) -> Tensor:
+        return weights.to(self.device, copy=True).contiguous()
+
     def moe(
         self,
-        routing: Routing,
-        router: Tensor,
-        bias: Tensor | None,
-        score_correction_bias: Tensor | None,
+        router: Router,
         experts: Sequence[tuple[M, M]],
         activation: Activation,
-    ) -> Callable[[Tensor], Tensor]:
-        router, bias = router.to(self.device), bias if bias is None else bias.to(self.device)
-
-        def forward(x: Tensor) -> Tensor:
-            ids, weights = self.route(
-                F.linear(x.float(), router, bias), routing, score_correction_bias
-            )
+        gated: bool = True,
+    ) -> Experts:
+        def forward(x: Tensor, router_input: Tensor) -> Tensor:
+            logits = F.linear(router_input.float(), router.weight, router.bias)
+            ids, weights = self.route(logits, router)
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert in ids.unique().tolist():
                 (up, down), (rows, choices) = experts[expert], torch.where(ids == expert)
-                y = self.linear(self.activate(self.linear(x[rows], up), activation, True), down)
+                y = self.linear(self.activate(self.linear(x[rows], up), activation, gated), down)
                 out[rows] += y * weights[rows, choices, None]
             return out
 
         return forward
 
-    def route(
-        self, logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         """Gives each row's experts and their weights, both [rows, top_k]."""
+        routing, correction = router.routing, router.score_correction_bias
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-        corrected = scores if score_correction_bias is None else scores + score_correction_bias
+        corrected = scores if correction is None else scores + correction
+        if routing.top_groups < routing.groups:
+            groups = corrected.unflatten(1, (routing.groups, -1))
+            totals = groups.topk(2).values.sum(2)
+            worst = totals.topk(routing.groups - routing.top_groups, largest=False).indices
+            dropped = torch.zeros_like(totals).scatter_(1, worst, -torch.inf)
+            corrected = (groups + dropped[..., None]).flatten(1)
         ids = corrected.topk(routing.top_k).indices
         weights = scores.gather(1, ids)
-        return ids, weights / weights.sum(-1, keepdim=True) if routing.renormalize else weights
+        weights = weights / weights.sum(-1, keepdim=True) if routing.renormalize else weights
+        return ids, weights if router.scales is None else weights * router.scales[ids]
 
-    def allocate_kv_cache(self, blocks: int, heads: Heads, format: KvFormat) -> KvCache:
-        return kv_cache.allocate(blocks, heads, format, self.device)
+    def kv_cache_in(self, memory: Tensor, heads: Heads, format: KvFormat) -> KvCache:
+        return kv_cache.cache_in(memory, heads, format)
 
     def record(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         return lambda rows: forward(*(x[:rows].to(self.device) for x in inputs))
+
+    def head_linear(
+        self, x: Tensor, weights: Tensor, kept: int = 0, appended: Tensor | None = None
+    ) -> Tensor:
+        x = x.view(len(x), len(weights), -1)
+        y = torch.einsum("rhi,hoi->rho", x[..., kept:], weights.to(x.dtype))
+        y = torch.cat([x[..., :kept], y], 2).flatten(1)
+        return y if appended is None else torch.cat([y, appended], 1)
 
     def apply_adapters(
         self, y: Tensor, x: Tensor | None, target: LoraTarget, batch: Batch, adapters: AdapterTables
@@ -157,6 +174,12 @@ class EagerOps(Ops[M]):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def gate(self, x: Tensor, gate: Tensor, kind: Activation) -> Tensor:
+        return x * _ACTIVATIONS[kind](gate)
 
     def activate(
         self, x: Tensor, kind: Activation, gated: bool, gain: Tensor | None = None
@@ -178,7 +201,7 @@ class EagerOps(Ops[M]):
         return torch.stack([sums[:, : heads.query].sum(1) / widths[0], keys.sum(1) / widths[1]], 1)
 
     def qk_norm(self, qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
-        x = qkv.view(len(qkv), -1, heads.size)[:, : heads.query + heads.kv]
+        x = qkv[:, : len(norm.weight)].view(len(qkv), -1, heads.size)
         if means is None:
             means = x.float().square().mean(-1)
         else:
@@ -206,9 +229,10 @@ class EagerOps(Ops[M]):
         if rope is not None:
             self.rope(qkv, heads, batch.positions, rope)
         qkv = kv_cache.hadamard_transform(qkv, cache)
-        keys_and_values = qkv.view(len(qkv), -1, heads.size)[:, heads.query :]
-        indices = kv_cache.cache_indices(batch.block_tables, batch.slots, batch.positions)
-        kv_cache.write(cache, indices, keys_and_values, params.kv_scales)
+        if params.stores_kv:
+            keys_and_values = qkv.view(len(qkv), -1, heads.size)[:, heads.query :]
+            indices = kv_cache.cache_indices(batch.block_tables, batch.slots, batch.positions)
+            kv_cache.write(cache, indices, keys_and_values, params.kv_scales)
         return qkv
 
     def attend(
@@ -219,7 +243,7 @@ class EagerOps(Ops[M]):
         kv_head = (
             torch.arange(heads.query, device=self.device) + heads.skipped
         ) // heads.queries_per_kv
-        out = queries.new_empty(queries.shape)
+        out = queries.new_empty(len(queries), heads.query, heads.value_size)
         sequences = [(batch.slots == slot).nonzero()[:, 0] for slot in batch.slots.unique()]
         for rows in [part for whole in sequences for part in whole.split(_MAX_QUERIES)]:
             slot = batch.slots[rows[0]]
@@ -227,9 +251,12 @@ class EagerOps(Ops[M]):
             first = max(0, int(positions[0]) + 1 - window)
             context = torch.arange(first, int(positions[-1]) + 1, device=self.device)
             indices = kv_cache.cache_indices(batch.block_tables, slot, context)
-            keys, values = kv_cache.read(cache, indices, params.kv_scales).chunk(2, 1)
+            stored = kv_cache.read(cache, indices, params.kv_scales)
+            keys, values = stored[:, : heads.kv], stored[:, -heads.kv :, -heads.value_size :]
             scores = torch.einsum("qhd,khd->hqk", queries[rows], keys[:, kv_head])
             scores, distance = scores * params.scale, positions[:, None] - context
+            if params.boost:
+                scores *= 1 + params.boost * (positions // params.boost_period).log1p()[:, None]
             if params.cap:
                 scores = (scores / params.cap).tanh() * params.cap
             if params.slopes is not None:
@@ -244,6 +271,11 @@ class EagerOps(Ops[M]):
 
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
         return short_conv(x, params, states, batch)
+
+    def scan(
+        self, qkv: Tensor, gates: Tensor, params: ScanParams, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return scan(qkv, gates, params, states, batch)
 
     def all_reduce(self, x: Tensor, group: Collectives, exact: bool = False) -> Tensor:
         group.all_reduce(x, exact)

@@ -1,9 +1,12 @@
 """The KV cache's layout on `reference` and `cuda`, with reads and writes in plain torch.
 
-The data is [blocks * BLOCK_SIZE, key heads | value heads, head size]. In int4 a key and its value
-share their bytes, with the key in the low four bits. The integer formats also keep a float32 scale
-for each token and head.
+The data is [blocks, BLOCK_SIZE, key heads | value heads, head size], and a latent cache has only
+key heads. In int4 a key and its value share their bytes, with the key in the low four bits. The
+integer formats also keep a float32 scale for each token and head, after each block's data.
 """
+
+import math
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,16 +14,22 @@ from torch import Tensor
 from shardline_shard.ops.interface import BLOCK_SIZE, Heads, KvCache, KvFormat
 from shardline_shard.weights.rotated import hadamard
 
+Indices: TypeAlias = tuple[Tensor, Tensor]  # of some tokens: their blocks, and their places in them
 _FP8 = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-def allocate(blocks: int, heads: Heads, format: KvFormat, device: torch.device) -> KvCache:
-    tokens, stored_heads = blocks * BLOCK_SIZE, heads.kv * (1 if format.levels == 16 else 2)
+def cache_in(memory: Tensor, heads: Heads, format: KvFormat) -> KvCache:
+    def take(start: int, dtype: torch.dtype, *shape: int) -> Tensor:
+        size = BLOCK_SIZE * math.prod(shape) * dtype.itemsize
+        return memory[:, start : start + size].view(dtype).view(-1, BLOCK_SIZE, *shape)
+
+    all_heads = heads.kv * (1 if heads.latent else 2)
+    data = take(0, format.dtype, heads.kv if format.levels == 16 else all_heads, heads.size)
     return KvCache(
         format,
-        torch.empty(tokens, stored_heads, heads.size, dtype=format.dtype, device=device),
-        torch.empty(tokens, 2 * heads.kv, device=device) if format.levels else None,
-        hadamard(format.rotation).to(device) if format.rotation else None,
+        data,
+        take(math.prod(data.shape[1:]), torch.float32, all_heads) if format.levels else None,
+        hadamard(format.rotation).to(memory.device) if format.rotation else None,
     )
 
 
@@ -35,20 +44,20 @@ def hadamard_transform(x: Tensor, cache: KvCache) -> Tensor:
     return (x.reshape(-1, len(cache.hadamard)) @ cache.hadamard.to(x.dtype)).view(x.shape)
 
 
-def cache_indices(block_tables: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-    """Where those tokens are along the cache's first axis."""
-    blocks = block_tables[slots, positions // BLOCK_SIZE].long()
-    return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+def cache_indices(block_tables: Tensor, slots: Tensor, positions: Tensor) -> Indices:
+    return block_tables[slots, positions // BLOCK_SIZE].long(), positions.long() % BLOCK_SIZE
 
 
-def write(cache: KvCache, indices: Tensor, x: Tensor, fp8_scales: Tensor | None) -> None:
+def write(cache: KvCache, indices: Indices, x: Tensor, fp8_scales: Tensor | None) -> None:
     """Stores x [tokens, key heads | value heads, head size] in the format of the cache."""
     if cache.scales is not None:
         levels = cache.format.levels
         scales = x.abs().amax(-1).clamp(min=1e-30) * (2 / levels)
         codes = (x / scales[..., None] + (levels - 1) / 2).clamp(0, levels - 1).round().byte()
-        keys, values = codes.chunk(2, dim=1)
-        cache.data[indices] = keys | values << 4 if levels == 16 else codes
+        if levels == 16:
+            keys, values = codes.chunk(2, dim=1)
+            codes = keys | values << 4
+        cache.data[indices] = codes
         cache.scales[indices] = scales
         return
     dtype = _FP8.get(cache.format.name, cache.data.dtype)
@@ -58,7 +67,7 @@ def write(cache: KvCache, indices: Tensor, x: Tensor, fp8_scales: Tensor | None)
     cache.data[indices] = x.clamp(-limit, limit).to(dtype).view(cache.data.dtype)
 
 
-def read(cache: KvCache, indices: Tensor, fp8_scales: Tensor | None) -> Tensor:
+def read(cache: KvCache, indices: Indices, fp8_scales: Tensor | None) -> Tensor:
     """Gives float32 [tokens, key heads | value heads, head size]."""
     data, levels = cache.data[indices], cache.format.levels
     if cache.scales is not None:

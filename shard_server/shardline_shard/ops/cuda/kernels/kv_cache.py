@@ -12,9 +12,12 @@ from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, Kv
 
 
 def format_constants(cache: KvCache) -> dict[str, Any]:
-    """LEVELS is above 0 for an integer cache, and MANTISSA for an FP8 cache."""
+    """LEVELS is above 0 for an integer cache, and MANTISSA for an FP8 cache. The strides are those
+    of a block and of a token, in the data and in the scales."""
     mantissa = {"fp8_e4m3fn": 3, "fp8_e5m2": 2}.get(cache.format.name, 0)
-    return {"LEVELS": cache.format.levels, "MANTISSA": mantissa}
+    scale_strides = (0, 0) if cache.scales is None else cache.scales.stride()[:2]
+    strides = (*cache.data.stride()[:2], *scale_strides)
+    return {"LEVELS": cache.format.levels, "MANTISSA": mantissa, "STRIDES": strides}
 
 
 def store(
@@ -26,21 +29,25 @@ def store(
     hadamard_transform: Callable[[Tensor, KvCache], Tensor],
 ) -> Tensor:
     """Implements `Ops.store_kv`. The queries get the same transforms as the stored keys."""
-    heads, is_float = params.heads, cache.data.is_floating_point()
-    all_heads, half = heads.query + 2 * heads.kv, 0 if rope is None else rope.shape[1] // 2
+    heads, is_float, format = params.heads, cache.data.is_floating_point(), format_constants(cache)
+    all_heads, half = qkv.shape[1] // heads.size, 0 if rope is None else rope.shape[1] // 2
     addressing = batch.positions, batch.slots, batch.block_tables, batch.block_tables.stride(0)
     sizes: dict[str, Any] = {"Q_HEADS": heads.query, "KV_HEADS": heads.kv, "HEAD_SIZE": heads.size}
     sizes |= {"BLOCK_D": triton.next_power_of_2(heads.size), "KV_BLOCK": BLOCK_SIZE}
-    if is_float or rope is not None:
+    copies = is_float and params.stores_kv
+    if copies or rope is not None:
+        block_h = min(16, 2048 // sizes["BLOCK_D"])
         launch(
-            _store, (len(qkv), triton.cdiv(all_heads, 16)), qkv, cache.data if is_float else None,
-            rope, *addressing, HALF=half, BLOCK_H=16, **sizes,
+            _store, (len(qkv), triton.cdiv(all_heads, block_h)), qkv,
+            cache.data if copies else None, rope, *addressing, STRIDE=qkv.stride(0),
+            HEADS=all_heads, HALF=half, BLOCK_H=block_h, STRIDES=format["STRIDES"], **sizes,
         )  # fmt: skip
-    if not is_float:
-        qkv = hadamard_transform(qkv, cache)
+    qkv = hadamard_transform(qkv, cache)
+    if params.stores_kv and not is_float:
         launch(
             _store_codes, (len(qkv), heads.kv), qkv, cache.data, cache.scales, params.kv_scales,
-            *addressing, **sizes, **format_constants(cache), num_warps=1,
+            *addressing, STRIDE=qkv.stride(0), SIDES=1 if heads.latent else 2, **sizes, **format,
+            num_warps=1,
         )  # fmt: skip
     return qkv
 
@@ -50,20 +57,20 @@ def _locate_row(
     positions: tl.tensor, slots: tl.tensor, block_tables: tl.tensor, table_stride: tl.tensor,
     KV_BLOCK: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """Gives this program's row, the row's position, and its index in the cache."""
+    """Gives this program's row, the row's position, and its block of the cache."""
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row).to(tl.int64)
     table = block_tables + tl.load(slots + row).to(tl.int64) * table_stride
-    block = tl.load(table + position // KV_BLOCK)
-    return row, position, block.to(tl.int64) * KV_BLOCK + position % KV_BLOCK
+    return row, position, tl.load(table + position // KV_BLOCK).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _store(
     qkv: tl.tensor, cache: tl.tensor, rope: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, block_tables: tl.tensor, table_stride: tl.tensor,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr, PDL: tl.constexpr,
+    STRIDE: tl.constexpr, HEADS: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, HALF: tl.constexpr, STRIDES: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Applies RoPE, and copies keys and values to a float cache.
 
@@ -71,16 +78,15 @@ def _store(
     `_store_codes`. HALF is half the number of dimensions that RoPE rotates.
     """
     await_inputs(PDL)
-    row, position, cache_index = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
+    row, position, block = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     d = tl.arange(0, BLOCK_D)[None, :]
-    source = qkv + (row * (Q_HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
-    destination, rotates = source, head < Q_HEADS + KV_HEADS
+    source = qkv + row * STRIDE + head * HEAD_SIZE
+    destination, rotates = source, (head < Q_HEADS + KV_HEADS) & (head < HEADS)
     if cache is not None:
-        cached = (head >= Q_HEADS) & (head < Q_HEADS + 2 * KV_HEADS)
-        destination = tl.where(
-            cached, cache + (cache_index * 2 * KV_HEADS + head - Q_HEADS) * HEAD_SIZE, source
-        )
+        cached = (head >= Q_HEADS) & (head < HEADS)
+        token = cache + block * STRIDES[0] + position % KV_BLOCK * STRIDES[1]
+        destination = tl.where(cached, token + (head - Q_HEADS) * HEAD_SIZE, source)
         copied = cached & (d < HEAD_SIZE) & ~(rotates & (d < 2 * HALF))
         tl.store(destination + d, tl.load(source + d, copied, 0.0), copied)
     if rope is not None:
@@ -98,32 +104,32 @@ def _store(
 def _store_codes(
     qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor, fp8_scales: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, block_tables: tl.tensor, table_stride: tl.tensor,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
-    KV_BLOCK: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
+    STRIDE: tl.constexpr, SIDES: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, BLOCK_D: tl.constexpr, KV_BLOCK: tl.constexpr, LEVELS: tl.constexpr,
+    MANTISSA: tl.constexpr, STRIDES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Quantizes one row's key (side 0) and value (side 1) of one head into the cache."""
-    row, _, cache_index = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
-    side, d = tl.arange(0, 2)[:, None], tl.arange(0, BLOCK_D)
+    """Quantizes one row's key (side 0) and any value (side 1) of one head into the cache."""
+    row, position, block = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
+    side, d = tl.arange(0, SIDES)[:, None], tl.arange(0, BLOCK_D)
     head, inside = tl.program_id(1) + side * KV_HEADS, (d < HEAD_SIZE)[None, :]
-    source = qkv + (row * (Q_HEADS + 2 * KV_HEADS) + Q_HEADS + head) * HEAD_SIZE
+    source = qkv + row * STRIDE + (Q_HEADS + head) * HEAD_SIZE
     x = tl.load(source + d[None, :], inside, 0.0).to(tl.float32)
     if LEVELS > 0:
         # The sum adds 0, or NaN if an input is not finite, so that quantizing does not hide it.
         abs_max = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0.0, 1)
         scale = abs_max[:, None] * (2 / LEVELS)
-        tl.store(scales + cache_index * 2 * KV_HEADS + head, scale)
+        tl.store(scales + block * STRIDES[2] + position % KV_BLOCK * STRIDES[3] + head, scale)
         codes = tl.minimum(tl.maximum(x / scale + LEVELS / 2, 0.0), LEVELS - 1).to(tl.int32)
     else:
         if fp8_scales is not None:
             x /= tl.load(fp8_scales + head)
         codes = fp8_codes(x, MANTISSA)
+    token = cache + block * STRIDES[0] + position % KV_BLOCK * STRIDES[1]
     if LEVELS == 16:
         both = tl.sum(codes << 4 * side, 0)
-        destination = cache + (cache_index * KV_HEADS + tl.program_id(1)) * HEAD_SIZE
-        tl.store(destination + d, both.to(tl.uint8), d < HEAD_SIZE)
+        tl.store(token + tl.program_id(1) * HEAD_SIZE + d, both.to(tl.uint8), d < HEAD_SIZE)
     else:
-        destination = cache + (cache_index * 2 * KV_HEADS + head) * HEAD_SIZE
-        tl.store(destination + d[None, :], codes.to(tl.uint8), inside)
+        tl.store(token + head * HEAD_SIZE + d[None, :], codes.to(tl.uint8), inside)
 
 
 @triton.jit
@@ -149,17 +155,17 @@ def from_minifloat(codes: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr)
 
 @triton.jit
 def read(
-    cache: tl.tensor, cache_index: tl.tensor, kv_head: tl.tensor, d: tl.tensor, mask: tl.tensor,
-    SIDE: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
+    keys: tl.tensor, mask: tl.tensor, SIDE: tl.constexpr, KEY_WIDTH: tl.constexpr,
     LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Gives keys (SIDE 0) or values (SIDE 1) as [tokens, head size], without their scales."""
+    """Gives the keys at these addresses (SIDE 0) or their values (SIDE 1), without their scales.
+
+    KEY_WIDTH is that of all a token's key heads.
+    """
     if LEVELS == 16:
-        at = cache + (cache_index[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + d
-        x = tl.load(at, mask, 0) >> 4 * SIDE & 15
+        x = tl.load(keys, mask, 0) >> 4 * SIDE & 15
     else:
-        at = cache + ((cache_index[:, None] * 2 + SIDE) * KV_HEADS + kv_head) * HEAD_SIZE + d
-        x = tl.load(at, mask, 0)
+        x = tl.load(keys + SIDE * KEY_WIDTH, mask, 0)
     if LEVELS > 0:
         return x.to(tl.float32) - (LEVELS - 1) / 2
     elif MANTISSA > 0:

@@ -54,11 +54,10 @@ def apply_adapters(
             _shrink, (tiles, slices, splits), x, low_rank, *common_args, target.first_id, rows,
             K=target.inputs, LOOK_UP=not x.is_floating_point(), **sizes,
         )  # fmt: skip
-    widths = (*target.widths, 0, 0)
     launch(
-        _expand, (tiles, slices, triton.cdiv(max(widths), _BLOCK_N)), y, low_rank, *common_args,
-        adapters.weights, adapters.scalings, splits, rows,
-        WIDTH_0=widths[0], WIDTH_1=widths[1], WIDTH_2=widths[2], BLOCK_N=_BLOCK_N, **sizes,
+        _expand, (tiles, slices, triton.cdiv(max(target.widths), _BLOCK_N)), y, low_rank,
+        *common_args, adapters.weights, adapters.scalings, splits, rows,
+        EDGES=tuple(target.edges), BLOCK_N=_BLOCK_N, **sizes,
     )  # fmt: skip
 
 
@@ -129,7 +128,7 @@ def _expand(
     y: tl.tensor, low_rank: tl.tensor, pool: tl.tensor, table: tl.tensor, slot_adapters: tl.tensor,
     slots: tl.tensor, tiles: tl.tensor, layer: tl.tensor, first_module: tl.tensor,
     modules: tl.tensor, weights: tl.tensor, scalings: tl.tensor, splits: tl.tensor, rows: tl.tensor,
-    WIDTH_0: tl.constexpr, WIDTH_1: tl.constexpr, WIDTH_2: tl.constexpr, SLICES: tl.constexpr,
+    EDGES: tl.constexpr, SLICES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     row, valid, slot = _tile(tiles, slots, BLOCK_M)
@@ -139,10 +138,12 @@ def _expand(
     ):
         return
     slice_id, n = tl.program_id(1), tl.program_id(2) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    start = tl.where(slice_id > 0, WIDTH_0, 0) + tl.where(slice_id > 1, WIDTH_1, 0)
-    width = tl.where(slice_id == 0, WIDTH_0, tl.where(slice_id == 1, WIDTH_1, WIDTH_2))
+    start, width = slice_id * 0, slice_id * 0
+    for i in tl.static_range(SLICES):
+        start = tl.where(slice_id == i, EDGES[i], start)
+        width = tl.where(slice_id == i, EDGES[i + 1] - EDGES[i], width)
     inside = n < width
-    y += row * (WIDTH_0 + WIDTH_1 + WIDTH_2) + start + n
+    y += row * EDGES[SLICES] + start + n
     before = tl.load(y, valid & inside, 0.0).to(tl.float32)
     acc, module, r = before, first_module + slice_id, tl.arange(0, 16)
     for index in range(_MAX_ADAPTERS):

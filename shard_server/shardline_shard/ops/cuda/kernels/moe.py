@@ -8,7 +8,7 @@ from torch import Tensor
 from shardline_shard.ops.cuda.kernels.launch import launch
 from shardline_shard.ops.cuda.kernels.weights import FLOAT_FORMAT, format_constants, load_weights
 from shardline_shard.ops.cuda.packing import StackedExperts
-from shardline_shard.ops.interface import Routing
+from shardline_shard.ops.interface import Router
 
 _BLOCK_N = 64
 
@@ -39,14 +39,15 @@ def _router_logits(
     tl.store(out + row * EXPERTS + e, logits, e < EXPERTS)
 
 
-def route(
-    logits: Tensor, routing: Routing, score_correction_bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Gives each row's experts and their weights, both [rows, top_k]."""
+    routing = router.routing
     ids = logits.new_empty(len(logits), routing.top_k, dtype=torch.int32)
     weights = logits.new_empty(ids.shape)
     launch(
-        _route, (len(logits),), logits, score_correction_bias, ids, weights,
+        _route, (len(logits),), logits, router.score_correction_bias, router.scales, ids, weights,
+        GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
+        BLOCK_G=triton.next_power_of_2(routing.groups),
         EXPERTS=routing.experts, TOP_K=routing.top_k, SIGMOID=routing.sigmoid,
         RENORMALIZE=routing.renormalize, BLOCK_E=triton.next_power_of_2(routing.experts),
         BLOCK_C=triton.next_power_of_2(routing.top_k), num_warps=1,
@@ -56,7 +57,8 @@ def route(
 
 @triton.jit
 def _route(
-    logits: tl.tensor, score_correction_bias: tl.tensor, ids: tl.tensor, weights: tl.tensor,
+    logits: tl.tensor, score_correction_bias: tl.tensor, scales: tl.tensor, ids: tl.tensor,
+    weights: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_G: tl.constexpr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -71,6 +73,8 @@ def _route(
     if score_correction_bias is not None:
         corrected += tl.load(score_correction_bias + e, e < EXPERTS, 0.0)
     corrected = tl.where(e < EXPERTS, corrected, float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        corrected = _in_best_groups(corrected, e // (EXPERTS // GROUPS), TOP_GROUPS, BLOCK_G)
     top_ids, top_weights = tl.zeros([BLOCK_C], tl.int32), tl.zeros([BLOCK_C], tl.float32)
     for j in tl.static_range(TOP_K):
         best = tl.argmax(corrected, 0)
@@ -79,8 +83,26 @@ def _route(
         corrected = tl.where(e == best, float("-inf"), corrected)
     if RENORMALIZE:
         top_weights /= tl.sum(top_weights)
+    if scales is not None:
+        top_weights *= tl.load(scales + top_ids)
     tl.store(ids + row * TOP_K + c, top_ids, c < TOP_K)
     tl.store(weights + row * TOP_K + c, top_weights, c < TOP_K)
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, group: tl.tensor, TOP_GROUPS: tl.constexpr, BLOCK_G: tl.constexpr
+) -> tl.tensor:
+    """Gives the experts of the other groups a score of -inf. `group` has each expert's."""
+    g, e = tl.arange(0, BLOCK_G), tl.arange(0, scores.shape[0])
+    by_group = tl.where(group[None, :] == g[:, None], scores[None, :], float("-inf"))
+    others = tl.where(e[None, :] == tl.argmax(by_group, 1)[:, None], float("-inf"), by_group)
+    totals, kept = tl.max(by_group, 1) + tl.max(others, 1), e < 0
+    for _ in tl.static_range(TOP_GROUPS):
+        best = tl.argmax(totals, 0)
+        kept |= group == best
+        totals = tl.where(g == best, float("-inf"), totals)
+    return tl.where(kept, scores, float("-inf"))
 
 
 def grouped_matmul(

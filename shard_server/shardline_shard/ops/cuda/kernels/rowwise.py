@@ -68,27 +68,26 @@ def _mean_squares(
 
 
 def qk_norm(qkv: Tensor, heads: Heads, norm: QkNorm, means: Tensor | None) -> None:
+    count, block_d = len(norm.weight) // heads.size, triton.next_power_of_2(heads.size)
+    block_h = max(1, min(8, 2048 // block_d))
     launch(
-        _qk_norm, (len(qkv), triton.cdiv(heads.query + heads.kv, 8)), qkv, norm.weight, means,
-        norm.eps, Q_HEADS=heads.query, KV_HEADS=heads.kv, HEAD_SIZE=heads.size,
-        BLOCK_H=8, BLOCK_D=triton.next_power_of_2(heads.size),
+        _qk_norm, (len(qkv), triton.cdiv(count, block_h)), qkv, norm.weight, means, norm.eps,
+        STRIDE=qkv.stride(0), HEADS=count, Q_HEADS=heads.query, HEAD_SIZE=heads.size,
+        BLOCK_H=block_h, BLOCK_D=block_d,
     )  # fmt: skip
 
 
 @triton.jit
 def _qk_norm(
-    qkv: tl.tensor, weight: tl.tensor, means: tl.tensor, eps: tl.tensor, Q_HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    PDL: tl.constexpr,
+    qkv: tl.tensor, weight: tl.tensor, means: tl.tensor, eps: tl.tensor, STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, Q_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PDL)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     d = tl.arange(0, BLOCK_D)[None, :]
-    column, inside = (
-        head[:, None] * HEAD_SIZE + d,
-        (head < Q_HEADS + KV_HEADS)[:, None] & (d < HEAD_SIZE),
-    )
-    at = qkv + row * ((Q_HEADS + 2 * KV_HEADS) * HEAD_SIZE) + column
+    column, inside = head[:, None] * HEAD_SIZE + d, (head < HEADS)[:, None] & (d < HEAD_SIZE)
+    at = qkv + row * STRIDE + column
     x = tl.load(at, inside, 0.0).to(tl.float32)
     if means is None:
         mean = tl.sum(x * x, 1) / HEAD_SIZE
@@ -98,26 +97,29 @@ def _qk_norm(
     tl.store(at, x * tl.rsqrt(mean + eps)[:, None] * tl.load(weight + column, inside, 0.0), inside)
 
 
-def activate(x: Tensor, kind: Activation, gated: bool, gain: Tensor | None) -> Tensor:
-    width = x.shape[1] // 2 if gated else x.shape[1]
-    out = x.new_empty(len(x), width)
-    grid = (len(x), triton.cdiv(width, 1024))
-    launch(_activate, grid, x, gain, out, WIDTH=width, BLOCK=1024, KIND=kind, GATED=gated)
+def activate(x: Tensor, kind: Activation, up: Tensor | None, gain: Tensor | None) -> Tensor:
+    """activation(x) * up * gain. If x has only one column, that serves all of up's."""
+    like = x if up is None else up
+    out = like.new_empty(like.shape)
+    launch(
+        _activate, (len(x), triton.cdiv(out.shape[1], 1024)), x, up, gain, out, WIDTH=out.shape[1],
+        STRIDE=x.stride(0), UP_STRIDE=like.stride(0), STEP=int(x.shape[1] > 1), BLOCK=1024,
+        KIND=kind,
+    )  # fmt: skip
     return out
 
 
 @triton.jit
 def _activate(
-    source: tl.tensor, gain: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr,
-    PDL: tl.constexpr,
+    source: tl.tensor, ups: tl.tensor, gain: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, UP_STRIDE: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
-    source += row * (WIDTH * 2 if GATED else WIDTH) + column
-    x = tl.load(source, inside, 0.0).to(tl.float32)
+    x = tl.load(source + row * STRIDE + column * STEP, inside, 0.0).to(tl.float32)
     if KIND == "silu":
         x *= tl.sigmoid(x)
     elif KIND == "gelu":
@@ -128,10 +130,14 @@ def _activate(
     elif KIND == "clamped_silu":
         x = tl.minimum(x, 7.0)
         x *= tl.sigmoid(1.702 * x)
+    elif KIND == "sigmoid":
+        x = tl.sigmoid(x)
+    elif KIND == "relu2":
+        x *= tl.maximum(x, 0.0)
     else:
         x = tl.maximum(x, 0.0)
-    if GATED:
-        up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    if ups is not None:
+        up = tl.load(ups + row * UP_STRIDE + column, inside, 0.0).to(tl.float32)
         if KIND == "clamped_silu":
             up = tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
         x *= up

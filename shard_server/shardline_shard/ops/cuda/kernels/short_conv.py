@@ -1,4 +1,4 @@
-"""LFM2's gated short convolution, with all rows in parallel.
+"""The short convolution of the recurrent layers, with all rows in parallel.
 
 A row may overwrite the state that other rows of its sequence still have to read. So the first
 kernel leaves the new states in a scratch buffer, and the second copies them to their blocks.
@@ -27,7 +27,8 @@ def short_conv(x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> T
     sizes: dict[str, Any] = {"TAPS": taps, "CHANNELS": channels, "BLOCK_C": block_c}
     launch(
         _short_conv, grid, x, params.weight, params.bias, states, states.stride(0),
-        batch.state_in, batch.state_out, new_states, out, **sizes,
+        batch.state_in, batch.state_out, new_states, out, STRIDE=x.stride(0),
+        GATED=params.gated, **sizes,
     )  # fmt: skip
     launch(_store_states, grid, new_states, states, states.stride(0), batch.state_out, **sizes)
     return out
@@ -37,7 +38,8 @@ def short_conv(x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> T
 def _short_conv(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, states: tl.tensor, state_stride: tl.tensor,
     state_in: tl.tensor, state_out: tl.tensor, new_states: tl.tensor, out: tl.tensor,
-    TAPS: tl.constexpr, CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr,
+    STRIDE: tl.constexpr, GATED: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -57,19 +59,23 @@ def _short_conv(
         # A tap reads a row of this step or, before `first_row`, the stored state.
         source_row = row - (TAPS - 1 - tap)
         in_step = source_row >= first_row
-        source = x + source_row * (3 * CHANNELS) + channel
-        in_gate = tl.load(source, inside & in_step, 0.0).to(tl.float32)
-        u = tl.load(source + 2 * CHANNELS, inside & in_step, 0.0).to(tl.float32)
+        source = x + source_row * STRIDE + channel
+        value = tl.load(source, inside & in_step, 0.0).to(tl.float32)
+        if GATED:
+            value *= tl.load(source + 2 * CHANNELS, inside & in_step, 0.0).to(tl.float32)
         in_state = (source_row < first_row) & (block >= 0)
         stored = tl.load(state + (tap + row - first_row) * CHANNELS, inside & in_state, 0.0)
-        gated = tl.where(in_step, in_gate * u, stored)
-        total += gated * tl.load(weight + tap * CHANNELS + channel, inside, 0.0)
+        value = tl.where(in_step, value, stored)
+        total += value * tl.load(weight + tap * CHANNELS + channel, inside, 0.0)
         if tap > 0:
             new_state = new_states + (row * (TAPS - 1) + tap - 1) * CHANNELS + channel
-            tl.store(new_state, gated, inside & writes)
+            tl.store(new_state, value, inside & writes)
     if bias is not None:
         total += tl.load(bias + channel, inside, 0.0)
-    out_gate = tl.load(x + (row * 3 + 1) * CHANNELS + channel, inside, 0.0).to(tl.float32)
+    if GATED:
+        out_gate = tl.load(x + row * STRIDE + CHANNELS + channel, inside, 0.0).to(tl.float32)
+    else:
+        out_gate = tl.sigmoid(total)
     tl.store(out + row * CHANNELS + channel, out_gate * total, inside)
 
 
@@ -85,5 +91,5 @@ def _store_states(
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     inside = channel < CHANNELS
     for tap in tl.static_range(TAPS - 1):
-        gated = tl.load(new_states + (row * (TAPS - 1) + tap) * CHANNELS + channel, inside, 0.0)
-        tl.store(states + block * state_stride + tap * CHANNELS + channel, gated, inside)
+        value = tl.load(new_states + (row * (TAPS - 1) + tap) * CHANNELS + channel, inside, 0.0)
+        tl.store(states + block * state_stride + tap * CHANNELS + channel, value, inside)
