@@ -141,16 +141,23 @@ def _from_hub(
 
 def _fetch_folder(repository: "Repository", weights: bool, tokenizer: bool) -> Path:
     _check_listing(repository, weights)
-    config_files = repository.names & {*_CONFIG_FILES, *_OPTIONAL_CONFIG_FILES}
+    tokenizer_files = _tokenizer_files(repository.names)
+    config_files = repository.names & {*_CONFIG_FILES, *_OPTIONAL_CONFIG_FILES, *tokenizer_files}
     folder = repository.download(config_files, quiet=True)
     files = _weight_files(repository, folder) if weights else []
-    has_tokenizer = "tokenizer.json" in config_files
+    has_tokenizer = bool(tokenizer_files)
     if not repository.has_cached(files):
         _check(folder, repository.id, tokenizer and has_tokenizer, model=True)
     # After the check above, as adding a tokenizer would not help an unsupported model.
     if tokenizer and not has_tokenizer:
         raise CommandError(checkpoint_files.missing_tokenizer(repository.id, repository.names))
     return repository.download(files)
+
+
+def _tokenizer_files(names: frozenset[str]) -> list[str]:
+    """Many repositories have their tokenizer in several formats, of which only one is read."""
+    first = [name for name in checkpoint_files.TOKENIZER_FILES if name in names][:1]
+    return [*first, "added_tokens.json"] if first == ["tokenizer.model"] else first
 
 
 def _check_listing(repository: "Repository", weights: bool) -> None:

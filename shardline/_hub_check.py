@@ -11,14 +11,13 @@ from pathlib import Path
 def _tokenizer_objection(path: Path) -> str:
     from shardline_router.core.errors import StartupError
     from shardline_router.text.gguf import from_gguf
-    from shardline_router.text.vocabulary import read_eos_ids, read_tokenizer
+    from shardline_router.text.vocabulary import check_folder
 
     try:
         if path.is_file():
             from_gguf(path)
-        else:  # not its chat template, which a flag may replace
-            read_eos_ids(path)
-            read_tokenizer(path)
+        else:
+            check_folder(path)
     except StartupError as error:
         return str(error)
     return ""

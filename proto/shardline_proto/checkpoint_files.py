@@ -8,6 +8,8 @@ from pathlib import Path
 
 MAX_VOCAB_SIZE = 1 << 22
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+# The first of these that a model has is its tokenizer.
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model")
 # A part of a split GGUF file, as llama.cpp names it.
 GGUF_PART = re.compile(
     r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)?", re.IGNORECASE
@@ -69,20 +71,19 @@ def gguf_parts(first: str) -> list[str]:
     ]
 
 
+def find_tokenizer(folder: Path) -> Path | None:
+    return next((folder / name for name in TOKENIZER_FILES if is_present(folder / name)), None)
+
+
 def missing_tokenizer(model: str, names: Collection[str]) -> str:
-    """The error message for a model whose files are `names`, with no tokenizer.json among them."""
-    if source := next((name for name in ("tokenizer.model", "vocab.json") if name in names), None):
+    """The error message for a model whose files are `names`, with no tokenizer among them."""
+    if "vocab.json" in names:
         return (
-            f"{model} has no tokenizer.json, and its {source} is not supported. Serve a folder "
+            f"{model} has no tokenizer.json, and its vocab.json is not supported. Serve a folder "
             "with the model's files, after writing one there with transformers: "
             f"AutoTokenizer.from_pretrained({model!r}).save_pretrained(FOLDER)"
         )
-    if "tekken.json" in names:
-        return (
-            f"{model} has no tokenizer.json, and its tekken.json is not supported; "
-            "choose a copy of the model that has a tokenizer.json, or a GGUF file of it"
-        )
     return (
-        f"{model} has no tokenizer.json; serve a folder with the model's files and the "
-        "tokenizer.json of the model that it was made from"
+        f"{model} has no tokenizer.json, tekken.json, tokenizer.model or tiktoken.model; serve a "
+        "folder with the model's files and the tokenizer of the model that it was made from"
     )

@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
-from shardline_shard.models.loader import load, tokenizer_digest
+from shardline_shard.models.loader import load
+from shardline_shard.weights.vocabulary import tokenizer_digest
 from support import models
 from support.shards import Shards
 

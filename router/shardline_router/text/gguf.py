@@ -7,56 +7,31 @@ from typing import Any
 
 import jinja2
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, normalizers
 
 from shardline_proto import gguf_header
 from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE
+from shardline_proto.tokenizer_files import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
 from shardline_router.core.errors import StartupError
+from shardline_router.text import building
 from shardline_router.text.chat_template import ChatTemplate
+from shardline_router.text.split_patterns import SPLIT_PATTERNS
 from shardline_router.text.vocabulary import LoadedTokenizer
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # GGUF's token types
 _NO_TOKEN = (-1, 2**32 - 1)
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _by_word(digits: str) -> list[str]:
-    return [rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"]
-
-
-def _by_case(ending: str, digits: str) -> list[str]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return [rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"]
-
-
-# A GGUF file has only the name of its pre-tokenizer, so the patterns must be listed here.
-_PRE_TOKENIZERS = {
-    name: patterns
-    for names, patterns in {
-        "gpt-2 phi-2": [_GPT2],
-        "refact starcoder smollm": [r"\p{N}", _GPT2],
-        "llama-bpe llama3 llama-v3 smaug-bpe dbrx": _by_word(r"\p{N}{1,3}"),
-        "qwen2 deepseek-r1-qwen": _by_word(r"\p{N}"),
-        "gpt-4o minimax-m2": _by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),
-        "tekken": _by_case("", r"\p{N}"),
-    }.items()
-    for name in names.split()
-}
-# With these pre-tokenizers, a word that is in the vocabulary skips the merges.
-_IGNORE_MERGES = ("llama-bpe", "llama3", "llama-v3", "tekken")
+# With these pre-tokenizers, a text starts with a BOS unless the file says otherwise.
+_ADD_BOS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "tekken", "pixtral")
+# With these, a word that is in the vocabulary skips the merges.
+_IGNORE_MERGES = (*_ADD_BOS, "smaug-bpe", "glm4", "gpt-4o", "kimi-k2")
 # A GGUF file names one EOS token, but a chat model may end its turn with any of these.
 _END_OF_TURN_TOKENS = (
-    "<|end|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-)
+    "<|end|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>",
+    "<|return|>", "<|call|>",  # gpt-oss
+    "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",  # Gemma
+    "<｜end▁of▁sentence｜>",  # DeepSeek
+    "[EOS]", "[EOT]",  # Kimi
+)  # fmt: skip
 
 log = logging.getLogger(__name__)
 
@@ -80,17 +55,20 @@ def from_gguf(path: Path) -> LoadedTokenizer:
 def _load(path: Path, metadata: dict[str, Any]) -> LoadedTokenizer:
     fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     tokens, model, pre = fields["tokens"], fields["model"], fields.get("pre")
-    kinds = fields.get("token_type") or [_NORMAL] * len(tokens)
+    kinds = fields.get("token_type") or [NORMAL] * len(tokens)
+    ids = {token: id for id, token in reversed(list(enumerate(tokens)))}
     if model == "llama":
-        tokenizer = _sentencepiece(
-            tokens, fields["scores"], kinds, fields.get("add_space_prefix", True)
-        )
-    elif model == "gpt2" and pre in _PRE_TOKENIZERS:
-        tokenizer = _byte_level(tokens, fields["merges"], pre)
+        ranks = {token: -fields["scores"][id] for token, id in ids.items() if kinds[id] == NORMAL}
+        merges = building.derive_merges(ids, ranks)
+        tokenizer = _sentencepiece(ids, merges, fields.get("add_space_prefix", True))
+    elif model == "gemma4":
+        tokenizer = _sentencepiece(ids, _listed_merges(fields), add_prefix_space=False)
+    elif model == "gpt2" and pre in SPLIT_PATTERNS:
+        tokenizer = _byte_level(ids, kinds, fields)
     else:
         raise StartupError(
             f"{path}: the tokenizer {model!r} with `tokenizer.ggml.pre` {pre!r} is not supported, "
-            f"only 'llama', and 'gpt2' with {', '.join(_PRE_TOKENIZERS)}"
+            f"only 'llama', 'gemma4', and 'gpt2' with {', '.join(SPLIT_PATTERNS)}"
         )
     # Phi-3's added tokens absorb the white space that follows them.
     strips_right = model == "llama" and metadata.get("general.architecture") == "phi3"
@@ -98,12 +76,12 @@ def _load(path: Path, metadata: dict[str, Any]) -> LoadedTokenizer:
         [
             AddedToken(
                 token,
-                special=kind != _USER_DEFINED,
+                special=kind != USER_DEFINED,
                 normalized=False,
                 rstrip=strips_right and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
 
@@ -112,15 +90,11 @@ def _load(path: Path, metadata: dict[str, Any]) -> LoadedTokenizer:
         f"{name}_token": tokens[id] for name in ("bos", "eos") if (id := special[name]) is not None
     }
     bos = named.get("bos_token")
-    if bos and fields.get("add_bos_token", model == "llama" or pre in _IGNORE_MERGES):
-        added = {"id": "bos", "ids": [special["bos"]], "tokens": [bos]}
-        tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[added])
-    eos_ids = [special[name] for name in ("eos", "eot", "eom")]
-    eos_ids += [
-        id
-        for id in map(tokenizer.token_to_id, _END_OF_TURN_TOKENS)
-        if id is not None and kinds[id] != _NORMAL
-    ]
+    # Gemma 4 needs its BOS, although its first GGUF files say that it has none.
+    adds_bos = model == "gemma4" or fields.get("add_bos_token", model == "llama" or pre in _ADD_BOS)
+    if adds_bos and bos and special["bos"] is not None:
+        building.add_bos(tokenizer, special["bos"], bos)
+    eos_ids = [special[name] for name in ("eos", "eot", "eom")] + _end_of_turn_ids(ids, kinds, pre)
     template = metadata.get("tokenizer.chat_template")
     for_tools = metadata.get("tokenizer.chat_template.tool_use")
     return LoadedTokenizer(
@@ -149,22 +123,33 @@ def _special_id(path: Path, values: dict[str, Any], name: str) -> int | None:
     return id
 
 
-def _ids(tokens: list[str]) -> dict[str, int]:
-    return {token: id for id, token in reversed(list(enumerate(tokens)))}
+def _end_of_turn_ids(ids: dict[str, int], kinds: list[int], pre: str | None) -> list[int]:
+    names = list(_END_OF_TURN_TOKENS)
+    if pre == "glm4":  # GLM ends its turn by starting the next one.
+        names += ["<|user|>", "<|observation|>"]
+    found = {name: ids[name] for name in names if name in ids and kinds[ids[name]] != NORMAL}
+    if {"<|return|>", "<|call|>"} <= found.keys():
+        found.pop("<|end|>", None)  # In gpt-oss, it ends the reasoning, and the answer follows.
+    # Nemotron may end with this too, but for Gemma it is an HTML tag.
+    if "</s>" in ids and kinds[ids["</s>"]] == CONTROL:
+        found["</s>"] = ids["</s>"]
+    return list(found.values())
 
 
-def _byte_level(tokens: list[str], merges: list[str], pre: str) -> tokenizers.Tokenizer:
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE(_ids(tokens), pairs, ignore_merges=pre in _IGNORE_MERGES)
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PRE_TOKENIZERS[pre]),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+def _listed_merges(fields: dict[str, Any]) -> building.Merges:
+    return [(left, right) for left, _, right in (pair.partition(" ") for pair in fields["merges"])]
+
+
+def _byte_level(
+    ids: dict[str, int], kinds: list[int], fields: dict[str, Any]
+) -> tokenizers.Tokenizer:
+    if (pre := fields["pre"]) == "kimi-k2":
+        # Its files may have no merges. As in tiktoken, a token's id is its rank.
+        ranks = {token: id for token, id in ids.items() if kinds[id] == NORMAL}
+        merges = building.derive_merges(ranks, ranks)
+    else:
+        merges = _listed_merges(fields)
+    tokenizer = building.byte_level(ids, merges, SPLIT_PATTERNS[pre], pre in _IGNORE_MERGES)
     if "qwen" in pre or pre == "minimax-m2":
         # The original tokenizers do this, but GGUF does not record it.
         tokenizer.normalizer = normalizers.NFC()
@@ -172,22 +157,9 @@ def _byte_level(tokens: list[str], merges: list[str], pre: str) -> tokenizers.To
 
 
 def _sentencepiece(
-    tokens: list[str], scores: list[float], kinds: list[int], add_prefix_space: bool
+    ids: dict[str, int], merges: building.Merges, add_prefix_space: bool
 ) -> tokenizers.Tokenizer:
-    """Any two tokens that join into a third are a merge, ranked by the third's score."""
-    ids = _ids(tokens)
-    ranked = sorted(
-        (-scores[id], -cut, id)
-        for token, id in ids.items()
-        if kinds[id] == _NORMAL
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    )
-    pairs = [(tokens[id][:-cut], tokens[id][-cut:]) for _, cut, id in ranked]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * add_prefix_space + [normalizers.Replace(" ", "▁")]
-    )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * add_prefix_space)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(building.escaping_spaces(add_prefix_space))
+    tokenizer.decoder = building.sentencepiece_decoder(add_prefix_space)
     return tokenizer

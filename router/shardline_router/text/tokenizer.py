@@ -8,17 +8,12 @@ from pathlib import Path
 
 from tokenizers import decoders
 
+from shardline_proto.byte_level import BYTE_OF
 from shardline_router.core.errors import StartupError, invalid
 from shardline_router.text.gguf import from_gguf
 from shardline_router.text.infill import InfillTokens
 from shardline_router.text.tools import choose_format
 from shardline_router.text.vocabulary import from_folder
-
-# Byte-level BPE writes the printable bytes as themselves, and numbers the others from U+0100.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 class Tokenizer:
@@ -108,11 +103,11 @@ class Tokenizer:
         added, decoder = self._inner.get_added_tokens_decoder(), self._inner.decoder
         names = map(self._inner.id_to_token, range(self.vocab_size))
         return [
-            bytes(map(_BYTE_OF.__getitem__, name))  # much faster than decoding it
+            bytes(map(BYTE_OF.__getitem__, name))  # much faster than decoding it
             if isinstance(decoder, decoders.ByteLevel)
             and name
             and id not in added
-            and _BYTE_OF.keys() >= set(name)
+            and BYTE_OF.keys() >= set(name)
             else self._token_bytes.get(id) or self._decode_token(id)
             for id, name in enumerate(names)
         ]
@@ -140,6 +135,6 @@ class Tokenizer:
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(byte[1])
         text = self._decode([*self._anchor, id]).removeprefix(self._decode(self._anchor))
-        if "\ufffd" in text and all(character in _BYTE_OF for character in name):
-            return bytes(_BYTE_OF[character] for character in name)
+        if "\ufffd" in text and all(character in BYTE_OF for character in name):
+            return bytes(BYTE_OF[character] for character in name)
         return text.encode()

@@ -1,17 +1,24 @@
 """Reads the tokenizer, the chat template and the EOS tokens from a transformers folder."""
 
-import hashlib
 import logging
 import reprlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from shardline_proto.checkpoint_files import MAX_VOCAB_SIZE, is_present, missing_tokenizer
+from shardline_proto import tokenizer_files
+from shardline_proto.checkpoint_files import (
+    MAX_VOCAB_SIZE,
+    find_tokenizer,
+    is_present,
+    missing_tokenizer,
+)
 from shardline_router.core.errors import StartupError
 from shardline_router.text.chat_template import ChatTemplate
-from shardline_router.text.files import read_settings, read_text
+from shardline_router.text.converted import convert
+from shardline_router.text.files import as_startup_errors, read_settings, read_text
 
 log = logging.getLogger(__name__)
 
@@ -25,36 +32,64 @@ class LoadedTokenizer:
     eos_ids: list[int]
 
 
+@as_startup_errors()
 def from_folder(folder: Path, settings_path: Path | None = None) -> LoadedTokenizer:
-    tokenizer = read_tokenizer(folder)
+    path = _tokenizer_path(folder)
     if settings_path and not is_present(settings_path):
         raise StartupError(f"--tokenizer-config-path {settings_path}: there is no such file")
     settings = read_settings(settings_path or folder / "tokenizer_config.json")
-    special_tokens = {
-        name: text
-        for source in (read_settings(folder / "special_tokens_map.json"), settings)
-        for name, value in source.items()
-        if name.endswith("_token")
-        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
-    }
+    tokenizer, special_tokens = _read_tokenizer(path, settings)
     eos_ids = [tokenizer.token_to_id(special_tokens.get("eos_token", ""))]
-    for id in dict.fromkeys(read_eos_ids(folder)):
-        # It still ends a reply, as the model may have more tokens than tokenizer.json.
+    for id in dict.fromkeys(_read_eos_ids(folder)):
+        # It still ends a reply, as the model may have more tokens than its tokenizer.
         if tokenizer.id_to_token(id) is None:
             log.warning("%s: `eos_token_id` %d is not in the tokenizer", folder, id)
         eos_ids.append(id)
     return LoadedTokenizer(
         tokenizer,
-        hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest(),
+        tokenizer_files.digest(path),
         ChatTemplate.load(folder, settings, special_tokens, settings_path),
         special_tokens.get("bos_token"),
         [id for id in eos_ids if id is not None],
     )
 
 
-def read_tokenizer(folder: Path) -> tokenizers.Tokenizer:
-    if not is_present(path := folder / "tokenizer.json"):
+@as_startup_errors()
+def check_folder(folder: Path) -> None:
+    """Raises what `from_folder` would, except about files that a flag may replace."""
+    _read_eos_ids(folder)
+    _read_tokenizer(_tokenizer_path(folder), {})
+
+
+def _tokenizer_path(folder: Path) -> Path:
+    if not (path := find_tokenizer(folder)):
         raise StartupError(missing_tokenizer(str(folder), [p.name for p in folder.glob("*")]))
+    return path
+
+
+def _read_tokenizer(
+    path: Path, settings: dict[str, Any]
+) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    """Also returns the texts of `bos_token`, `eos_token` and the like."""
+    older = read_settings(path.with_name("special_tokens_map.json"))
+    if path.name == "tokenizer.json":
+        return _read_json(path), _named_tokens(older, settings)
+    # These files are incomplete without their own settings, so a replacement only overrides them.
+    own = read_settings(path.with_name("tokenizer_config.json"))
+    return convert(path, older | own | settings, _named_tokens(older, own, settings))
+
+
+def _named_tokens(*sources: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: text
+        for source in sources
+        for name, value in source.items()
+        if name.endswith("_token")
+        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+    }
+
+
+def _read_json(path: Path) -> tokenizers.Tokenizer:
     source = read_text(path)
     try:
         tokenizer = tokenizers.Tokenizer.from_str(source)
@@ -65,11 +100,14 @@ def read_tokenizer(folder: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def read_eos_ids(folder: Path) -> list[int]:
+def _read_eos_ids(folder: Path) -> list[int]:
     ids = []
     for path in (folder / "generation_config.json", folder / "config.json"):
-        value = read_settings(path).get("eos_token_id")
-        for id in value if isinstance(value, list) else [value]:
+        values = read_settings(path)
+        # A multimodal model has its language model's settings in a section.
+        sections = [values, values.get("text_config")]
+        found = [section.get("eos_token_id") for section in sections if isinstance(section, dict)]
+        for id in (id for value in found for id in (value if isinstance(value, list) else [value])):
             if id is None or id == -1:  # both mean that there is none
                 continue
             if type(id) is not int or not 0 <= id < MAX_VOCAB_SIZE:

@@ -10,8 +10,6 @@ from typing import Literal
 
 import torch
 
-from shardline_proto import gguf_header
-from shardline_proto.checkpoint_files import is_present, why_unreadable
 from shardline_shard import ops
 from shardline_shard.common import machine
 from shardline_shard.common.errors import LoadError
@@ -33,8 +31,9 @@ from shardline_shard.weights.files import TensorFiles
 from shardline_shard.weights.folder import Folder, quantized_format
 from shardline_shard.weights.gguf import Gguf
 from shardline_shard.weights.gguf.config import model_config
-from shardline_shard.weights.gguf.files import open_gguf, read_metadata
+from shardline_shard.weights.gguf.files import open_gguf
 from shardline_shard.weights.scan import scan
+from shardline_shard.weights.vocabulary import tokenizer_digest
 
 _BITS: dict[str | None, Literal[4, 8]] = {"int4": 4, "int8": 8}
 _CACHE_MARGIN_BYTES = 1 << 20  # for the headers of its files
@@ -81,18 +80,6 @@ def _with_linear_rope(config: Config, spec: ModelSpec, factor: float) -> Config:
         "max_position_embeddings": context,
     }
     return Config(config.values | {"text_config": values} if nested else values, config.source)
-
-
-def tokenizer_digest(path: Path) -> str:
-    """The hash that the router compares with its own; empty if there is no tokenizer."""
-    if path.is_file():
-        return gguf_header.tokenizer_digest(read_metadata(path).values)
-    file = path / "tokenizer.json"
-    if not is_present(file):
-        return ""
-    if reason := why_unreadable(file):
-        raise LoadError(reason)
-    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def _warn_of_an_unused_head(spec: ModelSpec, files: TensorFiles) -> None:

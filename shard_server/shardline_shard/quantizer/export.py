@@ -10,7 +10,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from shardline_proto.checkpoint_files import TOOL_TEMPLATE, is_present, why_unreadable
+from shardline_proto.checkpoint_files import (
+    TOKENIZER_FILES,
+    TOOL_TEMPLATE,
+    is_present,
+    why_unreadable,
+)
 from shardline_shard.common.errors import LoadError
 from shardline_shard.quantizer.solver import Grid
 from shardline_shard.weights.bits import pack
@@ -18,7 +23,7 @@ from shardline_shard.weights.config import Config
 from shardline_shard.weights.types import QuantizedWeight
 
 _COPIED = [
-    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+    "generation_config.json", *TOKENIZER_FILES, "tokenizer_config.json",
     "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
     "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
     "processor_config.json", TOOL_TEMPLATE,

@@ -76,7 +76,7 @@ class Job:
         if (highest := int(tokens.max())) >= self.spec.vocab_size:
             raise LoadError(
                 f"{self._source}: the tokenizer gives id {highest}, but the model has only "
-                f"{self.spec.vocab_size} tokens; restore its own tokenizer.json"
+                f"{self.spec.vocab_size} tokens; restore its own tokenizer"
             )
         self._check_memory_and_disk(tokens.numel(), target)
         export.write_settings(self._source, self._config, self._grid, target)

@@ -17,7 +17,8 @@ def check_draft(draft: Path, model: Path) -> None:
     """Compares tokens, not files: a GGUF may draft for a folder, and either may be padded."""
     theirs, ours = _tokens(draft), _tokens(model)
     for id in sorted(theirs.keys() & ours.keys()):
-        if theirs[id] != ours[id]:
+        # GGUF spells the ▁ of an added token as a space.
+        if theirs[id].replace("▁", " ") != ours[id].replace("▁", " "):
             raise LoadError(
                 f"--draft-model has another tokenizer than the model: its token {id} is "
                 f"{theirs[id]!r}, not {ours[id]!r}; choose a smaller model of the same family"
@@ -56,5 +57,5 @@ def _tokens(path: Path) -> dict[int, str]:
     except LoadError as error:
         raise LoadError(
             f"--draft-model needs the tokenizers of both models, and {error}; "
-            "give a folder with a tokenizer.json, or a GGUF file"
+            "give a folder with a tokenizer, or a GGUF file"
         ) from None

@@ -14,7 +14,6 @@ from shardline_proto.link import Address, Credentials
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loaded import Model
-from shardline_shard.models.loader import tokenizer_digest
 from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.draft_model import check_draft, load_draft
 from shardline_shard.runner.load import load
@@ -23,6 +22,7 @@ from shardline_shard.serving.checkpoint_watch import CheckpointWatch
 from shardline_shard.serving.listener import Listener
 from shardline_shard.serving.service import ShardService
 from shardline_shard.weights.cache import CacheSettings
+from shardline_shard.weights.vocabulary import tokenizer_digest
 
 STEP_TOKENS = {"cpu": 256, "cuda": 4096}
 
