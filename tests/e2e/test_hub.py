@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import HfApi, errors
 
 from shardline_proto import hub_retries
-from support import gguf_files, models, oracle
+from support import gguf_files, models, oracle, vocabularies
 from support.hub import DROP, Hub
 from support.server import Server, run
 
@@ -132,13 +132,31 @@ def test_a_cache_without_all_the_config_files_is_not_used(hub, tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "advice"), [("tekken.json", "or a GGUF file"), ("tokenizer.model", "AutoTokenizer")]
+    ("name", "advice"),
+    [
+        ("vocab.json", "a/b has no tokenizer.json, and its vocab.json .*AutoTokenizer"),
+        ("tokenizer.model", "a/b/tokenizer.model is damaged"),
+    ],
 )
-def test_a_tokenizer_that_is_not_supported_is_refused_before_the_weights(hub, folder, name, advice):
+def test_a_tokenizer_that_cannot_be_used_is_refused_before_the_weights(hub, folder, name, advice):
     (folder / "tokenizer.json").rename(folder / name)
     hub.add(folder)
-    assert re.search(f"a/b has no tokenizer.json, and its {name} .*{advice}", refusal(hub))
+    assert re.search(advice, refusal(hub))
     assert "model.safetensors" not in hub.requests
+
+
+def test_only_the_tokenizer_that_is_read_is_downloaded(hub, folder):
+    others = {"tekken.json", "tokenizer.model", "added_tokens.json", "tiktoken.model"}
+    hub.add(folder)
+    hub.files |= dict.fromkeys(others, b"{}")
+    resolve(hub, options="weights=False")
+    assert "tokenizer.json" in hub.downloaded and not hub.downloaded & others
+    del hub.files["tokenizer.json"], hub.files["tekken.json"]
+    vocabularies.sentencepiece_model(folder)
+    hub.add(folder, "tokenizer.model")
+    path = resolve(hub, options="weights=False")
+    assert hub.downloaded & others == {"tokenizer.model", "added_tokens.json"}
+    assert resolve(hub, options="weights=False", HF_HUB_OFFLINE="1") == path
 
 
 def test_a_shard_needs_no_tokenizer(hub, folder):

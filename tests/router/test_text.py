@@ -176,6 +176,12 @@ def test_an_eos_token_id_that_the_tokenizer_lacks_is_kept_with_a_warning(tiny, t
     assert Tokenizer(folder).eos_ids == {1, 7, 50256} and "`eos_token_id` 50256" in caplog.text
 
 
+def test_the_eos_token_ids_of_a_multimodal_model(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    models.edit_json(folder / "config.json", eos_token_id=5, text_config={"eos_token_id": [7, 8]})
+    assert Tokenizer(folder).eos_ids == {1, 5, 7, 8}
+
+
 def test_an_absurd_id_in_the_vocabulary_is_refused(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     model = json.loads((folder / "tokenizer.json").read_text())["model"]

@@ -32,6 +32,12 @@ _END_OF_TURN_TOKENS = (
     "<｜end▁of▁sentence｜>",  # DeepSeek
     "[EOS]", "[EOT]",  # Kimi
 )  # fmt: skip
+# These end a turn only in some families. GLM starts the next turn, and Gemma's </s> is HTML.
+_END_OF_TURN_BY_RULE = {
+    "glm4": ("<|user|>", "<|observation|>"),
+    "tekken": ("</s>",),
+    "pixtral": ("</s>",),
+}
 
 log = logging.getLogger(__name__)
 
@@ -124,15 +130,10 @@ def _special_id(path: Path, values: dict[str, Any], name: str) -> int | None:
 
 
 def _end_of_turn_ids(ids: dict[str, int], kinds: list[int], pre: str | None) -> list[int]:
-    names = list(_END_OF_TURN_TOKENS)
-    if pre == "glm4":  # GLM ends its turn by starting the next one.
-        names += ["<|user|>", "<|observation|>"]
+    names = (*_END_OF_TURN_TOKENS, *_END_OF_TURN_BY_RULE.get(pre or "", ()))
     found = {name: ids[name] for name in names if name in ids and kinds[ids[name]] != NORMAL}
     if {"<|return|>", "<|call|>"} <= found.keys():
         found.pop("<|end|>", None)  # In gpt-oss, it ends the reasoning, and the answer follows.
-    # Nemotron may end with this too, but for Gemma it is an HTML tag.
-    if "</s>" in ids and kinds[ids["</s>"]] == CONTROL:
-        found["</s>"] = ids["</s>"]
     return list(found.values())
 
 
@@ -150,8 +151,8 @@ def _byte_level(
     else:
         merges = _listed_merges(fields)
     tokenizer = building.byte_level(ids, merges, SPLIT_PATTERNS[pre], pre in _IGNORE_MERGES)
-    if "qwen" in pre or pre == "minimax-m2":
-        # The original tokenizers do this, but GGUF does not record it.
+    # The original tokenizers do this, but only newer files record it.
+    if fields.get("normalizer.nfc", "qwen" in pre or pre == "minimax-m2"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 

@@ -42,7 +42,8 @@ def build(vocabulary: Vocabulary, add_prefix_space: bool, legacy: bool) -> token
             )
         )  # fmt: skip
     else:
-        scores |= dict.fromkeys(user_defined, 0.0)
+        # Other scores are negative, so a user-defined piece wins, and a longer one more so.
+        scores |= {piece: 0.1 * (len(piece.encode()) - 1) for piece in user_defined}
         names = (tokens.get(id, f"[PAD{id}]") for id in range(max(tokens) + 1))
         scored = [(name, scores.get(name, _NEVER)) for name in names]
         tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(scored, unknown, byte_fallback))
@@ -54,7 +55,7 @@ def build(vocabulary: Vocabulary, add_prefix_space: bool, legacy: bool) -> token
     splits: list[pre_tokenizers.PreTokenizer] = []
     if add_prefix_space and not legacy:
         splits.append(pre_tokenizers.Metaspace(prepend_scheme="first", split=False))
-    if user_defined:
+    if user_defined and is_bpe:
         splits.append(pre_tokenizers.Split(Regex(_longest_of(user_defined)), "isolated"))
     if byte_fallback and (user_defined or not is_bpe):
         # These models look text up whole, and would take the text "<0x41>" for the byte's token.
