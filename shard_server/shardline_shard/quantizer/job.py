@@ -77,7 +77,7 @@ class Job:
         if (highest := int(tokens.max())) >= self.spec.vocab_size:
             raise LoadError(
                 f"{self._source}: the tokenizer gives id {highest}, but the model has only "
-                f"{self.spec.vocab_size} tokens; restore its own tokenizer.json"
+                f"{self.spec.vocab_size} tokens; restore its own tokenizer"
             )
         self._check_memory_and_disk(tokens.numel(), target)
         floats = dict.fromkeys(self._prefix + name for name in self._calibration.left_in_floats)
