@@ -36,6 +36,16 @@ MINIMAX = LLAMA_8B | {
     "num_local_experts": 16,
     "num_experts_per_tok": 8,
 }
+# One layer of each kind, in the sizes of the published models.
+_FEW_EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+QWEN3_5 = LLAMA_8B | {"model_type": "qwen3_5_text", "num_hidden_layers": 2}
+QWEN3_5 |= {"full_attention_interval": 2, "num_attention_heads": 16, "num_key_value_heads": 2}
+DEEPSEEK = LLAMA_8B | _FEW_EXPERTS | {"model_type": "deepseek_v3", "num_hidden_layers": 1}
+DEEPSEEK |= {"num_attention_heads": 128, "first_k_dense_replace": 0}
+GEMMA4 = LLAMA_8B | {"model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+NEMOTRON = LLAMA_8B | _FEW_EXPERTS | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*"}
+NEMOTRON |= {"moe_latent_size": 1024, "moe_shared_expert_intermediate_size": 5376}
 
 
 class _RandomCheckpoint(Checkpoint):

@@ -25,7 +25,7 @@ import torch
 import triton
 from machine_code import Variant, inspect
 
-from random_model import LFM2, LLAMA_8B, MINIMAX, random_model
+from random_model import DEEPSEEK, GEMMA4, LFM2, LLAMA_8B, MINIMAX, NEMOTRON, QWEN3_5, random_model
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.ops.cuda import CudaOps, kernels
 from shardline_shard.ops.cuda.kernels.launch import traced
@@ -52,11 +52,17 @@ GPT2 = {
 LLAMA = LLAMA_8B | {"num_hidden_layers": 1}
 WIDE_HEADS = LLAMA | {"head_dim": 256, "num_key_value_heads": 32}
 GPT_OSS = MINIMAX | {"model_type": "gpt_oss", "head_dim": 64, "num_hidden_layers": 2}
-# Config, bits, group size, KV type, deterministic. The first three launch every kernel of a model.
+# Config, bits, group size, KV type, deterministic. The first five launch every kernel of a model.
 MODELS = [
     (LLAMA, 4, 128, None, False),
     (MINIMAX | {"num_hidden_layers": 1}, 4, 128, "int4", True),
     (LFM2, None, 0, None, False),
+    (QWEN3_5, None, 0, None, False),
+    (DEEPSEEK, None, 0, None, False),
+    (DEEPSEEK, 4, 128, "int8", True),
+    (GEMMA4, None, 0, None, False),
+    (GEMMA4, None, 0, "fp8_e4m3fn", True),
+    (NEMOTRON, None, 0, None, False),
     (LLAMA, None, 0, None, True),
     (GPT2, 8, 32, None, False),
     (WIDE_HEADS, None, 0, None, False),
@@ -142,7 +148,7 @@ def trace(dtype, every):
     """Gives the variants that must run on every card, the optional ones, and the late ones."""
     torch.manual_seed(0)  # a matrix's values can decide its format
     required, optional, late = {}, {}, []
-    for model in MODELS if every else MODELS[:3]:
+    for model in MODELS if every else MODELS[:5]:
         warm, later = of_model(dtype, *model)
         required |= warm
         late += later

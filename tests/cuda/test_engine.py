@@ -10,11 +10,11 @@ from shardline_shard import ops
 from shardline_shard.common.errors import LoadError
 from shardline_shard.models import loader
 from shardline_shard.ops.cuda import CudaOps
-from shardline_shard.ops.cuda.kernels import attention, lora, rowwise, sample
+from shardline_shard.ops.cuda.kernels import attention, head_linear, lora, rowwise, sample, scan
 from shardline_shard.runner import cuda_graphs
 from shardline_shard.runner.load import load
 from shardline_shard.runner.memory import measure_cache_bytes
-from shardline_shard.runner.self_check import _Checks
+from shardline_shard.runner.self_check import _Checks, self_check
 from support import families, models, oracle, ranked
 from support.cases import LONG
 from support.three_prompts import CONFIG, PROMPTS, check, decoding, generate, started
@@ -76,7 +76,7 @@ def test_a_mask_holds_for_its_own_step_and_slot(llama):
 
 def test_padding_rows_write_to_no_live_block_and_no_live_slot(llama):
     runner, steps = started(load(llama, kernels="cuda"))
-    cache = runner.caches.by_layer[0].kv.data.zero_()
+    cache = runner.caches.by_layer[0].kv.data.zero_().flatten(0, 1)
 
     def written_by(step):
         cache[CONFIG.blocks * 16 :] = 0  # the spare block
@@ -159,6 +159,28 @@ def test_the_self_check_covers_every_kind_of_layer(tmp_path, monkeypatch, family
     list(checks.attention())
     assert sorted(ropes) == ([False, True] if family == "smollm3" else [True])
     assert bool(list(checks.short_conv())) == (family == "lfm2")
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel", "module", "function"),
+    [
+        ("qwen3_5", "scan", scan, "scan"),
+        ("granitemoehybrid", "scan", scan, "scan"),
+        ("deepseek_v3", "head_linear", head_linear, "head_linear"),
+    ],
+)
+def test_the_self_check_finds_a_wrong_scan_or_head_matmul(
+    tmp_path, monkeypatch, family, kernel, module, function
+):
+    families.write(family, tmp_path)
+    model, right = loader.load(tmp_path, kernels="cuda"), getattr(module, function)
+    for name in vars(_Checks):
+        if not name.startswith("_") and name not in (kernel, "short_conv"):
+            monkeypatch.setattr(_Checks, name, lambda _: ())
+    self_check(model, strict=True)
+    monkeypatch.setattr(module, function, lambda *args: right(*args) * 1.1)
+    self_check(model, strict=False)
+    assert model.decoder.ops.fallbacks == {kernel}
 
 
 def test_types_that_the_kernels_lack_are_refused(llama):

@@ -13,6 +13,7 @@ from support.direct import Direct
 PROMPT = random.Random(0).choices(range(400), k=families.WINDOW + 6)
 # The interpreter is slow, so the others need --full.
 QUICK = [("gemma2", None), ("refact", None), ("lfm2", None), ("gpt_oss", "mxfp4")]
+QUICK += [(name, None) for name in ("qwen3_5_moe", "nemotron_h", "gemma4", "deepseek_v3")]
 CASES = [(name, None) for name in families.NAMES] + [
     ("gpt_oss", "mxfp4"),
     ("minimax_m2", "fp8"),

@@ -5,7 +5,7 @@ import torch
 
 from shardline_shard.layers.rope import Rope
 from shardline_shard.ops.cuda.kernels import attention
-from shardline_shard.ops.interface import Batch, Heads, KvFormat, Norm, QkNorm, Routing
+from shardline_shard.ops.interface import Batch, Heads, KvFormat, Norm, QkNorm, Router, Routing
 from shardline_shard.ops.quantize import quantize_rotated
 from shardline_shard.ops.reference import ReferenceOps
 from support.cases import (
@@ -103,8 +103,10 @@ def test_rotated_weights_alone_and_as_experts(ops):
 
     def results(back_end, x):
         experts = [[back_end.rotated_matrix(w, None) for w in pair] for pair in weights]
-        forward = back_end.moe(Routing(3, 2), router / 8, None, None, experts, "silu")
-        return back_end.linear(x, experts[0][0]), forward(x)
+        forward = back_end.moe(
+            Router(Routing(3, 2), router.to(back_end.device) / 8), experts, "silu"
+        )
+        return back_end.linear(x, experts[0][0]), forward(x, x)
 
     x, host = random_pair(ops, 3, 100)
     for fallbacks in (set(), {"experts", "linear"}):
@@ -135,7 +137,7 @@ def check_attention(ops, heads, runs, tables, cache, host_cache, rope, num_sms, 
     ]
     tensors = tensors[:3] if len(rows) == len(runs) else tensors
     batch = Batch(*(x.contiguous().to(ops.device) for x in tensors))
-    qkv, host = random_pair(ops, len(rows), (heads.query + 2 * heads.kv) * heads.size)
+    qkv, host = random_pair(ops, len(rows), heads.qkv_width)
     ops._num_sms, params = num_sms, attention_variants(heads, ops.device)[variant]
     queries = ops.store_kv(qkv, params, cache, batch, None if rope is None else rope.to(ops.device))
     actual = ops.attend(queries, params, cache, batch)
@@ -157,7 +159,7 @@ def dirty_caches(ops, blocks, heads, kind="float16"):
         for back_end in (ops, REFERENCE)
     ]
     for cache in caches:
-        cache.data[:4096].view(torch.uint8).fill_(255)
+        cache.data[:256].view(torch.uint8).fill_(255)
     return caches
 
 
@@ -170,6 +172,17 @@ def test_attention_variants_and_cache_types(ops, kind, variant):
         # Blocks that have left the window may be freed, so point them at an unwritten one.
         tables[0, :4] = 16
     check_attention(ops, heads, [(0, 90, 1), (1, 1, 1)], tables, *caches, None, 24, variant)
+
+
+@pytest.mark.parametrize("kind", ["float16", "int8"])
+def test_wide_latent_heads_are_shared_among_programs(ops, kind):
+    heads, tables = (
+        Heads(40, 1, 576, 40, latent=512),
+        torch.arange(10, dtype=torch.int32).view(1, 10),
+    )
+    caches, rope = dirty_caches(ops, 10, heads, kind), Rope(torch.rand(32)).table(200)
+    check_attention(ops, heads, [(0, 0, 3)], tables, *caches, rope, 1)
+    check_attention(ops, heads, [(0, 3, 1)], tables, *caches, rope, 1)
 
 
 @pytest.mark.parametrize("rotated", [pytest.param(0, marks=LONG), 0.5, pytest.param(1, marks=LONG)])

@@ -1,12 +1,14 @@
 """The CPU's paged attention, against the reference back end, in every KV cache type."""
 
+from math import gcd
+
 import pytest
 import torch
 
 from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Batch, KvFormat
 from shardline_shard.ops.reference import ReferenceOps
-from support.cases import ATTENTIONS, HEADS, attention_variants
+from support.cases import ATTENTIONS, HEADS, LATENT, attention_variants
 
 LENGTHS = [300, 1, 17, 130]
 
@@ -19,7 +21,9 @@ def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
     """Feeds all sequences together, `chunk` tokens of each at a time, into a cache of NaNs."""
     tables = torch.randperm(4 * 19, dtype=torch.int32).view(4, 19)
     params = attention_variants(heads)[variant]
-    cache = ops.allocate_kv_cache(4 * 19 + 1, heads, KvFormat.of(dtype, heads.size))
+    cache = ops.allocate_kv_cache(
+        4 * 19 + 1, heads, KvFormat.of(dtype, gcd(heads.size, heads.latent))
+    )
     cache.data.view(torch.uint8).fill_(255)  # NaN
     buffer, indices = (
         torch.zeros(sum(LENGTHS), inputs[0].shape[1]),
@@ -32,7 +36,7 @@ def attend(ops, heads, dtype, inputs, chunk, variant="plain"):
         buffer,
         *indices,
     )
-    out = [torch.zeros(length, heads.query * heads.size) for length in LENGTHS]
+    out = [torch.zeros(length, heads.query * heads.value_size) for length in LENGTHS]
     for start in range(0, max(LENGTHS), chunk):
         rows = [(s, p) for s, n in enumerate(LENGTHS) for p in range(start, min(n, start + chunk))]
         if params.window:  # Like the router, free the blocks that have left the window.
@@ -51,9 +55,7 @@ def skip_without(cpu, dtype):
 
 def random_inputs(heads):
     torch.manual_seed(0)
-    return [
-        2 * torch.randn(length, (heads.query + 2 * heads.kv) * heads.size) for length in LENGTHS
-    ]
+    return [2 * torch.randn(length, heads.qkv_width) for length in LENGTHS]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -78,6 +80,14 @@ def test_variants_and_cache_types(cpu, heads, dtype, variant):
     assert (unchunked - truth).norm() < 1e-3 * truth.norm()  # Rounding may change a rare code.
     for chunk in (1, 37):
         assert torch.equal(attend(cpu, heads, dtype, inputs, chunk, variant), unchunked)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8_e4m3fn"])
+def test_a_latent_cache_in_bytes(cpu, dtype):
+    inputs = random_inputs(LATENT)
+    unchunked, truth = (attend(ops, LATENT, dtype, inputs, 300) for ops in (cpu, ReferenceOps()))
+    assert (unchunked - truth).norm() < 1e-3 * truth.norm()
+    assert torch.equal(attend(cpu, LATENT, dtype, inputs, 1), unchunked)
 
 
 @pytest.mark.parametrize("variant", ["plain", "window, sinks", "window of 1", "cap, slopes"])

@@ -63,6 +63,33 @@ def test_lora_on_biases_fused_modules_and_scaled_embeddings(tmp_path, family, op
     check(tmp_path, adapters.lora(tmp_path, tmp_path / "a", **options), [tmp_path / "a"])
 
 
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen3_5", r".*language_model.*_proj\w*"),
+        ("qwen3_next", r".*(attn\.\w*proj\w*|shared_expert\.\w+_proj|shared_expert_gate)"),
+        ("nemotron_h", r".*(in|[qkvo]|latent|(mixer|shared_experts)\.(up|down))_proj"),
+        ("granitemoehybrid", r".*(in_proj|[qkvo]_proj|shared_mlp\.\w+_linear)"),
+        ("lfm2_moe", r".*(in_proj|out_proj|[qkv]_proj)"),
+        ("gemma4", r".*language_model.*(_proj|input_gate|projection)"),
+        ("gemma4_moe", r".*language_model.*(attn|mlp)\.\w+_proj"),
+        ("deepseek_v3", r".*(q_[ab]_proj|with_mqa|o_proj|shared_experts\.\w+_proj)"),
+        ("granite", "all-linear"),
+    ],
+)
+def test_lora_on_recurrent_and_latent_layers_and_shared_experts(tmp_path, family, targets):
+    families.write(family, tmp_path)
+    truth = adapters.lora(tmp_path, tmp_path / "a", target_modules=targets, use_dora=True)
+    check(tmp_path, truth, [tmp_path / "a"])
+
+
+def test_a_lora_on_the_latents_expansion_is_refused(tmp_path):
+    families.write("deepseek_v3", tmp_path)
+    adapters.lora(tmp_path, tmp_path / "a", target_modules=["kv_b_proj"])
+    with pytest.raises(LoadError, match=r"kv_b_proj.* is for no module"):
+        Shards(tmp_path, adapters=[tmp_path / "a"])
+
+
 def test_dora_on_transposed_matrices(tmp_path):
     models.gpt2(tmp_path)
     check(

@@ -15,11 +15,16 @@ TOKENS = list(range(5, 60))
 
 
 @pytest.mark.parametrize("create_ops", [lambda: CpuOps(2), ReferenceOps], ids=["cpu", "reference"])
-@pytest.mark.parametrize("family", ["gemma3", "phi2", "starcoder", "lfm2"])
-def test_each_matmuls_inputs_are_as_large_as_in_transformers(tmp_path, family, create_ops):
+@pytest.mark.parametrize(
+    ("family", "matmuls"),
+    [("gemma3", 12), ("phi2", 8), ("starcoder", 8), ("lfm2", 12), ("qwen3_5", 14), ("gemma4", 30)],
+)
+def test_each_matmuls_inputs_are_as_large_as_in_transformers(tmp_path, family, matmuls, create_ops):
     families.write(family, tmp_path)
     theirs, expected = oracle.load(tmp_path), {}
-    for name, module in theirs.base_model.named_modules():
+    for name, module in getattr(
+        theirs.base_model, "language_model", theirs.base_model
+    ).named_modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(
                 lambda _, x, name=name: expected.update({name: x[0][0].square().mean(0).sqrt()})
@@ -27,7 +32,7 @@ def test_each_matmuls_inputs_are_as_large_as_in_transformers(tmp_path, family, c
     theirs(torch.tensor([TOKENS]))
     _, spec, checkpoint = open_checkpoint(tmp_path)
     measured = Calibration(spec, checkpoint, create_ops, lambda: TOKENS)._measured
-    assert len(measured) == 4 * len(spec.blocks)
+    assert len(measured) == matmuls
     for name, rms in measured.items():
         assert (rms - expected[name]).norm() < 0.02 * rms.norm(), name
 

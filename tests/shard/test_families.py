@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from shardline_shard.common.errors import LoadError
+from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.cache import KvGroups
 from shardline_shard.models.loader import load
+from shardline_shard.runner.host import HostRunner
 from support import families, models, oracle, quantizers
+from support.direct import Direct
 from support.shards import TOLERANCE, Shards
 
 PROMPT = random.Random(0).choices(range(400), k=150)
@@ -53,6 +56,10 @@ def test_chunks_and_threads_change_no_bit(family):
         ("minimax_m2", "fp8"),
         ("gpt_oss", "mxfp4"),
         ("lfm2", "gptq"),
+        ("qwen3_next", "fp8"),
+        ("nemotron_h", "gptq"),
+        ("deepseek_v3", "fp8"),
+        ("glm4_moe_lite", "awq"),
     ],
 )
 def test_quantized_checkpoints_under_a_split(tmp_path, name, method):
@@ -62,10 +69,22 @@ def test_quantized_checkpoints_under_a_split(tmp_path, name, method):
         check(folder, oracle.cached(tmp_path / "float"), kernels, count, TOLERANCE[kernels])
 
 
-@pytest.mark.parametrize("name", ["mixtral", "minimax_m2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mixtral",
+        "minimax_m2",
+        "qwen3_moe",
+        "qwen3_5_moe",
+        "lfm2_moe",
+        "nemotron_h",
+        "granitemoehybrid",
+        "kimi_k2",
+    ],
+)
 def test_experts_saved_as_one_tensor(tmp_path, name):
     truth = families.write(name, tmp_path, {"save_original_format": False})
-    assert b"mlp.experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    assert b'.experts.down_proj"' in (tmp_path / "model.safetensors").read_bytes()
     check(tmp_path, truth, count=2)
 
 
@@ -107,6 +126,98 @@ def test_lfm2_in_its_first_configs_spelling(tmp_path):
     check(tmp_path, truth)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "qwen3_5",
+            {"linear_num_value_heads": 4, "attention_bias": True, "tie_word_embeddings": True},
+        ),
+        (
+            "nemotron_h",
+            {
+                "n_groups": 1,
+                "moe_latent_size": None,
+                "use_bias": True,
+                "time_step_limit": [0.3, 0.9],
+            },
+        ),
+        (
+            "granitemoehybrid",
+            {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 3},
+        ),
+        (
+            "deepseek_v3",
+            {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
+        ),
+        ("gemma4_moe", {"use_bidirectional_attention": "vision", "attention_bias": True}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_options_of_recurrent_latent_and_gemma_4_layers(tmp_path, name, changes):
+    check(tmp_path, families.write(name, tmp_path, **changes), "cpu", 3, 0.01)
+
+
+@pytest.mark.parametrize("kernels", TOLERANCE)
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "deepseek_v3"])
+def test_an_int8_cache_of_shared_gated_and_latent_layers(tmp_path, name, kernels):
+    check(tmp_path, families.write(name, tmp_path), kernels, 2, 0.02, kv_cache_dtype="int8")
+
+
+def test_gemma_4_as_it_is_published(tmp_path):
+    """Its config names the full layers' sizes, and it holds keys that shared layers do not use."""
+    truth = families.write("gemma4", tmp_path)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del text["per_layer_config"]
+    models.edit_json(tmp_path / "config.json", text_config=text | {"global_head_dim": 64})
+    unused = {"model.language_model.layers.4.self_attn.k_proj.weight": torch.ones(2, 2)}
+    families.rewrite(tmp_path, lambda name, tensor: {name: tensor} | unused)
+    check(tmp_path, truth)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [("qwen3_5", "mtp.layers.0.mlp.up_proj.weight"), ("glm4_moe", "model.layers.2.enorm.weight")],
+)
+def test_layers_that_predict_further_tokens_are_skipped(tmp_path, name, tensor):
+    truth = families.write(name, tmp_path)
+    models.edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
+    families.rewrite(tmp_path, lambda key, x: {key: x, tensor: torch.ones(2)})
+    check(tmp_path, truth)
+
+
+def test_rows_that_need_no_logits_skip_the_layers_that_store_nothing(tmp_path, monkeypatch):
+    families.write("gemma4", tmp_path)
+    model, rows = load(tmp_path, kernels="reference"), []
+    attend = model.decoder.ops.attend
+    monkeypatch.setattr(
+        model.decoder.ops, "attend", lambda x, *rest: rows.append(len(x)) or attend(x, *rest)
+    )
+    driver = Direct(model)
+    runner = HostRunner(model, driver.config, TensorParallelGroup())
+
+    def with_one_output(step):
+        step.chunks[3] = 1
+        return runner.step(step)
+
+    driver.generate(with_one_output, PROMPT, 1)
+    assert rows == [len(PROMPT)] * 3 + [1] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "named"),
+    [
+        ("qwen3_5", {"proportions": (1,) * 5}, "only 4 linear attention key heads"),
+        ("nemotron_h", {"proportions": (1,) * 5}, "only 4 groups of Mamba heads"),
+        ("deepseek_v3", {"kv_cache_dtype": "int4"}, "use int8"),
+    ],
+)
+def test_flags_that_do_not_fit_the_model(tmp_path, name, options, named):
+    families.write(name, tmp_path)
+    with pytest.raises(LoadError, match=named):
+        load(tmp_path, **options)
+
+
 def test_the_text_model_of_a_gemma_3_that_sees_images(tmp_path):
     truth = families.write("gemma3", tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -140,6 +251,15 @@ def test_yarn_options(tmp_path, more):
         ("lfm2", {"layer_types": ["conv", "mamba", "conv"]}, "layer_types"),
         ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
         ("lfm2", {"conv_L_cache": 4}, r"conv.weight has shape \[96, 1, 3\]"),
+        ("deepseek_v3", {"model_type": "deepseek_v32"}, "'deepseek_v32'.* sparse attention"),
+        ("deepseek_v3", {"model_type": "deepseek_v4"}, "several residual streams"),
+        ("deepseek_v3", {"model_type": "glm_moe_dsa"}, "sparse attention"),
+        ("deepseek_v3", {"model_type": "qwen4_exp"}, "several residual streams"),
+        ("deepseek_v3", {"n_group": 3}, "n_group"),
+        ("deepseek_v3", {"kv_lora_rank": 40}, "kv_lora_rank"),
+        ("qwen3_next", {"linear_num_value_heads": 6}, "linear_num_value_heads"),
+        ("nemotron_h", {"time_step_limit": [2, 1]}, "time_step_limit"),
+        ("nemotron_h", {"layers_block_type": ["linear_attention"]}, "some layer full_attention"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("minimax_m2", {"scoring_func": "softmax"}, "scoring_func"),
         ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -39,9 +40,14 @@ def distance(folder, truth, **options):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if name in ("phi3", "santacoder", "lfm2") else pytest.mark.full)
+        pytest.param(
+            name,
+            marks=[]
+            if name in ("phi3", "santacoder", "lfm2", "gemma4", "qwen3_next", "deepseek_v3")
+            else pytest.mark.full,
+        )
         for name in families.NAMES
-        if name not in ("gpt_oss", "starcoder, multi-head")
+        if name not in ("gpt_oss", "granitemoehybrid", "gemma4_moe", "starcoder, multi-head")
     ]
     + ["starcoder, multi-head"],
 )
@@ -51,7 +57,15 @@ def test_every_family(tmp_path, name):
     truth = families.write(name, source)
     folder = quantize(source, tmp_path / "gptq", Grid(8, 64, False))
     left = [k for k in load_file(folder / "model.safetensors") if k.endswith(".weight")]
-    assert not [key for key in left if any(word in key for word in ("proj", "attn.q.", "c_", "w1"))]
+    left = [k for k in left if re.search(r"(layers|h)\.\d", k) and not re.search("vis|norm", k)]
+    matrices = [k for k in left if any(word in k for word in ("proj", "attn.q.", "c_", "w1"))]
+    skipped = json.loads((folder / "quantize_config.json").read_text()).get("dynamic", {})
+    assert all(re.search(r"in_proj_[ab]+\.|kv_b_proj", key) for key in matrices)
+    assert all(
+        f"-:{re.escape(key.removesuffix('.weight'))}$" in skipped
+        for key in matrices
+        if "blocks" not in key
+    )
     assert 0 < distance(folder, truth) < 0.02
 
 

@@ -136,6 +136,7 @@ def attention_variants(heads, device="cpu"):
         "window, sinks": replace(plain, window=21, sinks=4 * by_head(heads.query)),
         "window of 1": replace(plain, window=1),
         "cap, slopes": replace(plain, cap=1.5, slopes=by_head(heads.query) / 4),
+        "boost": replace(plain, boost=0.5, boost_period=20),
         "scales": replace(plain, kv_scales=by_head(2, heads.kv) / 50 + 0.01),
     }
 
@@ -146,7 +147,7 @@ ATTENTIONS = [
     ("float16", "window of 1"),
     ("float16", "cap, slopes"),
     ("fp8_e4m3fn", "scales"),
-    ("fp8_e5m2", "plain"),
+    ("fp8_e5m2", "boost"),
     ("int8", "cap, slopes"),
     ("int4", "window, sinks"),
 ]
@@ -166,12 +167,14 @@ FILTERS = [
 ]
 
 
+LATENT = Heads(5, 1, 80, 5, latent=64)
 HEADS = [
     Heads(6, 2, 64, 3),
     Heads(2, 2, 20, 1),
     Heads(7, 1, 80, 7),
     Heads(4, 3, 16, 2, skipped=1),
     Heads(50, 1, 8, 50),
+    LATENT,
 ]
 
 

@@ -20,6 +20,7 @@ _BIGCODE = {"n_embd": 96, "n_head": 6, "n_layer": 2, "vocab_size": 400, "eos_tok
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 _GEMMA = {"head_dim": 32, "sliding_window": WINDOW, "query_pre_attn_scalar": 12}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+_MSCALES = {"mscale": 1.0, "mscale_all_dim": 1.0}
 _LONGROPE = {
     "rope_type": "longrope",
     "short_factor": [1 + i / 9 for i in range(6)],
@@ -132,7 +133,7 @@ SETTINGS = {
         "DeepseekV3",
         _LATENT
         | {"first_k_dense_replace": 1, "n_shared_experts": 2}
-        | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+        | {"rope_parameters": _YARN | _MSCALES},
     ),
     "kimi_k2": (
         "DeepseekV3",
@@ -145,7 +146,7 @@ SETTINGS = {
     ),
     "ministral3": (
         "Ministral3",
-        {"head_dim": 32, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},
+        {"head_dim": 32, "rope_parameters": _YARN | _MSCALES | {"llama_4_scaling_beta": 0.5}},
     ),
     "granite": ("Granite", _GRANITE),
     "starcoder": ("GPTBigCode", {}),

@@ -62,7 +62,7 @@ class Lora:
             if not match or base.name_of(match[1]) not in base.modules:
                 raise LoadError(
                     f"{self._files.path}: {key} is for no module of this {base.spec.architecture} "
-                    "model that can be adapted (attention, dense MLPs, embedding, head)"
+                    "model that can be adapted (routed experts, their router and kv_b_proj cannot)"
                 )
             if match[3] == ".bias":
                 raise config.error("`lora_bias` is not supported")

@@ -4,11 +4,8 @@ from typing import Any
 
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.gguf.architectures import ARCHITECTURES, File
 
-_MODEL_TYPES = {
-    "llama": "llama", "phi3": "phi3", "refact": "gpt_refact", "minimax-m2": "minimax_m2",
-    "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe",
-}  # fmt: skip
 # GGUF's key, and the config.json keys that the model families read it from.
 _KEYS = {
     "context_length": "max_position_embeddings n_positions",
@@ -21,8 +18,8 @@ _KEYS = {
     "attention.head_count": "num_attention_heads n_head",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps layer_norm_epsilon",
-    "attention.sliding_window": "sliding_window",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps layer_norm_epsilon norm_eps",
+    "nextn_predict_layers": "num_nextn_predict_layers",
     "rope.dimension_count": "rotary_dim",
 }
 _ROPE_KEYS = {
@@ -36,13 +33,16 @@ _ROPE_KEYS = {
 # Keys that need no mapping: code below reads them, or the tensors or the architecture imply them.
 _OTHER_KEYS = {
     "vocab_size", "attention.value_length", "expert_gating_func", "rope.freq_base",
-    "rope.scaling.attn_factor", "rope.scaling.finetuned", "nextn_predict_layers",
+    "rope.scaling.attn_factor", "rope.scaling.finetuned", "rope.scaling.yarn_truncate",
 }  # fmt: skip
 _FLOAT_KEYS = {
     "attention.layer_norm_rms_epsilon", "rope.freq_base", "rope.scaling.factor",
     "rope.scale_linear", "rope.scaling.attn_factor", "rope.scaling.yarn_beta_fast",
-    "rope.scaling.yarn_beta_slow",
+    "rope.scaling.yarn_beta_slow", "attention.layer_norm_epsilon", "final_logit_softcapping",
+    "attention.scale", "embedding_scale", "residual_scale", "logit_scale",
 }  # fmt: skip
+# These may have a value for each block, with 0 where a block has no such layer.
+_BY_BLOCK = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
 
 
 def model_config(metadata: Config, files: TensorFiles, headers_only: bool = False) -> Config:
@@ -52,52 +52,54 @@ def model_config(metadata: Config, files: TensorFiles, headers_only: bool = Fals
     ones.
     """
     architecture = metadata.get("general.architecture", "")
-    if architecture not in _MODEL_TYPES:
+    if architecture not in ARCHITECTURES:
         raise metadata.error(
             f"the GGUF architecture {architecture!r} is not supported, only "
-            + ", ".join(_MODEL_TYPES)
+            + ", ".join(ARCHITECTURES)
         )
     settings = {
         key.removeprefix(f"{architecture}."): value
         for key, value in metadata.values.items()
         if key.startswith(f"{architecture}.")
     }
+    own = ARCHITECTURES[architecture]
+    keys = {**_KEYS, **own.keys}
     for key, value in settings.items():
         harmless = not value or (key == "attention.causal" and value is True)
-        if key not in {*_KEYS, *_ROPE_KEYS, *_OTHER_KEYS} and (not harmless or value is False):
+        if key not in {*keys, *_ROPE_KEYS, *_OTHER_KEYS} and (not harmless or value is False):
             raise metadata.error(f"`{architecture}.{key}` is not supported")
-    _check_numbers(metadata, architecture, settings)
-    values = {
-        name: settings[key] for key in _KEYS if settings.get(key) for name in _KEYS[key].split()
-    }
-    model_type = _MODEL_TYPES[architecture]
-    if model_type == "llama" and "num_local_experts" in values:
-        model_type = "mixtral"
-    elif model_type == "llama" and "sliding_window" in values:
-        model_type = "mistral"
-    elif model_type != "phi3" and "sliding_window" in values:
-        raise metadata.error(f"`{architecture}.attention.sliding_window` is not supported")
+    numbers = _checked_numbers(metadata, architecture, settings, keys)
+    values = {name: numbers[key] for key in keys if numbers.get(key) for name in keys[key].split()}
+    if extra_blocks := values.get("num_nextn_predict_layers"):
+        values["num_hidden_layers"] = values.get("num_hidden_layers", 0) - extra_blocks
+    own_settings = Config(settings, metadata.source)
     values |= {
-        "model_type": model_type,
+        "model_type": own.model_type,
         "vocab_size": files.entry("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in files,
         "attention_bias": "blk.0.attn_output.bias" in files,
         "mlp_bias": "blk.0.ffn_down.bias" in files,
         "norm_topk_prob": True,
-        "rope_parameters": _rope(Config(settings, metadata.source), files, headers_only),
+        "rope_parameters": _rope(own_settings, files, headers_only),
     }
-    if model_type == "phi3" and "attention.sliding_window" not in settings:
-        values["sliding_window"] = 2047 if settings.get("context_length") == 4096 else None
-    return Config(values, metadata.source)
+    file = File(own_settings, Config(values, metadata.source), files, headers_only)
+    return Config(values | own.derive(file), metadata.source)
 
 
-def _check_numbers(metadata: Config, architecture: str, values: dict[str, Any]) -> None:
+def _checked_numbers(
+    metadata: Config, architecture: str, values: dict[str, Any], keys: dict[str, str]
+) -> dict[str, Any]:
     """Checked here, so that an error names the key as the file spells it. A 0 means "unset"."""
     others = {"rope.freq_base": "rope_theta", "rope.scaling.attn_factor": "attention_factor"}
-    for key, names in (_KEYS | _ROPE_KEYS | others).items():
-        if key in values and (values[key] or key in others) and key != "rope.scaling.type":
+    numbers = {}
+    for key, names in (keys | _ROPE_KEYS | others).items():
+        value = values.get(key)
+        if key in _BY_BLOCK and isinstance(value, list):
+            value = next(filter(None, value), 0)
+        if names and key in values and (value or key in others) and key != "rope.scaling.type":
             kind = float if key in _FLOAT_KEYS else int
-            metadata.checked(kind, f"{architecture}.{key}", values[key], names.split()[0])
+            numbers[key] = metadata.checked(kind, f"{architecture}.{key}", value, names.split()[0])
+    return numbers
 
 
 def _rope(settings: Config, files: TensorFiles, headers_only: bool) -> dict[str, Any]:
@@ -116,6 +118,7 @@ def _rope(settings: Config, files: TensorFiles, headers_only: bool) -> dict[str,
     rope |= {
         "rope_type": "default" if kind == "none" else kind,
         "rope_theta": settings.get("rope.freq_base", 10000.0),
+        "truncate": settings.get("rope.scaling.yarn_truncate", True),
     }
     attention_factor = settings.get("rope.scaling.attn_factor", 1.0)
     if "rope_factors_long.weight" in files:
@@ -127,6 +130,6 @@ def _rope(settings: Config, files: TensorFiles, headers_only: bool) -> dict[str,
         }
     if attention_factor != 1:
         raise settings.error("`rope.scaling.attn_factor` is supported only with LongRoPE")
-    if "rope_freqs.weight" in files:
+    if "rope_freqs.weight" in files and "attention.key_length_swa" not in settings.values:
         rope["divisors"] = divisors("rope_freqs")
     return rope
