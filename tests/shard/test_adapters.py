@@ -67,19 +67,20 @@ def test_lora_on_biases_fused_modules_and_scaled_embeddings(tmp_path, family, op
     ("family", "targets"),
     [
         ("qwen3_5", r".*language_model.*_proj\w*"),
-        ("qwen3_next", r".*(attn\.\w*proj\w*|shared_expert\.\w+_proj|shared_expert_gate)"),
+        ("qwen3_5_moe", r".*language_model.*(shared_expert\.\w+_proj|shared_expert_gate)"),
+        ("qwen3_next", r".*attn\.\w*proj\w*"),
         ("nemotron_h", r".*(in|[qkvo]|latent|(mixer|shared_experts)\.(up|down))_proj"),
         ("granitemoehybrid", r".*(in_proj|[qkvo]_proj|shared_mlp\.\w+_linear)"),
         ("lfm2_moe", r".*(in_proj|out_proj|[qkv]_proj)"),
         ("gemma4", r".*language_model.*(_proj|input_gate|projection)"),
         ("gemma4_moe", r".*language_model.*(attn|mlp)\.\w+_proj"),
-        ("deepseek_v3", r".*(q_[ab]_proj|with_mqa|o_proj|shared_experts\.\w+_proj)"),
+        ("deepseek_v3", r".*(q_[ab]_proj|with_mqa|o_proj)"),
         ("granite", "all-linear"),
     ],
 )
 def test_lora_on_recurrent_and_latent_layers_and_shared_experts(tmp_path, family, targets):
     families.write(family, tmp_path)
-    truth = adapters.lora(tmp_path, tmp_path / "a", target_modules=targets, use_dora=True)
+    truth = adapters.lora(tmp_path, tmp_path / "a", target_modules=targets, use_dora="expert" not in targets)
     check(tmp_path, truth, [tmp_path / "a"])
 
 

@@ -92,7 +92,7 @@ def test_llama_3_divisors_permuted_biases_and_bfloat16(tmp_path):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"architecture": "olmo2"}, "architecture 'olmo2'"),
+        ({"architecture": "minicpm"}, "architecture 'minicpm'"),
         ({"keys": {"attention.clamp_kqv": 8.0}}, "llama.attention.clamp_kqv"),
         ({"keys": {"feed_forward_length": 64}}, r"ffn_gate.weight has shape \[320, 192\]"),
         ({"keys": {"block_count": 3}}, "no tensor blk.2"),

@@ -203,7 +203,7 @@ def write(name, folder, saving=None, **changes):
             adds_one = family.startswith(_NORMS_ADD_ONE) and "linear_attn" not in key
             centre = 0 if key.endswith("bias") or (adds_one and "Gemma4" not in family) else 1
             # Gemma 4 does not scale its scores, and so learns small norms.
-            size = 0.3 if "Gemma4" in family and "q_norm" in key else 1
+            size = 0.15 if "Gemma4" in family and "q_norm" in key else 1
             tensor.normal_(centre * size, 0.2 * size)
         elif key.endswith(
             ("conv.conv.weight", "conv1d.weight")

@@ -61,7 +61,8 @@ class Caches:
 
 def _bundle(specs: dict[int, KvCacheSpec]) -> list[dict[int, KvCacheSpec]]:
     """Takes layers of one window together while their keys are no wider than the widest layer's."""
-    widest, bundles = max(spec.unsplit_width for spec in specs.values()), []
+    widest = max(spec.unsplit_width for spec in specs.values())
+    bundles: list[dict[int, KvCacheSpec]] = []
     latest: dict[int, dict[int, KvCacheSpec]] = {}  # by window
     for index, spec in specs.items():
         bundle = latest.get(spec.window)

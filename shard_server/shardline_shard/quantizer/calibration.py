@@ -81,6 +81,7 @@ class Calibration(ReferenceOps):
         super().__init__(device)
         self._checkpoint, self._grid = checkpoint, grid
         self._kv_memory: Tensor | None = None
+        self._residual: Tensor | None = None
         # By window: what the latest layer stored, for the layers that read its cache.
         self._stored: dict[int, tuple[Tensor, AttentionParams]] = {}
         self._shares_kv = any(layer.kv_source is not None for layer in spec.layers(AttentionSpec))
@@ -148,7 +149,7 @@ class Calibration(ReferenceOps):
         for start in range(0, half, _ROWS):
             rows = slice(start, min(start + _ROWS, half))
             exact, actual = x[:half][rows], x[half:][rows]
-            if projection.name in self._feed_residual:
+            if projection.name in self._feed_residual and self._residual is not None:
                 residual, actual_residual = (part[rows] for part in self._residual.chunk(2))
                 # A norm comes next, so an error counts relative to the size of the residual.
                 gain = ((residual + y[rows]).square().mean(1, keepdim=True) + 1e-12).rsqrt()
@@ -189,7 +190,8 @@ class Calibration(ReferenceOps):
             self._emit(module, quantized[rows])
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm) -> Tensor:
-        self._residual = residual
+        if self._residual is None:  # the first norm reads it, and it is only ever added to in place
+            self._residual = residual
         return super().add_norm(residual, delta, norm)
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:

@@ -28,14 +28,7 @@ def nemotron_h(config: Config) -> ModelSpec:
     ]
     config.checked(int, "the length of hybrid_override_pattern", len(listed), "num_hidden_layers")
     kinds = read_layer_types(config, tuple(_KINDS.values()), listed)
-    mixers = {"linear_attention": _mamba, "full_attention": _attention}
-    feed_forwards = {"mlp": _mlp, "moe": _moe}
-    blocks = {
-        kind: BlockSpec(mixers[kind](config), None, "norm", None)
-        if kind in mixers
-        else BlockSpec(None, feed_forwards[kind](config), "norm", None)
-        for kind in dict.fromkeys(kinds)
-    }
+    blocks = {kind: _block(config, kind) for kind in dict.fromkeys(kinds)}
     tied = config.get("tie_word_embeddings", False)
     return ModelSpec(
         architecture="nemotron_h",
@@ -47,6 +40,13 @@ def nemotron_h(config: Config) -> ModelSpec:
         prefixes=("model.", "backbone."),
         final_norm="norm_f",
     )
+
+
+def _block(config: Config, kind: str) -> BlockSpec:
+    if kind in ("mlp", "moe"):
+        return BlockSpec(None, _mlp(config) if kind == "mlp" else _moe(config), "norm", None)
+    mixer = _attention(config) if kind == "full_attention" else _mamba(config)
+    return BlockSpec(mixer, None, "norm", None)
 
 
 def _attention(config: Config) -> AttentionSpec:

@@ -34,7 +34,7 @@ class Gguf(Checkpoint):
         self.quantization = "gguf" if quantized else ""
 
     def has(self, name: str) -> bool:
-        gguf_name = locate(name, self.files).name
+        gguf_name = locate(name, self.files.entries).name
         # `ffn_up` is the fused gate and up projection only if there is no separate `ffn_gate`.
         gate = f"{gguf_name.replace('_up', '_gate')}.weight"
         if name.endswith("gate_up_proj") and gate in self.files:
@@ -42,11 +42,11 @@ class Gguf(Checkpoint):
         return gguf_name in self.files or f"{gguf_name}.weight" in self.files
 
     def is_quantized(self, module: str) -> bool:
-        entry = self.files.entries.get(locate(f"{module}.weight", self.files).name)
+        entry = self.files.entries.get(locate(f"{module}.weight", self.files.entries).name)
         return entry is not None and entry.dtype not in FLOATS
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        place = locate(name, self.files)
+        place = locate(name, self.files.entries)
         count, stored = self._experts(place), self.files.entry(place.name).shape
         # The converter gives the small tensors of recurrent layers other shapes.
         reshaped = ("ssm_" in place.name or "conv" in place.name) and (
@@ -64,7 +64,7 @@ class Gguf(Checkpoint):
         return x.float() - 1 if has_one and name.endswith("norm.weight") else x
 
     def matrix(self, slice_: Slice) -> Weight:
-        place, (outputs, inputs) = locate(f"{slice_.module}.weight", self.files), slice_.shape
+        place, (outputs, inputs) = locate(f"{slice_.module}.weight", self.files.entries), slice_.shape
         if place.name.endswith("attn_kv_b.weight") and place.name not in self.files:
             return self._joined_kv_b(place.name, slice_)
         stored = self.files.entry(place.name).shape
@@ -110,7 +110,7 @@ class Gguf(Checkpoint):
         return whole[slice_.rows.start : slice_.rows.stop]
 
     def ignore(self, module: str) -> None:
-        super().ignore(locate(module, self.files).name)
+        super().ignore(locate(module, self.files.entries).name)
 
     def is_known_extra(self, name: str) -> bool:
         """RoPE's factors are in the config, and the last blocks may only predict further tokens."""
