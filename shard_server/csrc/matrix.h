@@ -5,9 +5,10 @@
 
 namespace shardline {
 
-// How a weight's values are stored. u4, u5 and u8 are integer codes, e2m1 is FP4, and e4m3 is FP8.
+// How a weight's values are stored. u4, u5 and u8 are integer codes, and e4m3 is FP8.
 // bf16_blocks is bfloat16 laid out for kernels/int16_panel.h, and rotated is the format of
-// kernels/rotated_panel.h. q2_k to q6_k are GGUF's K-quants.
+// kernels/rotated_panel.h. mxfp4, nvfp4 and iq4 are those of kernels/table_panel.h. q2_k to q6_k
+// are GGUF's K-quants.
 enum class Storage {
   f32,
   f16,
@@ -15,16 +16,25 @@ enum class Storage {
   bf16_blocks,
   u4,
   u8,
-  e2m1,
+  mxfp4,
   e4m3,
   rotated,
   u5,
+  nvfp4,
+  iq4,
   q2_k,
   q3_k,
   q4_k,
   q5_k,
   q6_k
 };
+
+constexpr bool has_table(Storage storage) {
+  return storage == Storage::mxfp4 || storage == Storage::nvfp4 || storage == Storage::iq4;
+}
+// For those: the inputs that share a scale, and that scale's size.
+constexpr int table_block(Storage storage) { return storage == Storage::nvfp4 ? 16 : 32; }
+constexpr int table_scale_bytes(Storage storage) { return storage == Storage::iq4 ? 2 : 1; }
 
 constexpr int kSuperBlock = 256;
 
@@ -62,8 +72,9 @@ struct Matrix {
   // [depth]: the input that each stored column multiplies, or -1 for padding. This serves act-order
   // and uneven groups, and is null if the columns are in order.
   const int32_t* gather;
-  const float* bias;     // padded to whole panels, or null
-  const float* scales;   // FP8: [groups, outputs padded to two panels]. Rotated: [padded outputs].
+  const float* bias;  // padded to whole panels, or null
+  // FP8: [groups, outputs padded to two panels]. Rotated and NVFP4: [padded outputs]. Else null.
+  const float* scales;
   int first_group_size;  // FP8 and K-quants: less than group_size if the shard starts inside a
                          // group
   // Only for looking rows up in bf16_blocks: the weights that are too small for their integer to be
@@ -92,7 +103,6 @@ inline double bytes_of(Storage storage) {
     case Storage::bf16_blocks:
       return 1.5;
     case Storage::u4:
-    case Storage::e2m1:
       return 0.5;
     case Storage::u5:
       return 0.625;
@@ -109,6 +119,7 @@ inline double bytes_per_weight(const Matrix& m) {
     const SuperBlockFormat format = super_block_format(m.storage);
     return format.bits / 8.0 + double(format.header_bytes()) / kSuperBlock;
   }
+  if (has_table(m.storage)) return 0.5 + double(table_scale_bytes(m.storage)) / m.group_size;
   const bool int16 = m.storage == Storage::bf16_blocks;
   const bool has_headers = m.activation_block && !m.gain;
   const double header = has_headers ? (int16 ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group_size : 0;

@@ -19,7 +19,9 @@ void bind_matrix(nb::module_& m) {
       .value("q4_k", Storage::q4_k)
       .value("q5_k", Storage::q5_k)
       .value("q6_k", Storage::q6_k)
-      .value("e2m1", Storage::e2m1)
+      .value("mxfp4", Storage::mxfp4)
+      .value("nvfp4", Storage::nvfp4)
+      .value("iq4", Storage::iq4)
       .value("e4m3", Storage::e4m3);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",

@@ -2,12 +2,13 @@
 
 import operator
 from functools import reduce
+from itertools import product
 
 import pytest
 import torch
 
 from shardline_shard.ops.cuda.kernels import dequantize_ptx as ptx
-from shardline_shard.weights.types import minifloats
+from shardline_shard.weights.types import IQ4_VALUES, minifloats
 
 
 def halves(register, dtype):
@@ -29,7 +30,12 @@ def lop3(a, b, c, table):
 
 
 def prmt(a, b, selector):
-    return sum(((a | b << 32) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i for i in range(4))
+    def byte(choice):
+        """A choice's top bit asks for the byte's sign, in all eight bits."""
+        value = (a | b << 32) >> 8 * (choice & 7) & 255
+        return torch.where(choice & 8 == 0, value, (value >> 7) * 255)
+
+    return sum(byte(selector >> 4 * i) << 8 * i for i in range(4))
 
 
 def fma(dtype):
@@ -54,8 +60,9 @@ def run(assembly, *inputs):
     return registers["$0"]
 
 
-@pytest.mark.parametrize("kind", ["zero points", "offsets", "floats"])
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("bits", "kind"), [*product([4, 8], ["zero points", "offsets", "floats"]), (4, "table")]
+)
 @pytest.mark.parametrize("float_type", [torch.float16, torch.bfloat16], ids=str)
 def test_every_code_in_every_field_is_rounded_only_once(float_type, bits, kind):
     generator, middle = torch.Generator().manual_seed(0), 2 ** (bits - 1)
@@ -68,6 +75,7 @@ def test_every_code_in_every_field_is_rounded_only_once(float_type, bits, kind):
     for shift in range(0, 16, bits):
         codes = words >> shift & 2**bits - 1
         values = minifloats(codes, bits) if kind == "floats" else codes - middle
+        values = torch.tensor(IQ4_VALUES)[codes] if kind == "table" else values
         exact = (values + offsets) * scales if kind == "zero points" else values * scales + offsets
         field = run(ptx.field(shift, is_bfloat16, bits, kind), words[:, 0] | words[:, 1] << 16)
         actual = halves(run(ptx.scale(is_bfloat16, bits, kind), field, pairs), float_type)

@@ -1,15 +1,16 @@
 """Every candidate matmul against the `reference` back end, and the choice among them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 import triton
 
-from shardline_shard.ops.cuda import CudaOps, matmuls, trial, tuner
+from shardline_shard.ops.cuda import CudaOps, matmuls, torch_int4, trial, tuner
 from shardline_shard.ops.cuda.packing import Fp8Matrix, Packed
 from shardline_shard.ops.interface import CudaSettings
-from support.cases import LONG, minifloats, quantized
+from support.cases import LONG, minifloats, nvfp4, quantized
 
 GPU = torch.cuda.is_available()
 FP8 = pytest.mark.skipif(
@@ -67,6 +68,21 @@ def test_fp8_weights_that_tensor_cores_cannot_take_keep_16_bit_activations(ops):
     ops = with_settings(ops, fp8_activations=True)
     for weight in minifloats(16, 256, 8, 64), minifloats(16, 256, 8, 128, skipped=64):
         assert isinstance(ops.matrix([weight])[0].weight, Packed)
+
+
+def test_nvfp4_is_not_rounded_to_bfloat16():
+    weight = nvfp4(32, 64)[:16]
+    rows = Packed.of(weight, torch.device("cpu"), torch.bfloat16).rows(torch.arange(16))
+    torch.testing.assert_close(rows, weight.dequantize(), atol=0, rtol=1e-6)
+
+
+def test_torchs_int4_matmul_takes_no_table_codes():
+    weight = replace(minifloats(16, 128, 4, 32), floats=False)
+    for nonlinear in (False, True):
+        packed = Packed.of(
+            replace(weight, nonlinear=nonlinear), torch.device("cpu"), torch.bfloat16
+        )
+        assert torch_int4.fits(packed) != nonlinear
 
 
 def test_logits_keep_float32(ops):

@@ -42,12 +42,14 @@ void compare(const std::string& name, const Run& run) {
 
 void matmuls(Storage storage, int group, float zero_step) {
   constexpr int kOutputs = 45, kPadded = 48, kInputs = 1280, kRows = 23;
-  const bool quantized =
-      storage == Storage::u4 || storage == Storage::u8 || storage == Storage::e2m1;
+  const bool quantized = storage == Storage::u4 || storage == Storage::u8 || has_table(storage);
   Bytes data;
   for (int i = 0; quantized && i < kPadded / 8 * kInputs / group; ++i) {
-    append(data, 16, 0x3f);
-    zero_step ? append(data, 8, 0xff) : append(data, 16, 0xbf);
+    if (storage == Storage::mxfp4)
+      for (int output = 0; output < 8; ++output) data.push_back(120 + generator() % 8);
+    else
+      append(data, storage == Storage::nvfp4 ? 8 : 16, 0x3f);
+    if (!has_table(storage)) zero_step ? append(data, 8, 0xff) : append(data, 16, 0xbf);
     append(data, group * (storage == Storage::u8 ? 8 : 4), 0xff);
   }
   if (!quantized) append(data, 4 * kPadded * kInputs, 0xbf);
@@ -207,9 +209,11 @@ int main(int count, char**) {
   if (count > 1) return 0;
   for (Storage storage : {Storage::f32, Storage::f16, Storage::bf16, Storage::e4m3})
     matmuls(storage, 128, 0);
-  for (Storage storage : {Storage::u4, Storage::u8, Storage::e2m1})
+  for (Storage storage : {Storage::u4, Storage::u8})
     for (int group : {16, 32, 128})
       for (float zero_step : {0.f, 1.f / 16}) matmuls(storage, group, zero_step);
+  for (Storage storage : {Storage::mxfp4, Storage::nvfp4, Storage::iq4})
+    matmuls(storage, table_block(storage), 0);
   for (KvType type : {KvType::float32, KvType::float16, KvType::fp8_e4m3fn, KvType::fp8_e5m2,
                       KvType::int8, KvType::int4})
     attention(type);

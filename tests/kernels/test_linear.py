@@ -1,5 +1,7 @@
 """The CPU's matmuls, embedding lookup and weight quantizer, in every weight format."""
 
+from dataclasses import replace
+
 import gguf
 import pytest
 import torch
@@ -9,7 +11,7 @@ from shardline_shard.ops.interface import Norm
 from shardline_shard.ops.quantize import quantize_groups, quantize_q6_k
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
-from support.cases import WEIGHTS, gguf_blocks, quantized
+from support.cases import WEIGHTS, gguf_blocks, iq4, minifloats, nvfp4, quantized
 from support.shards import INSTRUCTION_SETS
 
 REFERENCE = ReferenceOps()
@@ -103,6 +105,35 @@ def test_a_gguf_type_keeps_its_size_and_its_largest_dot_products(cpu, name):
     for rows in (2, 12):
         actual = matmul(cpu, [weight], None, x[:rows].clone())
         torch.testing.assert_close(actual, expected[:rows], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "bits"),
+    [(nvfp4, 4.5), (lambda *shape: minifloats(*shape, 4, 32), 4.25), (iq4, 4.5)],
+    ids=["nvfp4", "mxfp4", "iq4"],
+)
+def test_a_table_format_keeps_its_size_and_its_largest_dot_products(cpu, make, bits):
+    torch.manual_seed(0)
+    weight = make(32, 64)
+    (packed,) = cpu.matrix([weight])
+    assert packed.memory[0].nbytes * 8 == bits * 32 * 64
+
+    weight.codes[:] = torch.arange(32)[:, None] % 16
+    # A lane may sum a quad's first two inputs apart from the others, so the signs vary in a quad.
+    x = torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * 4).repeat(1, 16)
+    expected = (x.double() @ weight.dequantize().double().T).float()
+    for rows in (2, 16):
+        actual = matmul(cpu, [weight], None, x[:rows].clone())
+        torch.testing.assert_close(actual, expected[:rows], atol=1e-4, rtol=1e-5)
+
+
+def test_fusing_keeps_formats_with_the_same_groups_apart(cpu):
+    integers = replace(quantized(7, 64, 4, 32), zero_step=1)
+    weights = [iq4(9, 64), integers, minifloats(5, 64, 4, 32), nvfp4(19, 64), nvfp4(6, 64)]
+    x = torch.randint(-1, 2, (3, 64)).float()
+    expected = x @ torch.cat([weight.dequantize() for weight in weights]).T
+    for ops in (cpu, REFERENCE):
+        torch.testing.assert_close(matmul(ops, weights, None, x), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_wide_matrix_is_read_in_several_streams_with_the_same_bits(cpu):

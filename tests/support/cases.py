@@ -40,12 +40,26 @@ def with_offsets(weight):
 
 
 def minifloats(outputs, inputs, bits, group, skipped=0):
-    """A random FP4 or FP8 weight, of a shard that starts `skipped` inputs into its first group."""
+    """A random MXFP4 or FP8 weight, of a shard that starts `skipped` inputs into a group."""
     weight = quantized(outputs, inputs + skipped, bits, group)
     codes = weight.codes[:, skipped:]
     codes[codes & 127 == 127] = 0  # These codes are NaN in FP8.
-    scales = weight.scales * (4 if bits == 4 else 2)
+    scales = (weight.scales * 4).abs().log2().round().exp2() if bits == 4 else weight.scales * 2
     return QuantizedWeight.of_floats(codes, scales, weight.groups[skipped:], bits)
+
+
+def nvfp4(outputs, inputs, skipped=0):
+    """Its last outputs have another tensor scale, as in a fused matrix."""
+    weight, outer = minifloats(outputs, inputs, 4, 16, skipped), torch.full((outputs, 1), 3.3e-4)
+    outer[-5:] = 7.1e-4
+    fp8 = torch.randint(127, weight.scales.shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    return replace(weight, scales=fp8.float() * outer, tensor_scales=outer)
+
+
+def iq4(outputs, inputs, skipped=0):
+    weight = minifloats(outputs, inputs, 4, 32, skipped)
+    scales = (torch.randn(weight.scales.shape) / 256).half().float()
+    return replace(weight, scales=scales, floats=False, nonlinear=True)
 
 
 def gguf_blocks(name, outputs, inputs, sizes=(1e-2, 1e2)):
@@ -87,6 +101,10 @@ WEIGHTS = {
     "Q6_K, cut": lambda: from_gguf("Q6_K", 35, range(40, 720)),
     "fp4": lambda: minifloats(40, 160, 4, 32),
     "fp4, cut groups": lambda: minifloats(21, 70, 4, 32, skipped=20),
+    "nvfp4": lambda: nvfp4(40, 1296),
+    "nvfp4, cut groups": lambda: nvfp4(21, 70, skipped=5),
+    "iq4": lambda: iq4(35, 736),
+    "iq4, cut groups": lambda: iq4(21, 70, skipped=20),
     "fp8, cut groups": lambda: minifloats(75, 200, 8, 64, skipped=40),
 }
 
@@ -98,6 +116,8 @@ MOE_CASES = {
     ),
     "act-order": (Routing(3, 3, sigmoid=True), "silu", lambda *s: quantized(*s, 4, 32, True)),
     "fp4": (Routing(19, 4), "clamped_silu", lambda *shape: minifloats(*shape, 4, 32)),
+    "nvfp4": (Routing(3, 2), "silu", nvfp4),
+    "iq4": (Routing(3, 2), "silu", iq4),
     "fp8": (Routing(4, 1, sigmoid=True), "gelu", lambda *shape: minifloats(*shape, 8, 32, 8)),
 }
 

@@ -5,6 +5,7 @@
 #include "fp8.h"
 #include "int16_panel.h"
 #include "super_block_panel.h"
+#include "table_panel.h"
 
 namespace shardline {
 namespace {
@@ -51,6 +52,21 @@ void quantized_row(const Matrix& m, size_t row, float* out) {
   }
 }
 
+template <Storage Kind, int Block = table_block(Kind)>
+void table_row(const Matrix& m, size_t row, float* out) {
+  using Panel = PackedPanel<Kind, Block>;
+  const int v = row % kPanel / kLanes, lane = row % kLanes;
+  Panel panel(m, row / kPanel);
+  for (int first = 0; first < m.depth; first += Block, panel.next()) {
+    const float scale = panel.scale(v)[lane] * (m.scales ? m.scales[row] : 1);
+    for (int i = 0; i < Block; ++i) {
+      const int entry = (panel.codes(i / 4, v)[lane] >> i % 4 * 8 & 0xff) - Panel::kBias;
+      const int k = m.gather ? m.gather[first + i] : first + i;
+      if (k >= 0) out[k] = scale * entry;
+    }
+  }
+}
+
 template <Storage Kind>
 void super_block_row(const Matrix& m, size_t row, float* out) {
   using Panel = PackedPanel<Kind, kSuperBlock>;
@@ -86,8 +102,12 @@ auto row_reader(Storage storage) -> void (*)(const Matrix&, size_t row, float* o
       return bf16_blocks_row;
     case Storage::e4m3:
       return fp8_row;
-    case Storage::e2m1:
-      return quantized_row<Storage::e2m1>;
+    case Storage::mxfp4:
+      return table_row<Storage::mxfp4>;
+    case Storage::nvfp4:
+      return table_row<Storage::nvfp4>;
+    case Storage::iq4:
+      return table_row<Storage::iq4>;
     case Storage::u4:
       return quantized_row<Storage::u4>;
     case Storage::u5:

@@ -34,6 +34,13 @@ MatmulKernel short_sum_kernel(const Matrix& m) {
                                   : integer_kernel<Kind, 16>(m, quantize_row<16>);
 }
 
+template <Storage Kind, int Block = table_block(Kind)>
+MatmulKernel table_kernel(const Matrix& m) {
+  using Panel = PackedPanel<Kind, Block>;
+  constexpr int kSums = Panel::kNarrow ? kSumsPerLane : 1;
+  return integer_kernel<Kind, Block>(m, quantize_row<Block, kSums, Panel::kExcess>);
+}
+
 template <Storage Kind>
 MatmulKernel int16_kernel(const Matrix& m) {
   if constexpr (kHasInt16Dot) return integer_kernel<Kind, kInt16BlockBytes>(m, quantize_row_int16);
@@ -53,8 +60,12 @@ MatmulKernel kernel_for(const Matrix& m, int rows, bool has_amx) {
       return int16_kernel<Storage::bf16_blocks>(m);
     case Storage::e4m3:
       return fp8_kernel(m);
-    case Storage::e2m1:
-      return short_sum_kernel<Storage::e2m1>(m);
+    case Storage::mxfp4:
+      return table_kernel<Storage::mxfp4>(m);
+    case Storage::nvfp4:
+      return table_kernel<Storage::nvfp4>(m);
+    case Storage::iq4:
+      return table_kernel<Storage::iq4>(m);
     case Storage::u4:
       if (m.activation_block == 128)
         return long_sum_kernel<Storage::u4, 128, quantize_row<128>>(m, amx);

@@ -6,6 +6,7 @@
 #include "quantized_tile.h"
 #include "rotated_panel.h"
 #include "super_block_panel.h"
+#include "table_panel.h"
 
 namespace shardline {
 namespace {

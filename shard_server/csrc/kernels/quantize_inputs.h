@@ -18,7 +18,7 @@ struct InputBlock {
   IntegerScale scale;
   union {
     float sum;      // sum(values) * scale, which the weights' offset multiplies
-    int32_t start;  // for rotated weights, in place of both: what each dot product starts from
+    int32_t start;  // what each dot product starts from, for weights that have no offset
   };
 };
 
@@ -41,7 +41,19 @@ InputBlock<Block>* first_block(const Matmul& matmul, int row) {
          row % kTileRows;
 }
 
-template <int Block>
+// What cancels a bias in the codes of a dot product. `sums` adds up to the sum of the inputs, with
+// input i in lane i % kLanes. Where a lane has two 16-bit sums, each gets a start of its own.
+template <int Sums>
+INLINE int32_t dot_start(F sums, int bias) {
+  const I terms = (I)((U)(sums + kRounder) - (U)splat(kRounder));
+  if constexpr (Sums == 1) return -uint32_t(bias) * reduce((U)terms, kSum);
+  const I second = terms & ((lane_index() & 2) != 0);
+  const uint32_t low = reduce((U)(terms - second), kSum), high = reduce((U)second, kSum);
+  return uint16_t(-bias * low) | -bias * high << 16;
+}
+
+// With Sums, blocks get the `start` for codes with this Bias. Otherwise they get their `sum`.
+template <int Block, int Sums = 0, int Bias = 0>
 void quantize_row(const Matmul& matmul, int row) {
   const Matrix& m = *matmul.weight;
   const int blocks = m.depth / Block;
@@ -86,7 +98,10 @@ void quantize_row(const Matmul& matmul, int row) {
       sums += shifted - kRounder;
     }
     out->scale = IntegerScale(scales[b]);
-    out->sum = sum_lanes(sums) * scales[b];
+    if constexpr (Sums)
+      out->start = dot_start<Sums>(sums, Bias);
+    else
+      out->sum = sum_lanes(sums) * scales[b];
   }
 }
 

@@ -26,15 +26,6 @@ INLINE I dot(I sum, I codes, auto x) {
   if constexpr (Kind == Codes::int16) return dot_int16(sum, codes, x);
 }
 
-// Maps each FP4 code to twice its value plus 12, which is an unsigned integer. The packing corrects
-// the scale and the zero point to match.
-INLINE I e2m1_table() {
-  constexpr uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-  I table;
-  UNROLL for (int i = 0; i < kLanes; ++i) table[i] = read<int32_t>(kValues + i % 4 * 4);
-  return table;
-}
-
 // weight = scale * code + offset
 struct Affine {
   F scale, offset;
@@ -49,7 +40,7 @@ struct PackedPanel {
   static constexpr bool kNarrow = kBits < 8;
   static constexpr Codes kCodes = kNarrow ? Codes::narrow : Codes::wide;
   // How many quads dot_narrow can add up before a 16-bit sum could overflow.
-  static constexpr int kQuadsPerSum = Kind == Storage::e2m1 || Kind == Storage::u5 ? 4 : 8;
+  static constexpr int kQuadsPerSum = Kind == Storage::u5 ? 4 : 8;
   static constexpr int kBias = kNarrow ? 0 : kWideBias;
   static constexpr int kBlockBytes = plane_bytes(Block, kBits);
 
@@ -70,8 +61,7 @@ struct PackedPanel {
     const uint8_t* run = codes_ + quad / 8 * plane_bytes(32, kBits);
     const int line = (quad % 8 * 2 + v) * 64;
     if (line < plane_bytes(std::min(32, Block), kBits)) prefetch_weights<kBlockBytes>(run + line);
-    const I codes = unpack_quad<kBits>(run, quad % 8, v);
-    return Kind == Storage::e2m1 ? look_up(e2m1_table(), codes) : codes;
+    return unpack_quad<kBits>(run, quad % 8, v);
   }
 
   INLINE Affine scale(int v) const {

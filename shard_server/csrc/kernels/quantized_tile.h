@@ -18,6 +18,10 @@ template <int Block>
 INLINE F add_block(F sum, F scaled, const Affine& weights, const InputBlock<Block>& x) {
   return fmadd(scaled, weights.scale, fmadd(weights.offset, splat(x.sum), sum));
 }
+template <int Block>
+INLINE F add_block(F sum, F scaled, F scale, const InputBlock<Block>&) {
+  return fmadd(scaled, scale, sum);
+}
 
 // Adds `blocks` blocks to sums[row][vector], and advances the panel reader past them. In x, each
 // kTileRows rows are `stride` blocks after the ones before.
@@ -33,7 +37,7 @@ INLINE void quantized_tile(Panel& panel, const InputBlock<Block>* x, size_t stri
   const auto row = [&](int r) -> auto& { return x[r / kTileRows * stride + r % kTileRows]; };
   for (int block = 0; block < blocks; ++block, x += kTileRows, panel.next()) {
     I dots[Rows][2] = {}, earlier[Rows][2] = {};
-    if constexpr (kAllIntegers)
+    if constexpr (kAllIntegers || std::is_same_v<typename Panel::Scale, F>)
       UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = I{} + row(r).start;
     _Pragma("GCC unroll 1") for (size_t from = 0; from < Block / 4; from += kUnrolled) {
       UNROLL for (int i = 0; i < kUnrolled; ++i) {
@@ -61,9 +65,10 @@ INLINE void quantized_tile(Panel& panel, const InputBlock<Block>* x, size_t stri
           F scaled = kNarrow && !kWidens ? scale.times_sum(dots[r][v])
                                          : to_float((kWidens ? earlier : dots)[r][v]) * scale.value;
           if (Panel::kQuadsPerSum < kUnrolled) scaled += scale.times_sum(earlier[r][v]);
-          sums[r][v] = Panel::kCodes == Codes::int16
-                           ? fmadd(scaled, weights[v].scale, sums[r][v])
-                           : add_block(sums[r][v], scaled, weights[v], row(r));
+          if constexpr (Panel::kCodes == Codes::int16)
+            sums[r][v] = fmadd(scaled, weights[v].scale, sums[r][v]);
+          else
+            sums[r][v] = add_block(sums[r][v], scaled, weights[v], row(r));
         }
       }
     }
@@ -90,7 +95,7 @@ OUTLINE void store_rows(const Matmul& matmul, int first, int count, int panel, c
     UNROLL for (int v = 0; v < 2; ++v) {
       const int column = panel * kPanel + v * kLanes;
       F sum = __builtin_convertvector(sums[r][v], F);
-      if constexpr (std::is_same_v<Sum, I>) sum *= load(m.scales + column);
+      if (m.scales) sum *= load(m.scales + column);
       store_output(own, first + r, column, sum * scales[r]);
     }
   }

@@ -63,7 +63,8 @@ def open_checkpoint(path: Path) -> tuple[Config, ModelSpec, Checkpoint]:
 
 def has_fp8_weights(checkpoint: Checkpoint) -> bool:
     """Decided from the tensors, as a compressed-tensors checkpoint may hold integers or FP8."""
-    return any(entry.dtype == "F8_E4M3" for entry in checkpoint.files.entries.values())
+    entries = checkpoint.files.entries.values()
+    return any(entry.dtype == "F8_E4M3" and entry.key.endswith(".weight") for entry in entries)
 
 
 def _with_linear_rope(config: Config, spec: ModelSpec, factor: float) -> Config:

@@ -1,23 +1,39 @@
-"""Reads llm-compressor's compressed-tensors format: packed integers and FP8."""
+"""Reads llm-compressor's compressed-tensors format: integers, FP8, NVFP4 and MXFP4."""
 
 import re
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.bits import unpack, words_for
 from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
-from shardline_shard.weights.fp8 import read_fp8, scale_block_shape
-from shardline_shard.weights.types import QuantizedWeight
+from shardline_shard.weights.fp4 import read_mxfp4, read_nvfp4
+from shardline_shard.weights.fp8 import read_fp8
+from shardline_shard.weights.scales import read_by_block, scale_block_shape
+from shardline_shard.weights.types import MXFP4_BLOCK, NVFP4_BLOCK, QuantizedWeight
 
-# For each supported format: the type of its weights, their bit widths, and its strategies.
-_SCHEMES = {
-    "pack-quantized": ("int", (2, 3, 4, 8), ("tensor", "channel", "group")),
-    "float-quantized": ("float", (8,), ("tensor", "channel", "group", "block")),
-    "naive-quantized": ("float", (8,), ("tensor", "channel", "group", "block")),
-}
+
+class _Scheme(NamedTuple):
+    layouts: tuple[str, ...]  # the config's names for it, under `format`
+    kind: str
+    widths: tuple[int, ...]
+    strategies: tuple[str, ...]
+    group_size: int | None = None  # if there is only one
+
+
+_BY_ROW = ("tensor", "channel", "group")
+_SCHEMES = [
+    _Scheme(("pack-quantized",), "int", (2, 3, 4, 8), _BY_ROW),
+    _Scheme(("int-quantized", "naive-quantized"), "int", (2, 3, 4, 8), (*_BY_ROW, "block")),
+    _Scheme(("float-quantized", "naive-quantized"), "float", (8,), (*_BY_ROW, "block")),
+    _Scheme(("nvfp4-pack-quantized",), "float", (4,), ("tensor_group",), NVFP4_BLOCK),
+    _Scheme(("mxfp4-pack-quantized",), "float", (4,), ("group",), MXFP4_BLOCK),
+]
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens\w*|(\w+_)?embeddings?|wte|wpe)")
 
 
 class CompressedTensors:
@@ -41,13 +57,14 @@ class CompressedTensors:
                 ]
 
     def _scheme(self, tensor: str) -> Config:
-        """Finds a tensor's settings. A target name wins over a regex, and that over `Linear`."""
+        """Finds a tensor's settings. A target name wins over a regex, and that over a class."""
         module = self._files.entry(tensor).key.rpartition(".")[0]
+        classes = ["Embedding", "Linear"] if _EMBEDDING.fullmatch(module) else ["Linear"]
         try:
             matches = [
                 *(scheme for name, scheme in self._targets if name == module),
                 *(s for n, s in self._targets if n.startswith("re:") and re.match(n[3:], module)),
-                *(scheme for name, scheme in self._targets if name == "Linear"),
+                *(scheme for kind in classes for name, scheme in self._targets if name == kind),
             ]
         except re.error as error:
             raise self._config.error(f"`targets` has a bad pattern: {error}") from None
@@ -56,15 +73,41 @@ class CompressedTensors:
         return matches[0]
 
     def read(self, slice_: Slice) -> QuantizedWeight:
-        if (packed := f"{slice_.module}.weight_packed") in self._files:
-            return self._read_integers(slice_, self._scheme(packed))
-        scheme = self._scheme(f"{slice_.module}.weight")
+        files, name = self._files, f"{slice_.module}.weight"
+        if (packed := f"{name}_packed") in files:
+            scheme = self._scheme(packed)
+            if scheme.get("type", "int") == "int":
+                return self._read_packed_integers(slice_, scheme)
+            if scheme.get("strategy", "") == "group":
+                return read_mxfp4(files, slice_, packed)
+            return read_nvfp4(files, slice_, packed, f"{name}_global_scale", divides=True)
+        scheme = self._scheme(name)
         block = scale_block_shape(scheme, "block_structure")
         if scheme.get("strategy", "") == "group":
             block = 1, scheme.size("group_size")
-        return read_fp8(self._files, slice_, f"{slice_.module}.weight_scale", block)
+        if scheme.get("type", "int") == "int":
+            return self._read_int8(slice_, scheme, block)
+        return read_fp8(files, slice_, f"{name}_scale", block)
 
-    def _read_integers(self, slice_: Slice, scheme: Config) -> QuantizedWeight:
+    def _read_int8(
+        self, slice_: Slice, scheme: Config, block: tuple[int, int] | None
+    ) -> QuantizedWeight:
+        """Each code has a signed byte to itself, however few bits it uses."""
+        files, name, bits = self._files, f"{slice_.module}.weight", scheme.size("num_bits")
+        middle = 2 ** (bits - 1)
+        signed = files.read(name, slice_.shape, slice_.rows, slice_.columns, types=["I8"])
+        codes = signed.view(torch.uint8) + middle
+        if int(codes.max()) >> bits:
+            raise scheme.error(f"`num_bits` is {bits}, but {name} has wider values")
+        scales, groups = read_by_block(files, slice_, f"{name}_scale", block)
+        zeros = torch.full(scales.shape, middle, dtype=torch.uint8)
+        if not scheme.get("symmetric", True):
+            points, _ = read_by_block(files, slice_, f"{name}_zero_point", block, ["I8"])
+            zeros += points.view(torch.uint8)
+        groups = self._act_order(slice_, groups, scales.shape[1])
+        return QuantizedWeight(codes, scales.float(), zeros, groups, bits=8 if bits == 8 else 4)
+
+    def _read_packed_integers(self, slice_: Slice, scheme: Config) -> QuantizedWeight:
         files, name, (outputs, inputs) = self._files, f"{slice_.module}.weight", slice_.shape
         rows, columns = slice_.rows, slice_.columns
         bits, strategy = scheme.size("num_bits"), scheme.get("strategy", "")
@@ -91,28 +134,38 @@ class CompressedTensors:
             zeros = unpack(packed.T, bits)[:, in_zero_words].T
 
         groups = torch.arange(columns.start, columns.stop) // group_size
-        if f"{name}_g_idx" in files:
-            g_idx = files.read(f"{name}_g_idx", (inputs,), types=["I32", "I64"]).long()
-            if g_idx.max() >= num_groups:
-                raise LoadError(f"{files.path}: {name}_g_idx names a group past {num_groups - 1}")
-            # A g_idx of -1 is a placeholder, saved when there is no act-order.
-            groups = groups if g_idx.min() < 0 else g_idx[columns.start : columns.stop]
+        groups = self._act_order(slice_, groups, num_groups)
         return QuantizedWeight(
             codes[:, in_words], scales.float(), zeros, groups, bits=8 if bits == 8 else 4
         )
+
+    def _act_order(self, slice_: Slice, in_order: Tensor, num_groups: int) -> Tensor:
+        """The group of each of the slice's inputs. `in_order` applies if there is no act-order."""
+        files, name = self._files, f"{slice_.module}.weight_g_idx"
+        if name not in files:
+            return in_order
+        g_idx = files.read(name, slice_.shape[1:], types=["I32", "I64"]).long()
+        if g_idx.max() >= num_groups:
+            raise LoadError(f"{files.path}: {name} names a group past {num_groups - 1}")
+        # A g_idx of -1 is a placeholder, saved when there is no act-order.
+        return in_order if g_idx.min() < 0 else g_idx[slice_.columns.start : slice_.columns.stop]
 
 
 def _check_supported(layout: str, weights: Config) -> None:
     kind, bits = weights.get("type", "int"), weights.size("num_bits")
     strategy, symmetric = weights.get("strategy", ""), weights.get("symmetric", True)
-    supported_kind, widths, strategies = _SCHEMES.get(layout, ("", (), ()))
-    if (
-        kind != supported_kind
-        or bits not in widths
-        or strategy not in strategies
-        or not (symmetric or kind == "int")
+    group_size = weights.find(int, "group_size")
+    if not (symmetric or kind == "int") or not any(
+        (layout in scheme.layouts or layout == "mixed-precision")
+        and kind == scheme.kind
+        and bits in scheme.widths
+        and strategy in scheme.strategies
+        and scheme.group_size in (None, group_size)
+        for scheme in _SCHEMES
     ):
+        by = f"{strategy} of {group_size}" if "group" in strategy else strategy
         raise weights.error(
-            f"compressed-tensors {layout!r} with {bits}-bit {kind} weights by {strategy} is not "
-            "supported, only pack-quantized integers of 2, 3, 4 or 8 bits, and symmetric FP8"
+            f"compressed-tensors {layout!r} with {bits}-bit {kind} weights by {by} is not "
+            "supported; choose an export with integers of 2, 3, 4 or 8 bits, or with symmetric "
+            "FP8, NVFP4 or MXFP4"
         )

@@ -19,7 +19,7 @@ _EXTRAS = re.compile(
             # Heads for multi-token prediction, and for training.
             r"(mtp\w*|medusa_head|v_head|value_head|score|multiple_choice_head)\..*",
             # Scales for quantized activations and KV, which run at a higher precision here.
-            r".*\.(input|output|act|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)",
+            r".*\.(input|input_global|output|act|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)",
             r".*\._extra_state",
         ]
     )

@@ -16,8 +16,9 @@ from shardline_shard.weights.compressed import CompressedTensors
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.extras import is_known_extra
 from shardline_shard.weights.files import FLOATS, TensorFiles
-from shardline_shard.weights.fp8 import Fp8
+from shardline_shard.weights.fp8 import FbgemmFp8, Fp8
 from shardline_shard.weights.gptq import Gptq
+from shardline_shard.weights.modelopt import ModelOpt
 from shardline_shard.weights.mxfp4 import Mxfp4
 from shardline_shard.weights.safetensors import folder_entries
 from shardline_shard.weights.types import QuantizedWeight, Weight
@@ -32,7 +33,14 @@ class QuantizedFormat(Protocol):
 
 
 _FORMATS: dict[str, Callable[[Config, TensorFiles], QuantizedFormat]] = {
-    kind.name: kind for kind in (Gptq, Awq, CompressedTensors, Fp8, Mxfp4)
+    kind.name: kind for kind in (Gptq, Awq, CompressedTensors, ModelOpt, Fp8, FbgemmFp8, Mxfp4)
+}
+# Keys that give the method away, where the config does not name it.
+_IMPLIED = {
+    "quant_algo": ModelOpt.name,
+    "quantization": ModelOpt.name,
+    "config_groups": CompressedTensors.name,
+    "zero_point": Awq.name,
 }
 # The names that different writers give to the FP8 key and value scales.
 _KV_SCALES = [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",) * 2]
@@ -50,7 +58,7 @@ class Folder(Checkpoint):
     def is_quantized(self, module: str) -> bool:
         """Decided from the tensors, because the configs' lists of skipped modules are ambiguous."""
         weight = self.files.entries.get(f"{module}.weight")
-        return (weight is not None and weight.dtype == "F8_E4M3") or any(
+        return (weight is not None and weight.dtype in ("F8_E4M3", "I8", "U8")) or any(
             module + suffix in self.files for suffix in (".qweight", ".weight_packed", "_blocks")
         )
 
@@ -94,7 +102,12 @@ class Folder(Checkpoint):
 
 def quantized_format(model: Config, files: TensorFiles) -> QuantizedFormat | None:
     """Chooses the reader from config.json and the quantizer's config file; None if all is float."""
-    config = model.section("quantization_config")
+    sections = [
+        place.section(key)
+        for place in (model, model.section("text_config"))
+        for key in ("quantization_config", "compression_config")
+    ]
+    config = next((section for section in sections if section.values), sections[0])
     for name in ("quantize_config.json", "quant_config.json"):
         if is_present(files.path / name):
             from_file = Config.read(files.path / name)
@@ -104,14 +117,14 @@ def quantized_format(model: Config, files: TensorFiles) -> QuantizedFormat | Non
         # A copy that was converted back to floats may still have this file.
         only_floats = files.entries and all(e.dtype in FLOATS for e in files.entries.values())
         if not only_floats and is_present(path := files.path / "hf_quant_config.json"):
-            modelopt = Config.read(path).section("quantization")
-            if algorithm := modelopt.find(str, "quant_algo"):
-                raise modelopt.error(
-                    f"ModelOpt's {algorithm} is not supported, only {', '.join(_FORMATS)}"
-                )
+            modelopt = Config.read(path)
+            if modelopt.section("quantization").find(str, "quant_algo"):
+                return ModelOpt(modelopt, files)
         return None
-    implied = "awq" if "zero_point" in config.values else "gptq"
+    implied = next((name for key, name in _IMPLIED.items() if key in config.values), "gptq")
     method = (config.find(str, "quant_method", "method") or implied).lower()
+    if method.startswith("modelopt_"):  # as vLLM names ModelOpt's algorithms
+        method = ModelOpt.name
     if method not in _FORMATS:
         raise config.error(f"quantization {method!r} is not supported, only {', '.join(_FORMATS)}")
     return _FORMATS[method](config, files)

@@ -1,12 +1,9 @@
 """Reads FP8 (e4m3) weights, with a scale for the tensor, for each output or for each block."""
 
-import math
-
-import torch
-
 from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.scales import read_by_block, scale_block_shape
 from shardline_shard.weights.types import QuantizedWeight
 
 
@@ -25,31 +22,17 @@ class Fp8:
         return read_fp8(self._files, slice_, name, self._block)
 
 
-def scale_block_shape(config: Config, key: str) -> tuple[int, int] | None:
-    """The (outputs, inputs) that share one scale, if the config gives them."""
-    block = config.find(list, key)
-    if block is None:
-        return None
-    if len(block) != 2 or min(config.checked(int, key, side) for side in block) <= 0:
-        raise config.error(f"`{key}` must be two positive integers")
-    return block[0], block[1]
+class FbgemmFp8(Fp8):
+    """Meta's name for FP8 with a scale for each output."""
+
+    name = "fbgemm_fp8"
 
 
 def read_fp8(
     files: TensorFiles, slice_: Slice, scale_name: str, block: tuple[int, int] | None
 ) -> QuantizedWeight:
     """If `block` is None, there is one scale for the tensor, or one for each output."""
-    (outputs, inputs), rows, columns = slice_.shape, slice_.rows, slice_.columns
-    codes = files.read(f"{slice_.module}.weight", slice_.shape, rows, columns, types=["F8_E4M3"])
-    scale_shape = files.entry(scale_name).shape
-    if block is None and math.prod(scale_shape) == 1:
-        (height, width), scales = slice_.shape, files.read(scale_name, scale_shape).view(1, 1)
-    else:
-        height, width = block or (1, inputs)
-        scales = files.read(scale_name, (-(-outputs // height), -(-inputs // width)))
-    return QuantizedWeight.of_floats(
-        codes,
-        scales[torch.arange(rows.start, rows.stop) // height].float(),
-        torch.arange(columns.start, columns.stop) // width,
-        bits=8,
-    )
+    name, rows, columns = f"{slice_.module}.weight", slice_.rows, slice_.columns
+    codes = files.read(name, slice_.shape, rows, columns, types=["F8_E4M3"])
+    scales, groups = read_by_block(files, slice_, scale_name, block)
+    return QuantizedWeight.of_floats(codes, scales.float(), groups, bits=8)

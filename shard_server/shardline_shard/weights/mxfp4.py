@@ -6,6 +6,7 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
 from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.fp4 import powers_of_two
 from shardline_shard.weights.types import QuantizedWeight
 
 
@@ -30,7 +31,7 @@ class Mxfp4:
         codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
         return QuantizedWeight.of_floats(
             codes[:, columns.start % 32 :][:, : len(columns)],
-            (exponents.float() - 127).exp2(),
+            powers_of_two(exponents),
             inputs // 32,
             bits=4,
         )

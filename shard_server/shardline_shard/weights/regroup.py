@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 
-def regroup(groups: Tensor, bits: int) -> tuple[int, Tensor, Tensor | None]:
-    """Cuts every quantization group into runs of one size, which is chosen to waste the least.
+def regroup(groups: Tensor, bits: int, size: int = 0) -> tuple[int, Tensor, Tensor | None]:
+    """Cuts every quantization group into runs of one size: `size`, or what wastes the least.
 
     `groups` has the group of each input. Act-order scatters a group's inputs, and tensor
     parallelism can cut a group short, so a group's last run may need padding.
@@ -22,7 +22,8 @@ def regroup(groups: Tensor, bits: int) -> tuple[int, Tensor, Tensor | None]:
         runs = int((-(-counts // size)).sum())
         return runs * (size * bits / 8 + 3) * (1.2 if size % 32 else 1)
 
-    size = min((largest + -largest % 32, largest + -largest % 16, 128, 64, 32, 16), key=cost)
+    sizes = largest + -largest % 32, largest + -largest % 16, 128, 64, 32, 16
+    size = size or min(sizes, key=cost)
     runs = -(-counts // size)
     order = groups.argsort(stable=True)
     padding_before = (runs * size - counts).cumsum(0) - (runs * size - counts)

@@ -59,7 +59,7 @@ def _finite_test(entry: Entry) -> Callable[[NDArray[np.uint8]], bool] | None:
         return lambda data: _floats_are_finite(data, entry.dtype)
     if entry.dtype in _BLOCK_TYPES_BY_NAME:
         return lambda data: _blocks_are_finite(data, _BLOCK_TYPES_BY_NAME[entry.dtype])
-    if entry.dtype == "U8" and entry.key.endswith("_scales"):
+    if entry.dtype == "U8" and entry.key.endswith(("_scales", ".weight_scale")):
         return lambda data: bool(data.max() != _MXFP4_NAN)
     return None
 
@@ -73,6 +73,8 @@ def _floats_are_finite(data: NDArray[np.uint8], dtype: str) -> bool:
 
 
 def _blocks_are_finite(data: NDArray[np.uint8], block: BlockType) -> bool:
+    if block.floats:
+        return bool(data[:: block.size].max() != _MXFP4_NAN)
     halves = data.view("<u2").reshape(-1, block.size // 2)
     return all(
         _floats_are_finite(halves[:, offset // 2].copy().view(np.uint8), "F16")

@@ -1,12 +1,18 @@
 """The weight types that every reader gives and every back end packs."""
 
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
+
+NVFP4_BLOCK, MXFP4_BLOCK = 16, 32  # inputs that share a scale
+# What the codes of GGUF's IQ4_NL and IQ4_XS stand for.
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_WORDS = struct.unpack("<2q", struct.pack("16b", *IQ4_VALUES))  # as the bytes of two int64
 
 
 def minifloats(codes: Tensor, bits: int) -> Tensor:
@@ -16,6 +22,14 @@ def minifloats(codes: Tensor, bits: int) -> Tensor:
     # Moves the bits into a float16, whose exponent bias is larger by 14.
     wide = codes.to(torch.int16)
     return ((wide & 7) << 9 | (wide & 8) << 12).view(torch.float16).float() * 2**14
+
+
+def iq4_values(codes: Tensor) -> Tensor:
+    """Decodes IQ4 codes to float32."""
+    # The table is computed on the device, because a CUDA graph cannot capture a copy to it.
+    indices = torch.arange(16, device=codes.device)
+    table = torch.where(indices < 8, *IQ4_WORDS) >> indices % 8 * 8
+    return table.to(torch.int8).float()[codes.int()]
 
 
 @dataclass(frozen=True)
@@ -32,12 +46,17 @@ class QuantizedWeight:
     groups: Tensor  # int64 [inputs]: the group of each input
     bits: Literal[4, 8]  # 2-bit and 3-bit codes count as 4, and 5-bit and 6-bit ones as 8
     zero_step: float = 1.0  # below 1, zero points can be fractions
-    floats: bool = False  # the codes are FP4 or FP8, and the zeros are 0
-    # A back end may use these two to store the weight in fewer bytes, or ignore them.
+    # The codes are FP4 or FP8, and the zeros are 0. FP4 is NVFP4 if it has `tensor_scales`.
+    # Otherwise it is MXFP4, whose scales are powers of two.
+    floats: bool = False
+    nonlinear: bool = False  # the codes stand for IQ4_VALUES, and the zeros are 0
+    # A back end may use these three to store the weight in fewer bytes, or ignore them.
     used_bits: int | None = None  # of a code, where it is known to have fewer than `bits`
     # For a K-quant (super_blocks.py): float16 [outputs, super-blocks, scale | any min_scale]. The
     # scales and offsets are whole multiples of these, and cover whole super-blocks.
     super_scales: Tensor | None = None
+    # For NVFP4: float32 [outputs, 1]. Each of an output's scales is this times an FP8 number.
+    tensor_scales: Tensor | None = None
 
     @classmethod
     def of_floats(
@@ -63,11 +82,14 @@ class QuantizedWeight:
 
     def by_output(self) -> dict[str, Any]:
         """The tensors that have a row for each output, by the name of their field."""
-        names = ("codes", "scales", "zeros", "super_scales")
+        names = ("codes", "scales", "zeros", "super_scales", "tensor_scales")
         return {name: x for name in names if (x := getattr(self, name)) is not None}
 
     def dequantize(self) -> Tensor:
-        values = minifloats(self.codes, self.bits) if self.floats else self.codes.float()
+        if self.nonlinear:
+            values = iq4_values(self.codes)
+        else:
+            values = minifloats(self.codes, self.bits) if self.floats else self.codes.float()
         scales, zeros = self.scales[:, self.groups], self.zeros[:, self.groups]
         if self.has_offsets:
             return values * scales + zeros
@@ -111,10 +133,11 @@ def _can_fuse(a: Weight, b: Weight) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype
     kinds = {
-        (w.code_bits, w.zero_step, w.floats, w.has_offsets, w.scales.shape[1], *w.by_output())
+        (w.code_bits, w.zero_step, w.floats, w.nonlinear, w.has_offsets, *w.by_output())
         for w in (a, b)
     }
-    return len(kinds) == 1 and torch.equal(a.groups, b.groups)
+    same_groups = a.scales.shape[1] == b.scales.shape[1] and torch.equal(a.groups, b.groups)
+    return len(kinds) == 1 and same_groups
 
 
 def _concatenate(run: list[Weight]) -> Weight:

@@ -22,15 +22,17 @@ class Storage(enum.Enum):
     bf16_blocks = 3
     u4 = 4
     u8 = 5
-    e2m1 = 6
+    mxfp4 = 6
     e4m3 = 7
     rotated = 8
     u5 = 9
-    q2_k = 10
-    q3_k = 11
-    q4_k = 12
-    q5_k = 13
-    q6_k = 14
+    nvfp4 = 10
+    iq4 = 11
+    q2_k = 12
+    q3_k = 13
+    q4_k = 14
+    q5_k = 15
+    q6_k = 16
 
 class KvType(enum.Enum):
     float32 = 0

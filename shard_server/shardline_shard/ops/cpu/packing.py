@@ -6,13 +6,14 @@ SIMD lane, a matmul needs no horizontal sums, and a thread reads a panel as one 
 A float or FP8 panel is [input, output]. In bfloat16 the two vectors' outputs are interleaved, so
 that a shift widens one vector to float32 and a mask the other.
 
-An integer or FP4 panel is a series of quantization groups. Each group is
+An integer panel is a series of quantization groups. Each group is
 
     float16 scale [output], uint8 zero point or float16 offset [output], codes [word, output, 4]
 
 A word is four bytes. At 8 bits it holds four consecutive inputs. At 4 bits it holds eight: the
 first four in the low nibbles, and the next four in the high nibbles. At 5 bits, four such words are
-followed by one with their fifth bits (bit_planes.py). super_blocks.py has the panels of K-quants.
+followed by one with their fifth bits (bit_planes.py). super_blocks.py has the panels of K-quants,
+and tables.py those of FP4 and IQ4.
 
 A panel of a RotatedWeight has the same words, and those of each sub-block follow its int8
 sub-scale [output]. Where the kernels keep two 16-bit sums in a lane, they take two sub-blocks at
@@ -24,7 +25,7 @@ scale that is a power of two, and a panel is
     uint8 scale exponent [block, output], padding to 64 bytes, 12 bits for each weight
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -35,10 +36,11 @@ from shardline_shard.ops.cpu import _kernels
 from shardline_shard.ops.cpu.bit_planes import to_planes
 from shardline_shard.ops.cpu.memory import Arena
 from shardline_shard.ops.cpu.super_blocks import pack_super_blocks, skipped_inputs
+from shardline_shard.ops.cpu.tables import table_scales
 from shardline_shard.weights.regroup import regroup
 from shardline_shard.weights.rotated import SUB_BLOCK, RotatedWeight
 from shardline_shard.weights.super_blocks import SUPER_BLOCK
-from shardline_shard.weights.types import QuantizedWeight, Weight
+from shardline_shard.weights.types import Weight
 
 STORAGE = {
     torch.float32: _kernels.Storage.f32,
@@ -113,15 +115,19 @@ def pack(
         group_size = activation_block = SUPER_BLOCK
         first_group_size = SUPER_BLOCK - skipped
         depth += skipped + -(skipped + inputs) % SUPER_BLOCK
+    elif weight.floats or weight.nonlinear:
+        storage, activation_block, stored, global_scale, by_output = table_scales(weight)
+        group_size, source_groups, gather = regroup(weight.groups, 4, activation_block)
+        data = _pack_groups(weight.codes, 4, [stored], source_groups, gather, panel_width, arena)
+        depth = len(source_groups) * group_size
+        scales = None if by_output is None else pad(by_output, (0, -outputs % panel_width))
     else:
-        if weight.floats:  # The kernel decodes an FP4 code to twice its value, plus 12.
-            weight = replace(weight, scales=weight.scales / 2, zeros=weight.zeros + 12)
         group_size, source_groups, gather = regroup(weight.groups, weight.bits)
         bits = 5 if weight.code_bits == 5 and group_size % 32 == 0 else weight.bits
-        storage = _kernels.Storage["e2m1" if weight.floats else f"u{bits}"]
+        storage = _kernels.Storage[f"u{bits}"]
         halves, zeros, global_scale = weight.to_float16()
-        weight = replace(weight, scales=halves, zeros=zeros)
-        data = _pack_quantized(weight, bits, source_groups, gather, panel_width, arena)
+        headers = [halves, zeros]
+        data = _pack_groups(weight.codes, bits, headers, source_groups, gather, panel_width, arena)
         depth = len(source_groups) * group_size
         # Beside 4-bit weights, the rounding of a long block of activations is small.
         blocks = (128, 64, 32, 16) if storage == _kernels.Storage.u4 else (32, 16)
@@ -230,31 +236,34 @@ def _small_weights(weight: Tensor, panels: Tensor, panel_width: int) -> tuple[Te
     return torch.cat(counts).cumsum(0), torch.cat(entries)
 
 
-def _pack_quantized(
-    weight: QuantizedWeight,
+def _pack_groups(
+    codes: Tensor,
     bits: int,
+    headers: list[Tensor],
     source_groups: Tensor,
     gather: Tensor | None,
     panel_width: int,
     arena: Arena,
 ) -> Tensor:
+    """Each of `headers` is [outputs, groups], and a group's values go before its codes."""
+
     def panels(x: Tensor) -> Tensor:
         """Turns [outputs, groups, n] into [panels, groups, n, panel_width]."""
         x = pad(x, (0, 0, 0, 0, 0, -len(x) % panel_width)) if len(x) % panel_width else x
         return torch.unflatten(x, 0, (-1, panel_width)).permute(0, 2, 3, 1)
 
-    outputs, num_groups = weight.shape[0], len(source_groups)
-    codes = weight.codes if gather is None else weight.codes[:, gather.clamp(min=0)]
+    outputs, num_groups = len(codes), len(source_groups)
+    codes = codes if gather is None else codes[:, gather.clamp(min=0)]
     words = codes.contiguous().view(-1).view(torch.int32).view(outputs, num_groups, -1)
     if bits == 4:  # to_planes gives the same, with more temporaries
         words = words[..., ::2] | words[..., 1::2] << 4
     words = panels(words)
     if bits == 5:
         words = to_planes(words.contiguous().unflatten(2, (-1, 8)), bits).flatten(2, 3)
-    sizes = [2 * panel_width, weight.zeros.itemsize * panel_width, 4 * words.shape[2] * panel_width]
+    sizes = [size * panel_width for size in (*(x.itemsize for x in headers), 4 * words.shape[2])]
     data = arena.take((-(-outputs // panel_width), num_groups, sum(sizes)), torch.uint8)
-    scales, zeros, body = data.split(sizes, dim=2)
-    scales.view(torch.float16).copy_(panels(weight.scales[:, source_groups, None])[:, :, 0])
-    zeros.view(weight.zeros.dtype).copy_(panels(weight.zeros[:, source_groups, None])[:, :, 0])
+    *targets, body = data.split(sizes, dim=2)
+    for target, header in zip(targets, headers, strict=True):
+        target.view(header.dtype).copy_(panels(header[:, source_groups, None])[:, :, 0])
     body.view(torch.int32).unflatten(2, (-1, panel_width)).copy_(words)
     return data

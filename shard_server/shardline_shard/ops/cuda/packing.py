@@ -11,12 +11,12 @@ from torch.nn.functional import pad
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.regroup import regroup
-from shardline_shard.weights.types import QuantizedWeight, minifloats
+from shardline_shard.weights.types import IQ4_VALUES, QuantizedWeight, iq4_values, minifloats
 
 FRAGMENT = 16  # inputs in one tensor core operand
 FP8_GROUP = 128
-# Integers with whole zero points, integers with any offsets, or FP4 or FP8.
-Codes: TypeAlias = Literal["zero points", "offsets", "floats"]
+# Integers with whole zero points, integers with any offsets, FP4 or FP8, or IQ4's codes.
+Codes: TypeAlias = Literal["zero points", "offsets", "floats", "table"]
 
 
 def as_pairs(scales: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class Packed:
     # int32 [depth / group, outputs]: a scale and then an offset, each in `dtype`. Groups of 16 have
     # int16 if they need no offset. With larger groups, Triton could not load so few bytes ahead.
     scales: Tensor
-    unit: float  # a power of two, which keeps the rest within float16's range
+    unit: float  # keeps the rest within float16's range; a power of two, except in NVFP4
     # int32 [depth]: the input in each packed column, or the number of inputs for padding. None if
     # the inputs are already in order.
     gather: Tensor | None
@@ -54,7 +54,8 @@ class Packed:
     def of(cls, weight: QuantizedWeight, device: torch.device, dtype: torch.dtype) -> "Packed":
         outputs, inputs = weight.shape
         group, source_groups, gather = regroup(weight.groups, weight.bits)
-        codes, middle = weight.codes.to(device), 0 if weight.floats else 2 ** (weight.bits - 1)
+        integers = not (weight.floats or weight.nonlinear)
+        codes, middle = weight.codes.to(device), 2 ** (weight.bits - 1) if integers else 0
         # Far from the middle, narrow codes would need a large offset, whose rounding would show.
         shift = middle - 2 ** (weight.code_bits - 1) if weight.has_offsets else 0
         codes = codes + shift if shift else codes
@@ -76,10 +77,13 @@ class Packed:
         else:
             offsets = (middle - weight.zeros.float() * weight.zero_step) * weight.scales
         largest_value = {4: 6, 8: 448}[weight.bits] if weight.floats else middle
+        largest_value = -IQ4_VALUES[0] if weight.nonlinear else largest_value
         largest = float((largest_value * weight.scales.abs() + offsets.abs()).max())
-        unit = 2.0 ** (math.frexp(largest)[1] - 15)
-        kind: Codes = "floats" if weight.floats else "offsets"
-        if weight.zero_step == 1 and not (weight.floats or weight.has_offsets):
+        # Without its tensor scale, an NVFP4 weight is exact in either 16-bit type.
+        outer = 1.0 if weight.tensor_scales is None else float(weight.tensor_scales.max()) or 1.0
+        unit = outer * 2.0 ** (math.frexp(largest / outer)[1] - 15)
+        kind: Codes = "offsets" if integers else "floats" if weight.floats else "table"
+        if integers and weight.zero_step == 1 and not weight.has_offsets:
             kind, offsets = "zero points", (middle - weight.zeros.float()) * unit
         pairs = (torch.stack([weight.scales, offsets], -1).to(device) / unit).to(dtype)
         scales = pairs.view(torch.int32)[:, source_groups.to(device), 0].T.contiguous()
@@ -115,8 +119,10 @@ class Packed:
     def rows(self, outputs: Tensor) -> Tensor:
         """Dequantizes some outputs in plain torch, to float32 [selected outputs, inputs]."""
         codes = self.codes_of(outputs).unflatten(1, (-1, self.group))
-        is_float = self.codes == "floats"
-        values = minifloats(codes, self.bits) if is_float else codes - 2 ** (self.bits - 1)
+        if self.codes == "floats":
+            values = minifloats(codes, self.bits)
+        else:
+            values = iq4_values(codes) if self.codes == "table" else codes - 2 ** (self.bits - 1)
         scales, offsets = self.scales_of(outputs)
         rows: Tensor = (values * scales[..., None] + offsets[..., None]).flatten(1)
         if self.gather is None:

@@ -32,7 +32,7 @@ def fits(weight: CudaWeight) -> bool:
     return (
         isinstance(weight, Packed)
         and (weight.bits, weight.dtype) == (4, torch.bfloat16)
-        and weight.codes != "floats"
+        and weight.codes in ("zero points", "offsets")
         and weight.group in (32, 64, 128, 256)
         and weight.shape[0] % 8 == weight.depth % (16 * _INNER_TILES) == 0
         and torch.equal(scales := _scales(weight), scales.bfloat16().float())

@@ -69,7 +69,7 @@ def _pack(weight: Weight, device: torch.device) -> Weight:
         "groups": weight.groups,
     }
     moved: dict[str, Any] = {name: x.to(device, copy=True) for name, x in tensors.items()}
-    return replace(weight, **moved, super_scales=None)
+    return replace(weight, **moved, super_scales=None, tensor_scales=None)
 
 
 def _float_rows(weight: Weight, rows: Tensor | slice) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from shardline_shard.weights.fp4 import powers_of_two
 from shardline_shard.weights.super_blocks import SUPER_BLOCK
 from shardline_shard.weights.types import QuantizedWeight
 
@@ -58,6 +59,19 @@ def _q6_k(b: Tensor) -> _Unpacked:
     return codes, _fp16(b, 208) * b[:, 192:208].view(torch.int8), 32
 
 
+def _iq4_nl(b: Tensor) -> _Unpacked:
+    return _fields(b[:, 2:], 4, 16), _fp16(b, 0), 0
+
+
+def _iq4_xs(b: Tensor) -> _Unpacked:
+    scales = _fields(b[:, 4:8], 4, 1) | _fields(b[:, 2:4], 2, 1) << 4
+    return _fields(b[:, 8:], 4, 16), _fp16(b, 0) * (scales.float() - 32), 0
+
+
+def _mxfp4(b: Tensor) -> _Unpacked:
+    return _fields(b[:, 1:], 4, 16), powers_of_two(b[:, :1]), 0
+
+
 @dataclass(frozen=True)
 class BlockType:
     name: str
@@ -66,6 +80,8 @@ class BlockType:
     bits: int  # of a code
     scale_offsets: tuple[int, ...]  # byte offsets of the block's float16 scales and offsets
     unpack: Callable[[Tensor], _Unpacked]
+    floats: bool = False  # the codes are FP4, and the block starts with an exponent byte
+    nonlinear: bool = False  # the codes stand for IQ4_VALUES
 
     def weight(self, rows: Tensor, columns: range) -> QuantizedWeight:
         """Unpacks these columns from `rows`, which has the bytes of whole rows of a matrix."""
@@ -87,11 +103,12 @@ class BlockType:
         groups = (torch.arange(len(columns)) + skipped) // group
         return QuantizedWeight(
             codes[:, skipped : skipped + len(columns)], scales, zeros, groups,
-            8 if self.bits > 4 else 4, used_bits=self.bits, super_scales=self._super_scales(rows),
+            8 if self.bits > 4 else 4, floats=self.floats, nonlinear=self.nonlinear,
+            used_bits=self.bits, super_scales=self._super_scales(rows),
         )  # fmt: skip
 
     def _super_scales(self, rows: Tensor) -> Tensor | None:
-        if self.values != SUPER_BLOCK:
+        if self.values != SUPER_BLOCK or self.nonlinear:
             return None
         at, count = self.scale_offsets[0], len(self.scale_offsets)
         data = rows.unflatten(1, (-1, self.size))[..., at : at + 2 * count]
@@ -118,4 +135,7 @@ BLOCK_TYPES = {
     ),
     13: BlockType("Q5_K", 256, 176, 5, (0, 2), _q5_k),
     14: BlockType("Q6_K", 256, 210, 6, (208,), _q6_k),
+    20: BlockType("IQ4_NL", 32, 18, 4, (0,), _iq4_nl, nonlinear=True),
+    23: BlockType("IQ4_XS", 256, 136, 4, (0,), _iq4_xs, nonlinear=True),
+    39: BlockType("MXFP4", 32, 17, 4, (), _mxfp4, floats=True),
 }

@@ -14,8 +14,8 @@ from shardline_shard.weights.gguf.blocks import BLOCK_TYPES
 # Both by ggml's type number. The second only serves to name a type in an error.
 _FLOATS = {0: "F32", 1: "F16", 30: "BF16"}
 _UNSUPPORTED_TYPES = {
-    16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S",
-    22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
+    16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S",
+    22: "IQ2_S", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4",
 }  # fmt: skip
 
 

@@ -2,10 +2,14 @@
 
 It converts nothing: a code's bits are placed in a 16-bit float, and multiply-adds correct it.
 Ampere has no other arithmetic on pairs of bfloat16. The compiler shares whatever depends on the
-scale alone among the weights of a group.
+scale alone among the weights of a group. IQ4's codes are looked up instead, which takes seven.
 """
 
+import struct
+
 import triton
+
+from shardline_shard.weights.types import IQ4_VALUES
 
 
 @triton.constexpr_function
@@ -14,7 +18,9 @@ def field(shift: int, bfloat16: bool, bits: int, codes: str) -> str:
     mantissa, bias = (7, 127) if bfloat16 else (10, 15)
     base = bias + mantissa << mantissa  # in this float's mantissa, a code reads as base + code
     lines = [f"shr.b32 v, $1, {shift}"]
-    if codes == "floats":
+    if codes == "table":
+        lines = _look_up(shift, bfloat16)
+    elif codes == "floats":
         code_mantissa, code_bias = (1, 1) if bits == 4 else (3, 7)
         up = mantissa - code_mantissa
         lines += [
@@ -38,6 +44,30 @@ def field(shift: int, bfloat16: bool, bits: int, codes: str) -> str:
 
 
 @triton.constexpr_function
+def _look_up(shift: int, bfloat16: bool) -> list[str]:
+    """Finds the low and the high bytes of four codes' floats: this field's, and its neighbour's.
+
+    The compiler shares all but the last line between the two fields. `prmt` picks from only eight
+    bytes, so both halves of the table are read, and a code's top bit chooses between them.
+    """
+    floats = [struct.pack("<f" if bfloat16 else "<e", value)[-2:] for value in IQ4_VALUES]
+    lines = [
+        f"prmt.b32 v, $1, 0, {0x31 if shift >= 8 else 0x20}",
+        "shr.b32 c, v, 1",
+        "lop3.b32 c, c, 0x4444, 0x3210, 0xea",  # c & 0x4444 | 0x3210
+        "and.b32 v, v, 0x7777",
+    ]
+    for byte, target in enumerate("ab"):
+        words = struct.unpack("<4I", bytes(value[byte] for value in floats))
+        lines += [
+            f"prmt.b32 {target}, {words[0]:#x}, {words[1]:#x}, v",
+            f"prmt.b32 d, {words[2]:#x}, {words[3]:#x}, v",
+            f"prmt.b32 {target}, {target}, d, c",
+        ]
+    return [*lines, f"prmt.b32 $0, a, b, {0x7351 if shift % 8 else 0x6240}"]
+
+
+@triton.constexpr_function
 def scale(bfloat16: bool, bits: int, codes: str) -> str:
     """From the result of `field` in $1, and a scale and an offset in $2, gives the weights."""
     lines = ["prmt.b32 a, $2, 0, 0x1010", "prmt.b32 b, $2, 0, 0x3232", "mov.b32 v, $1"]
@@ -53,7 +83,7 @@ def scale(bfloat16: bool, bits: int, codes: str) -> str:
 @triton.constexpr_function
 def _excess(bfloat16: bool, bits: int, codes: str) -> int:
     """The bits of the float that `field` gives for the middle code."""
-    if codes == "floats" or (bfloat16 and bits == 8):
+    if codes in ("floats", "table") or (bfloat16 and bits == 8):
         return 0
     return (0x4300 if bfloat16 else 0x6400) | 1 << bits - 1
 
@@ -67,4 +97,4 @@ def _twice(half: int) -> str:
 def _assemble(lines: list[str], bfloat16: bool) -> str:
     one, kind = (0x3F80, "bf16x2") if bfloat16 else (0x3C00, "f16x2")
     body = "; ".join([f"mov.b32 one, {_twice(one)}", *lines]).replace("fma ", f"fma.rn.{kind} ")
-    return f"{{ .reg .b32 v, a, b, c, one; {body}; }}"
+    return f"{{ .reg .b32 v, a, b, c, d, one; {body}; }}"

@@ -114,7 +114,7 @@ def _matmul(
         )  # fmt: skip
         acc = tl.dot(weights, inputs, acc)
     column = first_n + tl.arange(0, BLOCK_N)[:, None]
-    acc *= unit  # exact, as it is a power of two
+    acc *= unit
     if bias is not None:
         acc += tl.load(bias + column, column < N, 0.0).to(tl.float32)
     tl.store(out + (split * rows + m) * N + column, acc, valid & (column < N))

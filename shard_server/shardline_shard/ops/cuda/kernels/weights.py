@@ -10,8 +10,10 @@ from shardline_shard.ops.cuda.kernels import dequantize_ptx as ptx
 from shardline_shard.ops.cuda.kernels.kv_cache import from_minifloat
 from shardline_shard.ops.cuda.kernels.launch import INTERPRETED
 from shardline_shard.ops.cuda.packing import FRAGMENT, Packed, StackedExperts
+from shardline_shard.weights.types import IQ4_WORDS
 
 _FRAGMENT, _TILE = tl.constexpr(FRAGMENT), tl.constexpr(FRAGMENT**2)
+_IQ4_LOW, _IQ4_HIGH = map(tl.constexpr, IQ4_WORDS)
 FLOAT_FORMAT: dict[str, Any] = {"BITS": 16, "CODES": "floats", "GROUP": 0, "RUN": 0}
 
 
@@ -84,6 +86,9 @@ def _field(
         codes = words.to(tl.int32) >> SHIFT & (1 << BITS) - 1
         if CODES == "floats":
             return from_minifloat(codes, BITS, 1 if BITS == 4 else 3).to(DTYPE)
+        elif CODES == "table":
+            entries = tl.where(codes < 8, _IQ4_LOW, _IQ4_HIGH) >> (codes & 7) * 8
+            return entries.to(tl.int8).to(tl.float32).to(DTYPE)
         else:
             return (codes - (1 << BITS - 1)).to(tl.float32).to(DTYPE)
     else:
