@@ -18,6 +18,8 @@ CASES = [(name, None) for name in families.NAMES] + [
     ("minimax_m2", "fp8"),
     ("mixtral", "gptq"),
     ("starcoder", "awq"),
+    ("qwen3_moe", "modelopt"),
+    ("mixtral", "mixed-precision"),
 ]
 
 

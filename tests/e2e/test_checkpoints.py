@@ -1,4 +1,4 @@
-"""Checkpoints that are odd or damaged, through a real server."""
+"""Checkpoints that are quantized, odd or damaged, through a real server."""
 
 import random
 import shutil
@@ -8,7 +8,7 @@ import torch
 
 from shardline import _hub
 from shardline._errors import CommandError
-from support import families, gguf_files, models, oracle
+from support import families, gguf_files, gguf_tables, models, oracle, quantizers
 from support.server import Server, run, wait_for
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -82,6 +82,26 @@ def test_a_gguf_named_as_ollama_does_is_served_past_its_original_context_with_ya
     with Server.serve(path) as server:
         assert server.client.info().limits.max_total_tokens == 256
         oracle.check(truth, prompt, oracle.through(server.client)(prompt, 30), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("method", "reported"),
+    [
+        ("mixed-precision", "compressed-tensors"),
+        ("modelopt", "modelopt"),
+        ("IQ4_XS", "gguf"),
+        _full("fbgemm_fp8", "fbgemm_fp8"),
+    ],
+)
+def test_a_quantized_checkpoint_is_served(folder, tmp_path, method, reported):
+    if reported == "gguf":
+        path, truth = gguf_tables.llama(tmp_path / "gguf", method)
+    else:
+        path, truth = quantizers.quantize(method, folder, tmp_path / "packed"), oracle.load(folder)
+    prompt = list(range(2, 102))
+    with Server.serve(path) as server:
+        assert server.client.info().quantization == reported
+        oracle.check(truth, prompt, oracle.through(server.client)(prompt, 20), 0.05)
 
 
 def test_a_local_path_resolves_to_the_right_file(folder, tiny):

@@ -1,6 +1,7 @@
 """Variants of the quantized formats, packed here bit by bit with Python's integers."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ from safetensors.torch import save_file
 from shardline_shard.common.errors import LoadError
 from shardline_shard.weights.checkpoint import Slice
 from shardline_shard.weights.config import Config
-from shardline_shard.weights.folder import Folder
-from support.quantizers import stream
+from shardline_shard.weights.files import TensorFiles
+from shardline_shard.weights.folder import Folder, quantized_format
+from support.quantizers import NVFP4, packer, settings, stream
 
 OUTPUTS, INPUTS = 64, 96
 
@@ -141,6 +143,77 @@ def test_compressed_fp8(tmp_path, strategy, shape, block):
     check(write_and_open(tmp_path, {"weight": weight, "weight_scale": scales}, config), expected)
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    ("bits", "strategy", "shape"),
+    [(8, "tensor", (1,)), (8, "channel", (64, 1)), (4, "group", (64, 3))],
+)
+def test_compressed_integers_in_whole_bytes(tmp_path, bits, strategy, shape, symmetric):
+    middle, scales = 2 ** (bits - 1), torch.rand(shape)
+    codes, zeros = (torch.randint(-middle, middle, s) for s in ((OUTPUTS, INPUTS), shape))
+    tensors = {"weight": codes.char(), "weight_scale": scales}
+    tensors |= {} if symmetric else {"weight_zero_point": zeros.char()}
+    zeros, scales = (x.repeat_interleave(INPUTS // shape[-1], -1) for x in (zeros, scales))
+    weights = {"num_bits": bits, "symmetric": symmetric, "strategy": strategy, "group_size": 32}
+    checkpoint = write_and_open(tmp_path, tensors, compressed("int-quantized", **weights))
+    check(checkpoint, (codes if symmetric else codes - zeros) * scales)
+
+
+def test_integers_that_are_wider_than_the_config_says_are_refused(tmp_path):
+    tensors, expected = packed("w8a8")
+    config = compressed("int-quantized", num_bits=4, strategy="channel")
+    with pytest.raises(LoadError, match=r"`num_bits` is 4, but proj\.weight has wider"):
+        check(write_and_open(tmp_path, tensors, config), expected)
+
+
+def packed(method, module="proj"):
+    return packer(method, module)(torch.randn(OUTPUTS, INPUTS) * torch.logspace(-3, 0, INPUTS))
+
+
+@pytest.mark.parametrize(
+    ("method", "like", "config"),
+    [
+        ("nvfp4", "", settings("nvfp4")),
+        ("mixed-precision", "", compressed("mixed-precision", **NVFP4)),
+        (
+            "mixed-precision",
+            "k_proj",
+            compressed("mxfp4-pack-quantized", **NVFP4 | {"strategy": "group", "group_size": 32}),
+        ),
+        ("modelopt", "", {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+        ("modelopt", "", {"quant_method": "modelopt_fp4", "quant_algo": "W4A16_NVFP4"}),
+        ("modelopt", "", {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}),
+        ("modelopt", "q_proj", {"quant_algo": "FP8", "config_groups": {}}),
+        ("modelopt", "o_proj", {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
+        ("fbgemm_fp8", "", settings("fbgemm_fp8")),
+    ],
+)
+def test_fp4_and_fp8_from_each_writer(tmp_path, method, like, config):
+    tensors, expected = packed(method, like)
+    check(write_and_open(tmp_path, tensors, config), expected)
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_settings_are_found_under_either_key_at_either_level(tmp_path, key, nested):
+    tensors, expected = packed("w8a8")
+    write_and_open(tmp_path, tensors, None)
+    values = {key: settings("w8a8")}
+    config = Config({"text_config": values} if nested else values, "config.json")
+    check(Folder(tmp_path, config, ["model."]), expected)
+
+
+def test_the_settings_of_published_models_are_accepted():
+    if not (files := sorted(Path(__file__).parents[3].glob("shared/configs/*/config.json"))):
+        pytest.skip("needs ../shared/configs")
+    for file in files:
+        found = quantized_format(Config.read(file), TensorFiles(file.parent, []))
+        if file.with_name("hf_quant_config.json").exists():
+            assert found.name == "modelopt", file
+        else:
+            assert (found is not None) == ('"quant_method"' in file.read_text()), file
+
+
 @pytest.mark.parametrize(
     ("config", "named"),
     [
@@ -154,7 +227,15 @@ def test_compressed_fp8(tmp_path, strategy, shape, block):
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "llm-awq"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
+        (compressed("nvfp4-pack-quantized", **NVFP4 | {"group_size": 32}), "nvfp4.* of 32"),
+        (compressed("mxfp8-quantized", num_bits=8, type="float", strategy="group"), "mxfp8"),
+        (compressed("mixed-precision", num_bits=5, strategy="channel"), "5-bit int"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ .*choose an export"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "`group_size` 32"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a.b": {"quant_algo": "MXFP8"}}},
+            "MXFP8 in a.b",
+        ),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "transform_config"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (None, "quantization_config"),

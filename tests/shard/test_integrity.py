@@ -161,6 +161,12 @@ def test_the_draft_model_and_the_quantizer_refuse_a_weight_that_is_not_finite(fo
         ("mistral", "fp8", "o_proj.weight", 0x7F),
         ("mistral", "fp8", "o_proj.weight", 0xFF),
         ("gpt_oss", "mxfp4", "down_proj_scales", 255),
+        ("mistral", "nvfp4", "o_proj.weight_scale", 0x7F),
+        ("mistral", "nvfp4", "o_proj.weight_global_scale", torch.nan),
+        ("mistral", "nvfp4", "o_proj.weight_global_scale", 0),
+        ("mistral", "modelopt", "up_proj.weight_scale_2", torch.nan),
+        ("mistral", "mixed-precision", "k_proj.weight_scale", 255),
+        ("mistral", "w8a8", "o_proj.weight_scale", torch.inf),
         ("starcoder", "awq", "mlp.act.scales", 0),
     ],
 )
@@ -264,10 +270,10 @@ def test_known_extras_change_nothing(tmp_path, caplog):
 
 
 def test_float_weights_load_beside_the_settings_of_a_quantizer_that_is_not_supported(folder, tiny):
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "MXFP8"}}')
     assert load(folder).fingerprint == load(tiny).fingerprint
     add_tensors(folder, {UP: torch.zeros(320, 192).to(torch.float8_e4m3fn)})
-    with pytest.raises(LoadError, match="ModelOpt's FP8 is not supported"):
+    with pytest.raises(LoadError, match="ModelOpt's MXFP8 is not supported"):
         load(folder)
 
 
