@@ -81,3 +81,8 @@ def test_every_code_in_every_field_is_rounded_only_once(float_type, bits, kind):
         actual = halves(run(ptx.scale(is_bfloat16, bits, kind), field, pairs), float_type)
         numbers = ~exact.isnan()  # no checkpoint holds FP8's NaN
         assert torch.equal(actual[numbers], exact.to(float_type).double()[numbers])
+
+
+def test_the_compiler_can_hash_the_functions():
+    """It refuses those that call into most Python modules, which the interpreter allows."""
+    assert ptx.field.cache_key != ptx.scale.cache_key

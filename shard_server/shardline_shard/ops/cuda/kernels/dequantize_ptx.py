@@ -11,6 +11,12 @@ import triton
 
 from shardline_shard.weights.types import IQ4_VALUES
 
+# For float16 and then bfloat16: the low bytes of IQ4's values as four words, and the high bytes.
+_IQ4_TABLES = [
+    [struct.unpack("<4I", floats[byte::size]) for byte in (size - 2, size - 1)]
+    for floats, size in ((struct.pack("<16e", *IQ4_VALUES), 2), (struct.pack("<16f", *IQ4_VALUES), 4))
+]
+
 
 @triton.constexpr_function
 def field(shift: int, bfloat16: bool, bits: int, codes: str) -> str:
@@ -23,9 +29,9 @@ def field(shift: int, bfloat16: bool, bits: int, codes: str) -> str:
     elif codes == "floats":
         code_mantissa, code_bias = (1, 1) if bits == 4 else (3, 7)
         up = mantissa - code_mantissa
-        lines += [
-            f"shl.b32 a, v, {16 - bits}",
-            f"shl.b32 v, v, {up}",
+        lines = [
+            f"shl.b32 a, $1, {16 - bits - shift}",
+            f"{'shl' if up > shift else 'shr'}.b32 v, $1, {abs(up - shift)}",
             f"and.b32 v, v, {_twice((1 << bits - 1) - 1 << up)}",
             f"lop3.b32 v, a, {_twice(0x8000)}, v, 0xea",  # a & sign | v
             f"mov.b32 a, {_twice(2 * bias - code_bias << mantissa)}",  # makes up for the biases
@@ -50,15 +56,13 @@ def _look_up(shift: int, bfloat16: bool) -> list[str]:
     The compiler shares all but the last line between the two fields. `prmt` picks from only eight
     bytes, so both halves of the table are read, and a code's top bit chooses between them.
     """
-    floats = [struct.pack("<f" if bfloat16 else "<e", value)[-2:] for value in IQ4_VALUES]
     lines = [
         f"prmt.b32 v, $1, 0, {0x31 if shift >= 8 else 0x20}",
         "shr.b32 c, v, 1",
         "lop3.b32 c, c, 0x4444, 0x3210, 0xea",  # c & 0x4444 | 0x3210
         "and.b32 v, v, 0x7777",
     ]
-    for byte, target in enumerate("ab"):
-        words = struct.unpack("<4I", bytes(value[byte] for value in floats))
+    for target, words in zip("ab", _IQ4_TABLES[bfloat16], strict=True):
         lines += [
             f"prmt.b32 {target}, {words[0]:#x}, {words[1]:#x}, v",
             f"prmt.b32 d, {words[2]:#x}, {words[3]:#x}, v",
