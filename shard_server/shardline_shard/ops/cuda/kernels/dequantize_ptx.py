@@ -14,7 +14,10 @@ from shardline_shard.weights.types import IQ4_VALUES
 # For float16 and then bfloat16: the low bytes of IQ4's values as four words, and the high bytes.
 _IQ4_TABLES = [
     [struct.unpack("<4I", floats[byte::size]) for byte in (size - 2, size - 1)]
-    for floats, size in ((struct.pack("<16e", *IQ4_VALUES), 2), (struct.pack("<16f", *IQ4_VALUES), 4))
+    for floats, size in (
+        (struct.pack("<16e", *IQ4_VALUES), 2),
+        (struct.pack("<16f", *IQ4_VALUES), 4),
+    )
 ]
 
 
