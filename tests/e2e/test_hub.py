@@ -183,7 +183,7 @@ def test_the_advice_follows_from_the_list_of_files(hub, names, advice):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"kind": "TQ2_0"}, "is of type TQ2_0"),
+        ({"kind": "NVFP4"}, "is of type NVFP4"),
         pytest.param({"architecture": "granite"}, "architecture 'granite'", marks=pytest.mark.full),
         ({"pre": "unheard-of"}, "`tokenizer.ggml.pre` 'unheard-of'"),
     ],
@@ -199,12 +199,12 @@ def test_a_gguf_is_refused_by_its_header(hub, tiny, tmp_path, options, named):
 
 @pytest.mark.full
 def test_a_later_part_of_a_gguf_is_checked_too(hub, tiny, tmp_path):
-    for kind in ("Q8_0", "TQ2_0"):
+    for kind in ("Q8_0", "NVFP4"):
         (tmp_path / kind).mkdir()
         gguf_files.write(tiny, tmp_path / kind / "m-Q8_0.gguf", "llama", kind, split=12)
     hub.add(tmp_path / "Q8_0")
-    (second,) = hub.add(tmp_path / "TQ2_0", "*00002-of*")
-    assert re.search(f"{second}: .* TQ2_0", refusal(hub, "a/b:Q8_0"))
+    (second,) = hub.add(tmp_path / "NVFP4", "*00002-of*")
+    assert re.search(f"{second}: .* NVFP4", refusal(hub, "a/b:Q8_0"))
     del hub.files[second]
     assert f"but not {second}" in refusal(hub, "a/b:Q8_0")
     assert not hub.downloaded

@@ -97,7 +97,7 @@ def test_llama_3_divisors_permuted_biases_and_bfloat16(tmp_path):
         ({"keys": {"feed_forward_length": 64}}, r"ffn_gate.weight has shape \[320, 192\]"),
         ({"keys": {"block_count": 3}}, "no tensor blk.2"),
         ({"extra": {"blk.0.attn_sinks.weight": torch.ones(6)}}, "blk.0.attn_sinks"),
-        ({"kind": "TQ2_0"}, "type TQ2_0"),
+        ({"kind": "NVFP4"}, "type NVFP4"),
     ],
 )
 def test_refused_by_name(tiny, tmp_path, options, named):

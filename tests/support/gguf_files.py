@@ -38,10 +38,14 @@ def write(folder, path, architecture, kind="F16", keys=None, extra=None, split=0
     add_tokenizer(writer, folder, pre)
     for name, tensor in (_tensors(folder, config, architecture) | (extra or {})).items():
         tensor_type = TYPES[kind if tensor.ndim > 1 and "gate_inp" not in name else "F32"]
-        writer.add_tensor(
-            name, gguf.quantize(tensor.float().numpy(), tensor_type), raw_dtype=tensor_type
-        )
+        writer.add_tensor(name, _stored(tensor, tensor_type), raw_dtype=tensor_type)
     return finish(writer)
+
+
+def _stored(tensor, kind):
+    if kind == TYPES.NVFP4:  # the package cannot write it, and it only serves to be refused
+        return torch.zeros(gguf.quant_shape_to_byte_shape(tensor.shape, kind)).byte().numpy()
+    return gguf.quantize(tensor.float().numpy(), kind)
 
 
 def finish(writer):

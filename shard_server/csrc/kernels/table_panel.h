@@ -37,7 +37,7 @@ struct PackedPanel<Kind, Block> {
   static constexpr int kBias = kNarrow ? 12 : 128;
   // The part of the bias that the dot product does not subtract by itself.
   static constexpr int kExcess = kNarrow ? kBias : kBias - kWideBias;
-  // A 16-bit sum may wrap around on the way, but it ends within 16 * 12 * 127.
+  // With its start, a 16-bit sum of FP4 stays within 16 * 12 * 127.
   static constexpr int kQuadsPerSum = 8;
   static constexpr int kHeaderBytes = table_scale_bytes(Kind) * kPanel,
                        kBlockBytes = kHeaderBytes + plane_bytes(Block, 4);

@@ -12,7 +12,7 @@ from torch import Tensor
 NVFP4_BLOCK, MXFP4_BLOCK = 16, 32  # inputs that share a scale
 # What the codes of GGUF's IQ4_NL and IQ4_XS stand for.
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-IQ4_WORDS = struct.unpack("<2q", struct.pack("16b", *IQ4_VALUES))  # as the bytes of two int64
+IQ4_WORDS: tuple[int, int] = struct.unpack("<2q", struct.pack("16b", *IQ4_VALUES))  # a byte each
 
 
 def minifloats(codes: Tensor, bits: int) -> Tensor:
