@@ -92,6 +92,19 @@ def test_dividing_a_row_among_threads_changes_no_bit(cpu, settings):
     assert divided.logprobs.tolist() == together.logprobs[:2].tolist()
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"top_p": 0.9}, {"top_p": 0.01}, {"min_p": 0.3}, {"top_p": 0.6, "min_p": 0.5}],
+    ids=str,
+)
+@pytest.mark.parametrize("levels", [1, 5, None], ids=["all equal", "many ties", "no ties"])
+def test_a_nucleus_of_thousands_of_tokens(cpu, settings, levels):
+    torch.manual_seed(0)
+    logits = torch.randint(levels, (30, 6001)) / 3 if levels else torch.randn(30, 6001) / 2
+    ours, theirs = (draw(ops, logits, 5990, **settings) for ops in (cpu, ReferenceOps()))
+    assert ours.tokens.tolist() == theirs.tokens.tolist()
+
+
 @pytest.mark.parametrize("top_p", [0.5, 1])
 def test_a_temperature_whose_inverse_overflows_is_greedy(cpu, top_p):
     logits = torch.randn(5, 3000)

@@ -5,8 +5,7 @@
 
 #include <bit>
 
-#include "sample_candidates.h"
-#include "sample_chunks.h"
+#include "sample_nucleus.h"
 
 namespace shardline {
 namespace {
@@ -59,10 +58,14 @@ void apply_mask(const uint32_t* allowed, int vocab, float* x) {
 
 bool is_greedy(const Sampling& params) { return params.temperature == 0 || params.top_k == 1; }
 
+// Comparing logits is cheaper than comparing weights. The margin is for the rounding of those.
+float least_logit(const Softmax& softmax, float floor) {
+  return softmax.max_logit + (std::log(double(floor)) - 1e-3) / softmax.scale;
+}
+
 // Puts the tokens that weigh at least `floor` into `kept`.
 void collect(const Softmax& softmax, float floor, Candidates& kept) {
-  // Comparing logits is cheaper. The margin is for the rounding of the weights.
-  const float least = softmax.max_logit + (std::log(double(floor)) - 1e-3) / softmax.scale;
+  const float least = least_logit(softmax, floor);
   for (int chunk = 0; chunk < softmax.num_chunks(); ++chunk) {
     if (softmax.chunks[chunk].max < least) continue;
     const int first = chunk * kLogitChunk;
@@ -102,6 +105,9 @@ int sample_token(const Sampling& params, const Softmax& softmax, int position, C
     // nucleus.
     floor = std::max(
         {floor, params.min_p, float(0.99 * (1 - params.top_p) * softmax.exp_sum / softmax.count)});
+    if (params.typical_p >= 1 && !params.processed_logprobs &&
+        is_flat(softmax, least_logit(softmax, floor)))
+      return draw_from_nucleus(softmax, floor, params.top_p, point, kept);
   }
   collect(softmax, floor, kept);
   if (params.top_p < 1)
