@@ -10,64 +10,67 @@
 namespace shardline {
 namespace {
 
-// Computes channels [first, first + count) of every row.
+constexpr int kMaxKernelSize = 8;
+// The channels that go through the rows together. Their weights and inputs fit the L1 cache.
+constexpr int kConvChannels = 512;
+
+// Computes channels [first, first + count) of every row. Taps is 0 for any kernel size.
+template <int Taps, bool Gated>
 void short_conv_channels(const ShortConv op, int rows, int first, int count) {
-  const size_t channels = op.channels, padded = round_up(count, kLanes);
-  const int state_rows = op.kernel_size - 1;
-  // [state_rows, padded]: the inputs of the tokens before the current row, oldest first.
-  float* window = static_cast<float*>(scratch(Scratch::task, state_rows * padded * sizeof(float)));
+  const size_t channels = op.channels;
+  const int taps = Taps ? Taps : op.kernel_size, padded = round_up(count, kLanes);
+  alignas(64) float weights[kMaxKernelSize + 1][kConvChannels];  // the last is the bias
+  alignas(64) float inputs[kMaxKernelSize - 1][kConvChannels];
+  for (int i = 0; i < padded; i += kLanes) {
+    for (int tap = 0; tap < taps; ++tap)
+      store(weights[tap] + i, load_n(op.weight + tap * channels + first + i, count - i));
+    store(weights[taps] + i, op.bias ? load_n(op.bias + first + i, count - i) : F{});
+  }
+  // The inputs of the tokens before the current row, oldest first.
+  float* window[kMaxKernelSize - 1];
+  for (int tap = 0; tap < taps - 1; ++tap) window[tap] = inputs[tap];
   const auto state = [&](int block, int tap) {
-    return op.states + (size_t(block) * state_rows + tap) * channels + first;
+    return op.states + (size_t(block) * (taps - 1) + tap) * channels + first;
   };
   for (int row = 0; row < rows; ++row) {
-    if (const int block = op.state_in[row]; block >= 0) {
-      for (int tap = 0; tap < state_rows; ++tap)
-        for (int i = 0; i < count; i += kLanes)
-          store(window + tap * padded + i, load_n(state(block, tap) + i, count - i));
-    } else if (block == kZeroState || row == 0) {
-      std::fill_n(window, state_rows * padded, 0.f);
-    }
-
-    // A state that the next row starts from is in main memory.
-    if (row + 1 < rows && op.state_in[row + 1] >= 0)
-      for (int tap = 0; tap < state_rows; ++tap)
-        for (int i = 0; i < count; i += 16)
-          __builtin_prefetch(state(op.state_in[row + 1], tap) + i, 0, 2);
+    const int source = op.state_in[row], next = std::min(row + 1, rows - 1);
+    for (int tap = 0; tap < taps - 1 && (source != kContinueState || !row); ++tap)
+      for (int i = 0; i < padded; i += kLanes) {
+        store(window[tap] + i, source >= 0 ? load_n(state(source, tap) + i, count - i) : F{});
+        if (op.state_in[next] >= 0) __builtin_prefetch(state(op.state_in[next], tap) + i);
+      }
 
     const float *b = op.x + size_t(row) * op.stride + first, *c = b + channels, *u = c + channels;
-    for (int i = 0; i < count; i += kLanes) {
+    float* out = op.out + row * channels + first;
+    for (int i = 0; i < padded; i += kLanes) {
+      // Rows are too far apart for the processor to foresee.
+      __builtin_prefetch(b + 2 * op.stride + i), __builtin_prefetch(out + 2 * channels + i);
       const int left = count - i;
-      const float* weight = op.weight + first + i;
-      F sum = op.bias ? load_n(op.bias + first + i, left) : F{};
-      // From the newest tap to the oldest, moving each input one place back in the window.
-      F input = load_n(b + i, left);
-      if (op.gated) input *= load_n(u + i, left);
-      for (int tap = state_rows; tap > 0; --tap) {
-        sum = fmadd(input, load_n(weight + tap * channels, left), sum);
-        float* place = window + (tap - 1) * padded + i;
-        const F older = load(place);
-        store(place, input);
-        input = older;
-      }
-      sum = fmadd(input, load_n(weight, left), sum);
-      store_n(op.out + row * channels + first + i,
-              op.gated ? load_n(c + i, left) * sum : times_sigmoid(sum, sum), left);
+      const F input = Gated ? load_n(b + i, left) * load_n(u + i, left) : load_n(b + i, left);
+      F sum = fmadd(input, load(weights[taps - 1] + i), load(weights[taps] + i));
+      for (int tap = taps - 2; tap >= 0; --tap)
+        sum = fmadd(load(window[tap] + i), load(weights[tap] + i), sum);
+      store(window[0] + i, input);
+      store_n(out + i, Gated ? load_n(c + i, left) * sum : times_sigmoid(sum, sum), left);
     }
+    std::rotate(window, window + 1, window + taps - 1);
 
     if (const int block = op.state_out[row]; block >= 0)
-      for (int tap = 0; tap < state_rows; ++tap)
-        std::copy_n(window + tap * padded, count, state(block, tap));
+      for (int tap = 0; tap < taps - 1; ++tap) std::copy_n(window[tap], count, state(block, tap));
   }
 }
 
 void short_conv(ThreadPool& pool, const ShortConv& op, int rows) {
   // Make two tasks for each thread, unless they would be too small to be worth handing over. A
   // multiple of 16 channels is a whole number of cache lines.
-  const int task_channels =
-      round_up(std::max(ceil_div(op.channels, 2 * pool.size()), ceil_div(2048, rows)), 16);
+  const int wanted = std::max(ceil_div(op.channels, 2 * pool.size()), ceil_div(2048, rows));
+  const int task_channels = std::min(kConvChannels, round_up(wanted, 16));
+  const auto compute = op.gated              ? short_conv_channels<0, true>
+                       : op.kernel_size == 4 ? short_conv_channels<4, false>
+                                             : short_conv_channels<0, false>;
   pool.run(ceil_div(op.channels, task_channels), [&](int task) {
     const int first = task * task_channels;
-    short_conv_channels(op, rows, first, std::min(task_channels, op.channels - first));
+    compute(op, rows, first, std::min(task_channels, op.channels - first));
   });
 }
 
