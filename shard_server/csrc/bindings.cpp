@@ -112,13 +112,31 @@ void bind_program(nb::module_& m) {
       .def("moe",
            [](Program& p, const std::vector<FusedMatrix>& up, const std::vector<FusedMatrix>& down,
               Array x, Array logits, Array out, Activation activation, bool sigmoid,
-              bool renormalize, MaybeArray score_correction_bias, MaybeArray scales, int groups, int top_groups, bool gated, Array ids, Array weights,
-              Array sorted_rows, Array gate_up, Array activated) {
+              bool renormalize, MaybeArray score_correction_bias, MaybeArray scales, int groups,
+              int top_groups, bool gated, Array ids, Array weights, Array sorted_rows,
+              Array gate_up, Array activated) {
              p.add("experts", &Kernels::moe,
-                   Moe{up, down, data<float>(x), data<float>(logits), data<float>(out), size(x, 1),
-                       down[0][0].inputs, size(ids, 1), activation, sigmoid, renormalize,
-                       data<float>(score_correction_bias), data<float>(scales), groups, top_groups, gated, data<int32_t>(ids), data<float>(weights),
-                       data<float>(sorted_rows), data<float>(gate_up), data<float>(activated)});
+                   Moe{up,
+                       down,
+                       data<float>(x),
+                       data<float>(logits),
+                       data<float>(out),
+                       size(x, 1),
+                       down[0][0].inputs,
+                       size(ids, 1),
+                       activation,
+                       sigmoid,
+                       renormalize,
+                       data<float>(score_correction_bias),
+                       data<float>(scales),
+                       groups,
+                       top_groups,
+                       gated,
+                       data<int32_t>(ids),
+                       data<float>(weights),
+                       data<float>(sorted_rows),
+                       data<float>(gate_up),
+                       data<float>(activated)});
            })
       .def("lora",
            [](Program& p, Array y, MaybeArray x, MaybeArray ids, int inputs, int first_id,
@@ -192,8 +210,9 @@ void bind_program(nb::module_& m) {
       .def("activate",
            [](Program& p, Array x, MaybeArray up, Array out, Activation kind, MaybeArray gain) {
              p.add("activate", &Kernels::activate,
-                   Activate{data<float>(x), data<float>(up), stride(x), up ? stride(*up) : 0, data<float>(out), size(out, 1), kind,
-                            data<float>(gain), size(x, 1) == 1});
+                   Activate{data<float>(x), data<float>(up), stride(x), up ? stride(*up) : 0,
+                            data<float>(out), size(out, 1), kind, data<float>(gain),
+                            size(x, 1) == 1});
            })
       .def("rope",
            [](Program& p, Array x, int heads, int head_size, Array positions, Array table) {
@@ -204,10 +223,11 @@ void bind_program(nb::module_& m) {
       .def("short_conv",
            [](Program& p, Array x, Array out, Array weight, MaybeArray bias, Array states,
               Array state_in, Array state_out, bool gated) {
-             p.add("short_conv", &Kernels::short_conv,
-                   ShortConv{data<float>(x), data<float>(out), data<float>(weight),
-                             data<float>(bias), data<float>(states), data<int32_t>(state_in),
-                             data<int32_t>(state_out), stride(x), size(weight, 1), size(weight, 0), gated});
+             p.add(
+                 "short_conv", &Kernels::short_conv,
+                 ShortConv{data<float>(x), data<float>(out), data<float>(weight), data<float>(bias),
+                           data<float>(states), data<int32_t>(state_in), data<int32_t>(state_out),
+                           stride(x), size(weight, 1), size(weight, 0), gated});
            })
       .def("scan",
            [](Program& p, Array qkv, Array gates, Array out, Array states, Array state_in,
@@ -224,10 +244,13 @@ void bind_program(nb::module_& m) {
            [](Program& p, Array qkv, Array out, Array kv_cache, KvType kv_type, Array positions,
               Array slots, Array block_tables, int heads, int kv_heads, int head_size,
               int queries_per_kv, int skipped, float scale, float cap, int window, MaybeArray sinks,
-              MaybeArray slopes, MaybeArray kv_scales, int latent, bool stores, float boost, int boost_period) {
-             p.add(Attention{data<float>(qkv), stride(qkv),
+              MaybeArray slopes, MaybeArray kv_scales, int latent, bool stores, float boost,
+              int boost_period) {
+             p.add(Attention{data<float>(qkv),
+                             stride(qkv),
                              data<float>(out),
-                             kv_cache.data(), size_t(kv_cache.stride(0)),
+                             kv_cache.data(),
+                             size_t(kv_cache.stride(0)),
                              kv_type,
                              data<int32_t>(positions),
                              data<int32_t>(slots),
@@ -243,7 +266,11 @@ void bind_program(nb::module_& m) {
                              window,
                              data<float>(sinks),
                              data<float>(slopes),
-                             data<float>(kv_scales), latent, stores, boost, boost_period,
+                             data<float>(kv_scales),
+                             latent,
+                             stores,
+                             boost,
+                             boost_period,
                              {}});
            });
 }
@@ -280,7 +307,8 @@ void bind_group(nb::module_& m) {
 
 NB_MODULE(_kernels, m) {
   m.attr("BLOCK_SIZE") = kKvBlockSize;
-  m.attr("ADAPTER_LIMITS") = nb::make_tuple(kMaxAdaptersPerSequence, kMaxRank, kMaxXloraExperts, kMaxSlices);
+  m.attr("ADAPTER_LIMITS") =
+      nb::make_tuple(kMaxAdaptersPerSequence, kMaxRank, kMaxXloraExperts, kMaxSlices);
   m.attr("SCAN_STRIP") = kScanStrip;
   m.attr("SAMPLING_BYTES") = sizeof(Sampling);
   m.attr("PROBE_SIZE") = kProbeSize;

@@ -210,13 +210,13 @@ struct Attention {
   // Query head h reads KV head (h + skipped) / queries_per_kv. `skipped` counts the query heads of
   // the first KV head that are on another shard.
   int queries_per_kv, skipped;
-  float scale, cap;          // the scores' scale and soft cap; a cap of 0 is none
-  int window;                // keys that a query sees, including its token's; 0 is all
-  const float* sinks;        // [heads]: attention sink logits, or null
-  const float* slopes;       // [heads]: ALiBi slopes, or null
-  const float* kv_scales;    // FP8 only: [keys | values, kv_heads], or null
-  int latent;                // if not 0, there are no values: a key's last `latent` serve as one
-  bool stores;               // if not, there are only queries, and another layer fills the cache
+  float scale, cap;        // the scores' scale and soft cap; a cap of 0 is none
+  int window;              // keys that a query sees, including its token's; 0 is all
+  const float* sinks;      // [heads]: attention sink logits, or null
+  const float* slopes;     // [heads]: ALiBi slopes, or null
+  const float* kv_scales;  // FP8 only: [keys | values, kv_heads], or null
+  int latent;              // if not 0, there are no values: a key's last `latent` serve as one
+  bool stores;             // if not, there are only queries, and another layer fills the cache
   // A query is multiplied by 1 + boost * ln(1 + position / boost_period).
   float boost;
   int boost_period;
@@ -256,8 +256,8 @@ struct Scan {
   const float* qkv;    // [rows, queries | keys | values]
   const float* gates;  // [rows, gate_stride]: for the delta rule b | a, and otherwise a
   int gate_stride;
-  float* out;     // [rows, heads * value_size]
-  float* states;  // kernels/scan.h describes a block
+  float* out;                           // [rows, heads * value_size]
+  float* states;                        // kernels/scan.h describes a block
   const int32_t *state_in, *state_out;  // as in ShortConv
   int heads, key_heads, key_size, value_size;
   const float *decay_rates, *step_bias;  // [heads]

@@ -53,10 +53,11 @@ Work work_of(const Attention& op, int rows, bool) {
     const bool same_sequence = row && op.slots[row] == op.slots[row - 1];
     blocks.insert(table + (same_sequence ? last : first) / kKvBlockSize,
                   table + last / kKvBlockSize + 1);
-    (as_integers ? work.shorts : work.floats) += double(last + 1 - first) * op.heads * (op.head_size + op.value_size());
+    (as_integers ? work.shorts : work.floats) +=
+        double(last + 1 - first) * op.heads * (op.head_size + op.value_size());
   }
-  work.bytes =
-      (op.latent ? 1.0 : 2.0) * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size * bytes_of(op.kv_type);
+  work.bytes = (op.latent ? 1.0 : 2.0) * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size *
+               bytes_of(op.kv_type);
   return work;
 }
 

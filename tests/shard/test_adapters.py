@@ -80,7 +80,9 @@ def test_lora_on_biases_fused_modules_and_scaled_embeddings(tmp_path, family, op
 )
 def test_lora_on_recurrent_and_latent_layers_and_shared_experts(tmp_path, family, targets):
     families.write(family, tmp_path)
-    truth = adapters.lora(tmp_path, tmp_path / "a", target_modules=targets, use_dora="expert" not in targets)
+    truth = adapters.lora(
+        tmp_path, tmp_path / "a", target_modules=targets, use_dora="expert" not in targets
+    )
     check(tmp_path, truth, [tmp_path / "a"])
 
 

@@ -63,7 +63,8 @@ class Queries {
       const size_t token = row + i / heads_, head = first_head_ + i % heads_;
       const float* from = op.qkv + token * op.stride + head * op.head_size;
       float scale = op.scale * blocks_.key_scale * kLog2e;
-      if (op.boost) scale *= 1 + op.boost * std::log1p(float(op.positions[token] / op.boost_period));
+      if (op.boost)
+        scale *= 1 + op.boost * std::log1p(float(op.positions[token] / op.boost_period));
       float* q = reinterpret_cast<float*>(workspace_) + i * width_;
       for (int d = 0; d < width_; d += kLanes)
         store(q + d, load_n(from + d, op.head_size - d) * scale);
@@ -142,8 +143,7 @@ class Queries {
   void finish() const {
     const int size = op_.value_size();
     for (int i = 0; i < count_; ++i) {
-      float* to =
-          op_.out + ((row_ + i / heads_) * op_.heads + first_head_ + i % heads_) * size;
+      float* to = op_.out + ((row_ + i / heads_) * op_.heads + first_head_ + i % heads_) * size;
       const float scale = blocks_.value_scale / total_.queries[i].exp_sum;
       for (int d = 0; d < size; ++d) to[d] = total_.values[i * width_ + d] * scale;
     }

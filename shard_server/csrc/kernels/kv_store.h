@@ -82,7 +82,9 @@ OUTLINE void store_kv(const Attention& op, size_t first_row, int rows, int kv_he
     const float* value = key + op.kv_heads * size;
     if (op.rope) rope_head(*op.rope, row, key);
     const float key_scale = store_head<true>(key, size, blocks.key_scale, blocks.key(at));
-    const float value_scale = op.latent ? key_scale : store_head<false>(value, size, blocks.value_scale, blocks.value(at));
+    const float value_scale =
+        op.latent ? key_scale
+                  : store_head<false>(value, size, blocks.value_scale, blocks.value(at));
     if constexpr (KvBlocks<T>::scaled) {
       blocks.scale(at)[0] = key_scale;
       blocks.scale(at)[kKvBlockSize] = value_scale;

@@ -8,8 +8,8 @@
 namespace shardline {
 namespace {
 
-// Sets the choice scores of the experts outside the best groups to -infinity. A group scores the sum
-// of its two best experts.
+// Sets the choice scores of the experts outside the best groups to -infinity. A group scores the
+// sum of its two best experts.
 void keep_best_groups(const Moe& op, float* choice) {
   const int size = op.up.size() / op.groups;
   float* totals = choice + op.up.size();

@@ -77,7 +77,7 @@ class Trial:
 
         def work() -> None:
             for weight in weights:
-                rowwise.activate(self._x[:1], "relu", False, None)
+                rowwise.activate(self._x[:1], "relu", None, None)
                 self._run(matmul, rows, weight)
 
         return device_seconds(work) / len(weights)

@@ -64,7 +64,10 @@ class Gguf(Checkpoint):
         return x.float() - 1 if has_one and name.endswith("norm.weight") else x
 
     def matrix(self, slice_: Slice) -> Weight:
-        place, (outputs, inputs) = locate(f"{slice_.module}.weight", self.files.entries), slice_.shape
+        place, (outputs, inputs) = (
+            locate(f"{slice_.module}.weight", self.files.entries),
+            slice_.shape,
+        )
         if place.name.endswith("attn_kv_b.weight") and place.name not in self.files:
             return self._joined_kv_b(place.name, slice_)
         stored = self.files.entry(place.name).shape
