@@ -66,7 +66,9 @@ def test_every_absurd_number_is_refused_by_its_key_or_leaves_a_model_that_runs(t
                 assert "tensor" in str(error) or "has shape" in str(error)
             else:
                 assert torch.tensor(shards.generate([5, 6, 7], 2)[2]).isfinite().all(), changed
-    assert "vocab_size" in refused and refused & {"num_hidden_layers", "n_layer"}
+    assert "vocab_size" in refused
+    # Nemotron's config lists its blocks, and has no count of them.
+    assert refused & {"num_hidden_layers", "n_layer"} or name == "nemotron_h"
 
 
 @pytest.mark.parametrize("kind", ["yarn", "llama3", "linear"])

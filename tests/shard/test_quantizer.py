@@ -153,7 +153,7 @@ def test_the_format_stays_as_it_was_first_written(tmp_path, symmetric, layout, z
     grid, groups = Grid(4, 16, symmetric), torch.arange(32) // 16
     weight = QuantizedWeight(codes, scales.expand(8, 2), zeros.byte().expand(8, 2), groups, 4)
     torch.testing.assert_close(export.packed(weight, grid), tensors, rtol=0, atol=0)
-    export.write_settings(tmp_path, Config({}, ""), grid, tmp_path)
+    export.write_settings(tmp_path, Config({}, ""), grid, tmp_path, [])
     written = json.loads((tmp_path / "quantize_config.json").read_text())
     assert json.loads((tmp_path / "config.json").read_text()) == {"quantization_config": written}
     assert written["meta"]["quantizer"][0].startswith("shardline:")

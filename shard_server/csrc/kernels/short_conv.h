@@ -10,7 +10,6 @@
 namespace shardline {
 namespace {
 
-constexpr int kMaxKernelSize = 8;
 // The channels that go through the rows together. Their weights and inputs fit the L1 cache.
 constexpr int kConvChannels = 512;
 
@@ -19,16 +18,19 @@ template <int Taps, bool Gated>
 void short_conv_channels(const ShortConv op, int rows, int first, int count) {
   const size_t channels = op.channels;
   const int taps = Taps ? Taps : op.kernel_size, padded = round_up(count, kLanes);
-  alignas(64) float weights[kMaxKernelSize + 1][kConvChannels];  // the last is the bias
-  alignas(64) float inputs[kMaxKernelSize - 1][kConvChannels];
+  // Each tap's weights and then the bias, followed by a ring of the latest inputs.
+  using Channels = float[kConvChannels];
+  auto* weights = static_cast<Channels*>(scratch(Scratch::task, 2 * taps * sizeof(Channels)));
   for (int i = 0; i < padded; i += kLanes) {
     for (int tap = 0; tap < taps; ++tap)
       store(weights[tap] + i, load_n(op.weight + tap * channels + first + i, count - i));
     store(weights[taps] + i, op.bias ? load_n(op.bias + first + i, count - i) : F{});
   }
   // The inputs of the tokens before the current row, oldest first.
-  float* window[kMaxKernelSize - 1];
-  for (int tap = 0; tap < taps - 1; ++tap) window[tap] = inputs[tap];
+  int oldest = 0;
+  const auto window = [&](int tap) {
+    return weights[oldest + tap + (oldest + tap < taps - 1 ? taps + 1 : 2)];
+  };
   const auto state = [&](int block, int tap) {
     return op.states + (size_t(block) * (taps - 1) + tap) * channels + first;
   };
@@ -36,7 +38,7 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
     const int source = op.state_in[row], next = std::min(row + 1, rows - 1);
     for (int tap = 0; tap < taps - 1 && (source != kContinueState || !row); ++tap)
       for (int i = 0; i < padded; i += kLanes) {
-        store(window[tap] + i, source >= 0 ? load_n(state(source, tap) + i, count - i) : F{});
+        store(window(tap) + i, source >= 0 ? load_n(state(source, tap) + i, count - i) : F{});
         if (op.state_in[next] >= 0) __builtin_prefetch(state(op.state_in[next], tap) + i);
       }
 
@@ -49,14 +51,14 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
       const F input = Gated ? load_n(b + i, left) * load_n(u + i, left) : load_n(b + i, left);
       F sum = fmadd(input, load(weights[taps - 1] + i), load(weights[taps] + i));
       for (int tap = taps - 2; tap >= 0; --tap)
-        sum = fmadd(load(window[tap] + i), load(weights[tap] + i), sum);
-      store(window[0] + i, input);
+        sum = fmadd(load(window(tap) + i), load(weights[tap] + i), sum);
+      store(window(0) + i, input);
       store_n(out + i, Gated ? load_n(c + i, left) * sum : times_sigmoid(sum, sum), left);
     }
-    std::rotate(window, window + 1, window + taps - 1);
+    oldest = oldest + 2 < taps ? oldest + 1 : 0;
 
     if (const int block = op.state_out[row]; block >= 0)
-      for (int tap = 0; tap < taps - 1; ++tap) std::copy_n(window[tap], count, state(block, tap));
+      for (int tap = 0; tap < taps - 1; ++tap) std::copy_n(window(tap), count, state(block, tap));
   }
 }
 

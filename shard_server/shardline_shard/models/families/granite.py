@@ -81,9 +81,10 @@ def _mamba(config: Config) -> Mamba2Spec:
             "`mamba_expand` * `hidden_size` must be a multiple of `mamba_n_heads`, and that of "
             "`mamba_n_groups`"
         )
+    formula = "mamba_expand * hidden_size / mamba_n_heads"
     return Mamba2Spec(
         heads=heads,
-        head_size=config.checked(int, "a Mamba head's size", width // heads, "mamba_d_head"),
+        head_size=config.checked(int, formula, width // heads, "mamba_d_head"),
         groups=groups,
         state_size=config.size("mamba_d_state", default=256),
         kernel_size=config.size("mamba_d_conv", default=4),
