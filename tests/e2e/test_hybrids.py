@@ -21,7 +21,8 @@ def reply(server, prompt, **options):
 @pytest.mark.parametrize("name", QUICK + [pytest.param(n, marks=pytest.mark.full) for n in OTHERS])
 def test_load_prefix_hits_preemption_drafts_and_a_crash_change_no_bit(tmp_path, name):
     truth = families.write(name, tmp_path)
-    adapted = adapters.lora(tmp_path, tmp_path / "a", target_modules=r"(?!.*vis).*\.o_proj")
+    output = r".*\.out_proj" if name.startswith("lfm2") else r"(?!.*vis).*\.o_proj"
+    adapted = adapters.lora(tmp_path, tmp_path / "a", target_modules=output)
     flags = ["--num-shard=2", "--max-batch-prefill-tokens=40", "--speculate=6"]
     flags += (
         "--kv-cache-tokens=256",
