@@ -9,13 +9,20 @@ CPP = $(shell find shard_server/csrc tests/kernels -name '*.h' -o -name '*.cpp')
 # Modules are compiled when first imported: compiling them all would add minutes to the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test gpu-check gpu-wheels install install-serve lint format proto pins clean
+.PHONY: serve test clients gpu-check gpu-wheels install install-serve lint format proto pins clean
 
 serve: install-serve
 	exec $(BIN)/shardline serve --model-id $(MODEL) $(ARGS)
 
 test: install
 	$(BIN)/pytest -n2 --dist loadfile $(ARGS)
+
+# The real clients that some tests run: Python SDKs, Codex and zod.
+clients: install
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python .tools/clients
+	$(BIN)/uv pip install -q --python .tools/clients/bin/python -r tests/clients/requirements.txt
+	mkdir -p .tools/node && cp tests/clients/package.json .tools/node/
+	cd .tools/node && npm install --silent --no-audit --no-fund
 
 # Installs nothing: it uses $(GPU_PYTHON)'s own torch and Triton, and the wheels of gpu-wheels.
 gpu-check:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import models
+from support import agents, models
 from support.server import Server
 
 pytest_plugins = ["support.gpu_check", "support.race_detector"]
@@ -50,6 +50,14 @@ def server(tiny):
     with Server.serve(
         tiny, "--max-concurrent-requests=24", "--speculate=0", faults=True
     ) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A shared server of the scripted model in support/agents.py."""
+    folder = agents.agent_model(tmp_path_factory.mktemp("agent"))
+    with Server.serve(folder, "--served-model-name=agent") as running:
         yield running
 
 

@@ -13,7 +13,8 @@ from shardline._errors import CommandError
 from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core.errors import RequestError, StartupError
-from shardline_router.core.request import Request, Token
+from shardline_router.core.reply import Token
+from shardline_router.core.request import Request
 from shardline_router.kv_cache.capacity import num_state_blocks
 from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.kv_cache.spec import CacheConfig

@@ -144,6 +144,14 @@ class RouterFlags:
         "Model", "Replaces the model's tokenizer_config.json, and so its chat template.",
         exists=True, dir_okay=False,
     )] = None
+    chat_template: Annotated[Path | None, flag(
+        "Model", "A Jinja file that replaces the model's chat template.",
+        exists=True, dir_okay=False,
+    )] = None
+    ignore_generation_config: Annotated[bool, switch(
+        "Model", "--ignore-generation-config",
+        "On /v1, do not take unset sampling settings from the checkpoint.",
+    )] = False
     tool_format: Annotated[ToolFormats | None, flag(
         "Model", "The model's tool call format. Default: detected from its chat template.",
     )] = None
@@ -229,6 +237,10 @@ class RouterFlags:
         "Limits", "Max top logprobs per token. Default: 20; 5 on TGI's routes.", 256, minimum=0,
     )] = None
     payload_limit: Annotated[int, count("Limits", "Max bytes in a request.")] = 4 << 20
+    response_store_mb: Annotated[int, count(
+        "Limits", "MiB for the responses that `previous_response_id` continues. 0 stores none.",
+        minimum=0,
+    )] = 128
     request_memory: Annotated[int | None, count(
         "Limits", "MiB of the router's memory for all open requests and replies. Default: 384.",
         minimum=16,

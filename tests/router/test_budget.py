@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shardline_router.core import parsing
 from shardline_router.core.errors import RequestError
-from shardline_router.core.request import Event, Finish, Token, ToolCallDelta
+from shardline_router.core.reply import Event, Finish, Part, Token
 from shardline_router.generation.packed import EventList, TokenList
 from shardline_router.runtime.budget import MemoryBudget
 from shardline_router.text import length
@@ -44,8 +44,8 @@ def test_a_packed_list_gives_back_what_it_was_given():
         tokens[-1],
     ]
     events = [
-        Event(i % 3, "é" * i, token, i, prompt if i < 3 else (), rng.choice([None, *Finish]), "so",
-              [ToolCallDelta(i, "{", None, "f")] * (i % 2), token.cost, i)
+        Event(i % 3, "é" * i, token, i, prompt if i < 3 else (), rng.choice([None, *Finish]),
+              [Part("tool_call", "{", i, None, "f")] * (i % 2), token.cost, i)
         for i, token in enumerate([*tokens])
     ]  # fmt: skip
     packed, popped = EventList(), []

@@ -11,7 +11,8 @@ from shardline_router.api.grpc.render import GrpcRenderer
 from shardline_router.api.openai.chunks import ChunkEncoder
 from shardline_router.api.openai.render import ChatRenderer, CompletionRenderer, Echo
 from shardline_router.api.openai.requests import ChatBody, CompletionBody
-from shardline_router.core.request import Event, Finish, Request, Token, ToolCallDelta
+from shardline_router.core.reply import Event, Finish, Part, Token
+from shardline_router.core.request import Request
 from shardline_router.generation.job import Job
 from shardline_router.runtime.budget import Allowance, MemoryBudget
 from shardline_router.runtime.stream_waker import MAX_WAKES_PER_PASS, StreamWaker
@@ -39,7 +40,11 @@ def test_a_chunk_from_a_template_has_the_same_bytes(kind):
 
     texts = ["first", "", '"\\', "\0", "\n\ndata: ", "%s{}", "é\u2028😀"]
     events = [event(text, choice) for text in texts for choice in (0, 1)]
-    events += [event(reasoning="so"), event(calls=[ToolCallDelta(0, "{")]), event("b")]
+    events += [
+        event(parts=[Part("reasoning", "so")]),
+        event(parts=[Part("tool_call", "{")]),
+        event("b"),
+    ]
     events += [event("c", finish=Finish.EOS)]
     expected = list(map(to_json, map(renderer(), events)))
     assert list(map(ChunkEncoder(renderer(), detailed=False).encode, events)) == expected

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardline_router.core.errors import RequestError
-from shardline_router.core.request import Chat, Request, Tool, merge_tool_calls
+from shardline_router.core.request import Chat, Request, Tool
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.tools import FORMATS

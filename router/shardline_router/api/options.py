@@ -18,6 +18,7 @@ class ApiOptions:
     max_request_bytes: int
     max_connections: int  # on each port
     idle_seconds: float
+    response_store_bytes: int
     tgi_caps: Caps
     prefill_logprobs: bool  # whether TGI's `decoder_input_details` returns the prompt's logprobs
     model_sha: str | None

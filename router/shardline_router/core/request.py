@@ -1,21 +1,19 @@
-"""`Request`, which every API builds from a call, and `Event`, which it gets back."""
+"""`Request`, which every API builds from a call."""
 
 import contextlib
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shardline_router.core.parsing import load_json
-
-LOWEST_LOGPROB = -9999.0  # Stands for minus infinity, which JSON cannot express.
 
 
 class Tool(NamedTuple):
     name: str
     description: str = ""
     parameters: Mapping[str, Any] | None = None
+    strict: bool = False  # whether its schema is enforced even when the model chooses to call it
 
     @property
     def schema(self) -> Mapping[str, Any]:
@@ -41,13 +39,19 @@ class Chat:
     tool_choice: ToolChoice | str = ToolChoice.AUTO  # or a tool's name
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
+    # The model sees all of `tools`, so the prompt stays the same, but may call only these.
+    allowed_tools: Collection[str] | None = None
+    thinking: bool | None = None  # turns reasoning on or off, if the template has such a switch
 
     @property
     def usable_tools(self) -> Sequence[Tool]:
         """The tools that `tool_choice` lets the model call."""
         if isinstance(self.tool_choice, str):
             return [tool for tool in self.tools if tool.name == self.tool_choice]
-        return () if self.tool_choice is ToolChoice.NONE else self.tools
+        if self.tool_choice is ToolChoice.NONE:
+            return ()
+        allowed = self.allowed_tools
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
 
 def chat_message(
@@ -114,6 +118,10 @@ class Request:
     truncate: int | None = None
     priority: int = 0
     constraint: Constraint | None = None
+    cache_salt: str = ""  # Only requests with the same salt share cached prefixes.
+    bad_words: Sequence[str] = ()
+    allowed_token_ids: Sequence[int] = ()  # Empty allows all.
+    thinking_token_budget: int | None = None
 
     max_tokens: int | None = None
     # If at least this many tokens fit after the prompt, a `max_tokens` that passes the context is
@@ -164,80 +172,3 @@ def expand_choices(
         for input in inputs
         for i in range(count)
     ]
-
-
-class Finish(enum.Enum):
-    LENGTH = enum.auto()
-    EOS = enum.auto()
-    STOP = enum.auto()
-    TOOL_CALLS = enum.auto()
-
-
-class ToolCallDelta(NamedTuple):
-    """A tool call, or more of its arguments. Only a call's first delta has an id and a name."""
-
-    number: int  # the call's index in the reply
-    arguments: str
-    id: str | None = None
-    name: str | None = None
-
-
-@dataclass(slots=True)
-class Token:
-    id: int
-    logprob: float | None = None
-    top: Sequence[tuple[int, float]] = ()  # the top logprobs, each with its token id
-    scalings: Sequence[float] = ()  # an X-LoRA's, one for each module and expert
-
-    @property
-    def cost(self) -> int:
-        """The work of rendering it, counted in list entries like a token or a top logprob."""
-        return 1 + len(self.top) + len(self.scalings) // 4
-
-
-@dataclass(slots=True)
-class Event:
-    """One generated token. A request with max_tokens 0 has one event, without a token."""
-
-    choice: int  # the index of its request in the job
-    text: str  # the text that can be sent now, which may lag behind the token
-    token: Token | None
-    offset: int  # where the token starts in the reply's text, in characters
-    prompt: Sequence[Token]  # the prompt's logprobs, in the first event and only if asked for
-    finish: Finish | None  # set in a choice's last event
-    reasoning: str = ""
-    calls: Sequence[ToolCallDelta] = ()
-    cost: int = 1  # the sum of `Token.cost` over `token` and `prompt`
-    rendered_bytes: int = 0  # its estimated size in the most verbose API, without `prompt`
-
-
-class Usage(NamedTuple):
-    """One choice's token counts."""
-
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int  # prompt tokens that were found in the prefix cache
-
-
-def merge_tool_calls(events: Iterable[Event]) -> list[ToolCallDelta]:
-    """Merges the events' deltas into one for each tool call."""
-    deltas = (delta for event in events for delta in event.calls)
-    calls = (list(group) for _, group in groupby(deltas, lambda delta: delta.number))
-    return [
-        call[0]._replace(arguments="".join(delta.arguments for delta in call)) for call in calls
-    ]
-
-
-def select_best(replies: list[Sequence[Event]], best_of: int, n: int) -> list[Sequence[Event]]:
-    """Keeps each input's `n` likeliest of `best_of` replies. It sorts only if it drops some."""
-    if best_of == n:
-        return replies
-    return [
-        events
-        for first in range(0, len(replies), best_of)
-        for events in sorted(replies[first : first + best_of], key=mean_negative_logprob)[:n]
-    ]
-
-
-def mean_negative_logprob(events: Sequence[Event]) -> float:
-    return -sum(event.token.logprob or 0 for event in events if event.token) / len(events)

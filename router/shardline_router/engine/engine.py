@@ -35,6 +35,7 @@ class EngineOptions:
     grammars: bool
     compile_seconds: float
     request_memory: int  # in bytes
+    generation_config: bool = True  # whether the checkpoint's sampling defaults apply
 
 
 class Engine:
@@ -56,6 +57,8 @@ class Engine:
     ) -> None:
         self.model_id, self.tokenizer, self.pool = model_id, tokenizer, pool
         self.telemetry, self.caps = telemetry, options.caps
+        # By `Request`'s field names. The /v1 routes use them for what a call leaves unset.
+        self.sampling_defaults = tokenizer.sampling_defaults if options.generation_config else {}
         self.draining = False
         self.compiler = Compiler(tokenizer, options.grammars, options.compile_seconds)
         self.input_processor = InputProcessor(tokenizer, self.compiler, options.prefix_caching)

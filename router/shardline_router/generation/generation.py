@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from shardline_router.adapters.adapter_set import AdapterSet, scalings_frozen_at
 from shardline_router.core.errors import RequestError, internal_error
-from shardline_router.core.request import Finish, Request, Token
+from shardline_router.core.reply import Finish, Token
+from shardline_router.core.request import Request
 from shardline_router.generation.job import Job
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.generation.output_processor import OutputProcessor
@@ -81,6 +82,10 @@ class Generation:
     @property
     def completion_tokens(self) -> int:
         return self.output.num_tokens
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.output.num_reasoning_tokens
 
     @property
     def accepted_tokens(self) -> int:

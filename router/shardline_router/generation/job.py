@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core.errors import ErrorKind, RequestError
-from shardline_router.core.request import Event, Request, Usage
+from shardline_router.core.reply import Event, Usage
+from shardline_router.core.request import Request
 from shardline_router.generation.packed import EventList
 from shardline_router.runtime.budget import Allowance
 from shardline_router.runtime.stream_waker import StreamWaker
@@ -27,6 +28,8 @@ class JobMember(Protocol):
     def prompt_length(self) -> int: ...
     @property
     def completion_tokens(self) -> int: ...
+    @property
+    def reasoning_tokens(self) -> int: ...
     @property
     def cached_tokens(self) -> int | None: ...
     @property
@@ -83,7 +86,10 @@ class Job:
         """The counts so far. They are final once the choice's last event has been read."""
         generation = self.generations[choice]
         return Usage(
-            generation.prompt_length, generation.completion_tokens, generation.cached_tokens or 0
+            generation.prompt_length,
+            generation.completion_tokens,
+            generation.cached_tokens or 0,
+            generation.reasoning_tokens,
         )
 
     def reached_max_tokens(self, choice: int) -> bool:

@@ -1,6 +1,7 @@
 """The grammar that a reply must follow, and how it splits into text, reasoning and tool calls."""
 
-from shardline_router.core.request import Chat, Request, ToolCallDelta, ToolChoice
+from shardline_router.core.reply import Part
+from shardline_router.core.request import Chat, Request, ToolChoice
 from shardline_router.text.grammar_builder import GrammarBuilder
 from shardline_router.text.tokenizer import Tokenizer
 from shardline_router.text.tools.format import ReasoningState, ToolFormat
@@ -75,7 +76,7 @@ class Splitter:
     def called(self) -> bool:
         return self._parts.calls > 0
 
-    def push(self, text: str, last: bool) -> tuple[str, str, list[ToolCallDelta]]:
+    def push(self, text: str, last: bool) -> tuple[str, str, list[Part]]:
         """Returns the new answer, reasoning and tool calls. `last` flushes what was held back."""
         self._reader.unread += text
         self._reader.ended = last

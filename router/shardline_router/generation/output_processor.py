@@ -1,6 +1,7 @@
 """Turns one reply's tokens into the events that an API sends."""
 
-from shardline_router.core.request import Event, Finish, InfillPrompt, Request, Token
+from shardline_router.core.reply import Event, Finish, Part, Token
+from shardline_router.core.request import InfillPrompt, Request
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.generation.packed import TokenList
 from shardline_router.text.detokenizer import Detokenizer
@@ -38,7 +39,7 @@ class OutputProcessor:
         self._eos_ids = frozenset() if request.ignore_eos and not has_grammar else eos_ids
         self.stop_ids = self._eos_ids.union(request.stop_token_ids)
         self.num_tokens = 0  # generated so far
-        self._text_length = 0
+        self.num_reasoning_tokens = self._text_length = 0
         self._detokenizer = Detokenizer(
             tokenizer, prompt, request.skip_special_tokens, output_format.kept_special_ids
         )
@@ -60,11 +61,16 @@ class OutputProcessor:
         if self._max_tokens:
             text, finish = self._detokenize(token.id)
             event = Event(self._choice, text, token, offset, (), finish)
+            event.stop_string = self._stop_strings.matched
         else:
             text, finish = "", Finish.LENGTH
             event = Event(self._choice, text, None, offset, (), finish)
         if self._splitter:
-            event.text, event.reasoning, event.calls = self._splitter.push(text, finish is not None)
+            event.text, reasoning, calls = self._splitter.push(text, finish is not None)
+            self.num_reasoning_tokens += bool(reasoning)
+            if reasoning or calls:
+                texts = Part("reasoning", reasoning), Part("text", event.text)
+                event.parts = [*(part for part in texts if part.text), *calls]
             if finish is Finish.EOS and self._splitter.called:
                 event.finish = Finish.TOOL_CALLS
         event.cost, token_bytes = token.cost, len(text)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from shardline_router.core.request import Event, Finish, Token, ToolCallDelta
+from shardline_router.core.reply import Event, Finish, Part, Token
 
 T = TypeVar("T", Token, Event)
 
@@ -90,16 +90,16 @@ class EventList(_PackedList[Event]):
             self._prompts[item.choice] = item.prompt
         return (
             item.choice, item.text, item.token and _token_row(item.token), item.offset,
-            bool(item.prompt), item.finish and item.finish.value, item.reasoning,
-            list(map(tuple, item.calls)), item.cost, item.rendered_bytes,
+            bool(item.prompt), item.finish and item.finish.value,
+            list(map(tuple, item.parts)), item.cost, item.rendered_bytes, item.stop_string,
         )  # fmt: skip
 
     def _restore(self, row: tuple[Any, ...]) -> Event:
-        choice, text, token, offset, has_prompt, finish, reasoning, calls, *sizes = row
+        choice, text, token, offset, has_prompt, finish, parts, *rest = row
         return Event(
             choice, text, token and Token(*token), offset,
-            self._prompts[choice] if has_prompt else (), finish and Finish(finish), reasoning,
-            calls and [ToolCallDelta(*call) for call in calls], *sizes,
+            self._prompts[choice] if has_prompt else (), finish and Finish(finish),
+            parts and [Part(*part) for part in parts], *rest,
         )  # fmt: skip
 
 

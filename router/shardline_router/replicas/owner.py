@@ -5,7 +5,8 @@ from typing import Protocol
 
 from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core.errors import RequestError
-from shardline_router.core.request import Request, Token
+from shardline_router.core.reply import Token
+from shardline_router.core.request import Request
 from shardline_router.scheduling.sequence import Sequence
 
 

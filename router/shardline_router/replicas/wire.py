@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import scalings_frozen_at
-from shardline_router.core.request import LOWEST_LOGPROB, Token
+from shardline_router.core.reply import LOWEST_LOGPROB, Token
 from shardline_router.replicas.owner import SequenceOwner
 from shardline_router.scheduling.residency import Placement
 from shardline_router.scheduling.step import Chunk, DraftInput, ScheduledStep

@@ -28,6 +28,7 @@ class RouterOptions:
     model_id: str
     model: Path  # a folder, or a GGUF file
     tokenizer_settings: Path | None
+    chat_template: Path | None
     tool_format: str | None
     graceful_termination_timeout: float
     api: ApiOptions
@@ -41,7 +42,9 @@ class Router:
     """`run` serves until `drain` or `stop` is called. Create it inside the event loop."""
 
     def __init__(self, options: RouterOptions, notify: Notify) -> None:
-        tokenizer = Tokenizer(options.model, options.tokenizer_settings, options.tool_format)
+        tokenizer = Tokenizer(
+            options.model, options.tokenizer_settings, options.tool_format, options.chat_template
+        )
         telemetry = Telemetry(options.model_id, options.traces)
         telemetry.metrics.watch_log(options.dropped_log_lines)
         self._pool = ReplicaPool(options.pool, options.model_id, tokenizer, telemetry, notify)

@@ -14,7 +14,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from shardline_proto import tracing
 from shardline_router.core.errors import ErrorKind, RequestError
-from shardline_router.core.request import Chat, Finish, Request
+from shardline_router.core.reply import Finish
+from shardline_router.core.request import Chat, Request
 from shardline_router.runtime.budget import Allowance
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.timeline import Timeline

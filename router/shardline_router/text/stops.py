@@ -9,6 +9,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self._stops, self._include = stops, include
         self._first_characters = {stop[0] for stop in stops}
+        self.matched: str | None = None
         self._held = ""
         self._sent = 0  # characters of `_held` already sent; with `include`, nothing has to wait
 
@@ -19,6 +20,7 @@ class StopStrings:
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
+            self.matched = text[start:end]
             return text[sent : end if self._include else start], True
         cut = next((at for at in range(len(text)) if self._may_start(text, at)), len(text))
         self._held = text[cut:]

@@ -12,6 +12,7 @@ from shardline_proto.byte_level import BYTE_OF
 from shardline_router.core.errors import StartupError, invalid
 from shardline_router.text.gguf import from_gguf
 from shardline_router.text.infill import InfillTokens
+from shardline_router.text.sampling_defaults import read_sampling_defaults
 from shardline_router.text.tools import choose_format
 from shardline_router.text.vocabulary import from_folder
 
@@ -20,7 +21,11 @@ class Tokenizer:
     """Loads from a transformers folder or a GGUF file. Its methods may run on any thread."""
 
     def __init__(
-        self, path: Path, settings: Path | None = None, tool_format: str | None = None
+        self,
+        path: Path,
+        settings: Path | None = None,
+        tool_format: str | None = None,
+        chat_template: Path | None = None,
     ) -> None:
         """`settings` replaces the model's tokenizer_config.json."""
         if settings and path.is_file():
@@ -39,6 +44,7 @@ class Tokenizer:
 
         self.template = vocabulary.template
         self.tool_format = choose_format(self.template.source if self.template else "", tool_format)
+        self.sampling_defaults = read_sampling_defaults(path)
         self.eos_ids = frozenset(vocabulary.eos_ids)
         self.infill = InfillTokens.find(self._inner.token_to_id)
         self._bos = self._inner.token_to_id(vocabulary.bos or "")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from shardline_proto import generation_pb2 as pb
 from shardline_router.adapters.adapter import Adapter
-from shardline_router.core.request import Event, Finish, Token, ToolCallDelta, merge_tool_calls
+from shardline_router.core.reply import Event, Finish, Part, Token, merge_parts, text_of
 from shardline_router.generation.job import Job
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -41,6 +41,7 @@ class GrpcRenderer:
     def _choice(self, job: Job, events: Sequence[Event]) -> pb.GenerateResponse:
         choice, finish = events[-1].choice, events[-1].finish
         assert finish
+        parts = merge_parts(events)
         return pb.GenerateResponse(
             text="".join(event.text for event in events),
             tokens=(self._token(event.token) for event in events if event.token),
@@ -48,8 +49,8 @@ class GrpcRenderer:
             finish_reason=_REASONS[finish],
             usage=_usage(job, choice),
             seed=job.seed(choice),
-            reasoning="".join(event.reasoning for event in events),
-            tool_calls=_calls(merge_tool_calls(events)),
+            reasoning=text_of(parts, "reasoning"),
+            tool_calls=_calls(parts),
         )
 
     def stream_responses(self, job: Job, events: list[Event], coalesce: bool) -> list[bytes]:
@@ -85,11 +86,12 @@ class GrpcRenderer:
         response.text = event.text
         if event.token:
             self._fill_token(response.token, event.token)
-        if event.choice or event.reasoning:
-            response.choice, response.reasoning = event.choice, event.reasoning
-        if event.prompt or event.calls:
+        if event.choice:
+            response.choice = event.choice
+        if event.prompt or event.parts:
+            response.reasoning = text_of(event.parts, "reasoning")
             response.prompt_tokens.extend(map(self._token, event.prompt))
-            response.tool_calls.extend(_calls(event.calls))
+            response.tool_calls.extend(_calls(event.parts))
         if event.finish:
             response.finish_reason = _REASONS[event.finish]
             response.usage.CopyFrom(_usage(job, event.choice))
@@ -127,12 +129,14 @@ def adapter_message(adapter: Adapter) -> pb.Adapter:
     return pb.Adapter(name=adapter.name, kind=info.kind, experts=info.experts, modules=info.modules)
 
 
-def _calls(deltas: Iterable[ToolCallDelta]) -> list[pb.ToolCall]:
+def _calls(deltas: Iterable[Part]) -> list[pb.ToolCall]:
     return [
         pb.ToolCall(id=id or "", name=name or "", arguments_json=arguments, index=index)
-        for index, arguments, id, name in deltas
+        for kind, arguments, index, id, name in deltas
+        if kind == "tool_call"
     ]
 
 
 def _usage(job: Job, choice: int) -> pb.Usage:
-    return pb.Usage(**job.usage(choice)._asdict())
+    prompt, completion, cached, _ = job.usage(choice)
+    return pb.Usage(prompt_tokens=prompt, completion_tokens=completion, cached_tokens=cached)

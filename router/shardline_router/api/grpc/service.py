@@ -10,7 +10,7 @@ from shardline_router.api.grpc.dispatch import Responses, Rpc
 from shardline_router.api.grpc.render import GrpcRenderer, adapter_message
 from shardline_router.api.options import ApiOptions
 from shardline_router.api.translation import run_request_work
-from shardline_router.core.request import select_best
+from shardline_router.core.reply import select_best
 from shardline_router.engine.engine import Engine
 from shardline_router.generation.job import Job
 from shardline_router.telemetry.calls import Call

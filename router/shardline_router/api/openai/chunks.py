@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from shardline_router.core.request import Event
+from shardline_router.core.reply import Event
 
 _PLACEHOLDER = "\0"  # stands for the text while a choice's template is rendered
 
@@ -26,7 +26,7 @@ class ChunkEncoder:
         choice = event.choice
         # A choice's first chunk may echo the prompt, so it cannot use the template.
         first = choice not in self._started
-        if first or self._detailed or event.finish or event.reasoning or event.calls:
+        if first or self._detailed or event.finish or event.parts:
             self._started.add(choice)
             return to_json(self._render(event))
         if choice not in self._templates:

@@ -9,14 +9,8 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardline_router.api.openai.requests import ChatBody, CompletionBody
-from shardline_router.core.request import (
-    Event,
-    Finish,
-    Request,
-    Token,
-    ToolCallDelta,
-    merge_tool_calls,
-)
+from shardline_router.core.reply import Event, Finish, Part, Token, merge_parts, text_of
+from shardline_router.core.request import Request
 from shardline_router.generation.job import ScalingLabels
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.tokenizer import Tokenizer
@@ -105,9 +99,10 @@ class ChatRenderer:
     def render(self, events: Sequence[Event]) -> dict[str, Any]:
         stream, finish = self._body.stream, events[-1].finish
         message: dict[str, Any] = {"content": "".join([event.text for event in events])}
-        if reasoning := "".join([event.reasoning for event in events]):
+        parts = merge_parts(events)
+        if reasoning := text_of(parts, "reasoning"):
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # both are in use
-        if calls := merge_tool_calls(events):
+        if calls := [part for part in parts if part.kind == "tool_call"]:
             message["tool_calls"] = [_call(delta, stream) for delta in calls]
             message["content"] = message["content"] or None
         if finish is Finish.TOOL_CALLS and isinstance(self._body.resolved_tool_choice, str):
@@ -134,11 +129,11 @@ class ChatRenderer:
         return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(data)}
 
 
-def _call(delta: ToolCallDelta, stream: bool) -> dict[str, Any]:
+def _call(delta: Part, stream: bool) -> dict[str, Any]:
     index = {"index": delta.number} if stream else {}
     if delta.name is None:
-        return {**index, "function": {"arguments": delta.arguments}}
-    function = {"name": delta.name, "arguments": delta.arguments}
+        return {**index, "function": {"arguments": delta.text}}
+    function = {"name": delta.name, "arguments": delta.text}
     return {**index, "id": delta.id, "type": "function", "function": function}
 
 

@@ -18,7 +18,8 @@ from shardline_router.api.openai.requests import Body, ChatBody, CompletionBody
 from shardline_router.api.translation import run_request_work
 from shardline_router.core.errors import ErrorKind, RequestError, renaming_fields
 from shardline_router.core.limits import check_reply_bytes
-from shardline_router.core.request import AdapterUse, Event, select_best
+from shardline_router.core.reply import Event, select_best
+from shardline_router.core.request import AdapterUse
 from shardline_router.engine.engine import Engine
 from shardline_router.generation.job import Job
 from shardline_router.runtime.workers import BYTES_PER_UNIT

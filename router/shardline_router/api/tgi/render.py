@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from shardline_router.api.tgi import responses
 from shardline_router.api.tgi.requests import GenerateBody
-from shardline_router.core.request import LOWEST_LOGPROB, Event, Finish
+from shardline_router.core.reply import LOWEST_LOGPROB, Event, Finish
 from shardline_router.generation.job import Job
 from shardline_router.text.tokenizer import Tokenizer
 

@@ -19,7 +19,8 @@ from shardline_router.api.tgi.render import TgiRenderer
 from shardline_router.api.tgi.requests import FIELD_NAMES, CompatBody, GenerateBody
 from shardline_router.api.translation import json_object, run_request_work
 from shardline_router.core.errors import ErrorKind, RequestError, invalid, renaming_fields
-from shardline_router.core.request import ChoiceCounts, mean_negative_logprob
+from shardline_router.core.reply import mean_negative_logprob
+from shardline_router.core.request import ChoiceCounts
 from shardline_router.engine.engine import Engine
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call

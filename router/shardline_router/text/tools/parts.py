@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from shardline_router.core.request import ToolCallDelta
+from shardline_router.core.reply import Part
 
 
 class _TrimmedText:
@@ -35,24 +35,24 @@ class ReplyParts:
         self.reasoning.after_delimiter = True
         self.calls = 0
         self._new_id, self._parallel = new_call_id, parallel
-        self._deltas: list[ToolCallDelta] = []
+        self._deltas: list[Part] = []
 
     def call(self, name: str) -> None:
         self.text.held, self.text.after_delimiter = "", True
         self.calls += 1
         if self._parallel or self.calls == 1:
-            self._deltas.append(ToolCallDelta(self.calls - 1, "", self._new_id(), name))
+            self._deltas.append(Part("tool_call", "", self.calls - 1, self._new_id(), name))
 
     def arguments(self, text: str) -> None:
         if not text or not (self._parallel or self.calls == 1):
             return
         if self._deltas:
             last = self._deltas[-1]
-            self._deltas[-1] = last._replace(arguments=last.arguments + text)
+            self._deltas[-1] = last._replace(text=last.text + text)
         else:
-            self._deltas.append(ToolCallDelta(self.calls - 1, text))
+            self._deltas.append(Part("tool_call", text, self.calls - 1))
 
-    def take(self, last: bool) -> tuple[str, str, list[ToolCallDelta]]:
+    def take(self, last: bool) -> tuple[str, str, list[Part]]:
         """Removes and returns the text, reasoning and tool call deltas collected so far."""
         deltas, self._deltas = self._deltas, []
         rest = self.text.held if last and not self.calls else ""
