@@ -1,6 +1,6 @@
 """Helpers that every API uses to turn its input into a `Request`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from shardline_router.core.errors import ErrorKind, RequestError, invalid
@@ -10,6 +10,8 @@ from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
 
 T = TypeVar("T")
+
+_FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
 
 
 def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
@@ -37,3 +39,22 @@ def schema_constraint(schema: Any, field: str) -> Constraint:
     if not isinstance(schema, dict):
         raise invalid(field, "needs a JSON schema, as an object")
     return Constraint("json_schema", schema)
+
+
+def sampling_settings(defaults: Mapping[str, float], **given: Any) -> dict[str, Any]:
+    """Applies the sampling rules of the /v1 routes, and returns keywords for `Request`.
+
+    `defaults` is `Engine.sampling_defaults`. `given` has the caller's values by `Request`'s field
+    names, with None for those that are unset. Any field may be among them.
+    """
+    given = {name: value for name, value in given.items() if value is not None}
+    settings: dict[str, Any] = {**defaults, **given}
+    if defaults.get("temperature") == 0 and "temperature" not in given and _FILTERS & given.keys():
+        del settings["temperature"]  # The checkpoint is greedy, but the caller means to sample.
+    if settings.get("seed") == -1:
+        del settings["seed"]
+    if settings.get("top_k") == -1:
+        settings["top_k"] = 0
+    if settings.get("top_p") == 0:  # The smallest nucleus is the likeliest token alone.
+        settings |= {"top_p": 1.0, "top_k": 1}
+    return settings

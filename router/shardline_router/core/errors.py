@@ -5,6 +5,7 @@ import enum
 import logging
 import traceback
 from collections.abc import Iterator
+from typing import NamedTuple
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +25,33 @@ class ErrorKind(enum.Enum):
     FAILED = enum.auto()
 
 
+class ContextOverflow(NamedTuple):
+    """Agents shorten their history on this error, so each API words it as its clients expect."""
+
+    prompt_tokens: int  # only an estimate for a text that was refused before all was tokenized
+    limit: int  # the most tokens that the prompt could have had
+
+
 class RequestError(Exception):
     """Ends one call. Each API maps `kind` to a status, and sends the message to the client.
 
     If a `field` is given, `reason` continues a sentence that starts with the field's name.
     """
 
-    def __init__(self, kind: ErrorKind, reason: str, field: str | None = None) -> None:
-        super().__init__(f"`{field}` {reason}" if field else reason)
+    def __init__(
+        self,
+        kind: ErrorKind,
+        reason: str,
+        field: str | None = None,
+        context_overflow: ContextOverflow | None = None,
+        index: int | None = None,
+    ) -> None:
+        """`index` says which input was refused, if the call has several."""
+        position = "" if index is None else f" at index {index}"
+        subject = f"`{field}`{position} " if field else ""
+        super().__init__(subject + reason)
         self.kind, self.reason, self.field = kind, reason, field
+        self.context_overflow, self.index = context_overflow, index
 
     @property
     def is_template_error(self) -> bool:
@@ -42,6 +61,10 @@ class RequestError(Exception):
 
 def invalid(field: str, reason: str) -> RequestError:
     return RequestError(ErrorKind.INVALID, reason, field)
+
+
+def too_long(field: str, reason: str, prompt_tokens: int, limit: int) -> RequestError:
+    return RequestError(ErrorKind.INVALID, reason, field, ContextOverflow(prompt_tokens, limit))
 
 
 def internal_error(error: BaseException) -> RequestError:
@@ -71,8 +94,22 @@ def renaming_fields(**names: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
+        field = names.get(error.field or "", error.field)
         raise RequestError(
-            error.kind, error.reason, names.get(error.field or "", error.field)
+            error.kind, error.reason, field, error.context_overflow, error.index
+        ) from None
+
+
+@contextlib.contextmanager
+def naming_input(index: int | None) -> Iterator[None]:
+    """Makes an error raised in the block say which of the call's inputs caused it."""
+    try:
+        yield
+    except RequestError as error:
+        if index is None or error.kind is not ErrorKind.INVALID:
+            raise
+        raise RequestError(
+            error.kind, error.reason, error.field, error.context_overflow, index
         ) from None
 
 

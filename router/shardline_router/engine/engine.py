@@ -7,7 +7,7 @@ from typing import Any
 
 from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core import limits
-from shardline_router.core.errors import ErrorKind, RequestError, invalid
+from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.core.limits import Caps
 from shardline_router.core.request import AdapterUse, ChoiceCounts, Request
 from shardline_router.engine import validation
@@ -118,7 +118,7 @@ class Engine:
         caps = caps or self.caps
         validation.check_counts(counts, stream, caps)
         with contextlib.ExitStack() as stack:
-            with self._admit(counts.num_inputs * counts.best_of):
+            with self._admit(counts):
                 cost = call.request_bytes // BYTES_PER_UNIT
                 requests = await call.allowance.run(cost, make_requests)
                 model, registry = self.model_info, self.pool.adapters
@@ -126,7 +126,7 @@ class Engine:
                 adapter_set = AdapterSet.of(requests[0], registry, model.info.layers)
                 stack.enter_context(registry.holding(set(adapter_set.adapters)))
                 inputs = await self.input_processor.process(
-                    requests, call, model, adapter_set, stream
+                    requests, counts.best_of, call, model, adapter_set, stream
                 )
             # Nothing is awaited between here and `submit`, so no other call can take the capacity.
             job = Job(self.pool.withdraw, self._waker, call.allowance)
@@ -158,15 +158,13 @@ class Engine:
             self._num_tokenize_calls -= 1
 
     @contextlib.contextmanager
-    def _admit(self, num_requests: int) -> Iterator[None]:
+    def _admit(self, counts: ChoiceCounts) -> Iterator[None]:
         """Counts the requests as open for the length of the block, or refuses them all."""
         capacity = self.model_info.limits.max_concurrent_requests
         if self.draining:
             raise RequestError(ErrorKind.UNAVAILABLE, "the server is stopping")
-        if num_requests > capacity:
-            raise invalid(
-                "n", f"makes more replies than the {capacity} of --max-concurrent-requests"
-            )
+        validation.check_capacity(counts, capacity)
+        num_requests = counts.num_inputs * counts.best_of
         if self.open_requests + num_requests > capacity:
             raise RequestError(
                 ErrorKind.OVERLOADED,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardline_router.adapters.adapter_set import AdapterSet
-from shardline_router.core.errors import invalid, renaming_fields
+from shardline_router.core.errors import invalid, naming_input, renaming_fields
 from shardline_router.core.limits import BYTES_PER_LISTED_TOKEN, check_reply_bytes
 from shardline_router.core.request import Chat, InfillPrompt, Input, Request
 from shardline_router.engine import validation
@@ -44,12 +44,13 @@ class InputProcessor:
     async def process(
         self,
         requests: Sequence[Request],
+        best_of: int,
         call: Call,
         model: ModelInfo,
         adapter_set: AdapterSet,
         stream: bool,
     ) -> list[ProcessedInput]:
-        """Returns one result for each request. Neighbours with the same input share a result."""
+        """Returns one result for each request. The `best_of` of one input share theirs."""
         allowance = call.allowance
         # Without prefix caching, a random salt keeps other calls from matching this one's blocks.
         salt = adapter_set.salt + (b"" if self._prefix_caching else secrets.token_bytes(16))
@@ -58,15 +59,16 @@ class InputProcessor:
         field = "top_logprobs" if requests[0].top_logprobs else "n"
         unreserved_tokens = prompt_logprobs_bytes = reply_bytes = 0
         for index, request in enumerate(requests):
-            if index == 0 or request.input is not requests[index - 1].input:
+            if index % best_of == 0:
                 # Reserving prompt by prompt refuses an oversized call before it holds them all.
                 allowance.reserve(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN)
                 unreserved_tokens = 0
-                ids, text = await self._tokenize_prompt(request, call, model)
-                max_new_tokens = validation.max_new_tokens(
-                    request, len(ids), model.limits, adapter_set.xlora is not None
-                )
-                block_hashes = await _check_and_hash(request, ids, salt, call, model)
+                with naming_input(index // best_of if len(requests) > best_of else None):
+                    ids, text = await self._tokenize_prompt(request, call, model)
+                    max_new_tokens = validation.max_new_tokens(
+                        request, len(ids), model.limits, adapter_set.xlora is not None
+                    )
+                    block_hashes = await _check_and_hash(request, ids, salt, call, model)
                 output_format = OutputFormat(request, text, self._tokenizer)
                 grammar = await self._compile_grammar(output_format, call, grammars)
                 processed = ProcessedInput(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from shardline_router.core import limits
-from shardline_router.core.errors import excerpt, invalid
+from shardline_router.core.errors import excerpt, invalid, too_long
 from shardline_router.core.limits import Caps
 from shardline_router.core.request import Chat, ChoiceCounts, Input, Request, ToolChoice
 from shardline_router.scheduling.sizing import Limits
@@ -92,6 +92,17 @@ def check_counts(counts: ChoiceCounts, stream: bool, caps: Caps) -> None:
         raise invalid("best_of", "cannot be streamed, as the best is known only at the end")
 
 
+def check_capacity(counts: ChoiceCounts, capacity: int) -> None:
+    """Refuses a call that even an idle server has no room for, and names the field to lower."""
+    num_inputs, n, best_of = counts
+    limit = f"the {capacity} of --max-concurrent-requests"
+    if num_inputs > capacity:
+        raise invalid("inputs", f"has {num_inputs} prompts, more than {limit}; send fewer at once")
+    if num_inputs * best_of > capacity:
+        field = "n" if num_inputs * n > capacity else "best_of"
+        raise invalid(field, f"makes more replies than {limit}")
+
+
 def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     for extreme in (min(ids), max(ids)) if ids else ():
         if not 0 <= extreme < vocab_size:
@@ -118,28 +129,35 @@ def max_new_tokens(request: Request, prompt_tokens: int, limits: Limits, scaling
         (limits.longest_sequence(scaling_pass), cache_name),
         key=lambda bound: bound[0],
     )
+    max_prompt = min(max_length - 1, limits.max_input_tokens)
     if prompt_tokens >= max_length:
-        raise invalid(
+        raise too_long(
             field,
             f"has {prompt_tokens} tokens, but {limit_name} holds {max_length}, reply included; "
             "shorten it",
+            prompt_tokens,
+            max_prompt,
         )
     if prompt_tokens > limits.max_input_tokens:
-        raise invalid(
+        raise too_long(
             field,
             f"has {prompt_tokens} tokens, but the limit (--max-input-tokens) is "
             f"{limits.max_input_tokens}; shorten it",
+            prompt_tokens,
+            max_prompt,
         )
     max_new = max_length - prompt_tokens if request.max_tokens is None else request.max_tokens
     if request.min_tokens_to_clamp and prompt_tokens + request.min_tokens_to_clamp <= max_length:
         max_new = min(max_new, max_length - prompt_tokens)
     if prompt_tokens + max_new > max_length:
-        raise invalid(
-            "max_tokens",
+        reason = (
             f"is {max_new}, which with the prompt's {prompt_tokens} tokens makes "
             f"{prompt_tokens + max_new}, but {limit_name} holds {max_length}; "
-            f"ask for at most {max_length - prompt_tokens}",
+            f"ask for at most {max_length - prompt_tokens}"
         )
+        if max_new >= max_length:  # No prompt is short enough.
+            raise invalid("max_tokens", reason)
+        raise too_long("max_tokens", reason, prompt_tokens, max_length - max_new)
     if request.min_tokens > max_new:
         raise invalid(
             "min_tokens", f"is {request.min_tokens}, but the reply may have only {max_new}"

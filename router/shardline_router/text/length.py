@@ -6,7 +6,7 @@ window of the text at a time instead, until the answer is clear.
 
 from typing import NamedTuple
 
-from shardline_router.core.errors import invalid
+from shardline_router.core.errors import too_long
 from shardline_router.core.limits import MIN_TEXT_BYTES
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -24,7 +24,8 @@ class TokenLimit(NamedTuple):
 
     def check(self, count: int, field: str) -> None:
         if count > self.tokens:
-            raise invalid(field, f"has more than {self.tokens} tokens, {self.name}; shorten it")
+            reason = f"has more than {self.tokens} tokens, {self.name}; shorten it"
+            raise too_long(field, reason, count, self.tokens)
 
 
 def check_length(tokenizer: Tokenizer, text: str, limit: TokenLimit, field: str) -> None:
@@ -40,8 +41,10 @@ def check_length(tokenizer: Tokenizer, text: str, limit: TokenLimit, field: str)
 
 
 def check_bytes(text: str, max_tokens: int, field: str) -> None:
-    if len(text.encode()) > (max_bytes := max(MIN_TEXT_BYTES, _BYTES_PER_TOKEN * max_tokens)):
-        raise invalid(field, f"may have at most {max_bytes} bytes of text; shorten it")
+    size, max_bytes = len(text.encode()), max(MIN_TEXT_BYTES, _BYTES_PER_TOKEN * max_tokens)
+    if size > max_bytes:
+        reason = f"may have at most {max_bytes} bytes of text; shorten it"
+        raise too_long(field, reason, size // _BYTES_PER_TOKEN + 1, max_tokens)
 
 
 def shortened(tokenizer: Tokenizer, text: str, keep_tokens: int) -> str:
