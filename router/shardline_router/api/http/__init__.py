@@ -1,1 +1,1 @@
-"""What the OpenAI and TGI APIs share: connections, request bodies, responses and OpenAPI."""
+"""What the HTTP APIs share: connections, request bodies, responses and OpenAPI."""

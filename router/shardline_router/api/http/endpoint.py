@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from starlette.requests import ClientDisconnect, Request
@@ -50,7 +50,7 @@ class Operation:
     """A route, and what the OpenAPI document says of it."""
 
     method: str
-    path: str
+    path: str  # It may have parameters: `{id}`, or `{model:path}` if the value may have slashes.
     summary: str
     handle: Handler
     error_format: ErrorFormat
@@ -59,6 +59,7 @@ class Operation:
     event_schema: Any = None  # only if it can stream
     generates: bool = False  # whether it counts in the metrics of generation requests
     key: str | None = "API"  # the key that it requires: "API", "admin" or None
+    query: Mapping[str, str] = field(default_factory=dict)  # describes each query parameter
 
 
 class Endpoint:
@@ -80,7 +81,9 @@ class Endpoint:
         operation, request = self._operation, Request(scope, receive)
         telemetry, connection = self._engine.telemetry, scope[SCOPE_KEY]
         authorization = request.headers.get("authorization", "")
-        anonymous = not has_key(authorization, self._keys[operation.key or "API"])
+        x_api_key = request.headers.get("x-api-key", "")
+        key = self._keys[operation.key or "API"]
+        anonymous = not has_key(authorization, key, x_api_key)
         # Its result is the error that interrupts the call, or None if the client has gone.
         stopped: asyncio.Future[RequestError | None] = asyncio.get_running_loop().create_future()
 
@@ -97,9 +100,9 @@ class Endpoint:
                     route = f"{operation.method} {operation.path}"
                     call = Call(telemetry, route, request.headers, allowance)
                     response = ResponseWriter(
-                        send, scope[_SEND_BODY], connection, operation.error_format, call
+                        request, send, scope[_SEND_BODY], connection, operation.error_format, call
                     )
-                    if operation.method == "POST":
+                    if operation.method != "GET":
                         response.headers["x-request-id"] = call.id
                         stack.enter_context(
                             telemetry.reporting(
@@ -110,7 +113,7 @@ class Endpoint:
                         )
                     stack.enter_context(bugs_as_errors())
                     if operation.key:
-                        check_key(authorization, self._keys[operation.key], operation.key)
+                        check_key(authorization, key, operation.key, x_api_key)
                     await self._supervise(
                         self._answer(request, response, connection, stop), response, stopped
                     )

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from pydantic import TypeAdapter
+from starlette.routing import compile_path
 
 from shardline_router.api.http.endpoint import Operation
 
@@ -58,20 +59,34 @@ def document(operations: Sequence[Operation], has_api_key: bool) -> dict[str, An
                 },
             },
         }
+        _, path, path_parameters = compile_path(operation.path)
+        text = {"schema": {"type": "string"}}
+        parameters = [
+            *({"name": name, "in": "path", "required": True} | text for name in path_parameters),
+            *(
+                {"name": name, "in": "query", "description": description} | text
+                for name, description in operation.query.items()
+            ),
+        ]
+        if parameters:
+            entry["parameters"] = parameters
         if operation.body_schema:
             entry["requestBody"] = {
                 "required": True,
                 "content": content(json=operation.body_schema),
             }
         if operation.key == "admin" or (operation.key and has_api_key):
-            entry["security"] = [{"key": []}]
-        paths.setdefault(operation.path, {})[operation.method.lower()] = entry
+            entry["security"] = [{"key": []}, {"x-api-key": []}]
+        paths.setdefault(path, {})[operation.method.lower()] = entry
     return {
         "openapi": "3.1.0",
         "info": {"title": "Shardline", "version": version("shardline")},
         "paths": paths,
         "components": {
             "schemas": definitions["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }

@@ -1,11 +1,12 @@
 """Writes an HTTP response, no faster than the client reads it."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
+from starlette.requests import Request
 from starlette.types import Send
 
 from shardline_router.api.http.connection import Connection
@@ -25,6 +26,13 @@ _STREAM_HEADERS = {
 _WRITE_BYTES = 64 << 10
 
 
+class NamedEvent(NamedTuple):
+    """A server-sent event with an `event:` line."""
+
+    name: str
+    data: bytes | dict[str, Any]
+
+
 @dataclass(frozen=True)
 class ErrorFormat:
     """How one API reports errors."""
@@ -34,6 +42,12 @@ class ErrorFormat:
     error_schema: Any
     last_events: tuple[bytes, ...] = ()  # sent after an error in a stream
     refuses_in_stream: bool = False  # whether an error is an event even before the stream begins
+    event_name: str | None = None  # the name of an error's event, if the API names its events
+
+    def events(self, error: RequestError) -> list[Any]:
+        """The events that end a stream with this error."""
+        body = _encoded(self.describe(error)[0])
+        return [NamedEvent(self.event_name, body) if self.event_name else body, *self.last_events]
 
 
 class ResponseWriter:
@@ -44,6 +58,7 @@ class ResponseWriter:
 
     def __init__(
         self,
+        request: Request,
         send: Send,
         send_body: Send,
         connection: Connection,
@@ -52,9 +67,20 @@ class ResponseWriter:
     ) -> None:
         self._send, self._send_body, self._connection = send, send_body, connection
         self.error_format, self.call = error_format, call
+        self._request = request
+        # A handler replaces this if its error events depend on what the stream has sent.
+        self.error_events: Callable[[RequestError], Iterable[Any]] = error_format.events
         self.headers: dict[str, str] = {}
         self.stream = False  # Set by a handler that will stream, to enable keep-alive comments.
         self._started = self._streaming = self._mid_document = self._wrote_recently = False
+
+    @property
+    def path_params(self) -> Mapping[str, str]:
+        return self._request.path_params
+
+    @property
+    def query_params(self) -> Mapping[str, str]:
+        return self._request.query_params
 
     async def json(self, document: object, status: int = 200) -> None:
         """Bytes are sent as they are, and None gives an empty body."""
@@ -65,17 +91,23 @@ class ResponseWriter:
         await self._write(body, last=True)
 
     async def events(self, documents: Iterable[Any], last: bool = False) -> None:
-        """Sends each document as one event. Bytes are taken to be JSON already."""
+        """Sends each document as one event, which may be a `NamedEvent`. Bytes are JSON already."""
         await self._start_stream()
         lines: list[bytes] = []
         size = 0
-        for data in map(_encoded, documents):
+        for document in documents:
+            if type(document) is NamedEvent:
+                start, document = b"event: %b\ndata: " % document.name.encode(), document.data
+            else:
+                start = b"data: "
+            data = document if isinstance(document, bytes) else to_json(document)
+            length = len(start) + len(data) + 2
             # Writes end between events where possible, so that an error event can follow any write.
-            if lines and size + len(data) + 8 > _WRITE_BYTES:
+            if lines and size + length > _WRITE_BYTES:
                 await self._write(b"".join(lines), last=False)
                 lines, size = [], 0
-            lines += b"data: ", data, b"\n\n"
-            size += len(data) + 8
+            lines += start, data, b"\n\n"
+            size += length
         await self._write(b"".join(lines), last)
 
     async def keep_alive(self) -> None:
@@ -91,7 +123,7 @@ class ResponseWriter:
         if self._mid_document or (self._started and not self._streaming):
             self._connection.transport.abort()  # No error can follow half a JSON document.
         elif self._streaming or (self.stream and self.error_format.refuses_in_stream):
-            await self.events([body, *self.error_format.last_events], last=True)
+            await self.events(self.error_events(error), last=True)
         else:
             await self.json(body, status)
 
