@@ -13,6 +13,13 @@ Status codes:
   INTERNAL            the model could not compute this request
   DEADLINE_EXCEEDED, CANCELLED  as the caller asked; the work stops within two steps
 
+A refusal also has a google.rpc.Status in the trailer "grpc-status-details-bin", with:
+  google.rpc.ErrorInfo   `domain` is "shardline". `reason` is INVALID, CONTEXT_OVERFLOW, TOO_LARGE,
+                         NOT_FOUND, CONFLICT, UNAUTHENTICATED, OVERLOADED, UNAVAILABLE or FAILED.
+                         `metadata` has the "field" at fault, if one is, and for `inputs` the
+                         "index" of the entry, from 0.
+  google.rpc.BadRequest  only if a field is at fault: its name, and what is wrong with it
+
 Metadata: "authorization: Bearer KEY" where the server has a key; "traceparent" to continue a
 trace; "x-request-id" to name the call in the logs. The reply's metadata has the request id.
 
@@ -255,6 +262,7 @@ class ChatMessage(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"system", "user", "assistant", "tool", or another role that the model's template knows."""
     content: _builtins.str
@@ -266,6 +274,12 @@ class ChatMessage(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """For an assistant's message: its tool calls and reasoning, as the server returned them."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """Instead of `content`. Text parts that are next to each other are joined with a newline. An
+        assistant's message may have the `parts` of a reply, as the server returned them.
+        """
+
     def __init__(
         self,
         *,
@@ -275,14 +289,47 @@ class ChatMessage(_message.Message):
         reasoning: _builtins.str = ...,
         tool_call_id: _builtins.str = ...,
         name: _builtins.str = ...,
+        parts: _abc.Iterable[Global___Part] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """A piece of a message or of a reply. More kinds may be added: skip those in a reply that you do
+    not know. The server refuses those that it does not know.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    reasoning: _builtins.str
+    @_builtins.property
+    def tool_call(self) -> Global___ToolCall: ...
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        reasoning: _builtins.str = ...,
+        tool_call: Global___ToolCall | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "reasoning", "tool_call"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
 class Tool(_message.Message):
@@ -291,20 +338,24 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     parameters_json: _builtins.str
     """The JSON schema of its arguments. Default: it has none."""
+    strict: _builtins.bool
+    """Enforces the schema even when the model was free to choose whether to call a tool."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         description: _builtins.str = ...,
         parameters_json: _builtins.str = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -462,6 +513,8 @@ class Chat(_message.Message):
     REQUIRED_TOOL_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     SEPARATE_REASONING_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
     add_generation_prompt: _builtins.bool
     """Whether to open the assistant's turn. Default: true, unless continue_final_message is set."""
     continue_final_message: _builtins.bool
@@ -475,10 +528,18 @@ class Chat(_message.Message):
     """Whether a reply may have several calls. Default: true."""
     separate_reasoning: _builtins.bool
     """Whether a model's reasoning is taken out of the text, into `reasoning`. Default: true."""
+    thinking: _builtins.bool
+    """Turns reasoning on or off, if the template has such a switch. Default: the template's own."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
+    @_builtins.property
+    def allowed_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the tools that the model may call. It still sees all of `tools`, so the prompt
+        stays in the prefix cache. Default: all.
+        """
+
     def __init__(
         self,
         *,
@@ -491,10 +552,12 @@ class Chat(_message.Message):
         required_tool: _builtins.str = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
         separate_reasoning: _builtins.bool | None = ...,
+        allowed_tools: _abc.Iterable[_builtins.str] | None = ...,
+        thinking: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "add_generation_prompt", b"add_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls", "required_tool", b"required_tool", "separate_reasoning", b"separate_reasoning", "tool_choice", b"tool_choice", "tool_use", b"tool_use"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "_thinking", b"_thinking", "add_generation_prompt", b"add_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls", "required_tool", b"required_tool", "separate_reasoning", b"separate_reasoning", "thinking", b"thinking", "tool_choice", b"tool_choice", "tool_use", b"tool_use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "add_generation_prompt", b"add_generation_prompt", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "required_tool", b"required_tool", "separate_reasoning", b"separate_reasoning", "template_variables_json", b"template_variables_json", "tool_choice", b"tool_choice", "tool_use", b"tool_use", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "_separate_reasoning", b"_separate_reasoning", "_thinking", b"_thinking", "add_generation_prompt", b"add_generation_prompt", "allowed_tools", b"allowed_tools", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "required_tool", b"required_tool", "separate_reasoning", b"separate_reasoning", "template_variables_json", b"template_variables_json", "thinking", b"thinking", "tool_choice", b"tool_choice", "tool_use", b"tool_use", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -502,6 +565,8 @@ class Chat(_message.Message):
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
     _WhichOneofReturnType__separate_reasoning: _TypeAlias = _typing.Literal["separate_reasoning"]  # noqa: Y015
     _WhichOneofArgType__separate_reasoning: _TypeAlias = _typing.Literal["_separate_reasoning", b"_separate_reasoning"]  # noqa: Y015
+    _WhichOneofReturnType__thinking: _TypeAlias = _typing.Literal["thinking"]  # noqa: Y015
+    _WhichOneofArgType__thinking: _TypeAlias = _typing.Literal["_thinking", b"_thinking"]  # noqa: Y015
     _WhichOneofReturnType_tool_use: _TypeAlias = _typing.Literal["tool_choice", "required_tool"]  # noqa: Y015
     _WhichOneofArgType_tool_use: _TypeAlias = _typing.Literal["tool_use", b"tool_use"]  # noqa: Y015
     @_typing.overload
@@ -510,6 +575,8 @@ class Chat(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__separate_reasoning) -> _WhichOneofReturnType__separate_reasoning | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking) -> _WhichOneofReturnType__thinking | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_tool_use) -> _WhichOneofReturnType_tool_use | None: ...
 
@@ -580,6 +647,10 @@ class GenerateRequest(_message.Message):
     RELATIVE_FREQUENCY_FIELD_NUMBER: _builtins.int
     PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
     COALESCE_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     model: _builtins.str
     """Empty, the model id that Info reports, or the name of an adapter."""
@@ -653,6 +724,10 @@ class GenerateRequest(_message.Message):
     """Lets GenerateStream send the tokens that are waiting in one message; see `following`. Tokens
     wait only when the server is busy, and it then carries far more of them.
     """
+    cache_salt: _builtins.str
+    """Only requests with the same salt share cached prefixes."""
+    thinking_token_budget: _builtins.int
+    """Ends a model's reasoning after this many tokens, so that it goes on to answer. Default: never."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds:
         """Used as they are: no special tokens are added."""
@@ -681,6 +756,14 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Words that the model may not write."""
+
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The only tokens that the model may write. Default: all."""
+
     def __init__(
         self,
         *,
@@ -721,10 +804,14 @@ class GenerateRequest(_message.Message):
         relative_frequency: _builtins.bool = ...,
         processed_logprobs: _builtins.bool = ...,
         coalesce: _builtins.bool = ...,
+        cache_salt: _builtins.str = ...,
+        bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        thinking_token_budget: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "add_special_tokens", b"add_special_tokens", "best_of", b"best_of", "chat", b"chat", "constraint", b"constraint", "freeze_scalings_after", b"freeze_scalings_after", "input", b"input", "inputs", b"inputs", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "add_special_tokens", b"add_special_tokens", "best_of", b"best_of", "chat", b"chat", "constraint", b"constraint", "freeze_scalings_after", b"freeze_scalings_after", "input", b"input", "inputs", b"inputs", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "suffix", b"suffix", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapters", b"adapters", "add_special_tokens", b"add_special_tokens", "best_of", b"best_of", "chat", b"chat", "coalesce", b"coalesce", "constraint", b"constraint", "freeze_scalings_after", b"freeze_scalings_after", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "input", b"input", "inputs", b"inputs", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "relative_frequency", b"relative_frequency", "repetition_penalty", b"repetition_penalty", "scalings", b"scalings", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_freeze_scalings_after", b"_freeze_scalings_after", "_max_tokens", b"_max_tokens", "_n", b"_n", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_suffix", b"_suffix", "_temperature", b"_temperature", "_thinking_token_budget", b"_thinking_token_budget", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapters", b"adapters", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "best_of", b"best_of", "cache_salt", b"cache_salt", "chat", b"chat", "coalesce", b"coalesce", "constraint", b"constraint", "freeze_scalings_after", b"freeze_scalings_after", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop", b"include_stop", "input", b"input", "inputs", b"inputs", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "relative_frequency", b"relative_frequency", "repetition_penalty", b"repetition_penalty", "scalings", b"scalings", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "suffix", b"suffix", "temperature", b"temperature", "thinking_token_budget", b"thinking_token_budget", "token_ids", b"token_ids", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -746,6 +833,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__suffix: _TypeAlias = _typing.Literal["_suffix", b"_suffix"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_token_budget: _TypeAlias = _typing.Literal["thinking_token_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_token_budget: _TypeAlias = _typing.Literal["_thinking_token_budget", b"_thinking_token_budget"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
     _WhichOneofReturnType__truncate: _TypeAlias = _typing.Literal["truncate"]  # noqa: Y015
@@ -774,6 +863,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__suffix) -> _WhichOneofReturnType__suffix | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_token_budget) -> _WhichOneofReturnType__thinking_token_budget | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_p) -> _WhichOneofReturnType__top_p | None: ...
     @_typing.overload
@@ -844,20 +935,24 @@ class Usage(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
     """How many of prompt_tokens were prefix cache hits."""
+    reasoning_tokens: _builtins.int
+    """How many of completion_tokens were reasoning."""
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -876,10 +971,15 @@ class GenerateResponse(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     OTHER_CHOICES_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
+    TOTAL_USAGE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     finish_reason: Global___FinishReason.ValueType
     seed: _builtins.int
     reasoning: _builtins.str
+    stop_string: _builtins.str
+    """The entry of `stop` that ended the reply, if one did."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """Every generated token, the one that ended the reply included."""
@@ -898,6 +998,16 @@ class GenerateResponse(_message.Message):
     def other_choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerateResponse]:
         """With `n` or `inputs`, this message is the first choice, and these are the rest."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """All of `text`, `reasoning` and `tool_calls`, in the order that the model wrote them."""
+
+    @_builtins.property
+    def total_usage(self) -> Global___Usage:
+        """Only in the first choice: the whole call's usage. It counts each input's prompt once, and the
+        tokens of every choice, even those that `best_of` dropped.
+        """
+
     def __init__(
         self,
         *,
@@ -910,10 +1020,13 @@ class GenerateResponse(_message.Message):
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         other_choices: _abc.Iterable[Global___GenerateResponse] | None = ...,
+        parts: _abc.Iterable[Global___Part] | None = ...,
+        stop_string: _builtins.str = ...,
+        total_usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "other_choices", b"other_choices", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "seed", b"seed", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "other_choices", b"other_choices", "parts", b"parts", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -933,6 +1046,9 @@ class GenerateStreamResponse(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
+    TOTAL_USAGE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The text to append. Always present, but empty while the server holds back part of a character
     or what may become a stop string.
@@ -944,6 +1060,8 @@ class GenerateStreamResponse(_message.Message):
     """Deltas to append, like `text`."""
     choice: _builtins.int
     """Which choice this belongs to."""
+    stop_string: _builtins.str
+    """In a choice's last message: the entry of `stop` that ended it, if one did."""
     @_builtins.property
     def token(self) -> Global___Token:
         """Absent only when max_tokens is 0."""
@@ -962,6 +1080,16 @@ class GenerateStreamResponse(_message.Message):
         themselves. A message that has any is under 64 KiB.
         """
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """This message's `text`, `reasoning` and `tool_calls`, in order. It is empty if there is nothing
+        but `text`. A delta continues the choice's last part if it is of the same kind and has no id.
+        """
+
+    @_builtins.property
+    def total_usage(self) -> Global___Usage:
+        """In the stream's last message: the whole call's usage, as in GenerateResponse."""
+
     def __init__(
         self,
         *,
@@ -975,10 +1103,13 @@ class GenerateStreamResponse(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         choice: _builtins.int = ...,
         following: _abc.Iterable[Global___GenerateStreamResponse] | None = ...,
+        parts: _abc.Iterable[Global___Part] | None = ...,
+        stop_string: _builtins.str = ...,
+        total_usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "seed", b"seed", "text", b"text", "token", b"token", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "seed", b"seed", "text", b"text", "token", b"token", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "choice", b"choice", "finish_reason", b"finish_reason", "following", b"following", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "seed", b"seed", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "choice", b"choice", "finish_reason", b"finish_reason", "following", b"following", "parts", b"parts", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

@@ -13,6 +13,13 @@ Status codes:
   INTERNAL            the model could not compute this request
   DEADLINE_EXCEEDED, CANCELLED  as the caller asked; the work stops within two steps
 
+A refusal also has a google.rpc.Status in the trailer "grpc-status-details-bin", with:
+  google.rpc.ErrorInfo   `domain` is "shardline". `reason` is INVALID, CONTEXT_OVERFLOW, TOO_LARGE,
+                         NOT_FOUND, CONFLICT, UNAUTHENTICATED, OVERLOADED, UNAVAILABLE or FAILED.
+                         `metadata` has the "field" at fault, if one is, and for `inputs` the
+                         "index" of the entry, from 0.
+  google.rpc.BadRequest  only if a field is at fault: its name, and what is wrong with it
+
 Metadata: "authorization: Bearer KEY" where the server has a key; "traceparent" to continue a
 trace; "x-request-id" to name the call in the logs. The reply's metadata has the request id.
 

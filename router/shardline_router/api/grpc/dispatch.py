@@ -12,8 +12,9 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from shardline_router.api.auth import check_key
-from shardline_router.api.grpc.read_limiter import Context, ReadLimiter, abort
+from shardline_router.api.grpc.read_limiter import ReadLimiter
 from shardline_router.api.grpc.stalled import StalledWrites
+from shardline_router.api.grpc.status import CODES, Context, abort
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
 from shardline_router.core.parsing import parsed_message_bytes
@@ -23,16 +24,6 @@ from shardline_router.telemetry.calls import Call
 
 Responses: TypeAlias = AsyncGenerator[list[bytes], None]  # yields batches of serialized messages
 
-_CODES = {
-    ErrorKind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
-    ErrorKind.TOO_LARGE: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    ErrorKind.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    ErrorKind.CONFLICT: grpc.StatusCode.ALREADY_EXISTS,
-    ErrorKind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
-    ErrorKind.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    ErrorKind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-    ErrorKind.FAILED: grpc.StatusCode.INTERNAL,
-}
 _MAX_READS, _BUSY_READ_SECONDS = 16, 2.0
 
 
@@ -76,7 +67,7 @@ class Dispatcher:
                 lambda writer: self._answer(rpc, context, writer)
             )
         except RequestError as error:
-            await abort(context, _CODES[error.kind], error)
+            await abort(context, CODES[error.kind], error)
         except ConnectionAbortedError as error:
             await abort(context, grpc.StatusCode.CANCELLED, error)
 
@@ -89,7 +80,7 @@ class Dispatcher:
             if rpc.logged:
                 context.set_trailing_metadata((("x-request-id", call.id),))
                 stack.enter_context(
-                    telemetry.reporting(call, rpc.generates, lambda e: _CODES[e.kind].name)
+                    telemetry.reporting(call, rpc.generates, lambda e: CODES[e.kind].name)
                 )
             stack.enter_context(bugs_as_errors())
             check_key(headers.get("authorization", ""), self._keys[rpc.key], rpc.key)

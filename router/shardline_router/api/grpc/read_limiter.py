@@ -8,22 +8,14 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 
+from shardline_router.api.grpc.status import Context, abort
 from shardline_router.core.errors import ErrorKind, RequestError
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-
 _MAX_KEYLESS_MESSAGE_BYTES = 4096  # the limit for health and reflection messages
-_MAX_ERROR_BYTES = 2000  # After escaping, an error must fit the 8 KiB that clients allow a trailer.
-
-
-async def abort(context: Context, code: grpc.StatusCode, error: Exception) -> None:
-    # gRPC keeps the error until a garbage collection, and its frames hold the caller's message.
-    error.__traceback__ = error.__context__ = None
-    await context.abort(code, str(error).encode()[:_MAX_ERROR_BYTES].decode(errors="ignore"))
 
 
 class ReadLimiter:

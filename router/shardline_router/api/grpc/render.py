@@ -21,12 +21,26 @@ _FIELD_HEADER_BYTES = 4  # the tag and the length of an entry of `following`
 _CACHED_TOKENS = 1 << 14
 
 
+class StreamTotals:
+    """Gives a stream's last message the usage of the whole call."""
+
+    def __init__(self, job: Job, best_of: int) -> None:
+        self._job, self._best_of, self._num_choices = job, best_of, len(job.requests)
+        # Each choice's place among those that have finished. An event may be rendered twice.
+        self._places: dict[int, int] = {}
+
+    def add_if_last(self, response: pb.GenerateStreamResponse, finished_choice: int) -> None:
+        place = self._places.setdefault(finished_choice, len(self._places) + 1)
+        if place == self._num_choices:
+            response.total_usage.CopyFrom(_total_usage(self._job, self._best_of))
+
+
 class GrpcRenderer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._serialized_token = functools.lru_cache(_CACHED_TOKENS)(self._serialize_token)
 
-    def response(self, job: Job, replies: list[Sequence[Event]]) -> bytes:
+    def response(self, job: Job, replies: list[Sequence[Event]], best_of: int) -> bytes:
         """Serializes a `GenerateResponse`.
 
         Concatenated protobuf messages merge, so only one choice at a time has to exist as objects.
@@ -36,6 +50,9 @@ class GrpcRenderer:
             choice = self._choice(job, events)
             message = pb.GenerateResponse(other_choices=[choice]) if parts else choice
             parts.append(message.SerializeToString())
+        parts.append(
+            pb.GenerateResponse(total_usage=_total_usage(job, best_of)).SerializeToString()
+        )
         return b"".join(parts)
 
     def _choice(self, job: Job, events: Sequence[Event]) -> pb.GenerateResponse:
@@ -51,36 +68,44 @@ class GrpcRenderer:
             seed=job.seed(choice),
             reasoning=text_of(parts, "reasoning"),
             tool_calls=_calls(parts),
+            parts=map(_part, parts),
+            stop_string=events[-1].stop_string,
         )
 
-    def stream_responses(self, job: Job, events: list[Event], coalesce: bool) -> list[bytes]:
+    def stream_responses(
+        self, job: Job, events: list[Event], coalesce: bool, totals: StreamTotals | None = None
+    ) -> list[bytes]:
         """Serializes a message for each event, or with `coalesce` as few messages as hold them."""
         if not coalesce:
-            return [self._stream_message(job, [event]) for event in events]
+            return [self._stream_message(job, [event], totals) for event in events]
         # They nearly always fit in one, so it is cheaper to try that than to measure each event.
-        if len(message := self._stream_message(job, events)) < _MAX_COALESCED_BYTES:
+        if len(message := self._stream_message(job, events, totals)) < _MAX_COALESCED_BYTES:
             return [message]
         groups: list[list[Event]] = []
         bytes_left = 0  # in the last group's message
         for event in events:
-            size = len(self._stream_message(job, [event])) + _FIELD_HEADER_BYTES
+            size = len(self._stream_message(job, [event], totals)) + _FIELD_HEADER_BYTES
             if size >= bytes_left:
                 groups.append([])
                 bytes_left = _MAX_COALESCED_BYTES
             groups[-1].append(event)
             bytes_left -= size
-        return [self._stream_message(job, group) for group in groups]
+        return [self._stream_message(job, group, totals) for group in groups]
 
-    def _stream_message(self, job: Job, events: list[Event]) -> bytes:
-        self._fill_stream_response(response := pb.GenerateStreamResponse(), job, events[0])
+    def _stream_message(self, job: Job, events: list[Event], totals: StreamTotals | None) -> bytes:
+        self._fill_stream_response(response := pb.GenerateStreamResponse(), job, events[0], totals)
         if len(events) > 1:
             add = response.following.add
             for event in events[1:]:
-                self._fill_stream_response(add(), job, event)
+                self._fill_stream_response(add(), job, event, totals)
         return response.SerializeToString()
 
     def _fill_stream_response(
-        self, response: pb.GenerateStreamResponse, job: Job, event: Event
+        self,
+        response: pb.GenerateStreamResponse,
+        job: Job,
+        event: Event,
+        totals: StreamTotals | None,
     ) -> None:
         """Sets the fields in place, which is three times as fast as protobuf's constructors."""
         response.text = event.text
@@ -92,10 +117,14 @@ class GrpcRenderer:
             response.reasoning = text_of(event.parts, "reasoning")
             response.prompt_tokens.extend(map(self._token, event.prompt))
             response.tool_calls.extend(_calls(event.parts))
+            response.parts.extend(map(_part, event.parts))
         if event.finish:
             response.finish_reason = _REASONS[event.finish]
             response.usage.CopyFrom(_usage(job, event.choice))
             response.seed = job.seed(event.choice)
+            response.stop_string = event.stop_string or ""
+            if totals:
+                totals.add_if_last(response, event.choice)
 
     def tokenize_response(self, ids: list[int], text: str | None) -> bytes:
         if text is None:
@@ -129,14 +158,30 @@ def adapter_message(adapter: Adapter) -> pb.Adapter:
     return pb.Adapter(name=adapter.name, kind=info.kind, experts=info.experts, modules=info.modules)
 
 
-def _calls(deltas: Iterable[Part]) -> list[pb.ToolCall]:
-    return [
-        pb.ToolCall(id=id or "", name=name or "", arguments_json=arguments, index=index)
-        for kind, arguments, index, id, name in deltas
-        if kind == "tool_call"
-    ]
+def _part(part: Part) -> pb.Part:
+    if part.kind == "tool_call":
+        return pb.Part(tool_call=_call(part))
+    return pb.Part(text=part.text) if part.kind == "text" else pb.Part(reasoning=part.text)
+
+
+def _calls(parts: Iterable[Part]) -> list[pb.ToolCall]:
+    return [_call(part) for part in parts if part.kind == "tool_call"]
+
+
+def _call(part: Part) -> pb.ToolCall:
+    return pb.ToolCall(id=part.id, name=part.name, arguments_json=part.text, index=part.number)
 
 
 def _usage(job: Job, choice: int) -> pb.Usage:
-    prompt, completion, cached, _ = job.usage(choice)
-    return pb.Usage(prompt_tokens=prompt, completion_tokens=completion, cached_tokens=cached)
+    return pb.Usage(**job.usage(choice)._asdict())
+
+
+def _total_usage(job: Job, best_of: int) -> pb.Usage:
+    usages = [job.usage(choice) for choice in range(len(job.requests))]
+    firsts = usages[::best_of]  # A prompt counts once, however many choices it has.
+    return pb.Usage(
+        prompt_tokens=sum(usage.prompt_tokens for usage in firsts),
+        cached_tokens=sum(usage.cached_tokens for usage in firsts),
+        completion_tokens=sum(usage.completion_tokens for usage in usages),
+        reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
+    )

@@ -1,12 +1,14 @@
 """Turns gRPC messages into `Request`s."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardline_proto import generation_pb2 as pb
 from shardline_router.api.translation import json_object, schema_constraint
 from shardline_router.core import limits, request
-from shardline_router.core.errors import invalid
+from shardline_router.core.errors import RequestError, invalid, naming_input
 from shardline_router.core.request import (
     AdapterUse,
     Chat,
@@ -19,6 +21,12 @@ from shardline_router.core.request import (
 )
 
 _SETTINGS = {field.name for field in dataclasses.fields(Request)}
+_INPUT_FIELDS = {"prompt", "token_ids", "messages"}
+_MAX_ENTRIES = {
+    "messages": limits.MAX_MESSAGES,
+    "tools": limits.MAX_TOOLS,
+    "allowed_tools": limits.MAX_TOOLS,
+}
 _TOOL_CHOICES = {
     pb.TOOL_CHOICE_AUTO: ToolChoice.AUTO,
     pb.TOOL_CHOICE_NONE: ToolChoice.NONE,
@@ -37,15 +45,35 @@ def requests(message: pb.GenerateRequest, model_adapters: list[AdapterUse]) -> l
     settings = {f.name: value for f, value in message.ListFields() if f.name in _SETTINGS}
     settings |= {
         "stop": list(message.stop),
+        "bad_words": list(message.bad_words),
+        "allowed_token_ids": _ids(message.allowed_token_ids),
         "logit_bias": dict(message.logit_bias),
         "constraint": _constraint(message.constraint),
         "adapters": model_adapters + list(map(_adapter_use, message.adapters)),
     }
     suffix = message.suffix if message.HasField("suffix") else None
-    given = message.inputs.inputs if message.HasField("inputs") else [message]
-    return request.expand_choices(
-        [input(item, suffix) for item in given], counts(message).best_of, **settings
-    )
+    inputs = [] if message.HasField("inputs") else [input(message, suffix)]
+    for index, item in enumerate(message.inputs.inputs):
+        with naming_input(index):
+            inputs.append(input(item, suffix))
+    return request.expand_choices(inputs, counts(message).best_of, **settings)
+
+
+@contextlib.contextmanager
+def blaming_inputs(message: pb.GenerateRequest) -> Iterator[None]:
+    """Makes an error about one entry of `inputs` name that field, and the entry's index."""
+    try:
+        yield
+    except RequestError as error:
+        index = error.index
+        if len(message.inputs.inputs) == 1 and error.field in _INPUT_FIELDS:
+            index = 0  # The engine gives an index only if there are several inputs.
+        if index is None:
+            raise
+        cause = RequestError(error.kind, error.reason, error.field)
+        raise RequestError(
+            error.kind, f"is refused: {cause}", "inputs", error.context_overflow, index
+        ) from None
 
 
 def input(message: pb.GenerateRequest | pb.TokenizeRequest | pb.Input, suffix: str | None) -> Input:
@@ -54,10 +82,14 @@ def input(message: pb.GenerateRequest | pb.TokenizeRequest | pb.Input, suffix: s
     if suffix is not None:
         raise invalid("suffix", "needs `prompt` as the input")
     if message.HasField("token_ids"):
-        return [id for id in message.token_ids.ids]  # noqa: C416 - list() would hold the GIL
+        return _ids(message.token_ids.ids)
     if not message.HasField("chat"):
         raise invalid("input", "is missing; set `prompt`, `token_ids` or `chat`")
     return _chat(message.chat)
+
+
+def _ids(ids: Iterable[int]) -> list[int]:
+    return [id for id in ids]  # noqa: C416 - list() would hold the GIL
 
 
 def _adapter_use(use: pb.AdapterUse) -> AdapterUse:
@@ -78,7 +110,7 @@ def _constraint(message: pb.Constraint) -> Constraint | None:
 
 
 def _chat(chat: pb.Chat) -> Chat:
-    for field, max_entries in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS)):
+    for field, max_entries in _MAX_ENTRIES.items():
         if len(getattr(chat, field)) > max_entries:
             raise invalid(field, f"may have at most {max_entries} entries")
     if chat.tool_choice not in _TOOL_CHOICES:
@@ -88,21 +120,41 @@ def _chat(chat: pb.Chat) -> Chat:
         chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None,
         chat.continue_final_message,
         json_object(chat.template_variables_json or "{}", "template_variables_json"),
-        [
-            request.Tool(
-                tool.name, tool.description, json_object(tool.parameters_json or "{}", "tools")
-            )
-            for tool in chat.tools
-        ],
+        list(map(_tool, chat.tools)),
         chat.required_tool if chat.HasField("required_tool") else _TOOL_CHOICES[chat.tool_choice],
         chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
         chat.separate_reasoning or not chat.HasField("separate_reasoning"),
+        allowed_tools=list(chat.allowed_tools) or None,
+        thinking=chat.thinking if chat.HasField("thinking") else None,
     )
 
 
+def _tool(tool: pb.Tool) -> request.Tool:
+    parameters = json_object(tool.parameters_json or "{}", "tools")
+    return request.Tool(tool.name, tool.description, parameters, tool.strict)
+
+
 def _message(message: pb.ChatMessage) -> dict[str, Any]:
-    calls = [(call.id, call.name, call.arguments_json) for call in message.tool_calls]
+    if message.content and message.parts:
+        raise invalid("messages", "may each have `content` or `parts`, but not both")
+    texts, reasoning, calls = [message.content], [message.reasoning], list(message.tool_calls)
+    previous = None
+    for part in message.parts:
+        match kind := part.WhichOneof("kind"):
+            case "text":
+                texts.append("\n" + part.text if previous == kind else part.text)
+            case "reasoning":
+                reasoning.append(part.reasoning)
+            case "tool_call":
+                calls.append(part.tool_call)
+            case _:
+                raise invalid("messages", "may only have parts of text, reasoning or a tool call")
+        previous = kind
     name = {"name": message.name} if message.name else {}
     return name | request.chat_message(
-        message.role, message.content, calls, message.reasoning, message.tool_call_id
+        message.role,
+        "".join(texts),
+        [(call.id, call.name, call.arguments_json) for call in calls],
+        "".join(reasoning),
+        message.tool_call_id,
     )

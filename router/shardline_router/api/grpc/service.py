@@ -1,13 +1,14 @@
 """The `Generation` service of generation.proto."""
 
+import contextlib
 import functools
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from shardline_proto import generation_pb2 as pb
 from shardline_router.api.grpc import requests
 from shardline_router.api.grpc.dispatch import Responses, Rpc
-from shardline_router.api.grpc.render import GrpcRenderer, adapter_message
+from shardline_router.api.grpc.render import GrpcRenderer, StreamTotals, adapter_message
 from shardline_router.api.options import ApiOptions
 from shardline_router.api.translation import run_request_work
 from shardline_router.core.reply import select_best
@@ -42,29 +43,33 @@ class GenerationService:
         _, n, best_of = requests.counts(request)
 
         def render() -> bytes:
-            return self._renderer.response(job, select_best(replies, best_of, n))
+            return self._renderer.response(job, select_best(replies, best_of, n), best_of)
 
         yield [await call.allowance.run(_WORK_PER_TOKEN * job.cost, render)]
 
     async def _stream(self, request: pb.GenerateRequest, call: Call) -> Responses:
         async with self._submit(request, call, stream=True) as job:
+            totals = StreamTotals(job, requests.counts(request).best_of)
             async for batch in job.batches(_COALESCED_WRITE_WEIGHT if request.coalesce else 0):
                 cost = _WORK_PER_TOKEN * sum([event.cost for event in batch])
                 render = functools.partial(
-                    self._renderer.stream_responses, job, batch, request.coalesce
+                    self._renderer.stream_responses, job, batch, request.coalesce, totals
                 )
                 yield await call.allowance.run(cost, render)
 
-    def _submit(
+    @contextlib.asynccontextmanager
+    async def _submit(
         self, message: pb.GenerateRequest, call: Call, stream: bool
-    ) -> AbstractAsyncContextManager[Job]:
+    ) -> AsyncIterator[Job]:
         model_adapters = self._engine.adapters_for_model(message.model)
-        return self._engine.generate(
-            call,
-            requests.counts(message),
-            lambda: requests.requests(message, model_adapters),
-            stream,
-        )
+        with requests.blaming_inputs(message):
+            async with self._engine.generate(
+                call,
+                requests.counts(message),
+                lambda: requests.requests(message, model_adapters),
+                stream,
+            ) as job:
+                yield job
 
     async def _tokenize(self, request: pb.TokenizeRequest, call: Call) -> Responses:
         engine = self._engine
