@@ -15,11 +15,14 @@ PLATFORMS = ("x86_64-manylinux_2_31", "aarch64-manylinux_2_31")
 
 def resolve(*options: str) -> subprocess.CompletedProcess[str]:
     """Resolves all that the project needs to build, serve and test."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    folders = ROOT, ROOT / "clients/python"
+    projects = [tomllib.loads((folder / "pyproject.toml").read_text()) for folder in folders]
     # Without --no-config, a machine's own index could offer a torch that users do not get.
     command = [sys.executable, "-m", "uv", "pip", "compile", "--no-config", "--no-annotate"]
     command += ["--python", sys.executable, "pyproject.toml", "-", "--extra=dev", *options]
-    build_requirements = "\n".join(project["build-system"]["requires"])
+    build_requirements = "\n".join(
+        requirement for project in projects for requirement in project["build-system"]["requires"]
+    )
     return subprocess.run(
         command, cwd=ROOT, input=build_requirements, capture_output=True, text=True
     )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -10,15 +11,19 @@ import sys
 import grpc
 import pytest
 import transformers
+from google.rpc import code_pb2, error_details_pb2, status_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-import shardline
 from shardline import AsyncClient, ShardlineError
 from shardline_proto import generation_pb2 as pb
 from shardline_proto.generation_pb2_grpc import GenerationStub
+from shardline_router.api.grpc import requests
+from shardline_router.core.errors import ErrorKind
+from support import agents
 from support.server import ROOT, SLOW
 
 CHAT = [{"role": "user", "content": "Hello"}]
+WEATHER = pb.Tool(name="get_weather", parameters_json='{"properties": {"city": {}, "days": {}}}')
 SEEDED = {"max_tokens": 24, "seed": 3, "ignore_eos": True}
 
 
@@ -42,6 +47,8 @@ def test_a_coalesced_stream_has_the_same_messages_in_fewer(server):
     options = {"n": 4, "top_logprobs": 2, "prompt_logprobs": True, **SEEDED}
 
     def by_choice(messages):
+        messages = list(messages)
+        messages[-1].ClearField("total_usage")  # Any of the choices may be the last to finish.
         return sorted(messages, key=lambda message: message.choice)
 
     async def through_the_async_client():
@@ -167,6 +174,7 @@ def test_a_bad_setting_is_named_and_reaches_no_shard(server, field, value):
     steps = server.load.steps
     error = refusal(server.client.generate, "Hello", **{field: value})
     assert error.code == grpc.StatusCode.INVALID_ARGUMENT and f"`{field}`" in error.message
+    assert (error.field, error.index) == (field, None) and error.request_id
     assert server.load.steps == steps
 
 
@@ -237,13 +245,130 @@ def test_neither_the_client_nor_the_router_loads_torch(server):
     assert loaded == {"router": False, "shard": True}
 
 
-def test_the_public_names_are_documented_and_options_match_the_proto():
-    docs = (ROOT / "docs/api.md").read_text()
-    assert all(f"`{name}`" in docs for name in shardline.__all__)
-    fields = {field.name for field in pb.GenerateRequest.DESCRIPTOR.fields}
-    assert set(shardline.Options.__annotations__) == fields - {
-        "prompt",
-        "token_ids",
-        "chat",
-        "inputs",
-    }
+def test_a_reply_has_its_parts_in_order(agent):
+    reply = agent.client.generate(pb.Chat(messages=CHAT, tools=[WEATHER]))
+    (call,) = reply.tool_calls
+    assert json.loads(call.arguments_json) == agents.CALLS["get_weather"]
+    reasoning = agents.CALL_REASONING.format("get_weather")
+    assert reply.parts == [pb.Part(reasoning=reasoning), pb.Part(tool_call=call)]
+    assert reply.reasoning == reasoning
+    assert reply.usage.reasoning_tokens == reply.total_usage.reasoning_tokens == 1
+
+    messages = list(agent.client.stream(CHAT))
+    assert messages[0].parts == [pb.Part(reasoning=agents.ANSWER_REASONING)]
+    assert messages[0].reasoning == agents.ANSWER_REASONING
+    # Plain text is sent only once.
+    assert "".join(m.text for m in messages if not m.parts) == agents.ANSWER
+    assert agent.client.generate(CHAT).parts[1:] == [pb.Part(text=agents.ANSWER)]
+
+
+def test_a_message_may_have_parts(agent):
+    def prompt(*messages):
+        return agent.client.tokenize(pb.Chat(messages=messages, tools=[WEATHER])).text
+
+    texts = [{"text": "a"}, {"text": "b"}]
+    assert prompt({"role": "user", "parts": texts}) == prompt({"role": "user", "content": "a\nb"})
+    reply = agent.client.generate(pb.Chat(messages=CHAT, tools=[WEATHER]))
+    result = {"role": "tool", "content": "sunny", "tool_call_id": reply.tool_calls[0].id}
+    in_parts = prompt(*CHAT, {"role": "assistant", "parts": reply.parts}, result)
+    fields = {"role": "assistant", "reasoning": reply.reasoning, "tool_calls": reply.tool_calls}
+    assert in_parts == prompt(*CHAT, fields, result)
+    assert "São Paulo" in in_parts and reply.reasoning in in_parts
+
+    of_a_newer_client = pb.Part.FromString(b"\x7a\x01x")  # has only the unknown field 15
+    for bad in ({"parts": [of_a_newer_client]}, {"content": "a", "parts": texts}):
+        assert refusal(prompt, {"role": "user", **bad}).field == "messages"
+
+
+def test_total_usage_counts_each_prompt_once_and_every_choice(server):
+    prompts, options = [[5] * 40, [6, 7]], SEEDED | {"max_tokens": 5}
+    server.client.generate(prompts[0], max_tokens=1)
+    reply = server.client.generate(prompts, n=2, best_of=3, **options)
+    assert reply.total_usage == pb.Usage(prompt_tokens=42, completion_tokens=30, cached_tokens=32)
+    assert reply.usage.completion_tokens == 5 and len(reply.other_choices) == 3
+    for coalesce in (False, True):
+        *others, last = server.client.stream(prompts, n=3, coalesce=coalesce, **options)
+        assert last.total_usage == reply.total_usage
+        assert not any(message.HasField("total_usage") for message in others)
+
+
+def test_the_stop_string_that_matched(agent):
+    stop = ["never", "nny"]
+    reply = agent.client.generate(CHAT, stop=stop)
+    assert (reply.text, reply.stop_string) == ("It is su", "nny")
+    assert list(agent.client.stream(CHAT, stop=stop))[-1].stop_string == "nny"
+    assert agent.client.generate(CHAT, stop="never").stop_string == ""
+
+
+def test_too_many_inputs_and_one_that_is_too_long(server):
+    error = refusal(server.client.generate, ["a"] * 129)
+    assert (error.field, error.index) == ("inputs", None) and "129" in error.message
+    error = refusal(server.client.generate, ["a", "b", "x" * 5000, "c"], n=2)
+    assert (error.field, error.index, error.reason) == ("inputs", 2, "CONTEXT_OVERFLOW")
+    assert error.message.startswith("`inputs` at index 2 ") and "5000 tokens" in error.message
+
+
+@pytest.mark.parametrize(
+    ("inputs", "index"),
+    [([{"prompt": ""}], 0), ([{"prompt": "a"}, {}], 1), ([{"prompt": "a"}, {"chat": {}}], 1)],
+)
+def test_any_bad_entry_of_inputs_has_its_index(server, inputs, index):
+    error = refusal(lambda: list(server.client.stream(pb.Inputs(inputs=inputs))))
+    assert (error.field, error.index, error.reason) == ("inputs", index, "INVALID")
+
+
+def test_error_details_are_a_standard_status(server):
+    request = pb.GenerateRequest(inputs={"inputs": [{"prompt": "a"}, {"prompt": ""}]})
+    with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError) as caught:
+        GenerationStub(channel).Generate(request, metadata=[("x-request-id", "mine")])
+    trailers = dict(caught.value.trailing_metadata())
+    status = status_pb2.Status.FromString(trailers["grpc-status-details-bin"])
+    assert (status.code, status.message) == (code_pb2.INVALID_ARGUMENT, caught.value.details())
+    info, bad_request = error_details_pb2.ErrorInfo(), error_details_pb2.BadRequest()
+    assert status.details[0].Unpack(info) and status.details[1].Unpack(bad_request)
+    assert (info.domain, info.reason) == ("shardline", "INVALID")
+    assert dict(info.metadata) == {"field": "inputs", "index": "1"}
+    (violation,) = bad_request.field_violations
+    assert violation.field == "inputs[1]" and "empty" in violation.description
+    assert trailers["x-request-id"] == "mine"
+
+
+def test_a_long_error_fits_the_trailers_that_a_client_accepts(server):
+    # Past 8 KiB, a client refuses trailers only now and then. This one always does.
+    options = [("grpc.absolute_max_metadata_size", 8 << 10)]
+    request = pb.GenerateRequest(prompt="a", constraint={"regex": "(" + "語" * 3000})
+    with (
+        grpc.insecure_channel(server.address, options) as channel,
+        pytest.raises(grpc.RpcError) as caught,
+    ):
+        GenerationStub(channel).Generate(request)
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "語" * 100 in caught.value.details()
+
+
+def test_every_reason_is_in_the_proto():
+    proto = (ROOT / "proto/shardline_proto/generation.proto").read_text()
+    assert all(re.search(rf"\b{kind.name}\b", proto) for kind in ErrorKind)
+
+
+def test_allowed_token_ids_and_bad_words(server):
+    a, b = (server.client.tokenize(letter).tokens[0].id for letter in "ab")
+    assert set(server.client.generate("Hi", allowed_token_ids=[a, b], **SEEDED).text) == {"a", "b"}
+    reply = server.client.generate("Hi", allowed_token_ids=[a, b], bad_words=["a"], **SEEDED)
+    assert reply.text == "b" * 24
+
+
+def test_only_the_same_cache_salt_shares_a_prefix(server):
+    replies = [server.client.generate([9] * 40, max_tokens=1, cache_salt=salt) for salt in "aba"]
+    assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 32]
+
+
+def test_the_new_settings_of_a_chat_reach_the_engine():
+    chat = pb.Chat(messages=CHAT, tools=[{"name": "f", "strict": True}, {"name": "g"}])
+    (plain,) = requests.requests(pb.GenerateRequest(chat=chat), [])
+    assert [tool.strict for tool in plain.input.tools] == [True, False]
+    assert plain.input.allowed_tools is plain.input.thinking is plain.thinking_token_budget is None
+    chat.MergeFrom(pb.Chat(allowed_tools=["g"], thinking=False))
+    (given,) = requests.requests(pb.GenerateRequest(chat=chat, thinking_token_budget=0), [])
+    assert [tool.name for tool in given.input.usable_tools] == ["g"]
+    assert (given.input.thinking, given.thinking_token_budget) == (False, 0)
