@@ -19,6 +19,29 @@ CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
 CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
 TGI = {"inputs": "a", "parameters": {"max_new_tokens": 3, "details": True, "do_sample": True}}
+RESPONSE = {"input": "a", "max_output_tokens": 3}
+FUNCTION = {"type": "function", "name": "f", "parameters": SCHEMA, "strict": True}
+RESPONSE_TOOLS = {
+    "tools": [
+        {"type": "namespace", "name": "n", "tools": [FUNCTION]},
+        {"type": "custom", "name": "c", "format": {"type": "grammar", "definition": "start: /a/"}},
+    ],
+    "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [FUNCTION]},
+}
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
+    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+    {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "a"},
+    {"type": "function_call_output", "call_id": "1", "output": "a"},
+    {"type": "additional_tools", "tools": [FUNCTION]},
+]
+MESSAGE_TOOLS = {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "any"}}
+BLOCKS = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+]
 VALID = [
     (
         "/v1/completions",
@@ -47,6 +70,13 @@ VALID = [
         TGI | {"parameters": {"max_new_tokens": 3, "grammar": {"type": "regex", "value": "a+"}}},
     ),
     ("/chat_tokenize", CHAT),
+    ("/v1/responses", RESPONSE | {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}}),
+    ("/v1/responses", RESPONSE | RESPONSE_TOOLS | {"stream": True, "top_logprobs": 1}),
+    ("/v1/responses", RESPONSE | {"input": ITEMS, "reasoning": {"effort": "low"}}),
+    ("/v1/responses/input_tokens", RESPONSE_TOOLS | {"input": ITEMS}),
+    ("/v1/messages", CHAT | MESSAGE_TOOLS | {"stream": True, "stop_sequences": ["b"]}),
+    ("/v1/messages", CHAT | {"messages": BLOCKS, "system": [{"type": "text", "text": "a"}]}),
+    ("/v1/messages/count_tokens", MESSAGE_TOOLS | {"messages": BLOCKS}),
 ]
 EDGES = [0, -1, 1, 2, 399, 400, 2**31 - 1, -(2**31), 2**31, 2**63, 2**64, 10**400]
 TEXTS = st.text(max_size=8) | st.sampled_from(
@@ -63,6 +93,11 @@ def examples(count):
     return settings(
         max_examples=count, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
     )
+
+
+def token_limit(path):
+    """The field without which a reply would fill the context."""
+    return "max_output_tokens" if path.startswith("/v1/responses") else "max_tokens"
 
 
 @pytest.fixture
@@ -86,15 +121,16 @@ def test_requests_from_the_openapi_document(server, tally, count):
     checks = [schemathesis.checks.not_a_server_error]
     schemathesis.checks.load_all_checks()
     checks += schemathesis.checks.CHECKS.get_by_names(["response_schema_conformance"])
-    assert len(operations) == 13
+    assert {path for path, _ in VALID} < {operation.path for operation in operations}
+    assert {operation.method for operation in operations} == {"get", "post", "delete"}
     for operation in operations:
         modes = schemathesis.GenerationMode
 
-        @examples(count if operation.method == "post" else 1)
+        @examples(count if operation.method == "post" or "{" in operation.path else 1)
         @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]))
         def send(case):
-            if isinstance(case.body, dict):  # or a reply would fill the context
-                case.body.setdefault("max_tokens", 3)
+            if isinstance(case.body, dict):
+                case.body.setdefault(token_limit(case.path), 3)
                 if isinstance(parameters := case.body.setdefault("parameters", {}), dict):
                     parameters.setdefault("max_new_tokens", 3)
             reply = case.call(base_url=server.url, timeout=120)
@@ -108,8 +144,10 @@ def test_requests_from_the_openapi_document(server, tally, count):
 @SIZES
 def test_valid_bodies_with_one_part_corrupted(server, tally, count):
     shapes = server.http("/openapi.json")[1]["components"]["schemas"].values()
-    names = sorted({name for shape in shapes for name in shape["properties"]} | {"$ref", "anyOf"})
-    assert all(server.fetch(path, body)[0] == 200 for path, body in VALID)
+    names = sorted({name for shape in shapes for name in shape.get("properties", ())})
+    names += ["$ref", "anyOf"]
+    for path, body in VALID:
+        assert (reply := server.fetch(path, body))[0] == 200, (path, reply)
 
     def corrupt(value, data):
         keys = (
@@ -132,14 +170,16 @@ def test_valid_bodies_with_one_part_corrupted(server, tally, count):
         )
         return value
 
-    @examples(14 * count)
+    @examples(2 * len(VALID) * count)
     @given(st.sampled_from(VALID), st.data())
     def send(valid, data):
         body = corrupt(valid[1], data)
-        body["max_tokens"] = body.get("max_tokens") or 3
+        limit = token_limit(valid[0])
+        body[limit] = body.get(limit) or 3
         status, _, text = server.fetch(valid[0], json.dumps(body).encode())
         tally[status] += 1
-        assert status in (200, 400, 404, 422) and "server_error" not in text, (body, text)
+        assert status in (200, 400, 404, 422), (body, text)
+        assert "server_error" not in text and "api_error" not in text, (body, text)
 
     send()
     assert tally[200] and tally[400] + tally[422] > count
