@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from shardline._cli import logs, output
+from shardline._cli.arguments import ModelCommand, ServeCommand
 from shardline._cli.bench import bench
 from shardline._cli.health import health
 from shardline._cli.profile import profile
@@ -20,8 +21,9 @@ from shardline._cli.talk import chat, generate
 from shardline._errors import CommandError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate, router, shard, health, bench, profile, quantize):
-    app.command()(command)
+app.command(cls=ServeCommand)(serve)
+for command in (chat, generate, router, shard, health, bench, profile, quantize):
+    app.command(cls=None if command in (chat, generate, health) else ModelCommand)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -35,6 +35,19 @@ def seconds(panel: str, help: str, minimum: float = 0) -> Any:
     return flag(panel, help, min=minimum, max=86400, metavar="SECONDS")
 
 
+def tool_formats() -> list[str]:
+    """Imports the router's code, so call it only when the names are needed."""
+    from shardline_router.text.tools import FORMATS
+
+    return sorted(FORMATS)
+
+
+def check_tool_format(name: str | None) -> str | None:
+    if name is not None and name.lower() not in tool_formats():
+        raise typer.BadParameter(f"{name!r} is not one of {', '.join(tool_formats())}.")
+    return name and name.lower()
+
+
 def _file(help: str) -> Any:
     return flag("Between router and shards", help, dir_okay=False)
 

@@ -44,21 +44,14 @@ class RopeScalings(enum.StrEnum):
     dynamic = "dynamic"
 
 
-class ToolFormats(enum.StrEnum):
-    hermes = "hermes"
-    llama3 = "llama3"
-    mistral = "mistral"
-    minimax_m2 = "minimax-m2"
-    gpt_oss = "gpt-oss"
-
-
 # fmt: off
 @dataclass(frozen=True)
 class CommonFlags:
     """For both the router and the shards."""
 
     model_id: Annotated[str, flag(
-        "Model", "A Hub id, a folder, a GGUF file, or a GGUF on the Hub as REPO:QUANT.",
+        "Model", "The same as MODEL: a Hub id, a folder, a GGUF file, or a GGUF on the Hub as "
+        "REPO:QUANT.",
     )] = flags.DEFAULT_MODEL
     revision: Annotated[str | None, flag("Model", "A branch, tag or commit on the Hub.")] = None
     max_batch_prefill_tokens: Annotated[int | None, flag(
@@ -152,8 +145,9 @@ class RouterFlags:
         "Model", "--ignore-generation-config",
         "On /v1, do not take unset sampling settings from the checkpoint.",
     )] = False
-    tool_format: Annotated[ToolFormats | None, flag(
-        "Model", "The model's tool call format. Default: detected from its chat template.",
+    tool_format: Annotated[str | None, flag(
+        "Model", "The model's tool call format. Default: learned from its chat template.",
+        callback=flags.check_tool_format,
     )] = None
     speculate: Annotated[int | None, count(
         "Model",

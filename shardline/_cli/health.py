@@ -38,7 +38,8 @@ def health(
     print("ok")
 
 
-def _ask_router(address: Address, path: str, tls: bool) -> None:
+def http_get(address: Address, path: str, tls: bool) -> tuple[int, str]:
+    """Returns the status and the start of the body, or raises CommandError."""
     connection = http.client.HTTPConnection(address.host, address.port, timeout=_TIMEOUT_SECONDS)
     if tls:  # not verified: the certificate names the public host, and no secret is sent
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -49,12 +50,17 @@ def _ask_router(address: Address, path: str, tls: bool) -> None:
     try:
         connection.request("GET", path)
         reply = connection.getresponse()
+        return reply.status, reply.read(2000).decode(errors="replace")
     except (OSError, http.client.HTTPException) as error:
         raise CommandError(f"the router at {address} does not answer: {error}") from None
-    if reply.status != 200:
-        raise CommandError(
-            f"the router at {address} is not ready: {reply.read(2000).decode(errors='replace')}"
-        )
+    finally:
+        connection.close()
+
+
+def _ask_router(address: Address, path: str, tls: bool) -> None:
+    status, text = http_get(address, path, tls)
+    if status != 200:
+        raise CommandError(f"the router at {address} is not ready: {text}")
 
 
 async def _ask_shard(address: Address, credentials: Credentials) -> None:

@@ -100,7 +100,7 @@ def _banner(server: "Router", has_key: bool) -> str:
     return f"""
 Serving {engine.model_id}: {info.quantization or info.dtype} on {devices}
   context {limits.max_total_tokens} tokens, KV cache {limits.kv_cache_tokens} tokens
-  HTTP  {scheme}://{http}, with /playground and /docs
+  HTTP  {scheme}://{http}, with a playground for browsers, and /docs
   gRPC  {listeners.grpc}
 Try:
   curl {scheme}://{local}/v1/{route}{key} -d {shlex.quote(json.dumps(body))}

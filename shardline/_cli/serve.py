@@ -33,6 +33,7 @@ def serve(
 ) -> None:
     """Serve a model: start a router and its shards, and restart shards that fail.
 
+    vLLM's common flags work too, such as -tp and --max-model-len: see docs/migrating.md.
     TGI's flags are also read from the environment: --model-id is MODEL_ID."""
     logs.configure(common.json_output)
     ignored.warn()

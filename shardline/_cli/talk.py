@@ -14,9 +14,10 @@ import grpc
 import typer
 from rich.console import Console
 
-from shardline._cli import flags, values
+from shardline._cli import flags, terminal, values
 from shardline._cli.flags import flag, switch
 from shardline._cli.grouping import grouped
+from shardline._cli.health import http_get
 from shardline._errors import CommandError
 from shardline.client import Client, Message, ShardlineError
 from shardline_proto import generation_pb2 as pb
@@ -24,6 +25,13 @@ from shardline_proto import generation_pb2 as pb
 # Control characters are escaped, as a model's text must not move the cursor, retitle the
 # window or reach the clipboard.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_GRPC_PORT = f"give the server's gRPC port, which is {flags.GRPC_PORT} unless --grpc-port is set"
+_HELP = """\
+/clear   start a new conversation
+/help    show this list
+/exit    leave, as Ctrl-D does
+Enter sends a message, and a pasted text stays in one. End a line with \\ to type another.
+Ctrl-C stops a reply. Anything else that starts with / goes to the model."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +49,25 @@ class Target:
 
     @contextlib.contextmanager
     def client(self) -> Iterator[Client]:
+        if self.address.lower().startswith(("http://", "https://")):
+            raise CommandError(f"--address is an HTTP URL, but must be HOST:PORT; {_GRPC_PORT}")
         trust = values.read(self.tls_ca) if self.tls_ca else self.tls
         key = values.api_key(self.api_key).decode()
         try:
             with Client(self.address, api_key=key, tls=trust) as client:
                 yield client
         except ShardlineError as error:
-            hint = f"; is a server ready at {self.address}?"
-            raise CommandError(
-                error.message + hint * (error.code is grpc.StatusCode.UNAVAILABLE)
-            ) from None
+            if error.code is not grpc.StatusCode.UNAVAILABLE:
+                raise CommandError(error.message) from None
+            if self._speaks_http(bool(trust)):
+                raise CommandError(f"{self.address} is an HTTP port; {_GRPC_PORT}") from None
+            raise CommandError(f"{error.message}; is a server ready at {self.address}?") from None
+
+    def _speaks_http(self, tls: bool) -> bool:
+        with contextlib.suppress(CommandError, ValueError):
+            address = values.address("--address", self.address)
+            return bool(address.port and http_get(address, "/health/live", tls))
+        return False
 
 
 @dataclass(frozen=True)
@@ -102,16 +119,22 @@ def chat(
     settings: Settings,
     system: Annotated[str | None, flag("Reply", "The system message.")] = None,
 ) -> None:
-    """Chat with a running server. /clear starts again, Ctrl-C stops a reply, Ctrl-D leaves."""
+    """Chat with a running server. Type /help there for its commands."""
     initial: list[Message] = [{"role": "system", "content": system}] if system else []
     history, options, interactive = list(initial), settings.options(), sys.stdin.isatty()
-    if interactive:
-        import readline  # noqa: F401 - gives input() editing and a history
-    with target.client() as client, contextlib.suppress(EOFError):
-        client.info()
-        while True:
-            line = _decoded(os.fsencode(input("> " if interactive else "")), "the message").strip()
-            if line == "/clear":
+    with target.client() as client:
+        name = client.info().model_id
+        if interactive:
+            print(f"Chatting with {_escaped(name)}. Type /help for help.", file=sys.stderr)
+        for typed in terminal.messages():
+            line = _decoded(os.fsencode(typed), "the message").rstrip()
+            # The first line of pasted code keeps its indentation.
+            line = line.lstrip("\n") if "\n" in line else line.lstrip()
+            if line in ("/exit", "/quit"):
+                break
+            if line == "/help":
+                print(_HELP, file=sys.stderr)
+            elif line == "/clear":
                 history = list(initial)
             elif line:
                 messages: list[Message] = [*history, {"role": "user", "content": line}]

@@ -136,11 +136,12 @@ def test_a_shard_on_tcp_needs_a_secret(folder):
     )
 
 
-def test_the_printed_command_works_and_only_loopback_is_open(tiny):
-    with Process(
-        "serve", f"--model-id={tiny}", "--port=0", "--grpc-port=0", "--num-shard=2"
-    ) as serve:
+def test_a_vllm_command_line_the_printed_command_and_that_only_loopback_is_open(tiny):
+    flags = "--port 0 --grpc-port 0 -tp 2 --max_model_len 2K --dtype half --enable-auto-tool-choice"
+    with Process("serve", tiny, *flags.split()) as serve:
         command = wait_for(lambda: re.search(r"curl .*", serve.log))[0]
+        assert f"Serving {tiny}: float16 on 2 x " in serve.log and "context 2048 " in serve.log
+        assert serve.log.count("--enable-auto-tool-choice is ignored") == 1
         assert '"assistant"' in subprocess.check_output(command, shell=True, text=True)
         listening = [
             c.laddr.ip
