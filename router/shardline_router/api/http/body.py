@@ -11,6 +11,7 @@ from shardline_router.telemetry.calls import Call
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # Stops at the first bad entry, to bound the work.
+_TYPE_NAMES = {"str", "int", "float", "bool"}  # Each JsonModel adds its own.
 
 
 def documented(description: str, default: Any = None, **bounds: Any) -> Any:
@@ -21,6 +22,10 @@ def documented(description: str, default: Any = None, **bounds: Any) -> Any:
 # A subclass's name and docstring appear in the OpenAPI document.
 class JsonModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _TYPE_NAMES.add(cls.__name__)
 
     @model_validator(mode="before")
     @classmethod
@@ -45,7 +50,7 @@ class JsonModel(BaseModel):
 
 def _path(location: tuple[int | str, ...]) -> list[str]:
     """The path to a field, without the type names that pydantic inserts for a union's members."""
-    return [part for part in map(str, location) if part != "str" and "[" not in part]
+    return [part for part in map(str, location) if part not in _TYPE_NAMES and "[" not in part]
 
 
 class NamedSchema(JsonModel):

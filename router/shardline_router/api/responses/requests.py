@@ -24,7 +24,6 @@ MAX_ITEMS = 4 * MAX_MESSAGES  # One reply is several items.
 _SAME_NAME = {
     "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",
     "frequency_penalty", "seed", "priority", "cache_salt", "ignore_eos", "top_logprobs",
-    "thinking_token_budget",
 }  # fmt: skip
 # Unknown fields are ignored, but ignoring these would silently change what was asked for.
 _UNSUPPORTED = {
@@ -44,7 +43,7 @@ _UNSUPPORTED = {
 class TextFormat(JsonModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "response"
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def constraint(self) -> Constraint | None:
         if self.type == "text":
@@ -79,7 +78,7 @@ class ResponsesBody(JsonModel):
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
-    max_output_tokens: int | None = documented("It is lowered to fit the context.", ge=1)
+    max_output_tokens: int | None = documented("It is lowered to fit the context.", ge=1, lt=2**31)
     include: List[str] = documented('Only "message.output_text.logprobs" has an effect.', [])
     top_logprobs: int = 0
     metadata: dict[str, str] = documented("Returned as it is.", {}, max_length=16)
@@ -149,7 +148,7 @@ class Turn:
         if not messages:
             raise invalid("input", "is required; give a text or at least one message")
         tool_choice, allowed_tools = self.toolset.choose(body.tool_choice)
-        variables = {"reasoning_effort": effort} if effort not in (None, "none") else {}
+        variables = {"reasoning_effort": effort} if effort else {}
         return Chat(
             messages,
             variables=variables | body.chat_template_kwargs,
@@ -161,9 +160,10 @@ class Turn:
         )
 
     def request(self, adapters: Sequence[AdapterUse], defaults: Mapping[str, float]) -> Request:
-        body = self.body
+        body, budget = self.body, self.body.thinking_token_budget
         return Request(
             self.chat(),
+            thinking_token_budget=None if budget == -1 else budget,
             constraint=body.text.format.constraint(),
             max_tokens=body.max_output_tokens,
             min_tokens_to_clamp=1,

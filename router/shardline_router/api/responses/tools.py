@@ -93,16 +93,16 @@ class Toolset:
         self.functions: list[Tool] = []
         self._callees: dict[str, Callee] = {}
         for tool in offered(tools):
+            _check_name(tool)
             if tool.type != "namespace":
                 self._add(tool, "", "")
                 continue
             # A namespace's description is shown once, so that it does not fill the context.
             for index, member in enumerate(offered(tool.tools)):
+                _check_name(member)
                 self._add(member, tool.name, "" if index else tool.description)
 
     def _add(self, tool: ResponsesTool, namespace: str, preface: str) -> None:
-        if not tool.name:
-            raise invalid("tools", "each need a `name` beside `type`, not inside a `function`")
         if tool.type == "namespace":
             raise invalid("tools", "may not have a namespace inside a namespace")
         if len(self.functions) == MAX_TOOLS:
@@ -143,6 +143,11 @@ class Toolset:
         if not found:
             raise invalid("tool_choice", f"names {excerpt(exact)}, which is not in `tools`")
         return found
+
+
+def _check_name(tool: ResponsesTool) -> None:
+    if not tool.name:
+        raise invalid("tools", "each need a `name` beside `type`, not inside a `function`")
 
 
 def offered(tools: Iterable[ResponsesTool]) -> list[ResponsesTool]:
