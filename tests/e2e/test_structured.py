@@ -88,6 +88,27 @@ def test_openais_parsed_output(server):
     assert isinstance(parsed.pets[0], Pet)
 
 
+@pytest.mark.parametrize("name", schemas.REWRITTEN)
+def test_library_schemas_as_a_response_format_and_in_a_forced_call(server, name):
+    value, is_right = schemas.REWRITTEN[name]
+    parameters = schemas.closed(["value"], value=value)
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+
+    def messages(**fields):
+        body = {"messages": CHAT, "n": 3, "seed": 1, "max_tokens": 500} | fields
+        status, reply = server.http("/v1/chat/completions", body)
+        assert status == 200, reply
+        return [choice["message"] for choice in reply["choices"]]
+
+    values = [json.loads(message["content"]) for message in messages(response_format=wanted)]
+    for message in messages(tools=[tool], tool_choice="required", parallel_tool_calls=False):
+        values.append(json.loads(message["tool_calls"][0]["function"]["arguments"])["value"])
+    for each in values:
+        jsonschema.validate(each, value)
+        assert is_right(each)
+
+
 def test_a_grammars_end_wins_over_min_tokens_and_ignore_eos(server):
     options = {"min_tokens": 6, "max_tokens": 9, "logit_bias": {1: 100}, "ignore_eos": True}
     lengths = [
@@ -106,7 +127,7 @@ CHAIN = "".join(f'r{i}: r{i + 1} "a"\n' for i in range(10000))
     [
         ({"regex": "(a"}, "unclosed group"),
         ({"json_schema": '{"type": "strin"}'}, "strin"),
-        ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
+        ({"json_schema": '{"items": {"maxContains": 1}}'}, "at #/items: `maxContains`"),
         ({"json_schema": '{"$ref": "http://127.0.0.1:9/a"}'}, "127.0.0.1"),
         ({"json_schema": "{"}, "not valid JSON"),
         ({"choice": {}}, "at least one"),

@@ -8,14 +8,14 @@ import random
 import pytest
 
 from shardline_router.core.errors import RequestError
-from shardline_router.core.request import Constraint, Tool
+from shardline_router.core.request import Constraint
 from shardline_router.grammar import compiler as compiler_module
 from shardline_router.grammar import matcher as matcher_module
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.runtime.budget import MemoryBudget
 from shardline_router.text.grammar_builder import GrammarBuilder
+from shardline_router.text.schema import work
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_router.text.tools.minimax import MiniMax
 from support import models
 
 
@@ -63,6 +63,7 @@ def test_the_memory_for_compiling_grows_with_request_memory(tiny, monkeypatch):
     # Each reference copies the long text, and the second half of `allOf` then drops them all.
     options = [{"$ref": "#/$defs/a", "type": "string"}] * 2000 + [{"type": "null"}]
     schema = {"$defs": {"a": {"const": "x" * 50_000}}, "allOf": [{"anyOf": options}, options[-1]]}
+    monkeypatch.setattr(GrammarBuilder, "normalize", lambda _, schema: schema)
     large = source("json_schema", schema)
 
     async def run():
@@ -97,13 +98,16 @@ def test_a_call_that_exhausts_a_grammar_does_not_spoil_it_for_the_next(tiny):
     assert first == second > 100
 
 
-def test_shared_definitions_count_each_time_that_they_are_copied():
-    schema = {
-        "properties": {f"p{i}": {} for i in range(9999)},
-        "$defs": {"a": {"title": "x" * 10**5}},
-    }
+@pytest.mark.parametrize(
+    "definition", [{"const": "x" * 10**5}, {"allOf": [{}] * 200}], ids=["text", "work"]
+)
+def test_shared_definitions_count_each_time_that_they_are_copied(definition, monkeypatch):
+    monkeypatch.setattr(work, "MAX_STEPS", 30_000)
+    builder, schema = GrammarBuilder({}), {"$ref": "#/$defs/a", "$defs": {"a": definition}}
+    builder.json(schema)
     with pytest.raises(RequestError, match="too long a grammar"):
-        MiniMax("").calls_grammar(GrammarBuilder({}), [Tool("f", parameters=schema)], False)
+        for _ in range(100):
+            builder.json(schema)
 
 
 def test_a_call_whose_masks_are_slow_runs_out_of_time(monkeypatch):

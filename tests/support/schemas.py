@@ -45,3 +45,27 @@ def varied(seed):
         return {"anyOf": below} if below else rng.choice(LEAVES)
 
     return build(2) | {"$defs": {"point": closed(["x", "y"], x=LEAVES[3], y=LEAVES[1])}}
+
+
+def tagged(tag, **properties):
+    return {"type": "object", "properties": {"kind": {"const": tag, "default": tag}, **properties}}
+
+
+# Libraries write these, and llguidance alone refuses them. Each comes with a check for a reply.
+REWRITTEN = {
+    "optional": ({"anyOf": [{"not": {}}, WORD]}, lambda value: isinstance(value, str)),
+    **{
+        format: (WORD | {"format": format}, lambda value: isinstance(value, str))
+        for format in ("path", "uuid4", "binary", "password")
+    },
+    "tagged": (
+        {
+            "oneOf": [
+                tagged("cat", lives=LEAVES[3]) | {"additionalProperties": False},
+                tagged("dog", barks=LEAVES[1]) | {"additionalProperties": False},
+            ],
+            "discriminator": {"propertyName": "kind"},
+        },
+        lambda value: value["kind"] in ("cat", "dog"),
+    ),
+}

@@ -10,6 +10,8 @@ from llguidance import regex_to_lark
 from shardline_router.core.errors import invalid
 from shardline_router.core.limits import MAX_GRAMMAR_CHARACTERS
 from shardline_router.core.request import Constraint
+from shardline_router.text.json_schema import normalize
+from shardline_router.text.schema.work import Work
 
 # White space is limited, because a model can otherwise spend its whole reply on it.
 _JSON_STYLE = {"whitespace_pattern": r"(\x20|\x0A{1,2}[\x20\x09]{0,32})"}
@@ -31,6 +33,7 @@ class GrammarBuilder:
         self._rules: list[str] = []
         self._subgrammars: list[str] = []
         self._size = 0
+        self._schema_work = Work()
 
     def text(self, text: str) -> str:
         """Matches exactly this text."""
@@ -54,8 +57,12 @@ class GrammarBuilder:
     def one_of(self, expressions: list[str]) -> str:
         return self._rule(" | ".join(expressions))
 
+    def normalize(self, schema: Mapping[str, Any]) -> dict[str, Any]:
+        """Like `json_schema.normalize`, with one limit on the work for all of the grammar."""
+        return normalize(schema, self._schema_work)
+
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self._subgrammar(json_schema={"x-guidance": _JSON_STYLE, **schema})
+        return self._subgrammar(json_schema={"x-guidance": _JSON_STYLE, **self.normalize(schema)})
 
     def constraint(self, constraint: Constraint) -> str:
         kind, value = constraint
