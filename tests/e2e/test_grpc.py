@@ -165,6 +165,8 @@ def test_info(server):
         ("presence_penalty", 3),
         ("frequency_penalty", math.nan),
         ("top_logprobs", 21),
+        ("thinking_token_budget", -1),
+        ("allowed_token_ids", [400]),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -363,7 +365,26 @@ def test_only_the_same_cache_salt_shares_a_prefix(server):
     assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 32]
 
 
-def test_the_new_settings_of_a_chat_reach_the_engine():
+def test_allowed_and_strict_tools(agent):
+    """The model would call get_weather for another city."""
+    oslo = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+    options = {"temperature": 0, "max_tokens": 200}
+    strict = {"name": "get_weather", "parameters": oslo, "strict": True}
+    (call,) = agent.client.generate(
+        CHAT, tools=[strict], parallel_tool_calls=False, **options
+    ).tool_calls
+    assert json.loads(call.arguments_json) == {"city": "Oslo"}
+    options |= {"tools": [WEATHER, {"name": "wait"}], "tool_choice": "required"}
+    assert (
+        agent.client.generate(CHAT, allowed_tools=["wait"], **options).tool_calls[0].name == "wait"
+    )
+    assert (
+        refusal(agent.client.generate, CHAT, allowed_tools=["x"], **options).field
+        == "allowed_tools"
+    )
+
+
+def test_a_chat_s_settings_reach_the_engine():
     chat = pb.Chat(messages=CHAT, tools=[{"name": "f", "strict": True}, {"name": "g"}])
     (plain,) = requests.requests(pb.GenerateRequest(chat=chat), [])
     assert [tool.strict for tool in plain.input.tools] == [True, False]

@@ -69,7 +69,7 @@ class GrpcRenderer:
             reasoning=text_of(parts, "reasoning"),
             tool_calls=_calls(parts),
             parts=map(_part, parts),
-            stop_string=events[-1].stop_string,
+            stop_string=events[-1].stop_string or "",
         )
 
     def stream_responses(
@@ -169,7 +169,9 @@ def _calls(parts: Iterable[Part]) -> list[pb.ToolCall]:
 
 
 def _call(part: Part) -> pb.ToolCall:
-    return pb.ToolCall(id=part.id, name=part.name, arguments_json=part.text, index=part.number)
+    return pb.ToolCall(
+        id=part.id or "", name=part.name or "", arguments_json=part.text, index=part.number
+    )
 
 
 def _usage(job: Job, choice: int) -> pb.Usage:

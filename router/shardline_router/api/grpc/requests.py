@@ -8,7 +8,7 @@ from typing import Any
 from shardline_proto import generation_pb2 as pb
 from shardline_router.api.translation import json_object, schema_constraint
 from shardline_router.core import limits, request
-from shardline_router.core.errors import RequestError, invalid, naming_input
+from shardline_router.core.errors import RequestError, excerpt, invalid, naming_input
 from shardline_router.core.request import (
     AdapterUse,
     Chat,
@@ -113,6 +113,9 @@ def _chat(chat: pb.Chat) -> Chat:
     for field, max_entries in _MAX_ENTRIES.items():
         if len(getattr(chat, field)) > max_entries:
             raise invalid(field, f"may have at most {max_entries} entries")
+    # The engine checks this too, but would name `tool_choice`, where OpenAI's API has the list.
+    if unknown := set(chat.allowed_tools) - {tool.name for tool in chat.tools}:
+        raise invalid("allowed_tools", f"names {excerpt(min(unknown))}, which is not in `tools`")
     if chat.tool_choice not in _TOOL_CHOICES:
         raise invalid("tool_choice", f"has the unknown value {chat.tool_choice}")
     return Chat(
