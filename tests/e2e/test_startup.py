@@ -108,13 +108,15 @@ def test_more_of_tgis_flags_and_a_containers_hostname(tiny, folder):
     linear = {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}
     models.edit_json(folder / "config.json", rope_parameters=linear)
     flags = "--rope-scaling=linear", "--rope-factor=2", "--quantize=eetq"
-    flags += "--tool-format=mistral", "--disable-grammar-support"
+    flags += "--tool-format=mistral", "--disable-grammar-support", "--cors-allow-origin=*"
     with Server.serve(tiny, *flags, env={"HOSTNAME": "0f3a9c"}) as server:
         info, prompt = server.client.info(), list(range(2, 200))
         assert (info.limits.max_total_tokens, info.quantization) == (8192, "int8")
         assert info.tool_format == "mistral"
         refusal = server.http("/v1/completions", {"prompt": "a", "guided_regex": "a"})[1]
         assert "--disable-grammar-support" in refusal["error"]["message"]
+        asked = {"origin": "https://app.example", "access_control_request_method": "DELETE"}
+        assert server.fetch("/v1/responses/a", method="OPTIONS", **asked)[0] == 200
         scored = server.client.generate(prompt, max_tokens=0, prompt_logprobs=True).prompt_tokens
         assert "http://127.0.0.1" in server.log
     ours = [token.logprob for token in scored[1:]]
@@ -172,6 +174,7 @@ def test_sigterm_finishes_open_requests_and_refuses_new_ones(tiny):
         server.popen.terminate()
         wait_for(lambda: server.health() == 503)
         assert server.health("/health/live") == 200
+        assert server.fetch("/", accept="text/html")[0] == 503  # Some probes ask for HTML.
         assert server.http("/v1/completions", {"prompt": "a"})[0] == 503
         assert len(streams.finish()[0]) == 12 and server.popen.wait(30) == 0
 

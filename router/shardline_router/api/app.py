@@ -9,37 +9,58 @@ from typing import Any
 import jinja2
 from pydantic_core import to_json
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Scope
 
 from shardline_router.api.http import openapi
 from shardline_router.api.http.endpoint import Endpoint, with_direct_bodies
+from shardline_router.api.messages.routes import MessagesRoutes
 from shardline_router.api.openai.admin import AdminRoutes
 from shardline_router.api.openai.routes import OpenAiRoutes, error_body
 from shardline_router.api.options import ApiOptions
+from shardline_router.api.responses.routes import ResponsesRoutes
 from shardline_router.api.tgi.routes import TgiRoutes
 from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.engine.engine import Engine
 
 _PAGES = files(__package__) / "pages"
 _PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    # The last rule makes the browser refuse any string that a script would turn into HTML.
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; "
+    "base-uri 'none'; require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
+    "x-dns-prefetch-control": "off",  # A link that a model writes must not cause a look-up.
 }
 _FILES = {
     "/playground": ("playground.html", "text/html"),
-    "/playground.js": ("playground.js", "text/javascript"),
     "/style.css": ("style.css", "text/css"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("playground", "server", "transcript", "markdown")
+    },
 }
+
+
+class _BrowserRoute(Route):
+    """Matches only a request that asks for HTML by name, as a browser's address bar does."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, found = super().matches(scope)
+        if match is Match.FULL and "text/html" in Headers(scope=scope).get("accept", ""):
+            return match, found
+        return Match.NONE, {}
 
 
 def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> ASGIApp:
     openai = OpenAiRoutes(engine)
     operations = openai.operations() + TgiRoutes(engine, options, openai).operations()
+    operations += ResponsesRoutes(engine, options).operations()
+    operations += MessagesRoutes(engine, options).operations()
     operations += AdminRoutes(engine).operations() if keys["admin"] else []
 
     building = threading.Lock()  # Without it, concurrent first callers would each build the docs.
@@ -57,7 +78,7 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
     def document_json() -> bytes:
         return to_json(document())
 
-    # These three are slow or read files. They are not async, so Starlette runs them in a thread.
+    # These four are slow or read files. They are not async, so Starlette runs them in a thread.
     def spec(_: Request) -> Response:
         with building:
             return Response(document_json(), media_type="application/json")
@@ -68,6 +89,13 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
 
     def file(name: str, kind: str, _: Request) -> Response:
         return Response((_PAGES / name).read_bytes(), 200, _PAGE_HEADERS, kind)
+
+    def home(request: Request) -> Response:
+        page = file(*_FILES["/playground"], request)
+        # `GET /` is also TGI's health check, and some probes ask for HTML. Browsers show a 503 too.
+        page.status_code = 503 if engine.unready else 200
+        page.headers["vary"] = "accept"
+        return page
 
     async def metrics(_: Request) -> Response:
         text = await engine.telemetry.metrics.scrape()
@@ -84,6 +112,7 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
 
     app: ASGIApp = Starlette(
         routes=[
+            _BrowserRoute("/", home),
             *(
                 Route(
                     operation.path,
@@ -102,5 +131,5 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
         exception_handlers={HTTPException: no_such_route},
     )
     if origins := options.cors_origins:
-        app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=["*"])
+        app = CORSMiddleware(app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["*"])
     return with_direct_bodies(app)

@@ -1,94 +1,158 @@
+// The playground's controls, and what it keeps through a reload.
 // Whatever comes from the server or the user is set as text, never as HTML.
-const $ = (id) => document.getElementById(id);
-const settings = $("settings").elements;
-const history = [];
-let running = null;
+import { call, chunks, extend, isEmpty, messagesOf, newReply } from "./server.js";
+import { drawTurn } from "./transcript.js";
 
-function add(parent, tag, className = "", text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
+const EXAMPLE_TOOLS = [{
+  name: "get_weather",
+  description: "Gives the weather in a city.",
+  parameters: { type: "object", properties: { city: { type: "string" } }, required: ["city"] },
+}];
+// Behind a proxy, several servers may share one origin.
+const STORE = `shardline:${new URL(".", location).pathname}`;
+
+const $ = (id) => document.getElementById(id);
+const chat = $("chat"), settings = $("settings").elements;
+const fields = [...settings].filter((input) => input.name && input.name !== "key");
+const valueKey = (input) => (input.type === "checkbox" ? "checked" : "value");
+const key = () => settings.key.value.trim();
+let turns = [], views = new WeakMap(), running = null;
 
 function report(message) {
   Object.assign($("error"), { textContent: message, hidden: !message });
 }
 
-async function call(path, options = {}) {
-  const key = settings.key.value.trim();
-  const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) $("key-label").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
+// The key is kept only for this tab. Any later site on the same port could read localStorage.
+function save() {
+  const values = Object.fromEntries(fields.map((input) => [input.name, input[valueKey(input)]]));
+  const kept = turns.filter((turn) => turn.role === "user" || !isEmpty(turn));
+  try {
+    sessionStorage.setItem(STORE, key());
+    localStorage.setItem(STORE, JSON.stringify({ values, turns: kept, draft: $("message").value }));
+  } catch {
+    report("The browser's storage is full or turned off, so a reload will lose this chat.");
+  }
+}
+
+function restore() {
+  try {
+    settings.key.value = sessionStorage.getItem(STORE) ?? "";
+    const saved = JSON.parse(localStorage.getItem(STORE));
+    if (saved.values.model && !settings.model.length) settings.model.add(new Option(saved.values.model));
+    for (const input of fields) input[valueKey(input)] = saved.values[input.name] ?? input[valueKey(input)];
+    turns = saved.turns;
+    // A question that got no reply goes back into the box, as templates expect turns to alternate.
+    const unanswered = turns.at(-1)?.role === "user" ? turns.pop().content : "";
+    $("message").value = saved.draft || unanswered;
+    draw();
+  } catch {
+    turns = []; // Nothing was saved, or it cannot be read.
+    draw();
+  }
+  $("key-label").hidden &&= !key();
+  $("tools").open ||= Boolean(settings.tools.value);
+}
+
+function following(change) {
+  const atEnd = chat.scrollHeight - chat.scrollTop < chat.clientHeight + 60;
+  change();
+  if (atEnd) chat.scrollTop = chat.scrollHeight;
+}
+
+function draw() {
+  following(() => chat.replaceChildren(...turns.map((turn) => {
+    if (!views.has(turn)) views.set(turn, drawTurn(turn, settings.colours.checked));
+    const [node, refresh] = views.get(turn);
+    refresh(turn !== turns.at(-1) ? "past" : running ? "streaming" : "last");
+    return node;
+  })));
+  $("send").textContent = running ? "Stop" : "Send";
+}
+
+function fail(error) {
+  if (error.status === 401) $("key-label").hidden = false;
+  report(error.status === 401 && !key() ? "This server needs an API key. Enter it in the settings." : error.message);
 }
 
 async function listModels() {
   try {
-    const { data } = await (await call("v1/models")).json();
-    settings.model.replaceChildren(...data.map(({ id }) => new Option(id, id)));
+    const { data } = await (await call("v1/models", key())).json(), chosen = settings.model.value;
+    settings.model.replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === chosen)));
     report("");
   } catch (error) {
-    report(error.message);
-    if ($("key-label").hidden) setTimeout(listModels, 2000); // The server may still be loading.
+    fail(error);
+    if (error.status !== 401) setTimeout(listModels, 2000); // The server may still be loading.
   }
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", chunk; !(chunk = await reader.read()).done; ) {
-    const whole = (rest + chunk.value).split("\n\n");
-    rest = whole.pop();
-    for (const event of whole) if (event !== "data: [DONE]") yield JSON.parse(event.slice(6));
+// A tool may be in OpenAI's form, or be just its `function`.
+function tools() {
+  if (!settings.tools.value.trim()) return {};
+  try {
+    const list = [JSON.parse(settings.tools.value)].flat();
+    const wrapped = list.map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
+    return list.length ? { tools: wrapped, tool_choice: settings.tool_choice.value } : {};
+  } catch (error) {
+    throw new Error(`The tools are not valid JSON: ${error.message}`);
   }
 }
 
-function body(messages) {
-  const numbers = [...settings].filter((input) => input.type === "number" && input.value);
+function body(history) {
+  const numbers = fields.filter((input) => input.type === "number" && input.value);
   const system = settings.system.value ? [{ role: "system", content: settings.system.value }] : [];
   return JSON.stringify({
     ...Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber])),
-    model: settings.model.value,
-    messages: [...system, ...messages],
+    ...tools(),
+    model: settings.model.value || undefined,
+    messages: [...system, ...history.flatMap(messagesOf)],
     stream: true,
     logprobs: true,
   });
 }
 
-function paint(span, logprob) {
-  const probability = Math.exp(logprob);
-  span.style.setProperty("--probability", probability);
-  span.title = `${(100 * probability).toFixed(1)}%`;
-}
-
-async function answer(question) {
-  const chat = $("chat"), asked = add(chat, "div", "user", question.content);
-  const bubble = add(chat, "div", "assistant"), reply = { role: "assistant", content: "" };
-  const reasoning = add(bubble, "div", "reasoning"), text = add(bubble, "div", "answer");
-  const start = performance.now(), { signal } = running;
-  let first, tokens = 0;
+async function stream(history, reply, signal) {
+  const start = performance.now(), options = { method: "POST", body: body(history), signal };
+  let first, tokens = 0, frame = null;
   try {
-    const options = { method: "POST", body: body([...history, question]), signal };
-    for await (const event of events(await call("v1/chat/completions", options))) {
-      if (event.error) throw new Error(event.error.message);
-      const { delta, logprobs } = event.choices[0];
-      if (!logprobs) continue;
-      const follow = chat.scrollHeight - chat.scrollTop < chat.clientHeight + 60;
-      for (const [into, content] of [[reasoning, delta.reasoning], [text, delta.content]])
-        if (content) paint(add(into, "span", "token", content), logprobs.content[0].logprob);
-      reply.content += delta.content ?? "";
-      if (follow) chat.scrollTop = chat.scrollHeight;
+    for await (const { choices: [choice] } of chunks(await call("v1/chat/completions", key(), options))) {
+      extend(reply, choice);
+      frame ??= requestAnimationFrame(() => {
+        frame = null;
+        following(() => views.get(reply)?.[1]("streaming"));
+      });
+      if (!choice.logprobs?.content?.length) continue;
       const now = performance.now();
       first ??= now;
+      tokens += choice.logprobs.content.length;
       $("first").textContent = `${Math.round(first - start)} ms`;
-      if (tokens++ && now > first) $("speed").textContent = (1000 * (tokens - 1) / (now - first)).toFixed(1);
+      if (now > first) $("speed").textContent = (1000 * (tokens - 1) / (now - first)).toFixed(1);
     }
-  } catch (error) {
-    if (!signal.aborted) report(error.message);
+  } finally {
+    cancelAnimationFrame(frame);
   }
-  if (!asked.isConnected) return; // the chat was cleared
-  if (tokens) return history.push(question, reply);
-  asked.remove();
-  bubble.remove();
-  $("message").value ||= question.content;
+}
+
+// Without a question, the model answers the results of its calls.
+async function ask(question) {
+  const before = turns, history = question ? [...turns, question] : turns, reply = newReply();
+  const { signal } = (running = new AbortController());
+  turns = [...history, reply];
+  report("");
+  draw();
+  chat.scrollTop = chat.scrollHeight;
+  try {
+    await stream(history, reply, signal);
+  } catch (error) {
+    if (!signal.aborted) fail(error);
+  }
+  if (turns.includes(reply) && isEmpty(reply) && !reply.finish) {
+    turns = before;
+    $("message").value ||= question?.content ?? "";
+  }
+  running = null;
+  draw();
+  save();
+  if (!$("message").value) chat.querySelector(".call textarea")?.focus();
 }
 
 async function watchCache() {
@@ -104,30 +168,49 @@ async function watchCache() {
   setTimeout(watchCache, 1000);
 }
 
-$("ask").onsubmit = async (event) => {
+$("ask").onsubmit = (event) => {
   event.preventDefault();
   if (running) return running.abort();
   const content = $("message").value;
   if (!content.trim()) return;
-  running = new AbortController();
   $("message").value = "";
-  $("send").textContent = "Stop";
-  report("");
-  await answer({ role: "user", content });
-  running = null;
-  $("send").textContent = "Send";
+  ask({ role: "user", content });
 };
 $("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   if (!running) $("ask").requestSubmit();
 };
+chat.onclick = async ({ target }) => {
+  if (target.matches(".results") && !running) ask(null);
+  if (!target.matches(".copy")) return;
+  await navigator.clipboard.writeText(target.closest("figure").querySelector("code").textContent).catch(fail);
+  target.textContent = "Copied";
+  setTimeout(() => (target.textContent = "Copy"), 1500);
+};
 $("clear").onclick = () => {
   running?.abort();
-  history.length = 0;
-  $("chat").replaceChildren();
+  turns = [];
+  report("");
+  draw();
+  save();
 };
+$("example").onclick = () => {
+  settings.tools.value = JSON.stringify(EXAMPLE_TOOLS, null, 2);
+  save();
+};
+$("toggle").onclick = () => ($("toggle").ariaExpanded = $("toggle").ariaExpanded !== "true");
 $("settings").onsubmit = (event) => event.preventDefault();
 settings.key.onchange = listModels;
+settings.colours.onchange = () => {
+  views = new WeakMap();
+  draw();
+};
+addEventListener("input", save);
+// A reload during a reply keeps what has arrived.
+addEventListener("pagehide", () => running && save());
+// Tabs share one chat. Otherwise each would overwrite what the others saved.
+addEventListener("storage", (event) => event.key === STORE && !running && restore());
+restore();
 listModels();
 watchCache();
