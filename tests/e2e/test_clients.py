@@ -26,6 +26,16 @@ except t.errors.ValidationError:
         len(best.details.best_of_sequences), chat.usage["completion_tokens"],
     ]))
 """
+REMOTE_TOKENIZER = """
+import json, sys
+from lm_eval.utils import RemoteTokenizer, check_remote_tokenizer_support
+tokenizer = RemoteTokenizer(sys.argv[1])
+ids = tokenizer.encode("é the list")
+print(json.dumps([
+    check_remote_tokenizer_support(sys.argv[1]), ids, tokenizer.decode(ids),
+    tokenizer.bos_token_id, tokenizer.eos_token_id,
+]))
+"""
 
 
 def test_text_generation(server, tmp_path):
@@ -36,6 +46,17 @@ def test_text_generation(server, tmp_path):
     )
     truth = server.client.generate("the list", max_tokens=20, temperature=0).text
     assert json.loads(said) == [truth, truth, "length", 1, 3]
+
+
+@pytest.mark.full
+def test_lm_evals_remote_tokenizer(server, tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, f"--target={tmp_path}", "lm-eval==0.4.13"], check=True)
+    said = subprocess.check_output(
+        [sys.executable, "-c", REMOTE_TOKENIZER, f"{server.url}/v1/completions"], cwd=tmp_path
+    )
+    ids = [token.id for token in server.client.tokenize("é the list").tokens]
+    assert json.loads(said) == [True, ids, "é the list", 0, 1]
 
 
 def test_the_node_client_of_the_guide(server, tmp_path):

@@ -146,7 +146,7 @@ def test_choices_share_the_kv_blocks_of_their_prompt(server):
 
 
 def test_nulls_unknown_keys_content_parts_and_a_byte_order_mark(server):
-    plain = {"messages": CHAT, "seed": -1, "max_tokens": 5}
+    plain = {"messages": CHAT, "seed": -2, "max_tokens": 5}
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}], "name": None}]
     odd = plain | {
         "messages": parts,
@@ -200,7 +200,7 @@ def test_a_bad_field_is_named(server, param, value):
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "x"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
-        ({"max_completion_tokens": 5000}, "max_completion_tokens"),
+        ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"messages": [{"role": ""}] * 50_000}, "messages"),
         ({"tool_choice": "required"}, "tool_choice"),

@@ -28,6 +28,13 @@ def json_object(text: str | bytes, field: str | None = None) -> dict[str, Any]:
     return data
 
 
+def error_message(error: RequestError) -> str:
+    """LiteLLM and LangChain recognize a prompt that is too long by these words."""
+    if error.context_overflow:
+        return f"{error} (context_length_exceeded: the prompt is too long)"
+    return str(error)
+
+
 async def run_request_work(call: Call, work: Callable[[], T]) -> T:
     """Runs work whose time grows with the request's size: on a thread if the request is large."""
     return await call.allowance.run(call.request_bytes // BYTES_PER_UNIT, work)

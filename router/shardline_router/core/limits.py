@@ -1,6 +1,7 @@
 """The limits on a request that do not depend on the model. docs/api.md lists them for users."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardline_router.core.errors import invalid
 
@@ -21,12 +22,42 @@ CREDIT_SECONDS_PER_MASK, MAX_MASK_CREDIT_SECONDS = 0.01, 1.0
 MAX_STOP_CHARACTERS = 256  # in each stop string
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_CHARACTERS = 1024, 128
+MAX_ALLOWED_TOKEN_IDS = 1 << 19
+MAX_CACHE_SALT_CHARACTERS = 1024
+MAX_COUNT = 2**31 - 1  # for counts of tokens, which shards take as 32-bit integers
 MAX_MESSAGES = 4096
 MAX_TEMPERATURE = 1000.0
 MAX_ADAPTERS = 4096  # loaded in the server
 MAX_DEVICE_ADAPTERS = 256  # on a device at once
 MAX_REQUEST_ADAPTERS = 4  # adapters in one request
 MAX_ADAPTER_WEIGHT = 1000  # in absolute value
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    includes_low: bool = True
+
+    def holds(self, value: float) -> bool:
+        """False for NaN."""
+        return (value >= self.low if self.includes_low else value > self.low) and value <= self.high
+
+    def __str__(self) -> str:
+        return f"{'at least' if self.includes_low else 'above'} {self.low} and at most {self.high}"
+
+
+# By `Request`'s field names. A checkpoint may give a default for each of these.
+SAMPLING_RANGES = {
+    "temperature": Range(0, MAX_TEMPERATURE),
+    "top_k": Range(0, MAX_COUNT),
+    "top_p": Range(0, 1, includes_low=False),
+    "min_p": Range(0, 1),
+    "typical_p": Range(0, 1, includes_low=False),
+    "repetition_penalty": Range(0, 100, includes_low=False),
+    "presence_penalty": Range(-2, 2),
+    "frequency_penalty": Range(-2, 2),
+}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Admits calls, and hands their requests to the replicas."""
 
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,8 @@ from shardline_router.text.length import TokenLimit
 from shardline_router.text.tokenizer import Tokenizer
 
 _MAX_TOKENIZE_CALLS = 128  # open at once
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,16 @@ class Engine:
         self.telemetry, self.caps = telemetry, options.caps
         # By `Request`'s field names. The /v1 routes use them for what a call leaves unset.
         self.sampling_defaults = tokenizer.sampling_defaults if options.generation_config else {}
+        if self.sampling_defaults:
+            log.info(
+                "the /v1 routes default to the checkpoint's %s (see --ignore-generation-config)",
+                ", ".join(f"{name}={value:g}" for name, value in self.sampling_defaults.items()),
+            )
         self.draining = False
         self.compiler = Compiler(tokenizer, options.grammars, options.compile_seconds)
-        self.input_processor = InputProcessor(tokenizer, self.compiler, options.prefix_caching)
+        self.input_processor = InputProcessor(
+            tokenizer, self.compiler, options.prefix_caching, options.grammars
+        )
         self.memory_budget = MemoryBudget(options.request_memory)
         self._waker = StreamWaker()
         self._num_preparing = 0  # requests that are admitted but not yet submitted to the pool
@@ -122,7 +132,10 @@ class Engine:
                 cost = call.request_bytes // BYTES_PER_UNIT
                 requests = await call.allowance.run(cost, make_requests)
                 model, registry = self.model_info, self.pool.adapters
-                validation.check_settings(requests[0], model.vocab_size, caps)
+                await call.allowance.run(
+                    len(requests[0].allowed_token_ids) // 4,
+                    lambda: validation.check_settings(requests[0], model.vocab_size, caps),
+                )
                 adapter_set = AdapterSet.of(requests[0], registry, model.info.layers)
                 stack.enter_context(registry.holding(set(adapter_set.adapters)))
                 inputs = await self.input_processor.process(

@@ -1,5 +1,6 @@
 """Turns a `Request` into a `ProcessedInput`: chat template, tokenizer, checks and grammar."""
 
+import hashlib
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from shardline_router.generation.generation import ProcessedInput
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.grammar.matcher import Grammar
+from shardline_router.grammar.token_filter import ThinkingBudget, TokenBans
 from shardline_router.kv_cache.block_pool import extend_block_hashes
 from shardline_router.replicas.handshake import ModelInfo
 from shardline_router.runtime.workers import BYTES_PER_UNIT, INLINE_COST
@@ -38,7 +40,10 @@ class InputProcessor:
     method raises `RequestError` for an input that the model cannot take.
     """
 
-    def __init__(self, tokenizer: Tokenizer, compiler: Compiler, prefix_caching: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, compiler: Compiler, prefix_caching: bool, grammars: bool
+    ) -> None:
+        self._has_grammars = grammars
         self._tokenizer, self._compiler, self._prefix_caching = tokenizer, compiler, prefix_caching
 
     async def process(
@@ -52,8 +57,8 @@ class InputProcessor:
     ) -> list[ProcessedInput]:
         """Returns one result for each request. The `best_of` of one input share theirs."""
         allowance = call.allowance
-        # Without prefix caching, a random salt keeps other calls from matching this one's blocks.
-        salt = adapter_set.salt + (b"" if self._prefix_caching else secrets.token_bytes(16))
+        salt = adapter_set.salt + self._caller_salt(requests[0])
+        bans = await self._token_bans(requests[0], call, model)
         grammars: dict[str, Grammar] = {}  # by source
         results: list[ProcessedInput] = []
         field = "top_logprobs" if requests[0].top_logprobs else "n"
@@ -69,11 +74,13 @@ class InputProcessor:
                         request, len(ids), model.limits, adapter_set.xlora is not None
                     )
                     block_hashes = await _check_and_hash(request, ids, salt, call, model)
-                output_format = OutputFormat(request, text, self._tokenizer)
+                output_format = OutputFormat(request, text, self._tokenizer, self._has_grammars)
                 grammar = await self._compile_grammar(output_format, call, grammars)
+                budget = self._thinking_budget(request, output_format, max_new_tokens)
                 processed = ProcessedInput(
-                    ids, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar
-                )
+                    ids, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar,
+                    bans, budget,
+                )  # fmt: skip
             results.append(processed)
             unreserved_tokens += len(ids)
             prompt_logprobs_bytes += validation.prompt_logprobs_bytes(request, len(ids))
@@ -132,6 +139,35 @@ class InputProcessor:
         call.allowance.reserve(sys.getsizeof(text))
         return text
 
+    def _caller_salt(self, request: Request) -> bytes:
+        """Its length differs from that of the adapters' salt, so one cannot pose as the other."""
+        if not self._prefix_caching:  # A random salt keeps other calls from matching its blocks.
+            return secrets.token_bytes(16)
+        return hashlib.sha384(request.cache_salt.encode()).digest() if request.cache_salt else b""
+
+    async def _token_bans(self, request: Request, call: Call, model: ModelInfo) -> TokenBans | None:
+        if not (request.bad_words or request.allowed_token_ids):
+            return None
+        # Each word is tokenized twice, and the tokenizer's calls have a fixed cost too.
+        cost = sum(2 * _utf8_length(word) + 160 for word in request.bad_words)
+        bans = await call.allowance.run(
+            cost + len(request.allowed_token_ids),
+            lambda: TokenBans(request, self._tokenizer, model.vocab_size),
+        )
+        call.allowance.reserve(bans.num_bytes)
+        return bans
+
+    def _thinking_budget(
+        self, request: Request, output_format: OutputFormat, max_new_tokens: int
+    ) -> ThinkingBudget | None:
+        """None if the reply cannot spend the budget, as masks would slow it for nothing."""
+        tokens = request.thinking_token_budget
+        if tokens is None or tokens >= max_new_tokens or not output_format.reasoning_marks:
+            return None
+        return ThinkingBudget.of(
+            tokens, output_format.reasoning_marks, output_format.reasoning_begun, self._tokenizer
+        )
+
     async def _tokenize_prompt(self, request: Request, call: Call, model: ModelInfo) -> Prompt:
         limit = TokenLimit(
             model.limits.max_input_tokens,
@@ -185,7 +221,7 @@ class InputProcessor:
         """`compiled` holds the call's grammars by source, so that its prompts share them."""
         if not output_format.constrained:
             return None
-        with renaming_fields(constraint="tools" if output_format.calls_required else "constraint"):
+        with renaming_fields(constraint=output_format.grammar_field):
             cost = INLINE_COST + 1 + call.request_bytes // BYTES_PER_UNIT  # never on the event loop
             source = await call.allowance.run(cost, output_format.grammar)
             if source not in compiled:

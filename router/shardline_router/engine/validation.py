@@ -5,30 +5,24 @@ from collections.abc import Collection
 
 from shardline_router.core import limits
 from shardline_router.core.errors import excerpt, invalid, too_long
-from shardline_router.core.limits import Caps
+from shardline_router.core.limits import MAX_COUNT, Caps, Range
 from shardline_router.core.request import Chat, ChoiceCounts, Input, Request, ToolChoice
 from shardline_router.scheduling.sizing import Limits
 
-# For each field: the lower bound, whether that bound is inclusive, and the upper bound.
-_RANGES: dict[str, tuple[float, bool, float]] = {
-    "max_tokens": (0, True, 2**31 - 1),
-    "min_tokens": (0, True, 2**31 - 1),
-    "freeze_scalings_after": (0, True, 2**31 - 1),
-    "temperature": (0, True, limits.MAX_TEMPERATURE),
-    "top_k": (0, True, 2**31 - 1),
-    "top_p": (0, False, 1),
-    "min_p": (0, True, 1),
-    "typical_p": (0, False, 1),
-    "repetition_penalty": (0, False, 100),
-    "presence_penalty": (-2, True, 2),
-    "frequency_penalty": (-2, True, 2),
-    "truncate": (1, True, 2**31 - 1),
-    "priority": (-(2**31), True, 2**31 - 1),
+_RANGES = limits.SAMPLING_RANGES | {
+    "max_tokens": Range(0, MAX_COUNT),
+    "min_tokens": Range(0, MAX_COUNT),
+    "freeze_scalings_after": Range(0, MAX_COUNT),
+    "thinking_token_budget": Range(0, MAX_COUNT),
+    "truncate": Range(1, MAX_COUNT),
+    "priority": Range(-(2**31), 2**31 - 1),
 }
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _MAX_ENTRIES = {
     "stop_token_ids": limits.MAX_STOP_TOKEN_IDS,
     "logit_bias": limits.MAX_LOGIT_BIASES,
+    "bad_words": limits.MAX_BAD_WORDS,
+    "allowed_token_ids": limits.MAX_ALLOWED_TOKEN_IDS,
 }
 
 
@@ -38,20 +32,20 @@ def input_field(input: Input) -> str:
 
 
 def check_settings(request: Request, vocab_size: int, caps: Caps) -> None:
-    ranges = _RANGES | {"top_logprobs": (0, True, caps.max_top_n_tokens)}
-    for name, (low, inclusive, high) in ranges.items():
-        value = getattr(request, name)
-        # The comparisons are negated so that NaN fails.
-        if value is not None and not (
-            (value >= low if inclusive else value > low) and value <= high
-        ):
-            bound = "at least" if inclusive else "above"
-            raise invalid(name, f"must be {bound} {low} and at most {high}, not {excerpt(value)}")
+    for name, bounds in (_RANGES | {"top_logprobs": Range(0, caps.max_top_n_tokens)}).items():
+        if (value := getattr(request, name)) is not None and not bounds.holds(value):
+            raise invalid(name, f"must be {bounds}, not {excerpt(value)}")
     for name, max_entries in (_MAX_ENTRIES | {"stop": caps.max_stop_sequences}).items():
         if (count := len(getattr(request, name))) > max_entries:
             raise invalid(name, f"may have at most {max_entries} entries, not {count}")
     if not all(0 < len(stop) <= limits.MAX_STOP_CHARACTERS for stop in request.stop):
         raise invalid("stop", f"strings must have 1 to {limits.MAX_STOP_CHARACTERS} characters")
+    longest = limits.MAX_BAD_WORD_CHARACTERS
+    if not all(word.strip(" ") and len(word) <= longest for word in request.bad_words):
+        raise invalid("bad_words", f"must each have 1 to {longest} characters, not only spaces")
+    if len(request.cache_salt) > (longest := limits.MAX_CACHE_SALT_CHARACTERS):
+        raise invalid("cache_salt", f"may have at most {longest} characters")
+    check_ids("allowed_token_ids", request.allowed_token_ids, vocab_size)
     check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
     check_ids("logit_bias", request.logit_bias, vocab_size)
     for bias in request.logit_bias.values():
@@ -67,10 +61,13 @@ def check_tools(chat: Chat) -> None:
                 "tools",
                 f"need names that differ, of 1 to 128 letters, digits and _.-, not {excerpt(name)}",
             )
-    if chat.tool_choice is ToolChoice.REQUIRED and not names:
-        raise invalid("tool_choice", "requires a call, but `tools` is empty")
-    if isinstance(chat.tool_choice, str) and chat.tool_choice not in names:
-        raise invalid("tool_choice", f"names {excerpt(chat.tool_choice)}, which is not in `tools`")
+    chosen = [chat.tool_choice] if isinstance(chat.tool_choice, str) else chat.allowed_tools
+    for name in chosen or ():
+        if name not in names:
+            raise invalid("tool_choice", f"names {excerpt(name)}, which is not in `tools`")
+    if chat.tool_choice is ToolChoice.REQUIRED and not chat.usable_tools:
+        reason = "allows no tool" if names else "`tools` is empty"
+        raise invalid("tool_choice", f"requires a call, but {reason}")
 
 
 def check_counts(counts: ChoiceCounts, stream: bool, caps: Caps) -> None:

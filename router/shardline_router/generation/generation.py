@@ -11,6 +11,7 @@ from shardline_router.generation.job import Job
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.generation.output_processor import OutputProcessor
 from shardline_router.grammar.matcher import Grammar, GrammarMatcher
+from shardline_router.grammar.token_filter import ThinkingBudget, TokenBans, TokenFilter
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.timeline import Timeline
 from shardline_router.text.tokenizer import Tokenizer
@@ -26,6 +27,8 @@ class ProcessedInput(NamedTuple):
     adapter_set: AdapterSet
     output_format: OutputFormat
     grammar: Grammar | None
+    bans: TokenBans | None = None
+    thinking_budget: ThinkingBudget | None = None
 
 
 class Generation:
@@ -41,9 +44,10 @@ class Generation:
         tokenizer: Tokenizer,
         timeline: Timeline,
     ) -> None:
-        prompt, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar = (
-            processed_input
-        )
+        (
+            prompt, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar, bans,
+            budget,
+        ) = processed_input  # fmt: skip
         self.job, self.request, self.timeline = job, request, timeline
         self.max_new_tokens, self.adapter_set = max_new_tokens, adapter_set
         # Whether it has the same prompt as the job's previous generation.
@@ -51,7 +55,6 @@ class Generation:
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         self.sequence = sequence = new_sequence(self, request, prompt, max_new_tokens, adapter_set)
         sequence.cache.salt, sequence.cache.block_hashes = salt, list(block_hashes)
-        sequence.has_grammar = grammar is not None
         self.output = OutputProcessor(
             request,
             len(job.generations),
@@ -61,8 +64,13 @@ class Generation:
             tokenizer,
             bool(grammar),
         )
-        earliest_end = len(prompt) + request.min_tokens
-        self.matcher = GrammarMatcher(grammar, len(prompt), earliest_end) if grammar else None
+        self.matcher: GrammarMatcher | None = None
+        if grammar or bans or budget:
+            start, sequence.has_grammar = len(prompt), True
+            filter = TokenFilter(bans, budget, tokenizer, start) if bans or budget else None
+            self.matcher = GrammarMatcher(
+                grammar or Grammar(None), start, start + request.min_tokens, filter
+            )
         self.ended = False
         self.finish: Finish | None = None  # stays None if it fails or is cancelled
         job.generations.append(self)

@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from shardline_router.core.errors import RequestError, invalid
 from shardline_router.core.limits import CREDIT_SECONDS_PER_MASK, MAX_MASK_CREDIT_SECONDS
+from shardline_router.grammar.token_filter import TokenFilter, mask_of
 from shardline_router.runtime.memory import bytes_touched_by_thread
 
 
@@ -26,7 +27,8 @@ class Grammar:
     calls shared a grammar, one could block the others, or exhaust the states for all.
     """
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher | None) -> None:
+        """Without a matcher it allows any token, for a reply that has only a `TokenFilter`."""
         self.matcher = matcher
         self.lock = threading.Lock()  # Hold it while computing a mask.
         self.mean_mask_seconds = 0.0  # a moving average of the CPU time for one mask
@@ -48,9 +50,12 @@ class GrammarMatcher:
     affect it. Positions must never decrease, and only the latest mask is kept.
     """
 
-    def __init__(self, grammar: Grammar, start: int, earliest_end: int) -> None:
+    def __init__(
+        self, grammar: Grammar, start: int, earliest_end: int, filter: TokenFilter | None = None
+    ) -> None:
         """The grammar applies from position `start`. `earliest_end` enforces `min_tokens`."""
         self.grammar, self._num_consumed, self._earliest_end = grammar, start, earliest_end
+        self._filter = filter
         self._matcher: LLMatcher | None = None
         self._last_mask: tuple[int, bytes | RequestError] = -1, b""
 
@@ -77,25 +82,37 @@ class GrammarMatcher:
         self.grammar.record(time.thread_time() - seconds, bytes_touched_by_thread() - touched)
         self._last_mask = position, mask
 
+    def is_needed_after(self, position: int) -> bool:
+        """False once all later masks would allow every token."""
+        narrows = self.grammar.matcher or (self._filter and not self._filter.is_finished)
+        return bool(narrows) or position < self._earliest_end
+
     def fail(self, position: int, error: RequestError) -> None:
         self._last_mask = position, error
 
     def _mask(
         self, tokens: list[int], position: int, stop_ids: Collection[int], vocab_size: int
     ) -> bytes | RequestError:
-        self._matcher = matcher = self._matcher or self.grammar.matcher.deep_copy()
-        if position > self._num_consumed:
-            matcher.consume_tokens(tokens[self._num_consumed : position])
-            self._num_consumed = position
-        bits = matcher.compute_bitmask()[: -(-vocab_size // 32) * 4]
-        if matcher.is_error():
-            return refusal(matcher.get_error())
+        size = -(-vocab_size // 32) * 4
+        if self.grammar.matcher:
+            self._matcher = matcher = self._matcher or self.grammar.matcher.deep_copy()
+            if position > self._num_consumed:
+                matcher.consume_tokens(tokens[self._num_consumed : position])
+                self._num_consumed = position
+            bits = matcher.compute_bitmask()[:size]
+            if matcher.is_error():
+                return refusal(matcher.get_error())
+            if not self._filter and position >= self._earliest_end:
+                return bits
+            mask = int.from_bytes(bits, "little")
+        else:
+            mask = (1 << vocab_size) - 1
+        if self._filter:
+            narrowed = self._filter.narrow(mask, tokens, position, stop_ids)
+            if isinstance(narrowed, RequestError):
+                return narrowed
+            mask = narrowed
         if position < self._earliest_end:
-            without_stops = bytearray(bits)
-            for id in stop_ids:
-                if id < vocab_size:
-                    without_stops[id // 8] &= ~(1 << id % 8)
-            # If the grammar allows only stop tokens, the reply ends before `min_tokens`.
-            if without_stops.count(0) < len(without_stops):
-                return bytes(without_stops)
-        return bits
+            # If only stop tokens are allowed, the reply ends before `min_tokens`.
+            mask = mask & ~mask_of(stop_ids, vocab_size) or mask
+        return mask.to_bytes(size, "little")

@@ -109,7 +109,10 @@ class Masker:
             generation.fail(mask)
             return None
         if mask:
-            sequence, is_slow = generation.sequence, _mean_seconds(generation) > share
+            sequence = generation.sequence
+            # A thinking budget needs no masks after the reasoning, so bursts can resume.
+            sequence.has_grammar = generation.matcher.is_needed_after(position)
+            is_slow = sequence.has_grammar and _mean_seconds(generation) > share
             sequence.sample_limit = position if is_slow else sequence.max_length
         return mask
 

@@ -4,11 +4,11 @@ Long lists are generators, which `to_json` writes as arrays. So it never holds a
 objects at once, nor the GIL for long.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from shardline_router.api.openai.requests import ChatBody, CompletionBody
+from shardline_router.api.openai.requests import Body, ChatBody, CompletionBody
 from shardline_router.core.reply import Event, Finish, Part, Token, merge_parts, text_of
 from shardline_router.core.request import Request
 from shardline_router.generation.job import ScalingLabels
@@ -22,6 +22,7 @@ _REASONS = {
     Finish.STOP: "stop",
     Finish.TOOL_CALLS: "tool_calls",
 }
+_ASSISTANT = {"role": "assistant", "refusal": None}
 
 
 class Echo(NamedTuple):
@@ -32,7 +33,8 @@ class Echo(NamedTuple):
 
     @classmethod
     def of(cls, request: Request, ids: list[int], tokenizer: Tokenizer) -> "Echo":
-        prompt, with_logprobs = request.input, request.prompt_logprobs
+        prompt = ids if len(ids) == request.truncate else request.input
+        with_logprobs = request.prompt_logprobs
         if isinstance(prompt, str) and not with_logprobs:
             return cls(prompt, [])
         texts = [*map(Detokenizer(tokenizer, (), skip_special=False).push, ids)]
@@ -51,7 +53,8 @@ class CompletionRenderer:
         self._tokenizer, self.logprobs = tokenizer, body.logprobs is not None
         self._echo, self._prompt_offsets = echo or ("", [])
         prompt = request.input
-        self._reply_offset = len(prompt if isinstance(prompt, str) else self._echo)
+        self._reply_offset = len(prompt if isinstance(prompt, str) and not echo else self._echo)
+        self._num_top, self._token_text = body.num_top, _namer(body, self._text_or_hex)
 
     def render(self, events: Sequence[Event]) -> dict[str, Any]:
         echo, self._echo = self._echo, ""
@@ -78,12 +81,12 @@ class CompletionRenderer:
         if token.logprob is None:
             return None
         top: dict[str, float] = {}
-        for id, logprob in (*token.top, (token.id, token.logprob)):
+        for id, logprob in (*token.top[: self._num_top], (token.id, token.logprob)):
             # If two tokens have the same text, the likelier one wins.
             top.setdefault(self._token_text(id), logprob)
         return top
 
-    def _token_text(self, id: int) -> str:
+    def _text_or_hex(self, id: int) -> str:
         """Writes an incomplete character as hex, as OpenAI does, so that keys stay distinct."""
         data = self._tokenizer.token_bytes(id)
         try:
@@ -95,21 +98,22 @@ class CompletionRenderer:
 class ChatRenderer:
     def __init__(self, body: ChatBody, tokenizer: Tokenizer) -> None:
         self._body, self._tokenizer, self.logprobs = body, tokenizer, bool(body.logprobs)
+        self._token_text = _namer(body, tokenizer.display)
 
     def render(self, events: Sequence[Event]) -> dict[str, Any]:
         stream, finish = self._body.stream, events[-1].finish
         message: dict[str, Any] = {"content": "".join([event.text for event in events])}
         parts = merge_parts(events)
-        if reasoning := text_of(parts, "reasoning"):
+        if self._body.include_reasoning and (reasoning := text_of(parts, "reasoning")):
             message |= {"reasoning": reasoning, "reasoning_content": reasoning}  # both are in use
         if calls := [part for part in parts if part.kind == "tool_call"]:
             message["tool_calls"] = [_call(delta, stream) for delta in calls]
             message["content"] = message["content"] or None
-        if finish is Finish.TOOL_CALLS and isinstance(self._body.resolved_tool_choice, str):
+        if finish is Finish.TOOL_CALLS and isinstance(self._body.tool_rules()[0], str):
             finish = Finish.STOP  # OpenAI reports this when `tool_choice` names a tool.
         return {
             "index": events[0].choice,
-            **({"delta": message} if stream else {"message": {"role": "assistant"} | message}),
+            **({"delta": message} if stream else {"message": _ASSISTANT | message}),
             "logprobs": self._logprobs(events) if self.logprobs else None,
             "finish_reason": _REASONS[finish],
         }
@@ -118,15 +122,45 @@ class ChatRenderer:
         return {
             "content": (
                 self._entry(token.id, token.logprob)
-                | {"top_logprobs": [self._entry(*e) for e in token.top]}
+                | {"top_logprobs": [self._entry(*e) for e in token.top[: self._body.num_top]]}
                 for event in events
                 if (token := event.token)
-            )
+            ),
+            "refusal": None,
         }
 
     def _entry(self, id: int, logprob: float | None) -> dict[str, Any]:
         data = self._tokenizer.token_bytes(id)
-        return {"token": self._tokenizer.display(id), "logprob": logprob, "bytes": list(data)}
+        return {"token": self._token_text(id), "logprob": logprob, "bytes": list(data)}
+
+
+def _namer(body: Body, text: Callable[[int], str]) -> Callable[[int], str]:
+    """Returns what names a token in logprobs."""
+    return "token_id:{}".format if body.return_tokens_as_token_ids else text
+
+
+def prompt_fields(
+    body: Body, prompt_ids: list[int], scores: Sequence[Token], tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """What `return_token_ids` and `prompt_logprobs` add, in vLLM's form."""
+
+    def entries(token: Token) -> dict[int, Any] | None:
+        if token.logprob is None:
+            return None
+        top = token.top[: body.prompt_logprobs]
+        # The rank of a token outside the top ones is not computed.
+        ranked = {token.id: (token.logprob, None)} | {
+            id: (logprob, rank) for rank, (id, logprob) in enumerate(top, 1)
+        }
+        return {
+            id: {"logprob": logprob, "rank": rank, "decoded_token": tokenizer.display(id)}
+            for id, (logprob, rank) in ranked.items()
+        }
+
+    fields: dict[str, Any] = {"prompt_token_ids": iter(prompt_ids)} if body.return_token_ids else {}
+    if body.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = map(entries, scores)
+    return fields
 
 
 def _call(delta: Part, stream: bool) -> dict[str, Any]:

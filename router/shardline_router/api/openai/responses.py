@@ -12,6 +12,18 @@ class Usage(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: dict[str, int]
+    completion_tokens_details: dict[str, int]
+
+
+class PromptLogprob(TypedDict):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+class _PromptFields(TypedDict, total=False):
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[str, PromptLogprob] | None]
 
 
 class _Head(TypedDict):
@@ -30,11 +42,12 @@ class TextLogprobs(TypedDict):
     top_logprobs: list[dict[str, float] | None]
 
 
-class TextChoice(TypedDict):
+class TextChoice(_PromptFields):
     index: int
     text: str
     logprobs: TextLogprobs | None
     finish_reason: Reason
+    token_ids: NotRequired[list[int]]
     scalings: NotRequired[dict[str, Any]]
 
 
@@ -47,6 +60,11 @@ class TokenLogprob(TypedDict):
     logprob: float
     bytes: list[int]
     top_logprobs: NotRequired[list["TokenLogprob"]]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[TokenLogprob]
+    refusal: None
 
 
 class FunctionCall(TypedDict):
@@ -66,6 +84,7 @@ class ToolCall(TypedDict, total=False):
 class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning: str
     reasoning_content: str
     tool_calls: list[ToolCall]
@@ -77,12 +96,13 @@ class ChatChoice(TypedDict):
     index: int
     message: NotRequired[AssistantMessage]
     delta: NotRequired[AssistantMessage]
-    logprobs: dict[str, list[TokenLogprob]] | None
+    logprobs: ChatLogprobs | None
     finish_reason: Reason
+    token_ids: NotRequired[list[int]]
     scalings: NotRequired[dict[str, Any]]
 
 
-class ChatCompletion(_Head):
+class ChatCompletion(_Head, _PromptFields):
     choices: list[ChatChoice]
 
 
@@ -99,6 +119,24 @@ class Model(TypedDict):
 class Models(TypedDict):
     object: str
     data: list[Model]
+
+
+class Tokenized(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
+class TokenizerInfo(TypedDict):
+    eos_token: str | None
+    bos_token: str | None
+    chat_template: str | None
+    vocab_size: int
 
 
 class Problem(TypedDict):

@@ -9,17 +9,23 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from shardline_router.adapters.adapter import Adapter
 from shardline_router.api.http.endpoint import STATUSES, Operation
 from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.openai import responses
 from shardline_router.api.openai.chunks import ChunkEncoder
-from shardline_router.api.openai.render import ChatRenderer, CompletionRenderer, Echo, scalings
-from shardline_router.api.openai.requests import Body, ChatBody, CompletionBody
-from shardline_router.api.translation import run_request_work
+from shardline_router.api.openai.render import (
+    ChatRenderer,
+    CompletionRenderer,
+    Echo,
+    prompt_fields,
+    scalings,
+)
+from shardline_router.api.openai.requests import Body, ChatBody, CompletionBody, Served
+from shardline_router.api.translation import error_message, run_request_work
 from shardline_router.core.errors import ErrorKind, RequestError, renaming_fields
 from shardline_router.core.limits import check_reply_bytes
 from shardline_router.core.reply import Event, select_best
-from shardline_router.core.request import AdapterUse
 from shardline_router.engine.engine import Engine
 from shardline_router.generation.job import Job
 from shardline_router.runtime.workers import BYTES_PER_UNIT
@@ -40,7 +46,8 @@ _TYPES = {
 def error_body(error: RequestError, status: int | None = None) -> dict[str, Any]:
     kind = _TYPES.get(error.kind, "invalid_request_error")
     code = status or STATUSES[error.kind]
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
+    message = error_message(error)
+    return {"error": {"message": message, "type": kind, "param": error.field, "code": code}}
 
 
 OPENAI = ErrorFormat(
@@ -69,39 +76,45 @@ class OpenAiRoutes:
                 "GET", "/v1/models", "Lists the model and its adapters.", self._models, OPENAI,
                 response_schema=responses.Models,
             ),
+            Operation(
+                "GET", "/v1/models/{model:path}", "Describes the model or an adapter.",
+                self._model, OPENAI, response_schema=responses.Model,
+            ),
         ]  # fmt: skip
 
     async def _models(self, _: bytes, response: ResponseWriter) -> None:
-        model = {
+        model, adapters = self._base_model(), list(self._engine.pool.adapters.named.values())
+
+        def render() -> bytes:
+            more = (_adapter_model(model, adapter) for adapter in adapters)
+            return to_json({"object": "list", "data": [model, *more]})
+
+        await response.json(await response.call.allowance.run(len(adapters), render))
+
+    async def _model(self, raw: bytes, response: ResponseWriter) -> None:
+        if not (name := response.path_params["model"]):  # /v1/models/, with a trailing slash
+            return await self._models(raw, response)
+        model = self._base_model()
+        if name != model["id"]:
+            model = _adapter_model(model, self._engine.pool.adapters.get(name, "model"))
+        await response.json(model)
+
+    def _base_model(self) -> responses.Model:
+        return {
             "id": self._engine.model_id,
             "object": "model",
             "created": self._created,
             "owned_by": "shardline",
             "max_model_len": self._engine.model_info.limits.max_total_tokens,
         }
-        adapters = list(self._engine.pool.adapters.named.items())
-
-        def render() -> bytes:
-            more = (
-                model | {"id": name, "parent": model["id"], "kind": adapter.info.kind}
-                for name, adapter in adapters
-            )
-            return to_json({"object": "list", "data": [model, *more]})
-
-        await response.json(await response.call.allowance.run(len(adapters), render))
 
     async def complete(self, raw: bytes, response: ResponseWriter) -> None:
         engine, call = self._engine, response.call
         body = await CompletionBody.read(raw, call)
-        names = {"token_ids": "prompt", "inputs": "prompt", "top_logprobs": "logprobs"}
-        constraint, _ = await run_request_work(call, body.constraint)
-        with renaming_fields(**names, constraint=constraint):
-            model_adapters, can_infill = self._model_adapters(body), bool(engine.tokenizer.infill)
+        with renaming_fields(**await run_request_work(call, body.field_names)):
+            served = self._served(body)
             async with engine.generate(
-                call,
-                body.counts(len(body.inputs())),
-                lambda: body.requests(model_adapters, can_infill),
-                body.stream,
+                call, body.counts(len(body.inputs())), lambda: body.requests(served), body.stream
             ) as job:
                 echoes = await self._echoes(job, call) if body.echo else []
                 renderers = [
@@ -131,15 +144,10 @@ class OpenAiRoutes:
     async def chat(self, raw: bytes, response: ResponseWriter) -> None:
         engine, call = self._engine, response.call
         body = await ChatBody.read(raw, call)
-        # Errors must name the fields as this caller wrote them.
-        limit_field = (
-            "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        )
-        constraint_field, _ = await run_request_work(call, body.constraint)
-        with renaming_fields(max_tokens=limit_field, constraint=constraint_field):
-            model_adapters = self._model_adapters(body)
+        with renaming_fields(**await run_request_work(call, body.field_names)):
+            served = self._served(body)
             async with engine.generate(
-                call, body.counts(1), lambda: body.requests(model_adapters), body.stream
+                call, body.counts(1), lambda: body.requests(served), body.stream
             ) as job:
                 kind = "chat.completion" + ".chunk" * body.stream
                 common = self._common_fields(body, f"chatcmpl-{call.id}", kind)
@@ -149,17 +157,23 @@ class OpenAiRoutes:
                         "logprobs": None,
                         "finish_reason": None,
                     }
-                    await response.events(
-                        [common | {"choices": [{"index": i} | opening]} for i in range(body.n)]
-                    )
+                    chunks = [common | {"choices": [{"index": i} | opening]} for i in range(body.n)]
+                    if body.return_token_ids:
+                        chunks[0]["prompt_token_ids"] = job.prompt_ids(0)
+                    await response.events(chunks)
                 renderers = [ChatRenderer(body, engine.tokenizer)] * body.num_candidates
                 await self._respond(body, common, job, renderers, response)
 
-    def _model_adapters(self, body: Body) -> list[AdapterUse]:
-        alias = (
-            body.model in _TGI_MODEL_NAMES and body.model not in self._engine.pool.adapters.named
+    def _served(self, body: Body) -> Served:
+        engine = self._engine
+        alias = body.model in _TGI_MODEL_NAMES and body.model not in engine.pool.adapters.named
+        return Served(
+            engine.adapters_for_model(None if alias else body.model),
+            engine.sampling_defaults,
+            engine.model_info.limits.max_input_tokens,
+            engine.model_info.limits.max_total_tokens,
+            bool(engine.tokenizer.infill),
         )
-        return self._engine.adapters_for_model(None if alias else body.model)
 
     def _common_fields(self, body: Body, id: str, kind: str) -> dict[str, Any]:
         """The fields that a response and each of its chunks begin with."""
@@ -182,16 +196,32 @@ class OpenAiRoutes:
         response: ResponseWriter,
         echo_cost: int = 0,
     ) -> None:
-        """`echo_size` is the work of rendering the echoed prompts, in the workers' units."""
-        labels = job.scaling_labels()
+        """`echo_cost` is the work of rendering the echoed prompts, in the workers' units."""
+        labels, choices = job.scaling_labels(), range(len(renderers))
+        # A chat describes its one prompt beside the choices, and a completion in each of them.
+        is_chat = isinstance(body, ChatBody)
+        lists_prompt = body.return_token_ids or body.prompt_logprobs is not None
+        undescribed = set(choices) if lists_prompt and not is_chat else set()
+        if body.return_token_ids:
+            echo_cost += sum(job.usage(choice).prompt_tokens for choice in choices) // 4
+
+        def describe_prompt(first: Event) -> dict[str, Any]:
+            ids = job.prompt_ids(first.choice)
+            return prompt_fields(body, ids, first.prompt, self._engine.tokenizer)
 
         def render(events: Sequence[Event]) -> dict[str, Any]:
-            choice = renderers[events[0].choice].render(events)
+            first = events[0]
+            choice = renderers[first.choice].render(events)
+            if body.return_token_ids:
+                choice["token_ids"] = (event.token.id for event in events if event.token)
+            if first.choice in undescribed:
+                undescribed.remove(first.choice)
+                choice |= describe_prompt(first)
             return choice | {"scalings": scalings(labels, events)} if labels else choice
 
         run = response.call.allowance.run
         if body.stream:
-            detailed = renderers[0].logprobs or labels is not None
+            detailed = renderers[0].logprobs or labels is not None or body.return_token_ids
             response.stream = True
             encoder = ChunkEncoder(lambda event: common | {"choices": [render([event])]}, detailed)
             async for batch in job.batches():
@@ -209,9 +239,14 @@ class OpenAiRoutes:
         def render_response() -> bytes:
             best = select_best(replies, body.num_candidates, body.n)
             numbered = (render(events) | {"index": index} for index, events in enumerate(best))
-            return to_json(common | {"choices": numbered, "usage": _usage(body, job)})
+            prompt = describe_prompt(replies[0][0]) if lists_prompt and is_chat else {}
+            return to_json(common | {"choices": numbered, "usage": _usage(body, job)} | prompt)
 
         await response.json(await run(job.cost + echo_cost, render_response))
+
+
+def _adapter_model(base: responses.Model, adapter: Adapter) -> responses.Model:
+    return {**base, "id": adapter.name, "parent": base["id"], "kind": adapter.info.kind}
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:
@@ -224,4 +259,7 @@ def _usage(body: Body, job: Job) -> dict[str, Any]:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
+        },
     }

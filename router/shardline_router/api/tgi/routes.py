@@ -13,11 +13,12 @@ from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.openai import responses as openai_responses
 from shardline_router.api.openai.requests import ChatBody, CompletionBody
 from shardline_router.api.openai.routes import OPENAI, OpenAiRoutes
+from shardline_router.api.openai.tokenizing import TokenizeBody, TokenizeChatBody, TokenizerRoutes
 from shardline_router.api.options import ApiOptions
 from shardline_router.api.tgi import responses
 from shardline_router.api.tgi.render import TgiRenderer
 from shardline_router.api.tgi.requests import FIELD_NAMES, CompatBody, GenerateBody
-from shardline_router.api.translation import json_object, run_request_work
+from shardline_router.api.translation import error_message, json_object, run_request_work
 from shardline_router.core.errors import ErrorKind, RequestError, invalid, renaming_fields
 from shardline_router.core.reply import mean_negative_logprob
 from shardline_router.core.request import ChoiceCounts
@@ -32,8 +33,6 @@ _ERRORS = {
     ErrorKind.FAILED: (424, "generation"),
     ErrorKind.UNAVAILABLE: (503, "incomplete_generation"),
 }
-# /invocations takes three kinds of body, which these keys tell apart.
-_INPUT_KEYS = {"inputs", "messages", "prompt"}
 _TIME_HEADERS = {  # The values are keys of `Call.durations`.
     "x-total-time": "",
     "x-validation-time": "validation_",
@@ -53,16 +52,29 @@ def _error(error: RequestError) -> tuple[responses.TgiError | None, int]:
         return {"error": f"Template error: {error}", "error_type": "template_error"}, 422
     if error.field in ("tools", "tool_choice"):
         return {"error": f"Tool error: {error}", "error_type": "tool_error"}, 422
-    text = f"Input validation error: {error}"
+    text = f"Input validation error: {error_message(error)}"
     return {"error": text, "error_type": "validation"}, 422 if error.field else 400
 
 
 TGI = ErrorFormat("TGI", _error, responses.TgiError, refuses_in_stream=True)
 
 
+async def _input_key(raw: bytes, response: ResponseWriter) -> str:
+    """Tells TGI's body from a chat and a completion, whose errors take OpenAI's form."""
+
+    def find() -> str:
+        body = json_object(raw)
+        return next((key for key in ("inputs", "messages", "prompt") if key in body), "inputs")
+
+    if (key := await run_request_work(response.call, find)) != "inputs":
+        response.error_format = OPENAI
+    return key
+
+
 class TgiRoutes:
     def __init__(self, engine: Engine, options: ApiOptions, openai: OpenAiRoutes) -> None:
         self._engine, self._options, self._openai = engine, options, openai
+        self._tokenizer_routes = TokenizerRoutes(engine)
         self._version = version("shardline")
 
     def operations(self) -> list[Operation]:
@@ -96,9 +108,12 @@ class TgiRoutes:
                 event | completion, generates=True,
             ),
             Operation(
-                "POST", "/tokenize", "Lists a prompt's tokens and their UTF-8 offsets.",
-                self._tokenize, TGI, GenerateBody, list[responses.PlacedToken],
+                "POST", "/tokenize", "Lists a prompt's tokens. Takes TGI's body or vLLM's.",
+                self._tokenize, replace(TGI, error_schema=either_error),
+                GenerateBody | TokenizeBody | TokenizeChatBody,
+                list[responses.PlacedToken] | openai_responses.Tokenized,
             ),
+            *self._tokenizer_routes.operations(),
             Operation(
                 "POST", "/chat_tokenize", "Lists a chat's tokens.", self._chat_tokenize, TGI,
                 ChatBody, responses.ChatTokens, key=None,
@@ -124,11 +139,9 @@ class TgiRoutes:
         await self._run(body, response, body.stream, compat=True)
 
     async def _invoke(self, raw: bytes, response: ResponseWriter) -> None:
-        keys = await run_request_work(response.call, lambda: json_object(raw).keys() & _INPUT_KEYS)
-        if "inputs" in keys or not ("messages" in keys or "prompt" in keys):
-            return await self._compat(raw, response)
-        response.error_format = OPENAI
-        await (self._openai.chat if "messages" in keys else self._openai.complete)(raw, response)
+        key = await _input_key(raw, response)
+        handlers = {"messages": self._openai.chat, "prompt": self._openai.complete}
+        await handlers.get(key, self._compat)(raw, response)
 
     async def _run(
         self, body: GenerateBody, response: ResponseWriter, stream: bool, compat: bool = False
@@ -173,6 +186,9 @@ class TgiRoutes:
 
     async def _tokenize(self, raw: bytes, response: ResponseWriter) -> None:
         with self._engine.admit_tokenize_call() as limit:
+            if (key := await _input_key(raw, response)) != "inputs":
+                kind = TokenizeBody if key == "prompt" else TokenizeChatBody
+                return await self._tokenizer_routes.tokenize(kind, raw, response, limit)
             text = (await GenerateBody.read(raw, response.call)).inputs
             tokens = await self._tokens_with_offsets(text, True, "inputs", limit, response.call)
         await response.json(tokens)

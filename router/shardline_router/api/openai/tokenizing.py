@@ -1,0 +1,94 @@
+"""vLLM's tokenizer routes, with which a client such as lm-eval needs no tokenizer of its own."""
+
+from pydantic_core import to_json
+
+from shardline_router.api.http.body import JsonModel, List, documented
+from shardline_router.api.http.endpoint import Operation
+from shardline_router.api.http.response import ResponseWriter
+from shardline_router.api.openai import responses
+from shardline_router.api.openai.requests import ChatBody
+from shardline_router.api.openai.routes import OPENAI
+from shardline_router.api.translation import run_request_work
+from shardline_router.core.errors import renaming_fields
+from shardline_router.engine.engine import Engine
+from shardline_router.text.detokenizer import Detokenizer
+from shardline_router.text.length import TokenLimit
+
+
+class TokenizeBody(JsonModel):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = documented("Also lists each token's text.", False)
+
+
+class TokenizeChatBody(ChatBody):
+    return_token_strs: bool = documented("Also lists each token's text.", False)
+
+
+class DetokenizeBody(JsonModel):
+    tokens: List[int]
+
+
+class TokenizerRoutes:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def operations(self) -> list[Operation]:
+        """TGI has a /tokenize too, so its route passes vLLM's bodies on to `tokenize`."""
+        return [
+            Operation(
+                "POST", "/detokenize", "Turns token ids into text.", self._detokenize, OPENAI,
+                DetokenizeBody, responses.Detokenized,
+            ),
+            Operation(
+                "GET", "/tokenizer_info", "Gives the special tokens and the chat template.",
+                self._info, OPENAI, response_schema=responses.TokenizerInfo,
+            ),
+        ]  # fmt: skip
+
+    async def tokenize(
+        self,
+        kind: type[TokenizeBody | TokenizeChatBody],
+        raw: bytes,
+        response: ResponseWriter,
+        limit: TokenLimit,
+    ) -> None:
+        engine, call = self._engine, response.call
+        context = engine.model_info.limits.max_total_tokens
+        body = await kind.read(raw, call)
+        input = (
+            body.prompt
+            if isinstance(body, TokenizeBody)
+            else await run_request_work(call, body.chat)
+        )
+        ids, _ = await engine.input_processor.tokenize(input, body.add_special_tokens, call, limit)
+
+        def render() -> bytes:
+            texts = map(engine.tokenizer.display, ids) if body.return_token_strs else None
+            return to_json(
+                {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts}
+            )
+
+        await response.json(await call.allowance.run(len(ids), render))
+
+    async def _detokenize(self, raw: bytes, response: ResponseWriter) -> None:
+        engine, call = self._engine, response.call
+        with engine.admit_tokenize_call() as limit, renaming_fields(token_ids="tokens"):
+            body = await DetokenizeBody.read(raw, call)
+            ids, _ = await engine.input_processor.tokenize(body.tokens, False, call, limit)
+            push = Detokenizer(engine.tokenizer, (), skip_special=False).push
+            document = await call.allowance.run(
+                len(ids), lambda: to_json({"prompt": "".join(map(push, ids))})
+            )
+        await response.json(document)
+
+    async def _info(self, _: bytes, response: ResponseWriter) -> None:
+        tokenizer = self._engine.tokenizer
+        eos_ids = sorted(id for id in tokenizer.eos_ids if id < tokenizer.vocab_size)
+        info: responses.TokenizerInfo = {
+            "eos_token": tokenizer.display(eos_ids[0]) if eos_ids else None,
+            "bos_token": None if tokenizer._bos is None else tokenizer.display(tokenizer._bos),
+            "chat_template": tokenizer.template._template.source if tokenizer.template else None,
+            "vocab_size": tokenizer.vocab_size,
+        }
+        await response.json(info)
