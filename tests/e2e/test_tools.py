@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from shardline_proto import generation_pb2 as pb
-from support import models, schemas
+from support import agents, models, schemas, tool_loops
 from support.server import Process, Server
 
 WEATHER = schemas.closed(
@@ -46,12 +46,19 @@ FORMATS = {
         '<parameter name="city">Os', 'lo</parameter><parameter name="days">2</parameter>',
         '</invoke><invoke name="now"></invoke></minimax:tool_call>', "</s>",
     ]),
+    "qwen3-coder": ("<function= </think>", "a qwen", [
+        "▁qwen", "<think>Hm.</think>\n<tool_call>\n<function=weather>\n<parameter=city>\nO",
+        "slo\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>\n",
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>", "</s>",
+    ]),
     "gpt-oss": ("<|channel|>", "a<|start|>assistant", [
         "assistant", "<|channel|>", "analysis", "<|message|>", "Hm", ".", "<|end|>", "<|start|>",
         "assistant to=functions.weather<|message|>" + ARGUMENTS[0], ARGUMENTS[1], "<|call|>",
     ]),
 }  # fmt: skip
-REASONING_FORMATS = ("hermes", "minimax-m2", "gpt-oss")
+REASONING_FORMATS = ("hermes", "minimax-m2", "gpt-oss", "qwen3-coder")
+# The last message ends the prompt, and so chooses the script.
+TEMPLATE = "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +74,9 @@ def shard(tmp_path_factory):
 @pytest.fixture(scope="module", params=FORMATS)
 def server(request, shard):
     signature, ending, _ = FORMATS[request.param]
-    template = (
-        f"{{# {signature} #}}{{{{ tools | tojson }}}}{{{{ messages[:-1] | tojson }}}}"
-        "{{ messages[-1].content }}"
-    )
-    settings = shard / "other.json"
-    settings.write_text(json.dumps({"chat_template": template}), "utf-8-sig")
-    flags = f"--shards=unix:{shard}/s", f"--tokenizer-config-path={settings}"
+    template = shard / "other.jinja"
+    template.write_text(f"{{# {signature} #}}\n" + TEMPLATE, "utf-8-sig", newline="\r\n")
+    flags = f"--shards=unix:{shard}/s", f"--chat-template={template}"
     with Server("router", shard, *flags) as router:
         router.wait_ready()
         router.format, router.chat = request.param, [{"role": "user", "content": ending}]
@@ -162,32 +165,63 @@ def test_a_model_may_reason_before_a_structured_answer(server, ask):
     assert (reasoning, finish) == ("Hm." * (server.format in REASONING_FORMATS), "stop")
 
 
-def test_the_template_sees_tools_and_past_calls(server):
+def test_the_template_sees_tools_and_past_calls(agent):
     call = {"id": "c1", "type": "function", "function": {"name": "now", "arguments": '{"a": 1}'}}
     past = [
+        {"role": "user", "content": "When?"},
         {"role": "assistant", "content": None, "tool_calls": [call], "reasoning": "Hm."},
         {"role": "tool", "content": "noon", "tool_call_id": "c1"},
     ]
-    body = {"messages": past + server.chat, "tools": TOOLS[1:]}
-    text = server.http("/chat_tokenize", body)[1]["templated_text"]
-    for part in (
-        '"arguments": {"a": 1}',
-        '"tool_call_id": "c1"',
-        '"reasoning_content": "Hm."',
-        '[{"type": "function", "function": {"name": "now"',
-    ):
+    text = agent.http("/chat_tokenize", {"messages": past, "tools": TOOLS[1:]})[1]["templated_text"]
+    for part in ('[tool] {"name": "now"', '"arguments": {"a": 1}', "<think>Hm.</think>", "noon"):
         assert part in text
-    past[0] = {"role": "assistant", "reasoning": "Hm."}
-    past[0]["tool_calls"] = [{"id": "c1", "name": "now", "arguments_json": '{"a": 1}'}]
-    chat = pb.Chat(messages=past + server.chat, tools=[pb.Tool(name="now")])
-    assert server.client.tokenize(chat).text == text
+    past[1] = {"role": "assistant", "reasoning": "Hm."}
+    past[1]["tool_calls"] = [{"id": "c1", "name": "now", "arguments_json": '{"a": 1}'}]
+    assert agent.client.tokenize(pb.Chat(messages=past, tools=[pb.Tool(name="now")])).text == text
+
+
+def chat(agent, *more, **body):
+    messages = [{"role": "user", "content": "Weather?"}, *more]
+    status, reply = agent.http("/v1/chat/completions", {"messages": messages, "seed": 1} | body)
+    assert status == 200, reply
+    return reply["choices"][0]["message"], reply["choices"][0]["finish_reason"]
+
+
+def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(agent):
+    function = {"name": "get_weather", "parameters": schemas.closed(["at"], at={"const": "Oslo"})}
+
+    def arguments(**more):
+        message, _ = chat(agent, tools=[{"function": function | more}], parallel_tool_calls=False)
+        return json.loads(message["tool_calls"][0]["function"]["arguments"])
+
+    assert arguments() == agents.CALLS["get_weather"]
+    assert arguments(strict=True) == {"at": "Oslo"}
+    unused = {"function": {"name": "other", "strict": True}}
+    assert chat(agent, tools=[unused])[0]["content"] == agents.ANSWER
+
+
+def test_stop_strings_apply_to_the_answer(agent):
+    message, _ = chat(agent, stop=["all", "is sunny"])
+    assert (message["reasoning"], message["content"]) == (agents.ANSWER_REASONING, "It ")
+    tools = [{"function": {"name": "get_weather"}}]
+    assert chat(agent, tools=tools, stop=["need", "Paulo"])[1] == "tool_calls"
+    message, finish = chat(agent, stop="</think>")  # No answer has a mark, so this ends the reply.
+    assert (message["reasoning"], message["content"], finish) == (
+        agents.ANSWER_REASONING,
+        "",
+        "stop",
+    )
+
+
+def test_a_prefill_of_reasoning_goes_on_as_reasoning(agent):
+    prefill = {"role": "assistant", "content": "<think>\nFirst It is"}
+    message, _ = chat(agent, prefill, continue_final_message=True)
+    assert (message["reasoning"], message["content"]) == (" sunny today.", "")
 
 
 @pytest.mark.full
-def test_a_real_model_whose_template_knows_no_tools():
-    with Server.serve(models.SMOL_360M) as server:
-        messages = [{"role": "user", "content": "What is the weather in Oslo for 3 days?"}]
-        body = {"messages": messages, "tools": TOOLS, "tool_choice": "required", "temperature": 0}
-        reply = server.http("/v1/chat/completions", body | {"parallel_tool_calls": False})[1]
-    (call,) = reply["choices"][0]["message"]["tool_calls"]
-    assert json.loads(call["function"]["arguments"])["city"] == "Oslo"
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("model", [models.SMOL_3B, models.SMOL_1700M])
+def test_a_real_model_calls_the_right_tool_and_answers_from_its_result(model):
+    with Server.serve(model, "--quantize=int8") as server:
+        assert tool_loops.passed(server.url, reasons=model == models.SMOL_3B) >= 9

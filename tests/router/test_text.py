@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from shardline_router.core.errors import RequestError, StartupError
 from shardline_router.core.request import Chat
+from shardline_router.text.chat_format import ChatFormat
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.stops import StopStrings
@@ -90,13 +91,13 @@ def test_stop_strings_do_not_depend_on_where_tokens_end(deltas, stops, include):
     "source",
     [
         "{{ messages.__class__.__mro__[1].__subclasses__() }}",
-        "{{ messages.append(1) }}",
+        "{{ messages.clear() }}",
         "{% for _ in range(99999) %}{{ 'x' * 9999 }}{% endfor %}",
     ],
 )
 def test_a_template_cannot_leave_its_sandbox(source):
     with pytest.raises(RequestError, match="refused by the chat template"):
-        ChatTemplate(source, {}).render(Chat(MESSAGES))
+        ChatFormat(ChatTemplate(source, {})).render(Chat(MESSAGES))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

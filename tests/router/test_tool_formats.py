@@ -1,18 +1,19 @@
-"""Each format's parser, on replies that are split into deltas at any position."""
+"""Parsing replies in the named formats, and what a chat becomes before its template sees it."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.utils.chat_parsing import parse_response
 
 from shardline_router.core.errors import RequestError
-from shardline_router.core.request import Chat, Request, Tool
-from shardline_router.generation.output_format import OutputFormat
-from shardline_router.text.chat_template import ChatTemplate
+from shardline_router.core.reply import text_of
+from shardline_router.core.request import Chat, Tool, ToolChoice, chat_message
 from shardline_router.text.tools import FORMATS
+from support import templates
 
+PLAIN = "{# </think> #}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
 KINDS = {"q": {"type": "string"}, "n": {"type": "integer"}, "zip": {"type": ["string", "null"]}}
 TOOLS = [Tool("find", parameters={"properties": KINDS}), Tool("now")]
 ARGUMENTS = {"q": 'a "}" </x> \\ é', "n": 2}
@@ -37,26 +38,39 @@ CASES = [
     ("gpt-oss", "<|start|>assistant", f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.find <|constrain|>json<|message|>{A}", "", "Hm.", BOTH[:1]),
     ("gpt-oss", "<|start|>assistant", " to=functions.now<|channel|>commentary json<|message|>{}", "", "", BOTH[1:]),
     ("gpt-oss", "<|start|>assistant", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Four.", "Four.", "Hm.", []),
+    ("hermes", "", f'<tool_call>[{{"name": "find", "arguments": {A}}}, {{"name": "now"}}]</tool_call>', "", "", BOTH),
+    ("qwen3-coder", "", "<function=find>\n<parameter=q>\n a </parameter> b\n\n</parameter>\n<parameter=zip>None</parameter>\n</function>\nDone.", "Done.", "", [("find", {"q": " a </parameter> b\n", "zip": None})]),
+    ("qwen3-coder", "", "Use <function=other> or <tool_call>.", "Use <function=other> or <tool_call>.", "", []),
+    ("lfm2", "", "<|tool_call_start|>[find(q='it\\'s \\u00e9\\n', n=-2.5e3, x=(True, {'a': None},)), now()]<|tool_call_end|>Wait.", "Wait.", "", [("find", {"q": "it's é\n", "n": -2500, "x": [True, {"a": None}]}), ("now", {})]),
+    ("phi4-mini", "", f'<|tool_call|>[{{"name": "find", "arguments": {A}}}]<|/tool_call|>', "", "", BOTH[:1]),
+    ("granite", "", f'<|tool_call|>[{{"arguments": {A}, "name": "find"}}, {{"name": "now"}}]', "", "", BOTH),
 ]  # fmt: skip
+USER = {"role": "user", "content": "When?"}
 
 
 def split(format, prompt, deltas, **options):
-    tokenizer = SimpleNamespace(
-        tool_format=FORMATS[format]("</think>"), find_special_tokens=lambda _: {}
+    chat = Chat([USER], tools=TOOLS, **options)
+    return templates.split(
+        templates.load(PLAIN + "{# [ARGS] #}", False, format), chat, deltas, prompt
     )
-    splitter = OutputFormat(Request(Chat([], tools=TOOLS, **options)), prompt, tokenizer).splitter()
-    found = [splitter.push(delta, i == len(deltas) - 1) for i, delta in enumerate(deltas)]
-    calls = merge_tool_calls(SimpleNamespace(calls=result[2]) for result in found)
-    return "".join(result[0] for result in found), "".join(result[1] for result in found), calls
+
+
+def sorted_out(parts):
+    calls = [entry for entry in templates.summary(parts) if not isinstance(entry[1], str)]
+    return [text_of(parts, "text"), text_of(parts, "reasoning"), calls]
+
+
+def test_every_named_format_has_a_case():
+    assert {case[0] for case in CASES} == set(FORMATS)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
 def test_a_reply_splits_the_same_however_it_is_cut(case):
     format, prompt, reply, *wanted = case
-    for deltas in [list(reply), *([reply[:at], reply[at:]] for at in range(len(reply) + 1))]:
-        text, reasoning, calls = split(format, prompt, deltas)
-        assert [text, reasoning, [(c.name, json.loads(c.arguments)) for c in calls]] == wanted
-        assert len({call.id for call in calls}) == len(calls)
+    for deltas in templates.every_split(reply):
+        parts = split(format, prompt, deltas)
+        assert sorted_out(parts) == wanted
+        assert len({part.id for part in parts if part.id}) == len(wanted[2])
 
 
 @given(st.sampled_from(CASES), st.sampled_from(CASES), st.data())
@@ -64,40 +78,123 @@ def test_a_mangled_reply_splits_the_same_however_it_is_cut(one, other, data):
     start, end = (data.draw(st.integers(0, len(case[2]))) for case in (one, other))
     reply = one[2][:start] + other[2][end:]
     whole, by_character = (split(*one[:2], deltas) for deltas in ([reply], [*reply, ""]))
-    assert whole[:2] == by_character[:2]
-    assert [c[1::2] for c in whole[2]] == [c[1::2] for c in by_character[2]]
+    assert [p._replace(id=None) for p in whole] == [p._replace(id=None) for p in by_character]
+
+
+def test_parts_keep_their_order():
+    call = '<tool_call>{"name": "now"}</tool_call>'
+    assert templates.summary(split("hermes", "", [f"<think>a</think>b{call}c{call}"])) == [
+        ("reasoning", "a"), ("text", "b"), ("now", {}), ("text", "c"), ("now", {}),
+    ]  # fmt: skip
 
 
 def test_parallel_calls_and_separate_reasoning_can_be_turned_off():
     format, prompt, reply, *_ = CASES[0]
-    text, reasoning, calls = split(
-        format, prompt, [reply], parallel_tool_calls=False, separate_reasoning=False
-    )
-    assert (text, reasoning) == ("<think>\nHm.\n</think>\n\nWait.", "")
-    assert [json.loads(call.arguments) for call in calls] == [ARGUMENTS]
+    parts = split(format, prompt, [reply], parallel_tool_calls=False, separate_reasoning=False)
+    assert sorted_out(parts) == ["<think>\nHm.\n</think>\n\nWait.", "", BOTH[:1]]
+
+
+def history(*ids):
+    calls = [(id, "now", {}) for id in ids]
+    results = [chat_message("tool", f"Result {at}.", [], None, id) for at, id in enumerate(ids)]
+    return [USER, chat_message("assistant", "", calls, None, None), *results]
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text():
-    call = {"function": {"name": "now", "arguments": {}}}
-    messages = [
-        {"role": "user", "content": "When?"},
-        {"role": "assistant", "content": "", "tool_calls": [call, call]},
-        {"role": "tool", "content": "one"},
-        {"role": "tool", "content": "two"},
-    ]
-    template = ChatTemplate("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}", {})
-    first, called, answered = (
-        template.render(Chat(messages, tools=TOOLS))
-        .replace("[assistant]", "[user]")
-        .split("[user]")[1:]
+    prompt = templates.load(PLAIN).template.render(Chat(history("a", "b"), tools=TOOLS))
+    tools, _, called, results, _ = prompt.replace("[assistant]", "[user]").split("[user]")
+    assert tools.startswith("[system]") and '"name": "find"' in tools
+    assert sorted_out(split("hermes", "", [called]))[2] == [("now", {})] * 2
+    assert results.startswith("The tool now returned: Result 0.\nThe tool now returned: Result 1.")
+
+
+def test_calls_that_cannot_be_parsed_give_a_warning_and_the_text_fallback(caplog):
+    odd = PLAIN.replace(
+        "\n",
+        "{% for c in m.tool_calls %}{{ c.function.arguments.values() | join }} -> {{ c.function.name }}{% endfor %}",
     )
-    assert '"name": "find"' in first and first.endswith("When?")
-    assert [call.name for call in split("hermes", "", [called])[2]] == ["now", "now"]
-    assert "one" in answered and "two" in answered
+    tokenizer = templates.load("{{ tools }}" + odd)
+    assert "cannot be parsed" in caplog.text
+    prompt = tokenizer.template.render(Chat(history("a"), tools=TOOLS))
+    assert '<tool_call>\n{"name": "now"' in prompt and "-> now" not in prompt
+
+
+def test_a_role_that_the_template_drops_is_refused():
+    picky = "{% for m in messages if m.role in ('user', 'critic') %}{{ m.content }}{% endfor %}"
+    template = templates.load(picky).template
+    assert template.render(Chat([USER, {"role": "critic", "content": "No."}])) == "When?No."
+    with pytest.raises(RequestError, match="'function', which the template drops"):
+        template.render(Chat([USER, {"role": "function", "content": "No."}]))
+
+
+def test_a_schema_that_breaks_the_template_is_shown_as_text():
+    typed = "{% for t in tools or [] %}{{ t.function.description }}{% for p in t.function.parameters.properties.values() %}{{ 'a ' + p.type }}{% endfor %}{% endfor %}"
+    assert '"zip"' in templates.load(typed + PLAIN).template.render(Chat([USER], tools=TOOLS))
+
+
+@pytest.mark.parametrize("prefill", ["<", "[", "a", "t]", "When?", "It is "])
+def test_a_prefill_is_the_end_of_the_prompt(prefill):
+    template = templates.load(PLAIN.replace("\n", "<end>[a]When?")).template
+    chat = Chat([USER, {"role": "assistant", "content": prefill}], continue_final_message=True)
+    assert template.render(chat) == f"[user]When?<end>[a]When?[assistant]{prefill}"
+
+
+@pytest.mark.parametrize("opening", ["", "<think>", "<think>\n\n</think>\n\n"])
+@pytest.mark.parametrize(
+    "last", [{"content": "<think>\nFirst I"}, {"content": "", "reasoning_content": "First I"}]
+)
+def test_a_prefill_of_reasoning_goes_on_as_reasoning(opening, last):
+    tokenizer = templates.load(PLAIN.replace("'[assistant]'", repr("[assistant]" + opening)))
+    chat = Chat([USER, {"role": "assistant"} | last], continue_final_message=True)
+    assert tokenizer.template.render(chat).endswith("[assistant]<think>First I")
+    parts = templates.split(tokenizer, chat, [" look.</think>Noon."])
+    assert templates.summary(parts) == [("reasoning", " look."), ("text", "Noon.")]
+
+
+def test_thinking_sets_the_templates_own_switch():
+    template = templates.load(PLAIN + "{{ 'on' if thinking else 'off' }}").template
+    assert [template.render(Chat([USER], thinking=on))[-2:] for on in (True, False)] == ["on", "ff"]
+
+
+THINKING = {"open": "<plan>", "close": "</plan>"}
+NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+# Each has the `tool_calls` field of a response template, and a reply.
+DESCRIBED = [
+    ({"open": "<use>", "close": "</use>", "content": "json", "transform": {"type": "function", "function": "{content}"}}, '<use>{"name": "find", "arguments": {"q": "é", "n": 2}}</use>'),
+    ({"open": "<use>", "close": "</use>", "content": "json", "transform_each": True, "transform": {"type": "function", "function": {"name": "{tool}", "arguments": "{input}"}}}, '<use>[{"tool": "find", "input": {"q": "é", "n": 2}}]</use>'),
+    ({"open_pattern": r"<use>\s*<tool=(?P<name>[^>\s]+)>", "close_pattern": r"</tool>\s*</use>", "content": "xml-inline", "content_args": {"tag_pattern": r"<arg=(?P<key>\w+)>(?P<value>.*?)</arg>", "value_parser": {"name": "json", "args": {"allow_non_json": True}}}, "transform": NAMED}, "<use>\n<tool=find><arg=q>é</arg>\n<arg=n>2</arg></tool></use>"),
+    ({"open_pattern": r"<\|use>call:(?P<name>\w+)", "close": "<use|>", "content": "json", "content_args": {"unquoted_keys": True, "string_delims": [["<q>", "<q>"]]}, "transform": NAMED}, "<|use>call:find{q:<q>é<q>,n:2}<use|>"),
+    ({"open": "<use>", "close": "</use>", "content": "python-call-list", "transform_each": True, "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}}, "<use>[find(q='é', n=2)]</use>"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("field", "call"), DESCRIBED)
+def test_a_response_template_parses_as_in_transformers(field, call):
+    repeats = {"repeats": "transform_each" not in field}
+    fields = {"thinking": THINKING, "tool_calls": field | repeats, "content": {"close": "</s>"}}
+    described = {"start_anchor": "[assistant]", "fields": fields}
+    tokenizer = templates.load(PLAIN, False, None, json.dumps({"response_template": described}))
+    reply = f"<plan>Hm.</plan>Wait.{call}"
+    truth = parse_response(reply, described, prefix="[assistant]")
+    calls = [tuple(entry["function"].values()) for entry in truth["tool_calls"]]
+    assert calls == [("find", {"q": "é", "n": 2})]
+    for deltas in templates.every_split(reply):
+        parts = templates.split(tokenizer, Chat([USER], tools=TOOLS), deltas)
+        assert sorted_out(parts) == [truth["content"], truth["thinking"], calls]
+    forced = Chat([USER], tools=TOOLS, tool_choice=ToolChoice.REQUIRED)
+    parts = templates.split(tokenizer, forced, [templates.random_reply(tokenizer, forced, 0)])
+    assert sorted_out(parts)[2]
+
+
+@pytest.mark.parametrize("described", [[1], {"fields": {"tool_calls": {"open_pattern": "(a+)+b"}}}])
+def test_a_response_template_that_cannot_be_used_gives_a_warning(described, caplog):
+    tokenizer = templates.load(PLAIN, False, None, json.dumps({"response_template": described}))
+    assert "`response_template` is not used" in caplog.text
+    assert tokenizer.tool_format.name == "hermes"
 
 
 def test_indenting_a_deep_schema_stops_at_the_limit():
     deep = json.loads("[" * 150 + ",".join("0" * 10**6) + "]" * 150)
-    chat = Chat([{"role": "user", "content": ""}], tools=[Tool("f", parameters={"a": deep})])
+    chat = Chat([USER], variables={"deep": deep})
     with pytest.raises(RequestError, match="passed 8388608 characters"):
-        ChatTemplate("{{ tools | tojson(indent=4) | length }}", {}).render(chat)
+        templates.load("{{ (deep or 0) | tojson(indent=4) | length }}").template.render(chat)

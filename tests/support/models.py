@@ -18,6 +18,7 @@ from shardline._hub import resolve
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_1700M = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
 GPT2 = "openai-community/gpt2"
 QUANTIZED = [

@@ -2,9 +2,10 @@
 
 from shardline_router.core.reply import Part
 from shardline_router.core.request import Chat, Request, ToolChoice
-from shardline_router.text.grammar_builder import GrammarBuilder
 from shardline_router.text.tokenizer import Tokenizer
-from shardline_router.text.tools.format import ReasoningState, ToolFormat
+from shardline_router.text.tools import marks
+from shardline_router.text.tools.format import Expected, ReasoningState, ToolFormat
+from shardline_router.text.tools.mark_grammar import MarkGrammar
 from shardline_router.text.tools.parts import ReplyParts
 from shardline_router.text.tools.reader import TextReader
 
@@ -12,29 +13,55 @@ from shardline_router.text.tools.reader import TextReader
 class OutputFormat:
     """Follows from a request and its rendered prompt. The choices of one prompt share it."""
 
-    def __init__(self, request: Request, prompt: str | None, tokenizer: Tokenizer) -> None:
-        self._tool_format = format = tokenizer.tool_format
+    def __init__(
+        self, request: Request, prompt: str | None, tokenizer: Tokenizer, grammars: bool = True
+    ) -> None:
+        """Without `grammars`, strict tools are treated like the others."""
+        self._format = format = tokenizer.tool_format
         chat = request.input if isinstance(request.input, Chat) else None
         self._chat, self._constraint = chat or Chat([]), request.constraint
-        self._reasoning = format.reasoning_state(prompt or "") if chat else ReasoningState.NONE
-        self._tools = self._chat.usable_tools
-        self._split_reasoning = self._reasoning is not ReasoningState.NONE and (
-            self._chat.separate_reasoning or bool(self._tools)
+        self._reasoning = _reasoning_state(chat, prompt or "", tokenizer)
+        self._tools = tools = self._chat.usable_tools
+        restricted = len(tools) < len(self._chat.tools) or any(tool.strict for tool in tools)
+        self._guards_calls = grammars and bool(tools) and restricted
+        self._parses = bool(tools) or (
+            self._chat.separate_reasoning
+            and (self._reasoning is not ReasoningState.NONE or (bool(chat) and format.wraps_answer))
         )
-        find_special = tokenizer.find_special_tokens
-        self._special = find_special((*format.delimiters, *format.reasoning_delimiters))
+        calls, reasoning = tokenizer.special_in_calls, tokenizer.special_in_reasoning
+        self._special = calls | reasoning
         # Special tokens that end this reply, besides the model's EOS tokens.
-        self.eos_ids = frozenset(find_special(format.eos_tokens if chat else ()).values())
+        self.eos_ids = tokenizer.turn_end_ids if chat else frozenset()
         # Special tokens that the parser must see, so the detokenizer must not skip them.
-        needed = format.delimiters if self._tools else ()
-        needed += format.reasoning_delimiters if self._split_reasoning else ()
-        self.kept_special_ids = frozenset(find_special(needed).values())
+        needed = list(calls.values()) * bool(tools)
+        if self._parses and (self._reasoning is not ReasoningState.NONE or format.wraps_answer):
+            needed += reasoning.values()
+        self.kept_special_ids = frozenset(needed)
+
+    @property
+    def reasoning_marks(self) -> tuple[str, str] | None:
+        """The texts that open and close the reasoning, or None if this reply cannot reason."""
+        if self._reasoning is ReasoningState.NONE or not (found := self._format.reasoning):
+            return None
+        return found.open.strip(), found.close.strip()
+
+    @property
+    def reasoning_begun(self) -> bool:
+        return self._reasoning is ReasoningState.BEGUN
 
     def splitter(self) -> "Splitter | None":
         """Returns a new parser for one reply, or None if the reply is plain text."""
-        if not (self._tools or self._split_reasoning):
+        if not self._parses:
             return None
-        return Splitter(self._tool_format, self._chat, self._reasoning)
+        expected, separate = self._expected(), self._chat.separate_reasoning
+        if not separate and self._format.can_inline_reasoning:
+            expected = expected._replace(reasoning=ReasoningState.NONE)
+        return Splitter(self._format, expected, separate)
+
+    def names_a_mark(self, stop: str) -> bool:
+        """Whether a stop string is meant for the format's marks, which no answer has."""
+        known = self._format.call_marks + self._format.reasoning_marks
+        return any(tag in known for tag in marks.tags(stop))
 
     @property
     def calls_required(self) -> bool:
@@ -42,20 +69,41 @@ class OutputFormat:
 
     @property
     def constrained(self) -> bool:
-        return bool(self._constraint) or self.calls_required
+        return bool(self._constraint) or self.calls_required or self._guards_calls
+
+    @property
+    def grammar_field(self) -> str:
+        """The field that an error about the grammar names."""
+        return "constraint" if self._constraint and not self.calls_required else "tools"
 
     def grammar(self) -> str:
         """Returns llguidance's source for optional reasoning, then tool calls or an answer."""
-        builder, options = GrammarBuilder(self._special), []
-        if self._tools:
-            names_one_tool = isinstance(self._chat.tool_choice, str)
-            parallel = self._chat.parallel_tool_calls and not names_one_tool
-            options.append(self._tool_format.calls_grammar(builder, self._tools, parallel))
-        if self._constraint and not self.calls_required:
+        format, builder, expected = self._format, MarkGrammar(self._special), self._expected()
+        if self.calls_required:
+            rest = format.calls_grammar(builder, expected)
+        elif self._constraint:
             answer = builder.constraint(self._constraint)
-            options.append(self._tool_format.answer_grammar(builder, self._reasoning, answer))
-        reasoning = self._tool_format.reasoning_grammar(builder, self._reasoning)
-        return builder.finish(f"{reasoning} {builder.one_of(options)}")
+            options = [format.answer_grammar(builder, self._reasoning, answer)]
+            options += [format.calls_grammar(builder, expected)] if self._tools else []
+            rest = builder.one_of(options)
+        else:
+            free = {"type": "object"}
+            tools = [t if t.strict else t._replace(parameters=free) for t in self._tools]
+            rest = format.auto_grammar(builder, expected._replace(tools=tools))
+        return builder.finish(f"{format.reasoning_grammar(builder, self._reasoning)} {rest}")
+
+    def _expected(self) -> Expected:
+        parallel = self._chat.parallel_tool_calls and not isinstance(self._chat.tool_choice, str)
+        return Expected(self._reasoning, self._tools, parallel, self.constrained)
+
+
+def _reasoning_state(chat: Chat | None, prompt: str, tokenizer: Tokenizer) -> ReasoningState:
+    if not (chat and tokenizer.template):
+        return ReasoningState.NONE
+    if not chat.continue_final_message:
+        return tokenizer.tool_format.reasoning_state(prompt)
+    begun = tokenizer.template.prefilled_reasoning(chat) is not None
+    return ReasoningState.BEGUN if begun else ReasoningState.NONE
 
 
 class Splitter:
@@ -64,22 +112,27 @@ class Splitter:
     The result does not depend on how the text is divided among the calls of `push`.
     """
 
-    def __init__(self, format: ToolFormat, chat: Chat, reasoning: ReasoningState) -> None:
+    def __init__(self, format: ToolFormat, expected: Expected, separate_reasoning: bool) -> None:
         self._reader = TextReader()
-        self._parts = ReplyParts(format.new_call_id, chat.parallel_tool_calls)
-        if not chat.separate_reasoning and format.can_inline_reasoning:
-            reasoning = ReasoningState.NONE
-        self._parser = format.read(self._reader, self._parts, reasoning, chat.usable_tools)
-        self._separate = chat.separate_reasoning
+        self._parts = ReplyParts(format.new_call_id, expected.parallel)
+        self._parser = format.read(self._reader, self._parts, expected)
+        self._separate = separate_reasoning
 
     @property
     def called(self) -> bool:
-        return self._parts.calls > 0
+        return self._parts.num_calls > 0
 
-    def push(self, text: str, last: bool) -> tuple[str, str, list[Part]]:
-        """Returns the new answer, reasoning and tool calls. `last` flushes what was held back."""
+    @property
+    def reasoning(self) -> bool:
+        """Whether the text so far ends inside the reasoning."""
+        return self._parts.kind == "reasoning"
+
+    def push(self, text: str, last: bool, cut_short: bool = False) -> list[Part]:
+        """Returns the new deltas. `last` flushes what was held back."""
         self._reader.unread += text
-        self._reader.ended = last
+        self._reader.ended, self._reader.cut_short = last, cut_short
         next(self._parser, None)
-        text, reasoning, calls = self._parts.take(last)
-        return (text, reasoning, calls) if self._separate else (reasoning + text, "", calls)
+        deltas = self._parts.take(last)
+        if self._separate:
+            return deltas
+        return [Part("text", d.text) if d.kind == "reasoning" else d for d in deltas]

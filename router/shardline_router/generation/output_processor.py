@@ -1,8 +1,8 @@
 """Turns one reply's tokens into the events that an API sends."""
 
-from shardline_router.core.reply import Event, Finish, Part, Token
+from shardline_router.core.reply import Event, Finish, Part, Token, text_of
 from shardline_router.core.request import InfillPrompt, Request
-from shardline_router.generation.output_format import OutputFormat
+from shardline_router.generation.output_format import OutputFormat, Splitter
 from shardline_router.generation.packed import TokenList
 from shardline_router.text.detokenizer import Detokenizer
 from shardline_router.text.stops import StopStrings
@@ -45,8 +45,12 @@ class OutputProcessor:
         )
         if has_grammar:  # a grammar starts at a whole character, even if the prompt ends inside one
             self._detokenizer.drop_partial_character()
-        self._stop_strings = StopStrings(request.stop, request.include_stop)
         self._splitter = output_format.splitter()
+        # Stop strings apply to the answer, but those that name a mark can only match before it.
+        raw = [s for s in request.stop if not self._splitter or output_format.names_a_mark(s)]
+        late = [stop for stop in request.stop if stop not in raw]
+        self._stop_strings = StopStrings(raw, request.include_stop) if raw else None
+        self._answer_stops = StopStrings(late, request.include_stop) if late else None
         self._prompt_scores: TokenList | None = None  # until the first event takes them
         if request.prompt_logprobs:
             self._prompt_scores = TokenList()
@@ -61,18 +65,13 @@ class OutputProcessor:
         if self._max_tokens:
             text, finish = self._detokenize(token.id)
             event = Event(self._choice, text, token, offset, (), finish)
-            event.stop_string = self._stop_strings.matched
+            if finish and self._stop_strings:
+                event.stop_string = self._stop_strings.matched
         else:
             text, finish = "", Finish.LENGTH
             event = Event(self._choice, text, None, offset, (), finish)
         if self._splitter:
-            event.text, reasoning, calls = self._splitter.push(text, finish is not None)
-            self.num_reasoning_tokens += bool(reasoning)
-            if reasoning or calls:
-                texts = Part("reasoning", reasoning), Part("text", event.text)
-                event.parts = [*(part for part in texts if part.text), *calls]
-            if finish is Finish.EOS and self._splitter.called:
-                event.finish = Finish.TOOL_CALLS
+            self._split(event, self._splitter)
         event.cost, token_bytes = token.cost, len(text)
         if token.top:
             token_bytes += sum([len(self._tokenizer.token_bytes(id)) for id, _ in token.top])
@@ -93,9 +92,43 @@ class OutputProcessor:
             finish = Finish.EOS if id in self._eos_ids else Finish.STOP
         text = "" if finish and not request.include_stop else self._detokenizer.push(id)
         self._text_length += len(text)
-        if request.stop and self.num_tokens >= request.min_tokens:
+        if self._stop_strings and self.num_tokens >= request.min_tokens:
             text, stopped = self._stop_strings.push(text)
             finish = Finish.STOP if stopped else finish
         if not finish and self.num_tokens == self._max_tokens:
             finish = Finish.LENGTH
-        return (text + self._stop_strings.flush() if finish else text), finish
+        return (
+            text + self._stop_strings.flush() if finish and self._stop_strings else text
+        ), finish
+
+    def _split(self, event: Event, splitter: Splitter) -> None:
+        """Replaces the event's text with the parts that it has."""
+        finish, was_reasoning = event.finish, splitter.reasoning
+        deltas = splitter.push(event.text, finish is not None, finish is Finish.LENGTH)
+        if finish is Finish.EOS and splitter.called:
+            event.finish = Finish.TOOL_CALLS
+        if self._answer_stops and self.num_tokens >= self._request.min_tokens:
+            deltas = _until_stop(deltas, self._answer_stops, finish is not None)
+            if self._answer_stops.matched:
+                event.finish, event.stop_string = Finish.STOP, self._answer_stops.matched
+        if len(deltas) == 1 and deltas[0].kind == "text":
+            event.text = deltas[0].text
+        else:
+            event.text, event.parts = text_of(deltas, "text"), deltas
+        if was_reasoning or splitter.reasoning or any(d.kind == "reasoning" for d in event.parts):
+            self.num_reasoning_tokens += 1
+
+
+def _until_stop(deltas: list[Part], stops: StopStrings, last: bool) -> list[Part]:
+    kept = []
+    for delta in deltas:
+        if delta.kind != "text":
+            kept += [Part("text", stops.flush()), delta]
+            continue
+        text, stopped = stops.push(delta.text)
+        kept.append(Part("text", text))
+        if stopped:
+            break
+    if last:
+        kept.append(Part("text", stops.flush()))
+    return [delta for delta in kept if delta.text or delta.id]

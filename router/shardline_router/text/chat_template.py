@@ -2,8 +2,7 @@
 
 import io
 import json
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,11 +13,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardline_proto.checkpoint_files import TOOL_TEMPLATE, is_present
-from shardline_router.core.errors import StartupError, excerpt, invalid
-from shardline_router.core.limits import MAX_CHAT_CHARACTERS, MAX_MESSAGES
-from shardline_router.core.request import Chat, ToolChoice
+from shardline_router.core.errors import StartupError
+from shardline_router.core.limits import MAX_CHAT_CHARACTERS
 from shardline_router.text.files import read_settings, read_text
-from shardline_router.text.tools.prompting import inline_tools
 
 
 class _GenerationTag(Extension):
@@ -29,6 +26,13 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi's templates keep a queue in a list. No list outlives its request."""
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -53,14 +57,14 @@ def _bounded(parts: Iterable[str]) -> str:
 
 
 class ChatTemplate:
-    """Renders a chat to a prompt. `for_tools` is a second template, for chats that have tools."""
+    """The Jinja program itself. `for_tools` is a second template, for chats that have tools."""
 
     def __init__(
         self, source: str, special_tokens: dict[str, str], for_tools: str | None = None
     ) -> None:
         self.source = for_tools or source
-        self._supports_tools = re.search(r"\btools\b", self.source) is not None
-        environment = ImmutableSandboxedEnvironment(
+        self.has_tool_variant = bool(for_tools)
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -104,54 +108,18 @@ class ChatTemplate:
         except (jinja2.TemplateError, KeyError, TypeError, RecursionError) as error:
             raise StartupError(f"{path}: the chat template is broken: {error}") from None
 
-    def render(self, chat: Chat) -> str:
-        if not 0 < len(chat.messages) <= MAX_MESSAGES:
-            raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries")
-        if chat.continue_final_message and chat.add_generation_prompt:
-            raise invalid("continue_final_message", "needs `add_generation_prompt` false or unset")
-        add_generation_prompt = (
-            not chat.continue_final_message and chat.add_generation_prompt is not False
-        )
-        messages, tools = chat.messages, _tool_definitions(chat)
-        variables = {"tools": None, "documents": None, **chat.variables}
-        if not self._supports_tools and (tools or any(m.get("tool_calls") for m in messages)):
-            messages = inline_tools(messages, tools)
-        elif tools:
-            variables["tools"] = tools
-        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+    @classmethod
+    def from_file(cls, path: Path, special_tokens: dict[str, str]) -> "ChatTemplate":
+        if not (source := read_text(path)).strip():
+            raise StartupError(f"{path}: the chat template is empty")
         try:
-            text = _bounded(
-                (self._for_tools if variables["tools"] else self._plain).generate(variables)
-            )
-        except Exception as error:  # a template can fail in any way on values it did not expect
-            raise invalid(
-                "messages", f"were refused by the chat template: {excerpt(str(error))}"
-            ) from None
-        return (
-            _cut_after(text, chat.messages[-1]["content"] or "")
-            if chat.continue_final_message
-            else text
-        )
+            return cls(source, special_tokens)
+        except (jinja2.TemplateError, RecursionError) as error:
+            raise StartupError(f"{path}: the chat template is broken: {error}") from None
 
-
-def _tool_definitions(chat: Chat) -> list[dict[str, Any]]:
-    no_parameters = {"type": "object", "properties": {}}
-    return [
-        {
-            "type": "function",
-            "function": tool._asdict() | {"parameters": tool.parameters or no_parameters},
-        }
-        for tool in (() if chat.tool_choice is ToolChoice.NONE else chat.tools)
-    ]
-
-
-def _cut_after(text: str, content: str) -> str:
-    """Drops what the template wrote after the last message, so the model continues that message."""
-    start = text.rfind(content.strip())
-    if start < 0 or not content.strip():
-        raise invalid(
-            "continue_final_message", "needs a last message whose text the template keeps"
-        )
-    # Trailing spaces stay unless the template trimmed them.
-    kept = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
-    return text[: start + len(kept)]
+    def render(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any], for_tools: bool
+    ) -> str:
+        """Raises whatever the template does."""
+        template = self._for_tools if for_tools else self._plain
+        return _bounded(template.generate({"documents": None, **variables, "messages": messages}))

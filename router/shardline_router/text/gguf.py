@@ -107,7 +107,7 @@ def _load(path: Path, metadata: dict[str, Any]) -> LoadedTokenizer:
         tokenizer,
         gguf_header.tokenizer_digest(metadata),
         ChatTemplate(template, named, for_tools) if template else None,
-        bos,
+        named,
         [id for id in eos_ids if isinstance(id, int)],
     )
 

@@ -37,7 +37,7 @@ class StopStrings:
 
     def flush(self) -> str:
         """Returns the text that was held back, for a reply that ends without a stop string."""
-        held, self._held = self._held, ""
+        held, self._held, self._sent = self._held, "", 0
         return "" if self._include else held
 
 

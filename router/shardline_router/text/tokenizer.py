@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,10 +10,13 @@ from tokenizers import decoders
 
 from shardline_proto.byte_level import BYTE_OF
 from shardline_router.core.errors import StartupError, invalid
+from shardline_router.text.chat_format import ChatFormat
+from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.gguf import from_gguf
 from shardline_router.text.infill import InfillTokens
 from shardline_router.text.sampling_defaults import read_sampling_defaults
-from shardline_router.text.tools import choose_format
+from shardline_router.text.tools.choosing import Hints, Samples, choose_format
+from shardline_router.text.tools.presets import TURN_ENDS
 from shardline_router.text.vocabulary import from_folder
 
 
@@ -27,7 +30,7 @@ class Tokenizer:
         tool_format: str | None = None,
         chat_template: Path | None = None,
     ) -> None:
-        """`settings` replaces the model's tokenizer_config.json."""
+        """`settings` replaces tokenizer_config.json, and `chat_template` the model's template."""
         if settings and path.is_file():
             raise StartupError("--tokenizer-config-path needs a model folder, not a GGUF file")
         vocabulary = from_gguf(path) if path.is_file() else from_folder(path, settings)
@@ -42,12 +45,29 @@ class Tokenizer:
         # Decoders trim the start of a text, so each token is decoded with this one before it.
         self._anchor = self._inner.encode("a", add_special_tokens=False).ids[-1:]
 
-        self.template = vocabulary.template
-        self.tool_format = choose_format(self.template.source if self.template else "", tool_format)
         self.sampling_defaults = read_sampling_defaults(path)
         self.eos_ids = frozenset(vocabulary.eos_ids)
         self.infill = InfillTokens.find(self._inner.token_to_id)
-        self._bos = self._inner.token_to_id(vocabulary.bos or "")
+        self._bos = self._inner.token_to_id(vocabulary.special_tokens.get("bos_token", ""))
+
+        source = vocabulary.template
+        if chat_template:
+            source = ChatTemplate.from_file(chat_template, vocabulary.special_tokens)
+        texts = {token.content: id for id, token in added.items()}
+        eos_tokens = [text for text, id in texts.items() if id in self.eos_ids]
+        # The checkpoint's `response_template` describes its own chat template.
+        described = None if chat_template else vocabulary.response_template
+        hints = Hints(tool_format, described, texts.__contains__, eos_tokens)
+        self.template = ChatFormat(source, hints) if source else None
+        self.tool_format = format = (
+            self.template.tool_format if self.template else choose_format("", Samples(), hints)[0]
+        )
+        special = {text: id for text, id in texts.items() if id in self.special_ids}
+        self.special_in_calls = {t: id for t, id in special.items() if t in format.call_marks}
+        self.special_in_reasoning = {
+            t: id for t, id in special.items() if t in format.reasoning_marks
+        }
+        self.turn_end_ids = frozenset(special[end] for end in TURN_ENDS if end in special)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that releases the GIL.
@@ -98,11 +118,6 @@ class Tokenizer:
         if len(ids) > count > 1 and ids[0] == self._bos:
             return ids[:1] + ids[1 - count :]
         return ids[-count:]
-
-    def find_special_tokens(self, texts: Iterable[str]) -> dict[str, int]:
-        """Maps those of the texts that are special tokens to their ids."""
-        ids = ((text, self._inner.token_to_id(text)) for text in texts)
-        return {text: id for text, id in ids if id in self.special_ids}
 
     def all_token_bytes(self) -> list[bytes]:
         """Returns `token_bytes` for every id in the vocabulary."""

@@ -28,8 +28,9 @@ class LoadedTokenizer:
     tokenizer: tokenizers.Tokenizer
     digest: str  # Shards report theirs too, so a router with another tokenizer is refused.
     template: ChatTemplate | None
-    bos: str | None
+    special_tokens: dict[str, str]  # `bos_token` and the like
     eos_ids: list[int]
+    response_template: Any = None
 
 
 @as_startup_errors()
@@ -49,8 +50,9 @@ def from_folder(folder: Path, settings_path: Path | None = None) -> LoadedTokeni
         tokenizer,
         tokenizer_files.digest(path),
         ChatTemplate.load(folder, settings, special_tokens, settings_path),
-        special_tokens.get("bos_token"),
+        special_tokens,
         [id for id in eos_ids if id is not None],
+        settings.get("response_template"),
     )
 
 

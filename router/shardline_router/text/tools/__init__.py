@@ -1,17 +1,5 @@
-"""Tool calls and reasoning: how each family of models writes them."""
+"""Tool calls and reasoning: how a model writes them, and how to parse and to force them."""
 
-from shardline_router.text.tools.format import ToolFormat
-from shardline_router.text.tools.harmony import Harmony
-from shardline_router.text.tools.json_calls import Hermes, Llama3, Mistral
-from shardline_router.text.tools.minimax import MiniMax
+from shardline_router.text.tools.presets import NAMES as FORMATS
 
-# The first format whose signature is in the chat template is chosen.
-FORMATS: dict[str, type[ToolFormat]] = {
-    format.name: format for format in (MiniMax, Harmony, Mistral, Llama3, Hermes)
-}
-
-
-def choose_format(template: str, name: str | None) -> ToolFormat:
-    """Uses the named format (--tool-format), or else detects one from the chat template."""
-    found = next((format for format in FORMATS.values() if format.signature in template), Hermes)
-    return (FORMATS[name] if name else found)(template)
+__all__ = ["FORMATS"]

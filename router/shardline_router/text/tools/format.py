@@ -1,16 +1,23 @@
-"""The interface of a tool format, and the handling of reasoning that most formats share."""
+"""The interface of a tool format."""
 
 import abc
 import enum
 import secrets
-from collections.abc import Sequence
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from shardline_router.core.request import Tool
-from shardline_router.text.grammar_builder import GrammarBuilder
+from shardline_router.text.tools.mark_grammar import MarkGrammar
 from shardline_router.text.tools.parts import ReplyParts
 from shardline_router.text.tools.reader import Parser, TextReader
 
-_REASONING_DELIMITERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+Call: TypeAlias = tuple[str, Mapping[str, Any]]  # a tool's name, and the arguments
+
+
+class Marks(NamedTuple):
+    open: str
+    close: str
 
 
 class ReasoningState(enum.Enum):
@@ -21,85 +28,67 @@ class ReasoningState(enum.Enum):
     BEGUN = enum.auto()  # The prompt has already opened one.
 
 
-class ToolFormat(abc.ABC):
-    """How one family of models writes tool calls and reasoning.
+class Expected(NamedTuple):
+    """What one reply may have."""
 
-    The `read` methods parse a reply while it streams, and the `_grammar` methods force the model
-    to write one. The parser must accept whatever the grammar allows. One instance serves all
-    requests, so it keeps no state about a reply.
+    reasoning: ReasoningState
+    tools: Sequence[Tool]
+    parallel: bool = True
+    enforced: bool = False  # whether a grammar shapes its calls
+
+
+class ToolFormat(abc.ABC):
+    """How one model writes tool calls and reasoning.
+
+    `read` parses a reply while it streams, and the `_grammar` methods force the model to write one.
+    The parser must accept whatever the grammar allows. One instance serves all requests, so it
+    keeps no state about a reply.
     """
 
     name: str
-    signature: str  # Text that identifies this format in a chat template.
-    delimiters: tuple[str, ...]  # These surround tool calls. Any of them may be a special token.
-    eos_tokens: tuple[str, ...] = ()  # These end a turn, but some checkpoints do not list them.
-    can_inline_reasoning = True  # Whether reasoning may stay in the text with its delimiters.
-
-    def __init__(self, template: str) -> None:
-        self.template = template
-        self.reasoning_delimiters: tuple[str, ...] = next(
-            (pair for pair in _REASONING_DELIMITERS if pair[1] in template), ()
-        )
+    reasoning: Marks | None
+    call_marks: str  # All marks of calls, joined. Any part of it may be a special token.
+    reasoning_marks: str  # the same for reasoning, and for what surrounds an answer
+    can_inline_reasoning = True  # whether reasoning may stay in the text with its marks
+    wraps_answer = False  # whether an answer has marks around it
+    short_ids = False  # Mistral's models know only ids of nine letters and digits.
 
     def new_call_id(self) -> str:
-        """Makes an id for a tool call."""
+        if self.short_ids:
+            return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         return f"call_{secrets.token_hex(12)}"
 
+    @abc.abstractmethod
     def reasoning_state(self, prompt: str) -> ReasoningState:
-        end = prompt[-64:].rstrip()
-        if not self.reasoning_delimiters or end.endswith(self.reasoning_delimiters[1]):
+        """For a prompt that ends by opening the assistant's turn."""
+
+    def prefill_state(self, prefill: str) -> ReasoningState:
+        """For a reply that continues this text."""
+        if not self.reasoning:
             return ReasoningState.NONE
-        return (
-            ReasoningState.BEGUN
-            if end.endswith(self.reasoning_delimiters[0])
-            else ReasoningState.POSSIBLE
-        )
-
-    def read(
-        self,
-        reader: TextReader,
-        parts: ReplyParts,
-        reasoning: ReasoningState,
-        tools: Sequence[Tool],
-    ) -> Parser[None]:
-        """Parses a whole reply from `reader` into `parts`."""
-        if reasoning is ReasoningState.BEGUN or (
-            reasoning is ReasoningState.POSSIBLE
-            and (yield from reader.take(self.reasoning_delimiters[0]))
-        ):
-            yield from reader.until(parts.reasoning, self.reasoning_delimiters[1])
-            parts.text.after_delimiter = True
-        if tools:
-            yield from self.read_calls(reader, parts, tools)
-        yield from reader.until(parts.text)
+        opened, closed = (prefill.rfind(mark.strip()) for mark in self.reasoning)
+        return ReasoningState.BEGUN if opened > closed else ReasoningState.NONE
 
     @abc.abstractmethod
-    def read_calls(
-        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool]
-    ) -> Parser[None]:
-        """Parses tool calls and the text around them. A malformed call is passed on as text."""
+    def read(self, reader: TextReader, parts: ReplyParts, expected: Expected) -> Parser[None]:
+        """Parses a whole reply from `reader` into `parts`. A malformed call becomes text."""
 
-    def reasoning_grammar(self, builder: GrammarBuilder, reasoning: ReasoningState) -> str:
+    @abc.abstractmethod
+    def write(self, calls: Sequence[Call]) -> str:
+        """Writes calls as the model would, for a chat template that does not."""
+
+    @abc.abstractmethod
+    def reasoning_grammar(self, builder: MarkGrammar, reasoning: ReasoningState) -> str:
         """Matches the reasoning section that may come before an answer or a tool call."""
-        if reasoning is ReasoningState.NONE:
-            return ""
-        rest = builder.text_through(self.reasoning_delimiters[1]) + r" /\n{1,2}/?"
-        return (
-            rest
-            if reasoning is ReasoningState.BEGUN
-            else f"({builder.text(self.reasoning_delimiters[0])} {rest})?"
-        )
-
-    def answer_grammar(
-        self, builder: GrammarBuilder, reasoning: ReasoningState, answer: str
-    ) -> str:
-        """Wraps the grammar of the request's constraint in whatever this format puts around it."""
-        return answer
 
     @abc.abstractmethod
-    def calls_grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
-        """Matches one call of any of the tools, or one or more if `parallel`."""
+    def answer_grammar(self, builder: MarkGrammar, reasoning: ReasoningState, answer: str) -> str:
+        """Wraps the grammar of the request's constraint in whatever this format puts around it."""
 
+    @abc.abstractmethod
+    def calls_grammar(self, builder: MarkGrammar, expected: Expected) -> str:
+        """Matches one call of any of the tools, or one or more if they may be parallel."""
 
-def repeated(item: str, between: str, parallel: bool) -> str:
-    return f"{item} ({between} {item})*" if parallel else item
+    @abc.abstractmethod
+    def auto_grammar(self, builder: MarkGrammar, expected: Expected) -> str:
+        """Matches any text, but a call that begins in it must go on as in `calls_grammar`."""

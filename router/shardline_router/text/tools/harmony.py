@@ -1,78 +1,84 @@
-"""gpt-oss, whose reply is a series of messages, each with a channel and perhaps a recipient."""
+"""Channels, as in gpt-oss: a reply is a series of messages, and a call is one with a recipient."""
 
 import re
 from collections.abc import Sequence
 
-from shardline_router.core.request import Tool
-from shardline_router.text.grammar_builder import GrammarBuilder
-from shardline_router.text.tools.format import ReasoningState, ToolFormat
+from shardline_router.text.grammar_builder import dumps
+from shardline_router.text.tools.format import Call, Expected, Marks, ReasoningState, ToolFormat
+from shardline_router.text.tools.mark_grammar import MarkGrammar
 from shardline_router.text.tools.parts import ReplyParts
 from shardline_router.text.tools.reader import Parser, TextReader
 
 _RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
+_END, _NEXT = "<|end|>", "<|start|>assistant"
+# The model writes the first order, and its template the second.
+_HEADERS = (
+    "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>",
+    " to=functions.{}<|channel|>commentary json<|message|>",
+)
 
 
 class Harmony(ToolFormat):
-    name, signature, eos_tokens = "gpt-oss", "<|channel|>", ("<|call|>", "<|return|>")
-    delimiters = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+    name = "gpt-oss"
+    reasoning = Marks("<|channel|>analysis<|message|>", _END + _NEXT)
+    call_marks = reasoning_marks = "<|start|><|channel|><|constrain|><|message|><|end|>"
     can_inline_reasoning = False
-
-    def __init__(self, template: str) -> None:
-        super().__init__(template)
-        self.reasoning_delimiters = self.delimiters
 
     def reasoning_state(self, prompt: str) -> ReasoningState:
         """Returns NONE if the prompt ends inside a message, which the reply then continues."""
-        return (
-            ReasoningState.POSSIBLE
-            if prompt.endswith("<|start|>assistant")
-            else ReasoningState.NONE
-        )
+        return ReasoningState.POSSIBLE if prompt.endswith(_NEXT) else ReasoningState.NONE
 
-    def read(
-        self,
-        reader: TextReader,
-        parts: ReplyParts,
-        reasoning: ReasoningState,
-        tools: Sequence[Tool],
-    ) -> Parser[None]:
-        if reasoning is ReasoningState.NONE:
-            yield from reader.until(parts.text, "<|end|>")
-        yield from self.read_calls(reader, parts, tools)
-
-    def read_calls(
-        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool]
-    ) -> Parser[None]:
+    def read(self, reader: TextReader, parts: ReplyParts, expected: Expected) -> Parser[None]:
+        if expected.reasoning is not ReasoningState.POSSIBLE:
+            if expected.reasoning is ReasoningState.BEGUN:
+                parts.kind = "reasoning"
+            yield from reader.until(parts.text, _END)
         while True:
             header, delimiter = yield from reader.collect("<|message|>")
             if not delimiter:
                 parts.text("" if "<|" in header or "to=" in header else header)
                 return
-            if tools and (recipient := _RECIPIENT.search(header)):
+            if expected.tools and (recipient := _RECIPIENT.search(header)):
                 parts.call(recipient[1])
-                yield from reader.until(parts.arguments, "<|end|>")
+                yield from reader.json_text(parts.arguments)
+                yield from reader.collect(_END)
             else:
                 private = "<|channel|>analysis" in header or "to=" in header
-                yield from reader.until(parts.reasoning if private else parts.text, "<|end|>")
+                parts.mark("reasoning" if private else "text")
+                yield from reader.until(parts.text, _END)
 
-    def reasoning_grammar(self, builder: GrammarBuilder, reasoning: ReasoningState) -> str:
-        if reasoning is ReasoningState.NONE:
-            return ""
-        opening = builder.text("<|channel|>analysis<|message|>")
-        return (
-            f"({opening} {builder.text_through('<|end|>')} {builder.text('<|start|>assistant')})?"
-        )
+    def write(self, calls: Sequence[Call]) -> str:
+        return (_END + _NEXT).join(_HEADERS[0].format(name) + dumps(args) for name, args in calls)
 
-    def answer_grammar(
-        self, builder: GrammarBuilder, reasoning: ReasoningState, answer: str
-    ) -> str:
+    def reasoning_grammar(self, builder: MarkGrammar, reasoning: ReasoningState) -> str:
+        rest = f"{builder.through(_END)} {builder.text(_NEXT)}"
+        return {
+            ReasoningState.NONE: "",
+            ReasoningState.POSSIBLE: f"({builder.text(self.reasoning.open)} {rest})?",
+            ReasoningState.BEGUN: rest,
+        }[reasoning]
+
+    def answer_grammar(self, builder: MarkGrammar, reasoning: ReasoningState, answer: str) -> str:
         if reasoning is ReasoningState.NONE:
             return answer
         return f"{builder.text('<|channel|>final<|message|>')} {answer}"
 
-    def calls_grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
+    def calls_grammar(self, builder: MarkGrammar, expected: Expected) -> str:
         """Matches only one call, because a call ends the model's turn."""
-        header = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
-        return builder.one_of(
-            [f"{builder.text(header.format(t.name))} {builder.json(t.schema)}" for t in tools]
+        calls = []
+        for tool in expected.tools:
+            headers = [builder.text(header.format(tool.name)) for header in _HEADERS]
+            calls.append(f"{builder.one_of(headers)} {builder.json(tool.schema)}")
+        inside_message = expected.reasoning is ReasoningState.NONE
+        return f"{builder.text(_END + _NEXT) * inside_message} {builder.one_of(calls)}"
+
+    def auto_grammar(self, builder: MarkGrammar, expected: Expected) -> str:
+        answer = self.answer_grammar(builder, expected.reasoning, builder.any_text([_END]))
+        preamble = " ".join(
+            [
+                builder.text("<|channel|>commentary<|message|>"),
+                builder.through(_END),
+                builder.text(_NEXT),
+            ]
         )
+        return builder.one_of([answer, f"({preamble})? {self.calls_grammar(builder, expected)}"])

@@ -1,140 +1,123 @@
-"""The formats whose calls are JSON objects."""
+"""The shapes of calls whose arguments are JSON."""
 
-import json
-import secrets
-import string
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from shardline_router.core.request import Tool
-from shardline_router.text.grammar_builder import GrammarBuilder
-from shardline_router.text.tools.format import ToolFormat, repeated
+from shardline_router.text.grammar_builder import dumps
+from shardline_router.text.tools.mark_grammar import MarkGrammar
+from shardline_router.text.tools.marked import Shape
 from shardline_router.text.tools.parts import ReplyParts
 from shardline_router.text.tools.reader import Parser, TextReader
 
-_ARGUMENTS = ("arguments", "parameters")
+_NO_BRACE = re.compile(r"[^{\s]*")
 
 
-class Hermes(ToolFormat):
-    """<tool_call>{"name": ..., "arguments": {...}}</tool_call>, as Qwen writes too."""
+@dataclass(frozen=True)
+class JsonObject(Shape):
+    """`{"name": NAME, "arguments": {...}}` with any keys, or `{NAME: {...}}`."""
 
-    name, signature, delimiters = "hermes", "<tool_call>", ("<tool_call>", "</tool_call>")
+    kind = "json"
+    before_name: str = '{"name": "'
+    after_name: str = '", "arguments": '
+    after_arguments: str = "}"
 
-    def read_calls(
-        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool]
-    ) -> Parser[None]:
-        while delimiter := (yield from reader.until(parts.text, "<tool_call>")):
-            reader.recent()
-            if (yield from _read_object(reader, parts)):
-                yield from reader.take("</tool_call>")
-            else:
-                parts.text(delimiter + reader.recent())
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return f"{self.before_name}{name}{self.after_name}{dumps(arguments)}{self.after_arguments}"
 
-    def calls_grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
-        call = _object_grammar(builder, tools, "arguments")
-        wrapped = " ".join([builder.text("<tool_call>\n"), call, builder.text("\n</tool_call>")])
-        return repeated(wrapped, builder.text("\n"), parallel)
+    def grammar(self, builder: MarkGrammar, tool: Tool) -> str:
+        opening = builder.mark(self.before_name + tool.name + self.after_name)
+        return f"{opening} {builder.json(tool.schema)} {builder.mark(self.after_arguments)}"
 
-
-class Llama3(ToolFormat):
-    """A reply that is {"name": ..., "parameters": {...}}, or several with semicolons between."""
-
-    name = "llama3"
-    signature = "ipython"
-    delimiters = ("<|python_tag|>",)
-    eos_tokens = ("<|eom_id|>",)
-
-    def read_calls(
-        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool]
-    ) -> Parser[None]:
-        # Only a known tool name distinguishes a call from an answer that is JSON.
-        names = {tool.name for tool in tools}
-        while True:
-            reader.recent()
-            while (yield from _read_object(reader, parts, names)):
+    def read(
+        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool], any_name: bool
+    ) -> Parser[bool]:
+        """Also reads a list of calls, which models write in more ways than their templates do."""
+        listed, called = (yield from reader.take("[")), False
+        while (yield from self._read_object(reader, parts, tools, any_name)):
+            called = True
+            reader.remember()
+            if not (yield from reader.take(",")):
                 yield from reader.take(";")
-                reader.recent()
-            parts.text(reader.recent())
-            if not (yield from reader.until(parts.text, "<|python_tag|>")):
-                return
+        if called:
+            reader.rewind()
+            if listed:
+                yield from reader.take("]")
+        return called
 
-    def calls_grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
-        return repeated(_object_grammar(builder, tools, "parameters"), builder.text("; "), parallel)
+    def _read_object(
+        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool], any_name: bool
+    ) -> Parser[bool]:
+        """Arguments that come after the name are streamed. Those before it wait for the end."""
+        keys_before, keys_after = _keys(self.before_name), _keys(self.after_name)
+        name_keys = {"name", *keys_before[-1:]}
+        argument_keys = {"arguments", "parameters", *keys_after[-1:]}
+        known_keys = {"type", "id", *name_keys, *argument_keys, *keys_before, *keys_after}
 
+        def begin(name: Any) -> bool:
+            if not (name and isinstance(name, str)):
+                return False
+            if found := any_name or any(tool.name == name for tool in tools):
+                parts.call(name)
+            return found
 
-class Mistral(ToolFormat):
-    """[TOOL_CALLS] and a JSON list; in later models, [TOOL_CALLS]name[ARGS]{...} for each."""
-
-    name, signature, delimiters = "mistral", "[TOOL_CALLS]", ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
-
-    def new_call_id(self) -> str:
-        """Mistral's templates accept only ids of nine letters and digits."""
-        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-
-    def read_calls(
-        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool]
-    ) -> Parser[None]:
-        while (yield from reader.until(parts.text, "[TOOL_CALLS]")):
-            reader.recent()
-            if (yield from reader.take("[")):
-                while (yield from _read_object(reader, parts)):
-                    yield from reader.take(",")
-                    yield from reader.take("]")
-                    reader.recent()
+        begun, arguments = False, "{}"
+        more = yield from reader.take("{")
+        while more:
+            key = yield from reader.json()
+            if not (isinstance(key, str) and (yield from reader.take(":"))):
+                break
+            if not (begun or keys_before or key in name_keys):  # The name is the key.
+                begun, key = begin(key), "arguments"
+            if not (begun or key in known_keys):
+                break
+            if key in argument_keys and begun and arguments and (yield from reader.peek("{")):
+                yield from reader.json_text(parts.arguments)
+                arguments = ""
             else:
-                head, delimiter = yield from reader.collect("[ARGS]", "{")
-                if delimiter and (name := head.partition("[CALL_ID]")[0].strip()):
-                    reader.unread = delimiter.removeprefix("[ARGS]") + reader.unread
-                    parts.call(name)
-                    yield from reader.json_text(parts.arguments)
-                    continue
-            parts.text(reader.recent())
-
-    def calls_grammar(self, builder: GrammarBuilder, tools: Sequence[Tool], parallel: bool) -> str:
-        opening = builder.text("[TOOL_CALLS]")
-        if "[ARGS]" not in self.template:
-            calls = repeated(_object_grammar(builder, tools, "arguments"), '", "', parallel)
-            return f'{opening} " "? "[" {calls} "]"'
-        named = [f"{builder.text(t.name + '[ARGS]')} {builder.json(t.schema)}" for t in tools]
-        return repeated(f"{opening} {builder.one_of(named)}", "", parallel)
+                value = yield from reader.json()
+                if key in name_keys and not begun:
+                    if not (begun := begin(value)):
+                        return False
+                elif key in argument_keys and arguments and value:
+                    arguments = value if isinstance(value, str) else dumps(value)
+            more = yield from reader.take(",")
+        if begun and ((yield from reader.take("}")) or not reader.cut_short):
+            parts.arguments(arguments)
+        return begun
 
 
-def _read_object(
-    reader: TextReader, parts: ReplyParts, names: Collection[str] | None = None
-) -> Parser[bool]:
-    """Reads a JSON object, and returns whether it was a tool call.
-
-    Arguments that come after the name are streamed. Those before it wait for the object's end.
-    """
-    begun, arguments = False, "{}"
-    more = yield from reader.take("{")
-    while more:
-        key = yield from reader.json()
-        known = begun or key in ("name", "type", "id", *_ARGUMENTS)
-        if not known or not (yield from reader.take(":")):
-            break
-        if key in _ARGUMENTS and begun and arguments and (yield from reader.peek("{")):
-            yield from reader.json_text(parts.arguments)
-            arguments = ""
-        else:
-            value = yield from reader.json()
-            if key == "name" and not begun:
-                if not (value and isinstance(value, str) and (names is None or value in names)):
-                    return False
-                parts.call(value)
-                begun = True
-            elif key in _ARGUMENTS and arguments and value:
-                arguments = value if isinstance(value, str) else json.dumps(value)
-        more = yield from reader.take(",")
-    if begun and (yield from reader.take("}")):
-        parts.arguments(arguments)
-    return begun
+def _keys(mark: str) -> list[str]:
+    return re.findall(r'"(\w+)"\s*:', mark)
 
 
-def _object_grammar(builder: GrammarBuilder, tools: Sequence[Tool], key: str) -> str:
-    return builder.one_of(
-        [
-            builder.text(f'{{"name": "{tool.name}", "{key}": ')
-            + f' {builder.json(tool.schema)} "}}"'
-            for tool in tools
-        ]
-    )
+@dataclass(frozen=True)
+class JsonArguments(Shape):
+    """A bare name, a mark, and the arguments: `NAME[ARGS]{...}`."""
+
+    kind = "json"
+    after_name: str
+
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return f"{name}{self.after_name}{dumps(arguments)}"
+
+    def grammar(self, builder: MarkGrammar, tool: Tool) -> str:
+        return f"{builder.mark(tool.name + self.after_name)} {builder.json(tool.schema)}"
+
+    def read(
+        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool], any_name: bool
+    ) -> Parser[bool]:
+        if (yield from reader.next_character()) in ("[", "{"):  # as Mistral's older models write
+            return (yield from JsonObject().read(reader, parts, tools, any_name))
+        name = yield from reader.word()
+        known = any(tool.name == name for tool in tools)
+        marked = yield from reader.take(self.after_name)
+        if known and not marked:  # The model's mark differs a little from its template's.
+            yield from reader.word(_NO_BRACE)
+        if not (name and (known or (any_name and marked)) and (yield from reader.peek("{"))):
+            return False
+        parts.call(name)
+        yield from reader.json_text(parts.arguments)
+        return True

@@ -7,12 +7,15 @@ from typing import Any, TypeAlias, TypeVar
 from pydantic_core import from_json
 
 from shardline_router.text.stops import overlap_start
+from shardline_router.text.tools.marks import HOLE
 
 T = TypeVar("T")
 Parser: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
 _AFTER_SCALAR = re.compile(r"[\s,:\]}<]")
+_SPACE, _ID = re.compile(r"\s*"), re.compile(r"[\w-]*", re.ASCII)
+_NAME = re.compile(r"[\w.-]*", re.ASCII)
 
 
 class TextReader:
@@ -22,13 +25,26 @@ class TextReader:
     with `yield from`, and so reads as if it had the whole text.
     """
 
-    def __init__(self) -> None:
-        self.unread, self.ended = "", False
-        self._read: list[str] = []
+    def __init__(self, whole: str | None = None) -> None:
+        self.unread, self.ended = whole or "", whole is not None
+        self.cut_short = False  # whether a limit ended the text, and not the model
+        self._read: list[str] | None = None
 
-    def recent(self) -> str:
-        """Returns what was consumed since the last call, so that a failed parse can pass it on."""
-        text, self._read = "".join(self._read), []
+    def remember(self) -> None:
+        """Starts to keep what is consumed, for `rewind`."""
+        self._read = []
+
+    def forget(self) -> None:
+        self._read = None
+
+    def rewind(self) -> None:
+        """Goes back to the last `remember`."""
+        self.unread, self._read = "".join(self._read or ()) + self.unread, None
+
+    def advance(self, count: int) -> str:
+        text, self.unread = self.unread[:count], self.unread[count:]
+        if self._read is not None:
+            self._read.append(text)
         return text
 
     def until(self, sink: Sink, *delimiters: str) -> Parser[str | None]:
@@ -37,22 +53,16 @@ class TextReader:
         Returns None if the text ends first.
         """
         while True:
-            if found := [
-                (at, delimiter)
-                for delimiter in delimiters
-                if (at := self.unread.find(delimiter)) >= 0
-            ]:
-                at, delimiter = min(found)
-                sink(self._advance(at))
-                return self._advance(len(delimiter))
-            maybe = (
-                []
-                if self.ended
-                else [overlap_start(self.unread, delimiter) for delimiter in delimiters]
+            text = self.unread
+            at, found = min(
+                ((at, mark) for mark in delimiters if (at := text.find(mark)) >= 0),
+                default=(len(text), None),
             )
-            sink(self._advance(min(maybe, default=len(self.unread))))
-            if self.ended:
-                return None
+            if not (found or self.ended):
+                at = min([overlap_start(text, mark) for mark in delimiters], default=at)
+            sink(self.advance(at))
+            if found or self.ended:
+                return found and self.advance(len(found))
             yield
 
     def collect(self, *delimiters: str) -> Parser[tuple[str, str | None]]:
@@ -61,25 +71,36 @@ class TextReader:
         delimiter = yield from self.until(parts.append, *delimiters)
         return "".join(parts), delimiter
 
-    def peek(self, delimiter: str) -> Parser[bool]:
-        """Whether the delimiter is next, after any white space."""
-        while not (text := self.unread.lstrip()).startswith(delimiter):
-            if self.ended or not delimiter.startswith(text):
-                return False
-            yield
-        return True
+    def next_character(self) -> Parser[str]:
+        """The next one that is not white space, without consuming it. It is empty at the end."""
+        at = yield from self._run(_SPACE, 0)
+        return self.unread[at : at + 1]
 
-    def take(self, delimiter: str) -> Parser[bool]:
-        """Consumes the delimiter if it is next, and returns whether it was."""
-        if found := (yield from self.peek(delimiter)):
-            self._advance(self.unread.index(delimiter) + len(delimiter))
+    def peek(self, mark: str) -> Parser[bool]:
+        """Whether the mark is next. White space is ignored, before it and in it."""
+        return (yield from self._match(mark)) is not None
+
+    def take(self, mark: str) -> Parser[bool]:
+        """Consumes the mark if it is next, without any white space at its end."""
+        if (end := (yield from self._match(mark))) is not None:
+            self.advance(end)
+        return end is not None
+
+    def take_exactly(self, text: str) -> Parser[bool]:
+        while len(self.unread) < len(text) and text.startswith(self.unread) and not self.ended:
+            yield
+        if found := self.unread.startswith(text):
+            self.advance(len(text))
         return found
+
+    def word(self, pattern: re.Pattern[str] = _NAME) -> Parser[str]:
+        """Skips white space, and reads a run of characters: by default, those of a tool's name."""
+        self.advance((yield from self._run(_SPACE, 0)))
+        return self.advance((yield from self._run(pattern, 0)))
 
     def json_text(self, sink: Sink) -> Parser[None]:
         """Passes one JSON value on as it comes. Only its brackets and strings are checked."""
-        while not self.unread.strip() and not self.ended:
-            yield
-        self._advance(len(self.unread) - len(self.unread.lstrip()))
+        self.advance((yield from self._run(_SPACE, 0)))
         depth, quoted, escaped = 0, False, False
         while True:
             for at, character in enumerate(self.unread):
@@ -87,15 +108,15 @@ class TextReader:
                     quoted = escaped or character != '"'
                     escaped = not escaped and character == "\\"
                 elif character == "<" or (not depth and _AFTER_SCALAR.match(character)):
-                    sink(self._advance(at))
+                    sink(self.advance(at))
                     return
                 else:
                     quoted = character == '"'
                     depth += (character in "{[") - (character in "}]")
                 if not (depth or quoted) and character in '"}]':
-                    sink(self._advance(at + 1))
+                    sink(self.advance(at + 1))
                     return
-            sink(self._advance(len(self.unread)))
+            sink(self.advance(len(self.unread)))
             if self.ended:
                 return
             yield
@@ -109,7 +130,24 @@ class TextReader:
         except ValueError:
             return None
 
-    def _advance(self, count: int) -> str:
-        text, self.unread = self.unread[:count], self.unread[count:]
-        self._read.append(text)
-        return text
+    def _match(self, mark: str) -> Parser[int | None]:
+        """Where the mark ends in `unread`, if it is next."""
+        at = 0
+        for wanted in "".join(mark.split()):
+            at = yield from self._run(_SPACE, at)
+            if wanted == HOLE:
+                at = yield from self._run(_ID, at)
+            elif self.unread[at : at + 1] == wanted:
+                at += 1
+            else:
+                return None
+        return at
+
+    def _run(self, pattern: re.Pattern[str], at: int) -> Parser[int]:
+        """Waits for the end of a run of the pattern's characters, and returns where it is."""
+        while True:
+            run = pattern.match(self.unread, at)
+            assert run  # The patterns match the empty text too.
+            if (at := run.end()) < len(self.unread) or self.ended:
+                return at
+            yield

@@ -1,0 +1,176 @@
+"""Calls with a tag around each argument, whose strings have no quotes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from shardline_router.core.request import Tool
+from shardline_router.text.grammar_builder import dumps
+from shardline_router.text.json_schema import normalize
+from shardline_router.text.tools.arguments import Schema
+from shardline_router.text.tools.literals import BARE_KEY, CONSTANTS, read_literal
+from shardline_router.text.tools.mark_grammar import MarkGrammar
+from shardline_router.text.tools.marked import Shape
+from shardline_router.text.tools.parts import ReplyParts
+from shardline_router.text.tools.reader import Parser, Sink, TextReader
+
+_KEY = re.compile(r'[^<>"\n]*')
+_WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+
+
+@dataclass(frozen=True)
+class Tagged(Shape):
+    """A name and `after_name`; then for each argument `before_key`, its key, `before_value`, its
+    value and `after_value`."""
+
+    kind = "tagged"
+    after_name: str
+    before_key: str
+    before_value: str
+    after_value: str
+    before_json: str | None = None  # replaces `before_value` where the value is not a string
+
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        text = name + self.after_name
+        for key, value in arguments.items():
+            is_text = isinstance(value, str)
+            written = self.before_value + value if is_text else self._json_mark + dumps(value)
+            text += f"{self.before_key}{key}{written}{self.after_value}"
+        return text
+
+    @property
+    def _json_mark(self) -> str:
+        return self.before_json or self.before_value
+
+    def read(
+        self, reader: TextReader, parts: ReplyParts, tools: Sequence[Tool], any_name: bool
+    ) -> Parser[bool]:
+        name = yield from reader.word()
+        tool = next((tool for tool in tools if tool.name == name), None)
+        if not (name and (tool or any_name) and (yield from reader.take(self.after_name))):
+            return False
+        if (yield from reader.next_character()) not in ("<", "", self.before_key.strip()[:1]):
+            return False
+        parts.call(name)
+        schema, before = Schema(tool and tool.schema), "{"
+        while (yield from reader.take(self.before_key)):
+            key = (yield from reader.word(_KEY)).strip()
+            says_json = bool(self.before_json) and (yield from reader.take(self._json_mark))
+            if not (says_json or (yield from reader.take(self.before_value))):
+                break
+            yield from reader.take_exactly(self.before_value[len(self.before_value.rstrip()) :])
+            parts.arguments(f"{before}{dumps(key)}: ")
+            before = ", "
+            if self.before_json:  # The model says which it writes: any JSON, or text.
+                value = Schema({"not": False} if says_json else {"type": "string"})
+            else:
+                value = schema.value_of(key)
+            yield from self._read_value(reader, parts.arguments, value.options())
+        if (yield from reader.next_character()) or not reader.cut_short:
+            parts.arguments("{}" if before == "{" else "}")
+        return True
+
+    def _read_value(self, reader: TextReader, sink: Sink, options: list[Schema]) -> Parser[None]:
+        """A value's type comes from its schema. One that can only be a string is streamed."""
+        only_text = all(option.type == "string" for option in options)
+        if only_text and not (_is_quoted(options) and (yield from reader.peek('"'))):
+            sink('"')
+            closed = yield from self._read_text(reader, lambda text: sink(dumps(text)[1:-1]))
+            sink('"' * (closed or not reader.cut_short))
+            return
+        pieces: list[str] = []
+        if _is_quoted(options) and (yield from reader.next_character()) in ('"', "{", "["):
+            pieces.append((yield from self._read_json(reader)))
+        yield from self._read_text(reader, pieces.append)
+        sink(dumps(_typed("".join(pieces), options)))
+
+    def _read_json(self, reader: TextReader) -> Parser[str]:
+        """Reads JSON whole, as its strings may have the closing tag. Anything else is left."""
+        read: list[str] = []
+        yield from reader.json_text(read.append)
+        if (yield from reader.peek(self.after_value)):
+            return "".join(read)
+        reader.unread = "".join(read) + reader.unread
+        return ""
+
+    def _read_text(self, reader: TextReader, sink: Sink) -> Parser[bool]:
+        closing = self.after_value.strip()
+        while found := (yield from reader.until(sink, self.after_value.rstrip(), closing)):
+            # A text may quote the closing tag. The real one has another tag after it.
+            if (yield from reader.next_character()) in ("<", "", self.before_key.strip()[:1]):
+                return True
+            sink(found)
+        return False
+
+    def grammar(self, builder: MarkGrammar, tool: Tool) -> str:
+        options = []
+        for schema in Schema(normalize(tool.schema)).plain_objects():
+            entries = [
+                f"({builder.text(self.before_key + key)} {self._value(builder, value)})"
+                + "?" * (not required)
+                for key, value, required in schema.properties(sort=False)
+            ]
+            if not entries and not (others := schema.part("additionalProperties")).impossible:
+                key = f"{builder.text(self.before_key)} {BARE_KEY}"
+                entries = [f"({key} {self._value(builder, others)})*"]
+            options.append(" ".join([builder.mark(tool.name + self.after_name), *entries]))
+        return builder.one_of(options)
+
+    def _value(self, builder: MarkGrammar, schema: Schema) -> str:
+        options, after = schema.options(), self.after_value
+        as_text, as_json = builder.text(self.before_value), builder.text(self._json_mark)
+        rules = []
+        if not schema.keywords or any(option.is_any_string for option in options):
+            trailing = builder.text(after[len(after.rstrip()) :])
+            rules.append(f"{as_text} {builder.through(after.strip())} {trailing}")
+        if not schema.keywords and not self.before_json:
+            return rules[0]
+        if _is_quoted(options):
+            whole = f"{as_json} {builder.json(schema.alone)} {builder.text(after)}"
+            return whole if schema.keywords else builder.one_of([*rules, whole])
+        for option in options:
+            rules += [f"{as_text} {builder.text(text + after)}" for text in option.string_choices]
+            words = _WORDS.get(option.type or "", ())
+            rules += [f"{as_json} {builder.text(word + after)}" for word in words]
+        return builder.one_of(rules)
+
+
+def _is_quoted(options: list[Schema]) -> bool:
+    """Whether the grammar has the value as JSON. Bare text could not be held to this schema."""
+    return not all(
+        option.is_any_string
+        or option.string_choices
+        or (option.type in _WORDS and not option.restrictions)
+        for option in options
+    )
+
+
+def _typed(text: str, options: list[Schema]) -> Any:
+    """The value that bare text stands for. It stays a string unless the schema has another use."""
+    stripped = text.strip()
+    if any(text in option.string_choices for option in options):
+        return text
+    try:
+        value = from_json(CONSTANTS.get(stripped, stripped), allow_inf_nan=False)
+    except ValueError:
+        value = _python_literal(stripped, text)
+    types = {{"integer": "number"}.get(option.type or "", option.type) for option in options}
+    if isinstance(value, str):
+        return value if _is_quoted(options) and any(option.keywords for option in options) else text
+    fits = None in types or _TYPES.get(type(value), "null") in types
+    return value if fits or "string" not in types else text
+
+
+def _python_literal(text: str, default: str) -> Any:
+    """Some templates print lists and dictionaries as Python does."""
+    reader, pieces = TextReader(text), list[str]()
+    if text.startswith(("[", "{")):
+        next(read_literal(reader, pieces.append), None)
+    try:
+        return default if reader.unread else from_json("".join(pieces), allow_inf_nan=False)
+    except ValueError:
+        return default
