@@ -256,6 +256,11 @@ ZOD_4_1_EMAIL = (
 CASES = {
     "never": ({"anyOf": [{"not": {}}, TEXT]}, ["a"], [1, None]),
     "never by reference": (closed([], a=ref("n")) | {"$defs": {"n": {"not": {}}}}, [{}], [A]),
+    "never by merging": (
+        closed([], a=ref("n")) | {"$defs": {"n": {"allOf": [INT, TEXT]}}},
+        [{}],
+        [A],
+    ),
     "not a type": ({"type": ["string", "null"], "not": NULL}, ["a"], [None]),
     "not these": (TEXT | {"not": {"enum": ["ab", "a.", ""]}}, ["a", "abc", "ax"], ["ab", "a.", ""]),
     "not zero": (INT | {"not": {"const": 0}}, [-1, 1], [0]),
@@ -385,6 +390,12 @@ def test_names_and_values_that_look_like_keywords_are_left_alone():
     assert accepts(matcher_of(schema), dict.fromkeys(properties, value))
 
 
+def test_an_object_with_a_union_becomes_a_union_of_plain_objects():
+    options = normalize(CASES["one of two"][0])["anyOf"]
+    assert [option["required"] for option in options] == [["a"], ["b"]]
+    assert all(option.keys() == AB.keys() for option in options)
+
+
 def test_a_property_compiles_alone_with_the_definitions():
     schema = normalize(closed([], a=closed(["x"], x=INT), b={"$ref": "#/properties/a"}))
     alone = matcher_of(schema["properties"]["b"] | {"$defs": schema["$defs"]})
@@ -484,8 +495,14 @@ def combination(rng, depth):
         return rng.choice(leaves)
     x, y, z = (combination(rng, rng.randrange(depth)) for _ in range(3))
     return rng.choice(
-        [{"allOf": [x, y]}, {"anyOf": [x, y]}, {"not": x}, {"if": x, "then": y, "else": z}]
-        + [{"properties": {"a": x, "b": y}}, {"properties": {"a": x}, "anyOf": [y, z]}]
+        [
+            {"allOf": [x, y]},
+            {"anyOf": [x, y]},
+            {"not": x},
+            {"if": x, "then": y, "else": z},
+            {"properties": {"a": x, "b": y}},
+            {"properties": {"a": x}, "anyOf": [y, z]},
+        ]
     )
 
 

@@ -24,9 +24,12 @@ def normalize(schema: Mapping[str, Any], work: Work | None = None) -> dict[str, 
     """
     work = work or Work()
     try:
-        rewriter = Rewriter(Source(schema, work))
-        root = rewriter.run()
-        result = Merger(rewriter.definitions, work).run(root)
+        result, settled = dict(schema), False
+        while not settled:
+            rewriter = Rewriter(Source(result, work))
+            merger = Merger(rewriter.definitions, work)
+            result = merger.run(rewriter.run())
+            settled = merger.settled
     except RecursionError:
         raise refusal("#", "its `$ref`s, unions and conditions nest too deeply") from None
     # These are llguidance's own options, such as the white space to allow.

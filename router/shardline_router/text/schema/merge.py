@@ -5,6 +5,7 @@ make sense only once all of an object's properties are known.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _ARRAY = ("prefixItems", "items")
 _LAST = ("const", "enum", "anyOf", "allOf")
 _SIZED = ("properties", "required", "enum", "prefixItems")
 _MAX_INLINED_CHARACTERS = 2000
+_MAX_SPLIT_CHARACTERS = 32_000
 
 
 class Merger:
@@ -25,17 +27,29 @@ class Merger:
         self._definitions, self._work = definitions, work
         self._merged_names: dict[str, str] = {}  # by the text of what was merged
         self._pending: list[str] = []
+        self.settled = True  # False if a second rewrite may simplify the result
 
     def run(self, root: Schema) -> Node:
         """The result's root is no `$ref`, so that its properties can be read off it."""
-        result = self._finish(self._merge(root))
+        result = self._finish(self._split(self._merge(root)))
         if result is False:
             raise refusal("#", "no value fits the schema")
         used: dict[str, Schema] = {}
         while self._pending:
             if (name := self._pending.pop()) not in used:
                 used[name] = self._finish(self._merge(self._definitions[name]))
+                self.settled &= used[name] is not False
         return ({} if result is True else result) | ({"$defs": used} if used else {})
+
+    def _split(self, root: Schema) -> Schema:
+        """Turns a small object with unions into a union of plain objects. Tool formats that write
+        each argument by itself can enforce only those."""
+        if isinstance(root, bool) or "anyOf" not in root or root.get("type") != "object":
+            return root
+        copies = math.prod(len(x.get("anyOf", [x])) for x in (root, *root.get("allOf", ())))
+        small = copies * len(self._text(root)) <= _MAX_SPLIT_CHARACTERS
+        self.settled &= not small
+        return self._merge(root, split=True) if small else root
 
     def _child(self, schema: Schema) -> Schema:
         self._work.spend()
@@ -85,7 +99,7 @@ class Merger:
         for part in schema.get("allOf", ()):
             yield from self._parts(part, path)
 
-    def _merge(self, schema: Schema) -> Schema:
+    def _merge(self, schema: Schema, split: bool = False) -> Schema:
         """Returns a schema without `$ref`, whose `allOf` has only what is left for llguidance."""
         parts = list(self._parts(schema))
         if False in parts:
@@ -100,11 +114,11 @@ class Merger:
         if [] in (merged.get("type"), merged.get("enum")):
             return False
         for at, union in enumerate(unions):
-            if self._must_distribute(merged | {"anyOf": union}) or (
-                len(unions) > 1 and self._adds_properties(union, merged)
-            ):
+            if (merged or len(unions) > 1) and (split or self._adds_properties(union, merged)):
                 rest = [*nodes, *({"anyOf": other} for other in unions[:at] + unions[at + 1 :])]
-                return {"anyOf": [self._merge({"allOf": [*rest, branch]}) for branch in union]}
+                return {
+                    "anyOf": [self._merge({"allOf": [*rest, branch]}, split) for branch in union]
+                }
         if unions:
             merged["anyOf"] = unions[0]
         left += ({"anyOf": union} for union in unions[1:])
@@ -171,6 +185,7 @@ class Merger:
                 value = list(map(self._child, value))
             elif key == "anyOf":
                 value = [x for x in map(self._child, value) if x is not False]
+                self.settled &= len(value) == len(node[key])
                 if not value or (len(value) == len(node) == 1):
                     return value[0] if value else False
             elif key == "allOf":

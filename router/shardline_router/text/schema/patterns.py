@@ -220,9 +220,11 @@ def _decimal(rest: str) -> str:
     limits = [int(count) for count in re.findall(r"\\d\{0,(\d{1,3})\}", rest)]
 
     def number(whole: int | None, places: int | None) -> str:
+        fraction = "" if places == 0 else rf"\.\d{{1,{places or ''}}}"
+        if whole == 0:  # pydantic counts a bare 0 as a whole digit.
+            return "0" + fraction
         more = "*" if whole is None else f"{{0,{whole - 1}}}"
-        fraction = "" if places == 0 else rf"(?:\.\d{{1,{places or ''}}})?"
-        return ("0" if whole == 0 else rf"(?:0|[1-9]\d{more})") + fraction
+        return rf"(?:0|[1-9]\d{more})(?:{fraction})?"
 
     if len(limits) == 3:
         options = [number(limits[0], limits[2])]

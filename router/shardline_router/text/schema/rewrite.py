@@ -157,9 +157,9 @@ class Rewriter:
         node |= {"patternProperties": allowed, "additionalProperties": False}
 
     def _combined(self, given: Node, place: str) -> Iterator[Schema]:
-        yield from self._list(given, "allOf", place)
         if "anyOf" in given:
             yield _union(self._list(given, "anyOf", place))
+        yield from self._list(given, "allOf", place)
         if "oneOf" in given:
             branches = self._list(given, "oneOf", place)
             for at, added in enumerate(logic.exclusions(given["oneOf"], self._source)):
