@@ -188,14 +188,17 @@ def chat(agent, *more, **body):
 
 
 def test_a_strict_tool_is_enforced_once_the_model_begins_a_call(agent):
-    function = {"name": "get_weather", "parameters": schemas.closed(["at"], at={"const": "Oslo"})}
+    function = {
+        "name": "get_weather",
+        "parameters": schemas.closed(["city"], city={"const": "Oslo"}),
+    }
 
     def arguments(**more):
         message, _ = chat(agent, tools=[{"function": function | more}], parallel_tool_calls=False)
         return json.loads(message["tool_calls"][0]["function"]["arguments"])
 
     assert arguments() == agents.CALLS["get_weather"]
-    assert arguments(strict=True) == {"at": "Oslo"}
+    assert arguments(strict=True) == {"city": "Oslo"}
     unused = {"function": {"name": "other", "strict": True}}
     assert chat(agent, tools=[unused])[0]["content"] == agents.ANSWER
 

@@ -98,6 +98,7 @@ def test_the_templates_own_calls_parse_at_every_split(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_reasoning_parses_back(name):
     tokenizer = templates.published(name)
+    assert tokenizer.tool_format.reasoning or not re.search("r7b|Apriel|R1|SmolLM3|Apertus", name)
     chat = Chat([QUESTION], tools=TOOLS, thinking=True)
     prompt = tokenizer.template.render(chat)
     turn = say("assistant", "", CALLS[1:], "Hm, <so>.")

@@ -1,6 +1,7 @@
 """The fast paths that a streamed token takes, each compared with a simple version."""
 
 import asyncio
+from types import SimpleNamespace
 
 import prometheus_client as prometheus
 import pytest
@@ -24,7 +25,10 @@ def event(text="", choice=0, finish=None, **more):
 
 
 def chat():
-    return ChatRenderer(ChatBody(messages=[{"role": "user", "content": "a"}], stream=True), None)
+    return ChatRenderer(
+        ChatBody(messages=[{"role": "user", "content": "a"}], stream=True),
+        SimpleNamespace(display=str),
+    )
 
 
 def echoing():

@@ -27,6 +27,7 @@ CASES = [
     ("hermes", "", f'<tool_call>{{"name": "find", "arguments": {json.dumps(A)}}}', "", "", BOTH[:1]),
     ("hermes", "", " a < b <think> <tool_call> no </tool_call> <tool ", " a < b <think> <tool_call> no </tool_call> <tool ", "", []),
     ("hermes", "", '<tool_call>{"name": 3}</tool_call>', '<tool_call>{"name": 3}</tool_call>', "", []),
+    ("hermes", "", "<think>a</think>\n</think>\nb", "b", "a", []),
     ("hermes", "</think>\n", "<think>a</think>", "<think>a</think>", "", []),
     ("llama3", "", f'<|python_tag|>{{"type": "function", "name": "find", "parameters": {A}}}; {{"name": "now", "parameters": {{}}}}', "", "", BOTH),
     ("llama3", "", ' {"name": "Ann", "age": 3} is she', ' {"name": "Ann", "age": 3} is she', "", []),

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 
 
-def _tool(name, description, **properties):
+def _tool(name, description, /, **properties):
     schema = {key: {"type": kind, "description": text} for key, (kind, text) in properties.items()}
     parameters = {"type": "object", "properties": schema, "required": list(schema)}
     function = {"name": name, "description": description, "parameters": parameters}
@@ -22,14 +22,14 @@ TOOLS = [
 ]
 # A question, the tool and the argument that it needs, the result, and a word of the answer.
 CASES = [
-    ("What is the weather in Oslo?", "get_weather", "Oslo", '{"celsius": -7, "sky": "snow"}', "-7"),
-    ("How warm is it in Lima right now?", "get_weather", "Lima", "23 degrees and cloudy", "23"),
+    ("What is the weather in Oslo?", "get_weather", "Oslo", '{"celsius": 17}', "17"),
+    ("How warm is it in Lima right now?", "get_weather", "Lima", "23 C, cloudy", "23"),
     ("What does AAPL stock cost?", "get_stock_price", "AAPL", '{"price": 187.44}', "187.44"),
     ("Tell me the share price of MSFT.", "get_stock_price", "MSFT", "412.09 USD", "412.09"),
     ("Where is my order 5521?", "get_order_status", 5521, '{"location": "Denver"}', "Denver"),
     ("Has order 830 shipped?", "get_order_status", 830, "Shipped on Tuesday", "Tuesday"),
     ("What is Maria's phone number?", "find_phone_number", "Maria", "555-0142", "555-0142"),
-    ("I need the phone number of Tom.", "find_phone_number", "Tom", '{"phone": "555-0199"}', "0199"),
+    ("I need Tom's phone number.", "find_phone_number", "Tom", '{"phone": "555-0199"}', "0199"),
     ("What time is it in Tokyo?", "get_local_time", "Tokyo", '{"time": "9:47"}', "9:47"),
     ("Tell me the current time in Cairo.", "get_local_time", "Cairo", "11:23", "11:23"),
 ]  # fmt: skip

@@ -34,7 +34,7 @@ class TokenBans:
             ids
             for word in request.bad_words
             for text in (word.lstrip(" "), " " + word.lstrip(" "))
-            if (ids := tokenizer._encode_continuation(text))
+            if (ids := tokenizer.encode_continuation(text))
         ]
         self.num_bytes = vocab_size // 8 + _BYTES_PER_WORD_TOKEN * sum(map(len, spellings))
         allowed = request.allowed_token_ids
@@ -73,10 +73,10 @@ class ThinkingBudget(NamedTuple):
         opening, closing = marks
         end = closing.strip().encode()
         # gpt-oss ends its reasoning with one special token, and may go on in several ways.
-        if (first := tokenizer._encode_continuation(closing.strip())[0]) in tokenizer.special_ids:
+        if (first := tokenizer.encode_continuation(closing.strip())[0]) in tokenizer.special_ids:
             end = tokenizer.token_bytes(first)
         opened = b"" if begun else opening.strip().encode()
-        return cls(tokens, opened, end, tokenizer._encode_continuation(closing))
+        return cls(tokens, opened, end, tokenizer.encode_continuation(closing))
 
 
 class _Stage(enum.Enum):

@@ -34,13 +34,14 @@ class ChatFormat:
         self.tool_format.short_ids = (
             found.ids is IdStyle.SHORT or self.tool_format.name == "mistral"
         )
-        if found.writes_calls and not parsed and self._with_tools.prompt() and not hints.name:
+        if "tool_calls" in template.source and not parsed and not hints.name:
             log.warning(
                 "the chat template writes tool calls in a form that cannot be parsed, so tools and "
                 "calls are written as text, in the %s format; --tool-format chooses another",
                 self.tool_format.name,
             )
-            found.writes_calls = found.tools_variable = found.results = False
+            if self._with_tools.prompt():  # Otherwise no probe rendered, so nothing is known.
+                found.writes_calls = found.tools_variable = found.results = False
 
     def render(self, chat: Chat) -> str:
         if not 0 < len(chat.messages) <= MAX_MESSAGES:

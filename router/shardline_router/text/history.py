@@ -10,14 +10,17 @@ from shardline_router.text.grammar_builder import dumps
 from shardline_router.text.tools.format import ToolFormat
 from shardline_router.text.traits import Message, Traits
 
-_INSTRUCTION = """You can call these tools:
+# Small models are sensitive to this wording. A `--full` test checks it on a real one.
+_INSTRUCTION = """You have access to the following tools:
 <tools>
 {tools}
 </tools>
 
-To call a tool, reply with nothing but the call, in this form:
+To use a tool, write a call with the tool's name and a value for each argument, in exactly this \
+format:
 {example}
-You will then be given its result. Use it to answer the user in plain words."""
+Once a tool has returned its result, or if no tool is needed, answer the user in plain words."""
+_AFTER_RESULTS = "If that is enough, reply to me in plain words, without a tool call."
 
 
 def adapt(
@@ -94,7 +97,7 @@ def _calls_as_text(
             # As templates do, keep only the reasoning of the tool loop that is still running.
             reasoning, marks = turn.get("reasoning_content"), format.reasoning
             if reasoning and marks and inline_reasoning and at > last_question:
-                text = f"{marks.open}\n{reasoning}\n{marks.close}\n{text}"
+                text = f"{marks.open}{reasoning}{marks.close}\n{text}"
             turn = _without(turn, "tool_calls") | {"content": text}
         written.append(turn)
     return written
@@ -148,7 +151,7 @@ def _results_as_user_turns(turns: list[Message]) -> list[Message]:
         else:
             groups.append([turn])
     return [
-        {"role": "user", "content": "\n".join(map(_result_sentence, group))}
+        {"role": "user", "content": "\n".join([*map(_result_sentence, group), "", _AFTER_RESULTS])}
         if group[0]["role"] == "tool"
         else group[0]
         for group in groups
@@ -168,8 +171,8 @@ def _with_tools(
     if traits.tools_in_system:
         system = system | {"tools": dumps([tool["function"] for tool in tools])}
     else:
-        example = format.write([("tool_name", {"parameter": "value"})])
-        listed = "\n".join(dumps(tool["function"]) for tool in tools)
+        example = format.write([("tool_name", {"argument": "value"})])
+        listed = "\n".join(map(dumps, tools))
         system = _joined([system, {"content": _INSTRUCTION.format(tools=listed, example=example)}])
     return [system, *turns[has_system:]]
 

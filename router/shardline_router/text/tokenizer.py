@@ -48,7 +48,8 @@ class Tokenizer:
         self.sampling_defaults = read_sampling_defaults(path)
         self.eos_ids = frozenset(vocabulary.eos_ids)
         self.infill = InfillTokens.find(self._inner.token_to_id)
-        self._bos = self._inner.token_to_id(vocabulary.special_tokens.get("bos_token", ""))
+        self.special_tokens = vocabulary.special_tokens
+        self._bos = self._inner.token_to_id(self.special_tokens.get("bos_token", ""))
 
         source = vocabulary.template
         if chat_template:
@@ -89,11 +90,11 @@ class Tokenizer:
             infill.prefix,
             *self.encode(prefix, False),
             infill.suffix,
-            *self._encode_continuation(suffix),
+            *self.encode_continuation(suffix),
             infill.middle,
         ]
 
-    def _encode_continuation(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str) -> list[int]:
         """Encodes text that follows other text, without SentencePiece's leading space."""
         ids, lead = self.encode("☺" + text, False), self.encode("☺", False)
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, False)

@@ -177,6 +177,9 @@ class Prober:
         loop = _USER, turn, self._result()
         # Many templates print any role, although their models never saw a tool's.
         traits.results = (traits.writes_calls or traits.tools_variable) and self.shows(*loop)
+        # Some pass a result off as the user's words, which makes a model take it for a question.
+        if self.render(*loop) == self.render(_USER, turn, _say("user", _RESULT)):
+            traits.results = False
         if traits.results:
             traits.system_before_results = self.shows(_say("system", _SYSTEM), *loop)
             traits.user_after_results = self.shows(*loop, _say("user", _OTHER))

@@ -84,11 +84,10 @@ class TokenizerRoutes:
 
     async def _info(self, _: bytes, response: ResponseWriter) -> None:
         tokenizer = self._engine.tokenizer
-        eos_ids = sorted(id for id in tokenizer.eos_ids if id < tokenizer.vocab_size)
         info: responses.TokenizerInfo = {
-            "eos_token": tokenizer.display(eos_ids[0]) if eos_ids else None,
-            "bos_token": None if tokenizer._bos is None else tokenizer.display(tokenizer._bos),
-            "chat_template": tokenizer.template._template.source if tokenizer.template else None,
+            "eos_token": tokenizer.special_tokens.get("eos_token"),
+            "bos_token": tokenizer.special_tokens.get("bos_token"),
+            "chat_template": tokenizer.template.source if tokenizer.template else None,
             "vocab_size": tokenizer.vocab_size,
         }
         await response.json(info)

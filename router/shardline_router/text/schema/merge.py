@@ -80,7 +80,7 @@ class Merger:
 
     def _text(self, schema: Schema) -> str:
         """Pays as it goes, as a schema that shares its parts may have an enormous text."""
-        pieces = []
+        pieces: list[Any] = []
         for piece in json.JSONEncoder().iterencode(schema):
             self._work.spend(len(pieces) % 8 == 0, len(piece))
             pieces.append(piece)

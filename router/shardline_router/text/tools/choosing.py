@@ -63,26 +63,29 @@ def _describe(template: Any) -> response_template.Described:
 
 
 def _name_of(syntax: CallSyntax) -> str:
-    """The name of the preset with the same shape and first mark, or else that of the shape."""
-    kind, head = syntax.shape.kind, marks.head(syntax.open)
+    """The name of the preset with the same shape and opening, or else that of the shape."""
+    opening = "".join(syntax.open.split()).removesuffix("[")
     same = (
         name
         for name, preset in presets.SYNTAXES.items()
-        if (preset.shape.kind, marks.head(preset.open)) == (kind, head)
+        if preset.shape.kind == syntax.shape.kind
+        and "".join(preset.open.split()).removesuffix("[") == opening
     )
-    return next(same, kind)
+    return next(same, syntax.shape.kind)
 
 
 def _learn_reasoning(source: str, samples: Samples) -> Marks | None:
     before, after = samples.reasoning
     opening, closing = marks.tags(before)[-1:], marks.tags(after)[:1]
-    if not (opening and closing and after.lstrip().startswith(closing[0])):
+    # A tag that also ends an answer belongs to every message, and not to reasoning.
+    is_own = opening and closing and closing != marks.tags(samples.answer[1])[:1]
+    if not (is_own and after.lstrip().startswith(closing[0])):
         return next((pair for pair in presets.REASONING_MARKS if pair.close in source), None)
     open = before[before.rindex(opening[0]) :]
     plain_opening = samples.answer[0]
     if opening[0] in plain_opening and closing[0] not in plain_opening:
         # That tag opens every turn, so only the generation prompt can open the reasoning.
-        open = samples.prompt.rpartition(opening[0])[2].strip()
+        open = samples.prompt.removeprefix(marks.common_prefix(samples.prompt, plain_opening))
     elif before.startswith(samples.prompt) and before[len(samples.prompt) :].lstrip() == open:
         open = before[len(samples.prompt) :]
     return Marks(open, after[: after.index(closing[0])] + closing[0]) if open.strip() else None
@@ -92,8 +95,10 @@ def _answer_marks(samples: Samples) -> Marks | None:
     """Finds tags that surround an answer but not calls, such as Cohere's."""
     before, after = samples.answer
     opening, closing = marks.tags(before)[-1:], marks.tags(after)[:1]
-    own = [tag for tag in opening + closing if tag not in samples.calls + samples.prompt]
-    return Marks(*own) if samples.calls and len(own) == 2 else None
+    start, found, rest = samples.calls.partition(learning.NAME)
+    if not (found and opening and closing) or opening[0] in start or closing[0] in rest:
+        return None
+    return Marks(opening[0], closing[0])
 
 
 def _calls_alone(samples: Samples, reasoning: Marks | None, eos_tokens: Collection[str]) -> str:

@@ -24,6 +24,10 @@ class JsonObject(Shape):
     after_name: str = '", "arguments": '
     after_arguments: str = "}"
 
+    @property
+    def stands_alone(self) -> bool:
+        return bool(_keys(self.before_name))
+
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"{self.before_name}{name}{self.after_name}{dumps(arguments)}{self.after_arguments}"
 

@@ -47,7 +47,8 @@ def learn_syntax(text: str) -> CallSyntax | None:
                 _, next_start, last = find(general, OTHER_NAME)
                 between = general[end:next_start]
             syntax = CallSyntax(general[:start], between, general[last:], shape)
-            if parses(syntax, text):
+            has_opening = marks.head(syntax.open) or shape.stands_alone
+            if has_opening and NAME not in syntax.open and parses(syntax, text):
                 return syntax
     return None
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardline_router.core.request import Tool
 from shardline_router.text.grammar_builder import dumps
-from shardline_router.text.json_schema import normalize
 from shardline_router.text.tools.arguments import Schema
 from shardline_router.text.tools.mark_grammar import MarkGrammar
 from shardline_router.text.tools.marked import Shape
@@ -80,8 +79,8 @@ def _read_string(reader: TextReader, sink: Sink, quote: str) -> Parser[None]:
 
     while found := (yield from reader.until(send, quote, "\\")):
         if found == quote:
-            # Some templates do not escape apostrophes, so their models do not either.
-            if quote == '"' or (yield from reader.next_character()) in ",:)]}":
+            # Some templates do not escape quotes, so their models do not either.
+            if (yield from reader.next_character()) in ",:)]}":
                 sink('"')
                 return
             send(quote)
@@ -104,7 +103,7 @@ def _read_string(reader: TextReader, sink: Sink, quote: str) -> Parser[None]:
 class Literals(Shape):
     """`NAME(key='text', other=[1, 2])`, or `NAME{key:<|"|>text<|"|>,other:[1,2]}`."""
 
-    kind = "python"
+    kind = "literals"
     brackets: str = "()"
     assign: str = "="
     comma: str = ", "
@@ -143,7 +142,7 @@ class Literals(Shape):
         rules: dict[int, tuple[Schema, str]] = {}
         options = [
             self._object(builder, option, rules, 0, tool.name)
-            for option in Schema(normalize(tool.schema)).plain_objects()
+            for option in Schema(builder.normalize(tool.schema)).plain_objects()
         ]
         return builder.one_of(options)
 

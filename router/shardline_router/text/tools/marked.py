@@ -15,8 +15,8 @@ from shardline_router.text.tools.reader import Parser, TextReader
 
 # Llama 3 may write this before calls that otherwise have no opening mark.
 _PYTHON_TAG = "<|python_tag|>"
-# Without an opening mark, a reply that starts like this is taken for a call.
-_BARE_CALL = r'\s*\[?\s*\{\s*"(name|type|id|arguments|parameters)"'
+# A reply that starts like this may be a call without marks.
+_BARE_CALL = r'\s*\[?\s*\{\s*"(name|tool_name|type|id|arguments|parameters)"'
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,11 @@ class Shape(abc.ABC):
     """How one call is written, from its name to the end of its arguments."""
 
     kind: ClassVar[str]
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether a call that opens a reply needs no marks. Small models often forget them."""
+        return False
 
     @abc.abstractmethod
     def read(
@@ -90,8 +95,9 @@ class MarkedFormat(ToolFormat):
             if opened or closed or expected.reasoning is ReasoningState.BEGUN:
                 parts.mark("reasoning")
                 yield from reader.until(parts.text, self.reasoning.close.strip())
+                yield from reader.take(self.reasoning.close)  # SmolLM3 often writes it twice.
                 parts.mark()
-        if self._bare and expected.tools:
+        if self.syntax.shape.stands_alone and expected.tools:
             # Only a known tool's name tells a call from an answer that is JSON.
             yield from self._read_calls(reader, parts, expected.tools, "", any_name=False)
         triggers = [self._trigger] if expected.enforced else list(self._openings)
@@ -157,11 +163,12 @@ class MarkedFormat(ToolFormat):
             # After reasoning, its own grammar has the line breaks.
             spaced = self.syntax.open != self._open and expected.reasoning is ReasoningState.NONE
             opening = r"/\s{1,3}/? " * spaced + builder.mark(self._open)
-        return f"{opening} {self._after_opening(builder, expected)}"
+        call = self._one_call(builder, expected)
+        return f"{opening} {self._after_opening(builder, expected, call)}"
 
     def auto_grammar(self, builder: MarkGrammar, expected: Expected) -> str:
         # What the parser reads as reasoning or as a call must not pass for free text.
-        reserved = [_BARE_CALL] * self._bare
+        reserved = [_BARE_CALL] * self.syntax.shape.stands_alone
         if self.reasoning and expected.reasoning is ReasoningState.POSSIBLE:
             reserved.append(literal_pattern(self.reasoning.open.rstrip()))
         text = builder.any_text([self._trigger], reserved)
@@ -169,13 +176,16 @@ class MarkedFormat(ToolFormat):
             text = self.answer_grammar(builder, expected.reasoning, text)
         if self._bare:
             return builder.one_of([text, self.calls_grammar(builder, expected)])
+        call, rest = self._one_call(builder, expected), builder.mark(self._openings[self._trigger])
         opening = builder.through(self._trigger, reserved)
-        rest = builder.mark(self._openings[self._trigger])
-        return builder.one_of([text, f"{opening} {rest} {self._after_opening(builder, expected)}"])
+        options = [text, f"{opening} {rest} {self._after_opening(builder, expected, call)}"]
+        return builder.one_of(options + [call] * self.syntax.shape.stands_alone)
 
-    def _after_opening(self, builder: MarkGrammar, expected: Expected) -> str:
+    def _one_call(self, builder: MarkGrammar, expected: Expected) -> str:
+        return builder.one_of([self.syntax.shape.grammar(builder, tool) for tool in expected.tools])
+
+    def _after_opening(self, builder: MarkGrammar, expected: Expected, calls: str) -> str:
         syntax = self.syntax
-        calls = builder.one_of([syntax.shape.grammar(builder, tool) for tool in expected.tools])
         if expected.parallel and syntax.between is not None:
             calls = builder.separated(calls, builder.mark(syntax.between))
         ending = syntax.close.rstrip()

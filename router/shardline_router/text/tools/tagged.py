@@ -9,7 +9,6 @@ from pydantic_core import from_json
 
 from shardline_router.core.request import Tool
 from shardline_router.text.grammar_builder import dumps
-from shardline_router.text.json_schema import normalize
 from shardline_router.text.tools.arguments import Schema
 from shardline_router.text.tools.literals import BARE_KEY, CONSTANTS, read_literal
 from shardline_router.text.tools.mark_grammar import MarkGrammar
@@ -108,7 +107,7 @@ class Tagged(Shape):
 
     def grammar(self, builder: MarkGrammar, tool: Tool) -> str:
         options = []
-        for schema in Schema(normalize(tool.schema)).plain_objects():
+        for schema in Schema(builder.normalize(tool.schema)).plain_objects():
             entries = [
                 f"({builder.text(self.before_key + key)} {self._value(builder, value)})"
                 + "?" * (not required)
