@@ -19,6 +19,23 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Task:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    GENERATE: _Task.ValueType  # 0
+    EMBED: _Task.ValueType  # 1
+    CLASSIFY: _Task.ValueType  # 2
+
+class Task(_Task, metaclass=_TaskEnumTypeWrapper): ...
+
+GENERATE: Task.ValueType  # 0
+EMBED: Task.ValueType  # 1
+CLASSIFY: Task.ValueType  # 2
+Global___Task: _TypeAlias = Task  # noqa: Y015
+
 @_typing.final
 class Refusal(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -252,6 +269,11 @@ class ShardInfo(_message.Message):
     KERNEL_CHOICES_FIELD_NUMBER: _builtins.int
     DETERMINISTIC_FIELD_NUMBER: _builtins.int
     GPU_ID_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    POOLED_SIZE_FIELD_NUMBER: _builtins.int
+    HAS_VISION_FIELD_NUMBER: _builtins.int
+    TILES_SEE_AHEAD_FIELD_NUMBER: _builtins.int
+    IMAGE_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
     dtype: _builtins.str
@@ -295,6 +317,16 @@ class ShardInfo(_message.Message):
     """It was started with --deterministic."""
     gpu_id: _builtins.str
     """Equal on shards that NCCL would find on one GPU; empty on a CPU."""
+    task: Global___Task.ValueType
+    """A model that does not generate has no cache groups, and takes only `Command.pool`."""
+    pooled_size: _builtins.int
+    """How many numbers it gives for a text: the width of its vectors, or its number of labels."""
+    has_vision: _builtins.bool
+    """Whether a vision tower is loaded."""
+    tiles_see_ahead: _builtins.bool
+    """Whether a tile's tokens see each other. A chunk may then neither start nor end inside a tile."""
+    image_token_bytes: _builtins.int
+    """The memory that the encoding of one image token takes."""
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """How the model is split: one weight for each shard of the replica."""
@@ -345,10 +377,15 @@ class ShardInfo(_message.Message):
         kernel_choices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         deterministic: _builtins.bool = ...,
         gpu_id: _builtins.str = ...,
+        task: Global___Task.ValueType = ...,
+        pooled_size: _builtins.int = ...,
+        has_vision: _builtins.bool = ...,
+        tiles_see_ahead: _builtins.bool = ...,
+        image_token_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "deterministic", b"deterministic", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "gpu_id", b"gpu_id", "instance", b"instance", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "max_step_tokens", b"max_step_tokens", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "deterministic", b"deterministic", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "gpu_id", b"gpu_id", "has_vision", b"has_vision", "image_token_bytes", b"image_token_bytes", "instance", b"instance", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "max_step_tokens", b"max_step_tokens", "pooled_size", b"pooled_size", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "task", b"task", "tiles_see_ahead", b"tiles_see_ahead", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -363,6 +400,7 @@ class Command(_message.Message):
     DROP_ADAPTER_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     TRACE_REPORT_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
     drop_adapter: _builtins.str
     """The id of an adapter that no later step uses."""
@@ -375,6 +413,8 @@ class Command(_message.Message):
     @_builtins.property
     def trace_report(self) -> Global___TraceReport: ...
     @_builtins.property
+    def pool(self) -> Global___PoolStep: ...
+    @_builtins.property
     def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]:
         """A burst: more steps, to run after `step`. Each is as if it had come in a Command of its own."""
 
@@ -386,17 +426,58 @@ class Command(_message.Message):
         drop_adapter: _builtins.str = ...,
         masks: Global___Masks | None = ...,
         trace_report: Global___TraceReport | None = ...,
+        pool: Global___PoolStep | None = ...,
         following: _abc.Iterable[Global___Step] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "pool", b"pool", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "following", b"following", "kind", b"kind", "masks", b"masks", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "following", b"following", "kind", b"kind", "masks", b"masks", "pool", b"pool", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "trace_report"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "trace_report", "pool"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class PoolStep(_message.Message):
+    """One forward pass over whole texts, packed with no padding. It leaves nothing in the shard. It has
+    at most max_step_tokens tokens, unless it is a single text.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENTS_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.bytes
+    """Little-endian int32."""
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def second_segments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty, or for each text where its second segment starts. From there on, the token type is 1."""
+
+    @_builtins.property
+    def skipped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty, or for each text how many leading tokens the pooling leaves out."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.bytes = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        second_segments: _abc.Iterable[_builtins.int] | None = ...,
+        skipped: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lengths", b"lengths", "second_segments", b"second_segments", "skipped", b"skipped", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolStep: _TypeAlias = PoolStep  # noqa: Y015
 
 @_typing.final
 class Masks(_message.Message):
@@ -502,6 +583,7 @@ class Allocate(_message.Message):
     OTLP_SERVICE_FIELD_NUMBER: _builtins.int
     DRAFT_SLOTS_FIELD_NUMBER: _builtins.int
     DRAFT_SLOT_TOKENS_FIELD_NUMBER: _builtins.int
+    IMAGE_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     """The pool of key and value blocks."""
     state_blocks: _builtins.int
@@ -533,6 +615,8 @@ class Allocate(_message.Message):
     draft_slots: _builtins.int
     """The draft model's cache holds this many sequences, of this length. 0 if it is not used."""
     draft_slot_tokens: _builtins.int
+    image_cache_tokens: _builtins.int
+    """The router keeps at most this many image tokens encoded on the shard."""
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -568,10 +652,11 @@ class Allocate(_message.Message):
         otlp_service: _builtins.str = ...,
         draft_slots: _builtins.int = ...,
         draft_slot_tokens: _builtins.int = ...,
+        image_cache_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_values", b"adapter_values", "blocks", b"blocks", "draft_slot_tokens", b"draft_slot_tokens", "draft_slots", b"draft_slots", "fallbacks", b"fallbacks", "hosts", b"hosts", "kernel_choices", b"kernel_choices", "max_adapters", b"max_adapters", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "nccl", b"nccl", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "session", b"session", "shared_memory", b"shared_memory", "slots", b"slots", "state_blocks", b"state_blocks", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_values", b"adapter_values", "blocks", b"blocks", "draft_slot_tokens", b"draft_slot_tokens", "draft_slots", b"draft_slots", "fallbacks", b"fallbacks", "hosts", b"hosts", "image_cache_tokens", b"image_cache_tokens", "kernel_choices", b"kernel_choices", "max_adapters", b"max_adapters", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "nccl", b"nccl", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "session", b"session", "shared_memory", b"shared_memory", "slots", b"slots", "state_blocks", b"state_blocks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -677,6 +762,7 @@ class NewSequence(_message.Message):
     SCALINGS_FROZEN_AT_FIELD_NUMBER: _builtins.int
     REPORTS_SCALINGS_FIELD_NUMBER: _builtins.int
     TRACED_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     prompt_length: _builtins.int
     scalings_frozen_at: _builtins.int
@@ -691,6 +777,10 @@ class NewSequence(_message.Message):
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterWeight]: ...
+    @_builtins.property
+    def tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TileSpan]:
+        """All of the sequence's tiles, in order, even those that a prefix hit covers."""
+
     def __init__(
         self,
         *,
@@ -702,14 +792,77 @@ class NewSequence(_message.Message):
         scalings_frozen_at: _builtins.int = ...,
         reports_scalings: _builtins.bool = ...,
         traced: _builtins.bool = ...,
+        tiles: _abc.Iterable[Global___TileSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "prompt_length", b"prompt_length", "reports_scalings", b"reports_scalings", "sampling", b"sampling", "scalings_frozen_at", b"scalings_frozen_at", "slot", b"slot", "tokens", b"tokens", "traced", b"traced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "prompt_length", b"prompt_length", "reports_scalings", b"reports_scalings", "sampling", b"sampling", "scalings_frozen_at", b"scalings_frozen_at", "slot", b"slot", "tiles", b"tiles", "tokens", b"tokens", "traced", b"traced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NewSequence: _TypeAlias = NewSequence  # noqa: Y015
+
+@_typing.final
+class Tile(_message.Message):
+    """A picture at the size that the vision tower takes. An image becomes one tile or several."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    RGB_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    width: _builtins.int
+    height: _builtins.int
+    rgb: _builtins.bytes
+    """Three bytes a pixel, row by row. The shard rescales and normalizes them."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+        rgb: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "id", b"id", "rgb", b"rgb", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tile: _TypeAlias = Tile  # noqa: Y015
+
+@_typing.final
+class TileSpan(_message.Message):
+    """The consecutive positions whose embeddings are a tile's encoding."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TILE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    tile: _builtins.int
+    start: _builtins.int
+    rows: _builtins.int
+    """The grid of its tokens, which has rows * columns of them."""
+    columns: _builtins.int
+    def __init__(
+        self,
+        *,
+        tile: _builtins.int = ...,
+        start: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows", "start", b"start", "tile", b"tile"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TileSpan: _TypeAlias = TileSpan  # noqa: Y015
 
 @_typing.final
 class AdapterWeight(_message.Message):
@@ -863,6 +1016,8 @@ class Step(_message.Message):
     MASKED_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     DRAFT_INPUTS_FIELD_NUMBER: _builtins.int
+    DROPPED_TILES_FIELD_NUMBER: _builtins.int
+    NEW_TILES_FIELD_NUMBER: _builtins.int
     masked: _builtins.bool
     """Rank 0 waits for this step's Masks before it samples."""
     @_builtins.property
@@ -903,6 +1058,14 @@ class Step(_message.Message):
 
     @_builtins.property
     def draft_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftInput]: ...
+    @_builtins.property
+    def dropped_tiles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shard first forgets `dropped_tiles`, and then encodes `new_tiles` and keeps the results. Every
+        tile that a chunk has a position of must then be there. A step may have tiles and no chunks.
+        """
+
+    @_builtins.property
+    def new_tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tile]: ...
     def __init__(
         self,
         *,
@@ -915,10 +1078,12 @@ class Step(_message.Message):
         masked: _builtins.bool = ...,
         drafts: _abc.Iterable[Global___Draft] | None = ...,
         draft_inputs: _abc.Iterable[Global___DraftInput] | None = ...,
+        dropped_tiles: _abc.Iterable[_builtins.int] | None = ...,
+        new_tiles: _abc.Iterable[Global___Tile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_updates", b"block_updates", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafts", b"drafts", "masked", b"masked", "new_sequences", b"new_sequences", "placements", b"placements", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_updates", b"block_updates", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafts", b"drafts", "dropped_tiles", b"dropped_tiles", "masked", b"masked", "new_sequences", b"new_sequences", "new_tiles", b"new_tiles", "placements", b"placements", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -939,9 +1104,14 @@ class StepResult(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_SECONDS_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """From the step's start in the shard, or from the previous result if that came later."""
     draft_seconds: _builtins.float
+    pooled: _builtins.bytes
+    """For a PoolStep: little-endian float32 [texts, pooled_size]. They are not normalized, and a
+    classifier's are its logits.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 where the logits were not finite."""
@@ -978,10 +1148,11 @@ class StepResult(_message.Message):
         draft_tokens: _abc.Iterable[_builtins.int] | None = ...,
         draft_seconds: _builtins.float = ...,
         following: _abc.Iterable[Global___StepResult] | None = ...,
+        pooled: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "draft_tokens", b"draft_tokens", "following", b"following", "logprobs", b"logprobs", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "draft_tokens", b"draft_tokens", "following", b"following", "logprobs", b"logprobs", "pooled", b"pooled", "scalings", b"scalings", "seconds", b"seconds", "tokens", b"tokens", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
