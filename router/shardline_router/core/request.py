@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -29,6 +30,17 @@ class ToolChoice(enum.Enum):
     REQUIRED = enum.auto()
 
 
+class Image(NamedTuple):
+    """An image in a chat, as the caller sent it. The engine checks and decodes it."""
+
+    source: bytes | str  # the file's bytes, or a URL: `data:`, `http:` or `https:`
+    field: str = "messages"  # where the request has it, for errors to name
+
+
+# A message's content is a list only if it has an image.
+Content: TypeAlias = str | list[str | Image]
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
@@ -53,25 +65,40 @@ class Chat:
         allowed = self.allowed_tools
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
+    @property
+    def images(self) -> list[Image]:
+        contents = (m["content"] for m in self.messages if isinstance(m["content"], list))
+        return [part for parts in contents for part in parts if isinstance(part, Image)]
+
 
 def chat_message(
     role: str,
-    content: str,
+    content: str | Sequence[str | Image],
     calls: Sequence[tuple[str, str, str | dict[str, Any]]],
     reasoning: str | None,
     tool_call_id: str | None,
 ) -> dict[str, Any]:
     """Builds a message for a chat template. Each of `calls` is an id, a name and the arguments.
 
-    Templates test whether a key is present, so empty values are left out.
+    Templates test whether a key is present, so empty values are left out. Texts that are next to
+    each other in `content` are joined by a line break.
     """
     optional = {
         "tool_calls": [_tool_call(*call) for call in calls],
         "reasoning_content": reasoning,
         "tool_call_id": tool_call_id,
     }
-    required = {"role": "system" if role == "developer" else role, "content": content}
+    required = {"role": "system" if role == "developer" else role, "content": _joined(content)}
     return required | {key: value for key, value in optional.items() if value}
+
+
+def _joined(content: str | Sequence[str | Image]) -> Content:
+    if isinstance(content, str):
+        return content
+    parts: list[Any] = []
+    for kind, group in itertools.groupby(content, type):
+        parts += group if kind is Image else ["\n".join(map(str, group))]
+    return parts if Image in map(type, parts) else "".join(parts)
 
 
 def _tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
