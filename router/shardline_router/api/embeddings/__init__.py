@@ -1,0 +1,1 @@
+"""Embedding, reranking and classifying over HTTP, in the forms of OpenAI, Cohere and TEI."""
