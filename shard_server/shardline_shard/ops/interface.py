@@ -78,6 +78,9 @@ class AttentionParams:
     # Ministral 3 multiplies a query by 1 + boost * ln(1 + position // boost_period).
     boost: float = 0
     boost_period: int = 1
+    # Whether the layer obeys `Batch.last_visible`. The window still counts back from the row's own
+    # position, and hides nothing ahead of it.
+    sees_ahead: bool = False
 
 
 @dataclass(frozen=True)
@@ -163,8 +166,22 @@ class Batch:
     # that gets the state after it. No two rows write the same block.
     state_in: Tensor | None = None
     state_out: Tensor | None = None
+    # int32 [rows]: the row of the RoPE table to use, where that is not the position (M-RoPE).
+    rope_rows: Tensor | None = None
+    # int32 [rows]: the last key position that a row sees in a layer that `sees_ahead`. It is at
+    # least the row's own, never falls along a sequence, and is the position of a row in this step.
+    last_visible: Tensor | None = None
     # What `cuda` works out in one attention layer and uses in the rest, so a Batch serves one pass.
-    attention_plans: dict[tuple[int, int], Tensor] = field(default_factory=dict, kw_only=True)
+    attention_plans: dict[tuple[int, ...], Tensor] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def rope_indices(self) -> Tensor:
+        return self.positions if self.rope_rows is None else self.rope_rows
+
+    def last_keys(self, params: AttentionParams) -> Tensor:
+        """int32 [rows]: the position of the last key that each row sees in that layer."""
+        ahead = self.last_visible if params.sees_ahead else None
+        return self.positions if ahead is None else ahead
 
     def of_group(self, group: int) -> "Batch":
         return replace(self, block_tables=self.block_tables[:, group])
@@ -355,6 +372,14 @@ class Ops(ABC, Generic[Matrix]):
         """Adds y to x, in place."""
 
     @abstractmethod
+    def put_rows(self, x: Tensor, source: Tensor, index: Tensor, add: bool = False) -> Tensor:
+        """In place, x[row] becomes source[index[row]], or gains it, wherever the index is >= 0.
+
+        `index` is int32 [rows]. `source` is float32 with any number of rows, and may be some
+        columns of a tensor. It is read on every replay.
+        """
+
+    @abstractmethod
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """Multiplies x by `factor`, in place."""
 
@@ -407,9 +432,27 @@ class Ops(ABC, Generic[Matrix]):
     def attend(
         self, queries: Tensor, params: AttentionParams, cache: KvCache, batch: Batch
     ) -> Tensor:
-        """Causal attention over the cache, to [rows, query heads * value size].
+        """Attention over the cache up to `batch.last_keys`, to [rows, query heads * value size].
 
         No block is read that lies wholly before the window of a sequence's first row.
+        """
+
+    @abstractmethod
+    def full_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        segments: Tensor,
+        rope: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Attention of each row to all rows of its segment, to [rows, query heads * head size].
+
+        `segments` is int32 [rows, (first row, end row)], and divides all the rows into runs. `rope`
+        is float32 [rows, cosines | sines], each row's own; dimension i pairs with i + half of that
+        width. `bias` is float32 [query heads, 2 * reach + 1], and a scaled score gains the entry
+        reach + clamp(key's row - query's row, -reach, reach). `qkv` may be overwritten.
         """
 
     @abstractmethod

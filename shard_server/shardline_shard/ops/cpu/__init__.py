@@ -243,6 +243,13 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self._recording.program.add(x, y)
         return x
 
+    def put_rows(self, x: Tensor, source: Tensor, index: Tensor, add: bool = False) -> Tensor:
+        assert _are_contiguous(torch.float32, x, source[0]) and _are_contiguous(torch.int32, index)
+        assert source.shape[1] == x.shape[1]
+        self._recording.keep(source, index)
+        self._recording.program.put_rows(x, source, index, add)
+        return x
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         self._recording.program.scale(x, factor)
         return x
@@ -297,7 +304,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
         the RoPE comes directly before it, `Program::add` fuses the two.
         """
         if rope is not None:
-            self.rope(qkv, params.heads, batch.positions, rope)
+            self.rope(qkv, params.heads, batch.rope_indices, rope)
         if cache.format.rotation:
             self._recording.program.hadamard(qkv, cache.format.rotation)
         return qkv
@@ -318,6 +325,26 @@ class CpuOps(Ops[list[PackedMatrix]]):
         )  # fmt: skip
         if cache.format.rotation:  # The values were stored rotated. A second rotation undoes it.
             program.hadamard(out, cache.format.rotation)
+        return out
+
+    def full_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        segments: Tensor,
+        rope: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        assert qkv.shape[1] == heads.qkv_width and not heads.latent
+        assert _are_contiguous(torch.float32, *(x for x in (qkv, rope, bias) if x is not None))
+        assert _are_contiguous(torch.int32, segments)
+        out = self._recording.buffer(heads.query * heads.size)
+        self._recording.keep(segments, rope, bias)
+        self._recording.program.full_attention(
+            qkv, out, segments, heads.query, heads.kv, heads.size, heads.queries_per_kv,
+            heads.skipped, scale, rope, bias,
+        )  # fmt: skip
         return out
 
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:

@@ -154,6 +154,7 @@ class Program:
         *arrays: _Array,
     ) -> None: ...
     def add(self, x: _Array, y: _Array, /) -> None: ...
+    def put_rows(self, x: _Array, source: _Array, index: _Array, add: bool, /) -> None: ...
     def scale(self, x: _Array, factor: float, /) -> None: ...
     def head_linear(
         self,
@@ -237,6 +238,21 @@ class Program:
         skip: _Array | None,
         min_step: float,
         max_step: float,
+        /,
+    ) -> None: ...
+    def full_attention(
+        self,
+        qkv: _Array,
+        out: _Array,
+        segments: _Array,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        queries_per_kv: int,
+        skipped: int,
+        scale: float,
+        rope: _Array | None,
+        bias: _Array | None,
         /,
     ) -> None: ...
     def attention(

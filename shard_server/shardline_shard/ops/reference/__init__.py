@@ -29,6 +29,7 @@ from shardline_shard.ops.interface import (
 )
 from shardline_shard.ops.reference import kv_cache
 from shardline_shard.ops.reference.adapters import apply_adapters
+from shardline_shard.ops.reference.full_attention import full_attention
 from shardline_shard.ops.reference.quantize import quantize_rows
 from shardline_shard.ops.reference.sample import sample
 from shardline_shard.ops.reference.scan import scan
@@ -175,6 +176,10 @@ class EagerOps(Ops[M]):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
 
+    def put_rows(self, x: Tensor, source: Tensor, index: Tensor, add: bool = False) -> Tensor:
+        rows = source[index.clamp(min=0)]
+        return x.copy_(torch.where(index[:, None] >= 0, x + rows if add else rows, x))
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.mul_(factor)
 
@@ -210,10 +215,13 @@ class EagerOps(Ops[M]):
             )
         x.copy_(x * torch.rsqrt(means[..., None] + norm.eps) * norm.weight.view(-1, heads.size))
 
-    def rope(self, qkv: Tensor, heads: Heads, positions: Tensor, table: Tensor) -> None:
-        """Rotates queries and keys in place. Dimensions past the table's width stay as they are."""
+    def rope(self, qkv: Tensor, heads: Heads, positions: Tensor | None, table: Tensor) -> None:
+        """Rotates queries and keys in place. Dimensions past the table's width stay as they are.
+
+        Without `positions`, the table has a row for each row of `qkv`.
+        """
         x = qkv.view(len(qkv), -1, heads.size)[:, : heads.query + heads.kv, : table.shape[1]]
-        cos, sin = table[positions, None].chunk(2, dim=-1)
+        cos, sin = (table if positions is None else table[positions])[:, None].chunk(2, dim=-1)
         a, b = x.chunk(2, dim=-1)
         x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
 
@@ -227,7 +235,7 @@ class EagerOps(Ops[M]):
     ) -> Tensor:
         heads = params.heads
         if rope is not None:
-            self.rope(qkv, heads, batch.positions, rope)
+            self.rope(qkv, heads, batch.rope_indices, rope)
         qkv = kv_cache.hadamard_transform(qkv, cache)
         if params.stores_kv:
             keys_and_values = qkv.view(len(qkv), -1, heads.size)[:, heads.query :]
@@ -247,9 +255,9 @@ class EagerOps(Ops[M]):
         sequences = [(batch.slots == slot).nonzero()[:, 0] for slot in batch.slots.unique()]
         for rows in [part for whole in sequences for part in whole.split(_MAX_QUERIES)]:
             slot = batch.slots[rows[0]]
-            positions = batch.positions[rows]
+            positions, last_keys = batch.positions[rows], batch.last_keys(params)[rows]
             first = max(0, int(positions[0]) + 1 - window)
-            context = torch.arange(first, int(positions[-1]) + 1, device=self.device)
+            context = torch.arange(first, int(last_keys[-1]) + 1, device=self.device)
             indices = kv_cache.cache_indices(batch.block_tables, slot, context)
             stored = kv_cache.read(cache, indices, params.kv_scales)
             keys, values = stored[:, : heads.kv], stored[:, -heads.kv :, -heads.value_size :]
@@ -261,13 +269,27 @@ class EagerOps(Ops[M]):
                 scores = (scores / params.cap).tanh() * params.cap
             if params.slopes is not None:
                 scores -= params.slopes[:, None, None] * distance
-            scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+            hidden = (context > last_keys[:, None]) | (distance >= window)
+            scores = scores.masked_fill(hidden, -torch.inf)
             weights = scores.softmax(-1)
             if params.sinks is not None:
                 # The same as a softmax with the sink as one more score.
                 weights *= (scores.logsumexp(-1) - params.sinks[:, None]).sigmoid()[..., None]
             out[rows] = torch.einsum("hqk,khd->qhd", weights, values[:, kv_head])
         return kv_cache.hadamard_transform(out.flatten(1), cache)
+
+    def full_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        segments: Tensor,
+        rope: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        if rope is not None:
+            self.rope(qkv, heads, None, rope)
+        return full_attention(qkv.float(), heads, scale, segments, bias).to(qkv.dtype)
 
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
         return short_conv(x, params, states, batch)
