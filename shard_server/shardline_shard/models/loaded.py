@@ -8,6 +8,7 @@ import torch
 from shardline_shard.layers.partition import Partition
 from shardline_shard.models.cache import CacheLayout
 from shardline_shard.models.decoder import Decoder
+from shardline_shard.models.vision import Tower
 from shardline_shard.ops.interface import KvFormat
 from shardline_shard.weights.checkpoint import Checkpoint
 
@@ -22,6 +23,7 @@ class Model:
     partition: Partition
     fingerprint: str  # equal on shards that hold parts of the same model
     deterministic: bool = False  # --deterministic was given
+    tower: Tower | None = None  # None if the model takes only text
 
     @cached_property
     def layout(self) -> CacheLayout:

@@ -108,6 +108,7 @@ def load(
     rope_factor: float | None = None,
     cuda_settings: CudaSettings = ops.DEFAULT_SETTINGS,
     weight_cache: CacheSettings | None = None,
+    text_only: bool = False,
 ) -> Model:
     """The options are the shard's flags. All that can be refused is, before the slow part."""
     config, spec, checkpoint = open_checkpoint(path)
