@@ -28,14 +28,17 @@ def read_text(path: Path) -> str:
         raise FileError(f"cannot read {path}: {error}; download it again") from None
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path} is not valid JSON ({error}); download it again") from None
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """Reads a JSON object. A missing file counts as an empty one."""
     if not is_present(path):
         return {}
-    try:
-        values = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is not valid JSON ({error}); download it again") from None
-    if not isinstance(values, dict):
+    if not isinstance(values := read_json(path), dict):
         raise FileError(f"{path} must hold a JSON object")
     return values
