@@ -156,7 +156,7 @@ _TEMPLATE = (
 
 
 def write(name, folder, dtype=torch.float16, text=None, vision=None):
-    """Writes a checkpoint with its tokenizer and processor. `text` and `vision` change its config."""
+    """Writes a checkpoint with tokenizer and processor. `text` and `vision` change its config."""
     folder = Path(folder)
     family, kind, text_settings, vision_settings = _SETTINGS[name]
     files = _PROCESSORS[kind]
@@ -258,7 +258,7 @@ def inputs(folder, chat):
     text = process.apply_chat_template(messages, add_generation_prompt=True)
     return process(
         text=[text], images=[images] if images else None, add_special_tokens=False,
-        return_tensors="pt",
+        padding=False, return_tensors="pt",
     )  # fmt: skip
 
 
@@ -295,7 +295,7 @@ def tiles(folder, image):
 
 @torch.inference_mode()
 def features(folder, image):
-    """transformers' encoding of all the image's tiles: [tokens, (1 + deepstack levels) * hidden]."""
+    """transformers' encoding of the image's tiles: [tokens, (1 + deepstack levels) * hidden]."""
     given = processor(folder).image_processor([image], return_tensors="pt")
     wanted = given.keys() & {"pixel_values", "image_grid_thw", "image_position_ids"}
     out = oracle.cached(folder).get_image_features(**{key: given[key] for key in wanted})
