@@ -1,15 +1,31 @@
-"""Clients for the gRPC API. Replies are the messages of `shardline_proto.generation_pb2`."""
+"""Clients for the gRPC API.
 
+`embed` and `rerank` return plain Python values. The other replies are the messages of
+`shardline_proto.generation_pb2`.
+"""
+
+import asyncio
 import contextlib
 import math
-from collections.abc import AsyncGenerator, Generator
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
 
-from shardline._client import requests
+from shardline._client import images, pooling, requests
 from shardline._client.errors import ShardlineError, invalid, must_be, rpc_errors
-from shardline._client.options import Adapter, Input, Inputs, Message, Options, TokenizeOptions
+from shardline._client.fields import build
+from shardline._client.options import (
+    Adapter,
+    EmbedOptions,
+    Input,
+    Inputs,
+    Message,
+    Options,
+    RerankOptions,
+    TokenizeOptions,
+)
+from shardline._client.pooling import Ranked
 from shardline._client.replies import choices, collect, split
 from shardline_proto import generation_pb2 as pb
 from shardline_proto.generation_pb2_grpc import GenerationStub
@@ -20,10 +36,13 @@ __all__ = [
     "Client",
     "Message",
     "Options",
+    "Ranked",
     "ShardlineError",
     "choices",
     "collect",
 ]
+
+T = TypeVar("T")
 
 _ADDRESS = "localhost:50051"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
@@ -34,8 +53,9 @@ class Client:
     """A blocking client, which threads may share. A call that fails raises ShardlineError.
 
     An `input` is text, token ids or chat messages, or a list of such inputs. An earlier reply may
-    be one of the messages. `timeout` limits the whole call, in seconds. `tls` is True to trust the
-    system's CAs, or the PEM certificate of the one CA to trust.
+    be one of the messages. A message's content may be a list of texts and images: OpenAI's parts,
+    a file's bytes, a `pathlib.Path` or a PIL image. `timeout` limits the whole call, in seconds.
+    `tls` is True to trust the system's CAs, or the PEM certificate of the one CA to trust.
     """
 
     def __init__(
@@ -81,11 +101,49 @@ class Client:
         with rpc_errors():
             return self._stub.Tokenize(request, timeout=_seconds(timeout), metadata=self._metadata)
 
-    def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
+    @overload
+    def embed(  # type: ignore[overload-overlap]
+        self,
+        input: str | Sequence[int],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> list[float]: ...
+
+    @overload
+    def embed(
+        self,
+        input: Iterable[str | Sequence[int]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> list[list[float]]: ...
+
+    def embed(self, input: Any, *, timeout: float | None = None, **options: Any) -> list[Any]:
+        """Returns the vector of a text or of token ids. For a list of those, it returns a list."""
+        request, is_batch = pooling.embed_request(input, options)
         with rpc_errors():
-            return self._stub.Info(
-                pb.InfoRequest(), timeout=_seconds(timeout), metadata=self._metadata
-            )
+            reply = self._stub.Embed(request, timeout=_seconds(timeout), metadata=self._metadata)
+        return pooling.vectors(reply, is_batch)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> list[Ranked]:
+        """Scores each document by how well it answers the query, and returns the best first."""
+        request = pooling.rerank_request(query, documents, options)
+        with rpc_errors():
+            reply = self._stub.Rerank(request, timeout=_seconds(timeout), metadata=self._metadata)
+        return pooling.ranking(request, reply)
+
+    def info(self, model: str | None = None, *, timeout: float | None = None) -> pb.InfoResponse:
+        request = build(pb.InfoRequest, {"model": model})
+        with rpc_errors():
+            return self._stub.Info(request, timeout=_seconds(timeout), metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()
@@ -115,9 +173,10 @@ class AsyncClient:
     async def generate(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
+        request = await _translate(requests.generate, input, options)
         with rpc_errors():
             return await self._stub.Generate(
-                requests.generate(input, options),
+                request,
                 timeout=_seconds(timeout),
                 metadata=self._metadata,
             )
@@ -125,8 +184,9 @@ class AsyncClient:
     async def stream(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
+        request = await _translate(requests.generate, input, options)
         call = self._stub.GenerateStream(
-            requests.generate(input, options), timeout=_seconds(timeout), metadata=self._metadata
+            request, timeout=_seconds(timeout), metadata=self._metadata
         )
         try:
             with rpc_errors():
@@ -139,16 +199,60 @@ class AsyncClient:
     async def tokenize(
         self, input: Input, *, timeout: float | None = None, **options: Unpack[TokenizeOptions]
     ) -> pb.TokenizeResponse:
-        request = requests.tokenize(input, options)
+        request = await _translate(requests.tokenize, input, options)
         with rpc_errors():
             return await self._stub.Tokenize(
                 request, timeout=_seconds(timeout), metadata=self._metadata
             )
 
-    async def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
+    @overload
+    async def embed(  # type: ignore[overload-overlap]
+        self,
+        input: str | Sequence[int],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> list[float]: ...
+
+    @overload
+    async def embed(
+        self,
+        input: Iterable[str | Sequence[int]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> list[list[float]]: ...
+
+    async def embed(self, input: Any, *, timeout: float | None = None, **options: Any) -> list[Any]:
+        request, is_batch = pooling.embed_request(input, options)
+        with rpc_errors():
+            reply = await self._stub.Embed(
+                request, timeout=_seconds(timeout), metadata=self._metadata
+            )
+        return pooling.vectors(reply, is_batch)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> list[Ranked]:
+        request = pooling.rerank_request(query, documents, options)
+        with rpc_errors():
+            reply = await self._stub.Rerank(
+                request, timeout=_seconds(timeout), metadata=self._metadata
+            )
+        return pooling.ranking(request, reply)
+
+    async def info(
+        self, model: str | None = None, *, timeout: float | None = None
+    ) -> pb.InfoResponse:
+        request = build(pb.InfoRequest, {"model": model})
         with rpc_errors():
             return await self._stub.Info(
-                pb.InfoRequest(), timeout=_seconds(timeout), metadata=self._metadata
+                request, timeout=_seconds(timeout), metadata=self._metadata
             )
 
     async def close(self) -> None:
@@ -159,6 +263,15 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def _translate(
+    translate: Callable[[Any, Mapping[str, Any]], T], input: Any, options: Mapping[str, Any]
+) -> T:
+    """Reading or encoding an image would block the event loop, so that is done on a thread."""
+    if images.has_slow_image(input):
+        return await asyncio.to_thread(translate, input, options)
+    return translate(input, options)
 
 
 def _check_address(address: object) -> None:

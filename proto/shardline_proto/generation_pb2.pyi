@@ -6,7 +6,7 @@ Shardline's public API. Within v1, fields and calls are only ever added.
 Status codes:
   INVALID_ARGUMENT    the request can never succeed; the message names the field and the fix
   NOT_FOUND           `model` or an adapter is not served here
-  ALREADY_EXISTS      an adapter of that name is loaded
+  ALREADY_EXISTS      a model or an adapter of that name is loaded
   UNAUTHENTICATED     the key is missing or wrong
   RESOURCE_EXHAUSTED  the server is full, or the message is too large; if full, retry later
   UNAVAILABLE         the model is loading, or the server is stopping or lost its shards; retry
@@ -16,15 +16,15 @@ Status codes:
 A refusal also has a google.rpc.Status in the trailer "grpc-status-details-bin", with:
   google.rpc.ErrorInfo   `domain` is "shardline". `reason` is INVALID, CONTEXT_OVERFLOW, TOO_LARGE,
                          NOT_FOUND, CONFLICT, UNAUTHENTICATED, OVERLOADED, UNAVAILABLE or FAILED.
-                         `metadata` has the "field" at fault, if one is, and for `inputs` the
-                         "index" of the entry, from 0.
+                         `metadata` has the "field" at fault, if one is, and for `inputs` and
+                         `documents` the "index" of the entry, from 0.
   google.rpc.BadRequest  only if a field is at fault: its name, and what is wrong with it
 
 Metadata: "authorization: Bearer KEY" where the server has a key; "traceparent" to continue a
 trace; "x-request-id" to name the call in the logs. The reply's metadata has the request id.
 
 The server also offers reflection, and grpc.health.v1.Health: "" and "shardline.v1.Generation"
-report readiness, "liveness" that the router runs.
+report readiness, "model/ID" that of one model, and "liveness" that the router runs.
 """
 
 from collections import abc as _abc
@@ -94,6 +94,31 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 3
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 4
 """The model called tools, and then ended."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
+
+class _ModelTask:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ModelTaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ModelTask.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MODEL_TASK_UNSPECIFIED: _ModelTask.ValueType  # 0
+    MODEL_TASK_GENERATE: _ModelTask.ValueType  # 1
+    """Serves Generate and GenerateStream."""
+    MODEL_TASK_EMBED: _ModelTask.ValueType  # 2
+    """Serves Embed."""
+    MODEL_TASK_CLASSIFY: _ModelTask.ValueType  # 3
+    """Serves Rerank, if it has a single label."""
+
+class ModelTask(_ModelTask, metaclass=_ModelTaskEnumTypeWrapper): ...
+
+MODEL_TASK_UNSPECIFIED: ModelTask.ValueType  # 0
+MODEL_TASK_GENERATE: ModelTask.ValueType  # 1
+"""Serves Generate and GenerateStream."""
+MODEL_TASK_EMBED: ModelTask.ValueType  # 2
+"""Serves Embed."""
+MODEL_TASK_CLASSIFY: ModelTask.ValueType  # 3
+"""Serves Rerank, if it has a single label."""
+Global___ModelTask: _TypeAlias = ModelTask  # noqa: Y015
 
 @_typing.final
 class LoadAdapterRequest(_message.Message):
@@ -310,26 +335,58 @@ class Part(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALL_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     reasoning: _builtins.str
     @_builtins.property
     def tool_call(self) -> Global___ToolCall: ...
+    @_builtins.property
+    def image(self) -> Global___Image:
+        """Only for a model that takes images; see `Model`."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         tool_call: Global___ToolCall | None = ...,
+        image: Global___Image | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "reasoning", "tool_call"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "reasoning", "tool_call", "image"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """A PNG, JPEG, WebP or GIF file, as it is on disk."""
+    url: _builtins.str
+    """A data: URL, or an http(s) URL on a host in the server's --allowed-media-domains."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Tool(_message.Message):
@@ -653,7 +710,7 @@ class GenerateRequest(_message.Message):
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     model: _builtins.str
-    """Empty, the model id that Info reports, or the name of an adapter."""
+    """A model's id or an adapter's name, as Info lists them. Default: the first model that generates."""
     add_special_tokens: _builtins.bool
     """Whether the tokenizer adds its special tokens, such as BOS. Default: true for `prompt`, false
     for `chat`, whose template writes them.
@@ -1194,15 +1251,293 @@ class TokenizeResponse(_message.Message):
 Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
 
 @_typing.final
-class InfoRequest(_message.Message):
+class EmbedRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Default: the first model that embeds."""
+    dimensions: _builtins.int
+    """Keeps this many leading numbers of each vector, before it is normalized. Default: all."""
+    normalize: _builtins.bool
+    """Whether each vector is scaled to a length of 1. Default: as the checkpoint says."""
+    truncate: _builtins.bool
+    """Cuts the end off an input that is too long. Otherwise the whole call is refused."""
+    prompt_name: _builtins.str
+    """The name of one of the checkpoint's prompts, such as "query", to put before each text.
+    Default: the checkpoint's default prompt, if it has one.
+    """
+    priority: _builtins.int
+    """A lower number runs first."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedInput]: ...
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[Global___EmbedInput] | None = ...,
+        model: _builtins.str = ...,
+        dimensions: _builtins.int | None = ...,
+        normalize: _builtins.bool | None = ...,
+        truncate: _builtins.bool = ...,
+        prompt_name: _builtins.str | None = ...,
+        priority: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "_prompt_name", b"_prompt_name", "dimensions", b"dimensions", "normalize", b"normalize", "prompt_name", b"prompt_name"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_normalize", b"_normalize", "_prompt_name", b"_prompt_name", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "normalize", b"normalize", "priority", b"priority", "prompt_name", b"prompt_name", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
+    _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
+    _WhichOneofReturnType__normalize: _TypeAlias = _typing.Literal["normalize"]  # noqa: Y015
+    _WhichOneofArgType__normalize: _TypeAlias = _typing.Literal["_normalize", b"_normalize"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
+    _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__normalize) -> _WhichOneofReturnType__normalize | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
+
+Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
+
+@_typing.final
+class EmbedInput(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    @_builtins.property
+    def token_ids(self) -> Global___TokenIds:
+        """Used as they are: no prompt and no special tokens are added."""
 
     def __init__(
         self,
+        *,
+        text: _builtins.str = ...,
+        token_ids: Global___TokenIds | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["text", "token_ids"]  # noqa: Y015
+    _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
+
+Global___EmbedInput: _TypeAlias = EmbedInput  # noqa: Y015
+
+@_typing.final
+class Embedding(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Embedding: _TypeAlias = Embedding  # noqa: Y015
+
+@_typing.final
+class EmbedResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Embedding]:
+        """In the order of the inputs. They may exceed the 4 MiB that a gRPC client accepts by default."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Has only prompt_tokens."""
+
+    def __init__(
+        self,
+        *,
+        embeddings: _abc.Iterable[Global___Embedding] | None = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedResponse: _TypeAlias = EmbedResponse  # noqa: Y015
+
+@_typing.final
+class RerankRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    TOP_N_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    RAW_SCORES_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    query: _builtins.str
+    model: _builtins.str
+    """Default: the first model that classifies."""
+    top_n: _builtins.int
+    """Returns only this many of the best. 0 returns all."""
+    truncate: _builtins.bool
+    """Shortens a query and a document that are too long together. Otherwise the call is refused."""
+    raw_scores: _builtins.bool
+    """Returns the model's logits, without the checkpoint's activation, which is usually a sigmoid."""
+    prompt_name: _builtins.str
+    """As in EmbedRequest."""
+    priority: _builtins.int
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        query: _builtins.str = ...,
+        documents: _abc.Iterable[_builtins.str] | None = ...,
+        model: _builtins.str = ...,
+        top_n: _builtins.int = ...,
+        truncate: _builtins.bool = ...,
+        raw_scores: _builtins.bool = ...,
+        prompt_name: _builtins.str | None = ...,
+        priority: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name", "prompt_name", b"prompt_name"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name", "documents", b"documents", "model", b"model", "priority", b"priority", "prompt_name", b"prompt_name", "query", b"query", "raw_scores", b"raw_scores", "top_n", b"top_n", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
+    _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
+
+Global___RerankRequest: _TypeAlias = RerankRequest  # noqa: Y015
+
+@_typing.final
+class RankedDocument(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Its position in `documents`, from 0."""
+    score: _builtins.float
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        score: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankedDocument: _TypeAlias = RankedDocument  # noqa: Y015
+
+@_typing.final
+class RerankResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankedDocument]:
+        """The best first."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Has only prompt_tokens."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___RankedDocument] | None = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RerankResponse: _TypeAlias = RerankResponse  # noqa: Y015
+
+@_typing.final
+class Model(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    task: Global___ModelTask.ValueType
+    takes_images: _builtins.bool
+    """Whether its chats may have images."""
+    ready: _builtins.bool
+    """False while it is loading, or has lost its shards."""
+    dimensions: _builtins.int
+    """The width of its vectors, if it embeds."""
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its adapters."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        task: Global___ModelTask.ValueType = ...,
+        takes_images: _builtins.bool = ...,
+        ready: _builtins.bool = ...,
+        dimensions: _builtins.int = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "dimensions", b"dimensions", "id", b"id", "ready", b"ready", "takes_images", b"takes_images", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class InfoRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model to describe, or one of its adapters. Default: the first that generates, or else the
+    first.
+    """
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1251,6 +1586,9 @@ class InfoResponse(_message.Message):
     TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     KERNEL_CHOICES_FIELD_NUMBER: _builtins.int
     DETERMINISTIC_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """Shardline's version."""
     model_id: _builtins.str
@@ -1275,6 +1613,9 @@ class InfoResponse(_message.Message):
     """How the model writes tool calls, such as "hermes"."""
     deterministic: _builtins.bool
     """Whether a seeded reply has the same bits under any load, and through a crash."""
+    task: Global___ModelTask.ValueType
+    """As in `Model`."""
+    takes_images: _builtins.bool
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1290,6 +1631,10 @@ class InfoResponse(_message.Message):
     @_builtins.property
     def kernel_choices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """On a GPU: for each matrix shape and range of rows, the matmul that was timed as the fastest."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
+        """Every model that is served, this one included. The other fields describe only this one."""
 
     def __init__(
         self,
@@ -1313,10 +1658,13 @@ class InfoResponse(_message.Message):
         tool_format: _builtins.str = ...,
         kernel_choices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         deterministic: _builtins.bool = ...,
+        task: Global___ModelTask.ValueType = ...,
+        takes_images: _builtins.bool = ...,
+        models: _abc.Iterable[Global___Model] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "collective", b"collective", "deterministic", b"deterministic", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fallbacks", b"fallbacks", "has_chat_template", b"has_chat_template", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "limits", b"limits", "load", b"load", "model_id", b"model_id", "num_shard", b"num_shard", "quantization", b"quantization", "tool_format", b"tool_format", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "collective", b"collective", "deterministic", b"deterministic", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "fallbacks", b"fallbacks", "has_chat_template", b"has_chat_template", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "limits", b"limits", "load", b"load", "model_id", b"model_id", "models", b"models", "num_shard", b"num_shard", "quantization", b"quantization", "takes_images", b"takes_images", "task", b"task", "tool_format", b"tool_format", "version", b"version", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1336,6 +1684,8 @@ class Limits(_message.Message):
     MAX_BEST_OF_FIELD_NUMBER: _builtins.int
     MAX_CLIENT_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
     max_input_tokens: _builtins.int
     max_total_tokens: _builtins.int
     """Max prompt plus generated tokens in a request."""
@@ -1351,6 +1701,9 @@ class Limits(_message.Message):
     max_client_batch_size: _builtins.int
     """Max inputs in one request."""
     max_request_bytes: _builtins.int
+    max_images: _builtins.int
+    """Max images in one request, and max pixels in one image. 0 for a model that takes none."""
+    max_image_pixels: _builtins.int
     def __init__(
         self,
         *,
@@ -1364,10 +1717,12 @@ class Limits(_message.Message):
         max_best_of: _builtins.int = ...,
         max_client_batch_size: _builtins.int = ...,
         max_request_bytes: _builtins.int = ...,
+        max_images: _builtins.int = ...,
+        max_image_pixels: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_cache_tokens", b"kv_cache_tokens", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_best_of", b"max_best_of", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_request_bytes", b"max_request_bytes", "max_stop_sequences", b"max_stop_sequences", "max_top_logprobs", b"max_top_logprobs", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_cache_tokens", b"kv_cache_tokens", "max_batch_prefill_tokens", b"max_batch_prefill_tokens", "max_best_of", b"max_best_of", "max_client_batch_size", b"max_client_batch_size", "max_concurrent_requests", b"max_concurrent_requests", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_input_tokens", b"max_input_tokens", "max_request_bytes", b"max_request_bytes", "max_stop_sequences", b"max_stop_sequences", "max_top_logprobs", b"max_top_logprobs", "max_total_tokens", b"max_total_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,6 +54,16 @@ class GenerationStub:
                 request_serializer=shardline__proto_dot_generation__pb2.InfoRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_generation__pb2.InfoResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/shardline.v1.Generation/Embed',
+                request_serializer=shardline__proto_dot_generation__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_generation__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/shardline.v1.Generation/Rerank',
+                request_serializer=shardline__proto_dot_generation__pb2.RerankRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_generation__pb2.RerankResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServicer:
@@ -82,7 +92,21 @@ class GenerationServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Info(self, request, context):
-        """Describes the model, the limits and the current load.
+        """Describes a model, its limits and its current load, and lists all the models.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents by how well each answers a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +134,16 @@ def add_GenerationServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=shardline__proto_dot_generation__pb2.InfoRequest.FromString,
                     response_serializer=shardline__proto_dot_generation__pb2.InfoResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=shardline__proto_dot_generation__pb2.EmbedRequest.FromString,
+                    response_serializer=shardline__proto_dot_generation__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=shardline__proto_dot_generation__pb2.RerankRequest.FromString,
+                    response_serializer=shardline__proto_dot_generation__pb2.RerankResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -220,6 +254,60 @@ class Generation:
             '/shardline.v1.Generation/Info',
             shardline__proto_dot_generation__pb2.InfoRequest.SerializeToString,
             shardline__proto_dot_generation__pb2.InfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Generation/Embed',
+            shardline__proto_dot_generation__pb2.EmbedRequest.SerializeToString,
+            shardline__proto_dot_generation__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Generation/Rerank',
+            shardline__proto_dot_generation__pb2.RerankRequest.SerializeToString,
+            shardline__proto_dot_generation__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

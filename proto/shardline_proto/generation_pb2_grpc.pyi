@@ -6,7 +6,7 @@ Shardline's public API. Within v1, fields and calls are only ever added.
 Status codes:
   INVALID_ARGUMENT    the request can never succeed; the message names the field and the fix
   NOT_FOUND           `model` or an adapter is not served here
-  ALREADY_EXISTS      an adapter of that name is loaded
+  ALREADY_EXISTS      a model or an adapter of that name is loaded
   UNAUTHENTICATED     the key is missing or wrong
   RESOURCE_EXHAUSTED  the server is full, or the message is too large; if full, retry later
   UNAVAILABLE         the model is loading, or the server is stopping or lost its shards; retry
@@ -16,15 +16,15 @@ Status codes:
 A refusal also has a google.rpc.Status in the trailer "grpc-status-details-bin", with:
   google.rpc.ErrorInfo   `domain` is "shardline". `reason` is INVALID, CONTEXT_OVERFLOW, TOO_LARGE,
                          NOT_FOUND, CONFLICT, UNAUTHENTICATED, OVERLOADED, UNAVAILABLE or FAILED.
-                         `metadata` has the "field" at fault, if one is, and for `inputs` the
-                         "index" of the entry, from 0.
+                         `metadata` has the "field" at fault, if one is, and for `inputs` and
+                         `documents` the "index" of the entry, from 0.
   google.rpc.BadRequest  only if a field is at fault: its name, and what is wrong with it
 
 Metadata: "authorization: Bearer KEY" where the server has a key; "traceparent" to continue a
 trace; "x-request-id" to name the call in the logs. The reply's metadata has the request id.
 
 The server also offers reflection, and grpc.health.v1.Health: "" and "shardline.v1.Generation"
-report readiness, "liveness" that the router runs.
+report readiness, "model/ID" that of one model, and "liveness" that the router runs.
 """
 
 from collections import abc as _abc
@@ -64,7 +64,11 @@ class GenerationStub:
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
     """Returns the prompt tokens that Generate would use for an input."""
     Info: _grpc.UnaryUnaryMultiCallable[_generation_pb2.InfoRequest, _generation_pb2.InfoResponse]
-    """Describes the model, the limits and the current load."""
+    """Describes a model, its limits and its current load, and lists all the models."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]
+    """Returns a vector for each input."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]
+    """Scores documents by how well each answers a query."""
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
@@ -78,7 +82,11 @@ class GenerationAsyncStub(GenerationStub):
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the prompt tokens that Generate would use for an input."""
     Info: _aio.UnaryUnaryMultiCallable[_generation_pb2.InfoRequest, _generation_pb2.InfoResponse]  # type: ignore[assignment]
-    """Describes the model, the limits and the current load."""
+    """Describes a model, its limits and its current load, and lists all the models."""
+    Embed: _aio.UnaryUnaryMultiCallable[_generation_pb2.EmbedRequest, _generation_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Returns a vector for each input."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_generation_pb2.RerankRequest, _generation_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores documents by how well each answers a query."""
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -113,7 +121,23 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.InfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.InfoResponse, _abc.Awaitable[_generation_pb2.InfoResponse]]:
-        """Describes the model, the limits and the current load."""
+        """Describes a model, its limits and its current load, and lists all the models."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _generation_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.EmbedResponse, _abc.Awaitable[_generation_pb2.EmbedResponse]]:
+        """Returns a vector for each input."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _generation_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.RerankResponse, _abc.Awaitable[_generation_pb2.RerankResponse]]:
+        """Scores documents by how well each answers a query."""
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from shardline._client import images
 from shardline._client.errors import excerpt, invalid, must_be
 from shardline._client.fields import (
     as_dict,
@@ -103,10 +104,14 @@ def message(value: Any, path: str) -> pb.ChatMessage:
 def _part(value: Any, path: str) -> pb.Part:
     if isinstance(value, pb.Part):
         return value
+    if images.is_image(value):
+        return pb.Part(image=images.image(value, path))
     fields = {"text": value} if isinstance(value, str) else _known_fields(value, path)
-    kind = fields.pop("type", "text")
-    if not (isinstance(kind, str) and kind in _TEXT_TYPES):
-        raise invalid(path, f'has the type {excerpt(kind)}, but only "text" is supported')
+    kind = fields.pop("type", "image" if "image" in fields else "text")
+    if not (isinstance(kind, str) and kind in _TEXT_TYPES + images.PART_TYPES):
+        raise invalid(path, f'has the type {excerpt(kind)}, but must be "text" or "image_url"')
+    if kind in images.PART_TYPES:
+        return pb.Part(image=images.of_part(fields, path))
     if "tool_call" in fields:
         fields["tool_call"] = _call(fields["tool_call"], f"{path}.tool_call")
     return build(pb.Part, fields, path)

@@ -47,6 +47,16 @@ def must_be(path: str, expected: str, value: object) -> ShardlineError:
     return invalid(path, f"must be {expected}, not {excerpt(value)}")
 
 
+@contextlib.contextmanager
+def naming_input(index: int) -> Iterator[None]:
+    """Makes an error raised in the block say which entry of a list of inputs caused it."""
+    try:
+        yield
+    except ShardlineError as error:
+        error.index = index
+        raise
+
+
 def excerpt(value: object) -> str:
     try:
         return reprlib.repr(value)

@@ -88,3 +88,24 @@ class Options(TokenizeOptions, total=False):
     bad_words: Sequence[str]
     allowed_token_ids: Sequence[int]
     thinking_token_budget: int
+
+
+class PoolingOptions(TypedDict, total=False):
+    model: str
+    truncate: bool
+    prompt_name: str
+    priority: int
+
+
+class EmbedOptions(PoolingOptions, total=False):
+    """The fields of EmbedRequest; generation.proto explains each."""
+
+    dimensions: int
+    normalize: bool
+
+
+class RerankOptions(PoolingOptions, total=False):
+    """The fields of RerankRequest; generation.proto explains each."""
+
+    top_n: int
+    raw_scores: bool

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardline._client import chats
-from shardline._client.errors import ShardlineError, invalid, must_be
+from shardline._client.errors import invalid, must_be, naming_input
 from shardline._client.fields import (
     as_dict,
     as_list,
@@ -66,22 +66,19 @@ def _inputs(input: Any) -> tuple[list[pb.Input], bool]:
         return list(pb.Inputs(inputs=input.inputs).inputs), True
     if not isinstance(input, str | pb.Chat):
         input = as_list(input, "input", f"{_ONE_INPUT}, or a list of those")
-        if input and _is_input(input[0]):
+        if input and is_input(input[0]):
             return [_batch_entry(item, index) for index, item in enumerate(input)], True
     return [_input(input, "input")], False
 
 
-def _is_input(value: object) -> bool:
+def is_input(value: object) -> bool:
     """Tells the first of several inputs from a token id or a message."""
     return isinstance(value, Sequence | pb.Chat) or getattr(value, "ndim", 0) > 0
 
 
 def _batch_entry(value: Any, index: int) -> pb.Input:
-    try:
+    with naming_input(index):
         return _input(value, f"input[{index}]")
-    except ShardlineError as error:
-        error.index = index
-        raise
 
 
 def _input(value: Any, path: str) -> pb.Input:
