@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from shardline_router.kv_cache.spec import CacheConfig
-from support.rig import GPU, LORAS, XLORA, Rig, shard_info
+from support.rig import GPU, LORAS, XLORA, Rig, shard_info, tile_at
 
 ACTIONS = {"add": 8, "send": 60, "receive": 50, "cancel": 2, "requeue": 1, "crash": 1}
 MAX_PROMPT = MAX_REPLY = 30
@@ -22,17 +22,35 @@ def noisy_loop(error_rate):
     return model
 
 
-def random_rig(rng, model, with_xlora, bursts):
+def random_rig(rng, model, with_xlora, bursts, images):
     budget, windows = rng.randint(1, 24), rng.choice([(0,), (0,), (5,), (0, 1), (0, 6, 6)])
     config = CacheConfig.of(shard_info(windows), budget)
     blocks = config.max_blocks(MAX_PROMPT + MAX_REPLY, with_xlora) + rng.choice([0, 3, 12, 60])
     slots = min(rng.randint(1, 6), budget)
+    vision = {}
+    if images:
+        vision["image_cache_tokens"] = rng.choice([3, 9, 20, 200])
+        vision["tiles_see_ahead"] = rng.random() < 0.5
+        vision["step_seconds"] = rng.choice([0, None, 0.004])
     return Rig(
         blocks, slots, budget, windows, model=model, device=GPU, bursts=bursts,
         state_blocks=rng.choice([0, 0, 2, 8, 14, 40, 200]),
         max_draft_tokens=rng.choice([0, rng.randint(1, 9), rng.randint(1, 9)]),
-        agreement=rng.choice([None, 0.8]), draft_slots=rng.randint(1, 2),
+        agreement=rng.choice([None, 0.8]), draft_slots=rng.randint(1, 2), **vision,
     )  # fmt: skip
+
+
+def random_tiles(rng, rig, prompt):
+    """There are few layouts and few colours, so prompts often differ in one tile's pixels only."""
+    scheduler, layout = rig.scheduler, random.Random(rng.randrange(2))
+    longest = min(9, scheduler.tile_cache.capacity, scheduler.max_step_tokens)
+    tiles, end = [], 0
+    while longest:
+        span = tile_at(end + layout.randrange(6), layout.randint(1, longest), rng.random() < 0.2)
+        if (end := span.end) > len(prompt):
+            break
+        tiles.append(span)
+    return tiles
 
 
 def add_request(rng, rig, adapter_sets):
@@ -41,12 +59,14 @@ def add_request(rng, rig, adapter_sets):
     if rng.random() < 0.3:
         prompt[rng.randrange(len(prompt))] = 7
     adapters, max_tokens = rng.choice(adapter_sets), rng.randint(1, MAX_REPLY)
+    tiles = random_tiles(rng, rig, prompt)
     return [
         rig.add(
             prompt,
             max_tokens,
             score=rng.random() < 0.15,
             adapters=adapters,
+            tiles=tiles,
             stops_after=rng.choice([None, rng.randint(1, max_tokens)]),
             priority=rng.choice([-1, 0, 0, 1]),
             freeze_scalings_after=rng.choice([None, 0, 3]) if XLORA in adapters else None,
@@ -55,14 +75,14 @@ def add_request(rng, rig, adapter_sets):
     ]
 
 
-def run(seed, bursts=False):
+def run(seed, bursts=False, images=False):
     rng = random.Random(seed)
     model, failing_drafts = noisy_loop(rng.choice([0, 0.1, 0.3])), rng.choice([0, 0, 0.2])
     blends = [[lora] for lora in LORAS] + [LORAS[:2], LORAS[1:]]
     adapter_sets = rng.choice(
         [[[]], [[]], [[], *blends], [[], [XLORA], [XLORA, LORAS[0]], *blends]]
     )
-    rig = random_rig(rng, model, [XLORA] in adapter_sets, bursts)
+    rig = random_rig(rng, model, [XLORA] in adapter_sets, bursts, images)
     wanted = []
     for action in rng.choices(list(ACTIONS), list(ACTIONS.values()), k=200):
         rig.shard.failing_drafts = failing_drafts
@@ -119,3 +139,10 @@ def test_the_same_holds_with_bursts(seeds, monkeypatch):
     monkeypatch.setitem(ACTIONS, "add", 2)  # so that there are calm stretches to disturb
     counts = sum((run(seed, bursts=True) for seed in range(seeds)), Counter())
     assert counts["following"] > 5 * seeds
+
+
+@pytest.mark.parametrize("seeds", [80, pytest.param(4000, marks=pytest.mark.full)])
+def test_the_same_holds_with_images(seeds):
+    counts = sum((run(seed, bursts=seed % 4 == 0, images=True) for seed in range(seeds)), Counter())
+    exercised = ["encoded", "dropped", "hits", "state_hits", "preemptions", "accepted"]
+    assert [name for name in exercised if counts[name] < seeds] == []

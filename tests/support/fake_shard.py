@@ -21,19 +21,24 @@ def _percentile(values):
 
 class FakeShard:
     """Follows shard.proto. A KV entry or a state is a hash of all that decides a real one: the
-    group, the sequence's adapters and every token up to its position.
+    group, the sequence's adapters, and every token and pixel up to its position.
 
     `model` gives the token after a context. The draft model agrees with it in the share
     `agreement` of positions.
     """
 
-    def __init__(self, groups, sizes, model, agreement, adapters):
+    def __init__(self, groups, sizes, model, agreement, adapters, tiles_see_ahead=False):
         self.groups, self.sizes, self.model, self.agreement = groups, sizes, model, agreement
         self.failing_drafts = 0  # the share of drafts that fill their whole chunk with NaNs
         self.tokens = {}  # by slot
         self._adapters, self._adapter_pool, self._adapter_at = adapters, {}, {}
         self._sequences, self._tables, self._draft_tokens = {}, {}, {}
         self._kv, self._states = {}, {}
+        self._tiles_see_ahead = tiles_see_ahead
+        self._encodings, self._pixels = (
+            {},
+            {},
+        )  # by id: the tiles that it holds, and all it has seen
 
     def step(self, step):
         result = pb.StepResult()
@@ -46,6 +51,7 @@ class FakeShard:
         chunks = {slot: (at, at + count, out) for slot, at, count, out in _rows(step.chunks, 4)}
         assert 4 * len(chunks) == len(step.chunks)
         assert sum(end - start for start, end, _ in chunks.values()) <= self.sizes.max_step_tokens
+        self._embed_tiles(step, chunks)
         hashes = {slot: self._prefix_hashes(slot, end) for slot, (_, end, _) in chunks.items()}
         failed = {s for s in drafting if _percentile(self.tokens[s]) < 100 * self.failing_drafts}
         self._attend(chunks, hashes, failed)
@@ -70,6 +76,26 @@ class FakeShard:
         for draft in step.drafts:
             self.tokens[draft.slot][draft.start :] = draft.tokens
 
+    def _embed_tiles(self, step, chunks):
+        """A tile has a token for each of its pixels."""
+        for id in step.dropped_tiles:
+            del self._encodings[id]
+        for tile in step.new_tiles:
+            assert tile.id not in self._encodings, "a tile was encoded twice"
+            self._encodings[tile.id] = tile.width * tile.height
+            self._pixels[tile.id] = int.from_bytes(tile.rgb)
+        assert sum(self._encodings.values()) <= self.sizes.image_cache_tokens
+        read = set()
+        for slot, (start, end, _) in chunks.items():
+            for span in self._sequences[slot][0].tiles:
+                span_end = span.start + span.rows * span.columns
+                if span.start < end and start < span_end:
+                    assert self._encodings[span.tile] == span_end - span.start
+                    whole = start <= span.start and span_end <= end
+                    assert whole or not self._tiles_see_ahead, "a tile was split"
+                    read.add(span.tile)
+        assert read >= {tile.id for tile in step.new_tiles}, "a tile was encoded for nothing"
+
     def _adapters_of(self, sequence):
         found = []
         for weight in sequence.adapters:
@@ -90,6 +116,9 @@ class FakeShard:
         frozen_at = sequence.scalings_frozen_at
         # Past the position whose scalings are reused, the cache depends on that position too.
         inputs = [(id, frozen_at * (p > frozen_at)) for p, id in enumerate(self.tokens[slot][:end])]
+        for span in sequence.tiles:
+            for p in range(span.start, min(end, span.start + span.rows * span.columns)):
+                inputs[p] += self._pixels[span.tile], p - span.start
         salt = [(int(id), weight) for id, weight in adapters]
         return list(accumulate(inputs, lambda *pair: hash(pair), initial=hash(tuple(salt))))
 

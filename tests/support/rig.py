@@ -1,11 +1,13 @@
 """The router's step pipeline, joined to a fake shard through the real messages."""
 
+import hashlib
 from collections import Counter, deque
 from typing import NamedTuple
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import AdapterSet, AdapterWeight
 from shardline_router.core.request import Request
+from shardline_router.core.tiles import Tile, TileSpan
 from shardline_router.generation.generation import new_sequence
 from shardline_router.kv_cache.block_pool import NULL_BLOCK
 from shardline_router.kv_cache.manager import KVCacheManager
@@ -18,6 +20,7 @@ from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.speculator import Speculator
+from shardline_router.scheduling.tile_cache import TileCache
 from support.fake_shard import BLOCK, FakeShard, next_token
 
 CPU, GPU = (0.020, 0.005), (0.006, 0.00002)  # seconds for a step, and for each of its tokens
@@ -36,6 +39,13 @@ class FakeAdapter(NamedTuple):
 LORAS = [FakeAdapter("1", 2), FakeAdapter("2", 3), FakeAdapter("3", 4)]
 XLORA = FakeAdapter("4", 3, pb.AdapterInfo(experts=["a", "b"]))
 _ADAPTER_VALUES, _MAX_ADAPTERS = 7, 3  # any two adapters fit, but not all
+
+
+def tile_at(start, num_tokens, colour):
+    """A span for `Rig.add`. Tiles are equal if their lengths and colours are."""
+    rgb = bytes([colour, 1, 1]) * num_tokens
+    tile = Tile(hashlib.sha256(rgb).digest(), num_tokens, 1, 1, num_tokens, rgb)
+    return TileSpan(start, start + num_tokens, tile)
 
 
 def shard_info(windows=(0,), recurrent=False):
@@ -82,7 +92,7 @@ class Rig:
     def __init__(
         self, blocks=12, slots=4, budget=8, windows=(0,), *, state_blocks=0, model=next_token,
         device=CPU, max_draft_tokens=0, agreement=None, draft_slots=2, step_seconds=0,
-        bursts=False,
+        bursts=False, image_cache_tokens=0, tiles_see_ahead=False,
     ):  # fmt: skip
         self._info = shard_info(windows, recurrent=bool(state_blocks))
         self._sizes = pb.Allocate(
@@ -91,7 +101,9 @@ class Rig:
             slots=slots,
             max_step_tokens=budget,
             adapter_values=_ADAPTER_VALUES,
+            image_cache_tokens=image_cache_tokens,
         )
+        self._tiles_see_ahead = tiles_see_ahead
         self._model, self._device, self._step_seconds = model, device, step_seconds
         self._speculation = max_draft_tokens, agreement, draft_slots
         self._has_bursts, self.finished = bursts, []
@@ -107,6 +119,7 @@ class Rig:
             sizes.slots,
             AdapterResidency(_ADAPTER_VALUES, _MAX_ADAPTERS),
             PrefillBudget(self._step_seconds),
+            TileCache(sizes.image_cache_tokens),
         )
         draft_slots = None if agreement is None else DraftSlots(num_draft_slots, 4096)
         speculator = Speculator(self.scheduler, max_draft_tokens, draft_slots)
@@ -117,13 +130,19 @@ class Rig:
             Bursts(self.scheduler) if self._has_bursts else None,
         )
         adapters = {adapter.id: adapter for adapter in (*LORAS, XLORA)}
-        self.shard = FakeShard(self._info.cache_groups, sizes, self._model, agreement, adapters)
+        self.shard = FakeShard(
+            self._info.cache_groups, sizes, self._model, agreement, adapters, self._tiles_see_ahead
+        )
         self._results = deque()
 
-    def add(self, prompt, max_tokens, score=False, adapters=(), stops_after=None, **settings):
+    def add(
+        self, prompt, max_tokens, score=False, adapters=(), stops_after=None, tiles=(), **settings
+    ):
         """The reply ends after `stops_after` tokens, as by an EOS, which no step can foresee."""
         request = Request(prompt, max_tokens=max_tokens, prompt_logprobs=score, **settings)
         owner = Owner(request, adapters, len(prompt) + (stops_after or max_tokens))
+        cache = owner.sequence.cache
+        cache.tiles, cache.tiles_see_ahead = tiles, self._tiles_see_ahead
         self.pipeline.add(owner)
         return owner.sequence
 
@@ -144,6 +163,8 @@ class Rig:
             steps=1,
             overlapped=is_overlapped,
             computed=step.num_tokens,
+            encoded=len(step.new_tiles),
+            dropped=len(step.dropped_tiles),
             drafted=step.num_draft_tokens,
             fed=sum(fed.end - fed.start for fed in step.draft_inputs),
         )

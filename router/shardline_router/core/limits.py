@@ -32,6 +32,9 @@ MAX_ADAPTERS = 4096  # loaded in the server
 MAX_DEVICE_ADAPTERS = 256  # on a device at once
 MAX_REQUEST_ADAPTERS = 4  # adapters in one request
 MAX_ADAPTER_WEIGHT = 1000  # in absolute value
+MAX_IMAGE_BYTES = 32 << 20  # in one file. --payload-limit also bounds those that come inline.
+MAX_ASPECT_RATIO = 200
+IMAGE_FETCH_SECONDS, MAX_IMAGE_REDIRECTS = 10, 3
 
 
 class Range(NamedTuple):

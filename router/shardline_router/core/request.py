@@ -67,8 +67,8 @@ class Chat:
 
     @property
     def images(self) -> list[Image]:
-        contents = (m["content"] for m in self.messages if isinstance(m["content"], list))
-        return [part for parts in contents for part in parts if isinstance(part, Image)]
+        lists = (parts for m in self.messages if isinstance(parts := m.get("content"), list))
+        return [part for parts in lists for part in parts if isinstance(part, Image)]
 
 
 def chat_message(
@@ -97,7 +97,8 @@ def _joined(content: str | Sequence[str | Image]) -> Content:
         return content
     parts: list[Any] = []
     for kind, group in itertools.groupby(content, type):
-        parts += group if kind is Image else ["\n".join(map(str, group))]
+        run = list(group)
+        parts += run if kind is Image else ["\n".join(map(str, run))]
     return parts if Image in map(type, parts) else "".join(parts)
 
 

@@ -10,17 +10,21 @@ from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core.errors import invalid, naming_input, renaming_fields
 from shardline_router.core.limits import BYTES_PER_LISTED_TOKEN, check_reply_bytes
 from shardline_router.core.request import Chat, InfillPrompt, Input, Request
+from shardline_router.core.tiles import TileSpan
 from shardline_router.engine import validation
+from shardline_router.engine.chat_images import TEXT_ONLY, ChatImages
 from shardline_router.generation.generation import ProcessedInput
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.grammar.matcher import Grammar
 from shardline_router.grammar.token_filter import ThinkingBudget, TokenBans
+from shardline_router.images.loader import OpenImage
 from shardline_router.kv_cache.block_pool import extend_block_hashes
 from shardline_router.replicas.handshake import ModelInfo
 from shardline_router.runtime.workers import BYTES_PER_UNIT, INLINE_COST
 from shardline_router.telemetry.calls import Call
 from shardline_router.text import length
+from shardline_router.text.chat_format import ChatFormat
 from shardline_router.text.length import TokenLimit
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -41,9 +45,14 @@ class InputProcessor:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, compiler: Compiler, prefix_caching: bool, grammars: bool
+        self,
+        tokenizer: Tokenizer,
+        compiler: Compiler,
+        prefix_caching: bool,
+        grammars: bool,
+        images: ChatImages | None = None,
     ) -> None:
-        self._has_grammars = grammars
+        self._has_grammars, self._images = grammars, images
         self._tokenizer, self._compiler, self._prefix_caching = tokenizer, compiler, prefix_caching
 
     async def process(
@@ -69,17 +78,20 @@ class InputProcessor:
                 allowance.reserve(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN)
                 unreserved_tokens = 0
                 with naming_input(index // best_of if len(requests) > best_of else None):
-                    ids, text = await self._tokenize_prompt(request, call, model)
+                    (ids, text), images = await self._tokenize_prompt(request, call, model)
                     max_new_tokens = validation.max_new_tokens(
                         request, len(ids), model.limits, adapter_set.xlora is not None
                     )
-                    block_hashes = await _check_and_hash(request, ids, salt, call, model)
+                    tiles: tuple[TileSpan, ...] = ()
+                    if images and self._images:
+                        tiles = await self._images.spans(ids, images, request.cache_salt, allowance)
+                    block_hashes = await _check_and_hash(request, ids, tiles, salt, call, model)
                 output_format = OutputFormat(request, text, self._tokenizer, self._has_grammars)
                 grammar = await self._compile_grammar(output_format, call, grammars)
                 budget = self._thinking_budget(request, output_format, max_new_tokens)
                 processed = ProcessedInput(
                     ids, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar,
-                    bans, budget,
+                    bans, budget, tiles, bool(tiles) and model.info.tiles_see_ahead,
                 )  # fmt: skip
             results.append(processed)
             unreserved_tokens += len(ids)
@@ -93,7 +105,7 @@ class InputProcessor:
         self, input: Input, add_special_tokens: bool | None, call: Call, limit: TokenLimit
     ) -> Prompt:
         """Serves a call that only tokenizes, and reserves the memory for listing the tokens."""
-        prompt = await self._encode(input, add_special_tokens, call, limit)
+        prompt, _ = await self._encode(input, add_special_tokens, call, limit)
         limit.check(len(prompt.ids), validation.input_field(input))
         call.allowance.reserve(len(prompt.ids) * BYTES_PER_LISTED_TOKEN)
         await call.allowance.run(
@@ -127,6 +139,11 @@ class InputProcessor:
         return rendered
 
     async def apply_chat_template(self, chat: Chat, call: Call) -> str:
+        text, _ = await self._render(chat, call)
+        return text
+
+    async def _render(self, chat: Chat, call: Call) -> tuple[str, list[OpenImage]]:
+        """Returns the prompt, and its images in the order in which it has their tokens."""
         if (template := self._tokenizer.template) is None:
             raise invalid(
                 "messages", "need a chat template, and this model has none; send a prompt"
@@ -135,9 +152,28 @@ class InputProcessor:
         # A template is a program and may take any time, so it never runs on the event loop.
         # It may also go through the text many times, so each byte counts as a whole unit.
         cost = INLINE_COST + call.request_bytes
-        text = await call.allowance.run(cost, lambda: template.render(chat))
+        if chat.images:
+            text, images = await self._render_with_images(chat, template, cost, call)
+        else:
+            text, images = await call.allowance.run(cost, lambda: template.render(chat)), []
         call.allowance.reserve(sys.getsizeof(text))
-        return text
+        return text, images
+
+    async def _render_with_images(
+        self, chat: Chat, template: ChatFormat, cost: int, call: Call
+    ) -> tuple[str, list[OpenImage]]:
+        given = chat.images
+        if not (chat_images := self._images):
+            raise invalid(given[0].field, TEXT_ONLY)
+        opened = await chat_images.open(given, call.allowance)
+
+        def work() -> tuple[str, list[OpenImage]]:
+            text, order = template.render_with_images(chat_images.escaped(chat))
+            images = [opened[index] for index in order]
+            return chat_images.expanded(text, images), images
+
+        image_bytes = sum(len(image.source) for image in given)  # which the template never sees
+        return await call.allowance.run(max(cost - image_bytes, INLINE_COST + 1), work)
 
     def _caller_salt(self, request: Request) -> bytes:
         """Its length differs from that of the adapters' salt, so one cannot pose as the other."""
@@ -168,7 +204,9 @@ class InputProcessor:
             tokens, output_format.reasoning_marks, output_format.reasoning_begun, self._tokenizer
         )
 
-    async def _tokenize_prompt(self, request: Request, call: Call, model: ModelInfo) -> Prompt:
+    async def _tokenize_prompt(
+        self, request: Request, call: Call, model: ModelInfo
+    ) -> tuple[Prompt, list[OpenImage]]:
         limit = TokenLimit(
             model.limits.max_input_tokens,
             "the limit that the context (--max-total-tokens) and --max-input-tokens set",
@@ -184,16 +222,17 @@ class InputProcessor:
         call: Call,
         limit: TokenLimit,
         truncate: int | None = None,
-    ) -> Prompt:
+    ) -> tuple[Prompt, list[OpenImage]]:
         """Refuses a text that is far over the limit. The caller checks the exact length."""
         tokenizer, field = self._tokenizer, validation.input_field(input)
         add_special = add_special_tokens is not False
+        images: list[OpenImage] = []
         if isinstance(input, Chat):  # The template writes the special tokens itself.
-            input = await self.apply_chat_template(input, call)
+            input, images = await self._render(input, call)
             add_special = bool(add_special_tokens)
 
         def bounded(text: str) -> str:
-            if truncate and truncate <= limit.tokens:
+            if truncate and truncate <= limit.tokens and not images:
                 text = length.shortened(tokenizer, text, truncate)
                 length.check_bytes(text, limit.tokens, field)
             else:
@@ -209,11 +248,16 @@ class InputProcessor:
                 ids = tokenizer.encode(bounded(input), add_special)
             else:
                 ids = input
+            if images and self._images:
+                self._images.check_tokens(ids, images)
+                if truncate:
+                    name = "and a chat with images cannot be truncated"
+                    TokenLimit(truncate, name).check(len(ids), field)
             return tokenizer.truncate_left(ids, truncate) if truncate else ids
 
         text = input if isinstance(input, str) else None
         texts = input if isinstance(input, InfillPrompt) else [text or ""]
-        return Prompt(await call.allowance.run(sum(map(_utf8_length, texts)), work), text)
+        return Prompt(await call.allowance.run(sum(map(_utf8_length, texts)), work), text), images
 
     async def _compile_grammar(
         self, output_format: OutputFormat, call: Call, compiled: dict[str, Grammar]
@@ -230,14 +274,19 @@ class InputProcessor:
 
 
 async def _check_and_hash(
-    request: Request, ids: list[int], salt: bytes, call: Call, model: ModelInfo
+    request: Request,
+    ids: list[int],
+    tiles: Sequence[TileSpan],
+    salt: bytes,
+    call: Call,
+    model: ModelInfo,
 ) -> list[bytes]:
     """Checks the prompt's ids, and returns the hashes of its full blocks for the prefix cache."""
 
     def work() -> list[bytes]:
         validation.check_ids(validation.input_field(request.input), ids, model.vocab_size)
         hashes: list[bytes] = []
-        extend_block_hashes(hashes, ids, model.limits.cache_config.block_size, salt)
+        extend_block_hashes(hashes, ids, model.limits.cache_config.block_size, salt, tiles)
         return hashes
 
     return await call.allowance.run(len(ids) // 4, work)

@@ -7,6 +7,7 @@ from shardline_router.adapters.adapter_set import AdapterSet, scalings_frozen_at
 from shardline_router.core.errors import RequestError, internal_error
 from shardline_router.core.reply import Finish, Token
 from shardline_router.core.request import Request
+from shardline_router.core.tiles import TileSpan
 from shardline_router.generation.job import Job
 from shardline_router.generation.output_format import OutputFormat
 from shardline_router.generation.output_processor import OutputProcessor
@@ -29,6 +30,8 @@ class ProcessedInput(NamedTuple):
     grammar: Grammar | None
     bans: TokenBans | None = None
     thinking_budget: ThinkingBudget | None = None
+    tiles: tuple[TileSpan, ...] = ()
+    tiles_see_ahead: bool = False
 
 
 class Generation:
@@ -46,7 +49,7 @@ class Generation:
     ) -> None:
         (
             prompt, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar, bans,
-            budget,
+            budget, tiles, tiles_see_ahead,
         ) = processed_input  # fmt: skip
         self.job, self.request, self.timeline = job, request, timeline
         self.max_new_tokens, self.adapter_set = max_new_tokens, adapter_set
@@ -55,6 +58,7 @@ class Generation:
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         self.sequence = sequence = new_sequence(self, request, prompt, max_new_tokens, adapter_set)
         sequence.cache.salt, sequence.cache.block_hashes = salt, list(block_hashes)
+        sequence.cache.tiles, sequence.cache.tiles_see_ahead = tiles, tiles_see_ahead
         self.output = OutputProcessor(
             request,
             len(job.generations),

@@ -3,22 +3,33 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
+
+from shardline_router.core.tiles import TileSpan, spans_between
 
 NULL_BLOCK = -1  # a cache miss, or a block table's entry that has left the sliding window
 
 
 def extend_block_hashes(
-    block_hashes: list[bytes], tokens: list[int], block_size: int, salt: bytes = b""
+    block_hashes: list[bytes],
+    tokens: list[int],
+    block_size: int,
+    salt: bytes = b"",
+    tiles: Sequence[TileSpan] = (),
 ) -> None:
     """Appends the hashes of the full blocks that lack one.
 
     A block's hash covers the previous hash and the block's tokens, so it stands for the salt and
-    for every token up to the block's end.
+    for every token up to the block's end. All images have the same token id, so it also covers the
+    tiles that lie in the block.
     """
     for index in range(len(block_hashes), len(tokens) // block_size):
         parent = block_hashes[-1] if block_hashes else hashlib.sha256(salt).digest()
-        block = array("I", tokens[index * block_size : (index + 1) * block_size])
-        block_hashes.append(hashlib.sha256(parent + block.tobytes()).digest())
+        start, end = index * block_size, (index + 1) * block_size
+        content = array("I", tokens[start:end]).tobytes()
+        for span in spans_between(tiles, start, end) if tiles else ():
+            content += span.start.to_bytes(4) + span.tile.digest
+        block_hashes.append(hashlib.sha256(parent + content).digest())
 
 
 class BlockPool:

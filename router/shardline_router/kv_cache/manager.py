@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_block_hashes
+from shardline_router.core.tiles import span_across
+from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool
 from shardline_router.kv_cache.sequence_cache import SequenceCache
 from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.kv_cache.states import StateManager
@@ -159,7 +160,7 @@ class KVCacheManager:
         """Looks the sequence's KV blocks up. Returns a table for each group, and the rising lengths
         of the prefixes after which every group has all that the next token reads."""
         block_size, groups = self._block_size, self.config.groups_for(cache.scaling_pass)
-        extend_block_hashes(cache.block_hashes, cache.tokens, block_size, cache.salt)
+        cache.hash_full_blocks(block_size)
         block_hashes = cache.block_hashes[: min(max_tokens, cache.max_shared_tokens) // block_size]
         tables: list[list[int]] = [[] for _ in groups]
         hits = [0]
@@ -174,6 +175,8 @@ class KVCacheManager:
                     last_misses[index] = length - 1
                 if last_misses[index] >= group.first_block_read(length * block_size, block_size):
                     is_hit = False
+            if cache.tiles_see_ahead and span_across(cache.tiles, length * block_size):
+                is_hit = False
             if is_hit:
                 hits.append(length * block_size)
         return tables, hits
@@ -207,7 +210,7 @@ class KVCacheManager:
         num_full_blocks = num_tokens // self._block_size
         if num_full_blocks <= cache.num_cached_blocks:
             return
-        extend_block_hashes(cache.block_hashes, cache.tokens, self._block_size, cache.salt)
+        cache.hash_full_blocks(self._block_size)
         groups = self.config.groups_for(cache.scaling_pass)
         for group, table in zip(groups, cache.tables, strict=True):
             for index in range(cache.num_cached_blocks, num_full_blocks):

@@ -13,7 +13,7 @@ Snapshots are taken where another request is likely to continue:
 
 from dataclasses import dataclass, field
 
-from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool, extend_block_hashes
+from shardline_router.kv_cache.block_pool import NULL_BLOCK, BlockPool
 from shardline_router.kv_cache.sequence_cache import SequenceCache
 from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.kv_cache.updates import CacheUpdates
@@ -252,7 +252,7 @@ class StateManager:
     def _block_hash(self, cache: SequenceCache, num_tokens: int) -> bytes:
         index = num_tokens // self._block_size - 1
         if index >= len(cache.block_hashes):
-            extend_block_hashes(cache.block_hashes, cache.tokens, self._block_size, cache.salt)
+            cache.hash_full_blocks(self._block_size)
         return cache.block_hashes[index]
 
     def _find(self, groups: tuple[int, ...], block_hash: bytes) -> list[int]:

@@ -111,7 +111,9 @@ class StepPipeline:
     def _observe_time(self, step: ScheduledStep, result: pb.StepResult, now: float) -> None:
         if step.prefill_tokens_left is not None:
             seconds = result.seconds - result.draft_seconds
-            self.scheduler.prefill_budget.observe(step.num_tokens, seconds)
+            self.scheduler.prefill_budget.observe(
+                step.num_tokens, seconds, step.num_new_tile_tokens
+            )
         if self.speculator:
             interval, self._last_result_time = now - self._last_result_time, now
             self.speculator.observe(step, result.seconds, result.draft_seconds, interval)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import scalings_frozen_at
 from shardline_router.core.reply import LOWEST_LOGPROB, Token
+from shardline_router.core.tiles import Tile
 from shardline_router.replicas.owner import SequenceOwner
 from shardline_router.scheduling.residency import Placement
 from shardline_router.scheduling.step import Chunk, DraftInput, ScheduledStep
@@ -32,8 +33,14 @@ def encode(step: ScheduledStep, vocab_size: int, placements: dict[str, Placement
             masked=bool(step.masked_chunks),
             drafts=_ngram_drafts(step) if step.num_draft_tokens else (),
             draft_inputs=[_draft_input(fed, vocab_size) for fed in step.draft_inputs],
+            dropped_tiles=step.dropped_tiles or None,
+            new_tiles=list(map(_tile, step.new_tiles)) if step.new_tiles else None,
         )
     )
+
+
+def _tile(tile: Tile) -> pb.Tile:
+    return pb.Tile(id=tile.id, width=tile.width, height=tile.height, rgb=tile.rgb)
 
 
 def _placement(id: str, placement: Placement) -> pb.AdapterPlacement:
@@ -85,6 +92,10 @@ def _new_sequence(
         scalings_frozen_at=scalings_frozen_at(request, sequence.prompt_length),
         reports_scalings=request.scalings,
         traced=owner.traced,
+        tiles=[
+            pb.TileSpan(tile=tile.id, start=start, rows=tile.rows, columns=tile.columns)
+            for start, _, tile in sequence.cache.tiles
+        ],
         sampling=_sampling(owner, vocab_size),
     )
 

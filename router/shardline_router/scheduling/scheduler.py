@@ -4,11 +4,13 @@ from bisect import insort_left, insort_right
 from collections import deque
 from operator import attrgetter
 
+from shardline_router.core.tiles import span_across, spans_between
 from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.step import Chunk, ScheduledStep
+from shardline_router.scheduling.tile_cache import TileCache
 
 _PRIORITY = attrgetter("priority")
 # Admitting a sequence takes time in proportion to its length, even if all of it is cached. A step
@@ -23,7 +25,8 @@ class Scheduler:
 
     There is no prefill or decode phase. Sequences go by priority and then oldest first, and when
     blocks run out, the last in that order is preempted. Every sequence must fit in the KV cache
-    alone, so that the first one always advances.
+    alone, so that the first one always advances. Likewise each tile of its images must fit in the
+    tile cache and, if it cannot be split, in one step.
 
     A step may be scheduled before the results of earlier ones are known. The caller sends every
     step to the shards, in order, and passes each valid chunk's outputs to `confirm`, in order.
@@ -35,8 +38,10 @@ class Scheduler:
         num_slots: int,
         residency: AdapterResidency | None = None,
         prefill_budget: PrefillBudget | None = None,
+        tile_cache: TileCache | None = None,
     ) -> None:
         self.kv_cache = kv_cache
+        self.tile_cache = tile_cache or TileCache()
         self.residency = residency or AdapterResidency()
         self.prefill_budget = prefill_budget or PrefillBudget()
         self.max_step_tokens = kv_cache.config.max_step_tokens
@@ -136,12 +141,9 @@ class Scheduler:
         start, num_tokens = sequence.num_computed_tokens, sequence.num_tokens
         if num_tokens > sequence.sample_limit:
             return
-        end = min(num_tokens, start + self.max_step_tokens - step.num_tokens)
-        first_output = max(start, sequence.first_logits_position)
+        end = self._chunk_end(sequence, start, num_tokens, step)
         if num_tokens - start > 1:
-            max_outputs = (_STEP_LOGPROBS - step.num_logprobs) // sequence.logprobs_per_output
-            end = min(end, first_output + max(1, max_outputs))
-            end = start + self._take_prefill_tokens(step, end - start)
+            step.prefill_tokens_left = max(0, self._prefill_tokens_left(step) - (end - start))
         # The last token of a reply is sampled, but never computed.
         if end == start or num_tokens == sequence.max_length:
             return
@@ -150,7 +152,9 @@ class Scheduler:
                 return
 
         assert sequence.slot is not None
-        num_outputs = max(0, end - first_output)
+        if start < sequence.prompt_length and (spans := sequence.cache.tiles):
+            self.tile_cache.use((span.tile for span in spans_between(spans, start, end)), step)
+        num_outputs = max(0, end - max(start, sequence.first_logits_position))
         chunk = Chunk(sequence, sequence.epoch, sequence.slot, start, end, num_outputs)
         step.chunks.append(chunk)
         if sequence.has_grammar and num_outputs and end >= sequence.prompt_length:
@@ -160,13 +164,39 @@ class Scheduler:
         sequence.num_computed_tokens = end
         sequence.num_output_placeholders += end == num_tokens
 
-    def _take_prefill_tokens(self, step: ScheduledStep, wanted: int) -> int:
+    def _chunk_end(
+        self, sequence: Sequence, start: int, num_tokens: int, step: ScheduledStep
+    ) -> int:
+        """How far the step's budgets let a chunk from `start` go. It spends none of them."""
+        end = min(num_tokens, start + self.max_step_tokens - step.num_tokens)
+        if num_tokens - start > 1:
+            first_output = max(start, sequence.first_logits_position)
+            max_outputs = (_STEP_LOGPROBS - step.num_logprobs) // sequence.logprobs_per_output
+            end = min(
+                end, first_output + max(1, max_outputs), start + self._prefill_tokens_left(step)
+            )
+        if start < sequence.prompt_length and (spans := sequence.cache.tiles) and start < end:
+            if sequence.cache.tiles_see_ahead and (span := span_across(spans, end)):
+                # The budget for prefill may never reach a tile's size, so a step's first tile
+                # may exceed it.
+                fits = step.num_tokens + span.end - start <= self.max_step_tokens
+                is_first = span.start == start and not step.tile_sizes
+                end = span.end if is_first and fits else span.start
+            affordable = self.prefill_budget.tile_tokens(self._num_decoding())
+            if span := self.tile_cache.first_misfit(
+                spans_between(spans, start, end), step, affordable
+            ):
+                end = max(start, span.start)
+        return end
+
+    def _prefill_tokens_left(self, step: ScheduledStep) -> int:
         if step.prefill_tokens_left is None:
-            decoding = sum(sequence.is_decoding for sequence in self.running)
+            decoding = self._num_decoding()
             step.prefill_tokens_left = self.prefill_budget.tokens(decoding, self.max_step_tokens)
-        granted = min(wanted, step.prefill_tokens_left)
-        step.prefill_tokens_left -= granted
-        return granted
+        return step.prefill_tokens_left
+
+    def _num_decoding(self) -> int:
+        return sum(sequence.is_decoding for sequence in self.running)
 
     def _next_to_admit(self, step: ScheduledStep) -> Sequence | None:
         """The first waiting sequence that could run, unless the step takes no more."""
@@ -200,7 +230,12 @@ class Scheduler:
         if self.running and (sequence.is_suspect or self.running[0].is_suspect):
             return False
         hit = self.kv_cache.find_prefix(sequence.cache, sequence.first_logits_position)
-        if hit is None:
+        # A sequence must get a chunk in the step that admits it, and a tile may prevent that.
+        if hit is None or (
+            sequence.cache.tiles
+            and self._chunk_end(sequence, hit.num_tokens, sequence.num_tokens, step)
+            == hit.num_tokens
+        ):
             step.admits = False
             return False
         if not self.kv_cache.can_admit(sequence.cache, hit, sequence.num_tokens):

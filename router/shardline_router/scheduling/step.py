@@ -3,6 +3,7 @@
 from collections import abc
 from dataclasses import dataclass, field
 
+from shardline_router.core.tiles import Tile
 from shardline_router.kv_cache.updates import CacheUpdates
 from shardline_router.scheduling.sequence import Sequence
 
@@ -43,6 +44,9 @@ class ScheduledStep:
     chunks: list[Chunk] = field(default_factory=list)
     masked_chunks: list[Chunk] = field(default_factory=list)  # those that sample under a grammar
     draft_inputs: list[DraftInput] = field(default_factory=list)
+    dropped_tiles: list[int] = field(default_factory=list)  # ids of encodings to forget first
+    new_tiles: list[Tile] = field(default_factory=list)  # for the vision tower to encode
+    tile_sizes: dict[int, int] = field(default_factory=dict)  # of the tiles that it reads, by id
     num_tokens: int = 0
     num_draft_tokens: int = 0  # included in num_tokens
     num_logprobs: int = 0
@@ -50,3 +54,7 @@ class ScheduledStep:
     # What is left of the budget for prefill. None until a sequence needs more than one token.
     prefill_tokens_left: int | None = None
     admits: bool = True  # False once the first waiting sequence has to wait for the next step
+
+    @property
+    def num_new_tile_tokens(self) -> int:
+        return sum(tile.num_tokens for tile in self.new_tiles)

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardline_router.core.errors import RequestError, excerpt, invalid
 from shardline_router.core.limits import MAX_MESSAGES
 from shardline_router.core.request import Chat, ToolChoice
-from shardline_router.text import history, traits
+from shardline_router.text import history, image_marks, traits
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.tools.choosing import Hints, Samples, choose_format
 from shardline_router.text.tools.format import ReasoningState
@@ -18,6 +18,11 @@ _ROLES = {"system", "user", "assistant", "tool"}
 _PREFILL_END = "shardline-prefill-ends-here"
 
 log = logging.getLogger(__name__)
+
+
+class Rendered(NamedTuple):
+    text: str
+    image_order: list[int]  # for each placeholder in the text, an index into `Chat.images`
 
 
 class ChatFormat:
@@ -44,27 +49,36 @@ class ChatFormat:
                 found.writes_calls = found.tools_variable = found.results = False
 
     def render(self, chat: Chat) -> str:
+        return self.render_with_images(chat).text
+
+    def render_with_images(self, chat: Chat) -> Rendered:
         if not 0 < len(chat.messages) <= MAX_MESSAGES:
             raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries")
+        messages = image_marks.as_marks(chat.messages) if chat.images else chat.messages
         if not chat.continue_final_message:
-            return self._render(chat, chat.messages, chat.add_generation_prompt is not False)
+            return self._render(chat, messages, chat.add_generation_prompt is not False)
         if chat.add_generation_prompt:
             raise invalid("continue_final_message", "needs `add_generation_prompt` false or unset")
-        *earlier, last = chat.messages
+        *earlier, last = messages
         if earlier and (reasoning := self.prefilled_reasoning(chat)) is not None:
-            return self._open_reasoning(self._render(chat, earlier, True)) + reasoning
+            text, order = self._render(chat, earlier, True)
+            return Rendered(self._open_reasoning(text) + reasoning, order)
         marked = last | {"content": f"{last['content']}{_PREFILL_END} "}
-        text, found, rest = self._render(chat, [*earlier, marked], False).rpartition(_PREFILL_END)
+        text, order = self._render(chat, [*earlier, marked], False)
+        text, found, rest = text.rpartition(_PREFILL_END)
         if not (found and last["content"].strip()):
             raise invalid(
                 "continue_final_message", "needs a last message whose text the template keeps"
             )
-        return text if rest.startswith(" ") else text.rstrip()  # as the template trims or not
+        # The end is trimmed if the template trims it.
+        return Rendered(text if rest.startswith(" ") else text.rstrip(), order)
 
     def prefilled_reasoning(self, chat: Chat) -> str | None:
         """The reasoning so far, if the reply is to go on with it."""
         last, marks = chat.messages[-1], self.tool_format.reasoning
         if not (marks and chat.continue_final_message and last["role"] == "assistant"):
+            return None
+        if not isinstance(last["content"], str):
             return None
         if self.tool_format.prefill_state(last["content"]) is ReasoningState.BEGUN:
             return str(last["content"].rpartition(marks.open.strip())[2].lstrip("\n"))
@@ -81,7 +95,7 @@ class ChatFormat:
             prompt = prompt.removesuffix(marks.open.strip())
         return prompt + marks.open
 
-    def _render(self, chat: Chat, messages: list[Message], add_generation_prompt: bool) -> str:
+    def _render(self, chat: Chat, messages: list[Message], add_generation_prompt: bool) -> Rendered:
         tools = traits.tool_definitions(() if chat.tool_choice is ToolChoice.NONE else chat.tools)
         for_tools = bool(tools or chat.variables.get("tools"))
         prober = self._with_tools if for_tools else self._plain
@@ -91,28 +105,37 @@ class ChatFormat:
             variables |= dict.fromkeys(found.thinking_variables, chat.thinking)
         variables |= {**chat.variables, "add_generation_prompt": add_generation_prompt}
 
-        def attempt(found: traits.Traits) -> str:
+        if has_images := bool(chat.images):
+            # Results that the template has no role for become the user's, images and all.
+            shows = functools.cache(
+                lambda role: (role == "tool" and not found.results) or prober.shows_images(role)
+            )
+            messages = image_marks.moved_to_user(messages, shows)
+
+        def attempt(found: traits.Traits) -> Rendered:
             as_variable = {"tools": tools} if tools and found.tools_variable else {}
             adapted = history.adapt(messages, [] if as_variable else tools, found, self.tool_format)
+            adapted, order = image_marks.as_parts(adapted) if has_images else (adapted, [])
             try:
-                return self._template.render(adapted, variables | as_variable, for_tools)
+                text = self._template.render(adapted, variables | as_variable, for_tools)
             except Exception as error:  # A template can fail in any way on unexpected values.
                 reason = f"were refused by the chat template: {excerpt(str(error))}"
                 raise invalid("messages", reason) from None
+            return Rendered(text, order)
 
         try:
-            text = attempt(found)
+            rendered = attempt(found)
         except RequestError:
             if not (tools and found.tools_variable):
                 raise
             # Templates that turn schemas into signatures fail on many valid ones.
-            text = attempt(dataclasses.replace(found, tools_variable=False))
+            rendered = attempt(dataclasses.replace(found, tools_variable=False))
         for role in {message["role"] for message in messages} - _ROLES:
             if not prober.shows_role(role):
                 raise invalid(
                     "messages", f"have the role {excerpt(role)}, which the template drops"
                 )
-        return text
+        return rendered
 
 
 def _samples(prober: Prober) -> Samples:

@@ -135,6 +135,22 @@ class Prober:
     def shows_role(self, role: str) -> bool:
         return not self.render(_USER) or self.shows(_USER, _say(role, _OTHER))
 
+    def shows_images(self, role: str) -> bool:
+        """Whether an image in a message of this role leaves a trace, and the text stays too."""
+        texts = [{"type": "text", "text": text} for text in (_OTHER, _RESULT)]
+
+        def prompt(parts: list[dict[str, str]]) -> str:
+            turn = (self._result() if role == "tool" else {"role": role}) | {"content": parts}
+            if role == "system":
+                return self.render(turn, _USER, prompt=True)
+            if role == "tool":
+                return self.render(_USER, self._calls(1), turn, prompt=True)
+            return self.render(_USER, turn, _USER, prompt=True)
+
+        text = prompt([texts[0], {"type": "image"}, texts[1]])
+        prints_the_list = "'type'" in text.partition(_OTHER)[2] or '"image"' in text
+        return _OTHER in text and _RESULT in text and text != prompt(texts) and not prints_the_list
+
     def _calls(self, count: int, content: str = "", **more: Any) -> Message:
         calls = [
             {"id": self._id(at), "type": "function", "function": {"name": name, "arguments": given}}

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from shardline_router.api.messages.signatures import omitted_thinking
 from shardline_router.core.errors import RequestError, excerpt, invalid
-from shardline_router.core.request import chat_message
+from shardline_router.core.request import Image, chat_message
 
 # Coding agents open their system prompt with this line. It changes with every request, so no
 # prefix would ever be found in the cache if it stayed.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 _KINDS = {str: "a string", dict: "an object", bool: "true or false"}
 _REFUSALS = {
-    "image": "is an image, but this server takes only text; remove it, or describe it in words",
+    "image": "is an image, which only a user's message or a tool's result may have; move it there",
     "redacted_thinking": "is thinking that another server encrypted; remove it",
 }
 
@@ -39,6 +39,9 @@ class Block(NamedTuple):
 
     def content(self) -> list["Block"]:
         return blocks(self.data.get("content"), f"{self.path}.content")
+
+    def source(self) -> "Block":
+        return Block(self.get("source", dict), f"{self.path}.source")
 
     def refusal(self, expected: str) -> RequestError:
         reason = f"has the type {excerpt(self.type)}, which is not supported here; use {expected}"
@@ -74,8 +77,10 @@ def template_messages(turns: Iterable[Turn]) -> list[dict[str, Any]]:
     return messages
 
 
-def _message(role: str, text: str, tool_call_id: str | None = None) -> dict[str, Any]:
-    return chat_message(role, text, (), None, tool_call_id)
+def _message(
+    role: str, content: str | Sequence[str | Image], tool_call_id: str | None = None
+) -> dict[str, Any]:
+    return chat_message(role, content, (), None, tool_call_id)
 
 
 def _system_text(content: Sequence[Block]) -> str:
@@ -85,14 +90,14 @@ def _system_text(content: Sequence[Block]) -> str:
 
 def _user_messages(content: Sequence[Block]) -> Iterator[dict[str, Any]]:
     """Tool results come first, because templates want them right after the calls."""
-    others = []
+    others: list[str | Image] = []
     for block in content:
         if block.type == "tool_result":
-            yield _message("tool", _result_text(block), block.get("tool_use_id", str))
+            yield _message("tool", _result_parts(block), block.get("tool_use_id", str))
         else:
-            others.append(_readable_text(block, "text, document, search_result or tool_result"))
+            others += _parts(block, "text, image, document, search_result or tool_result")
     if others or not content:
-        yield _message("user", "\n".join(others))
+        yield _message("user", others)
 
 
 def _assistant_message(content: Sequence[Block]) -> dict[str, Any]:
@@ -117,16 +122,18 @@ def _thinking_text(block: Block) -> str:
         raise invalid(f"{block.path}.signature", "is damaged; send it as it came") from None
 
 
-def _result_text(result: Block) -> str:
-    text = "\n".join(
-        f"The tool {block.get('tool_name', str)} is available."
-        if block.type == "tool_reference"
-        else _readable_text(block, "text, document, search_result or tool_reference")
-        for block in result.content()
-    )
+def _result_parts(result: Block) -> list[str | Image]:
+    parts: list[str | Image] = []
+    for block in result.content():
+        if block.type == "tool_reference":
+            parts.append(f"The tool {block.get('tool_name', str)} is available.")
+        else:
+            parts += _parts(block, "text, image, document, search_result or tool_reference")
     # Templates have no flag for a failure, so the text has to say it.
-    failed = result.get("is_error", bool, False) or result.get("status", str, "") == "failed"
-    return f"Error: {text}" if failed else text
+    if result.get("is_error", bool, False) or result.get("status", str, "") == "failed":
+        text = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+        parts.insert(0, f"Error: {text}")
+    return parts
 
 
 def _plain_text(block: Block, expected: str = "text") -> str:
@@ -135,23 +142,36 @@ def _plain_text(block: Block, expected: str = "text") -> str:
     return block.get("text", str)  # type: ignore[no-any-return]
 
 
-def _readable_text(block: Block, expected: str) -> str:
+def _parts(block: Block, expected: str) -> list[str | Image]:
     if block.type == "document":
-        return _labelled(block, ("title", "context"), _document_lines(block))
+        return _labelled(block, ("title", "context"), _document_parts(block))
     if block.type == "search_result":
         return _labelled(block, ("title", "source"), map(_plain_text, block.content()))
-    return _plain_text(block, expected)
+    return [_text_or_image(block, expected)]
 
 
-def _document_lines(document: Block) -> Iterable[str]:
-    source = Block(document.get("source", dict), f"{document.path}.source")
+def _text_or_image(block: Block, expected: str = "text or image") -> str | Image:
+    if block.type != "image":
+        return _plain_text(block, expected)
+    source = block.source()
+    if source.type == "base64":  # The file itself tells its format, so `media_type` is not read.
+        return Image(f"data:;base64,{source.get('data', str)}", block.path)
+    if source.type == "url":
+        return Image(source.get("url", str), block.path)
+    raise source.refusal("base64 or url, as this server stores no files")
+
+
+def _document_parts(document: Block) -> Iterable[str | Image]:
+    source = document.source()
     if source.type == "text":
         return [source.get("data", str)]
     if source.type == "content":
-        return map(_plain_text, source.content())
+        return map(_text_or_image, source.content())
     raise source.refusal("text or content, as this server reads no PDFs, URLs or files")
 
 
-def _labelled(block: Block, labels: Sequence[str], lines: Iterable[str]) -> str:
+def _labelled(
+    block: Block, labels: Sequence[str], parts: Iterable[str | Image]
+) -> list[str | Image]:
     heading = [f"{name}: {value}" for name in labels if (value := block.get(name, str, ""))]
-    return "\n".join([f"<{block.type}>", *heading, *lines, f"</{block.type}>"])
+    return [f"<{block.type}>", *heading, *parts, f"</{block.type}>"]

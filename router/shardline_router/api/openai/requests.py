@@ -15,6 +15,7 @@ from shardline_router.core.request import (
     Chat,
     ChoiceCounts,
     Constraint,
+    Image,
     InfillPrompt,
     Input,
     Request,
@@ -336,30 +337,44 @@ class PastCall(JsonModel):
 
 class Message(JsonModel):
     role: str
-    content: str | List[dict[str, Any]] = documented('Text, or "text" and "refusal" parts.', "")
+    content: str | List[dict[str, Any]] = documented(
+        'Text, or "text", "image_url" and "refusal" parts.', ""
+    )
     refusal: str = ""
     tool_calls: List[PastCall] = Field([], max_length=limits.MAX_TOOLS)
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
-        content = self.content
-        texts = [content] if isinstance(content, str) else list(map(_part_text, content))
+    def for_template(self, index: int) -> dict[str, Any]:
+        content: str | list[str | Image]
+        if isinstance(self.content, str):
+            content = self.content
+        else:
+            field = f"messages.{index}.content"
+            content = [_part(part, f"{field}.{at}") for at, part in enumerate(self.content)]
         if self.refusal:
-            texts = [*filter(None, texts), self.refusal]
+            parts = [content] if isinstance(content, str) else content
+            content = [*filter(None, parts), self.refusal]
         calls = [(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         reasoning = self.reasoning or self.reasoning_content
         return (self.model_extra or {}) | request.chat_message(
-            self.role, "\n".join(texts), calls, reasoning, self.tool_call_id
+            self.role, content, calls, reasoning, self.tool_call_id
         )
 
 
-def _part_text(part: dict[str, Any]) -> str:
+def _part(part: dict[str, Any], field: str) -> str | Image:
     kind = part.get("type")
     if kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
         return text
-    raise invalid("messages", 'may only have content parts of the types "text" and "refusal"')
+    if kind == "image_url":
+        given = part.get(kind)  # LangChain and vLLM also take the URL by itself.
+        if not isinstance(url := given.get("url") if isinstance(given, dict) else given, str):
+            raise invalid(f"{field}.image_url.url", "must be a string")
+        return Image(url, field)
+    raise invalid(
+        "messages", 'may only have content parts of the types "text", "image_url" and "refusal"'
+    )
 
 
 class ChatBody(Body):
@@ -402,7 +417,7 @@ class ChatBody(Body):
         variables = {"reasoning_effort": effort, "documents": self.documents}
         functions = (tool.function for tool in self.tools)
         return Chat(
-            [message.for_template() for message in self.messages],
+            [message.for_template(index) for index, message in enumerate(self.messages)],
             self.add_generation_prompt,
             self.continue_final_message,
             {name: value for name, value in variables.items() if value} | self.chat_template_kwargs,

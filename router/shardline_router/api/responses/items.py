@@ -1,6 +1,6 @@
 """The items of a request's `input`, and their translation to chat messages."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
@@ -14,7 +14,7 @@ from shardline_router.api.responses.tools import (
 )
 from shardline_router.core.errors import excerpt, invalid
 from shardline_router.core.limits import MAX_MESSAGES, MAX_TOOLS
-from shardline_router.core.request import chat_message
+from shardline_router.core.request import Image, chat_message
 
 # The types of items that are accepted, with the prefixes of their ids.
 ID_PREFIXES = {
@@ -32,7 +32,9 @@ _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_t
 
 
 class ItemContent(JsonModel):
-    type: str = documented("Only text is supported.", "input_text")
+    type: str = documented("A type of text, or input_image.", "input_text")
+    image_url: str | None = documented("For an input_image: a `data:` URL, or an allowed one.")
+    detail: str = documented("It is kept, but the model decides an image's size.", "auto")
     text: str | None = None
     refusal: str | None = None
 
@@ -67,18 +69,20 @@ def normalized(item: InputItem, field: str) -> dict[str, Any]:
     if kind == "message":
         if not item.role:
             raise invalid(f"{field}.role", "is required in a message")
-        part = output_text if item.role == "assistant" else _input_text
-        texts = _texts(item.content, f"{field}.content")
-        return common | {"role": item.role, "content": list(map(part, texts))}
+        text = output_text if item.role == "assistant" else _input_text
+        content = _parts(item.content, f"{field}.content", text, item.role != "assistant")
+        return common | {"role": item.role, "content": content}
     if kind == "reasoning":
-        texts = _texts(item.content or item.summary, f"{field}.content")
-        return common | {"summary": [], "content": list(map(reasoning_text, texts))}
+        content = _parts(item.content or item.summary, f"{field}.content", reasoning_text, False)
+        return common | {"summary": [], "content": content}
     if kind == "additional_tools":
         listed = [tool.echo() for tool in offered(item.tools)]
         return {"type": kind, "role": "developer", "tools": listed}
     common["call_id"] = item.call_id
     if kind in _OUTPUTS:
-        return common | {"output": "\n".join(_texts(item.output, f"{field}.output"))}
+        parts = _parts(item.output, f"{field}.output", _input_text, True)
+        only_text = all("text" in part for part in parts)
+        return common | {"output": "\n".join(p["text"] for p in parts) if only_text else parts}
     if not item.name:
         raise invalid(f"{field}.name", "is required in a call")
     common |= {"name": item.name} | ({"namespace": item.namespace} if item.namespace else {})
@@ -87,19 +91,32 @@ def normalized(item: InputItem, field: str) -> dict[str, Any]:
     return common | {"arguments": item.arguments}
 
 
-def _texts(content: str | Sequence[ItemContent], field: str) -> list[str]:
+def _parts(
+    content: str | Sequence[ItemContent],
+    field: str,
+    text_part: Callable[[str], dict[str, Any]],
+    takes_images: bool,
+) -> list[dict[str, Any]]:
     if isinstance(content, str):
-        return [content]
-    texts = []
+        return [text_part(content)]
+    parts = []
     for index, part in enumerate(content):
-        if part.type not in (*_TEXT_TYPES, "refusal"):
+        if part.type == "input_image" and takes_images:
+            if part.image_url is None:
+                raise invalid(
+                    f"{field}.{index}.image_url", "is required, as this server stores no files"
+                )
+            parts.append({"type": part.type, "image_url": part.image_url, "detail": part.detail})
+        elif part.type not in (*_TEXT_TYPES, "refusal"):
+            supported = "text and input_image are" if takes_images else "text is"
             raise invalid(
-                f"{field}.{index}", f"has the type {excerpt(part.type)}; only text is supported"
+                f"{field}.{index}", f"has the type {excerpt(part.type)}; only {supported} supported"
             )
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
+        elif (text := part.refusal if part.type == "refusal" else part.text) is None:
             raise invalid(f"{field}.{index}.text", "is required")
-        texts.append(text)
-    return texts
+        else:
+            parts.append(text_part(text))
+    return parts
 
 
 def _input_text(text: str) -> dict[str, Any]:
@@ -114,13 +131,14 @@ def reasoning_text(text: str) -> dict[str, Any]:
     return {"type": "reasoning_text", "text": text}
 
 
-def to_messages(items: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Translates normalized items.
+def to_messages(items: Sequence[dict[str, Any]], num_stored: int) -> list[dict[str, Any]]:
+    """Translates normalized items, the first `num_stored` of which are from earlier responses.
 
     All the items of one reply become one message. The template then writes what the model wrote,
     and the next turn finds it in the prefix cache.
     """
     messages, call_ids = [], set()
+    fields = {id(item): f"input.{index}" for index, item in enumerate(items[num_stored:])}
     for group in _turns(item for item in items if item["type"] != "additional_tools"):
         first = group[0]
         if _by_assistant(first):
@@ -131,7 +149,8 @@ def to_messages(items: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
             if calls or reasoning or any(item["type"] == "message" for item in group):
                 messages.append(chat_message("assistant", text, calls, reasoning, None))
         elif first["type"] == "message":
-            messages.append(chat_message(first["role"], _text(group, "message"), [], None, None))
+            content = _content(first, "content", fields.get(id(first)))
+            messages.append(chat_message(first["role"], content, [], None, None))
         elif first["call_id"] and first["call_id"] not in call_ids:
             raise invalid(
                 "input",
@@ -139,7 +158,8 @@ def to_messages(items: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
                 "before it; send the call too, or `previous_response_id`",
             )
         else:
-            messages.append(chat_message("tool", first["output"], [], None, first["call_id"]))
+            content = _content(first, "output", fields.get(id(first)))
+            messages.append(chat_message("tool", content, [], None, first["call_id"]))
     if len(messages) > MAX_MESSAGES:
         raise invalid("input", f"may make at most {MAX_MESSAGES} messages, history included")
     return messages
@@ -168,6 +188,18 @@ def _by_assistant(item: dict[str, Any]) -> bool:
 def _text(items: Iterable[dict[str, Any]], kind: str) -> str:
     contents = (item["content"] for item in items if item["type"] == kind)
     return "".join("\n".join(part["text"] for part in content) for content in contents)
+
+
+def _content(item: dict[str, Any], key: str, field: str | None) -> str | list[str | Image]:
+    """`field` is the item's place in the request, unless it is a stored one."""
+    if isinstance(parts := item[key], str):
+        return parts
+    return [
+        part["text"]
+        if "text" in part
+        else Image(part["image_url"], f"{field}.{key}.{at}" if field else "previous_response_id")
+        for at, part in enumerate(parts)
+    ]
 
 
 def _call(item: dict[str, Any]) -> tuple[str, str, str | dict[str, Any]]:

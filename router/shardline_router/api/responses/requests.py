@@ -142,7 +142,7 @@ class Turn:
 
     def chat(self) -> Chat:
         body, effort = self.body, self.body.reasoning.effort
-        messages = items.to_messages(self._items)
+        messages = items.to_messages(self._items, len(self._items) - len(self.inputs))
         if body.instructions:
             messages.insert(0, {"role": "system", "content": body.instructions})
         if not messages:
