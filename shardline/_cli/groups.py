@@ -8,6 +8,7 @@ from typing import Annotated
 from shardline._cli import flags
 from shardline._cli.flags import count, flag, seconds, switch
 from shardline_proto.link import MAX_DRAFT_TOKENS
+from shardline_router.images.options import ImageOptions
 
 
 class Dtypes(enum.StrEnum):
@@ -39,6 +40,13 @@ class BackEnds(enum.StrEnum):
     cuda = "cuda"
 
 
+class Tasks(enum.StrEnum):
+    auto = "auto"
+    generate = "generate"
+    embed = "embed"
+    classify = "classify"
+
+
 class RopeScalings(enum.StrEnum):
     linear = "linear"
     dynamic = "dynamic"
@@ -54,6 +62,12 @@ class CommonFlags:
         "REPO:QUANT.",
     )] = flags.DEFAULT_MODEL
     revision: Annotated[str | None, flag("Model", "A branch, tag or commit on the Hub.")] = None
+    task: Annotated[Tasks, flag(
+        "Model", "What the model is for; a reranker classifies. auto goes by its files.",
+    )] = Tasks.auto
+    text_only: Annotated[bool, switch(
+        "Images", "--text-only", "Do not load the model's vision tower, and refuse images.",
+    )] = False
     max_batch_prefill_tokens: Annotated[int | None, flag(
         "Limits", "Max tokens in one step, prefill and decode together; capped at 65536. "
         "Default: 256, or 4096 on a GPU.",
@@ -168,14 +182,33 @@ class RouterFlags:
         min=0.01, max=60000, metavar="MIB",
     )] = None
     admin_key_file: Annotated[Path | None, flag(
-        "Adapters", "A file with the admin key, which enables loading adapters while serving. "
-        "Default: $SHARDLINE_ADMIN_KEY.",
+        "Adapters", "A file with the admin key, which enables loading models and adapters while "
+        "serving. Default: $SHARDLINE_ADMIN_KEY.",
         dir_okay=False,
     )] = None
     adapter_folder: Annotated[Path | None, flag(
         "Adapters", "The only local folder from which adapters may be loaded while serving.",
         exists=True, file_okay=False,
     )] = None
+
+    model_folder: Annotated[Path | None, flag(
+        "Several models", "The only local folder from which models may be loaded while serving.",
+        exists=True, file_okay=False,
+    )] = None
+
+    allowed_media_domains: Annotated[str | None, flag(
+        "Images", "A comma-separated list of the hosts that images may be fetched from; "
+        "*.example.com allows the subdomains. Default: none, so images must come inline.",
+    )] = None
+    image_cache_mb: Annotated[int | None, count(
+        "Images", "MiB on each shard for encoded images. Default: set by the model.", 1 << 20,
+    )] = None
+    max_images: Annotated[int, count(
+        "Images", "Max images in a request, its history included.", 4096,
+    )] = ImageOptions.max_images
+    max_image_pixels: Annotated[int, count(
+        "Images", "Max pixels in one image, before it is resized.",
+    )] = ImageOptions.max_pixels
 
     hostname: Annotated[str | None, flag(
         "Addresses", "Where to listen; 0.0.0.0 is every address. Default: 127.0.0.1.",
@@ -230,7 +263,9 @@ class RouterFlags:
     max_top_n_tokens: Annotated[int | None, count(
         "Limits", "Max top logprobs per token. Default: 20; 5 on TGI's routes.", 256, minimum=0,
     )] = None
-    payload_limit: Annotated[int, count("Limits", "Max bytes in a request.")] = 4 << 20
+    payload_limit: Annotated[int | None, count(
+        "Limits", "Max bytes in a request. Default: 4 MiB, or 32 if a model takes images.",
+    )] = None
     response_store_mb: Annotated[int, count(
         "Limits", "MiB for the responses that `previous_response_id` continues. 0 stores none.",
         minimum=0,

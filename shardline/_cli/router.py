@@ -40,7 +40,7 @@ def router(
     """Start a router, which waits for its shards."""
     import uvloop
 
-    from shardline._cli.router_options import router_options
+    from shardline._cli.router_options import model_options, router_options
     from shardline_router.core.errors import StartupError
 
     logs.configure(common.json_output)
@@ -51,17 +51,29 @@ def router(
             if shards
             else [values.default_socket(rank) for rank in range(num_shard)]
         )
-        uvloop.run(_run(router_options(common, router_flags, link, addresses), parent))
+        uvloop.run(
+            _run(
+                router_options(
+                    router_flags, [model_options(common, router_flags, link, addresses)], False
+                ),
+                parent,
+            )
+        )
 
 
 async def _run(options: "RouterOptions", parent: Parent | None) -> None:
     from shardline_router.serving.server import Router
 
     notify = parent.send if parent else lambda event, **details: None
-    with watchdogs.watch_loading(parent, options.pool.heartbeat_timeout):
-        server = Router(options, notify)
+    with watchdogs.watch_loading(parent, options.models[0].pool.heartbeat_timeout):
+        server = Router(
+            options,
+            __import__("types").SimpleNamespace(
+                notify=lambda _, event, **details: notify(event, **details)
+            ),
+        )
     # Not earlier: loading the tokenizer and the adapters may block the loop for a long time.
-    watchdogs.watch_event_loop(parent, options.pool.heartbeat_timeout)
+    watchdogs.watch_event_loop(parent, options.models[0].pool.heartbeat_timeout)
     notify("started")
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, server.stop)
@@ -69,7 +81,7 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
     if parent:
         parent.on_stop = lambda reason: loop.call_soon_threadsafe(server.stop, reason)
     else:
-        shards = ", ".join(map(str, options.pool.shards))
+        shards = ", ".join(map(str, options.models[0].pool.shards))
         listeners = server.listeners
         log.info("listening on %s://%s; waiting for %s", listeners.scheme, listeners.http, shards)
 
@@ -77,7 +89,7 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
         notify("ready")
         if logs.in_json():
             where = {"http": str(server.listeners.http), "grpc": str(server.listeners.grpc)}
-            log.info("serving %s", options.model_id, extra={"fields": where})
+            log.info("serving %s", options.models[0].name, extra={"fields": where})
         else:
             logs.announce(_banner(server, bool(options.api.key)))
 
@@ -85,7 +97,7 @@ async def _run(options: "RouterOptions", parent: Parent | None) -> None:
 
 
 def _banner(server: "Router", has_key: bool) -> str:
-    engine, listeners = server.engine, server.listeners
+    engine, listeners = server.models.find(None), server.listeners
     info, limits = engine.model_info.info, engine.model_info.limits
     if engine.tokenizer.template:
         route, body = (

@@ -126,6 +126,11 @@ def shard(
                 shard_flags.weight_cache_dir, shard_flags.weight_cache_gb
             ),
             rope_factor=values.rope_factor(shard_flags),
+            **(
+                {"task": common.task.value, "text_only": common.text_only}
+                if hasattr(ShardOptions, "task")
+                else {}
+            ),  # TEMPORARY
         )
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
             server = start(options, progress)

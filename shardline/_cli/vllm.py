@@ -111,12 +111,32 @@ def _speculation(text: str) -> Settings:
     return {"--speculate": str(tokens), "--draft-model": str(model) if has_draft else None}
 
 
+def _runner(name: str) -> Settings | str:
+    if name not in ("auto", "generate", "pooling"):
+        raise ValueError(f"give auto, generate or pooling, not {name!r}")
+    if name == "generate":
+        return {"--task": name}
+    return "the model's files say what it is for; --task embed makes a text model pool"
+
+
+def _image_limit(text: str) -> Settings | str:
+    """Older releases of vLLM take image=4,video=0 in place of JSON."""
+    if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):
+        limits = dict(entry.split("=") for entry in text.split(","))
+    else:
+        limits = _json(text, dict, '{"image": 4}')
+    limit = limits.get("image")
+    if (count := limit.get("count") if isinstance(limit, dict) else limit) is None:
+        return "it has no limit on images, and no other media are supported"
+    return {"--text-only": True} if str(count) == "0" else {"--max-images": str(count)}
+
+
 _ALWAYS = "that is always on"
 _AUTOMATIC = "the server chooses that itself"
 _LOGS = "LOG_LEVEL sets what is logged"
 _ADAPTERS = "--adapter-memory is the limit on adapters"
 
-# Each key has all the names of one flag. --dtype and --kv-cache-dtype are also our own.
+# Each key has all the names of one flag. A few, such as --dtype, are also our own.
 _FLAGS = {
     "--host": _renamed("--hostname", {"localhost": "127.0.0.1"}),
     "--tensor-parallel-size -tp": _same("--num-shard"),
@@ -144,12 +164,20 @@ _FLAGS = {
     "--ssl-keyfile": _same("--tls-key"),
     "--allowed-origins": Flag(_origins),
     "--otlp-traces-endpoint": _same("--otlp-endpoint", lambda url: url.removeprefix("grpc://")),
+    "--task": _renamed("--task", {"embedding": "embed", "score": "classify"}),
+    "--convert": _renamed("--task", {"none": "auto"}),
+    "--runner": Flag(_runner),
+    "--language-model-only": _switch({"--text-only": True}),
+    "--limit-mm-per-prompt": Flag(_image_limit),
+    "--allowed-media-domains": Flag(
+        lambda *hosts: {"--allowed-media-domains": ",".join(hosts)}, "many"
+    ),
     # These need nothing here.
     "--tool-call-parser": _ignored("the format is learned from the chat template"),
     "--reasoning-parser": _ignored("reasoning is recognized from the chat template"),
     "--enable-auto-tool-choice --enable-lora --enable-chunked-prefill --async-scheduling "
-    "--enable-prompt-tokens-details --enable-request-id-headers --enable-tokenizer-info-endpoint "
-    "--language-model-only": _switch(_ALWAYS),
+    "--enable-prompt-tokens-details --enable-request-id-headers "
+    "--enable-tokenizer-info-endpoint": _switch(_ALWAYS),
     "--no-trust-remote-code": _switch("no code from a checkpoint ever runs"),
     "--no-enable-chunked-prefill --no-async-scheduling --disable-custom-all-reduce "
     "--enable-expert-parallel -ep": _switch(_AUTOMATIC),
@@ -163,14 +191,12 @@ _FLAGS = {
     "--uvicorn-log-level --max-log-len": _ignored(_LOGS),
     "--swap-space": _ignored("a preempted request is recomputed"),
     "--scheduling-policy": _ignored("requests run by priority, and then oldest first"),
-    "--limit-mm-per-prompt": _ignored("only text inputs are supported"),
     "--seed": _ignored("a request that sets `seed` is reproducible"),
     "--ssl-ca-certs": _ignored("clients are not asked for certificates"),
     # Ignoring these would change replies, or weaken security.
     "--pipeline-parallel-size -pp": _refused("not supported; use --tensor-parallel-size", ("1",)),
     "--cpu-offload-gb": _refused("not supported; try --quantize int4", ("0",)),
     "--load-format": _refused("only safetensors and GGUF load", ("auto", "safetensors", "gguf")),
-    "--runner --task": _refused("this server only generates text", ("auto", "generate")),
     "--ssl-cert-reqs": _refused("not supported; check client certificates in a proxy", ("0",)),
     "--ssl-ciphers --enable-ssl-refresh --root-path --uds --middleware": _refused(
         "not supported; do that in a proxy"

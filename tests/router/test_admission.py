@@ -6,10 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from shardline_proto import shard_pb2 as pb
 from shardline_router.core.errors import ErrorKind, RequestError, invalid
 from shardline_router.core.limits import Caps
 from shardline_router.core.request import ChoiceCounts
 from shardline_router.engine.engine import Engine, EngineOptions
+from shardline_router.runtime.budget import MemoryBudget
+from shardline_router.runtime.stream_waker import StreamWaker
 from shardline_router.telemetry.calls import Call, Telemetry, TraceOptions
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -23,7 +26,7 @@ class Pool:
 
     def __init__(self, num_requests, ready):
         limits = SimpleNamespace(max_concurrent_requests=CAPACITY)
-        self.model_info = SimpleNamespace(limits=limits) if ready else None
+        self.model_info = SimpleNamespace(limits=limits, info=pb.ShardInfo()) if ready else None
         self.num_requests = num_requests
 
     def __len__(self):
@@ -31,9 +34,17 @@ class Pool:
 
 
 def make_engine(model, num_requests=0, ready=True, draining=False):
-    options = EngineOptions(Caps(), True, False, 1, 1 << 30)
+    options = EngineOptions(Caps(), True, False, 1)
     telemetry = Telemetry("model", TraceOptions())
-    engine = Engine("model", Tokenizer(model), Pool(num_requests, ready), telemetry, options)
+    engine = Engine(
+        "model",
+        Tokenizer(model),
+        Pool(num_requests, ready),
+        telemetry,
+        options,
+        MemoryBudget(1 << 30),
+        StreamWaker(),
+    )
     engine.draining = draining
     return engine
 

@@ -1,4 +1,4 @@
-"""Assembles the HTTP application: the OpenAI and TGI routes, metrics, docs and the playground."""
+"""Assembles the HTTP application: every API's routes, metrics, docs and the playground."""
 
 import functools
 import threading
@@ -17,6 +17,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Scope
 
+from shardline_router.api.embeddings.routes import EmbeddingRoutes
 from shardline_router.api.http import openapi
 from shardline_router.api.http.endpoint import Endpoint, with_direct_bodies
 from shardline_router.api.messages.routes import MessagesRoutes
@@ -26,7 +27,7 @@ from shardline_router.api.options import ApiOptions
 from shardline_router.api.responses.routes import ResponsesRoutes
 from shardline_router.api.tgi.routes import TgiRoutes
 from shardline_router.core.errors import ErrorKind, RequestError
-from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 
 _PAGES = files(__package__) / "pages"
 _PAGE_HEADERS = {
@@ -41,7 +42,7 @@ _FILES = {
     "/style.css": ("style.css", "text/css"),
     **{
         f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("playground", "server", "transcript", "markdown")
+        for name in ("playground", "server", "transcript", "markdown", "images")
     },
 }
 
@@ -56,12 +57,13 @@ class _BrowserRoute(Route):
         return Match.NONE, {}
 
 
-def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> ASGIApp:
-    openai = OpenAiRoutes(engine)
-    operations = openai.operations() + TgiRoutes(engine, options, openai).operations()
-    operations += ResponsesRoutes(engine, options).operations()
-    operations += MessagesRoutes(engine, options).operations()
-    operations += AdminRoutes(engine).operations() if keys["admin"] else []
+def application(models: Models, options: ApiOptions, keys: Mapping[str, bytes]) -> ASGIApp:
+    openai = OpenAiRoutes(models, options)
+    operations = openai.operations() + TgiRoutes(models, options, openai).operations()
+    operations += ResponsesRoutes(models, options).operations()
+    operations += MessagesRoutes(models, options).operations()
+    operations += EmbeddingRoutes(models, options).operations()
+    operations += AdminRoutes(models).operations() if keys["admin"] else []
 
     building = threading.Lock()  # Without it, concurrent first callers would each build the docs.
 
@@ -93,16 +95,16 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
     def home(request: Request) -> Response:
         page = file(*_FILES["/playground"], request)
         # `GET /` is also TGI's health check, and some probes ask for HTML. Browsers show a 503 too.
-        page.status_code = 503 if engine.unready else 200
+        page.status_code = 503 if models.unready else 200
         page.headers["vary"] = "accept"
         return page
 
     async def metrics(_: Request) -> Response:
-        text = await engine.telemetry.metrics.scrape()
+        text = await models.telemetry.exporter.scrape()
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def live(_: Request) -> Response:
-        reason = engine.pool.needs_restart
+        reason = models.needs_restart
         return JSONResponse({"reason": reason}, 503) if reason else Response()
 
     async def no_such_route(_: Request, error: Exception) -> Response:
@@ -116,7 +118,7 @@ def application(engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) 
             *(
                 Route(
                     operation.path,
-                    Endpoint(operation, options, keys, engine),
+                    Endpoint(operation, options, keys, models),
                     methods=[operation.method],
                 )
                 for operation in operations

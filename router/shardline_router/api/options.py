@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardline_router.core.limits import Caps
-
 
 @dataclass(frozen=True)
 class ApiOptions:
@@ -13,12 +11,11 @@ class ApiOptions:
     port: int
     grpc_port: int
     key: bytes = field(repr=False)  # empty if no API key is required
+    admin_key: bytes = field(repr=False)  # empty if there is no admin API
     tls: tuple[Path, Path] | None  # certificate and key
     cors_origins: Sequence[str]
     max_request_bytes: int
     max_connections: int  # on each port
     idle_seconds: float
     response_store_bytes: int
-    tgi_caps: Caps
     prefill_logprobs: bool  # whether TGI's `decoder_input_details` returns the prompt's logprobs
-    model_sha: str | None

@@ -1,24 +1,28 @@
 """Admits calls, and hands their requests to the replicas."""
 
+import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import AdapterSet
 from shardline_router.core import limits
-from shardline_router.core.errors import ErrorKind, RequestError
-from shardline_router.core.limits import Caps
+from shardline_router.core.errors import ErrorKind, RequestError, excerpt, invalid
+from shardline_router.core.limits import TGI_CAPS, Caps
 from shardline_router.core.request import AdapterUse, ChoiceCounts, Request
 from shardline_router.engine import validation
 from shardline_router.engine.input_processor import InputProcessor
 from shardline_router.generation.generation import Generation
 from shardline_router.generation.job import Job
 from shardline_router.grammar.compiler import Compiler
+from shardline_router.images.options import ImageOptions
 from shardline_router.replicas.handshake import ModelInfo
 from shardline_router.replicas.pool import ReplicaPool
-from shardline_router.runtime.budget import MemoryBudget
+from shardline_router.runtime.budget import Allowance, MemoryBudget
 from shardline_router.runtime.stream_waker import StreamWaker
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call, Telemetry
@@ -27,6 +31,8 @@ from shardline_router.text.length import TokenLimit
 from shardline_router.text.tokenizer import Tokenizer
 
 _MAX_TOKENIZE_CALLS = 128  # open at once
+TASK_NAMES = {pb.GENERATE: "generate", pb.EMBED: "embed", pb.CLASSIFY: "classify"}  # as in --task
+ABILITIES = {pb.GENERATE: "generate text", pb.EMBED: "embed", pb.CLASSIFY: "rerank or classify"}
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +43,15 @@ class EngineOptions:
     prefix_caching: bool
     grammars: bool
     compile_seconds: float
-    request_memory: int  # in bytes
     generation_config: bool = True  # whether the checkpoint's sampling defaults apply
+    tgi_caps: Caps = TGI_CAPS
+    images: ImageOptions = field(default_factory=ImageOptions)
+    task: pb.Task = pb.GENERATE  # according to the model's files; its shards have the last word
+    model_sha: str | None = None  # the commit on the Hub
 
 
 class Engine:
-    """The one way from an API to the model.
+    """The one way from an API to a model. `Models.pick` gives a call its engine.
 
     An API translates its call into `Request`s, passes them to `generate`, and translates the
     job's `Event`s back. Only the engine checks readiness and --max-concurrent-requests, so every
@@ -57,9 +66,12 @@ class Engine:
         pool: ReplicaPool,
         telemetry: Telemetry,
         options: EngineOptions,
+        memory_budget: MemoryBudget,
+        waker: StreamWaker,
     ) -> None:
         self.model_id, self.tokenizer, self.pool = model_id, tokenizer, pool
         self.telemetry, self.caps = telemetry, options.caps
+        self.options, self.created = options, int(time.time())
         # By `Request`'s field names. The /v1 routes use them for what a call leaves unset.
         self.sampling_defaults = tokenizer.sampling_defaults if options.generation_config else {}
         if self.sampling_defaults:
@@ -68,15 +80,26 @@ class Engine:
                 ", ".join(f"{name}={value:g}" for name, value in self.sampling_defaults.items()),
             )
         self.draining = False
-        self.compiler = Compiler(tokenizer, options.grammars, options.compile_seconds)
+        self.failure: str | None = None  # why the model was given up, if it was
+        grammars = options.grammars and options.task == pb.GENERATE
+        self.compiler = Compiler(tokenizer, grammars, options.compile_seconds)
         self.input_processor = InputProcessor(
             tokenizer, self.compiler, options.prefix_caching, options.grammars
         )
-        self.memory_budget = MemoryBudget(options.request_memory)
-        self._waker = StreamWaker()
+        self.memory_budget, self._waker = memory_budget, waker  # All engines share these.
+        self._holders: set[Allowance] = set()
+        self._released = asyncio.Event()
         self._num_preparing = 0  # requests that are admitted but not yet submitted to the pool
         self._num_tokenize_calls = 0
-        telemetry.metrics.watch(self.load)
+
+    @property
+    def task(self) -> pb.Task:
+        return self.pool.model_info.info.task if self.pool.model_info else self.options.task
+
+    @property
+    def takes_images(self) -> bool:
+        model = self.pool.model_info
+        return bool(model and getattr(model.limits, "image_cache_tokens", 0))
 
     @property
     def model_info(self) -> ModelInfo:
@@ -89,8 +112,8 @@ class Engine:
 
     @property
     def unready(self) -> str | None:
-        """Why the server should get no new requests, or None if it is ready."""
-        return "the server is stopping" if self.draining else self.pool.unready
+        """Why the model should get no new requests, or None if it is ready."""
+        return "the server is stopping" if self.draining else self.failure or self.pool.unready
 
     @property
     def open_requests(self) -> int:
@@ -103,6 +126,32 @@ class Engine:
             "waiting_requests": self.open_requests - load["running_requests"],
             "request_memory_usage": self.memory_budget.used / self.memory_budget.capacity,
         }
+
+    def hold(self, call: Call) -> None:
+        """Makes `wait_until_unused` wait for the end of the call, which counts as this model's."""
+        call.assign(self.telemetry)
+        allowance = call.allowance
+
+        def release() -> None:
+            self._holders.discard(allowance)
+            self._released.set()
+
+        if allowance in self.memory_budget.allowances:
+            self._holders.add(allowance)
+            allowance.on_close.append(release)
+
+    async def wait_until_unused(self) -> None:
+        while self._holders:
+            self._released.clear()
+            await self._released.wait()
+
+    def require(self, task: pb.Task) -> None:
+        if task != self.task:
+            raise invalid(
+                "model",
+                f"is {excerpt(self.model_id)}, which cannot {ABILITIES[task]}; it can only "
+                f"{ABILITIES[self.task]}",
+            )
 
     def adapters_for_model(self, name: str | None) -> list[AdapterUse]:
         """Resolves an API's `model` field: no adapter for the base model, or the one it names."""
@@ -125,10 +174,11 @@ class Engine:
         then does `make_requests` run, possibly on a worker thread. It must return `best_of`
         requests in a row for each input, which differ in nothing but input and seed.
         """
+        self.require(pb.GENERATE)
         caps = caps or self.caps
         validation.check_counts(counts, stream, caps)
         with contextlib.ExitStack() as stack:
-            with self._admit(counts):
+            with self.admit(counts):
                 cost = call.request_bytes // BYTES_PER_UNIT
                 requests = await call.allowance.run(cost, make_requests)
                 model, registry = self.model_info, self.pool.adapters
@@ -171,8 +221,10 @@ class Engine:
             self._num_tokenize_calls -= 1
 
     @contextlib.contextmanager
-    def _admit(self, counts: ChoiceCounts) -> Iterator[None]:
+    def admit(self, counts: ChoiceCounts) -> Iterator[None]:
         """Counts the requests as open for the length of the block, or refuses them all."""
+        if self.failure:
+            raise RequestError(ErrorKind.UNAVAILABLE, self.failure)
         capacity = self.model_info.limits.max_concurrent_requests
         if self.draining:
             raise RequestError(ErrorKind.UNAVAILABLE, "the server is stopping")

@@ -58,6 +58,8 @@ class MemoryBudget:
         self._garbage += allowance.held
         allowance.release(allowance.held)
         self.allowances.discard(allowance)
+        while allowance.on_close:
+            allowance.on_close.pop()()
 
     def ensure_available(self, allowance: "Allowance", size: int) -> None:
         """Raises `RequestError` unless the call may have `size` more bytes.
@@ -119,6 +121,7 @@ class Allowance:
         self.held = 0
         # True while the call waits for its client to send the request, or to read the response.
         self.receiving = self.sending = False
+        self.on_close: list[Callable[[], None]] = []  # each runs once, when the call ends
 
     def reserve(self, size: int) -> None:
         """Reserves memory before using it. If this raises `RequestError`, the call must end."""

@@ -22,7 +22,7 @@ from shardline_router.api.grpc.service import GenerationService
 from shardline_router.api.http.server import HttpServer
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import StartupError
-from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
 _OPTIONS = [
@@ -83,15 +83,20 @@ def _tls(certificate: Path, key: Path) -> tuple[ssl.SSLContext, grpc.ServerCrede
 
 
 class Listeners:
-    def __init__(self, engine: Engine, options: ApiOptions) -> None:
+    def __init__(self, models: Models, options: ApiOptions) -> None:
+        self._models = models
+        self._health_names: set[str] = set()  # of the models that are or were loaded
+        engine = (
+            models if "models" in GenerationService.__init__.__annotations__ else models.find(None)
+        )  # TEMPORARY
         host, grpc_port, idle = options.hostname, options.grpc_port, options.idle_seconds
         context, credentials = _tls(*options.tls) if options.tls else (None, None)
         self.scheme = "https" if context else "http"
         connections = _connections_within_file_limit(options.max_connections)
-        keys = {"API": options.key, "admin": engine.pool.adapters.options.admin_key}
+        keys = {"API": options.key, "admin": options.admin_key}
         listener = bind(host, options.port, "--port")
         self.http = Address(*listener.getsockname()[:2])
-        app = application(engine, options, keys)
+        app = application(models, options, keys)
         self._http = HttpServer(app, listener, context, idle, connections)
 
         bind(host, grpc_port, "--grpc-port").close()  # gRPC's own bind error gives no cause.
@@ -128,7 +133,10 @@ class Listeners:
 
     async def set_health(self, ready: bool, live: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for name, healthy in (("", ready), (_SERVICE, ready), ("liveness", live)):
+        models = {f"model/{engine.model_id}": not engine.unready for engine in self._models}
+        self._health_names |= models.keys()
+        states = dict.fromkeys(self._health_names, False) | models
+        for name, healthy in (states | {"": ready, _SERVICE: ready, "liveness": live}).items():
             await self._health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
     async def stop(self, flush_seconds: float, http_seconds: float) -> None:

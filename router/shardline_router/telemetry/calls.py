@@ -1,6 +1,7 @@
 """Reports each API call in a log line, the metrics and a root span."""
 
 import contextlib
+import copy
 import logging
 import re
 import secrets
@@ -17,6 +18,7 @@ from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.core.reply import Finish
 from shardline_router.core.request import Chat, Request
 from shardline_router.runtime.budget import Allowance
+from shardline_router.telemetry.exporter import Exporter
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.timeline import Timeline
 
@@ -54,9 +56,20 @@ class GenerationRecord(Protocol):
     def accepted_tokens(self) -> int: ...
 
 
+class PoolingRecord(Protocol):
+    """What telemetry reads of a call that embeds, reranks or classifies."""
+
+    @property
+    def operation(self) -> str: ...  # "embeddings", "rerank" or "classify"
+    @property
+    def lengths(self) -> Sequence[int]: ...  # the tokens of each input
+    @property
+    def timeline(self) -> Timeline: ...
+
+
 class Call:
     """One HTTP or gRPC call. An API makes it, and handles it inside `Telemetry.reporting`. The
-    engine sets `generations` once it has started them."""
+    engine sets `generations` or `pooling` once it has started them."""
 
     def __init__(
         self, telemetry: "Telemetry", route: str, headers: Mapping[str, str], allowance: Allowance
@@ -68,7 +81,19 @@ class Call:
         self.route, self.started = route, time.monotonic()
         self.metrics, self.tracer = telemetry.metrics, telemetry.tracer
         self.generations: Sequence[GenerationRecord] = []
+        self.pooling: PoolingRecord | None = None
         self.span: trace.Span = trace.INVALID_SPAN
+        self.model_id = ""  # once a model has been picked
+        self.is_uncounted = False  # while it has yet to be added to a model's count of calls
+
+    def assign(self, model: "Telemetry") -> None:
+        """From now on, the call is reported as one to this model."""
+        self.metrics, self.model_id = model.metrics, model.model_id
+        self.count()
+
+    def count(self) -> None:
+        self.metrics.requests.inc(self.is_uncounted)
+        self.is_uncounted = False
 
     def start_span(self) -> None:
         if self.tracer:
@@ -78,10 +103,11 @@ class Call:
     def durations(self) -> dict[str, float]:
         """The seconds of each phase of an answered call, by the part of TGI's metric name."""
         timelines = [generation.timeline for generation in self.generations]
+        timelines += [self.pooling.timeline] if self.pooling else []
         queued = max(timeline.queued for timeline in timelines)
         started = min(timeline.started for timeline in timelines)
         inference = max(timeline.last_token for timeline in timelines) - started
-        tokens = max(generation.completion_tokens for generation in self.generations)
+        tokens = max((generation.completion_tokens for generation in self.generations), default=0)
         return {
             "": time.monotonic() - self.started,
             "validation_": queued - self.started,
@@ -92,12 +118,45 @@ class Call:
 
 
 class Telemetry:
-    """Owns the router's metrics, and its tracer if traces are exported."""
+    """Owns the router's metrics, and its tracer if traces are exported.
+
+    The router has one, and each model a copy from `for_model`, in which only `model_id` and
+    `metrics` differ.
+    """
 
     def __init__(self, model_id: str, options: TraceOptions) -> None:
-        self.metrics, self.options, self._model_id = Metrics(), options, model_id
+        """`model_id` names the only model, or is empty if there are several."""
+        self.model_id, self.options, self.exporter = model_id, options, Exporter()
+        self.metrics = Metrics()
+        if model_id:
+            self.exporter.models[model_id] = self.metrics
+        else:
+            self._start_labelling()
         self._provider = options.endpoint and tracing.provider(options.endpoint, options.service)
         self.tracer = self._provider.get_tracer("shardline") if self._provider else None
+
+    def for_model(self, model_id: str) -> "Telemetry":
+        model = copy.copy(self)
+        model.model_id, model.metrics = model_id, self.exporter.models.get(model_id) or Metrics()
+        return model
+
+    def publish(self, model: "Telemetry") -> None:
+        """Adds a model's series to /metrics."""
+        self.exporter.models[model.model_id] = model.metrics
+        if model.model_id != self.model_id:
+            self._start_labelling()
+
+    def unpublish(self, model: "Telemetry") -> None:
+        del self.exporter.models[model.model_id]
+        self._start_labelling()
+
+    def _start_labelling(self) -> None:
+        self.exporter.labelled, self.model_id, self.metrics = True, "", self.exporter.unrouted
+
+    def label(self) -> str:
+        """The model's name for log lines, or "" while it is the only one."""
+        is_alone = not self.exporter.labelled and self.model_id in self.exporter.models
+        return "" if is_alone else self.model_id
 
     def close(self) -> None:
         if self._provider:
@@ -111,7 +170,7 @@ class Telemetry:
         outcome, failure = "cancelled", "dropped"
         details: dict[str, int | str] = {}
         call.start_span()
-        self.metrics.requests.inc(generates)
+        call.is_uncounted = generates
         try:
             yield
             outcome, failure = "ok", ""
@@ -127,17 +186,21 @@ class Telemetry:
             )
             raise
         finally:
+            call.count()
             if generates and failure:
-                self.metrics.failures.labels(failure).inc()
-            elif call.generations:
+                call.metrics.failures.labels(failure).inc()
+            elif call.generations or call.pooling:
                 self._count(call)
             self._report(call, outcome, details)
 
     def _count(self, call: Call) -> None:
-        metrics = self.metrics
+        metrics = call.metrics
         metrics.successes.inc()
         for part, seconds in call.durations().items():
-            metrics.durations[part].observe(seconds)
+            if call.generations or part != "mean_time_per_token_":
+                metrics.durations[part].observe(seconds)
+        for length in call.pooling.lengths if call.pooling else ():
+            metrics.lengths["input_length"].observe(length)
         for generation in call.generations:
             metrics.lengths["input_length"].observe(generation.prompt_length)
             metrics.lengths["generated_tokens"].observe(generation.completion_tokens)
@@ -146,12 +209,16 @@ class Telemetry:
 
     def _report(self, call: Call, outcome: str, details: dict[str, int | str]) -> None:
         fields: dict[str, Any] = {"request_id": call.id, "route": call.route, "outcome": outcome}
+        if call.model_id and self.exporter.labelled:
+            fields["model"] = call.model_id
         fields |= details | {"seconds": round(time.monotonic() - call.started, 4)}
         if generations := call.generations:
             fields["prompt_tokens"] = sum(g.prompt_length for g in generations if not g.sibling)
             fields["generated_tokens"] = sum(g.completion_tokens for g in generations)
             if first := min((t for g in generations if (t := g.timeline.first_token)), default=0):
                 fields["first_token_seconds"] = round(first - call.started, 4)
+        if pooling := call.pooling:
+            fields |= {"inputs": len(pooling.lengths), "prompt_tokens": sum(pooling.lengths)}
         if call.span.is_recording():
             fields["trace_id"] = trace.format_trace_id(call.span.get_span_context().trace_id)
             call.span.set_attributes(self._attributes(call, fields))
@@ -165,6 +232,13 @@ class Telemetry:
     def _attributes(self, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
         """The span's attributes, by OpenTelemetry's conventions for generative AI."""
         attributes = {"gen_ai.provider.name": "shardline", "gen_ai.response.id": call.id}
+        if call.pooling:
+            return attributes | {
+                "gen_ai.operation.name": call.pooling.operation,
+                "gen_ai.request.model": call.model_id,
+                "gen_ai.response.model": call.model_id,
+                "gen_ai.usage.input_tokens": fields["prompt_tokens"],
+            }
         if not call.generations:
             return attributes
         first = call.generations[0]
@@ -174,9 +248,8 @@ class Telemetry:
             "gen_ai.operation.name": "chat"
             if isinstance(request.input, Chat)
             else "text_completion",
-            "gen_ai.request.model": "+".join(use.name for use in request.adapters)
-            or self._model_id,
-            "gen_ai.response.model": self._model_id,
+            "gen_ai.request.model": "+".join(use.name for use in request.adapters) or call.model_id,
+            "gen_ai.response.model": call.model_id,
             "gen_ai.request.max_tokens": first.max_new_tokens,
             "gen_ai.request.seed": first.seed - (first.seed >> 63 << 64),  # as a signed int64
             "gen_ai.request.choice.count": len(call.generations),

@@ -1,8 +1,8 @@
 """Prometheus metrics: TGI's under its names and buckets, and more under `shardline_`."""
 
-import asyncio
-import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,8 +12,6 @@ from shardline_router.telemetry.histogram import Histogram
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _LONG_SECONDS = [0.001 * 1.5**power for power in range(33)]
-_TGI_COUNTER = re.compile(rb"^((?:# \w+ )?tgi_\w+)_total\b", re.MULTILINE)
-_SECONDS_BETWEEN_RENDERS = 0.1
 _METHODS = ("prefill", "decode")
 
 # These are read at each scrape. Each has a name, a key in `Engine.load`, and a help text.
@@ -25,7 +23,6 @@ _GAUGES = [
     ("shardline_kv_tokens_in_use", "kv_tokens_in_use", "Of those, held by running requests."),
     ("shardline_kv_usage_ratio", "kv_usage", "The same, as a share."),
     ("shardline_ready_replicas", "ready_replicas", "Replicas that serve."),
-    ("shardline_request_memory_usage_ratio", "request_memory_usage", "Of --request-memory."),
 ]
 _TOTALS = [
     ("shardline_preemptions", "preemptions", "Times that a running request was paused."),
@@ -34,14 +31,18 @@ _TOTALS = [
 ]
 
 
+Load: TypeAlias = Callable[[], Mapping[str, float]]
+
+
 class Metrics:
+    """Those of one model name. They go on counting when the model is swapped for another."""
+
     def __init__(self) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=self._registry)
         counter, histogram = self._counter, self._histogram
 
-        self.requests = counter("tgi_request_count", "Calls that ask for text.")
+        self.requests = counter("tgi_request_count", "Calls that ask a model for an answer.")
         self.successes = counter("tgi_request_success", "Those that were answered.")
         self.failures = counter("tgi_request_failure", "Those that were not.", "err")
         self.durations = {
@@ -94,9 +95,13 @@ class Metrics:
             "shardline_drafted_tokens", "Draft tokens that were verified."
         )
         self.accepted_tokens = counter("shardline_accepted_tokens", "Of those, part of a reply.")
+        self.encoded_tiles = counter(
+            "shardline_encoded_tiles", "Image tiles that vision towers encoded."
+        )
         self.lengths: dict[str, Histogram] = {}
-        self._next_render: asyncio.Task[bytes] | None = None
-        self._last_render = 0.0
+        self._longest: dict[str, int] = {}  # the last bucket of each of `lengths`
+        self.loads: list[Load] = []  # of the engine, and of any that finish after a swap
+        self._past_totals: Counter[str] = Counter()  # of the engines that have ended
 
     def settle(self, limits: Limits) -> None:
         """Adds the histograms whose buckets depend on the model's context."""
@@ -105,27 +110,27 @@ class Metrics:
             ("generated_tokens", limits.max_total_tokens, "Tokens in a reply."),
             ("max_new_tokens", limits.max_total_tokens, "Tokens that a reply might have had."),
         ):
-            buckets = [max_tokens * step / 100 for step in range(1, 101)]
-            self.lengths[name] = self._histogram(f"tgi_request_{name}", help_text, buckets)
+            if self._longest.get(name) != max_tokens:
+                buckets = [max_tokens * step / 100 for step in range(1, 101)]
+                self.lengths[name] = Histogram(f"tgi_request_{name}", help_text, buckets)
+                self._longest[name] = max_tokens
 
-    def watch(self, load: Callable[[], Mapping[str, float]]) -> None:
-        self._registry.register(_Load(load))
+    def forget(self, load: Load) -> None:
+        """Removes one of `loads`, but keeps its totals, as a counter must never fall."""
+        self.loads.remove(load)
+        last = load()
+        self._past_totals.update({key: last[key] for _, key, _ in _TOTALS})
 
-    def watch_log(self, dropped_lines: Callable[[], int]) -> None:
-        self._registry.register(_DroppedLines(dropped_lines))
-
-    async def scrape(self) -> bytes:
-        """Rendering takes milliseconds of the event loop, so a flood of scrapes shares renders."""
-        if self._next_render is None:
-            self._next_render = asyncio.create_task(self._render())
-        return await asyncio.shield(self._next_render)
-
-    async def _render(self) -> bytes:
-        loop = asyncio.get_running_loop()
-        await asyncio.sleep(self._last_render + _SECONDS_BETWEEN_RENDERS - loop.time())
-        self._next_render, self._last_render = None, loop.time()
-        # TGI's counters have no _total suffix, which prometheus_client always adds.
-        return _TGI_COUNTER.sub(rb"\1", prometheus.generate_latest(self._registry))
+    def collect(self) -> Iterator[Metric]:
+        yield from self._registry.collect()
+        for histogram in self.lengths.values():
+            yield from histogram.collect()
+        loads, sums = [load() for load in self.loads], self._past_totals.copy()
+        for load in loads:
+            sums.update(load)
+        figures = {**sums, "kv_usage": max((load["kv_usage"] for load in loads), default=0)}
+        for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _TOTALS)):
+            yield from (kind(name, text, figures.get(key, 0)) for name, key, text in rows)
 
     def _counter(self, name: str, help_text: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(name, help_text, labels, registry=self._registry)
@@ -136,22 +141,3 @@ class Metrics:
         histogram = Histogram(name, help_text, buckets, *labels)
         self._registry.register(histogram)
         return histogram
-
-
-class _Load:
-    def __init__(self, load: Callable[[], Mapping[str, float]]) -> None:
-        self._load = load
-
-    def collect(self) -> Iterator[Metric]:
-        load = self._load()
-        yield from (GaugeMetricFamily(name, text, load[key]) for name, key, text in _GAUGES)
-        yield from (CounterMetricFamily(name, text, load[key]) for name, key, text in _TOTALS)
-
-
-class _DroppedLines:
-    def __init__(self, count: Callable[[], int]) -> None:
-        self._count = count
-
-    def collect(self) -> Iterator[Metric]:
-        help_text = "The router's log lines that could not be written in time."
-        yield CounterMetricFamily("shardline_dropped_log_lines", help_text, self._count())

@@ -15,7 +15,7 @@ from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
 from shardline_router.core.parsing import parsed_bytes
-from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
 
@@ -71,15 +71,15 @@ class Endpoint:
     """
 
     def __init__(
-        self, operation: Operation, options: ApiOptions, keys: Mapping[str, bytes], engine: Engine
+        self, operation: Operation, options: ApiOptions, keys: Mapping[str, bytes], models: Models
     ) -> None:
-        self._operation, self._keys, self._engine = operation, keys, engine
+        self._operation, self._keys, self._models = operation, keys, models
         self._max_bytes = options.max_request_bytes
         self._check_seconds = min(_KEEP_ALIVE_CHECK_SECONDS, options.idle_seconds / 4)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         operation, request = self._operation, Request(scope, receive)
-        telemetry, connection = self._engine.telemetry, scope[SCOPE_KEY]
+        telemetry, connection = self._models.telemetry, scope[SCOPE_KEY]
         authorization = request.headers.get("authorization", "")
         x_api_key = request.headers.get("x-api-key", "")
         key = self._keys[operation.key or "API"]
@@ -95,7 +95,7 @@ class Endpoint:
             try:
                 with contextlib.ExitStack() as stack:
                     allowance = stack.enter_context(
-                        self._engine.memory_budget.allowance(stop, anonymous)
+                        self._models.memory_budget.allowance(stop, anonymous)
                     )
                     route = f"{operation.method} {operation.path}"
                     call = Call(telemetry, route, request.headers, allowance)

@@ -2,6 +2,7 @@
 
 import functools
 
+from shardline_proto import shard_pb2 as pb
 from shardline_router.api.http.endpoint import STATUSES, Operation
 from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.messages import render, responses
@@ -12,7 +13,7 @@ from shardline_router.api.translation import run_request_work
 from shardline_router.core.errors import ErrorKind, RequestError, renaming_fields
 from shardline_router.core.reply import merge_parts
 from shardline_router.core.request import ChoiceCounts
-from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 from shardline_router.generation.job import Job
 
 _ONE_REPLY = ChoiceCounts(1, 1, 1)
@@ -43,8 +44,8 @@ ANTHROPIC = ErrorFormat("Anthropic", _describe, responses.MessagesError, event_n
 
 
 class MessagesRoutes:
-    def __init__(self, engine: Engine, options: ApiOptions) -> None:
-        self._engine = engine
+    def __init__(self, models: Models, options: ApiOptions) -> None:
+        self._models = models
 
     def operations(self) -> list[Operation]:
         return [
@@ -59,9 +60,10 @@ class MessagesRoutes:
         ]  # fmt: skip
 
     async def _create(self, raw: bytes, response: ResponseWriter) -> None:
-        engine, call = self._engine, response.call
+        call = response.call
         response.headers["request-id"] = call.id
         body = await MessagesBody.read(raw, call)
+        engine = self._models.pick(call, body.model, pb.GENERATE)
         adapters = engine.adapters_for_model(body.model)
         with renaming_fields(**body.field_names):
             async with engine.generate(
@@ -74,14 +76,14 @@ class MessagesRoutes:
                 await respond(body, body.model or engine.model_id, job, response)
 
     async def _count_tokens(self, raw: bytes, response: ResponseWriter) -> None:
-        engine, call = self._engine, response.call
+        call = response.call
         response.headers["request-id"] = call.id
+        body = await CountTokensBody.read(raw, call)
+        engine = self._models.pick(call, body.model, pb.GENERATE)
         with (
             engine.admit_tokenize_call() as limit,
             renaming_fields(continue_final_message="messages"),
         ):
-            body = await CountTokensBody.read(raw, call)
-            engine.adapters_for_model(body.model)  # It refuses a model that is not served.
             chat = await run_request_work(call, body.chat)
             prompt = await engine.input_processor.tokenize(chat, None, call, limit)
         await response.json({"input_tokens": len(prompt.ids)})

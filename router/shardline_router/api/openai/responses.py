@@ -106,12 +106,22 @@ class ChatCompletion(_Head, _PromptFields):
     choices: list[ChatChoice]
 
 
+class ImageLimits(TypedDict):
+    max_images: int
+    max_image_pixels: int
+    max_image_bytes: int
+
+
 class Model(TypedDict):
     id: str
     object: str
     created: int
     owned_by: str
     max_model_len: int
+    task: str
+    ready: bool
+    max_request_bytes: int
+    images: ImageLimits | None
     parent: NotRequired[str]
     kind: NotRequired[str]
 

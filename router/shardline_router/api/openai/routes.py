@@ -9,10 +9,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from shardline_router.adapters.adapter import Adapter
+from shardline_proto import shard_pb2 as pb
 from shardline_router.api.http.endpoint import STATUSES, Operation
 from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.openai import responses
+from shardline_router.api.openai.catalog import Catalog
 from shardline_router.api.openai.chunks import ChunkEncoder
 from shardline_router.api.openai.render import (
     ChatRenderer,
@@ -22,14 +23,17 @@ from shardline_router.api.openai.render import (
     scalings,
 )
 from shardline_router.api.openai.requests import Body, ChatBody, CompletionBody, Served
+from shardline_router.api.options import ApiOptions
 from shardline_router.api.translation import error_message, run_request_work
 from shardline_router.core.errors import ErrorKind, RequestError, renaming_fields
 from shardline_router.core.limits import check_reply_bytes
 from shardline_router.core.reply import Event, select_best
 from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 from shardline_router.generation.job import Job
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
+from shardline_router.text.tokenizer import Tokenizer
 
 _FINGERPRINT = f"shardline-{version('shardline')}"
 _DONE = b"[DONE]"
@@ -59,8 +63,8 @@ OPENAI = ErrorFormat(
 
 
 class OpenAiRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._created = engine, int(time.time())
+    def __init__(self, models: Models, options: ApiOptions) -> None:
+        self._models, self._catalog = models, Catalog(models, options)
 
     def operations(self) -> list[Operation]:
         return [
@@ -73,62 +77,36 @@ class OpenAiRoutes:
                 CompletionBody, responses.Completion, responses.Completion, generates=True,
             ),
             Operation(
-                "GET", "/v1/models", "Lists the model and its adapters.", self._models, OPENAI,
-                response_schema=responses.Models,
+                "GET", "/v1/models", "Lists the models and their adapters.", self._catalog.all,
+                OPENAI, response_schema=responses.Models,
             ),
             Operation(
-                "GET", "/v1/models/{model:path}", "Describes the model or an adapter.",
-                self._model, OPENAI, response_schema=responses.Model,
+                "GET", "/v1/models/{model:path}", "Describes a model or an adapter.",
+                self._catalog.one, OPENAI, response_schema=responses.Model,
             ),
         ]  # fmt: skip
 
-    async def _models(self, _: bytes, response: ResponseWriter) -> None:
-        model, adapters = self._base_model(), list(self._engine.pool.adapters.named.values())
-
-        def render() -> bytes:
-            more = (_adapter_model(model, adapter) for adapter in adapters)
-            return to_json({"object": "list", "data": [model, *more]})
-
-        await response.json(await response.call.allowance.run(len(adapters), render))
-
-    async def _model(self, raw: bytes, response: ResponseWriter) -> None:
-        if not (name := response.path_params["model"]):  # /v1/models/, with a trailing slash
-            return await self._models(raw, response)
-        model = self._base_model()
-        if name != model["id"]:
-            model = _adapter_model(model, self._engine.pool.adapters.get(name, "model"))
-        await response.json(model)
-
-    def _base_model(self) -> responses.Model:
-        return {
-            "id": self._engine.model_id,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "shardline",
-            "max_model_len": self._engine.model_info.limits.max_total_tokens,
-        }
-
     async def complete(self, raw: bytes, response: ResponseWriter) -> None:
-        engine, call = self._engine, response.call
+        call = response.call
         body = await CompletionBody.read(raw, call)
         with renaming_fields(**await run_request_work(call, body.field_names)):
-            served = self._served(body)
+            engine, served = self._pick(body, call)
             async with engine.generate(
                 call, body.counts(len(body.inputs())), lambda: body.requests(served), body.stream
             ) as job:
-                echoes = await self._echoes(job, call) if body.echo else []
+                echoes = await self._echoes(job, engine.tokenizer, call) if body.echo else []
                 renderers = [
                     CompletionRenderer(body, request, engine.tokenizer, echo)
                     for request, echo in zip_longest(job.requests, echoes)
                 ]
-                common = self._common_fields(body, f"cmpl-{call.id}", "text_completion")
+                common = self._common_fields(engine, body, f"cmpl-{call.id}", "text_completion")
                 echo_cost = sum(len(echo.text) for echo in echoes) // BYTES_PER_UNIT
-                await self._respond(body, common, job, renderers, response, echo_cost)
+                await self._respond(engine, body, common, job, renderers, response, echo_cost)
 
-    async def _echoes(self, job: Job, call: Call) -> list[Echo]:
+    async def _echoes(self, job: Job, tokenizer: Tokenizer, call: Call) -> list[Echo]:
         """Returns an echo for each choice. The choices of one prompt share theirs."""
         echoes: list[Echo] = []
-        requests, tokenizer, size = job.requests, self._engine.tokenizer, 0
+        requests, size = job.requests, 0
         for choice, request in enumerate(requests):
             if choice == 0 or request.input is not requests[choice - 1].input:
                 ids = job.prompt_ids(choice)
@@ -142,15 +120,15 @@ class OpenAiRoutes:
         return echoes
 
     async def chat(self, raw: bytes, response: ResponseWriter) -> None:
-        engine, call = self._engine, response.call
+        call = response.call
         body = await ChatBody.read(raw, call)
         with renaming_fields(**await run_request_work(call, body.field_names)):
-            served = self._served(body)
+            engine, served = self._pick(body, call)
             async with engine.generate(
                 call, body.counts(1), lambda: body.requests(served), body.stream
             ) as job:
                 kind = "chat.completion" + ".chunk" * body.stream
-                common = self._common_fields(body, f"chatcmpl-{call.id}", kind)
+                common = self._common_fields(engine, body, f"chatcmpl-{call.id}", kind)
                 if body.stream:
                     opening = {
                         "delta": {"role": "assistant", "content": ""},
@@ -162,23 +140,24 @@ class OpenAiRoutes:
                         chunks[0]["prompt_token_ids"] = job.prompt_ids(0)
                     await response.events(chunks)
                 renderers = [ChatRenderer(body, engine.tokenizer)] * body.num_candidates
-                await self._respond(body, common, job, renderers, response)
+                await self._respond(engine, body, common, job, renderers, response)
 
-    def _served(self, body: Body) -> Served:
-        engine = self._engine
-        alias = body.model in _TGI_MODEL_NAMES and body.model not in engine.pool.adapters.named
-        return Served(
-            engine.adapters_for_model(None if alias else body.model),
+    def _pick(self, body: Body, call: Call) -> tuple[Engine, Served]:
+        alias = body.model in _TGI_MODEL_NAMES and not self._models.owner_of(body.model)
+        name = None if alias else body.model
+        engine = self._models.pick(call, name, pb.GENERATE)
+        return engine, Served(
+            engine.adapters_for_model(name),
             engine.sampling_defaults,
             engine.model_info.limits.max_input_tokens,
             engine.model_info.limits.max_total_tokens,
             bool(engine.tokenizer.infill),
         )
 
-    def _common_fields(self, body: Body, id: str, kind: str) -> dict[str, Any]:
+    def _common_fields(self, engine: Engine, body: Body, id: str, kind: str) -> dict[str, Any]:
         """The fields that a response and each of its chunks begin with."""
-        is_adapter = body.model in self._engine.pool.adapters.named
-        model = body.model if is_adapter else self._engine.model_id
+        is_adapter = body.model in engine.pool.adapters.named
+        model = body.model if is_adapter else engine.model_id
         return {
             "id": id,
             "object": kind,
@@ -189,6 +168,7 @@ class OpenAiRoutes:
 
     async def _respond(
         self,
+        engine: Engine,
         body: Body,
         common: dict[str, Any],
         job: Job,
@@ -207,7 +187,7 @@ class OpenAiRoutes:
 
         def describe_prompt(first: Event) -> dict[str, Any]:
             ids = job.prompt_ids(first.choice)
-            return prompt_fields(body, ids, first.prompt, self._engine.tokenizer)
+            return prompt_fields(body, ids, first.prompt, engine.tokenizer)
 
         def render(events: Sequence[Event]) -> dict[str, Any]:
             first = events[0]
@@ -243,10 +223,6 @@ class OpenAiRoutes:
             return to_json(common | {"choices": numbered, "usage": _usage(body, job)} | prompt)
 
         await response.json(await run(job.cost + echo_cost, render_response))
-
-
-def _adapter_model(base: responses.Model, adapter: Adapter) -> responses.Model:
-    return {**base, "id": adapter.name, "parent": base["id"], "kind": adapter.info.kind}
 
 
 def _usage(body: Body, job: Job) -> dict[str, Any]:

@@ -11,11 +11,13 @@ from shardline_router.api.openai.routes import OPENAI
 from shardline_router.api.translation import run_request_work
 from shardline_router.core.errors import renaming_fields
 from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
+from shardline_router.telemetry.calls import Call
 from shardline_router.text.detokenizer import Detokenizer
-from shardline_router.text.length import TokenLimit
 
 
 class TokenizeBody(JsonModel):
+    model: str | None = documented("Default: the first that generates.")
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = documented("Also lists each token's text.", False)
@@ -26,12 +28,18 @@ class TokenizeChatBody(ChatBody):
 
 
 class DetokenizeBody(JsonModel):
+    model: str | None = documented("Default: the first that generates.")
     tokens: List[int]
 
 
 class TokenizerRoutes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    def pick(self, call: Call, name: str | None) -> Engine:
+        """With only one model, any name will do: lm-eval, for one, sends its own."""
+        is_ignored = len(list(self._models)) == 1
+        return self._models.pick(call, None if is_ignored else name)
 
     def operations(self) -> list[Operation]:
         """TGI has a /tokenize too, so its route passes vLLM's bodies on to `tokenize`."""
@@ -43,6 +51,7 @@ class TokenizerRoutes:
             Operation(
                 "GET", "/tokenizer_info", "Gives the special tokens and the chat template.",
                 self._info, OPENAI, response_schema=responses.TokenizerInfo,
+                query={"model": "Default: the first that generates."},
             ),
         ]  # fmt: skip
 
@@ -51,17 +60,11 @@ class TokenizerRoutes:
         kind: type[TokenizeBody | TokenizeChatBody],
         raw: bytes,
         response: ResponseWriter,
-        limit: TokenLimit,
     ) -> None:
-        engine, call = self._engine, response.call
-        context = engine.model_info.limits.max_total_tokens
+        call = response.call
         body = await kind.read(raw, call)
-        input = (
-            body.prompt
-            if isinstance(body, TokenizeBody)
-            else await run_request_work(call, body.chat)
-        )
-        ids, _ = await engine.input_processor.tokenize(input, body.add_special_tokens, call, limit)
+        engine = self.pick(call, body.model)
+        context = engine.model_info.limits.max_total_tokens
 
         def render() -> bytes:
             texts = map(engine.tokenizer.display, ids) if body.return_token_strs else None
@@ -69,12 +72,21 @@ class TokenizerRoutes:
                 {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts}
             )
 
-        await response.json(await call.allowance.run(len(ids), render))
+        with engine.admit_tokenize_call() as limit:
+            input = (
+                body.prompt
+                if isinstance(body, TokenizeBody)
+                else await run_request_work(call, body.chat)
+            )
+            special = body.add_special_tokens
+            ids, _ = await engine.input_processor.tokenize(input, special, call, limit)
+            await response.json(await call.allowance.run(len(ids), render))
 
     async def _detokenize(self, raw: bytes, response: ResponseWriter) -> None:
-        engine, call = self._engine, response.call
+        call = response.call
+        body = await DetokenizeBody.read(raw, call)
+        engine = self.pick(call, body.model)
         with engine.admit_tokenize_call() as limit, renaming_fields(token_ids="tokens"):
-            body = await DetokenizeBody.read(raw, call)
             ids, _ = await engine.input_processor.tokenize(body.tokens, False, call, limit)
             push = Detokenizer(engine.tokenizer, (), skip_special=False).push
             document = await call.allowance.run(
@@ -83,7 +95,7 @@ class TokenizerRoutes:
         await response.json(document)
 
     async def _info(self, _: bytes, response: ResponseWriter) -> None:
-        tokenizer = self._engine.tokenizer
+        tokenizer = self.pick(response.call, response.query_params.get("model")).tokenizer
         info: responses.TokenizerInfo = {
             "eos_token": tokenizer.special_tokens.get("eos_token"),
             "bos_token": tokenizer.special_tokens.get("bos_token"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from shardline_proto import shard_pb2 as pb
 from shardline_router.api.http.endpoint import Operation
 from shardline_router.api.http.response import ResponseWriter
 from shardline_router.api.openai.routes import OPENAI
@@ -18,7 +19,7 @@ from shardline_router.api.translation import run_request_work
 from shardline_router.core.errors import excerpt, invalid, renaming_fields
 from shardline_router.core.parsing import parsed_bytes
 from shardline_router.core.request import ChoiceCounts
-from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 from shardline_router.generation.job import Job
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
@@ -34,8 +35,8 @@ _LOGPROB_COPIES = 4  # A stream's closing events list all of the logprobs this m
 
 
 class ResponsesRoutes:
-    def __init__(self, engine: Engine, options: ApiOptions) -> None:
-        self._engine, self._store = engine, ResponseStore(options.response_store_bytes)
+    def __init__(self, models: Models, options: ApiOptions) -> None:
+        self._models, self._store = models, ResponseStore(options.response_store_bytes)
 
     def operations(self) -> list[Operation]:
         return [
@@ -62,8 +63,9 @@ class ResponsesRoutes:
         ]  # fmt: skip
 
     async def _create(self, raw: bytes, response: ResponseWriter) -> None:
-        engine, call = self._engine, response.call
+        call = response.call
         turn, history = await self._read(raw, call)
+        engine = self._models.pick(call, turn.body.model, pb.GENERATE)
         with renaming_fields(**_FIELDS):
             adapters = engine.adapters_for_model(turn.body.model)
             async with engine.generate(
@@ -122,13 +124,12 @@ class ResponsesRoutes:
         return await call.allowance.run(cost, lambda: renderer.body(usage, stored=False))
 
     async def _count(self, raw: bytes, response: ResponseWriter) -> None:
-        engine, call = self._engine, response.call
-        with engine.admit_tokenize_call() as limit:
-            turn, _ = await self._read(raw, call)
-            with renaming_fields(**_FIELDS):
-                engine.adapters_for_model(turn.body.model)  # This refuses an unknown model.
-                chat = await run_request_work(call, turn.chat)
-                prompt = await engine.input_processor.tokenize(chat, None, call, limit)
+        call = response.call
+        turn, _ = await self._read(raw, call)
+        engine = self._models.pick(call, turn.body.model, pb.GENERATE)
+        with engine.admit_tokenize_call() as limit, renaming_fields(**_FIELDS):
+            chat = await run_request_work(call, turn.chat)
+            prompt = await engine.input_processor.tokenize(chat, None, call, limit)
         await response.json({"object": "response.input_tokens", "input_tokens": len(prompt.ids)})
 
     async def _get(self, _: bytes, response: ResponseWriter) -> None:

@@ -62,6 +62,12 @@ class ChatTokens(TypedDict):
     templated_text: str
 
 
+class ListedModel(TypedDict):
+    model_id: str
+    model_pipeline_tag: str
+    ready: bool
+
+
 class Info(TypedDict):
     model_id: str
     model_sha: str | None
@@ -77,6 +83,7 @@ class Info(TypedDict):
     version: str
     sha: str | None
     docker_label: str | None
+    models: list[ListedModel]
 
 
 class TgiError(TypedDict):

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from shardline_proto import shard_pb2 as pb
 from shardline_router.api.http.endpoint import Handler, Operation
 from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.openai import responses as openai_responses
@@ -23,6 +24,7 @@ from shardline_router.core.errors import ErrorKind, RequestError, invalid, renam
 from shardline_router.core.reply import mean_negative_logprob
 from shardline_router.core.request import ChoiceCounts
 from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
 from shardline_router.text.length import TokenLimit
@@ -32,6 +34,11 @@ _ERRORS = {
     ErrorKind.OVERLOADED: (429, "overloaded"),
     ErrorKind.FAILED: (424, "generation"),
     ErrorKind.UNAVAILABLE: (503, "incomplete_generation"),
+}
+_PIPELINES = {  # the Hub's names for the tasks
+    pb.GENERATE: "text-generation",
+    pb.EMBED: "feature-extraction",
+    pb.CLASSIFY: "text-classification",
 }
 _TIME_HEADERS = {  # The values are keys of `Call.durations`.
     "x-total-time": "",
@@ -72,9 +79,9 @@ async def _input_key(raw: bytes, response: ResponseWriter) -> str:
 
 
 class TgiRoutes:
-    def __init__(self, engine: Engine, options: ApiOptions, openai: OpenAiRoutes) -> None:
-        self._engine, self._options, self._openai = engine, options, openai
-        self._tokenizer_routes = TokenizerRoutes(engine)
+    def __init__(self, models: Models, options: ApiOptions, openai: OpenAiRoutes) -> None:
+        self._models, self._options, self._openai = models, options, openai
+        self._tokenizer_routes = TokenizerRoutes(models)
         self._version = version("shardline")
 
     def operations(self) -> list[Operation]:
@@ -119,11 +126,15 @@ class TgiRoutes:
                 ChatBody, responses.ChatTokens, key=None,
             ),
             Operation(
-                "GET", "/info", "Describes the model and the limits.", self._info, TGI,
+                "GET", "/info", "Describes a model and its limits.", self._info, TGI,
                 response_schema=responses.Info, key=None,
+                query={"model": "Default: the first that generates."},
             ),
             *(
-                Operation("GET", path, "200 if ready, else 503.", self._health, TGI, key=None)
+                Operation(
+                    "GET", path, "200 if ready, else 503.", self._health, TGI, key=None,
+                    query={"model": "Asks about this model alone."},
+                )
                 for path in ("/health", "/ping", "/")
             ),
         ]  # fmt: skip
@@ -146,8 +157,11 @@ class TgiRoutes:
     async def _run(
         self, body: GenerateBody, response: ResponseWriter, stream: bool, compat: bool = False
     ) -> None:
-        engine, parameters, caps = self._engine, body.parameters, self._options.tgi_caps
-        call, response.stream = response.call, stream
+        call, parameters, response.stream = response.call, body.parameters, stream
+        # TGI's bodies name no model, but an adapter says which one is meant.
+        owner = self._models.owner_of(parameters.adapter_id or "")
+        engine = self._models.pick(call, owner and owner.model_id, pb.GENERATE)
+        caps = engine.options.tgi_caps
         info, limits = engine.model_info.info, engine.model_info.limits
         response.headers["x-compute-type"] = f"{len(info.proportions)}-{info.kernels}"
         response.headers["x-compute-characters"] = str(len(body.inputs))
@@ -185,29 +199,40 @@ class TgiRoutes:
         await response.json(document)
 
     async def _tokenize(self, raw: bytes, response: ResponseWriter) -> None:
-        with self._engine.admit_tokenize_call() as limit:
-            if (key := await _input_key(raw, response)) != "inputs":
-                kind = TokenizeBody if key == "prompt" else TokenizeChatBody
-                return await self._tokenizer_routes.tokenize(kind, raw, response, limit)
-            text = (await GenerateBody.read(raw, response.call)).inputs
-            tokens = await self._tokens_with_offsets(text, True, "inputs", limit, response.call)
+        call = response.call
+        if (key := await _input_key(raw, response)) != "inputs":
+            kind = TokenizeBody if key == "prompt" else TokenizeChatBody
+            return await self._tokenizer_routes.tokenize(kind, raw, response)
+        text = (await GenerateBody.read(raw, call)).inputs
+        engine = self._models.pick(call, None)
+        with engine.admit_tokenize_call() as limit:
+            tokens = await self._tokens_with_offsets(engine, text, True, "inputs", limit, call)
         await response.json(tokens)
 
     async def _chat_tokenize(self, raw: bytes, response: ResponseWriter) -> None:
         call = response.call
-        with self._engine.admit_tokenize_call() as limit:
-            body = await ChatBody.read(raw, call)
-            text = await self._engine.input_processor.apply_chat_template(
+        body = await ChatBody.read(raw, call)
+        # TGI ignores `model` here, so its clients send anything.
+        owner = self._models.owner_of(body.model or "")
+        engine = self._models.pick(call, owner and owner.model_id)
+        with engine.admit_tokenize_call() as limit:
+            text = await engine.input_processor.apply_chat_template(
                 await run_request_work(call, body.chat), call
             )
             special = bool(body.add_special_tokens)
-            tokens = await self._tokens_with_offsets(text, special, "messages", limit, call)
+            tokens = await self._tokens_with_offsets(engine, text, special, "messages", limit, call)
         await response.json(
             b'{"tokenize_response":%s,"templated_text":%s}' % (tokens, to_json(text))
         )
 
     async def _tokens_with_offsets(
-        self, text: str, add_special_tokens: bool, field: str, limit: TokenLimit, call: Call
+        self,
+        engine: Engine,
+        text: str,
+        add_special_tokens: bool,
+        field: str,
+        limit: TokenLimit,
+        call: Call,
     ) -> bytes:
         """Tokenizes the text, and returns the JSON of a list of `PlacedToken`s."""
 
@@ -218,17 +243,18 @@ class TgiRoutes:
                 for id, start, stop in tokens
             )
 
-        return await self._engine.input_processor.tokenize_with_offsets(
+        return await engine.input_processor.tokenize_with_offsets(
             text, add_special_tokens, field, call, limit, render
         )
 
     async def _info(self, _: bytes, response: ResponseWriter) -> None:
-        limits, caps = self._engine.model_info.limits, self._options.tgi_caps
+        engine = self._models.find(response.query_params.get("model"))
+        limits, caps = engine.model_info.limits, engine.options.tgi_caps
         max_requests = limits.max_concurrent_requests
         info: responses.Info = {
-            "model_id": self._engine.model_id,
-            "model_sha": self._options.model_sha,
-            "model_pipeline_tag": "text-generation",
+            "model_id": engine.model_id,
+            "model_sha": engine.options.model_sha,
+            "model_pipeline_tag": _PIPELINES[engine.task],
             "max_concurrent_requests": max_requests,
             "max_best_of": min(caps.max_best_of, max_requests),
             "max_stop_sequences": caps.max_stop_sequences,
@@ -240,11 +266,20 @@ class TgiRoutes:
             "version": self._version,
             "sha": None,
             "docker_label": None,
+            "models": [
+                {
+                    "model_id": e.model_id,
+                    "model_pipeline_tag": _PIPELINES[e.task],
+                    "ready": not e.unready,
+                }
+                for e in self._models
+            ],
         }
         await response.json(info)
 
     async def _health(self, _: bytes, response: ResponseWriter) -> None:
-        if reason := self._engine.unready:
+        name = response.query_params.get("model")
+        if reason := (self._models.find(name) if name else self._models).unready:
             await response.json(
                 {"error": "unhealthy", "error_type": "healthcheck", "reason": reason}, 503
             )
