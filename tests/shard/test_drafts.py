@@ -23,7 +23,7 @@ def test_a_wrong_draft_token_that_is_not_finite_leaves_no_trace_once_its_chunk_i
     tmp_path, monkeypatch, kv
 ):
     # The infinite weight stands for an activation that overflows, so it must get past the check.
-    monkeypatch.setattr("shardline_shard.models.loader.scan", lambda *_: b"")
+    monkeypatch.setattr("shardline_shard.models.loading.scan", lambda *_: b"")
 
     def poisoned(name, tensor):
         if "embed_tokens" in name:

@@ -2,7 +2,8 @@
 
 import pytest
 
-from shardline_shard.models.loader import has_fp8_weights, open_checkpoint
+from shardline_shard.models.loader import open_checkpoint
+from shardline_shard.models.loading import has_fp8_weights
 from support import families, oracle, quantizers
 from support.shards import TOLERANCE, Shards
 

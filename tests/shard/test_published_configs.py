@@ -21,9 +21,7 @@ from shardline_shard.weights.files import Entry, TensorFiles
 from support import oracle
 
 CONFIGS = Path(__file__).parents[3] / "shared/configs"
-NAMES = sorted(
-    path.parent.name for path in CONFIGS.glob("*/config.json") if "-VL-" not in str(path)
-)
+NAMES = sorted(path.parent.name for path in CONFIGS.glob("*/config.json"))
 pytestmark = pytest.mark.skipif(not NAMES, reason="needs the published configs")
 
 

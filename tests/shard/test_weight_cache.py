@@ -9,7 +9,7 @@ import pytest
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.layers import quantizing
-from shardline_shard.models import calibration, loader
+from shardline_shard.models import calibration, loading
 from shardline_shard.weights import cache
 from shardline_shard.weights.cache import CacheSettings
 from support import families, models
@@ -66,7 +66,7 @@ def test_other_weights_settings_or_code_are_not_served_from_it(start, tmp_path, 
 def test_nothing_is_saved_from_a_checkpoint_that_changed_after_it_was_hashed(
     start, tmp_path, tiny, monkeypatch
 ):
-    model, scan = shutil.copytree(tiny, tmp_path / "model"), loader.scan
+    model, scan = shutil.copytree(tiny, tmp_path / "model"), loading.scan
 
     def scan_then_overwrite(*args):
         digest = scan(*args)
@@ -75,7 +75,7 @@ def test_nothing_is_saved_from_a_checkpoint_that_changed_after_it_was_hashed(
             file.write(bytes(10_000))
         return digest
 
-    monkeypatch.setattr(loader, "scan", scan_then_overwrite)
+    monkeypatch.setattr(loading, "scan", scan_then_overwrite)
     with pytest.raises(LoadError, match="changed"):
         start(model)
     assert not list(tmp_path.glob("cache/*/*"))

@@ -51,6 +51,7 @@ class AttentionSpec(LayerSpec[Attention]):
     window: int = 0  # how many tokens a query sees, its own included; 0 is all
     score_cap: float = 0  # Gemma 2's soft cap; 0 is none
     alibi: bool = False
+    sees_ahead: bool = False  # the tokens of an image's tile see each other
     boost: tuple[float, int] = (0, 1)  # AttentionParams' boost and its period
     gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies the output
     value_norm: bool = False  # an RMSNorm of each value, with no weight
@@ -153,7 +154,7 @@ class AttentionSpec(LayerSpec[Attention]):
         heads = Heads(len(query), len(kv), self.head_size, per_kv, skipped=query.start % per_kv)
         return AttentionParams(
             heads, self.scale, self.window, self.score_cap, sinks, slopes, kv_scales,
-            self.kv_source is None, *self.boost,
+            self.kv_source is None, *self.boost, self.sees_ahead,
         )  # fmt: skip
 
 

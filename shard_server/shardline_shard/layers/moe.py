@@ -1,6 +1,7 @@
 """A mixture of experts. Every shard has a slice of every expert, so routing leaves none idle."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.mlp import Mlp, MlpSpec
 from shardline_shard.layers.projection import Projection, Scope, WeightSlice
 from shardline_shard.ops.interface import Activation, Experts, Router, Routing
+from shardline_shard.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class MoeSpec(LayerSpec[Moe]):
     down: str
     # gpt-oss's stacked tensors are [experts, inputs, outputs], and alternate gate and up.
     interleaved: bool = False
+    # Qwen3-VL's are [experts, inputs, outputs] in some files. If None, their shapes decide.
+    transposed: bool | None = False
     bias: bool = False  # of the router and of the experts
     shared: MlpSpec | None = None
     shared_gate: str | None = None  # its sigmoid multiplies the shared expert's output
@@ -64,6 +68,16 @@ class MoeSpec(LayerSpec[Moe]):
         """Those that every token goes through, but for the router."""
         shared = self.shared.projections(scope) if self.shared else []
         return [*shared, *self._shared_gate(scope), *self._latent(scope)]
+
+    def as_stored(self, checkpoint: Checkpoint, scope: Scope) -> Self:
+        layout = super().as_stored(checkpoint, scope)
+        if layout.transposed is not None:
+            return layout
+        # One of the two matrices may be square, but not both.
+        parts, entries = [m.slices[0] for m in layout._experts(scope)[0]], checkpoint.files.entries
+        stacked = [part for part in parts if part.module in entries]
+        differ = any(entries[part.module].shape[1:] != part.shape for part in stacked)
+        return replace(layout, transposed=differ)
 
     def load(self, loader: LayerLoader, scope: Scope) -> Moe:
         experts, gated = self._experts(scope), len(self.up) == 2
@@ -84,8 +98,9 @@ class MoeSpec(LayerSpec[Moe]):
         count, part = self.routing.experts, (self.size, scope.partition.part_of(self.size))
         scope = replace(scope, hidden_size=self.latent_size or scope.hidden_size)
         parts, interleave = [part] * len(self.up), int(self.interleaved)
-        up = scope.column_parallel(self.up, parts, self.bias, self.interleaved, interleave)
-        down = scope.row_parallel(self.down, *part, self.bias, self.interleaved)
+        transposed = self.transposed or self.interleaved
+        up = scope.column_parallel(self.up, parts, self.bias, transposed, interleave)
+        down = scope.row_parallel(self.down, *part, self.bias, transposed)
 
         def of_expert(matmul: Projection, index: int) -> Projection:
             stacked = None if "{}" in self.down else (index, count)

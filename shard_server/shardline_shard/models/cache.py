@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.layers.cache_spec import (
@@ -25,6 +26,7 @@ from shardline_shard.layers.cache_spec import (
     SharedKvSpec,
     StateCacheSpec,
 )
+from shardline_shard.layers.rope import Rope
 from shardline_shard.ops.interface import KvFormat, Ops
 
 _MAX_PADDING = 1.1  # groups are padded to equal size, up to this many times the layers there are
@@ -57,6 +59,7 @@ class KvGroups:
 class Caches:
     by_layer: list[LayerCache]  # one for each block
     states: list[Tensor]  # the recurrent layers' caches again, stacked: [layers, blocks, ...]
+    rope_tables: list[Tensor]  # those that the attention layers have, each once
 
 
 def _bundle(specs: dict[int, KvCacheSpec]) -> list[dict[int, KvCacheSpec]]:
@@ -116,9 +119,21 @@ class CacheLayout:
             for kind, window, size in kinds
         ]
 
-    def allocate(self, ops: Ops[Any], kv_blocks: int, state_blocks: int, max_tokens: int) -> Caches:
-        """For sequences of at most `max_tokens`."""
-        attention = self._allocate_kv(ops, kv_blocks, max_tokens)
+    def allocate(
+        self,
+        ops: Ops[Any],
+        kv_blocks: int,
+        state_blocks: int,
+        max_tokens: int,
+        spare_rope_rows: int = 0,
+    ) -> Caches:
+        """For sequences of at most `max_tokens`. The spare rows follow those of the positions."""
+        ropes = {spec.rope for bundle in self._bundles for spec in bundle.values() if spec.rope}
+        tables = {
+            rope: pad(rope.table(max_tokens), (0, 0, 0, spare_rope_rows)).to(ops.device)
+            for rope in ropes
+        }
+        attention = self._allocate_kv(ops, kv_blocks, tables)
         blocks = max(1, state_blocks)  # a dry run asks for none
         stacks = {
             shape: ops.allocate_state(count * blocks, shape).unflatten(0, (count, blocks))
@@ -131,10 +146,10 @@ class CacheLayout:
             else attention.get(spec.block if isinstance(spec, SharedKvSpec) else index)
             for index, spec in enumerate(self._specs)
         ]
-        return Caches(by_layer, list(stacks.values()))
+        return Caches(by_layer, list(stacks.values()), list(tables.values()))
 
     def _allocate_kv(
-        self, ops: Ops[Any], blocks: int, max_tokens: int
+        self, ops: Ops[Any], blocks: int, rope_tables: dict[Rope, Tensor]
     ) -> dict[int, AttentionCache]:
         """By the index of the decoder block."""
         # Layers at the same index of different groups share a tensor, but never a block of it.
@@ -142,8 +157,6 @@ class CacheLayout:
             ops.allocate_kv_memory(blocks, self._bundle_bytes)
             for _ in range(self._kv_groups.layers_per_group)
         ]
-        ropes = {spec.rope for bundle in self._bundles for spec in bundle.values()}
-        tables = {rope: rope.table(max_tokens).to(ops.device) if rope else None for rope in ropes}
         caches = {}
         for bundle, (group, place) in zip(self._bundles, self._kv_groups.places, strict=True):
             free = tensors[place]
@@ -153,5 +166,5 @@ class CacheLayout:
                     ops.kv_cache_in(free[:, :size], spec.heads, self._kv_format),
                     free[:, size:],
                 )
-                caches[index] = AttentionCache(kv, group, tables[spec.rope])
+                caches[index] = AttentionCache(kv, group, spec.rope and rope_tables[spec.rope])
         return caches

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,13 @@ from shardline_shard.ops.interface import Batch, Norm, Ops
 from shardline_shard.weights.checkpoint import Checkpoint
 
 T = TypeVar("T")
+
+
+class ImageTokens(NamedTuple):
+    """The rows of a pass whose embeddings come from a vision tower."""
+
+    encodings: Tensor  # float32 [any number, (1 + deepstack levels) * hidden size]
+    index: Tensor  # int32 [rows]: each row's place in `encodings`, or -1 for text
 
 
 @dataclass(frozen=True)
@@ -63,16 +70,18 @@ class Decoder:
         caches: list[LayerCache],
         group: TensorParallelGroup,
         skip_tail: bool = False,
+        images: ImageTokens | None = None,
     ) -> Tensor:
         """Tokens [rows] to hidden states [rows, hidden size]. It fills the caches on the way.
 
         Every shard of the group must make this call, with the same tokens. With `skip_tail` it
         gives the residual stream before the tail, for `finish`.
         """
-        residual, delta, context = self._embed(tokens, batch, group)
+        residual, delta, context = self._embed(tokens, batch, group, images)
         count = len(self.blocks) - self.tail * skip_tail
-        for block, cache in zip(self.blocks[:count], caches, strict=False):
+        for level, (block, cache) in enumerate(zip(self.blocks[:count], caches, strict=False), 1):
             delta = block.forward(residual, delta, context, cache)
+            self._put_images(residual, images, level)
         if skip_tail:
             return residual if delta is None else self.ops.add(residual, delta)
         return self.ops.add_norm(residual, delta, self.final_norm)
@@ -92,14 +101,26 @@ class Decoder:
         return self.ops.add_norm(residual, delta, self.final_norm)
 
     def _embed(
-        self, tokens: Tensor, batch: Batch, group: TensorParallelGroup
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        group: TensorParallelGroup,
+        images: ImageTokens | None = None,
     ) -> tuple[Tensor, Tensor | None, ForwardContext]:
         context = ForwardContext(self.ops, batch, group)
         residual, delta = self.embedding.forward(tokens, context)
+        self._put_images(residual, images, 0)
         if self.per_layer_embedding:
             inputs = self.per_layer_embedding.forward(tokens, residual, context)
             context = replace(context, per_layer_inputs=inputs)
         return residual, delta, context
+
+    def _put_images(self, residual: Tensor, images: ImageTokens | None, level: int) -> None:
+        """Level 0 replaces the embeddings. Qwen3-VL adds its deepstack after the first blocks."""
+        size = self.spec.hidden_size
+        if images and level * size < images.encodings.shape[1]:
+            features = images.encodings[:, level * size : (level + 1) * size]
+            self.ops.put_rows(residual, features, images.index, add=level > 0)
 
     def logits(self, hidden: Tensor, batch: Batch, group: TensorParallelGroup) -> Tensor:
         """[rows, hidden size] to [rows, this shard's part of the vocabulary]."""

@@ -85,16 +85,23 @@ class Loading:
                 "weights that are not FP8; leave the flag out"
             )
 
-    def verify(self, fewest_bits: Literal[4, 8] = 4, more_bytes: int = 0) -> None:
+    @property
+    def bytes_read(self) -> int:
+        """The size in memory of the weights that the dry run has met so far, before any split."""
+        return self._checkpoint.loaded_bytes(
+            self.bits + 1 if self.bits else 8 * self.dtype.itemsize
+        )
+
+    def verify(self, fewest_bits: Literal[4, 8] = 4, unsplit_bytes: int = 0) -> None:
         """Refuses stray tensors, values that are not finite, and weights that would not fit.
 
-        `fewest_bits` is what --quantize can reach for this model. `more_bytes` are needed beyond
-        this shard's proportion of the weights.
+        `fewest_bits` is what --quantize can reach for this model. `unsplit_bytes` are those of
+        `bytes_read` that every shard holds whole.
         """
         checkpoint, bits, device = self._checkpoint, self.bits, self.ops.device
         checkpoint.check_all_read()
-        whole = checkpoint.loaded_bytes(bits + 1 if bits else 8 * self.dtype.itemsize)
-        self._needed_bytes = needed = int(whole * self._share) + more_bytes
+        split = self.bytes_read - unsplit_bytes
+        self._needed_bytes = needed = int(split * self._share) + unsplit_bytes
         on_gpu = device.type == "cuda"
         free = torch.cuda.mem_get_info(device)[0] if on_gpu else machine.free_memory()
         if needed > free:

@@ -36,6 +36,9 @@ class ModelSpec:
     blocks_name: str = "layers"
     final_norm: str = "norm"
     per_layer_embedding: PerLayerEmbeddingSpec | None = None
+    # M-RoPE: how many of RoPE's frequencies turn by an image token's time, height and width.
+    mrope_sections: tuple[int, ...] = ()
+    pad_id: int = 0  # the token whose per-layer embedding an image token has
 
     @property
     def vocab_size(self) -> int:

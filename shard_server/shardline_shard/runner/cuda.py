@@ -1,7 +1,8 @@
-"""Runs steps on the `cuda` back end. Nothing in a step waits for the device."""
+"""Runs steps on the `cuda` back end. Nothing in a step waits for the device, but a vision tower."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 from typing import TypeAlias
 
 import numpy as np
@@ -14,11 +15,11 @@ from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
 from shardline_shard.ops.cuda import CudaOps
 from shardline_shard.ops.cuda.kernels import attention, sample
-from shardline_shard.ops.interface import NO_BLOCK, ZERO_STATE
 from shardline_shard.runner import cuda_graphs
 from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner, Pass, PassInputs
 from shardline_shard.runner.cuda_inputs import Buckets, InputBuffer, Shape
 from shardline_shard.runner.cuda_slots import DeviceSlots
+from shardline_shard.runner.images import TEXT
 from shardline_shard.runner.rows import Rows
 
 # The plain torch versions of these kernels read the batch on the host, which a graph cannot do.
@@ -51,7 +52,7 @@ class CudaRunner(ModelRunner[DeviceSlots]):
         self._output_width = 2 + 2 * config.max_top_logprobs
         self._buckets = Buckets(config, min(map(attention.tile_tokens, model.layout.heads)))
         self.buckets = self._buckets.decode
-        padding_row = [slots.spare, 0, ZERO_STATE, NO_BLOCK][: self._num_inputs]
+        padding_row = list((self._padding | {"slots": slots.spare}).values())
         self._inputs = InputBuffer(self._buckets, padding_row, ops.device)
         # Every pass leaves its result here, so the same sampling graphs serve all of them.
         dtype = torch.float32 if model.decoder.tail else ops.dtype  # a tail takes the residual
@@ -78,11 +79,17 @@ class CudaRunner(ModelRunner[DeviceSlots]):
                 else:
                     self._run_eagerly(kind, size)
                     self._progress.advance()
+        # A pass with images follows a tower, beside which graphs would save it little.
+        for kind, shape in product(self._image_passes, shapes):
+            if shape.tiles and not kind & (Pass.WITH_ADAPTERS | Pass.SCALING):
+                self._run_eagerly(kind, shape)
+                self._progress.advance()
         if to_capture:
             self._graphs = cuda_graphs.capture(to_capture, ops.device, self._progress.advance)
 
     def _forward(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Tensor:
-        shape = self._buckets.shape_of(rows)
+        buckets, has_images = self._buckets, Pass.IMAGES in kind
+        shape = buckets.prompt_shape(len(rows.slots)) if has_images else buckets.shape_of(rows)
         self._inputs.set_rows(inputs, rows.lengths if shape.tiles else None)
         self._inputs.set_outputs(rows.output_rows[: self._buckets.head[-1]])
         self._inputs.upload()
@@ -98,6 +105,7 @@ class CudaRunner(ModelRunner[DeviceSlots]):
     ) -> AwaitResult:
         self._forward(kind, rows, inputs)
         self.slots.set_masks(masks())
+        kind &= ~Pass.IMAGES
         # The head takes a bounded number of rows at a time, which bounds the logits' memory.
         outputs, limit = [], self._buckets.head[-1]
         for first in range(0, len(rows.output_rows), limit):
@@ -123,9 +131,11 @@ class CudaRunner(ModelRunner[DeviceSlots]):
             return self._run_layers(kind, size)
 
     def _run_layers(self, kind: Pass, shape: Shape) -> Tensor:
-        batch = self._batch(kind, *self._inputs.of_shape(shape))
-        tokens = self.slots.tokens[batch.slots, batch.positions]
-        return self._hidden[: shape.rows].copy_(self._hidden_states(kind, tokens, batch))
+        inputs, tiles = self._inputs.of_shape(shape)
+        tokens = self.slots.tokens[inputs[0], inputs[1]]
+        if Pass.IMAGES in kind:
+            tokens = tokens.masked_fill(inputs[-2] != TEXT, self._decoder.spec.pad_id)
+        return self._hidden[: shape.rows].copy_(self._hidden_states(kind, tokens, inputs, tiles))
 
     def _run_head(self, kind: Pass, size: int) -> Tensor:
         """int32 [rows, pairs of id and logprob]: the sampled token, then the likeliest ones."""

@@ -45,6 +45,9 @@ class Buckets:
         drafts_only = rows.has_drafts and len(rows.output_rows) == count
         if (drafts_only or count == len(rows.lengths)) and count <= self.decode[-1]:
             return Shape(_up_to(self.decode, count)[-1])
+        return self.prompt_shape(count)
+
+    def prompt_shape(self, count: int) -> Shape:
         return self.tiled(max(count, _up_to(self.tokens, count)[-1]))
 
     def tiled(self, rows: int) -> Shape:
@@ -85,7 +88,7 @@ class InputBuffer:
     def set_rows(self, inputs: PassInputs, lengths: list[int] | None) -> None:
         """`lengths` are those of the chunks, if the pass has tiles."""
         self._host[:] = self._padding
-        self._rows[:, : len(inputs[0])] = inputs
+        self._rows[: len(inputs), : len(inputs[0])] = inputs
         if lengths is not None:
             tiles = _cut_into_tiles(np.array(lengths, np.int64), self._tile_tokens)
             self._tiles[: len(tiles)] = tiles

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from shardline_shard.common.errors import LoadError
 from shardline_shard.models.loaded import Model
-from shardline_shard.models.loader import has_fp8_weights, open_checkpoint
+from shardline_shard.models.loader import open_checkpoint
+from shardline_shard.models.loading import has_fp8_weights
 from shardline_shard.ops import DEFAULT_SETTINGS
 from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.load import load
@@ -35,8 +36,8 @@ def load_draft(
     cuda_settings: CudaSettings = DEFAULT_SETTINGS,
     weight_cache: CacheSettings | None = None,
 ) -> Model:
-    """The draft model is never split. `quantize` applies only if its weights are floats, and
-    --fp8-activations only if they are FP8."""
+    """The draft model is never split, and reads an image's placeholders as text. `quantize` applies
+    only if its weights are floats, and --fp8-activations only if they are FP8."""
     try:
         checkpoint = open_checkpoint(path)[2]
         if quantize not in ("int4", "int8") or checkpoint.quantization:
@@ -45,7 +46,7 @@ def load_draft(
             cuda_settings = replace(cuda_settings, fp8_activations=False)
         return load(
             path, dtype, quantize, kernels, threads=threads, device_index=device_index,
-            cuda_settings=cuda_settings, weight_cache=weight_cache,
+            cuda_settings=cuda_settings, weight_cache=weight_cache, text_only=True,
         )  # fmt: skip
     except LoadError as error:
         raise LoadError(f"--draft-model: {error}") from None

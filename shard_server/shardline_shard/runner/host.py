@@ -17,6 +17,7 @@ from shardline_shard.models.loaded import Model
 from shardline_shard.ops.sampling import SampleBatch, Samples
 from shardline_shard.runner.base import AwaitMasks, AwaitResult, ModelRunner, Pass, PassInputs
 from shardline_shard.runner.host_slots import HostSlots
+from shardline_shard.runner.images import TEXT
 from shardline_shard.runner.rows import Rows
 
 _MAX_LOGIT_ROWS = 64  # the head runs on this many rows at a time, which bounds its memory
@@ -41,16 +42,16 @@ class HostRunner(ModelRunner[HostSlots]):
         decoder, ops = self._decoder, self._ops
 
         def forward(kind: Pass, tokens: Tensor, *inputs: Tensor) -> Tensor:
-            return self._hidden_states(kind, tokens, self._batch(kind, inputs))
+            return self._hidden_states(kind, tokens, inputs)
 
         def head(kind: Pass, hidden: Tensor, tokens: Tensor, *inputs: Tensor) -> Tensor:
             return self._logits(kind, hidden, tokens, self._batch(kind, inputs))
 
         # The rows' tokens, then their PassInputs.
-        self._inputs = np.zeros((1 + self._num_inputs, config.max_step_tokens), np.int32)
+        self._inputs = np.zeros((1 + len(self._padding), config.max_step_tokens), np.int32)
         self._replay_forward = {
             kind: ops.record(partial(forward, kind), *torch.from_numpy(self._inputs))
-            for kind in self._passes
+            for kind in self._passes + self._image_passes
         }
         shape = _MAX_LOGIT_ROWS, decoder.spec.hidden_size
         self._head_input = torch.zeros(shape, device=ops.device)
@@ -59,9 +60,11 @@ class HostRunner(ModelRunner[HostSlots]):
             kind: ops.record(
                 partial(head, kind), self._head_input, *torch.from_numpy(self._head_rows)
             )
-            for kind in self._passes
-            if kind is not Pass.SCALING
+            for kind in {kind & ~Pass.IMAGES for kind in self._replay_forward} - {Pass.SCALING}
         }
+        for kind in self._image_passes:
+            if Pass.SCALING not in kind:
+                self._replay_head[kind] = self._replay_head[kind & ~Pass.IMAGES]
         # numpy copies rows in a fraction of torch's time.
         on_host = ops.device.type == "cpu" and ops.dtype == torch.float32
         self._head_input_array = self._head_input.numpy() if on_host else None
@@ -70,8 +73,10 @@ class HostRunner(ModelRunner[HostSlots]):
 
     def _forward(self, kind: Pass, rows: Rows, inputs: PassInputs) -> Tensor:
         buffer = self._inputs[:, : len(rows.slots)]
-        buffer[1:] = inputs
+        buffer[1 : 1 + len(inputs)] = inputs
         buffer[0] = self.slots.tokens[buffer[1], buffer[2]]
+        if self._images and Pass.IMAGES in kind:
+            buffer[0, buffer[-2] != TEXT] = self._decoder.spec.pad_id
         return self._replay_forward[kind](len(rows.slots))
 
     def _forward_and_sample(

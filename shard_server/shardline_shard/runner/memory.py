@@ -42,12 +42,13 @@ def measure_cache_bytes(
     """This shard's part of the memory, which is shared among `shards`. It may be below 0.
 
     On a GPU, this first lets the libraries' kernels take what they need. It then runs the largest
-    steps, and sees what they leave.
+    steps, and sees what they leave. The router takes the image cache out of the result.
     """
     device = model.decoder.ops.device
-    draft_bytes = _draft_cache_bytes(draft) if draft else 0
+    reserved = _draft_cache_bytes(draft) if draft else 0
+    reserved += model.tower.working_bytes if model.tower else 0
     if device.type != "cuda":
-        return _available_bytes(device) // shards - draft_bytes
+        return _available_bytes(device) // shards - reserved
     devices.release_memory()
     models = [(model, slots), (draft, MAX_DRAFT_SLOTS)] if draft else [(model, slots)]
     for loaded, _ in models:
@@ -58,6 +59,8 @@ def measure_cache_bytes(
             offer_libraries(loaded, spare // 4)
             devices.release_memory()
     try:
+        if tower := model.tower:  # so that no request has to compile its kernels
+            tower.encode([torch.zeros(*tower.example_size, 3, dtype=torch.uint8)])
         runners = _dry_run(models, step_tokens)
     except torch.OutOfMemoryError:
         raise LoadError(
@@ -74,7 +77,7 @@ def measure_cache_bytes(
     # The others get equal parts of all the idle memory, and not just of the cache, because each
     # needs its own activations, graphs and margins.
     for_others = max(0, _idle_gpu_bytes(device, cuda_fraction)) * (shards - 1) // shards
-    return beside_steps - for_others - margin - draft_bytes
+    return beside_steps - for_others - margin - reserved
 
 
 class CacheMemory:

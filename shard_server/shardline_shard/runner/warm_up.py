@@ -29,6 +29,7 @@ def config(model: Model, slots: int, step_tokens: int, blocks: int = 1) -> pb.Al
         max_step_tokens=step_tokens,
         vocab_size=spec.vocab_size,
         max_top_logprobs=1,
+        image_cache_tokens=1 if model.tower else 0,
     )
 
 

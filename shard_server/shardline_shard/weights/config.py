@@ -26,7 +26,7 @@ _RANGES: dict[str, tuple[float, float]] = {
         "qk_nope_head_dim qk_rope_head_dim linear_key_head_dim linear_value_head_dim": (1, 1024),
         "mamba_head_dim mamba_d_head mamba_d_state ssm_state_size kv_lora_rank": (1, 1024),
         "hidden_size_per_layer_input num_kv_shared_layers n_shared_experts": (0, 1024),
-        "num_nextn_predict_layers": (0, 1024),
+        "num_nextn_predict_layers mrope_section": (0, 1024),
         "q_lora_rank moe_latent_size": (1, 1 << 16),
         "shared_expert_intermediate_size moe_shared_expert_intermediate_size": (1, 1 << 18),
         "shared_intermediate_size": (0, 1 << 18),

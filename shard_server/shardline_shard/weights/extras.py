@@ -16,7 +16,7 @@ _EXTRAS = re.compile(
             r"lm_head\.weight",
             # The parts that read images and sound.
             r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|mm_projector)\..*",
-            r"(embed_vision|embed_audio|vision_embedder)\..*",
+            r"(connector|embed_vision|embed_audio|vision_embedder)\..*",
             # Heads for multi-token prediction, and for training.
             r"(mtp\w*|medusa_head|v_head|value_head|score|multiple_choice_head)\..*",
             # Scales for quantized activations and KV, which run at a higher precision here.

@@ -16,7 +16,7 @@ from shardline_shard.models.families.minimax import minimax_m2
 from shardline_shard.models.families.mistral import ministral3, mistral, mixtral
 from shardline_shard.models.families.nemotron_h import nemotron_h
 from shardline_shard.models.families.phi import phi2, phi3
-from shardline_shard.models.families.qwen import qwen2, qwen3, qwen3_moe
+from shardline_shard.models.families.qwen import qwen2, qwen3, qwen3_moe, qwen3_vl, qwen3_vl_moe
 from shardline_shard.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from shardline_shard.models.families.refact import refact
 from shardline_shard.models.families.smollm3 import smollm3
@@ -57,20 +57,33 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
     "qwen3_next": qwen3_next,
+    "qwen3_vl_moe_text": qwen3_vl_moe,
+    "qwen3_vl_text": qwen3_vl,
     "smollm3": smollm3,
     "starcoder2": starcoder2,
 }
-# Models that also take images, and the usual `model_type` of the text model inside each. Only that
-# is loaded.
+# Models that also take images, and the usual `model_type` of the text model inside each.
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "kimi_k25": "deepseek_v3",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "smolvlm": "llama",
 }
+# transformers leaves these out of a `text_config` where they have their default values.
+_TEXT_DEFAULTS = {
+    "llama": {
+        "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "vocab_size": 32000,
+    },
+}  # fmt: skip
+_WRAPPER_PREFIXES = ("language_model.", "text_model.")
 # By the start of `model_type`: what some near relatives of those have that is not implemented.
 _LACKING = {
     "deepseek_v32": "sparse attention",
@@ -111,7 +124,7 @@ def read_spec(config: Config) -> ModelSpec:
             )
     # A text model that was saved by itself may still have its wrapper's names.
     wrapped |= kind in WRAPPERS.values()
-    return replace(spec, prefixes=("language_model.", *spec.prefixes)) if wrapped else spec
+    return replace(spec, prefixes=(*_WRAPPER_PREFIXES, *spec.prefixes)) if wrapped else spec
 
 
 def _text_config(wrapper: Config, model_type: str) -> Config:
@@ -120,6 +133,7 @@ def _text_config(wrapper: Config, model_type: str) -> Config:
         return Config(wrapper.values | {"model_type": model_type}, wrapper.source)
     tied = wrapper.find(bool, "tie_word_embeddings")
     text = wrapper.section("text_config").with_defaults(model_type=model_type)
+    text = text.with_defaults(**_TEXT_DEFAULTS.get(text.get("model_type", ""), {}))
     return Config(
         text.values | ({} if tied is None else {"tie_word_embeddings": tied}), text.source
     )

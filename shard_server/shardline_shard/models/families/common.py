@@ -60,6 +60,14 @@ def read_context_length(config: Config, rope: Rope | None, default: int) -> int:
     return max(stated, rope.context_length if rope else 0)
 
 
+def with_mrope(spec: ModelSpec, config: Config, default: list[int]) -> ModelSpec:
+    """For text, M-RoPE's three positions are equal, which leaves plain RoPE."""
+    settings = config.section("rope_parameters").values | config.section("rope_scaling").values
+    rope = Config({"mrope_section": default} | settings, config.source)
+    rope.require(mrope_interleaved=True)
+    return replace(spec, mrope_sections=tuple(map(int, rope.numbers("mrope_section", 3))))
+
+
 def read_activation(config: Config, key: str, default: str) -> Activation:
     name = config.get(key, default)
     if name not in _ACTIVATIONS:

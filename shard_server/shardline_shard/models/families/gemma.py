@@ -66,7 +66,8 @@ def gemma3(config: Config) -> ModelSpec:
         "rope_parameters": ropes.section("sliding_attention").values,
     }
     period = config.size("sliding_window_pattern", default=6)
-    spec = _gemma2_or_3(Config(full, config.source)).with_layers(AttentionSpec, qk_norms=QK_NORMS)
+    spec = _gemma2_or_3(Config(full, config.source))
+    spec = spec.with_layers(AttentionSpec, qk_norms=QK_NORMS, sees_ahead=True)
     spec = with_sliding_window(spec, config, lambda index: (index + 1) % period != 0)
     head_size = next(spec.layers(AttentionSpec)).head_size
     rope = Rope.from_config(Config(sliding, config.source), head_size)

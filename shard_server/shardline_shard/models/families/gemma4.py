@@ -32,7 +32,7 @@ def gemma4(config: Config) -> ModelSpec:
         head_dim=256, num_attention_heads=8, num_key_value_heads=4, sliding_window=512,
         hidden_size_per_layer_input=256, rope_parameters=_ROPES, vocab_size=262144,
     )  # fmt: skip
-    config.require(use_bidirectional_attention="vision")  # which changes nothing for text
+    config.require(use_bidirectional_attention="vision")
     count, hidden_size = config.size("num_hidden_layers"), config.size("hidden_size")
     activation = read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
     per_layer_size = config.get("hidden_size_per_layer_input", 0)
@@ -73,6 +73,7 @@ def gemma4(config: Config) -> ModelSpec:
         per_layer_embedding=PerLayerEmbeddingSpec(per_layer_vocab, count, per_layer_size)
         if per_layer_size
         else None,
+        pad_id=config.get("pad_token_id", 0),
     )
 
 
@@ -119,6 +120,7 @@ def _attention(config: Config, kind: str, kinds: list[str]) -> AttentionSpec:
         read_attention(Config(config.values | own | sizes, config.source)),
         scale=1,
         window=config.size("sliding_window") if kind == _SLIDING else 0,
+        sees_ahead=kind == _SLIDING,  # if the tower says that its tiles do
         qk_norms=QK_NORMS,
         value_norm=True,
         values_from_keys=values_from_keys,

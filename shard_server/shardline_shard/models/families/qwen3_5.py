@@ -4,7 +4,12 @@ from dataclasses import replace
 
 from shardline_shard.layers.attention import AttentionSpec
 from shardline_shard.layers.delta_net import DeltaNetSpec
-from shardline_shard.models.families.common import QK_NORMS, read_layer_types, shared_expert
+from shardline_shard.models.families.common import (
+    QK_NORMS,
+    read_layer_types,
+    shared_expert,
+    with_mrope,
+)
 from shardline_shard.models.families.llama import llama
 from shardline_shard.models.families.qwen import with_qwen_experts
 from shardline_shard.models.spec import ModelSpec
@@ -14,7 +19,6 @@ _LINEAR, _FULL = "linear_attention", "full_attention"
 
 
 def qwen3_5(config: Config) -> ModelSpec:
-    """For text, the three positions of its M-RoPE are equal, which leaves plain RoPE."""
     config = config.with_defaults(
         head_dim=256, partial_rotary_factor=0.25, max_position_embeddings=32768
     )
@@ -33,6 +37,7 @@ def qwen3_5(config: Config) -> ModelSpec:
     default = [_LINEAR if (index + 1) % period else _FULL for index in range(len(spec.blocks))]
     kinds = read_layer_types(config, (_LINEAR, _FULL), default)
     spec = spec.map_layers(AttentionSpec, lambda i, full: full if kinds[i] == _FULL else delta_net)
+    spec = with_mrope(spec, config, [11, 11, 10])
     return replace(spec, norm=replace(spec.norm, weight_offset=1))
 
 
