@@ -155,8 +155,8 @@ _TEMPLATE = (
 )
 
 
-def write(name, folder, dtype=torch.float16, text=None, vision=None):
-    """Writes a checkpoint with tokenizer and processor. `text` and `vision` change its config."""
+def write(name, folder, dtype=torch.float16, text=None, vision=None, **changes):
+    """Writes a checkpoint with tokenizer and processor. The last three change its config."""
     folder = Path(folder)
     family, kind, text_settings, vision_settings = _SETTINGS[name]
     files = _PROCESSORS[kind]
@@ -167,7 +167,7 @@ def write(name, folder, dtype=torch.float16, text=None, vision=None):
     settings["vision_config"] = vision_settings | (vision or {})
     torch.manual_seed(0)
     # transformers edits what it gets.
-    config = getattr(transformers, f"{family}Config")(**json.loads(json.dumps(settings)))
+    config = getattr(transformers, f"{family}Config")(**json.loads(json.dumps(settings | changes)))
     model = oracle.auto_class(config).from_config(config)
     for key, tensor in model.state_dict().items():
         _randomize(family, key, tensor)
@@ -301,3 +301,11 @@ def features(folder, image):
     out = oracle.cached(folder).get_image_features(**{key: given[key] for key in wanted})
     levels = [out.pooler_output, *(getattr(out, "deepstack_features", None) or [])]
     return torch.cat([level[0] for level in levels], 1)
+
+
+def relative_error(encodings, folder, image):
+    """How far the encodings of the image's tiles are from `features`: the worst token's error, as
+    a fraction of that token's length."""
+    ours, truth = torch.cat(encodings).cpu(), features(folder, image)
+    assert (ours.shape, ours.dtype) == (truth.shape, truth.dtype)
+    return float(((ours - truth).norm(dim=1) / truth.norm(dim=1)).max())

@@ -80,6 +80,8 @@ def _read_block(vision: Config) -> BlockSpec:
 def _read_patches(vision: Config, processor: Config) -> Patches:
     size = read.bounded(vision, "patch_size", 16, read.MAX_PATCH_SIZE)
     window = read.bounded(vision, "pooling_kernel_size", 3, read.MAX_WINDOW)
+    read.check_fit(processor, "patch_size", 16, size)
+    read.check_fit(processor, "pooling_kernel_size", 3, window)
     defaults = {"do_normalize": False, "image_mean": 0, "image_std": 1}
     gain, offset = read.read_colours(processor.with_defaults(**defaults))
     max_count = read.bounded(processor, "max_soft_tokens", 280, 1 << 16) * window**2

@@ -100,6 +100,8 @@ def _tower(settings: Settings, loader: LayerLoader, deepstack: list[int]) -> Tow
 def _read_patches(vision: Config, processor: Config) -> Patches:
     size = read.bounded(vision, "patch_size", 16, read.MAX_PATCH_SIZE)
     window = read.bounded(vision, "spatial_merge_size", 2, read.MAX_WINDOW)
+    read.check_fit(processor, "patch_size", 14, size)
+    read.check_fit(processor, "merge_size", 2, window)
     longest_edge = processor.section("size").size("longest_edge", default=_DEFAULT_MAX_PIXELS)
     max_count = processor.size("max_pixels", default=longest_edge) // size**2
     colours = read.read_colours(processor.with_defaults(**_CLIP_COLOURS))

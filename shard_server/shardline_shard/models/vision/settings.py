@@ -46,6 +46,12 @@ def bounded(config: Config, key: str, default: int, highest: int) -> int:
     return value
 
 
+def check_fit(processor: Config, key: str, default: int, wanted: int, unit: int = 1) -> None:
+    """The router cuts tiles by the processor's settings, so those must suit the tower."""
+    if (value := processor.size(key, default=default)) // unit != wanted // unit:
+        raise processor.error(f"`{key}` must be {wanted} to fit `vision_config`, not {value}")
+
+
 def read_activation(config: Config, key: str) -> Activation:
     config.find(str, key)  # a value of another type is a fault, and not an unknown activation
     try:

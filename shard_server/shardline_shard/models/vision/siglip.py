@@ -26,7 +26,9 @@ def idefics3(settings: Settings, loader: LayerLoader) -> Tower:
     module, inputs = "connector.modality_projection.proj", vision.size("hidden_size") * window**2
     projector = Projector([load_matrix(loader, module, settings.hidden_size, inputs, bias=False)])
     tower = _siglip(replace(settings, vision=vision), loader, "vision_model.", window, projector)
-    return replace(tower, positions=partial(_bucketed, tower.positions(side, side)))
+    limits, size = settings.processor.section("max_image_size"), tower.patches.size
+    read.check_fit(limits, "longest_edge", 364, side * size, unit=size)
+    return replace(tower, positions=partial(_whole, _bucketed(tower.positions(side, side))))
 
 
 def gemma3(settings: Settings, loader: LayerLoader) -> Tower:
@@ -51,6 +53,9 @@ def gemma3(settings: Settings, loader: LayerLoader) -> Tower:
     prefix = prefix if loader.checkpoint.has(f"{prefix}post_layernorm") else "vision_tower."
     window = side // math.isqrt(tokens)
     tower = _siglip(replace(settings, vision=vision), loader, prefix, window, projector)
+    size = tower.patches.size
+    for key in ("height", "width"):
+        read.check_fit(settings.processor.section("size"), key, 224, side * size, unit=size)
     return replace(tower, sees_ahead=True)
 
 
@@ -113,12 +118,10 @@ def _whole(table: Tensor, rows: int, columns: int) -> Tensor:
     return table
 
 
-def _bucketed(table: Tensor, rows: int, columns: int) -> Tensor:
+def _bucketed(table: Tensor) -> Tensor:
     """Idefics3 finds a patch's entry by its fraction of the side. Rounding moves some patches to
     the entry before theirs, so the arithmetic here must stay the same as in transformers."""
-    edges = torch.arange(1 / len(table), 1.0, 1 / len(table))
-    down, across = (
-        torch.bucketize(torch.arange(count) * (1 / torch.tensor(count)), edges, right=True)
-        for count in (rows, columns)
-    )
-    return table[down.to(table.device)][:, across.to(table.device)]
+    side = len(table)
+    fractions = torch.arange(side) * (1 / torch.tensor(side))
+    entries = torch.bucketize(fractions, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    return table[entries.to(table.device)][:, entries.to(table.device)]
