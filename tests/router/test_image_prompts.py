@@ -63,6 +63,18 @@ def test_sizes_at_the_published_settings(tmp_path):
         assert size[::-1] == gemma_size(height, width, 16, 280 * 9, 3)
 
 
+@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl", "gemma4"])
+def test_a_limit_on_tokens_scales_a_photo_down(tmp_path, model_type):
+    settings = {"max_image_size": {"longest_edge": 512}, "size": {"longest_edge": 1 << 24}}
+    for limit in (1, 64, 200, 1000):
+        processor = processor_for(tmp_path, model_type, settings)
+        unlimited = processor.layout(4000, 4000).num_tokens
+        processor.limit_tokens(limit)
+        for size in [(4000, 4000), (3000, 4000), (4000, 3000)]:
+            assert 0 < processor.layout(*size).num_tokens <= max(limit, 64)
+        assert processor.layout(4000, 4000).num_tokens > min(limit, unlimited) // 4
+
+
 @pytest.mark.parametrize("settings", [{}, {"size": 7}, {"size": {"width": 0}}, {"resample": 99}])
 def test_a_broken_processor_file_is_named(tmp_path, settings):
     with pytest.raises(StartupError, match=r"preprocessor_config\.json"):

@@ -38,6 +38,8 @@ class ChatImages:
             if processor := load_processor(path):
                 if len(ids := tokenizer.encode_continuation(processor.image_token)) != 1:
                     raise StartupError(f"its tokenizer has no {processor.image_token} token")
+                if options.max_tokens:
+                    processor.limit_tokens(options.max_tokens)
                 self._image_id, self._available = ids[0], ImageLoader(processor, options)
         except StartupError as error:  # Text does not need these files, so it is still served.
             log.warning("images will be refused: %s", error)
@@ -95,5 +97,5 @@ def _check_tiles_fit(image: OpenImage, model: ModelInfo) -> None:
             raise invalid(
                 image.field,
                 f"needs {size} tokens at once, but {name} holds {limit}; send a smaller image, "
-                "or raise the flag",
+                "or see --max-image-tokens",
             )

@@ -12,3 +12,5 @@ class ImageOptions:
     allowed_domains: tuple[str, ...] = ()
     max_images: int = 32  # --max-images: in one request, history included
     max_pixels: int = 64_000_000  # --max-image-pixels: in one image, before it is resized
+    # --max-image-tokens: a larger image is scaled down. None leaves its size to the checkpoint.
+    max_tokens: int | None = None

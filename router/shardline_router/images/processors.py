@@ -29,6 +29,9 @@ class Processor:
     def layout(self, width: int, height: int) -> Layout:
         raise NotImplementedError
 
+    def limit_tokens(self, max_tokens: int) -> None:
+        """Lowers the resolution to about this many tokens for an image, if the family can."""
+
 
 class _Idefics3(Processor):
     """Square tiles in a grid, and then the whole image as one more."""
@@ -45,6 +48,10 @@ class _Idefics3(Processor):
         self._splits = settings.get("do_image_splitting", True)
         patches = self._side // _count(config["vision_config"], "patch_size", 32)
         self._grid = patches // _count(config, "scale_factor", 2)
+
+    def limit_tokens(self, max_tokens: int) -> None:
+        tiles_across = math.isqrt(max(1, max_tokens // self._grid**2 - 1))
+        self._longest, self._resizes = min(self._longest, tiles_across * self._side), True
 
     def layout(self, width: int, height: int) -> Layout:
         side, grid = self._side, self._grid
@@ -94,6 +101,10 @@ class _Qwen(Processor):
         self._min_area = _count(settings, "min_pixels", size.get("shortest_edge", 56 * 56))
         self._max_area = _count(settings, "max_pixels", size.get("longest_edge", 28 * 28 * 1280))
 
+    def limit_tokens(self, max_tokens: int) -> None:
+        self._max_area = min(self._max_area, max_tokens * self._unit**2)
+        self._min_area = min(self._min_area, self._max_area // 4)  # Growing rounds up.
+
     def layout(self, width: int, height: int) -> Layout:
         unit, sides = self._unit, (height, width)
         rows, columns = (round(side / unit) for side in sides)
@@ -134,13 +145,16 @@ class _Gemma4(Processor):
         self._unit = _count(settings, "patch_size", 16) * _count(settings, "pooling_kernel_size", 3)
         self._max_tokens = _count(settings, "max_soft_tokens", 280)
 
+    def limit_tokens(self, max_tokens: int) -> None:
+        self._max_tokens = min(self._max_tokens, max_tokens)
+
     def layout(self, width: int, height: int) -> Layout:
         unit = self._unit
         scale = math.sqrt(self._max_tokens * unit**2 / (width * height))
         rows, columns = (math.floor(scale * side / unit) for side in (height, width))
-        if not rows:
+        if not rows and width >= height:
             rows, columns = 1, min(width // height, self._max_tokens)
-        elif not columns:
+        elif not (rows and columns):
             rows, columns = min(height // width, self._max_tokens), 1
         cut = Cut((columns * unit, rows * unit), rows, columns)
         return Layout([cut], f"<|image>{self.image_token * cut.num_tokens}<image|>")
