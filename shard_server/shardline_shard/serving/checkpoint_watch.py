@@ -34,5 +34,7 @@ class CheckpointWatch:
 
     def _files(self) -> list[Path]:
         if self.path.is_dir():
-            return [file for file in self.path.iterdir() if file.suffix.lower() in _SUFFIXES]
+            # sentence-transformers keeps each module in a numbered folder.
+            files = [*self.path.iterdir(), *self.path.glob("[0-9]*_*/*")]
+            return [file for file in files if file.suffix.lower() in _SUFFIXES]
         return [self.path.with_name(name) for name in gguf_parts(self.path.name)]

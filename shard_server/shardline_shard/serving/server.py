@@ -6,18 +6,23 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty
-from typing import NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from shardline_proto import scratch
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import Address, Credentials
+from shardline_proto.pooling_files import Pooling
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loaded import Model
+from shardline_shard.models.pooling.loaded import PoolingModel
+from shardline_shard.models.pooling.loader import read_pooling
 from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.draft_model import check_draft, load_draft
-from shardline_shard.runner.load import load
+from shardline_shard.runner.load import load, load_pooling
 from shardline_shard.runner.memory import CacheMemory, measure_cache_bytes, shards_on_device
+from shardline_shard.runner.pooling.runner import default_step_tokens
+from shardline_shard.runner.pooling.warm_up import warm_up
 from shardline_shard.serving.checkpoint_watch import CheckpointWatch
 from shardline_shard.serving.listener import Listener
 from shardline_shard.serving.service import ShardService
@@ -25,6 +30,7 @@ from shardline_shard.weights.cache import CacheSettings
 from shardline_shard.weights.vocabulary import tokenizer_digest
 
 STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+_Progress: TypeAlias = Callable[[range], Iterable[int]]
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,11 @@ class ShardOptions:
     cuda_settings: CudaSettings
     weight_cache: CacheSettings | None
     rope_factor: float | None
+    task: str = "auto"  # one of pooling_files.TASKS
+    text_only: bool = False  # a vision tower is not loaded
 
 
-def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> "ShardServer":
+def start(options: ShardOptions, progress: _Progress) -> "ShardServer":
     listen, credentials = options.listen, options.credentials
     if listen.port is not None and not credentials.secret:
         raise LoadError(
@@ -69,23 +77,14 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
     rendezvous = Rendezvous(options.rank, len(options.proportions), host, options.shared_folder)
 
     checkpoint = CheckpointWatch(options.model)
-    if options.draft_model:
-        check_draft(options.draft_model, options.model)
-    model = load(
-        options.model, options.dtype, options.quantize, options.kernels, threads=options.threads,
-        rank=options.rank, proportions=options.proportions, progress=progress,
-        device_index=options.local_rank, kv_cache_dtype=options.kv_cache_dtype,
-        rope_factor=options.rope_factor, cuda_settings=options.cuda_settings,
-        weight_cache=options.weight_cache,
-    )  # fmt: skip
-    draft = None
-    if options.draft_model:
-        draft = load_draft(
-            options.draft_model, options.dtype, options.quantize, options.kernels,
-            options.threads, options.local_rank, options.cuda_settings, options.weight_cache,
-        )  # fmt: skip
-    step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
-    cache_memory = _measure_memory(model, draft, options, step_tokens)
+    model: Model | PoolingModel
+    if pooling := read_pooling(options.model, options.task):
+        model, step_tokens = _start_pooling(options, pooling, progress)
+        draft, cache_memory = None, CacheMemory(model.ops.device, 0, 1)  # the router lays out none
+    else:
+        model, draft = _load_with_draft(options, progress)
+        step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
+        cache_memory = _measure_memory(model, draft, options, step_tokens)
     service = ShardService(
         model,
         draft,
@@ -101,6 +100,40 @@ def start(options: ShardOptions, progress: Callable[[range], Iterable[int]]) -> 
 
     listener.listen(service)
     return ShardServer(service, listener, checkpoint)
+
+
+def _load_options(options: ShardOptions, progress: _Progress) -> dict[str, Any]:
+    names = (
+        "dtype", "quantize", "kernels", "threads", "rank", "proportions", "kv_cache_dtype",
+        "rope_factor", "cuda_settings", "weight_cache", "text_only",
+    )  # fmt: skip
+    same = {name: getattr(options, name) for name in names}
+    return same | {"progress": progress, "device_index": options.local_rank}
+
+
+def _start_pooling(
+    options: ShardOptions, pooling: Pooling, progress: _Progress
+) -> tuple[PoolingModel, int]:
+    """Also gives the tokens in a step."""
+    if options.draft_model:
+        raise LoadError(f"{options.model} does not generate text; leave --draft-model out")
+    model = load_pooling(options.model, pooling, **_load_options(options, progress))
+    step_tokens = options.step_tokens or default_step_tokens(model)
+    if model.ops.device.type == "cuda":
+        warm_up(model, step_tokens)
+    return model, step_tokens
+
+
+def _load_with_draft(options: ShardOptions, progress: _Progress) -> tuple[Model, Model | None]:
+    if options.draft_model:
+        check_draft(options.draft_model, options.model)
+    model = load(options.model, **_load_options(options, progress))
+    if not options.draft_model:
+        return model, None
+    return model, load_draft(
+        options.draft_model, options.dtype, options.quantize, options.kernels,
+        options.threads, options.local_rank, options.cuda_settings, options.weight_cache,
+    )  # fmt: skip
 
 
 def _measure_memory(

@@ -13,13 +13,12 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
 from shardline_proto.shard_pb2_grpc import ShardServicer
 from shardline_shard.common.errors import LoadError
-from shardline_shard.distributed.rendezvous import Rendezvous, gpu_id
+from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loaded import Model
-from shardline_shard.ops.interface import BLOCK_SIZE
+from shardline_shard.models.pooling.loaded import PoolingModel, ops_of
 from shardline_shard.runner.memory import CacheMemory
+from shardline_shard.serving.info import describe
 from shardline_shard.serving.session import Session
-
-_MAX_DRAFT_CONTEXT = 8192
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ class ShardService(ShardServicer):
 
     def __init__(
         self,
-        model: Model,
+        model: Model | PoolingModel,
         draft: Model | None,
         rendezvous: Rendezvous,
         *,
@@ -45,38 +44,17 @@ class ShardService(ShardServicer):
         self.refusals: SimpleQueue[pb.Refusal] = SimpleQueue()
         self._session: Session | None = None
         self._lock = threading.Lock()
-        spec = model.decoder.spec
         self._info = pb.ShardInfo(
             protocol_version=PROTOCOL_VERSION,
-            architecture=spec.architecture,
-            dtype=str(model.dtype).removeprefix("torch."),
-            quantization=model.quantization,
-            kernels=model.decoder.ops.name,
-            vocab_size=spec.vocab_size,
-            context_length=spec.context_length,
-            block_size=BLOCK_SIZE,
-            draft_context=min(draft.decoder.spec.context_length, _MAX_DRAFT_CONTEXT)
-            if draft
-            else 0,
-            layers=len(spec.blocks),
-            cache_groups=model.layout.groups(),
-            kv_cache_dtype=model.kv_format.name,
-            gpu=model.decoder.ops.device.type == "cuda",
-            gpu_id=gpu_id(model.decoder.ops.device),
-            fallbacks=sorted(model.decoder.ops.fallbacks),
-            kernel_choices=model.decoder.ops.kernel_choices,
-            deterministic=model.deterministic,
             slots=slots,
             max_step_tokens=step_tokens,
             instance=secrets.token_hex(8),
-            fingerprint=model.fingerprint,
             tokenizer_digest=tokenizer_digest,
             replica=replica,
-            rank=model.partition.rank,
-            proportions=model.partition.proportions,
             collective_host=rendezvous.host,
             collective_port=rendezvous.port,
         )
+        self._info.MergeFrom(describe(model, draft))
 
     @property
     def has_session(self) -> bool:
@@ -85,7 +63,7 @@ class ShardService(ShardServicer):
     def Info(self, request: pb.ShardInfoRequest, context: grpc.ServicerContext) -> pb.ShardInfo:
         self._authenticate(context)
         session = self._session
-        progress = sum(model.decoder.ops.progress for model in (self._model, self._draft) if model)
+        progress = sum(ops_of(model).progress for model in (self._model, self._draft) if model)
         if request.measure_memory:
             self._cache_memory.update()
         info = pb.ShardInfo(
@@ -108,7 +86,7 @@ class ShardService(ShardServicer):
     ) -> Iterator[pb.StepResult]:
         self._authenticate(context)
         config = next(commands, pb.Command()).allocate
-        if not config.blocks:
+        if not (config.blocks if isinstance(self._model, Model) else config.max_step_tokens):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first command must allocate")
         with self._lock:
             if old := self._session:
@@ -117,7 +95,7 @@ class ShardService(ShardServicer):
                 old.close()
             try:
                 group = self._rendezvous.group(
-                    config, self._model.decoder.ops.device, self._model.deterministic
+                    config, ops_of(self._model).device, self._model.deterministic
                 )
             except LoadError as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
@@ -142,6 +120,8 @@ class ShardService(ShardServicer):
         self._authenticate(context)
         if (session := self._session) is None:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves no router")
+        if session.adapters is None:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a model that pools takes no adapters")
         try:
             return session.adapters.receive(chunks)
         except LoadError as error:

@@ -16,11 +16,13 @@ from shardline_shard.adapters.store import AdapterStore
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
+from shardline_shard.models.pooling.loaded import PoolingModel, ops_of
 from shardline_shard.ops.interface import Ops
 from shardline_shard.runner import device
 from shardline_shard.runner.base import AwaitResult, ModelRunner, no_masks
 from shardline_shard.runner.drafting import DraftingRunner
 from shardline_shard.runner.host import HostRunner
+from shardline_shard.runner.pooling.runner import PoolingRunner
 from shardline_shard.serving.outbox import Outbox
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ class Session:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | PoolingModel,
         draft: Model | None,
         config: pb.Allocate,
         group: TensorParallelGroup,
@@ -62,8 +64,8 @@ class Session:
     ) -> None:
         self.router = config.router
         self._model, self._draft, self._group = model, draft, group
-        self._ended = False
-        self.adapters = AdapterStore(model)
+        self._ops, self._ended = ops_of(model), False
+        self.adapters = AdapterStore(model) if isinstance(model, Model) else None
         self._commands: SimpleQueue[pb.Command | pb.Step | None] = SimpleQueue()
         self._num_received_steps = self._num_started_steps = 0  # each has one thread that writes it
         self._masks: SimpleQueue[pb.Masks | None] = SimpleQueue()
@@ -91,7 +93,7 @@ class Session:
     def _work(self, config: pb.Allocate) -> None:
         reason = "the session was closed"
         try:
-            with _kernels_of_replica(self._model.decoder.ops, config):
+            with _kernels_of_replica(self._ops, config):
                 self._run(config)
         except (LoadError, ConnectionError) as error:
             reason = str(error)  # which the router reports
@@ -100,21 +102,45 @@ class Session:
             if not self._ended:
                 log.exception("a step failed")
         self._group.close()
-        self.adapters.clear()
+        if self.adapters:
+            self.adapters.clear()
         if self._spans:
             self._spans.close()
         self.replies.put(reason)
-        if not device.is_usable(self._model.decoder.ops.device):
+        if not device.is_usable(self._ops.device):
             log.critical("the GPU failed; exiting")
             os._exit(1)
         device.release_memory()
         self._group.wait_until_released()  # the next session needs that memory
 
     def _run(self, config: pb.Allocate) -> None:
-        device.set_current(self._model.decoder.ops.device)
+        device.set_current(self._ops.device)
         self._group.join()
+        if isinstance(self._model, PoolingModel):
+            self._pool(PoolingRunner(self._model, config, self._group))
+        else:
+            self._generate(self._model, config)
+
+    def _commands_after_allocate(self) -> Iterator[pb.Command | pb.Step]:
+        self.replies.put(lambda: pb.StepResult())  # an empty result answers the Allocate
+        while (command := self._commands.get()) is not None and not self._ended:
+            yield command
+
+    def _pool(self, runner: PoolingRunner) -> None:
+        for command in self._commands_after_allocate():
+            if isinstance(command, pb.Step):
+                raise ValueError("a model that pools cannot generate")
+            if command.HasField("pool"):
+                start = time.perf_counter()
+                result = runner.step(command.pool)
+                result.seconds = time.perf_counter() - start
+                if self._group.rank == 0:
+                    self._outbox.put_finished(result, num_queued_steps=0)
+
+    def _generate(self, model: Model, config: pb.Allocate) -> None:
+        assert self.adapters is not None
         adapters = self.adapters if config.adapter_values else None
-        model_runner = device.runner(self._model, config, self._group, adapters)
+        model_runner = device.runner(model, config, self._group, adapters)
         runner: _Runner = model_runner
         if config.draft_slots:
             drafter = device.create_drafter(self._draft, config) if self._draft else None
@@ -123,8 +149,7 @@ class Session:
             from shardline_shard.serving.spans import Spans
 
             self._spans = Spans(config, self._group.rank)
-        self.replies.put(lambda: pb.StepResult())  # an empty result answers the Allocate
-        while (command := self._commands.get()) is not None and not self._ended:
+        for command in self._commands_after_allocate():
             if isinstance(command, pb.Step):
                 self._step(runner, command, ends_in_submit=isinstance(model_runner, HostRunner))
             elif command.drop_adapter:
@@ -158,8 +183,8 @@ class Session:
         self._commands.put(None)
         self._masks.put(None)
         while self._worker.is_alive():
-            progress = self._model.decoder.ops.progress
+            progress = self._ops.progress
             self._worker.join(_STUCK_SECONDS)
-            if self._worker.is_alive() and progress == self._model.decoder.ops.progress:
+            if self._worker.is_alive() and progress == self._ops.progress:
                 log.critical("a step has been stuck for %d s; exiting", _STUCK_SECONDS)
                 os._exit(1)

@@ -56,6 +56,7 @@ def _weight_files(folder: Path) -> list[Path]:
         raise LoadError(
             f"{folder} has only pickled weights, which can run code and are never loaded. "
             "If you trust them, convert them with transformers: "
-            "AutoModelForCausalLM.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+            "AutoModelForCausalLM.from_pretrained(FOLDER).save_pretrained(FOLDER), or with the "
+            "model's own class if it does not generate"
         )
     raise LoadError(f"{folder} has no .safetensors file")

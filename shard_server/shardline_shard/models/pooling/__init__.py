@@ -1,0 +1,1 @@
+"""Models that give one vector, or one row of scores, for a whole text."""

@@ -1,0 +1,1 @@
+"""Runs the steps of a model that pools, on every back end."""
