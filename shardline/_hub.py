@@ -1,6 +1,7 @@
 """Resolves a model id to a local folder or GGUF file, downloading it if necessary."""
 
 import contextlib
+import fnmatch
 import json
 import logging
 import re
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from shardline import _gguf_names
 from shardline._errors import CommandError
-from shardline_proto import checkpoint_files, gguf_header, hub_retries
+from shardline_proto import checkpoint_files, gguf_header, hub_retries, pooling_files
 
 if TYPE_CHECKING:
     from shardline._hub_repository import Repository
@@ -25,18 +26,23 @@ _CONFIG_FILES = [
     "chat_template.jinja", "chat_template.json", _INDEX,
 ]  # fmt: skip
 # A cache that lacks these still starts without the Hub, as earlier releases did not download them.
-_OPTIONAL_CONFIG_FILES = [checkpoint_files.TOOL_TEMPLATE, "hf_quant_config.json"]
+_OPTIONAL_CONFIG_FILES = [
+    checkpoint_files.TOOL_TEMPLATE, "hf_quant_config.json", "preprocessor_config.json",
+    "processor_config.json",
+]  # fmt: skip
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 log = logging.getLogger(__name__)
 
 
-def resolve(model_id: str, revision: str | None, weights: bool, tokenizer: bool = True) -> Path:
+def resolve(
+    model_id: str, revision: str | None, weights: bool, tokenizer: bool = True, task: str = "auto"
+) -> Path:
     """Returns the model's folder or GGUF file, or raises CommandError.
 
     It never downloads code or pickles, and downloads weights only if `weights` is set. A model that
     is known not to work is refused before its weights are downloaded. `tokenizer` says whether the
-    model must have one.
+    model must have one, and `task` is --task.
     """
     local = Path(model_id).expanduser()
     if checkpoint_files.is_present(local):
@@ -52,8 +58,8 @@ def resolve(model_id: str, revision: str | None, weights: bool, tokenizer: bool 
 
     def fetch(repository: "Repository") -> Path:
         if wanted:
-            return _fetch_gguf(repository, wanted, weights, tokenizer)
-        return _fetch_folder(repository, weights, tokenizer)
+            return _fetch_gguf(repository, wanted, weights, tokenizer, task)
+        return _fetch_folder(repository, weights, tokenizer, task)
 
     return _from_hub(repo, revision, fetch, [] if wanted else _CONFIG_FILES)
 
@@ -139,15 +145,17 @@ def _from_hub(
     raise CommandError(f"--model-id {repo}: {reason}")
 
 
-def _fetch_folder(repository: "Repository", weights: bool, tokenizer: bool) -> Path:
+def _fetch_folder(repository: "Repository", weights: bool, tokenizer: bool, task: str) -> Path:
     _check_listing(repository, weights)
     tokenizer_files = _tokenizer_files(repository.names)
     config_files = repository.names & {*_CONFIG_FILES, *_OPTIONAL_CONFIG_FILES, *tokenizer_files}
-    folder = repository.download(config_files, quiet=True)
-    files = _weight_files(repository, folder) if weights else []
+    module_files = _module_files(repository.names)
+    module_weights = {name for name in module_files if name.endswith(".safetensors")}
+    folder = repository.download(config_files | (module_files - module_weights), quiet=True)
+    files = [*_weight_files(repository, folder), *module_weights] if weights else []
     has_tokenizer = bool(tokenizer_files)
     if not repository.has_cached(files):
-        _check(folder, repository.id, tokenizer and has_tokenizer, model=True)
+        _check(folder, repository.id, tokenizer and has_tokenizer, task)
     # After the check above, as adding a tokenizer would not help an unsupported model.
     if tokenizer and not has_tokenizer:
         raise CommandError(checkpoint_files.missing_tokenizer(repository.id, repository.names))
@@ -157,7 +165,17 @@ def _fetch_folder(repository: "Repository", weights: bool, tokenizer: bool) -> P
 def _tokenizer_files(names: frozenset[str]) -> list[str]:
     """Many repositories have their tokenizer in several formats, of which only one is read."""
     first = [name for name in checkpoint_files.TOKENIZER_FILES if name in names][:1]
-    return [*first, "added_tokens.json"] if first == ["tokenizer.model"] else first
+    return [*first, "added_tokens.json"] if first in (["tokenizer.model"], ["vocab.txt"]) else first
+
+
+def _module_files(names: frozenset[str]) -> set[str]:
+    """sentence-transformers' files, but not the copies beside an ONNX or OpenVINO export."""
+    return {
+        name
+        for pattern in pooling_files.FILE_PATTERNS
+        for name in fnmatch.filter(names, pattern)
+        if name.count("/") == pattern.count("/")
+    }
 
 
 def _check_listing(repository: "Repository", weights: bool) -> None:
@@ -207,7 +225,9 @@ def _indexed(folder: Path) -> list[str]:
         return []  # the shard says what is wrong with it
 
 
-def _fetch_gguf(repository: "Repository", wanted: str, weights: bool, tokenizer: bool) -> Path:
+def _fetch_gguf(
+    repository: "Repository", wanted: str, weights: bool, tokenizer: bool, task: str
+) -> Path:
     repo, names = repository.id, repository.names
     if not (found := _gguf_names.matching(names, wanted)):
         others = _gguf_names.in_listing(names)
@@ -227,13 +247,16 @@ def _fetch_gguf(repository: "Repository", wanted: str, weights: bool, tokenizer:
                     header.write_bytes(repository.gguf_start(part))
             except gguf_header.GgufError as error:
                 raise CommandError(str(error)) from None
-            _check(headers[0], repo, tokenizer, model=weights)
+            _check(headers[0], repo, tokenizer, task if weights else None)
     return repository.download(parts) / first
 
 
-def _check(path: Path, repo: str, tokenizer: bool, model: bool) -> None:
-    """Raises the error that a router or shard would, given only config files or GGUF headers."""
-    checks = ["tokenizer"] * tokenizer + ["model"] * model
+def _check(path: Path, repo: str, tokenizer: bool, task: str | None) -> None:
+    """Raises the error that a router or shard would, given only config files or GGUF headers.
+
+    Without a `task`, the model is not checked.
+    """
+    checks = ["tokenizer"] * tokenizer + ([task] if task else [])
     command = [sys.executable, "-P", "-m", "shardline._hub_check", str(path), *checks]
     if reason := subprocess.run(command, capture_output=True, text=True).stdout.strip():
         raise CommandError(reason.replace(str(path if path.is_dir() else path.parent), repo))

@@ -1,7 +1,7 @@
 """Prints why a model cannot be served, from its config files or its GGUF headers alone.
 
-`python -m shardline._hub_check PATH [tokenizer] [model]` runs in a separate process, so that the
-caller does not keep torch in memory.
+`python -m shardline._hub_check PATH [tokenizer] [TASK]` runs in a separate process, so that the
+caller does not keep torch in memory. The model is checked if a value of --task is given.
 """
 
 import sys
@@ -23,18 +23,21 @@ def _tokenizer_objection(path: Path) -> str:
     return ""
 
 
-def _model_objection(path: Path) -> str:
+def _model_objection(path: Path, task: str) -> str:
     from shardline_shard.common.errors import LoadError
-    from shardline_shard.models.loader import check_config
+    from shardline_shard.runner.load import check_config
 
     try:
-        check_config(path)
+        check_config(path, task)
     except LoadError as error:
         return str(error)
     return ""
 
 
 if __name__ == "__main__":
-    checks = {"tokenizer": _tokenizer_objection, "model": _model_objection}
-    objections = (checks[name](Path(sys.argv[1])) for name in sys.argv[2:])
+    model = Path(sys.argv[1])
+    objections = (
+        _tokenizer_objection(model) if name == "tokenizer" else _model_objection(model, name)
+        for name in sys.argv[2:]
+    )
     print(next(filter(None, objections), ""))

@@ -9,7 +9,13 @@ from pathlib import Path
 MAX_VOCAB_SIZE = 1 << 22
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # The first of these that a model has is its tokenizer.
-TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tokenizer.model",
+    "tiktoken.model",
+    "vocab.txt",
+)
 # A part of a split GGUF file, as llama.cpp names it.
 GGUF_PART = re.compile(
     r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)?", re.IGNORECASE

@@ -40,11 +40,12 @@ class Vocabulary:
 
 
 def read(path: Path) -> Vocabulary:
-    """Reads a tekken.json, tokenizer.model or tiktoken.model, or raises `FileError`."""
+    """Reads any of `TOKENIZER_FILES` but a tokenizer.json, or raises `FileError`."""
     readers = {
         "tekken.json": _tekken,
         "tokenizer.model": _sentencepiece,
         "tiktoken.model": _tiktoken,
+        "vocab.txt": _wordpiece,
     }
     try:
         return readers[path.name](path)
@@ -138,6 +139,17 @@ def _tiktoken(path: Path) -> Vocabulary:
         {id: AddedToken(f"<|reserved_token_{id}|>", special=True) for id in reserved} | added,
         {"bos_token": "[BOS]", "eos_token": "[EOS]", "add_bos_token": False},
     )
+
+
+def _wordpiece(path: Path) -> Vocabulary:
+    # `splitlines` would also split at characters that are tokens here, such as U+2028.
+    lines = re.split(r"\r?\n", read_text(path).rstrip("\r\n"))
+    if len(lines) > MAX_VOCAB_SIZE:
+        raise ValueError(f"it has more than {MAX_VOCAB_SIZE:,} tokens")
+    defaults = {
+        f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")
+    }
+    return Vocabulary(dict(enumerate(lines)), _added_to(path), defaults)
 
 
 def _ranked(entries: list[tuple[str, int]], first_id: int) -> dict[int, str]:

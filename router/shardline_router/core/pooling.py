@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 MAX_INPUTS = 2048  # in one call, as on OpenAI's API
+EMPTY = "must not be empty"  # the reason for which a call without inputs is refused
 
 
 class Pair(NamedTuple):
@@ -27,30 +28,42 @@ class PoolRequest:
     truncation_side: Literal["left", "right"] = "right"  # the end that loses tokens
     max_tokens: int | None = None  # a lower limit than the model's, special tokens included
     prompt_name: str | None = None  # one of the checkpoint's prompts; None for its default one
+    preferred_prompts: Sequence[str] = ()  # names to try before the default, if no name is given
+    prompt: str | None = None  # a text to use in place of any of those
+    add_special_tokens: bool = True
     priority: int = 0  # a lower value runs first
 
 
 @dataclass(frozen=True)
 class EmbedRequest(PoolRequest):
-    inputs: Sequence[str | list[int]]  # Token ids get no prompt, and no special tokens.
+    inputs: Sequence[str | list[int]]  # Token ids get no prompt, and must have the special tokens.
     dimensions: int | None = None  # keeps this many leading numbers, before normalizing
     normalize: bool | None = None  # None leaves it to the checkpoint
-    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreRequest(PoolRequest):
+    """By default a score is a logit after the checkpoint's activation, which may be none."""
+
+    raw_scores: bool = False  # gives the logits
+    probabilities: bool = (
+        False  # applies a sigmoid or a softmax if the checkpoint has no activation
+    )
 
 
 @dataclass(frozen=True)
-class RerankRequest(PoolRequest):
+class RerankRequest(ScoreRequest):
     query: str
     documents: Sequence[str]
     top_n: int | None = None  # None or 0 for all
-    raw_scores: bool = False  # the logits, without the checkpoint's activation
-    max_document_tokens: int | None = None  # cuts each document to this, whatever `truncate` is
+    # These cut the texts whatever `truncate` is. None or 0 leaves them whole.
+    max_query_tokens: int | None = None
+    max_document_tokens: int | None = None
 
 
 @dataclass(frozen=True)
-class ClassifyRequest(PoolRequest):
+class ClassifyRequest(ScoreRequest):
     inputs: Sequence[str | Pair]
-    raw_scores: bool = False
 
 
 class Embeddings(NamedTuple):

@@ -42,6 +42,7 @@ class Discovery:
         # succeed, or one of them is gone.
         self._failed_starts: dict[frozenset[str], Problem] = {}
         self._reported: set[str] = set()
+        self._probed: dict[Address, Shard] = {}  # in the current round
         self._wake = asyncio.Event()
 
     def started(self, shards: list[Shard]) -> None:
@@ -57,6 +58,10 @@ class Discovery:
             self._failed_starts.setdefault(_instances(shards), problem)
         self._wake.set()
 
+    async def close(self) -> None:
+        """Closes the connections of a round that was cancelled."""
+        await asyncio.gather(*(shard.close() for shard in self._probed.values()))
+
     async def pause(self) -> None:
         """Waits until the next round is due."""
         seconds = _SLOW_RETRY_SECONDS if self._in_replicas else _RETRY_SECONDS
@@ -70,7 +75,7 @@ class Discovery:
         self._wake.clear()
         present = set(self._in_replicas.values())
         problems: list[Problem] = []
-        shards: dict[Address, Shard] = {}
+        shards = self._probed = {}
         resolved = await asyncio.gather(*map(resolve, self._addresses))
         for named, found in zip(self._addresses, resolved, strict=True):
             if not found:
@@ -127,9 +132,11 @@ class Discovery:
             must_exit = giving_up and problem.kind is ProblemKind.CANNOT_JOIN
             refusal = pb.Refusal(router=self._router_id, reason=problem.reason, must_exit=must_exit)
             connection = Shard(shard.address, shard.name, self._credentials)
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                await connection.refuse(refusal, _PROBE_SECONDS)
-            await connection.close()
+            try:
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    await connection.refuse(refusal, _PROBE_SECONDS)
+            finally:
+                await connection.close()
 
         lasting = [problem for problem in self.problems if problem.kind.is_lasting]
         await asyncio.gather(*(tell(s, problem) for problem in lasting for s in problem.shards))

@@ -5,11 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from shardline_proto import pooling_files
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION
 from shardline_router.core.errors import StartupError
 from shardline_router.replicas.shard import Shard
 from shardline_router.scheduling.sizing import LimitFlags, Limits
+from shardline_router.text.files import as_startup_errors
+from shardline_router.text.pooling import PoolingFormat
 from shardline_router.text.tokenizer import Tokenizer
 
 
@@ -43,21 +46,34 @@ class ModelInfo:
     limits: Limits
     vocab_size: int  # counts the ids that both the tokenizer and the model have
     adapter_bytes: int
+    pooling: PoolingFormat | None = None  # None if the model generates
 
     @classmethod
     def settle(
         cls, shards: list[Shard], flags: LimitFlags, tokenizer: Tokenizer, adapter_bytes: int
     ) -> "ModelInfo":
         info = shards[0].info
-        limits = flags.limits_on([shard.info for shard in shards], adapter_bytes)
+        if pooling := _pooling_format(info, tokenizer):
+            limits = flags.limits_for_pooling(info, pooling.settings.max_length)
+        else:
+            limits = flags.limits_on([shard.info for shard in shards], adapter_bytes)
         for shard in shards:
             if reason := limits.misfit(shard.info, adapter_bytes):
                 raise StartupError(f"shard {shard.address} is refused: {reason}")
-        return cls(info, limits, min(info.vocab_size, tokenizer.vocab_size), adapter_bytes)
+        return cls(info, limits, min(info.vocab_size, tokenizer.vocab_size), adapter_bytes, pooling)
 
     def limits_on(self, shards: list[Shard]) -> Limits:
         """The limits of a replica of these shards, which may have less memory than the first."""
         return self.limits.within([shard.info for shard in shards], self.adapter_bytes)
+
+
+@as_startup_errors()
+def _pooling_format(info: pb.ShardInfo, tokenizer: Tokenizer) -> PoolingFormat | None:
+    """The shards' --task decides what the model does, so the router needs no such flag."""
+    settings = None
+    if info.task != pb.GENERATE:
+        settings = pooling_files.read(tokenizer.path, pb.Task.Name(info.task).lower())
+    return PoolingFormat(tokenizer, settings) if settings else None
 
 
 def sums_alike(rank_0: pb.ShardInfo, other_rank_0: pb.ShardInfo) -> bool:
@@ -76,6 +92,8 @@ def refusal_reason(
         )
     if info.tokenizer_digest not in ("", tokenizer.digest):
         return "its tokenizer is not the router's; give both the same --model-id and --revision"
+    if model_info and info.task != model_info.info.task:
+        return "it has another task than the first replica; give every shard the same --task"
     if model_info and info.fingerprint != model_info.info.fingerprint:
         return _different_weights("those being served")
     if (

@@ -14,10 +14,13 @@ from shardline_proto.link import Address, Credentials
 from shardline_router.adapters.registry import AdapterOptions, AdapterRegistry
 from shardline_router.core.errors import ErrorKind, RequestError, StartupError
 from shardline_router.generation.generation import Generation
+from shardline_router.replicas.base import BaseReplica
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
 from shardline_router.replicas.dispatcher import Dispatcher
 from shardline_router.replicas.handshake import ModelInfo, ProblemKind, refusal_reason, sums_alike
+from shardline_router.replicas.pool_queue import PoolQueue
+from shardline_router.replicas.pooling import PoolingReplica
 from shardline_router.replicas.replica import Replica, ReplicaGrows
 from shardline_router.replicas.session import ReplicaLost
 from shardline_router.replicas.shard import Shard
@@ -52,8 +55,9 @@ class Notify(Protocol):
 class ReplicaPool:
     """The engine's view of all replicas. `run` must be running for any to form.
 
-    A submitted generation survives the loss of its replica: it continues on another, or waits for
-    one up to the recovery timeout. `changed` is set when readiness or `needs_restart` changes.
+    A generation goes to `submit`, and a pooling call to `pool_queue`. Either survives the loss of
+    its replica: it continues on another, or waits for one up to the recovery timeout. `changed` is
+    set when readiness or `needs_restart` changes.
     """
 
     def __init__(
@@ -67,12 +71,15 @@ class ReplicaPool:
         self.model_info: ModelInfo | None = None  # with the limits of the largest ready replica
         self._first_model_info: ModelInfo | None = None  # with the limits of the first replica
         self._dispatcher = Dispatcher(options.recovery_timeout)
-        self.replicas: Sequence[Replica] = self._dispatcher.replicas  # those that are ready
+        self.pool_queue = PoolQueue()
+        self.replicas: list[BaseReplica] = []  # those that are ready
         # Why only a restart of the router can help, if that is so. Liveness fails while it is set.
         self.needs_restart: str | None = None
         self.changed = asyncio.Event()
         self.adapters = AdapterRegistry(
-            options.adapters, model_id, lambda: [replica.adapter_sync for replica in self.replicas]
+            options.adapters,
+            model_id,
+            lambda: [replica.adapter_sync for replica in self._dispatcher.replicas],
         )
         self._options, self._tokenizer, self._notify = options, tokenizer, notify
         self._id = secrets.token_hex(8)
@@ -98,7 +105,7 @@ class ReplicaPool:
         )
 
     def __len__(self) -> int:
-        return len(self._dispatcher)
+        return len(self._dispatcher) + len(self.pool_queue)
 
     def submit(self, generations: Iterable[Generation]) -> None:
         """Runs them, now or once a replica is ready. Raises RequestError after `refuse_all`."""
@@ -111,6 +118,20 @@ class ReplicaPool:
     def refuse_all(self, reason: str) -> None:
         """Fails the open requests, and also new ones until a replica becomes ready."""
         self._dispatcher.refuse_all(reason)
+        self.pool_queue.refuse_all(reason)
+
+    async def close(self, reason: str) -> None:
+        """Fails what is still open, and frees all that the pool holds. The shards then serve any
+        other router. Call it once the task of `run` has been cancelled and has ended."""
+        self.refuse_all(reason)
+        if self._recovery_deadline:
+            self._recovery_deadline.cancel()
+        for replica in self.replicas:
+            self._past_totals.update(replica.totals)
+        self.replicas.clear()
+        self._dispatcher.replicas.clear()
+        await self._discovery.close()
+        self.adapters.close()
 
     @property
     def unready(self) -> str | None:
@@ -119,6 +140,11 @@ class ReplicaPool:
             return None
         reasons = (problem.reason for problem in self._discovery.problems)
         return "; ".join(reasons) or "the shards are starting"
+
+    @property
+    def lasting_problems(self) -> list[str]:
+        """Why shards that answer are in no replica, where waiting will not help."""
+        return [problem.reason for problem in self._discovery.problems if problem.kind.is_lasting]
 
     @property
     def is_deterministic(self) -> bool:
@@ -137,12 +163,13 @@ class ReplicaPool:
 
     def load(self) -> dict[str, float]:
         """The figures that the metrics and `Info` report, over all replicas."""
-        running = [sequence for replica in self.replicas for sequence in replica.scheduler.running]
-        pools = [replica.scheduler.kv_cache.pool for replica in self.replicas]
+        schedulers = [replica.scheduler for replica in self._dispatcher.replicas]
+        running = [sequence for scheduler in schedulers for sequence in scheduler.running]
+        pools = [scheduler.kv_cache.pool for scheduler in schedulers]
         blocks, used = sum(pool.size for pool in pools), sum(pool.in_use for pool in pools)
         totals = self.totals()
         return {
-            "running_requests": len(running),
+            "running_requests": len(running) + self.pool_queue.num_running,
             "promised_tokens": sum(sequence.max_length for sequence in running),
             "kv_tokens": blocks and self.replicas[0].limits.tokens_in(blocks),
             "kv_tokens_in_use": used and self.replicas[0].limits.tokens_in(used),
@@ -169,9 +196,7 @@ class ReplicaPool:
     async def _give_up_if_blocked(self) -> None:
         """Ends the router if shards answer, but no replica forms within the recovery timeout. A new
         router may accept shards that this one must refuse, such as those with new weights."""
-        reasons = [
-            problem.reason for problem in self._discovery.problems if problem.kind.is_lasting
-        ]
+        reasons = self.lasting_problems
         now, seconds = time.monotonic(), self._options.recovery_timeout
         if self.replicas or not reasons:
             self._blocked_since = None
@@ -202,14 +227,17 @@ class ReplicaPool:
         self._tasks.create_task(self._serve(shards, self._first_model_info))
 
     async def _serve(self, shards: list[Shard], model_info: ModelInfo) -> None:
-        replica = Replica(
-            shards, model_info, self.adapters, self._options.heartbeat_timeout, self._metrics
+        timeout = self._options.heartbeat_timeout
+        replica = (
+            PoolingReplica(shards, model_info, self.pool_queue, timeout, self._metrics)
+            if model_info.pooling
+            else Replica(shards, model_info, self.adapters, timeout, self._metrics)
         )
 
         def on_step() -> None:
-            if replica.pipeline.num_steps == 1:
+            if replica.activity.num_steps == 1:
                 self._report_progress(replica)
-            if replica.is_reduced:
+            if isinstance(replica, Replica) and replica.is_reduced:
                 self._dispatcher.move_outgrown(replica)
 
         try:
@@ -226,10 +254,10 @@ class ReplicaPool:
             await asyncio.gather(*(shard.close() for shard in shards))
         self._discovery.release(shards, None if was_ready else str(lost))
 
-    def _report_progress(self, replica: Replica) -> None:
+    def _report_progress(self, replica: BaseReplica) -> None:
         self._notify("progress", progressed=[str(shard.address) for shard in replica.shards])
 
-    def _on_ready(self, replica: Replica, model_info: ModelInfo) -> None:
+    def _on_ready(self, replica: BaseReplica, model_info: ModelInfo) -> None:
         info, first = replica.shards[0].info, model_info.info
         if self._past_totals["recoveries"] or self.replicas:
             log.info("replica %r is ready", info.replica)
@@ -258,7 +286,10 @@ class ReplicaPool:
         self._blocked_since = self.needs_restart = None
         if self._recovery_deadline:
             self._recovery_deadline.cancel()
-        self._dispatcher.add_replica(replica)
+        self.replicas.append(replica)
+        self.pool_queue.refusal = None
+        if isinstance(replica, Replica):
+            self._dispatcher.add_replica(replica)
         self._update_limits()
         self.changed.set()
 
@@ -268,17 +299,23 @@ class ReplicaPool:
             largest = max(self.replicas, key=lambda replica: replica.limits.blocks)
             self.model_info = replace(self.model_info, limits=largest.limits)
 
-    def _recover(self, replica: Replica, lost: ReplicaLost) -> None:
+    def _recover(self, replica: Replica | PoolingReplica, lost: ReplicaLost) -> None:
         """Moves a lost replica's requests elsewhere, but fails one that keeps crashing shards."""
         is_fault = not isinstance(lost, ReplicaGrows)
-        if is_fault and (culprit := blame(replica.pipeline.in_flight)):
+        error = RequestError(ErrorKind.FAILED, "this request makes the model's shards fail")
+        if isinstance(replica, PoolingReplica):
+            num_moved = len({call for step in replica.in_flight for call, _ in step})
+            has_culprit = self.pool_queue.requeue(replica.in_flight, error)
+        else:
+            culprit = blame(replica.pipeline.in_flight) if is_fault else None
+            if culprit:
+                culprit.owner.fail(error)
+            has_culprit, num_moved = bool(culprit), self._dispatcher.remove_replica(replica)
+        if has_culprit:
             log.error("a request is failed, as it brings its replica down even when it runs alone")
-            culprit.owner.fail(
-                RequestError(ErrorKind.FAILED, "this request makes the model's shards fail")
-            )
             self._report_progress(replica)
         self._past_totals.update(replica.totals, recoveries=int(is_fault))
-        num_moved = self._dispatcher.remove_replica(replica)
+        self.replicas.remove(replica)
         self._update_limits()
         log.log(
             logging.WARNING if is_fault else logging.INFO,

@@ -36,9 +36,6 @@ class StepLoop:
         tasks.create_task(self._send_steps())
         tasks.create_task(self._send_masks())
         tasks.create_task(self._masker.run_background())
-        # Only rank 0 answers steps. Reading from the others notices when they fail.
-        for rank in range(1, len(self._session.shards)):
-            tasks.create_task(self._session.read(rank))
         while True:
             self._apply(await self._session.read(0))
             on_step()

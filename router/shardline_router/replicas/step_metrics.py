@@ -42,6 +42,8 @@ class StepMetrics:
             generation.timeline.scheduled(sequence.prompt_length, sequence.initial_hit_tokens or 0)
             if generation.traced and sequence.slot is not None:
                 self._traced[sequence.slot] = generation, sequence.epoch
+        if step.new_tiles:
+            metrics.encoded_tiles.inc(len(step.new_tiles))
         if step.new_sequences:
             metrics.admitted.observe(len(step.new_sequences))
             if len(step.chunks) > len(step.new_sequences):

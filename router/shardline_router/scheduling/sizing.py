@@ -1,5 +1,6 @@
 """The limits that follow from the flags, the model and the shards' memory."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +8,18 @@ from functools import cached_property
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.core.errors import StartupError
+from shardline_router.core.limits import MAX_COUNT
 from shardline_router.kv_cache.capacity import block_capacity, max_slots, num_state_blocks
 from shardline_router.kv_cache.manager import KVCacheManager
-from shardline_router.kv_cache.spec import CacheConfig
+from shardline_router.kv_cache.spec import CacheConfig, CacheGroup
 
 # A later replica may have less memory, as long as it holds this context or half the first one's.
 _MIN_CONTEXT_TOKENS = 2048
+# By default the cache of encoded images has this much memory, or more if it takes more to hold
+# this many tokens, which is a large image. It never takes over a quarter of the free memory.
+_IMAGE_CACHE_BYTES, _IMAGE_CACHE_TOKENS = 256 << 20, 16_384
+# A tile whose tokens see each other must fit in one step, and Gemma's have up to 1,120 tokens.
+_MIN_STEP_TOKENS_FOR_TILES = 1280
 
 
 @dataclass(frozen=True)
@@ -22,12 +29,13 @@ class Limits:
     max_input_tokens: int
     max_total_tokens: int
     max_concurrent_requests: int
-    blocks: int
+    blocks: int  # 0 if the model pools, as it then has no cache
     cache_config: CacheConfig
     state_blocks: int = 0  # 0 if the model has no recurrent layers
     max_batch_size: int | None = None
     max_draft_tokens: int | None = None
     step_seconds: float | None = 0  # see PrefillBudget
+    image_cache_tokens: int = 0  # 0 if the model has no vision tower
 
     @property
     def max_step_tokens(self) -> int:
@@ -67,6 +75,9 @@ class Limits:
 
     def within(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> "Limits":
         """These limits, with the cache cut to the shards' memory, and the context to the cache."""
+        if shards[0].task != pb.GENERATE:
+            return self
+        shards = _less_image_cache(shards, self.image_cache_tokens)
         state_blocks = min(self.state_blocks, num_state_blocks(shards, adapter_bytes, self.slots))
         capacity = block_capacity(shards, adapter_bytes, state_blocks)
         if capacity >= self.blocks:
@@ -115,24 +126,61 @@ class LimitFlags:
     max_batch_size: int | None = None
     speculate: int | None = None
     step_seconds: float | None = 0
+    image_cache_mb: int | None = None
 
     def limits_on(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> Limits:
         """The limits for the first replica. Raises StartupError if the flags cannot hold."""
-        step_tokens = self.max_batch_prefill_tokens or shards[0].max_step_tokens
+        image_tokens = self._image_cache_tokens(shards)
+        shards = _less_image_cache(shards, image_tokens)
+        step_tokens = self._step_tokens(shards[0])
         slots = min(self.max_concurrent_requests, step_tokens, self.max_batch_size or step_tokens)
         state_blocks = num_state_blocks(shards, adapter_bytes, slots)
         limits = self.resolve(shards[0], block_capacity(shards, adapter_bytes, state_blocks))
-        return replace(limits, state_blocks=state_blocks)
+        return replace(limits, state_blocks=state_blocks, image_cache_tokens=image_tokens)
+
+    def limits_for_pooling(self, info: pb.ShardInfo, trained_tokens: int | None) -> Limits:
+        """`trained_tokens` is the checkpoint's longest input, which a flag may lower or raise."""
+        flags = {
+            "--max-input-tokens": self.max_input_tokens,
+            "--max-total-tokens": self.max_total_tokens,
+        }
+        for flag, value in flags.items():
+            _check_context(flag, value or 0, info)
+        default = min(trained_tokens or info.context_length, info.context_length)
+        longest = min(filter(None, flags.values()), default=default)
+        return Limits(
+            max_input_tokens=longest,
+            max_total_tokens=longest,
+            max_concurrent_requests=self.max_concurrent_requests,
+            blocks=0,
+            cache_config=CacheConfig(1, self._step_tokens(info), (CacheGroup(),)),
+            max_batch_size=self.max_batch_size,
+        )
+
+    def _step_tokens(self, info: pb.ShardInfo) -> int:
+        for_tiles = _MIN_STEP_TOKENS_FOR_TILES if info.tiles_see_ahead and not info.gpu else 0
+        return self.max_batch_prefill_tokens or max(info.max_step_tokens, for_tiles)
+
+    def _image_cache_tokens(self, shards: Sequence[pb.ShardInfo]) -> int:
+        info, free_bytes = shards[0], min(shard.cache_bytes for shard in shards)
+        if not info.has_vision:
+            return 0
+        if self.image_cache_mb is not None:
+            if self.image_cache_mb << 20 >= free_bytes:
+                raise StartupError(
+                    f"--image-cache-mb is {self.image_cache_mb}, but only {free_bytes >> 20} MiB "
+                    "are free for it and the KV cache; lower it or free some memory"
+                )
+            return min((self.image_cache_mb << 20) // info.image_token_bytes, MAX_COUNT)
+        large_image = min(_IMAGE_CACHE_TOKENS, self.max_total_tokens or info.context_length)
+        wanted = max(_IMAGE_CACHE_BYTES, large_image * info.image_token_bytes)
+        return min(wanted, free_bytes // 4) // info.image_token_bytes
 
     def resolve(self, info: pb.ShardInfo, capacity: int) -> Limits:
         """Fills in what the flags left open, for memory that holds `capacity` KV blocks."""
-        config = CacheConfig.of(info, self.max_batch_prefill_tokens or info.max_step_tokens)
+        config = CacheConfig.of(info, self._step_tokens(info))
         total = self.max_total_tokens or info.context_length
-        if total > info.context_length:
-            raise StartupError(
-                f"--max-total-tokens is {total}, but the model's context is {info.context_length} "
-                "tokens; lower it"
-            )
+        _check_context("--max-total-tokens", total, info)
         blocks = self._num_blocks(config, total, capacity, info.gpu)
         total = self.max_total_tokens or _longest(config, blocks, total)
         if self.max_input_tokens and self.max_input_tokens >= total:
@@ -170,6 +218,21 @@ class LimitFlags:
                 f"only {_tokens_held(config, capacity)}; {fix} or free some memory"
             )
         return blocks
+
+
+def _check_context(flag: str, tokens: int, info: pb.ShardInfo) -> None:
+    if tokens > info.context_length:
+        raise StartupError(
+            f"{flag} is {tokens}, but the model's context is {info.context_length} tokens; lower it"
+        )
+
+
+def _less_image_cache(shards: Sequence[pb.ShardInfo], tokens: int) -> list[pb.ShardInfo]:
+    """The shards as they will be once they have allocated the cache of encoded images."""
+    copies = [copy.copy(info) for info in shards]
+    for info in copies:
+        info.cache_bytes = max(0, info.cache_bytes - tokens * info.image_token_bytes)
+    return copies
 
 
 def _tokens_held(config: CacheConfig, blocks: int) -> int:

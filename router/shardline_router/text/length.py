@@ -57,6 +57,28 @@ def shortened(tokenizer: Tokenizer, text: str, keep_tokens: int) -> str:
     return text
 
 
+def beginning(tokenizer: Tokenizer, text: str, keep_tokens: int) -> str:
+    """Drops the text's end, without changing its first `keep_tokens` tokens."""
+    count = 0
+    for start in range(0, len(text) - _WINDOW, _WINDOW):
+        count += _count(tokenizer, text[start : start + _WINDOW])
+        if count > keep_tokens + _MARGIN_TOKENS:
+            return text[: start + _WINDOW]
+    return text
+
+
+def first_tokens(tokenizer: Tokenizer, text: str, count: int, field: str) -> str:
+    """The part of the text that its first `count` tokens cover."""
+    text = beginning(tokenizer, text, count)
+    check_bytes(text, 0, field)
+    return text[: tokenizer.end_of_token(text, count)]
+
+
+def is_short(text: str) -> bool:
+    """Whether the text is cheap to tokenize, whatever the limit."""
+    return len(text) <= _WINDOW
+
+
 def _count(tokenizer: Tokenizer, window: str) -> int:
     """A lower bound on the tokens that the window has as part of its whole text."""
     return len(tokenizer.encode(window, False)) - _TOKENS_PER_CUT

@@ -1,12 +1,13 @@
 """The model's tokenizer, with its chat template, EOS tokens and tool format."""
 
+import copy
 import re
 from array import array
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
-from tokenizers import decoders
+from tokenizers import Encoding, decoders, normalizers
 
 from shardline_proto.byte_level import BYTE_OF
 from shardline_router.core.errors import StartupError, invalid
@@ -34,7 +35,7 @@ class Tokenizer:
         if settings and path.is_file():
             raise StartupError("--tokenizer-config-path needs a model folder, not a GGUF file")
         vocabulary = from_gguf(path) if path.is_file() else from_folder(path, settings)
-        self._inner = vocabulary.tokenizer
+        self.path, self._inner = path, vocabulary.tokenizer
         self._inner.no_truncation()
         self._inner.no_padding()
         self.digest = vocabulary.digest
@@ -54,6 +55,7 @@ class Tokenizer:
         source = vocabulary.template
         if chat_template:
             source = ChatTemplate.from_file(chat_template, vocabulary.special_tokens)
+        self.template_program = source
         texts = {token.content: id for id, token in added.items()}
         eos_tokens = [text for text, id in texts.items() if id in self.eos_ids]
         # The checkpoint's `response_template` describes its own chat template.
@@ -78,6 +80,28 @@ class Tokenizer:
         if ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[:2] == [1, 0]:
             del ids[0]
         return ids
+
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        """Encodes many texts in one call, with no special tokens added."""
+        return [e.ids for e in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def post_processed(self, text: str, second: str | None) -> Encoding:
+        """A text or a pair, with the special tokens and token types that the tokenizer gives it."""
+        return self._inner.encode(text, second)
+
+    def end_of_token(self, text: str, count: int) -> int:
+        """The offset at which the first `count` tokens end, or the length if there are no more."""
+        (encoding,) = self._inner.encode_batch([text], add_special_tokens=False)
+        offsets = encoding.token_to_chars(count - 1) if count < len(encoding) else None
+        return int(offsets[1]) if offsets else len(text)
+
+    def lower_casing(self) -> "Tokenizer":
+        """A copy that puts texts in lower case, after it has found their special tokens."""
+        other = copy.copy(self)
+        other._inner = inner = copy.deepcopy(self._inner)
+        steps = [normalizers.Lowercase(), *filter(None, [inner.normalizer])]
+        inner.normalizer = normalizers.Sequence(steps)
+        return other
 
     def encode_infill(self, prefix: str, suffix: str, add_special_tokens: bool) -> list[int]:
         if not (infill := self.infill):

@@ -16,6 +16,7 @@ from shardline_proto.checkpoint_files import (
     missing_tokenizer,
 )
 from shardline_router.core.errors import StartupError
+from shardline_router.text import wordpiece
 from shardline_router.text.chat_template import ChatTemplate
 from shardline_router.text.converted import convert
 from shardline_router.text.files import as_startup_errors, read_settings, read_text
@@ -78,7 +79,8 @@ def _read_tokenizer(
         return _read_json(path), _named_tokens(older, settings)
     # These files are incomplete without their own settings, so a replacement only overrides them.
     own = read_settings(path.with_name("tokenizer_config.json"))
-    return convert(path, older | own | settings, _named_tokens(older, own, settings))
+    build = wordpiece.build if path.name == "vocab.txt" else convert
+    return build(path, older | own | settings, _named_tokens(older, own, settings))
 
 
 def _named_tokens(*sources: dict[str, Any]) -> dict[str, str]:
