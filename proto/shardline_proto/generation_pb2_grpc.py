@@ -320,8 +320,8 @@ class Generation:
 
 
 class AdminStub:
-    """Changes which adapters are served. It exists only on a server with an admin key, which each call
-    must carry as the metadata "authorization: Bearer KEY".
+    """Changes which models and adapters are served. It exists only on a server with an admin key, which
+    each call must carry as the metadata "authorization: Bearer KEY".
     """
 
     def __init__(self, channel):
@@ -340,11 +340,21 @@ class AdminStub:
                 request_serializer=shardline__proto_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_generation__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.LoadModel = channel.unary_unary(
+                '/shardline.v1.Admin/LoadModel',
+                request_serializer=shardline__proto_dot_generation__pb2.LoadModelRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_generation__pb2.Model.FromString,
+                _registered_method=True)
+        self.UnloadModel = channel.unary_unary(
+                '/shardline.v1.Admin/UnloadModel',
+                request_serializer=shardline__proto_dot_generation__pb2.UnloadModelRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_generation__pb2.UnloadModelResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
-    """Changes which adapters are served. It exists only on a server with an admin key, which each call
-    must carry as the metadata "authorization: Bearer KEY".
+    """Changes which models and adapters are served. It exists only on a server with an admin key, which
+    each call must carry as the metadata "authorization: Bearer KEY".
     """
 
     def LoadAdapter(self, request, context):
@@ -356,6 +366,22 @@ class AdminServicer:
 
     def UnloadAdapter(self, request, context):
         """Unloads an adapter. Requests that already use it keep it until they finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadModel(self, request, context):
+        """Loads a model, and returns once it serves. With `replace` it swaps one: the old model serves
+        until then, and finishes its open requests. A refusal changes nothing. A load goes on even if
+        its call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadModel(self, request, context):
+        """Unloads a model, and returns once its open requests have finished.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -374,6 +400,16 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=shardline__proto_dot_generation__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=shardline__proto_dot_generation__pb2.UnloadAdapterResponse.SerializeToString,
             ),
+            'LoadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadModel,
+                    request_deserializer=shardline__proto_dot_generation__pb2.LoadModelRequest.FromString,
+                    response_serializer=shardline__proto_dot_generation__pb2.Model.SerializeToString,
+            ),
+            'UnloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadModel,
+                    request_deserializer=shardline__proto_dot_generation__pb2.UnloadModelRequest.FromString,
+                    response_serializer=shardline__proto_dot_generation__pb2.UnloadModelResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'shardline.v1.Admin', rpc_method_handlers)
@@ -383,8 +419,8 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """Changes which adapters are served. It exists only on a server with an admin key, which each call
-    must carry as the metadata "authorization: Bearer KEY".
+    """Changes which models and adapters are served. It exists only on a server with an admin key, which
+    each call must carry as the metadata "authorization: Bearer KEY".
     """
 
     @staticmethod
@@ -431,6 +467,60 @@ class Admin:
             '/shardline.v1.Admin/UnloadAdapter',
             shardline__proto_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
             shardline__proto_dot_generation__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Admin/LoadModel',
+            shardline__proto_dot_generation__pb2.LoadModelRequest.SerializeToString,
+            shardline__proto_dot_generation__pb2.Model.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.v1.Admin/UnloadModel',
+            shardline__proto_dot_generation__pb2.UnloadModelRequest.SerializeToString,
+            shardline__proto_dot_generation__pb2.UnloadModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -142,8 +142,8 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class AdminStub:
-    """Changes which adapters are served. It exists only on a server with an admin key, which each call
-    must carry as the metadata "authorization: Bearer KEY".
+    """Changes which models and adapters are served. It exists only on a server with an admin key, which
+    each call must carry as the metadata "authorization: Bearer KEY".
     """
 
     @_typing.overload
@@ -154,11 +154,18 @@ class AdminStub:
     """Loads an adapter, and returns once every replica can serve it. A refusal changes nothing."""
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]
     """Unloads an adapter. Requests that already use it keep it until they finish."""
+    LoadModel: _grpc.UnaryUnaryMultiCallable[_generation_pb2.LoadModelRequest, _generation_pb2.Model]
+    """Loads a model, and returns once it serves. With `replace` it swaps one: the old model serves
+    until then, and finishes its open requests. A refusal changes nothing. A load goes on even if
+    its call is cancelled.
+    """
+    UnloadModel: _grpc.UnaryUnaryMultiCallable[_generation_pb2.UnloadModelRequest, _generation_pb2.UnloadModelResponse]
+    """Unloads a model, and returns once its open requests have finished."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
-    """Changes which adapters are served. It exists only on a server with an admin key, which each call
-    must carry as the metadata "authorization: Bearer KEY".
+    """Changes which models and adapters are served. It exists only on a server with an admin key, which
+    each call must carry as the metadata "authorization: Bearer KEY".
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -166,10 +173,17 @@ class AdminAsyncStub(AdminStub):
     """Loads an adapter, and returns once every replica can serve it. A refusal changes nothing."""
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_generation_pb2.UnloadAdapterRequest, _generation_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
     """Unloads an adapter. Requests that already use it keep it until they finish."""
+    LoadModel: _aio.UnaryUnaryMultiCallable[_generation_pb2.LoadModelRequest, _generation_pb2.Model]  # type: ignore[assignment]
+    """Loads a model, and returns once it serves. With `replace` it swaps one: the old model serves
+    until then, and finishes its open requests. A refusal changes nothing. A load goes on even if
+    its call is cancelled.
+    """
+    UnloadModel: _aio.UnaryUnaryMultiCallable[_generation_pb2.UnloadModelRequest, _generation_pb2.UnloadModelResponse]  # type: ignore[assignment]
+    """Unloads a model, and returns once its open requests have finished."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
-    """Changes which adapters are served. It exists only on a server with an admin key, which each call
-    must carry as the metadata "authorization: Bearer KEY".
+    """Changes which models and adapters are served. It exists only on a server with an admin key, which
+    each call must carry as the metadata "authorization: Bearer KEY".
     """
 
     @_abc_1.abstractmethod
@@ -187,5 +201,24 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.UnloadAdapterResponse, _abc.Awaitable[_generation_pb2.UnloadAdapterResponse]]:
         """Unloads an adapter. Requests that already use it keep it until they finish."""
+
+    @_abc_1.abstractmethod
+    def LoadModel(
+        self,
+        request: _generation_pb2.LoadModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.Model, _abc.Awaitable[_generation_pb2.Model]]:
+        """Loads a model, and returns once it serves. With `replace` it swaps one: the old model serves
+        until then, and finishes its open requests. A refusal changes nothing. A load goes on even if
+        its call is cancelled.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadModel(
+        self,
+        request: _generation_pb2.UnloadModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.UnloadModelResponse, _abc.Awaitable[_generation_pb2.UnloadModelResponse]]:
+        """Unloads a model, and returns once its open requests have finished."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

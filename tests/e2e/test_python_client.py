@@ -17,7 +17,7 @@ from openai.types.chat import ChatCompletionMessage
 
 import shardline
 from shardline import AsyncClient, Client, ShardlineError, choices, collect
-from shardline._client import requests
+from shardline._client import pooling, requests
 from shardline._client.options import ChatOptions
 from shardline_proto import generation_pb2 as pb
 from support import agents
@@ -195,7 +195,10 @@ def test_the_proto_s_own_forms_are_sent_as_they_are():
         ("\ud800", {}, "`input` must be a string of valid Unicode"),
         ([{"role": "user", "contnet": "a"}], {}, "`input[0]` has the unknown key 'contnet'; did"),
         ([{"role": "user", "content": 1}], {}, "`input[0].content` must be a string or a list"),
-        ([{"content": [{"type": "image_url"}]}], {}, "`input[0].content[0]` has the type"),
+        ([{"content": [{"type": "input_audio"}]}], {}, "`input[0].content[0]` has the type"),
+        ([{"content": [{"type": "image_url"}]}], {}, "`input[0].content[0]` must have one image"),
+        ([{"content": [{"image": "a.png"}]}], {}, "`input[0].content[0].image` is 'a.png', which"),
+        ([{"content": [ROOT / "no.png"]}], {}, "`input[0].content[0]` cannot be read"),
         ("a", {"max_token": 1}, "`max_token` is not an option of this call; did you mean `max_t"),
         ("a", {"max_tokens": "1"}, "`max_tokens` must be an integer"),
         ("a", {"seed": -1}, "`seed` must be an integer from 0"),
@@ -235,13 +238,15 @@ def test_a_bad_address_or_key_is_named_and_the_key_is_not_shown():
 
 KEYS = st.sampled_from(
     """role content parts type text tool_call tool_calls function name arguments arguments_json id
-    index reasoning_content parameters strict json_schema regex choice texts weight""".split()  # noqa: SIM905
+    index reasoning_content parameters strict json_schema regex choice texts weight
+    image image_url url""".split()  # noqa: SIM905
 )
 ODDITIES = [
     get_weather, get_weather(city="a", days=1), pydantic.BaseModel, int, object(), len, b"\xff",
     "\ud800", 10**400, 2**31, -1, np.ones((2, 2)), np.array(1), np.array(["a"]), {1}, {1: 2},
     pb.Chat(), pb.Inputs(), pb.Tool(), pb.Part(), pb.GenerateResponse(), pb.ChatMessage(),
-    "text", "function", "auto", CHAT[0], FUNCTION,
+    "text", "function", "auto", CHAT[0], FUNCTION, "image_url", "data:;base64,é", "http://\ud800",
+    ROOT, ROOT / "\0", pb.Image(),
 ]  # fmt: skip
 VALUES = st.recursive(
     st.none() | st.booleans() | st.floats() | st.text(max_size=2) | st.sampled_from(ODDITIES),
@@ -264,6 +269,23 @@ def test_no_odd_value_of_any_argument_raises_another_error():
         sent_or_named(value, {}, "input")
         for name in OPTIONS:
             sent_or_named(CHAT, {name: value}, name)
+
+
+def test_no_odd_value_for_embed_or_rerank_raises_another_error():
+    for value in (None, *ODDITIES, *([value] for value in ODDITIES), *(["a", v] for v in ODDITIES)):
+        calls = [
+            ("input", pooling.embed_request, value, {}),
+            ("query", pooling.rerank_request, value, ["a"], {}),
+            ("documents", pooling.rerank_request, "a", value, {}),
+        ]
+        for name in ("model", "dimensions", "normalize", "top_n", "prompt_name", "inputs"):
+            calls.append((name, pooling.embed_request, "a", {name: value}))
+            calls.append((name, pooling.rerank_request, "a", ["b"], {name: value}))
+        for argument, translate, *arguments in calls:
+            try:
+                translate(*arguments)
+            except ShardlineError as error:
+                assert error.field == argument and error.message.startswith(f"`{argument}")
 
 
 @settings(max_examples=300)

@@ -47,6 +47,7 @@ def parsed_message_bytes(data: bytes, message_type: type[Message]) -> int:
     Raises DecodeError if it has too many fields, nested ones included.
     """
     count, packed_bytes, messages = 0, 0, [(message_type.DESCRIPTOR, 0, len(data))]
+    binary_discount = 0
     while messages:
         descriptor, at, end = messages.pop()
         while at < end:
@@ -63,7 +64,12 @@ def parsed_message_bytes(data: bytes, message_type: type[Message]) -> int:
                 field = descriptor.fields_by_number.get(tag >> 3 & 0x1FFFFFFF)
                 if field and field.message_type:
                     messages.append((field.message_type, at, min(at + length, end)))
-                elif field and field.type not in (field.TYPE_STRING, field.TYPE_BYTES):
+                elif field and field.type == field.TYPE_BYTES:
+                    # An image is never parsed as JSON. It is only copied: into the message, and
+                    # from there into a `bytes`.
+                    content = data[at : min(at + length, end)]
+                    binary_discount += parsed_bytes(content) - 2 * len(content)
+                elif field and field.type != field.TYPE_STRING:
                     packed_bytes += min(length, end - at)
                 at += length
             elif wire_type in (_FIXED64, _FIXED32):
@@ -71,7 +77,7 @@ def parsed_message_bytes(data: bytes, message_type: type[Message]) -> int:
             else:
                 raise DecodeError("it has a field of an unknown wire type")
     # Each field becomes an object, and so does each packed token id of a byte or two.
-    return parsed_bytes(data) + 128 * count + 16 * packed_bytes
+    return parsed_bytes(data) - binary_discount + 128 * count + 16 * packed_bytes
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from shardline_router.api.grpc.status import CODES, Context, abort
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
 from shardline_router.core.parsing import parsed_message_bytes
-from shardline_router.engine.engine import Engine
+from shardline_router.engine.models import Models
 from shardline_router.runtime.workers import BYTES_PER_UNIT
 from shardline_router.telemetry.calls import Call
 
@@ -46,12 +46,12 @@ class Dispatcher:
     forever for a slow client.
     """
 
-    def __init__(self, engine: Engine, options: ApiOptions, keys: Mapping[str, bytes]) -> None:
-        self._engine, self._keys, self._idle_seconds = engine, keys, options.idle_seconds
+    def __init__(self, models: Models, options: ApiOptions, keys: Mapping[str, bytes]) -> None:
+        self._models, self._keys, self._idle_seconds = models, keys, options.idle_seconds
         self._read_limiter = ReadLimiter(
             options.max_connections, _MAX_READS, _BUSY_READ_SECONDS, options.idle_seconds
         )
-        self.stalled = StalledWrites(engine.memory_budget.capacity // 6)
+        self.stalled = StalledWrites(models.memory_budget.capacity // 6)
 
     def handlers(self, rpcs: Iterable[Rpc]) -> list[grpc.GenericRpcHandler]:
         services: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -72,10 +72,10 @@ class Dispatcher:
             await abort(context, grpc.StatusCode.CANCELLED, error)
 
     async def _answer(self, rpc: Rpc, context: Context, writer: "_MessageWriter") -> Responses:
-        telemetry = self._engine.telemetry
+        telemetry = self._models.telemetry
         headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
         with contextlib.ExitStack() as stack:
-            allowance = stack.enter_context(self._engine.memory_budget.allowance(writer.interrupt))
+            allowance = stack.enter_context(self._models.memory_budget.allowance(writer.interrupt))
             call = Call(telemetry, f"shardline.v1.{rpc.name}", headers, allowance)
             if rpc.logged:
                 context.set_trailing_metadata((("x-request-id", call.id),))

@@ -14,6 +14,7 @@ from shardline_router.core.request import (
     Chat,
     ChoiceCounts,
     Constraint,
+    Image,
     InfillPrompt,
     Input,
     Request,
@@ -46,7 +47,7 @@ def requests(message: pb.GenerateRequest, model_adapters: list[AdapterUse]) -> l
     settings |= {
         "stop": list(message.stop),
         "bad_words": list(message.bad_words),
-        "allowed_token_ids": _ids(message.allowed_token_ids),
+        "allowed_token_ids": token_ids(message.allowed_token_ids),
         "logit_bias": dict(message.logit_bias),
         "constraint": _constraint(message.constraint),
         "adapters": model_adapters + list(map(_adapter_use, message.adapters)),
@@ -82,13 +83,13 @@ def input(message: pb.GenerateRequest | pb.TokenizeRequest | pb.Input, suffix: s
     if suffix is not None:
         raise invalid("suffix", "needs `prompt` as the input")
     if message.HasField("token_ids"):
-        return _ids(message.token_ids.ids)
+        return token_ids(message.token_ids.ids)
     if not message.HasField("chat"):
         raise invalid("input", "is missing; set `prompt`, `token_ids` or `chat`")
     return _chat(message.chat)
 
 
-def _ids(ids: Iterable[int]) -> list[int]:
+def token_ids(ids: Iterable[int]) -> list[int]:
     return [id for id in ids]  # noqa: C416 - list() would hold the GIL
 
 
@@ -137,10 +138,17 @@ def _tool(tool: pb.Tool) -> request.Tool:
     return request.Tool(tool.name, tool.description, parameters, tool.strict)
 
 
+def _image(image: pb.Image) -> Image:
+    if not (source := image.data or image.url):
+        raise invalid("messages", "has an image with neither `data` nor `url`")
+    return Image(source)
+
+
 def _message(message: pb.ChatMessage) -> dict[str, Any]:
     if message.content and message.parts:
         raise invalid("messages", "may each have `content` or `parts`, but not both")
     texts, reasoning, calls = [message.content], [message.reasoning], list(message.tool_calls)
+    content: list[str | Image] = []  # all that comes before `texts`
     previous = None
     for part in message.parts:
         match kind := part.WhichOneof("kind"):
@@ -150,13 +158,18 @@ def _message(message: pb.ChatMessage) -> dict[str, Any]:
                 reasoning.append(part.reasoning)
             case "tool_call":
                 calls.append(part.tool_call)
+            case "image":
+                content += *filter(None, ["".join(texts)]), _image(part.image)
+                texts = []
             case _:
-                raise invalid("messages", "may only have parts of text, reasoning or a tool call")
+                raise invalid(
+                    "messages", "may only have parts of text, an image, reasoning or a tool call"
+                )
         previous = kind
     name = {"name": message.name} if message.name else {}
     return name | request.chat_message(
         message.role,
-        "".join(texts),
+        [*content, *filter(None, ["".join(texts)])],
         [(call.id, call.name, call.arguments_json) for call in calls],
         "".join(reasoning),
         message.tool_call_id,
