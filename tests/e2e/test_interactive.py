@@ -5,15 +5,15 @@ import os
 import pty
 import re
 import select
-import shutil
 import subprocess
 
 import pytest
 import safetensors.torch
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support import agents, models
+from support.browser import browser_fixture, page_fixture, posted, say  # noqa: F401
 from support.server import SHARDLINE, SLOW, Server, free_port, run, wait_for
 
 HTML = ["<img/src=x/", 'onerror="window.hacked=1">', "<b>bold</b>"]
@@ -132,37 +132,6 @@ def test_only_a_browser_gets_the_playground_at_the_root(server):
         assert server.fetch("/", **accept)[::2] == server.fetch("/health")[::2]
     body = {"inputs": "title", "parameters": {"max_new_tokens": 1}}
     assert "generated_text" in server.fetch("/", body, accept="text/html")[2]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
-        page.sent, errors = [], []
-        page.on("request", lambda request: page.sent.append(request))
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        origin = page.sent[0].url.rpartition("/")[0]
-        assert not errors and all(request.url.startswith(origin) for request in page.sent)
-
-
-def say(page, text):
-    page.locator("#message").fill(text)
-    page.locator("#message").press("Enter")
-
-
-def posted(page):
-    return [request.post_data_json for request in page.sent if request.method == "POST"]
 
 
 def test_the_playground_and_the_docs(server, page):

@@ -1,5 +1,7 @@
 // The playground's controls, and what it keeps through a reload.
 // Whatever comes from the server or the user is set as text, never as HTML.
+import { STORE, drawImage, prepare, storeBeside, urlOf } from "./images.js";
+import { element } from "./markdown.js";
 import { call, chunks, extend, isEmpty, messagesOf, newReply } from "./server.js";
 import { drawTurn } from "./transcript.js";
 
@@ -8,8 +10,6 @@ const EXAMPLE_TOOLS = [{
   description: "Gives the weather in a city.",
   parameters: { type: "object", properties: { city: { type: "string" } }, required: ["city"] },
 }];
-// Behind a proxy, several servers may share one origin.
-const STORE = `shardline:${new URL(".", location).pathname}`;
 
 const $ = (id) => document.getElementById(id);
 const chat = $("chat"), settings = $("settings").elements;
@@ -17,6 +17,9 @@ const fields = [...settings].filter((input) => input.name && input.name !== "key
 const valueKey = (input) => (input.type === "checkbox" ? "checked" : "value");
 const key = () => settings.key.value.trim();
 let turns = [], views = new WeakMap(), running = null;
+let models = [], attached = [], preparing = Promise.resolve(), numPreparing = 0;
+const model = () => models.find(({ id }) => id === settings.model.value);
+const allImages = () => [...turns.flatMap((turn) => turn.images ?? []), ...attached];
 
 function report(message) {
   Object.assign($("error"), { textContent: message, hidden: !message });
@@ -28,7 +31,9 @@ function save() {
   const kept = turns.filter((turn) => turn.role === "user" || !isEmpty(turn));
   try {
     sessionStorage.setItem(STORE, key());
-    localStorage.setItem(STORE, JSON.stringify({ values, turns: kept, draft: $("message").value }));
+    const text = JSON.stringify({ values, turns: kept, draft: $("message").value, attached });
+    const dropped = storeBeside(text, allImages()).map(({ name }) => name).join(", ");
+    if (dropped) report(`The browser's storage is full, so a reload will lose ${dropped}.`);
   } catch {
     report("The browser's storage is full or turned off, so a reload will lose this chat.");
   }
@@ -42,11 +47,12 @@ function restore() {
     for (const input of fields) input[valueKey(input)] = saved.values[input.name] ?? input[valueKey(input)];
     turns = saved.turns;
     // A question that got no reply goes back into the box, as templates expect turns to alternate.
-    const unanswered = turns.at(-1)?.role === "user" ? turns.pop().content : "";
-    $("message").value = saved.draft || unanswered;
+    const unanswered = turns.at(-1)?.role === "user" ? turns.pop() : null;
+    $("message").value = saved.draft || (unanswered?.content ?? "");
+    attached = [...(unanswered?.images ?? []), ...(saved.attached ?? [])];
     draw();
   } catch {
-    turns = []; // Nothing was saved, or it cannot be read.
+    [turns, attached] = [[], []]; // Nothing was saved, or it cannot be read.
     draw();
   }
   $("key-label").hidden &&= !key();
@@ -67,6 +73,47 @@ function draw() {
     return node;
   })));
   $("send").textContent = running ? "Stop" : "Send";
+  $("attach").hidden = !model()?.images;
+  $("attached").hidden = !attached.length;
+  $("attached").replaceChildren(...attached.map(drawAttached));
+}
+
+function drawAttached(image) {
+  const onclick = () => {
+    attached = attached.filter((other) => other !== image);
+    draw();
+    save();
+  };
+  const remove = element("button", { type: "button", ariaLabel: `Remove ${image.name}`, onclick }, ["\u00d7"]);
+  return element("div", {}, [drawImage(image), remove]);
+}
+
+function blindness() {
+  const others = models.filter(({ images }) => images).map(({ id }) => id);
+  return `${settings.model.value || "This model"} does not take images.${others.length ? ` Choose ${others.join(" or ")} in the settings.` : ""}`;
+}
+
+async function attach(file) {
+  const { images: limits, max_request_bytes } = model() ?? {};
+  if (!limits) throw new Error(blindness());
+  if (allImages().filter(urlOf).length >= limits.max_images)
+    throw new Error(`A chat may have ${limits.max_images} images, so ${file.name} was left out.`);
+  // Each request has the whole chat, so half of the room is left for what follows.
+  const used = new Blob([JSON.stringify([...turns, { role: "user", images: attached }].flatMap(messagesOf))]).size;
+  const image = await prepare(file, (max_request_bytes - used) / 2, limits.max_image_pixels);
+  attached = [...attached, image];
+  draw();
+  save();
+}
+
+// One at a time, as each image's share of the request depends on those before it.
+function attachAll(files) {
+  report("");
+  for (const file of files) {
+    numPreparing++;
+    preparing = preparing.then(() => attach(file)).catch(fail).finally(() => numPreparing--);
+  }
+  $("message").focus();
 }
 
 function fail(error) {
@@ -77,8 +124,10 @@ function fail(error) {
 async function listModels() {
   try {
     const { data } = await (await call("v1/models", key())).json(), chosen = settings.model.value;
-    settings.model.replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === chosen)));
-    report("");
+    models = data.filter(({ task }) => task === "generate");
+    settings.model.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+    draw();
+    report(models.length ? "" : "This server has no model that generates text.");
   } catch (error) {
     fail(error);
     if (error.status !== 401) setTimeout(listModels, 2000); // The server may still be loading.
@@ -148,6 +197,7 @@ async function ask(question) {
   if (turns.includes(reply) && isEmpty(reply) && !reply.finish) {
     turns = before;
     $("message").value ||= question?.content ?? "";
+    attached = [...(question?.images ?? []), ...attached];
   }
   running = null;
   draw();
@@ -158,7 +208,10 @@ async function ask(question) {
 async function watchCache() {
   try {
     const text = document.hidden ? "" : await (await fetch("metrics")).text();
-    const read = (name) => Number(text.match(new RegExp(`^${name} (.*)`, "m"))[1]);
+    // An adapter counts under its base model.
+    const label = `=${JSON.stringify(model()?.parent ?? settings.model.value)}`, lines = text.split("\n");
+    const isOf = (name) => (line) => line.startsWith(`${name} `) || (line.startsWith(`${name}{`) && line.includes(label));
+    const read = (name) => Number(lines.find(isOf(name)).split(" ").at(-1));
     const used = read("shardline_kv_tokens_in_use"), size = read("tgi_batch_max_total_tokens");
     $("kv").textContent = `${used.toLocaleString()} of ${size.toLocaleString()} tokens`;
     $("kv-meter").value = size && used / size;
@@ -168,14 +221,37 @@ async function watchCache() {
   setTimeout(watchCache, 1000);
 }
 
-$("ask").onsubmit = (event) => {
+$("ask").onsubmit = async (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  const content = $("message").value;
-  if (!content.trim()) return;
+  while (numPreparing) await preparing;
+  const content = $("message").value, images = attached.filter(urlOf);
+  if (running || !(content.trim() || images.length)) return;
+  if (model() && !model().images && allImages().some(urlOf)) return report(blindness());
   $("message").value = "";
-  ask({ role: "user", content });
+  attached = [];
+  ask({ role: "user", content, images });
 };
+$("attach").onclick = () => $("files").click();
+$("files").onchange = ({ target }) => {
+  attachAll([...target.files]);
+  target.value = ""; // Otherwise the same file could not be chosen again.
+};
+$("message").onpaste = (event) => {
+  // A spreadsheet copies both its text and a picture of that text.
+  const { files, types } = event.clipboardData;
+  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+  event.preventDefault();
+  attachAll([...files]);
+};
+// Left to itself, the browser would leave the page to show a dropped file.
+for (const type of ["dragover", "dragleave", "drop"])
+  addEventListener(type, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    document.body.classList.toggle("dropping", type === "dragover" && Boolean(model()?.images));
+    if (type === "drop") attachAll([...event.dataTransfer.files]);
+  });
 $("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -190,7 +266,7 @@ chat.onclick = async ({ target }) => {
 };
 $("clear").onclick = () => {
   running?.abort();
-  turns = [];
+  [turns, attached] = [[], []];
   report("");
   draw();
   save();
@@ -202,6 +278,10 @@ $("example").onclick = () => {
 $("toggle").onclick = () => ($("toggle").ariaExpanded = $("toggle").ariaExpanded !== "true");
 $("settings").onsubmit = (event) => event.preventDefault();
 settings.key.onchange = listModels;
+settings.model.onchange = () => {
+  report("");
+  draw();
+};
 settings.colours.onchange = () => {
   views = new WeakMap();
   draw();

@@ -1,4 +1,5 @@
 // Calls the OpenAI routes of the server that served this page.
+import { urlOf } from "./images.js";
 
 export async function call(path, key, options = {}) {
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
@@ -48,8 +49,13 @@ export function isWhole(call) {
   }
 }
 
+function contentOf({ content, images = [] }) {
+  const parts = images.map(urlOf).filter(Boolean).map((url) => ({ type: "image_url", image_url: { url } }));
+  return parts.length ? [...parts, ...(content ? [{ type: "text", text: content }] : [])] : content;
+}
+
 export function messagesOf(turn) {
-  if (turn.role === "user") return [turn];
+  if (turn.role === "user") return [{ role: "user", content: contentOf(turn) }];
   const calls = turn.calls.filter(isWhole), message = { role: "assistant", content: textOf(turn.answer) };
   if (turn.reasoning.length) message.reasoning = textOf(turn.reasoning);
   if (calls.length)

@@ -1,4 +1,5 @@
 // Draws the turns of a conversation.
+import { drawImage } from "./images.js";
 import { element, markdown } from "./markdown.js";
 import { isWhole, textOf } from "./server.js";
 
@@ -40,10 +41,15 @@ function drawCall(call, state) {
   return card;
 }
 
+function drawQuestion({ content, images = [] }) {
+  const row = images.length ? [element("div", { className: "images" }, images.map(drawImage))] : [];
+  return element("div", { className: "user" }, [...row, content]);
+}
+
 // Returns the turn's element, and a function that brings it up to date. That function takes the
 // turn's state: "streaming", "last" or "past". Only the last turn's calls wait for results.
 export function drawTurn(turn, coloured) {
-  if (turn.role === "user") return [element("div", { className: "user" }, [turn.content]), () => {}];
+  if (turn.role === "user") return [drawQuestion(turn), () => {}];
   const [thoughts, answer, calls] = ["thoughts", "answer", "calls"].map((className) => element("div", { className }));
   const reasoning = element("details", { className: "reasoning" }, [element("summary", {}, ["Reasoning"]), thoughts]);
   const note = element("p", { className: "note" }, ["The reply reached its token limit."]);
