@@ -95,8 +95,8 @@ class MarkedFormat(ToolFormat):
             if opened or closed or expected.reasoning is ReasoningState.BEGUN:
                 parts.mark("reasoning")
                 yield from reader.until(parts.text, self.reasoning.close.strip())
-                yield from reader.take(self.reasoning.close)  # SmolLM3 often writes it twice.
                 parts.mark()
+                yield from reader.take(self.reasoning.close)  # SmolLM3 often writes it twice.
         if self.syntax.shape.stands_alone and expected.tools:
             # Only a known tool's name tells a call from an answer that is JSON.
             yield from self._read_calls(reader, parts, expected.tools, "", any_name=False)
