@@ -9,21 +9,21 @@ from typing import Annotated
 import typer
 
 from shardline._cli import logs, output
-from shardline._cli.arguments import ModelCommand, ServeCommand
+from shardline._cli.arguments import ModelCommand
 from shardline._cli.bench import bench
 from shardline._cli.health import health
 from shardline._cli.profile import profile
 from shardline._cli.quantize import quantize
-from shardline._cli.router import router
-from shardline._cli.serve import serve
+from shardline._cli.router import RouterCommand, router
+from shardline._cli.serve import ServeCommand, serve
 from shardline._cli.shard import shard
 from shardline._cli.talk import chat, generate
 from shardline._errors import CommandError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(cls=ServeCommand)(serve)
-for command in (chat, generate, router, shard, health, bench, profile, quantize):
-    app.command(cls=None if command in (chat, generate, health) else ModelCommand)(command)
+_CLASSES = {serve: ServeCommand, router: RouterCommand, chat: None, generate: None, health: None}
+for command in (serve, chat, generate, router, shard, health, bench, profile, quantize):
+    app.command(cls=_CLASSES.get(command, ModelCommand))(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -25,12 +25,13 @@ _MODEL = vllm.Flag(lambda model: {"--model-id": model})
 # vLLM takes several values for these. A second one would pass for the model.
 _SINGLE = ("--api-key", "--served-model-name")
 # The values for one of our flags, each with the name under which it was given.
-_Found: TypeAlias = list[tuple[str, object]]
+Found: TypeAlias = list[tuple[str, object]]
+Settings: TypeAlias = dict[str, Found]  # by our name for the flag
 
 
 @dataclass(frozen=True)
-class _Given:
-    name: str
+class Given:
+    name: str  # for messages
     values: list[str]
     flag: vllm.Flag
 
@@ -41,16 +42,16 @@ def _own(name: str, is_switch: bool) -> vllm.Flag:
     return vllm.Flag(lambda value: {name: value})
 
 
-def _split(ctx: Any, args: list[str], known: Mapping[str, vllm.Flag]) -> Iterator[_Given]:
+def _split(ctx: Any, args: list[str], known: Mapping[str, vllm.Flag]) -> Iterator[Given]:
     """Groups the words of a command line by flag."""
     words = deque(args)
     while words:
         word = words.popleft()
         if word == "--":
-            yield from (_Given(_BARE, [word], _MODEL) for word in words)
+            yield from (Given(_BARE, [word], _MODEL) for word in words)
             return
         if not word.startswith("-"):
-            yield _Given(_BARE, [word], _MODEL)
+            yield Given(_BARE, [word], _MODEL)
             continue
         name, equals, value = word.partition("=")
         name, values = name.replace("_", "-"), [value] if equals else []
@@ -63,7 +64,7 @@ def _split(ctx: Any, args: list[str], known: Mapping[str, vllm.Flag]) -> Iterato
             values.append(words.popleft())
         if flag.values != "none" and not values:
             ctx.fail(f"{name} needs a value.")
-        yield _Given(name, values, flag)
+        yield Given(name, values, flag)
 
 
 def _unknown(name: str, known: Mapping[str, vllm.Flag]) -> str:
@@ -72,7 +73,7 @@ def _unknown(name: str, known: Mapping[str, vllm.Flag]) -> str:
     return f"No such option: {name}. For vLLM's and llama.cpp's flags, see docs/migrating.md."
 
 
-def _check_one_model(given: list[_Given]) -> None:
+def _check_one_model(given: list[Given]) -> None:
     if sum(entry.name in (_BARE, "--model", "--model-id") for entry in given) > 1:
         for before, entry in pairwise(given):
             if entry.name == _BARE and before.name in _SINGLE:
@@ -81,9 +82,9 @@ def _check_one_model(given: list[_Given]) -> None:
         raise CommandError(f"give one model, not both {bare[0]!r} and {bare[1]!r}")
 
 
-def _translate(given: list[_Given]) -> tuple[dict[str, _Found], list[str]]:
+def translate(given: list[Given]) -> tuple[Settings, list[str]]:
     """Returns what sets each of our flags, and a note for each flag that is ignored."""
-    settings: dict[str, _Found] = {}
+    settings: Settings = {}
     notes = []
     for entry in given:
         is_switch = entry.flag.values == "none"
@@ -101,11 +102,11 @@ def _translate(given: list[_Given]) -> tuple[dict[str, _Found], list[str]]:
     return settings, notes
 
 
-def _all(found: _Found) -> list[object]:
+def _all(found: Found) -> list[object]:
     return [item for _, value in found for item in (value if isinstance(value, list) else [value])]
 
 
-def _agreed(ours: str, found: _Found) -> object:
+def _agreed(ours: str, found: Found) -> object:
     """The last value counts if one name is repeated, but different names must agree."""
     by_name = dict(found)
     if len(set(by_name.values())) > 1:
@@ -119,15 +120,20 @@ class ModelCommand(TyperCommand):
     foreign: ClassVar[Mapping[str, vllm.Flag]] = {}
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        known = {
+        given = list(_split(ctx, args, {**self.own_flags(ctx), "--model": _MODEL, **self.foreign}))
+        _check_one_model(given)
+        settings, ctx.meta["notes"] = translate(given)
+        return self.parse_settings(ctx, settings)
+
+    def own_flags(self, ctx: Any) -> dict[str, vllm.Flag]:
+        return {
             name: _own(name, getattr(parameter, "is_flag", False))
             for parameter in self.get_params(ctx)
             for name in parameter.opts
         }
-        given = list(_split(ctx, args, {**known, "--model": _MODEL, **self.foreign}))
-        _check_one_model(given)
-        ctx.meta["given"] = {entry.name for entry in given}
-        settings, ctx.meta["notes"] = _translate(given)
+
+    def parse_settings(self, ctx: Any, settings: Settings) -> list[str]:
+        ctx.meta["settings"] = settings
         repeatable = {name for option in self.params if option.multiple for name in option.opts}
         words = [
             ours if value is True else f"{ours}={value}"
@@ -158,17 +164,3 @@ class ModelCommand(TyperCommand):
             if parameter.name == "tool_format":
                 parameter.metavar = f"<{'|'.join(flags.tool_formats())}>"
         super().format_help(ctx, formatter)
-
-
-class ServeCommand(ModelCommand):
-    foreign = vllm.FLAGS
-
-    def invoke(self, ctx: Any) -> Any:
-        # vLLM runs --max-num-seqs requests and queues more, so our default limit must not bind.
-        limit = "max_concurrent_requests"
-        if "--max-num-seqs" in ctx.meta["given"] and (
-            ctx.get_parameter_source(limit).name == "DEFAULT"
-        ):
-            running = ctx.params["max_batch_size"] * ctx.params["replicas"]
-            ctx.params[limit] = max(ctx.params[limit], min(2 * running, 65536))
-        return super().invoke(ctx)

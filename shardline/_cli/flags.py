@@ -65,5 +65,14 @@ TlsCa = Annotated[
     Path | None, _file("The CA certificate that signed the other side's certificate.")
 ]
 
+Config = Annotated[
+    Path | None,
+    flag(
+        "Several models",
+        "A YAML file that can hold any flag, and a list of `models`. The command line wins.",
+        dir_okay=False,
+    ),
+]
+
 # Set by `serve`: the socket on which a router or a shard talks to it.
 ParentFd = Annotated[int | None, typer.Option(hidden=True)]

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, get_args
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 
 
 def grouped(variables: Mapping[str, list[str]] | None = None) -> Callable[[Command], Command]:
@@ -32,11 +32,11 @@ def grouped(variables: Mapping[str, list[str]] | None = None) -> Callable[[Comma
         ]
 
         @functools.wraps(command)
-        def flat(**values: Any) -> None:
+        def flat(**values: Any) -> Any:
             for name, group in groups.items():
                 fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
                 values[name] = group(**fields)
-            command(**values)
+            return command(**values)
 
         flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

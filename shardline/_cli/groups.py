@@ -209,6 +209,10 @@ class RouterFlags:
     max_image_pixels: Annotated[int, count(
         "Images", "Max pixels in one image, before it is resized.",
     )] = ImageOptions.max_pixels
+    max_image_tokens: Annotated[int | None, count(
+        "Images", "Scale images down to about this many tokens each. "
+        "Default: as the checkpoint says.",
+    )] = None
 
     hostname: Annotated[str | None, flag(
         "Addresses", "Where to listen; 0.0.0.0 is every address. Default: 127.0.0.1.",
@@ -323,3 +327,35 @@ class LinkFlags:
     shard_tls_cert: flags.TlsCert = None
     shard_tls_key: flags.TlsKey = None
     shard_tls_ca: flags.TlsCa = None
+
+
+@dataclass(frozen=True)
+class RouterCommandFlags:
+    """All that `router` is given."""
+
+    common: CommonFlags
+    router: RouterFlags
+    link: LinkFlags
+    shards: str | None
+    num_shard: int
+    parent_fd: int | None
+    launched_models: str | None
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(f"--{name}" for name in text.split())
+
+
+# These cannot differ between the models of one server.
+SERVER_WIDE = _names("""
+    hostname port grpc-port api-key admin-key-file tls-cert tls-key cors-allow-origin payload-limit
+    request-memory response-store-mb max-connections idle-timeout enable-prefill-logprobs
+    adapter-folder model-folder allowed-media-domains huggingface-hub-cache json-output
+    otlp-endpoint otlp-service-name heartbeat-timeout graceful-termination-timeout
+    shard-secret-file shard-tls-cert shard-tls-key shard-tls-ca
+""")
+# These describe one checkpoint, so one that the admin API loads does not inherit them.
+PER_CHECKPOINT = _names("""
+    model-id revision served-model-name task draft-model tokenizer-config-path chat-template
+    tool-format lora-adapters control-vectors rope-scaling rope-factor shards
+""")

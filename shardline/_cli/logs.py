@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from types import TracebackType
 
 from shardline._cli import output
+from shardline_router.runtime import log_label
 
 _LEVELS = {"trace": 10, "debug": 10, "info": 20, "warn": 30, "warning": 30, "error": 40, "off": 50}
 _PACKAGES = ("shardline", "shardline_router", "shardline_shard")
@@ -38,7 +39,13 @@ class _Handler(logging.Handler):
 
     _reported_drops = 0
 
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._model = model
+
     def emit(self, record: logging.LogRecord) -> None:
+        if model := self._model or log_label.model.get()():
+            record.fields = {"model": model} | getattr(record, "fields", {})
         is_fatal = record.levelno >= logging.CRITICAL
         if not output.stderr.write(self.format(record), droppable=not is_fatal):
             return
@@ -70,8 +77,9 @@ def _log_crash(
     logging.getLogger(__name__).critical("crashed", exc_info=(kind, error, traceback))
 
 
-def configure(as_json: bool = False) -> None:
-    handler = _Handler()
+def configure(as_json: bool = False, model: str = "") -> None:
+    """`model` labels every line of this process."""
+    handler = _Handler(model)
     handler.setFormatter(_Json() if as_json else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     # Python would write warnings and crashes straight to stderr, which blocks on a full pipe.

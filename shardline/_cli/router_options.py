@@ -10,6 +10,7 @@ from shardline._cli import logs, values
 from shardline._cli.groups import CommonFlags, LinkFlags, RouterFlags
 from shardline._errors import CommandError
 from shardline_proto.link import Address
+from shardline_proto.text_files import FileError
 from shardline_router.adapters.registry import AdapterOptions
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.limits import (
@@ -21,6 +22,7 @@ from shardline_router.core.limits import (
 from shardline_router.engine.engine import EngineOptions
 from shardline_router.engine.hosting import ModelOptions
 from shardline_router.images.options import ImageOptions
+from shardline_router.images.processors import takes_images
 from shardline_router.replicas.pool import PoolOptions
 from shardline_router.scheduling.sizing import LimitFlags
 from shardline_router.serving.server import RouterOptions
@@ -49,11 +51,7 @@ def model_options(
             flags.max_batch_size,
             flags.speculate,
             flags.step_seconds,
-            **(
-                {"image_cache_mb": 0 if common.text_only else flags.image_cache_mb}
-                if hasattr(LimitFlags, "image_cache_mb")
-                else {}
-            ),  # TEMPORARY
+            image_cache_mb=0 if common.text_only else flags.image_cache_mb,
         ),
         reduce_dtype=flags.reduce_dtype.value,
         heartbeat_timeout=common.heartbeat_timeout,
@@ -66,7 +64,7 @@ def model_options(
         ),
         max_top_logprobs=caps.max_top_n_tokens,
     )
-    model = _hub.resolve(common.model_id, common.revision, weights=False)
+    model = _hub.resolve(common.model_id, common.revision, weights=False, task=common.task.value)
     domains = (host.strip().lower() for host in (flags.allowed_media_domains or "").split(","))
     return ModelOptions(
         name=flags.served_model_name or common.model_id,
@@ -83,7 +81,10 @@ def model_options(
             not flags.ignore_generation_config,
             tgi_caps=dataclasses.replace(TGI_CAPS, **given),
             images=ImageOptions(
-                tuple(filter(None, domains)), flags.max_images, flags.max_image_pixels
+                tuple(filter(None, domains)),
+                flags.max_images,
+                flags.max_image_pixels,
+                flags.max_image_tokens,
             ),
             model_sha=model.name if re.fullmatch("[0-9a-f]{40}", model.name) else None,
         ),
@@ -125,7 +126,9 @@ def router_options(flags: RouterFlags, models: list[ModelOptions], is_list: bool
 
 
 def _takes_images(model: ModelOptions) -> bool:
-    return False  # TEMPORARY
+    with contextlib.suppress(FileError):  # The tokenizer reports it.
+        return model.pool.limits.image_cache_mb != 0 and takes_images(model.path)
+    return False
 
 
 def _endpoint(text: str | None) -> str | None:

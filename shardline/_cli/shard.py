@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterable
 from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.progress import track
 
@@ -52,18 +53,19 @@ def shard(
         int | None,
         count(
             "Sharding",
-            "How many shards divide this GPU's memory. Default: from --host-share and the "
-            "visible GPUs.",
-            1024,
+            "How many shards divide this GPU's memory, or without one the host's. Default: from "
+            "--host-share and the visible GPUs.",
+            1 << 20,
         ),
     ] = None,
     parent_fd: flags.ParentFd = None,
+    log_label: Annotated[str, typer.Option(hidden=True)] = "",
 ) -> None:
     """Start one shard, which waits for a router."""
     from shardline_shard.common import machine
     from shardline_shard.common.errors import LoadError
 
-    logs.configure(common.json_output)
+    logs.configure(common.json_output, log_label)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))  # the router can rebuild a shard's state
     local_rank, local_world_size = values.host_share(host_share)
@@ -77,7 +79,7 @@ def shard(
         console = Console(stderr=True)
         if parent and local_rank:
             return layers
-        if console.is_terminal and not common.json_output:
+        if console.is_terminal and not (common.json_output or log_label):
             return track(layers, "Loading", console=console, transient=True)
         log.info("loading %d layers", len(layers))
         return layers
@@ -97,7 +99,9 @@ def shard(
             from shardline_shard.weights.cache import CacheSettings
 
         options = ShardOptions(
-            model=_hub.resolve(common.model_id, common.revision, weights=True),
+            model=_hub.resolve(
+                common.model_id, common.revision, weights=True, task=common.task.value
+            ),
             draft_model=None if rank else _hub.resolve_draft(shard_flags.draft_model),
             listen=address,
             credentials=credentials,
@@ -126,11 +130,8 @@ def shard(
                 shard_flags.weight_cache_dir, shard_flags.weight_cache_gb
             ),
             rope_factor=values.rope_factor(shard_flags),
-            **(
-                {"task": common.task.value, "text_only": common.text_only}
-                if hasattr(ShardOptions, "task")
-                else {}
-            ),  # TEMPORARY
+            task=common.task.value,
+            text_only=common.text_only,
         )
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
             server = start(options, progress)

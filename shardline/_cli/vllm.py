@@ -206,6 +206,5 @@ _FLAGS = {
     "--override-generation-config": _refused("not supported; set those fields in each request"),
     "--default-chat-template-kwargs": _refused("not supported; send chat_template_kwargs instead"),
     "--hf-token": _refused("set HF_TOKEN instead"),
-    "--config": _refused("not supported; give the file's settings as flags"),
 }
 FLAGS = {name: flag for names, flag in _FLAGS.items() for name in names.split()}

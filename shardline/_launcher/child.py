@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import signal
 import socket
 import sys
@@ -37,12 +38,15 @@ class Child:
         self.error: str | None = None  # the reason that the process itself gave for exiting
 
     @classmethod
-    async def start(cls, command: str, flags: Mapping[str, object]) -> Self:
+    async def start(
+        cls, command: str, flags: Mapping[str, object], environment: Mapping[str, str] | None = None
+    ) -> Self:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *command_line(command, {**flags, "parent_fd": theirs.fileno()}),
                 stdin=asyncio.subprocess.DEVNULL,
+                env={**os.environ, **(environment or {})},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that Ctrl-C reaches only the launcher
             )
@@ -57,8 +61,8 @@ class Child:
             return message
         return None
 
-    def tell_to_stop(self, reason: str) -> None:
-        self._writer.write(json.dumps(reason).encode() + b"\n")
+    def send(self, event: str, **details: Any) -> None:
+        self._writer.write(json.dumps({"event": event} | details, default=str).encode() + b"\n")
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):

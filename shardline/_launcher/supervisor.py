@@ -1,4 +1,4 @@
-"""Restarts shards that die or hang, with back-off, up to --max-restarts times in a row.
+"""Runs the router, and the shards of each model that it serves or asks for.
 
 Every wait here has a deadline, and none of them runs out while `serve` itself is suspended.
 docs/recovery.md lists the states.
@@ -6,24 +6,27 @@ docs/recovery.md lists the states.
 
 import asyncio
 import contextlib
+import itertools
+import json
 import logging
 import signal
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardline._errors import CommandError
+from shardline._launcher import sharing
 from shardline._launcher.child import Child
+from shardline._launcher.shards import ModelLaunch, ModelShards
 from shardline._launcher.watchdogs import stall_seconds
 from shardline_proto import scratch
+from shardline_router.core.errors import RequestError, bugs_as_errors, invalid
+from shardline_router.core.loading import LoadRequest
 from shardline_router.runtime import awake
+from shardline_router.runtime.threads import in_daemon_thread
 
-# How long a starting process may go without a heartbeat. Importing torch from a cold disk can hold
-# the GIL for seconds. A router gets longer, because it is never restarted.
-_LOADING_SILENCE_SECONDS = 30.0
+# How long a starting router may go without a heartbeat. It is generous, as none is ever restarted.
 _ROUTER_START_SILENCE_SECONDS = 120.0
-_HEALTHY_SECONDS = 60  # an idle shard that lasts this long counts as having made progress
 _STOP_SECONDS = 5
 _FLUSH_SECONDS = 10  # after the grace period: 2 s for last replies, 3 s for traces, 2 s for logs
 
@@ -32,71 +35,71 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Launch:
-    router_flags: Mapping[str, object]
-    shard_flags: Mapping[str, object]
-    num_shard: int
-    replicas: int
-    max_restarts: int
+    router_flags: Mapping[str, object]  # those of the whole server
+    models: Sequence[ModelLaunch]
+    is_list: bool  # whether a config file lists the models
+    # Checks and downloads what the admin API asks for, given the model that has the name now. It
+    # raises RequestError. None if there is no admin API.
+    load: Callable[[LoadRequest, ModelLaunch | None], ModelLaunch] | None
     heartbeat_timeout: float
     graceful_termination_timeout: float
 
 
-@dataclass
-class _Shard:
-    replica: int
-    rank: int
-    address: str
-    child: Child | None = None
-    loaded: bool = False
-    unreachable: bool = False  # according to the router's last report
-    killed_as_unreachable: bool = False
-    failures: int = 0  # since its replica last finished a step
-
-    def __str__(self) -> str:
-        return f"shard {self.rank} of replica {self.replica}"
-
-
 class Supervisor:
-    """Runs one router and its shards until the router exits.
+    """Runs until the router exits.
 
-    A shard that fails before the server has first been ready stops everything. After that it is
-    restarted, and a replica is given up only when one of its shards runs out of restarts.
+    A model that fails before the server has first been ready stops everything. After that, only
+    the failure of the last working model does.
     """
 
     def __init__(self, launch: Launch, sockets: scratch.HeldFolder) -> None:
         self._launch, self._sockets = launch, sockets
-        self._shards = [
-            _Shard(replica, rank, f"unix:{sockets.path}/{replica}-{rank}")
-            for replica in range(launch.replicas)
-            for rank in range(launch.num_shard)
-        ]
-        self._live_replicas = set(range(launch.replicas))
+        self._models: dict[int, ModelShards] = {}  # by number
+        self._numbers = itertools.count()
         self._has_served = self._signalled = self._stopping = False
         self._failure: str | None = None
         self._timers: list[asyncio.Task[None]] = []
+        self._tasks = asyncio.TaskGroup()
+        self._errands: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        addresses = ",".join(shard.address for shard in self._shards)
-        self._router = await Child.start(
-            "router", {**self._launch.router_flags, "shards": addresses}
-        )
+        launch = self._launch
+        models = [self._add(model, launch.is_list) for model in launch.models]
+        flags = [model.router_flags for model in models]
+        listed = {"launched_models": json.dumps(flags, default=str)} if launch.is_list else flags[0]
+        self._router = await Child.start("router", {**launch.router_flags, **listed})
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        async with asyncio.TaskGroup() as tasks:
-            shard_tasks = [tasks.create_task(self._keep_running(shard)) for shard in self._shards]
-            shard_tasks += [
-                tasks.create_task(self._kill_if_unreachable(shard)) for shard in self._shards
-            ]
+        async with self._tasks:
+            self._spawn(self._start_all([models[i] for i in sharing.start_order(launch.models)]))
             await self._follow_router()
-            for task in shard_tasks:
-                task.cancel()
-        # Shards hold nothing worth saving.
-        await asyncio.gather(*(shard.child.end() for shard in self._shards if shard.child))
+            for errand in self._errands:
+                errand.cancel()
+            await asyncio.gather(*(model.stop() for model in self._models.values()))
         cause = await self._router.end(_STOP_SECONDS)
         if failure := self._failure or self._router.error:
             raise CommandError(failure)
         if not self._signalled and not self._router.succeeded:
             raise CommandError(f"the router {cause}")
+
+    def _add(self, launch: ModelLaunch, labelled: bool) -> ModelShards:
+        number, timeout = next(self._numbers), self._launch.heartbeat_timeout
+        self._models[number] = ModelShards(
+            launch, number, launch.name * labelled, self._sockets, timeout, self._on_model_failure
+        )
+        return self._models[number]
+
+    def _spawn(self, errand: Coroutine[None, None, None]) -> None:
+        self._errands.add(task := self._tasks.create_task(errand))
+        task.add_done_callback(self._errands.discard)
+
+    async def _start_all(self, models: list[ModelShards]) -> None:
+        launches, swaps = [model.launch for model in models], bool(self._launch.load)
+        for i, model in enumerate(models):
+            divisor = sharing.divisor_at_start(model.launch, launches[:i], launches[i + 1 :], swaps)
+            model.start(self._tasks, divisor)
+            if model.launch.gpus:  # The next one must see what this one leaves free.
+                await model.served.wait()
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGTERM and not self._signalled:
@@ -114,7 +117,7 @@ class Supervisor:
     def _stop(self, reason: str) -> None:
         if not self._stopping:
             self._stopping = True
-            self._router.tell_to_stop(reason)
+            self._router.send("stop", reason=reason)
             loop = asyncio.get_running_loop()
             loop.call_later(_STOP_SECONDS, self._router.kill, "did not stop")
 
@@ -139,84 +142,52 @@ class Supervisor:
             self._kill_router(f"gave no sign of life for {silence:g} s")
 
     def _on_router_message(self, message: dict[str, Any]) -> None:
-        if message["event"] == "ready":
+        event, model = message["event"], self._models.get(message.get("model", -1))
+        if event == "serving":
             self._has_served = True
-        elif message["event"] == "lost" and not self._has_served:
-            self._give_up(message["reason"])
-        for shard in self._shards:
-            if shard.address in message.get("progressed", ()):
-                shard.failures = 0
-            if "unreachable" in message:
-                shard.unreachable = shard.address in message["unreachable"]
-            # If the shard is still loading, the process that hung has already been replaced.
-            if shard.address in message.get("hung", ()) and shard.child and shard.loaded:
-                shard.child.kill("hung")
+        elif event == "load":
+            self._spawn(self._load(message["question"], LoadRequest(**message["request"]), model))
+        elif event == "unload":
+            self._spawn(self._unload(message["question"], model, message.get("keep", False)))
+        elif model:
+            model.on_router_message(message)
 
-    async def _keep_running(self, shard: _Shard) -> None:
-        while shard.replica in self._live_replicas:
-            started = time.monotonic()
-            try:
-                self._sockets.ensure()
-                shard.child = child = await Child.start("shard", self._flags(shard))
-            except OSError as error:
-                cause, first_cause, healthy = f"could not be started: {error}", None, False
-            else:
-                await self._follow_shard(shard, child)
-                lasted = time.monotonic() - started > _HEALTHY_SECONDS
-                healthy = lasted and shard.loaded and not shard.killed_as_unreachable
-                shard.loaded = shard.killed_as_unreachable = False
-                cause, first_cause = await child.end(_STOP_SECONDS), child.error
-            if not self._has_served:
-                return self._give_up(first_cause or f"{shard} {cause}")
-            shard.failures = 1 if healthy else shard.failures + 1
-            if shard.failures > self._launch.max_restarts:
-                restarts = self._launch.max_restarts
-                return self._abandon(
-                    shard.replica, f"{shard} {cause}, and --max-restarts ({restarts}) is used up"
-                )
-            delay = min(0.25 * (2 ** min(shard.failures - 1, 7) - 1), 30)
-            if shard.replica in self._live_replicas:
-                log.warning("%s %s; restarting it in %g s", shard, cause, delay)
-                await asyncio.sleep(delay)
-
-    def _flags(self, shard: _Shard) -> dict[str, object]:
-        return {
-            **self._launch.shard_flags,
-            "listen": shard.address,
-            "replica_name": shard.replica,
-            "rank": shard.rank,
-            "host_share": f"{self._shards.index(shard) + 1}/{len(self._shards)}",
-        }
-
-    async def _follow_shard(self, shard: _Shard, child: Child) -> None:
-        """Kills a shard whose heartbeats stop. The router watches a shard only while it serves."""
-        timeout = self._launch.heartbeat_timeout
+    async def _load(self, question: int, request: LoadRequest, current: ModelShards | None) -> None:
+        """Answers once the shards have loaded their weights."""
+        load = self._launch.load
         try:
-            while message := await awake.wait_for(
-                child.receive(), timeout if shard.loaded else max(timeout, _LOADING_SILENCE_SECONDS)
-            ):
-                shard.loaded |= message["event"] == "ready"
-        except TimeoutError:
-            child.kill("hung")
+            with bugs_as_errors():
+                assert load
+                launch = await in_daemon_thread(lambda: load(request, current and current.launch))
+            running = [model.launch for model in self._models.values() if not model.is_stopped]
+            model = self._add(launch, labelled=True)
+            model.start(self._tasks, sharing.divisor_while_serving(launch, running))
+            await model.settled.wait()
+            if model.failure:
+                await model.stop()
+                del self._models[model.number]
+                raise invalid("source", f"could not be loaded: {model.failure}")
+            answer: dict[str, Any] = {"model": model.number, "flags": model.router_flags}
+        except RequestError as error:
+            answer = {"kind": error.kind.name, "refusal": error.reason, "field": error.field}
+        self._router.send("answer", question=question, **answer)
 
-    async def _kill_if_unreachable(self, shard: _Shard) -> None:
-        """A shard may be loaded and send heartbeats, and yet not answer on its socket."""
-        seconds, misses = stall_seconds(self._launch.heartbeat_timeout), 0
-        while True:
-            await asyncio.sleep(seconds / awake.CHECKS)
-            misses = misses + 1 if shard.loaded and shard.unreachable else 0
-            if misses > awake.CHECKS and shard.child:
-                shard.killed_as_unreachable = True
-                shard.child.kill(f"did not answer the router for {seconds:g} s")
+    async def _unload(self, question: int, model: ModelShards | None, keep: bool) -> None:
+        """`keep` is for a model that has failed, as loading it again will need its flags."""
+        if model:
+            await model.stop()
+            if not keep:
+                self._models.pop(model.number, None)
+        self._router.send("answer", question=question)
 
-    def _abandon(self, replica: int, reason: str) -> None:
-        self._live_replicas.discard(replica)
-        if not self._live_replicas:
-            return self._give_up(reason)
-        log.error("%s; going on without that replica", reason)
-        for shard in self._shards:
-            if shard.replica == replica and shard.child:
-                shard.child.kill("was stopped")
+    def _on_model_failure(self, model: ModelShards) -> None:
+        working = [m for m in self._models.values() if m.has_served and not m.is_stopped]
+        is_last = working == [model]
+        if not self._has_served or is_last:
+            name = f"{model.launch.name}: " * (self._launch.is_list or len(self._models) > 1)
+            return self._give_up(f"{name}{model.failure}")
+        model.is_stopped = True
+        self._router.send("failed", model=model.number, reason=model.failure)
 
 
 def supervise(launch: Launch) -> None:

@@ -37,7 +37,9 @@ def serve(monkeypatch):
         if result.exit_code:
             return " ".join(result.output.replace("│", "").split())
         launch = launches.pop()
-        return launch.router_flags | launch.shard_flags | {"replicas": launch.replicas}
+        (model,) = launch.models
+        flags = launch.router_flags | model.router_flags | model.shard_flags
+        return flags | {"replicas": model.replicas}
 
     return run
 

@@ -15,6 +15,7 @@ from shardline_router.core.errors import ErrorKind, RequestError, excerpt, inval
 from shardline_router.core.limits import TGI_CAPS, Caps
 from shardline_router.core.request import AdapterUse, ChoiceCounts, Request
 from shardline_router.engine import validation
+from shardline_router.engine.chat_images import ChatImages
 from shardline_router.engine.input_processor import InputProcessor
 from shardline_router.generation.generation import Generation
 from shardline_router.generation.job import Job
@@ -83,8 +84,9 @@ class Engine:
         self.failure: str | None = None  # why the model was given up, if it was
         grammars = options.grammars and options.task == pb.GENERATE
         self.compiler = Compiler(tokenizer, grammars, options.compile_seconds)
+        images = ChatImages(tokenizer.path, tokenizer, options.images, lambda: self.model_info)
         self.input_processor = InputProcessor(
-            tokenizer, self.compiler, options.prefix_caching, options.grammars
+            tokenizer, self.compiler, options.prefix_caching, options.grammars, images
         )
         self.memory_budget, self._waker = memory_budget, waker  # All engines share these.
         self._holders: set[Allowance] = set()
@@ -99,7 +101,7 @@ class Engine:
     @property
     def takes_images(self) -> bool:
         model = self.pool.model_info
-        return bool(model and getattr(model.limits, "image_cache_tokens", 0))
+        return bool(model and model.limits.image_cache_tokens)
 
     @property
     def model_info(self) -> ModelInfo:

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from shardline_proto import pooling_files
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.text_files import FileError
 from shardline_router.core.errors import StartupError
+from shardline_router.core.loading import LoadRequest
 from shardline_router.engine.engine import TASK_NAMES, Engine, EngineOptions
 from shardline_router.replicas.pool import PoolOptions, ReplicaPool
 from shardline_router.runtime import log_label
@@ -18,6 +19,8 @@ from shardline_router.runtime.budget import MemoryBudget
 from shardline_router.runtime.stream_waker import StreamWaker
 from shardline_router.telemetry.calls import Telemetry
 from shardline_router.text.tokenizer import Tokenizer
+
+__all__ = ["HostedModel", "LoadRequest", "ModelOptions", "Provider"]
 
 _POLL_SECONDS = 0.05
 
@@ -37,20 +40,6 @@ class ModelOptions:
     origin: Any = None  # how the `Provider` recognizes the model
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoadRequest:
-    """What the admin API asks for. Errors use these names for the fields."""
-
-    name: str = ""  # what clients will send as `model`; by default `source`
-    # A Hub id, or a path in --model-folder. Empty loads again the model that has, or had, the name.
-    source: str = ""
-    revision: str = ""
-    shards: Sequence[str] = ()  # their addresses; only for a router that `serve` did not start
-    # As in a model's entry in a config file. A value may be text, as on the command line.
-    flags: Mapping[str, Any] = field(default_factory=dict)
-    replace: bool = False  # whether it may swap out a model of that name
-
-
 class Provider(Protocol):
     """Gets the files and the shards for the models that are loaded while serving."""
 
@@ -59,8 +48,11 @@ class Provider(Protocol):
     async def provide(self, request: LoadRequest, current: ModelOptions | None) -> ModelOptions:
         """Raises `RequestError`. `current` is the model that has the name now."""
 
-    async def release(self, model: ModelOptions) -> None:
-        """Returns once the model's shards have stopped, if they are the provider's."""
+    async def release(self, model: ModelOptions, keep: bool = False) -> None:
+        """Returns once the model's shards have stopped, if they are the provider's.
+
+        With `keep`, the model may still be passed to `provide`, until it is released again.
+        """
 
     def notify(self, model: ModelOptions, event: str, **details: Any) -> None:
         """Passes on what the model's `ReplicaPool` reports, and when it is first `ready`."""
@@ -103,14 +95,11 @@ class HostedModel:
     async def wait_until_ready(self, patience: float) -> None:
         """Raises `StartupError` if a replica cannot form. Missing shards get `patience` seconds."""
         pool, waited = self.engine.pool, 0.0
-        while not pool.replicas:
-            if reason := self.error or self._last_loss:
+        while not self.has_been_ready:
+            if reason := self.engine.failure or self.error or self._last_loss:
                 raise StartupError(str(reason))
             # Once the model is known, a replica is starting, and its session watches for progress.
-            if pool.model_info is None and (
-                waited > patience
-                or any(problem.kind.is_lasting for problem in pool._discovery.problems)
-            ):
+            if pool.model_info is None and (waited > patience or pool.lasting_problems):
                 raise StartupError(pool.unready)
             await asyncio.sleep(_POLL_SECONDS)
             waited += _POLL_SECONDS
@@ -122,10 +111,7 @@ class HostedModel:
         if self._running:
             self._running.cancel()
             await asyncio.wait([self._running])
-        if hasattr(self.engine.pool, "close"):
-            await self.engine.pool.close(reason)
-        else:
-            self.engine.pool.adapters.close()
+        await self.engine.pool.close(reason)
         await self.engine.compiler.close()
 
     async def _run(self, on_change: Callable[[], None]) -> None:

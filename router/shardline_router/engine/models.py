@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import json
 import logging
 import re
 from collections.abc import Coroutine, Iterator, Sequence
@@ -12,8 +13,9 @@ from typing import Any, TypeVar
 from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter import Adapter
 from shardline_router.core.errors import ErrorKind, RequestError, StartupError, excerpt, invalid
+from shardline_router.core.loading import MAX_MODELS, MAX_REQUEST_CHARACTERS, LoadRequest
 from shardline_router.engine.engine import ABILITIES, Engine
-from shardline_router.engine.hosting import HostedModel, LoadRequest, ModelOptions, Provider
+from shardline_router.engine.hosting import HostedModel, ModelOptions, Provider
 from shardline_router.runtime import log_label, memory
 from shardline_router.runtime.budget import MemoryBudget
 from shardline_router.runtime.stream_waker import StreamWaker
@@ -22,7 +24,6 @@ from shardline_router.telemetry.calls import Call, Telemetry
 
 T = TypeVar("T")
 
-MAX_MODELS = 64
 _NAME = re.compile(r"[\w.:/@+-]{1,256}", re.ASCII)
 _SHARD_PATIENCE_SECONDS = 10  # for the shards of a model that the admin API loads
 _STOPPING = "the server is stopping"
@@ -134,8 +135,11 @@ class Models:
         name = request.name or request.source
         if not name:
             raise invalid("source", "is needed: a Hub id, or a path in --model-folder")
-        if not _NAME.fullmatch(name):
+        if not _NAME.fullmatch(name) and name not in self._served:
             raise invalid("name", "must be 1 to 256 letters, digits or ._:/@+-")
+        request = replace(request, shards=list(request.shards), flags=dict(request.flags))
+        if len(json.dumps(vars(request))) > MAX_REQUEST_CHARACTERS:
+            raise invalid("flags", f"and the rest may have {MAX_REQUEST_CHARACTERS} characters")
         self._check_settled(name)
         if name in self._served and not request.replace:
             raise _conflict(f"{name!r} is loaded already; ask to replace it")
@@ -293,7 +297,7 @@ class Models:
     async def _after_failure(self, model: HostedModel) -> None:
         options = model.options
         await model.close(model.engine.failure or "")
-        await self._provider.release(options)
+        await self._provider.release(options, keep=True)
         if self._provider.restarts_shards:
             return
         # This does for one model what restarting the router would: it accepts new weights.

@@ -86,9 +86,6 @@ class Listeners:
     def __init__(self, models: Models, options: ApiOptions) -> None:
         self._models = models
         self._health_names: set[str] = set()  # of the models that are or were loaded
-        engine = (
-            models if "models" in GenerationService.__init__.__annotations__ else models.find(None)
-        )  # TEMPORARY
         host, grpc_port, idle = options.hostname, options.grpc_port, options.idle_seconds
         context, credentials = _tls(*options.tls) if options.tls else (None, None)
         self.scheme = "https" if context else "http"
@@ -110,12 +107,12 @@ class Listeners:
         self._grpc = grpc.aio.server(interceptors=interceptors, options=_OPTIONS + limits)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        rpcs = GenerationService(engine, options).rpcs()
+        rpcs = GenerationService(models, options).rpcs()
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         if keys["admin"]:
-            rpcs += AdminService(engine).rpcs()
+            rpcs += AdminService(models).rpcs()
             names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
-        dispatcher = Dispatcher(engine, options, keys)
+        dispatcher = Dispatcher(models, options, keys)
         self._grpc.add_generic_rpc_handlers(dispatcher.handlers(rpcs))
         reflection.enable_server_reflection(names, self._grpc)
         address = str(Address(self.http.host, grpc_port))

@@ -7,8 +7,8 @@ from shardline_router.api.http.endpoint import Operation
 from shardline_router.api.http.response import ResponseWriter
 from shardline_router.api.openai.routes import OPENAI
 from shardline_router.core.errors import excerpt, invalid, renaming_fields
+from shardline_router.core.loading import LoadRequest
 from shardline_router.engine.engine import TASK_NAMES
-from shardline_router.engine.hosting import LoadRequest
 from shardline_router.engine.models import Models
 
 

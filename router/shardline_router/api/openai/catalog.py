@@ -48,7 +48,6 @@ class Catalog:
         image_limits: responses.ImageLimits = {
             "max_images": images.max_images,
             "max_image_pixels": images.max_pixels,
-            "max_image_bytes": max_bytes * 3 // 4,  # what fits in a request as base64
         }
         return {
             "id": engine.model_id,

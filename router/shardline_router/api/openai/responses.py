@@ -109,7 +109,6 @@ class ChatCompletion(_Head, _PromptFields):
 class ImageLimits(TypedDict):
     max_images: int
     max_image_pixels: int
-    max_image_bytes: int
 
 
 class Model(TypedDict):

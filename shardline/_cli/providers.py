@@ -1,0 +1,96 @@
+"""Where a router gets the models that the admin API loads: from its caller, or from `serve`."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from shardline._cli import admin_loads, values
+from shardline._cli.groups import RouterCommandFlags
+from shardline._cli.plan import Configured, Plan, as_settings, layered
+from shardline._cli.router_options import model_options
+from shardline._errors import CommandError
+from shardline._launcher.parent import Parent
+from shardline_router.core.errors import ErrorKind, RequestError, invalid
+from shardline_router.core.loading import LoadRequest
+from shardline_router.engine.hosting import ModelOptions
+from shardline_router.runtime.threads import in_daemon_thread
+
+
+class GivenShards:
+    """For a router on its own. A model's origin is its `Configured`."""
+
+    restarts_shards = False
+
+    def __init__(self, plan: Plan[RouterCommandFlags]) -> None:
+        self._plan = plan
+
+    def initial(self) -> list[ModelOptions]:
+        for model in self._plan.models if len(self._plan.models) > 1 else ():
+            if not model.flags.shards:
+                raise CommandError(f"{model.place}: this entry needs `shards`, their addresses")
+        return [self._options(model) for model in self._plan.models]
+
+    async def provide(self, request: LoadRequest, current: ModelOptions | None) -> ModelOptions:
+        if request.source and not request.shards:
+            raise invalid("shards", "must list the addresses of shards that run the model")
+
+        def prepare() -> ModelOptions:
+            model = admin_loads.configure(self._plan, request, current and current.origin)
+            with admin_loads.refusing():
+                return self._options(model)
+
+        return await in_daemon_thread(prepare)
+
+    async def release(self, model: ModelOptions, keep: bool = False) -> None:
+        """The shards go on running, and are free for any router."""
+
+    def notify(self, model: ModelOptions, event: str, **details: Any) -> None:
+        pass
+
+    def _options(self, model: Configured[RouterCommandFlags]) -> ModelOptions:
+        with model.blamed():
+            return replace(_options(model.flags), origin=model)
+
+
+class LaunchedShards:
+    """For a router that `serve` started. A model's origin is the launcher's number for it."""
+
+    restarts_shards = True
+
+    def __init__(self, plan: Plan[RouterCommandFlags], parent: Parent) -> None:
+        self._plan, self._parent = plan, parent
+
+    def options(self, number: int, flags: dict[str, Any]) -> ModelOptions:
+        settings = layered(self._plan.server.settings, as_settings(flags))
+        return replace(_options(self._plan.read(settings)), origin=number)
+
+    async def provide(self, request: LoadRequest, current: ModelOptions | None) -> ModelOptions:
+        if request.shards:
+            raise invalid("shards", "must be left out, as `serve` starts the shards itself")
+        reply = await self._ask("load", request=vars(request), model=current and current.origin)
+        if "refusal" in reply:
+            raise RequestError(ErrorKind[reply["kind"]], reply["refusal"], reply["field"])
+        try:
+            with admin_loads.refusing():
+                return await in_daemon_thread(lambda: self.options(reply["model"], reply["flags"]))
+        except Exception:
+            await self._ask("unload", model=reply["model"])
+            raise
+
+    async def release(self, model: ModelOptions, keep: bool = False) -> None:
+        await self._ask("unload", model=model.origin, keep=keep)
+
+    def notify(self, model: ModelOptions, event: str, **details: Any) -> None:
+        self._parent.send(event, model=model.origin, **details)
+
+    async def _ask(self, event: str, **details: Any) -> dict[str, Any]:
+        return await asyncio.wrap_future(self._parent.ask(event, **details))
+
+
+def _options(flags: RouterCommandFlags) -> ModelOptions:
+    addresses = (
+        [values.address("--shards", text) for text in flags.shards.split(",")]
+        if flags.shards
+        else [values.default_socket(rank) for rank in range(flags.num_shard)]
+    )
+    return model_options(flags.common, flags.router, flags.link, addresses)
