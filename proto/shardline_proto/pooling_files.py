@@ -6,12 +6,10 @@ The settings are in config.json and in sentence-transformers' files, of any vers
 import reprlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from shardline_proto.checkpoint_files import is_present
 from shardline_proto.text_files import FileError, read_json, read_settings
-
-T = TypeVar("T")
 
 TASKS = ("auto", "generate", "embed", "classify")  # the values of --task
 ENCODER_TYPES = ("bert", "camembert", "mpnet", "roberta", "xlm-roberta")  # by `model_type`
@@ -91,7 +89,7 @@ class _Settings:
     def __init__(self, path: Path) -> None:
         self.path, self.values = path, read_settings(path)
 
-    def get(self, key: str, kind: type[Any], default: T) -> Any | T:
+    def get(self, key: str, kind: type[Any], default: object) -> Any:
         if (value := self.values.get(key)) is None:
             return default
         if type(value) is not kind or (kind is int and value < 1):
@@ -150,12 +148,13 @@ def _classifier(model: Path, config: _Settings, is_encoder: bool) -> Pooling:
     count = len(names) or config.get("num_labels", int, 2)
     if count > _MAX_LABELS:
         raise config.error("id2label" if names else "num_labels", f"at most {_MAX_LABELS} labels")
+    has_own_scores = count == 1 or config.values.get("problem_type") == "multi_label_classification"
     # sentence-transformers has kept this in three places, of which the newest counts.
     name = (
         _Settings(model / "config_sentence_transformers.json").get("activation_fn", str, None)
         or config.get("sentence_transformers", dict, {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function", str, None)
-        or ("Sigmoid" if count == 1 else "Identity")
+        or ("Sigmoid" if has_own_scores else "Identity")
     )
     if (activation := str(name).rpartition(".")[2]) not in ("Identity", "Sigmoid"):
         raise FileError(

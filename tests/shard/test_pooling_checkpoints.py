@@ -87,6 +87,12 @@ def test_a_scores_activation_is_read_from_any_version(tmp_path):
     assert pooling_files.read(tmp_path).activation == "identity"
 
 
+def test_labels_that_do_not_exclude_each_other_get_a_sigmoid(tmp_path):
+    assert pooling_files.read(encoders.reranker(tmp_path, labels=3)).activation == "identity"
+    edit_json(tmp_path / "config.json", problem_type="multi_label_classification")
+    assert pooling_files.read(tmp_path).activation == "sigmoid"
+
+
 def test_a_pretraining_checkpoint_with_tensorflows_names_gives_the_same(original, folder):
     def renamed(name):
         return "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")

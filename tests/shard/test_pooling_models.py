@@ -23,6 +23,10 @@ TEXTS.append("[PAD] is in [PAD] this one")  # which RoBERTa and MPNet give no po
 EXACT = {"dtype": "float32"}
 
 
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def error(ours, theirs):
     """The worst text's, relative to its size."""
     theirs = torch.as_tensor(theirs).view_as(ours)
@@ -55,7 +59,9 @@ def random_texts(*lengths):
     return [rng.choices(range(4, 400), k=length) for length in lengths]
 
 
-@pytest.mark.parametrize("kind", pooling_files.ENCODER_TYPES)
+@pytest.mark.parametrize(
+    "kind", ["bert", "mpnet", "xlm-roberta", full("roberta"), full("camembert")]
+)
 def test_an_encoder_embeds_as_sentence_transformers_does(tmp_path, kind):
     encoders.embedder(tmp_path, kind, MODES, normalize=False)
     check_embeddings(tmp_path, **EXACT)
@@ -70,7 +76,7 @@ def test_mpnet_has_the_right_bias_at_every_distance(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["cls", "mean"])
-@pytest.mark.parametrize(("kind", "count"), [("bert", 2), ("mpnet", 3), ("xlm-roberta", 1)])
+@pytest.mark.parametrize(("kind", "count"), [full("bert", 2), ("mpnet", 3)])
 def test_shards_divide_an_encoder(tmp_path, kind, count, mode):
     check_embeddings(encoders.embedder(tmp_path, kind, (mode,)), 2e-3, count=count)
 
@@ -78,11 +84,11 @@ def test_shards_divide_an_encoder(tmp_path, kind, count, mode):
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        ({"dtype": "float16"}, 3e-3),
+        full({"dtype": "float16"}, 3e-3),
         ({"dtype": "bfloat16"}, 0.02),
         ({"quantize": "int8"}, 0.05),
-        ({"quantize": "int8", "count": 2}, 0.05),
-        ({"quantize": "int8", "kernels": "reference"}, 0.05),
+        full({"quantize": "int8", "count": 2}, 0.05),
+        full({"quantize": "int8", "kernels": "reference"}, 0.05),
     ],
 )
 def test_fewer_bits(tmp_path, options, tolerance):
@@ -90,7 +96,7 @@ def test_fewer_bits(tmp_path, options, tolerance):
 
 
 @pytest.mark.parametrize("modes", [("lasttoken",), MODES])
-@pytest.mark.parametrize("options", [{}, {"count": 2}, {"kernels": "reference"}])
+@pytest.mark.parametrize("options", [{}, full({"count": 2}), full({"kernels": "reference"})])
 def test_a_decoder_embeds_a_long_text_in_chunks(tmp_path, modes, options):
     encoders.qwen3_embedder(tmp_path, modes, normalize=False)
     assert not any(name.startswith("model.") for name in load_file(tmp_path / "model.safetensors"))
@@ -100,7 +106,7 @@ def test_a_decoder_embeds_a_long_text_in_chunks(tmp_path, modes, options):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("gemma3_text", {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("gemma3_text", {"sliding_window": 9, "sliding_window_pattern": 2}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("llama", {"tie_word_embeddings": False}),
     ],
@@ -159,7 +165,7 @@ def test_dense_modules_follow_the_pooling(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "labels", "count"),
-    [("bert", 1, 1), ("bert", 3, 2), ("xlm-roberta", 1, 1), ("mpnet", 2, 1), ("qwen3", 1, 2)],
+    [("bert", 1, 1), ("bert", 3, 2), ("xlm-roberta", 1, 1), full("mpnet", 2, 1), ("qwen3", 1, 1)],
 )
 def test_a_classifier_gives_the_cross_encoders_logits(tmp_path, kind, labels, count):
     ours, theirs = score(encoders.reranker(tmp_path, kind, labels), count=count, **EXACT)

@@ -74,7 +74,8 @@ def load(path: Path, pooling: Pooling, **options: Any) -> PoolingModel:
             encoder, pooling, Head(encoder.ops, layers), size, loading.dtype, loading.quantization,
             partition, loading.finish(identity.hexdigest(), encoder.exact), deterministic,
         )  # fmt: skip
-    model = decoders.load(path, **options | {"text_only": True}, opened=(config, spec, checkpoint))
+    options["text_only"] = True
+    model = decoders.load(path, **options, opened=(config, spec, checkpoint))
     identity.update(model.fingerprint.encode())
     return PoolingModel(
         model, pooling, Head(model.decoder.ops, layers), size, model.dtype, model.quantization,

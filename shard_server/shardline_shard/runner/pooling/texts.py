@@ -41,7 +41,8 @@ class Texts:
     @cached_property
     def starts(self) -> Ints:
         """The first row of each text."""
-        return self.lengths.cumsum(dtype=np.int32) - self.lengths
+        starts: Ints = self.lengths.cumsum(dtype=np.int32) - self.lengths
+        return starts
 
     @cached_property
     def positions(self) -> Ints:
