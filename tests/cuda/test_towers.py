@@ -1,19 +1,25 @@
 """The vision towers on the `cuda` back end, against transformers' features."""
 
+import math
+
 import pytest
 import torch
 
 from shardline_shard.runner.load import load
-from support import vision
-
-QUICK = ("idefics3", "qwen3_vl", "gemma4")
+from support import models, vision
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.full) for n in vision.NAMES]
-)
+def cases(quick):
+    """The interpreter is slow, so all but one need --full."""
+    return [pytest.param(n, marks=[] if n == quick else pytest.mark.full) for n in vision.FAMILIES]
+
+
+@pytest.mark.parametrize("name", cases(quick="gemma4"))
 def test_features_agree_with_transformers(tmp_path, dtype, name):
-    folder, picture = vision.write(name, tmp_path), vision.picture(30, 12)
+    # Gemma 4 enlarges a picture to 70 tokens. With one patch to a token, that is less work.
+    changes = {"pooling_kernel_size": 1} if name == "gemma4" else {}
+    folder, picture = vision.write(name, tmp_path, vision=changes), vision.picture(30, 12)
+    models.edit_json(folder / "preprocessor_config.json", **changes)
     encodings = load(folder, dtype, kernels="cuda").tower.encode(vision.tiles(folder, picture))
     assert vision.relative_error(encodings, folder, picture) < (
         0.01 if dtype == "float16" else 0.06
@@ -31,12 +37,12 @@ def test_tiles_share_a_pass_on_a_simulated_gpu(simulated, tmp_path):
         assert vision.relative_error([encoding], folder, picture) < 0.06
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", cases(quick="qwen3_vl"))
 def test_the_working_memory_covers_any_number_of_tiles(simulated, tmp_path, name):
     simulated.runs_kernels = False
     folder = vision.write(name, tmp_path)
     tower, (tile, *_) = load(folder).tower, vision.tiles(folder, vision.picture(64, 64))
     before = torch.cuda.memory_allocated()
-    encodings = tower.encode([tile] * 300)
+    encodings = tower.encode([tile] * (17_000 // math.prod(tower.patches.grid(tile))))
     used = torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in encodings)
     assert tower.working_bytes / 3 < used < tower.working_bytes

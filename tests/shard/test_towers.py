@@ -35,12 +35,15 @@ def edit(folder, file, section=None, **changes):
     models.edit_json(folder / file, **changes)
 
 
-@pytest.mark.parametrize("kernels", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("kernels", "dtype", "tolerance"),
+    [("reference", "float32", 1e-5), ("cpu", "float32", 1e-5), ("cpu", "auto", 3e-3)],
+)
 @pytest.mark.parametrize("name", vision.NAMES)
-def test_features_agree_with_transformers(written, name, kernels):
-    tower = load(written(name), "float32", kernels=kernels).tower
+def test_features_agree_with_transformers(written, name, kernels, dtype, tolerance):
+    tower = load(written(name), dtype, kernels=kernels).tower
     for picture in PICTURE, vision.picture(21, 77, seed=1):
-        assert error_of(written(name), tower, picture) < (1e-5 if kernels == "reference" else 1e-3)
+        assert error_of(written(name), tower, picture) < tolerance
     assert tower.sees_ahead == (name in ("gemma3", "gemma4_moe"))
     (example,) = tower.encode([torch.zeros(*tower.example_size, 3, dtype=torch.uint8)])
     assert example[0].nbytes == tower.token_bytes
@@ -58,9 +61,9 @@ def test_a_tile_has_the_same_bits_in_any_company_and_on_any_shard(written, name)
 
 
 def test_idefics3_drops_leftover_pixels_and_rounds_positions_as_transformers_does(tmp_path):
-    # As in SmolVLM-2.2B, 27 patches do not quite fill a tile.
-    folder = vision.write("idefics3", tmp_path, vision={"image_size": 110}, scale_factor=3)
-    edit(folder, "preprocessor_config.json", max_image_size={"longest_edge": 110})
+    # As in SmolVLM-2.2B, the patches do not fill a tile. With 25 a side, rounding moves some.
+    folder = vision.write("idefics3", tmp_path, vision={"image_size": 102}, scale_factor=5)
+    edit(folder, "preprocessor_config.json", max_image_size={"longest_edge": 102})
     assert error_of(folder, load(folder, "float32", kernels="reference").tower) < 1e-5
 
 

@@ -10,6 +10,7 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.layers.loader import LayerLoader
 from shardline_shard.layers.mlp import MlpSpec
 from shardline_shard.layers.projection import Projection, Scope
+from shardline_shard.models.vision.matrices import is_exact, pack
 from shardline_shard.models.vision.settings import UnsupportedTowerError
 from shardline_shard.ops.interface import Activation, Heads, Norm, Ops, QkNorm
 
@@ -34,6 +35,7 @@ class Linear:
 class Block:
     heads: Heads
     scale: float
+    exact: bool  # attention multiplies in floats
     attention_norm: Norm
     qkv: Linear
     qk_norm: QkNorm | None
@@ -52,7 +54,8 @@ class Block:
         x = self.qkv.forward(ops, ops.add_norm(residual, delta, self.attention_norm))
         if self.qk_norm:
             ops.qk_norm(x, self.heads, self.qk_norm, None)
-        x = self.out.forward(ops, ops.full_attention(x, self.heads, self.scale, segments, rope))
+        x = ops.full_attention(x, self.heads, self.scale, segments, rope, exact=self.exact)
+        x = self.out.forward(ops, x)
         x = ops.norm(x, self.output_norms[0]) if self.output_norms else x
         x = self.up.forward(ops, ops.add_norm(residual, x, self.mlp_norm))
         x = self.down.forward(ops, ops.activate(x, self.activation, self.gated))
@@ -90,6 +93,7 @@ class BlockSpec:
         return Block(
             heads=heads,
             scale=self.scale,
+            exact=is_exact(loader),
             attention_norm=norms[0],
             qkv=self._load_linear(loader, qkv),
             qk_norm=self._load_qk_norm(loader, prefix) if self.qk_norms else None,
@@ -113,7 +117,7 @@ class BlockSpec:
         return QkNorm(loader.to_device(torch.cat(weights)), loader.norm_spec.eps, None)
 
     def _load_linear(self, loader: LayerLoader, projection: Projection) -> Linear:
-        matrix, parts = loader.matrix(projection), projection.slices
+        matrix, parts = pack(loader, projection), projection.slices
         if not self.clamped:
             return Linear(matrix)
         modules = [part.module.removesuffix(".linear") for part in parts]

@@ -48,7 +48,7 @@ class Patches:
 
     def by_window(self, grid: Tensor) -> Tensor:
         """From [rows, columns, ...] to [patches, values]."""
-        windows = grid.unflatten(1, (-1, self.window)).unflatten(0, (-1, self.window))
+        windows = torch.unflatten(torch.unflatten(grid, 1, (-1, self.window)), 0, (-1, self.window))
         return windows.transpose(1, 2).flatten(0, 3).flatten(1)
 
     def axial_rope(self, rows: int, columns: int, frequencies: Tensor) -> Tensor:

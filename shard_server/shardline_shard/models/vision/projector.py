@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from shardline_shard.layers.loader import LayerLoader
-from shardline_shard.layers.projection import Projection, WeightSlice
 from shardline_shard.ops.interface import Norm, Ops
 
 
@@ -27,9 +25,3 @@ class Projector:
         for matrix in self.matrices[:-1]:
             x = ops.activate(ops.linear(x, matrix), "gelu", gated=False)
         return ops.linear(x, self.matrices[-1])
-
-
-def load_matrix(loader: LayerLoader, module: str, outputs: int, inputs: int, bias: bool) -> Any:
-    """For the matmuls before and after the blocks, which are too cheap to be worth quantizing."""
-    whole = WeightSlice.of(module, outputs, inputs)
-    return loader.matrix(Projection([whole], bias, "replicated", keeps_floats=True))

@@ -11,8 +11,9 @@ from shardline_shard.layers.loader import LayerLoader, NormSpec
 from shardline_shard.layers.mlp import MlpSpec
 from shardline_shard.models.vision import settings as read
 from shardline_shard.models.vision.block import BlockSpec
+from shardline_shard.models.vision.matrices import load_matrix
 from shardline_shard.models.vision.patches import Patches
-from shardline_shard.models.vision.projector import Projector, load_matrix
+from shardline_shard.models.vision.projector import Projector
 from shardline_shard.models.vision.settings import Settings
 from shardline_shard.models.vision.tower import Tower
 from shardline_shard.weights.config import Config
