@@ -172,6 +172,17 @@ void bind_program(nb::module_& m) {
            [](Program& p, Array x, Array y) {
              p.add("add", &Kernels::add, Add{data<float>(x), data<float>(y), size(x, 1)});
            })
+      .def("put_rows",
+           [](Program& p, Array x, Array source, Array index, bool add) {
+             p.add("put_rows", &Kernels::put_rows,
+                   PutRows{data<float>(x), data<float>(source), data<int32_t>(index), size(x, 1),
+                           stride(source), add});
+           })
+      .def("clamp",
+           [](Program& p, Array x, Array low, Array high) {
+             p.add("clamp", &Kernels::clamp,
+                   Clamp{data<float>(x), data<float>(low), data<float>(high), size(x, 1)});
+           })
       .def("scale",
            [](Program& p, Array x, float factor) {
              p.add("scale", &Kernels::scale, Scale{data<float>(x), size(x, 1), factor});
@@ -240,12 +251,22 @@ void bind_program(nb::module_& m) {
                         data<float>(decay_rates), data<float>(step_bias), data<float>(skip),
                         min_step, max_step});
            })
+      .def("full_attention",
+           [](Program& p, Array qkv, Array out, Array segments, int heads, int kv_heads,
+              int head_size, int queries_per_kv, int skipped, float scale, MaybeArray bias,
+              bool exact) {
+             p.add("full_attention", &Kernels::full_attention,
+                   FullAttention{data<float>(qkv), stride(qkv), data<float>(out),
+                                 data<int32_t>(segments), heads, kv_heads, head_size,
+                                 queries_per_kv, skipped, scale, data<float>(bias),
+                                 bias ? size(*bias, 1) / 2 : 0, exact});
+           })
       .def("attention",
            [](Program& p, Array qkv, Array out, Array kv_cache, KvType kv_type, Array positions,
               Array slots, Array block_tables, int heads, int kv_heads, int head_size,
               int queries_per_kv, int skipped, float scale, float cap, int window, MaybeArray sinks,
               MaybeArray slopes, MaybeArray kv_scales, int latent, bool stores, float boost,
-              int boost_period) {
+              int boost_period, Array last_keys) {
              p.add(Attention{data<float>(qkv),
                              stride(qkv),
                              data<float>(out),
@@ -254,6 +275,7 @@ void bind_program(nb::module_& m) {
                              kv_type,
                              data<int32_t>(positions),
                              data<int32_t>(slots),
+                             data<int32_t>(last_keys),
                              data<int32_t>(block_tables),
                              stride(block_tables),
                              heads,

@@ -113,6 +113,22 @@ struct Add {
   int width;
 };
 
+// Keeps each column of x between its own bounds.
+struct Clamp {
+  float* x;
+  const float *low, *high;
+  int width;
+};
+
+// x[row] = source[index[row]], or += if `add`, for the rows whose index is not negative.
+struct PutRows {
+  float* x;
+  const float* source;
+  const int32_t* index;
+  int width, source_stride;
+  bool add;
+};
+
 // out = activation(x) * up * gain. `up` and `gain` may be null.
 struct Activate {
   const float *x, *up;
@@ -195,7 +211,7 @@ struct Rope {
 // These have the names of KvFormat in ops/interface.py. int16 needs Kernels::has_int16_dot.
 enum class KvType { float32, float16, fp8_e4m3fn, fp8_e5m2, int16, int8, int4 };
 
-// Writes each row's key and value to the paged KV cache, then computes causal attention over it.
+// Writes each row's key and value to the paged KV cache, then computes attention over it.
 struct Attention {
   float* qkv;  // [rows, stride]: the query heads, the key heads, then the value heads
   int stride;
@@ -204,6 +220,7 @@ struct Attention {
   size_t block_stride;  // bytes from one block of the cache to the next
   KvType kv_type;
   const int32_t *positions, *slots;  // [rows]
+  const int32_t* last_keys;          // [rows]: Batch.last_keys in ops/interface.py
   const int32_t* block_tables;       // [slots, table_stride]
   int table_stride;
   int heads, kv_heads, head_size;
@@ -229,6 +246,19 @@ struct Attention {
 inline int window_start(const Attention& op, int row) {
   return op.window && op.positions[row] >= op.window ? op.positions[row] + 1 - op.window : 0;
 }
+
+// Each row attends to all rows of its segment. Ops.full_attention in ops/interface.py has more.
+struct FullAttention {
+  const float* qkv;  // as in Attention, like the heads
+  int stride;
+  float* out;
+  const int32_t* segments;  // [rows, (first row, end row)]
+  int heads, kv_heads, head_size, queries_per_kv, skipped;
+  float scale;
+  const float* bias;  // [heads, 2 * reach + 1], or null
+  int reach;
+  bool exact;  // if not, it multiplies in int16, which needs Kernels::has_int16_dot
+};
 
 // Values of ShortConv::state_in that are not blocks, as in ops/interface.py.
 constexpr int kContinueState = -1, kZeroState = -2;
@@ -331,6 +361,8 @@ struct Kernels {
   void (*embed)(ThreadPool&, const Embed&, int rows);
   void (*add_norm)(ThreadPool&, const AddNorm&, int rows);
   void (*add)(ThreadPool&, const Add&, int rows);
+  void (*put_rows)(ThreadPool&, const PutRows&, int rows);
+  void (*clamp)(ThreadPool&, const Clamp&, int rows);
   void (*scale)(ThreadPool&, const Scale&, int rows);
   void (*activate)(ThreadPool&, const Activate&, int rows);
   void (*soft_cap)(ThreadPool&, const SoftCap&, int rows);
@@ -339,6 +371,7 @@ struct Kernels {
   void (*rope)(ThreadPool&, const Rope&, int rows);
   void (*hadamard)(ThreadPool&, const Hadamard&, int rows);
   void (*attention)(ThreadPool&, const Attention&, int rows);
+  void (*full_attention)(ThreadPool&, const FullAttention&, int rows);
   void (*short_conv)(ThreadPool&, const ShortConv&, int rows);
   void (*scan)(ThreadPool&, const Scan&, int rows);
   void (*sample)(ThreadPool&, const Sample&, int rows);

@@ -8,7 +8,7 @@ namespace shardline {
 // How a weight's values are stored. u4, u5 and u8 are integer codes, and e4m3 is FP8.
 // bf16_blocks is bfloat16 laid out for kernels/int16_panel.h, and rotated is the format of
 // kernels/rotated_panel.h. mxfp4, nvfp4 and iq4 are those of kernels/table_panel.h. q2_k to q6_k
-// are GGUF's K-quants.
+// are GGUF's K-quants. dense_i16 and dense_i8 are those of kernels/matmul_dense.h.
 enum class Storage {
   f32,
   f16,
@@ -22,6 +22,8 @@ enum class Storage {
   u5,
   nvfp4,
   iq4,
+  dense_i16,
+  dense_i8,
   q2_k,
   q3_k,
   q4_k,
@@ -35,6 +37,8 @@ constexpr bool has_table(Storage storage) {
 // For those: the inputs that share a scale, and that scale's size.
 constexpr int table_block(Storage storage) { return storage == Storage::nvfp4 ? 16 : 32; }
 constexpr int table_scale_bytes(Storage storage) { return storage == Storage::iq4 ? 2 : 1; }
+
+constexpr int kDenseBlock = 384;  // the inputs that share a scale in dense_i16 and dense_i8
 
 constexpr int kSuperBlock = 256;
 
@@ -99,6 +103,7 @@ inline double bytes_of(Storage storage) {
       return 4;
     case Storage::f16:
     case Storage::bf16:
+    case Storage::dense_i16:
       return 2;
     case Storage::bf16_blocks:
       return 1.5;
@@ -120,6 +125,8 @@ inline double bytes_per_weight(const Matrix& m) {
     return format.bits / 8.0 + double(format.header_bytes()) / kSuperBlock;
   }
   if (has_table(m.storage)) return 0.5 + double(table_scale_bytes(m.storage)) / m.group_size;
+  if (m.storage == Storage::dense_i16 || m.storage == Storage::dense_i8)
+    return bytes_of(m.storage) + 4.0 / m.group_size;
   const bool int16 = m.storage == Storage::bf16_blocks;
   const bool has_headers = m.activation_block && !m.gain;
   const double header = has_headers ? (int16 ? 1.0 : m.zero_step ? 3.0 : 4.0) / m.group_size : 0;

@@ -5,6 +5,7 @@
 namespace shardline {
 
 void bind_matrix(nb::module_& m) {
+  m.attr("DENSE_BLOCK") = kDenseBlock;
   nb::enum_<Storage>(m, "Storage")
       .value("f32", Storage::f32)
       .value("f16", Storage::f16)
@@ -22,6 +23,8 @@ void bind_matrix(nb::module_& m) {
       .value("mxfp4", Storage::mxfp4)
       .value("nvfp4", Storage::nvfp4)
       .value("iq4", Storage::iq4)
+      .value("dense_i16", Storage::dense_i16)
+      .value("dense_i8", Storage::dense_i8)
       .value("e4m3", Storage::e4m3);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",

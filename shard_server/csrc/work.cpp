@@ -16,7 +16,7 @@ double bytes_of(KvType type) {
 void add(Work& work, const FusedMatrix& matrices, double reads, double rows, bool amx) {
   for (const Matrix& m : matrices) {
     const double size = double(m.outputs) * m.inputs;
-    const bool int16 = m.storage == Storage::bf16_blocks;
+    const bool int16 = m.storage == Storage::bf16_blocks || m.storage == Storage::dense_i16;
     work.bytes += reads * size * bytes_per_weight(m);
     if (const int multiplies = amx_multiplies(m, rows / reads); amx && multiplies)
       work.tiles += multiplies * rows * size;
@@ -48,7 +48,7 @@ Work work_of(const Attention& op, int rows, bool) {
   const bool as_integers = op.kv_type == KvType::int16 || op.kv_type == KvType::int8;
   std::unordered_set<int> blocks;
   for (int row = 0; row < rows; ++row) {
-    const int first = window_start(op, row), last = op.positions[row];
+    const int first = window_start(op, row), last = op.last_keys[row];
     const int32_t* table = op.block_tables + size_t(op.slots[row]) * op.table_stride;
     const bool same_sequence = row && op.slots[row] == op.slots[row - 1];
     blocks.insert(table + (same_sequence ? last : first) / kKvBlockSize,
@@ -58,6 +58,14 @@ Work work_of(const Attention& op, int rows, bool) {
   }
   work.bytes = (op.latent ? 1.0 : 2.0) * blocks.size() * kKvBlockSize * op.kv_heads * op.head_size *
                bytes_of(op.kv_type);
+  return work;
+}
+
+Work work_of(const FullAttention& op, int rows, bool) {
+  double pairs = 0;
+  for (int row = 0; row < rows; ++row) pairs += op.segments[2 * row + 1] - op.segments[2 * row];
+  Work work;
+  (op.exact ? work.floats : work.shorts) = 2 * pairs * op.heads * op.head_size;
   return work;
 }
 

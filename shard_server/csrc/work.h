@@ -17,6 +17,7 @@ struct Work {
 Work work_of(const Linear&, int rows, bool amx);
 Work work_of(const Moe&, int rows, bool amx);
 Work work_of(const Attention&, int rows, bool amx);
+Work work_of(const FullAttention&, int rows, bool amx);
 Work work_of(const HeadLinear&, int rows, bool amx);
 Work work_of(const Scan&, int rows, bool amx);
 Work work_of(const ShortConv&, int rows, bool amx);

@@ -31,7 +31,7 @@ from shardline_shard.ops.cuda import CudaOps, kernels
 from shardline_shard.ops.cuda.kernels.launch import traced
 from shardline_shard.ops.cuda.matmuls import candidates
 from shardline_shard.ops.cuda.tuner import ROW_LIMITS
-from shardline_shard.ops.interface import CudaSettings
+from shardline_shard.ops.interface import AttentionParams, Batch, CudaSettings, Heads, KvFormat
 from shardline_shard.ops.quantize import quantize_rotated
 from shardline_shard.ops.reference import ReferenceOps
 from shardline_shard.runner import warm_up
@@ -70,6 +70,8 @@ MODELS = [
     (GPT_OSS, None, 0, "fp8_e4m3fn", False),
     (LLAMA | {"model_type": "gemma2"}, None, 0, "int8", False),
 ]
+# A head size, and whether it has RoPE or else a relative bias.
+ENCODER_HEADS = [(72, True), (32, False), (64, False), (64, True), (256, True)]
 
 
 def kernel_names():
@@ -144,6 +146,20 @@ def of_matmuls(dtype, weight, row_counts, fp8_activations=False):
     return first, others
 
 
+def run_encoder_kernels(dtype, heads, with_rope):
+    """What only encoders, vision towers and image tokens launch."""
+    ops, empty = CudaOps(META, dtype), partial(torch.empty, device=META)
+    qkv, ints = empty(70, heads.qkv_width, dtype=dtype), empty(70, dtype=torch.int32)
+    rope, bias = (empty(70, heads.size), None) if with_rope else (None, empty(heads.query, 257))
+    ops.full_attention(qkv, heads, 0.1, empty(70, 2, dtype=torch.int32), rope, bias)
+    ops.put_rows(empty(70, 576), empty(64, 576), ints, add=with_rope)
+    params = AttentionParams(heads, 0.1, window=1024, sees_ahead=True)
+    cache = ops.allocate_kv_cache(8, heads, KvFormat(str(dtype).removeprefix("torch.")))
+    tables = empty(2, 2, dtype=torch.int32)
+    batch = Batch(ints, ints, tables, tables, rope_rows=ints, last_visible=ints)
+    ops.attend(ops.store_kv(qkv, params, cache, batch, rope), params, cache, batch)
+
+
 def trace(dtype, every):
     """Gives the variants that must run on every card, the optional ones, and the late ones."""
     torch.manual_seed(0)  # a matrix's values can decide its format
@@ -152,6 +168,8 @@ def trace(dtype, every):
         warm, later = of_model(dtype, *model)
         required |= warm
         late += later
+    for size, with_rope in ENCODER_HEADS if every else ENCODER_HEADS[:1]:
+        required |= variants_of(run_encoder_kernels, dtype, Heads(12, 12, size, 1), with_rope)
     matmuls = [
         (gptq(), ROW_LIMITS),
         (torch.empty(256, 4096), ROW_LIMITS),

@@ -1,13 +1,22 @@
 """The CPU's paged attention, against the reference back end, in every KV cache type."""
 
+from dataclasses import replace
 from math import gcd
 
 import pytest
 import torch
+from transformers.masking_utils import (
+    and_masks,
+    blockwise_overlay,
+    causal_mask_function,
+    or_masks,
+    sliding_window_overlay,
+)
 
 from shardline_shard.ops.cpu import CpuOps
-from shardline_shard.ops.interface import Batch, KvFormat
+from shardline_shard.ops.interface import AttentionParams, Batch, Heads, KvFormat
 from shardline_shard.ops.reference import ReferenceOps
+from support.attention_cases import attend_with_images
 from support.cases import ATTENTIONS, HEADS, LATENT, attention_variants
 
 LENGTHS = [300, 1, 17, 130]
@@ -164,3 +173,36 @@ def test_split_kv_and_shared_prefixes_change_no_bit(cpu, dtype):
         ops = CpuOps(threads, cpu.name.removeprefix("cpu/"))
         assert torch.equal(run(ops, last), expected)
         assert torch.equal(run(ops, last[-1:]), expected[-1:])
+
+
+IMAGES = [(3, 10), (20, 290), (290, 293), (505, 520)]
+
+
+@pytest.mark.parametrize("sees_ahead", [False, True])
+def test_the_reference_masks_an_image_as_transformers_does(sees_ahead):
+    """With equal keys and one-hot values, a result is not zero just where a key is visible."""
+    heads, blocks = Heads(1, 1, 32, 1), torch.full((1, 32), -1)
+    blocks[0, 3:20], blocks[0, 20:24] = 0, 1
+    masks = [causal_mask_function, *[blockwise_overlay(blocks)] * sees_ahead]
+    mask = and_masks(or_masks(*masks), sliding_window_overlay(5))
+    expected = mask(0, 0, torch.arange(32)[:, None], torch.arange(32))
+    qkv = torch.cat([torch.zeros(32, 64), torch.eye(32)], 1)
+    params = AttentionParams(heads, 1, window=5, sees_ahead=sees_ahead)
+    out = attend_with_images(ReferenceOps(), qkv, params, "float32", [(3, 20), (20, 24)], [20])
+    assert torch.equal(out > 0, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "variant"),
+    [("float32", "cap, slopes"), ("float32", "window, sinks"), ("int16", "plain")],
+)
+def test_image_rows_see_ahead_and_chunking_changes_no_bit(cpu, dtype, variant):
+    skip_without(cpu, dtype)
+    torch.manual_seed(0)
+    params = replace(attention_variants(HEADS[0])[variant], sees_ahead=True)
+    qkv = torch.randn(530, HEADS[0].qkv_width)
+    whole = attend_with_images(cpu, qkv, params, dtype, IMAGES, [])
+    truth = attend_with_images(ReferenceOps(), qkv, params, "float32", IMAGES, [])
+    assert ((whole - truth).norm(dim=1) < 1e-3 * truth.norm(dim=1)).all()
+    cuts = [3, 10, 290, 293, 505, 520]
+    assert torch.equal(attend_with_images(cpu, qkv, params, dtype, IMAGES, cuts), whole)

@@ -63,3 +63,19 @@ def test_qk_norm_soft_cap_and_add(cpu, widths):
         return ops.soft_cap(ops.add(y, x), 2.5)
 
     assert_agrees(cpu, forward, *torch.randn(2, 30, 200) * 3)
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_put_rows(cpu, add):
+    x, source = torch.randn(4, 21), torch.randn(9, 50)[:, 8:29]
+    index, expected = torch.tensor([8, -1, 0, 8], dtype=torch.int32), x.clone()
+    expected[[0, 2, 3]] = source[[8, 0, 8]] + add * x[[0, 2, 3]]
+    for ops in cpu, ReferenceOps():
+        replay = ops.record(lambda x, i, ops=ops: ops.put_rows(x, source, i, add), x.clone(), index)
+        assert torch.equal(replay(4), expected)
+
+
+def test_clamp(cpu):
+    low, high = -torch.rand(21), torch.rand(21)
+    low[3], high[20] = -torch.inf, torch.inf
+    assert_agrees(cpu, lambda ops, x: ops.clamp(x, low, high), torch.randn(30, 21))

@@ -169,7 +169,7 @@ void paged_attention(ThreadPool& pool, const Attention& op, int rows) {
     int end = row + 1;
     while (end < std::min(rows, row + max_tokens) && op.slots[end] == op.slots[row]) ++end;
     const int first = window_start(op, row) / kPartitionSize;
-    runs[num_runs] = {row, end - row, first, op.positions[end - 1] / kPartitionSize + 1 - first,
+    runs[num_runs] = {row, end - row, first, op.last_keys[end - 1] / kPartitionSize + 1 - first,
                       partitions};
     partitions += runs[num_runs].partitions, row = end;
   }

@@ -22,7 +22,7 @@ INLINE KvRange partition_keys(const Attention& op, int row, int tokens, int kv_h
                               int partition) {
   return {op.slots[row], kv_head,
           std::max(partition * kPartitionSize, window_start(op, row) / kKvBlockSize * kKvBlockSize),
-          std::min((partition + 1) * kPartitionSize, op.positions[row + tokens - 1] + 1)};
+          std::min((partition + 1) * kPartitionSize, op.last_keys[row + tokens - 1] + 1)};
 }
 
 // Attention over some of the keys: the weighted sum of values, not yet divided by the exp sum.
@@ -70,9 +70,9 @@ class Queries {
         store(q + d, load_n(from + d, op.head_size - d) * scale);
       if (op.rope) rope_head(*op.rope, token, q);
       // A sink counts in the softmax like a key whose value is zero.
-      total_.queries[i] = {op.positions[token], window_start(op, token),
-                           op.sinks ? op.sinks[head] * kLog2e : kInitialMax, op.sinks ? 1.f : 0.f,
-                           op.slopes ? op.slopes[head] * kLog2e : 0};
+      total_.queries[i] = {op.positions[token],  window_start(op, token),
+                           op.last_keys[token],  op.sinks ? op.sinks[head] * kLog2e : kInitialMax,
+                           op.sinks ? 1.f : 0.f, op.slopes ? op.slopes[head] * kLog2e : 0};
       if constexpr (kPaired<T>) {  // The integers take the place of floats that were read.
         const float unit = total_.queries[i].scale = norm_scale_of(q, width_);
         for (int d = 0; d < width_; d += kLanes)

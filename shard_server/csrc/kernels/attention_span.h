@@ -16,14 +16,14 @@ constexpr float kLog2e = 1.44269504f;
 
 // One head of one token, with the state of its online softmax.
 struct Query {
-  int position, window_start;  // it attends to the keys in [window_start, position]
+  int position, window_start, last_key;  // it attends to the keys in [window_start, last_key]
   float running_max, exp_sum, slope;
   float scale;  // of its values as int16, for a paired cache
 };
 
 // How many keys a query sees from `first` to the end of that span. It may be negative.
 INLINE int keys_in_span(const Query& query, int first) {
-  return std::min(kSpanSize - first % kSpanSize, query.position + 1 - first);
+  return std::min(kSpanSize - first % kSpanSize, query.last_key + 1 - first);
 }
 
 // scores[r][j] = dot(q[r], key[first + j]) for j < count. The scores up to the end of the last tile
@@ -68,7 +68,7 @@ OUTLINE void adjust_scores(const Query& query, float* scores, int first, int cou
     }
   if (query.window_start > first)
     std::fill_n(scores, std::min(query.window_start - first, count), -kInfinity);
-  const int visible = query.position + 1 - first;
+  const int visible = query.last_key + 1 - first;
   for (int j = std::max(visible, 0) / kLanes * kLanes; j < count; j += kLanes)
     store(scores + j, lane_index() + j < visible ? load(scores + j) : splat(-kInfinity));
 }
@@ -105,7 +105,7 @@ INLINE void softmax_step(const Attention& op, Query* queries, float (*scores)[kS
                          int count, float* rescale) {
   for (int r = 0; r < Rows; ++r)
     if (op.cap || op.slopes || queries[r].window_start > first ||
-        queries[r].position + 1 < first + round_up(count, kLanes))
+        queries[r].last_key + 1 < first + round_up(count, kLanes))
       adjust_scores(queries[r], scores[r], first, count, op.cap * kLog2e);
   online_softmax<Rows>(queries, scores, count, rescale);
 }

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "matmul_dense.h"
 #include "matmul_float.h"
 #include "matmul_fp8.h"
 #include "matmul_quantized.h"
@@ -58,6 +59,11 @@ MatmulKernel kernel_for(const Matrix& m, int rows, bool has_amx) {
       return float_kernel<BFloat16Pair>(m);
     case Storage::bf16_blocks:
       return int16_kernel<Storage::bf16_blocks>(m);
+    case Storage::dense_i16:
+      if constexpr (kHasInt16Dot) return dense_kernel<int16_t>(m);
+      std::abort();
+    case Storage::dense_i8:
+      return dense_kernel<int8_t>(m);
     case Storage::e4m3:
       return fp8_kernel(m);
     case Storage::mxfp4:

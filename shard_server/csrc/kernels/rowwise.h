@@ -99,6 +99,29 @@ void add(ThreadPool& pool, const Add& op, int rows) {
   });
 }
 
+void put_rows(ThreadPool& pool, const PutRows& op, int rows) {
+  for_rows(pool, rows, op.width / 2 + 1, [&](size_t row) {
+    if (op.index[row] < 0) return;
+    float* x = op.x + row * op.width;
+    const float* y = op.source + size_t(op.index[row]) * op.source_stride;
+    if (op.add)
+      for (int i = 0; i < op.width; ++i) x[i] += y[i];
+    else
+      std::copy_n(y, op.width, x);
+  });
+}
+
+void clamp_rows(ThreadPool& pool, const Clamp& op, int rows) {
+  for_rows(pool, rows, op.width / 2 + 1, [&](size_t row) {
+    float* x = op.x + row * op.width;
+    for (int i = 0; i < op.width; i += kLanes) {
+      const int left = op.width - i;
+      const F raised = max(load_n(op.low + i, left), load_n(x + i, left));
+      store_n(x + i, min(load_n(op.high + i, left), raised), left);
+    }
+  });
+}
+
 void scale_rows(ThreadPool& pool, const Scale& op, int rows) {
   for_rows(pool, rows, op.width / 2 + 1, [&](size_t row) {
     float* x = op.x + row * op.width;

@@ -21,6 +21,7 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
   // Each tap's weights and then the bias, followed by a ring of the latest inputs.
   using Channels = float[kConvChannels];
   auto* weights = static_cast<Channels*>(scratch(Scratch::task, 2 * taps * sizeof(Channels)));
+  Channels* ring = weights + taps + 1;
   for (int i = 0; i < padded; i += kLanes) {
     for (int tap = 0; tap < taps; ++tap)
       store(weights[tap] + i, load_n(op.weight + tap * channels + first + i, count - i));
@@ -29,7 +30,7 @@ void short_conv_channels(const ShortConv op, int rows, int first, int count) {
   // The inputs of the tokens before the current row, oldest first.
   int oldest = 0;
   const auto window = [&](int tap) {
-    return weights[oldest + tap + (oldest + tap < taps - 1 ? taps + 1 : 2)];
+    return ring[oldest + tap < taps - 1 ? oldest + tap : oldest + tap - (taps - 1)];
   };
   const auto state = [&](int block, int tap) {
     return op.states + (size_t(block) * (taps - 1) + tap) * channels + first;

@@ -4,6 +4,7 @@
 #include "all_reduce.h"
 #include "attention.h"
 #include "embed.h"
+#include "full_attention.h"
 #include "hadamard.h"
 #include "head_linear.h"
 #include "lora.h"
@@ -35,6 +36,8 @@ constexpr Kernels kKernels = {
     .embed = embed,
     .add_norm = add_norm,
     .add = add,
+    .put_rows = put_rows,
+    .clamp = clamp_rows,
     .scale = scale_rows,
     .activate = activate,
     .soft_cap = soft_cap,
@@ -43,6 +46,7 @@ constexpr Kernels kKernels = {
     .rope = rope,
     .hadamard = hadamard,
     .attention = attention,
+    .full_attention = full_attention,
     .short_conv = short_conv,
     .scan = scan,
     .sample = sample,

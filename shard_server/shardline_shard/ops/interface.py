@@ -275,6 +275,14 @@ class Ops(ABC, Generic[Matrix]):
     @abstractmethod
     def rotated_matrix(self, weight: RotatedWeight, bias: Tensor | None) -> Matrix: ...
 
+    @abstractmethod
+    def encoder_matrix(self, weight: Tensor, bias: Tensor | None, int8: bool = False) -> Matrix:
+        """Packs a float weight of an encoder or a vision tower, which always has many rows.
+
+        It trades precision for speed: `cpu` multiplies in int16, which is several times as precise
+        as bfloat16. With `int8`, the back end quantizes in a way of its own.
+        """
+
     def table(self, weight: Weight) -> Matrix:
         """A matrix that `embed` can look rows up in too."""
         return self.matrix([weight])
@@ -380,6 +388,10 @@ class Ops(ABC, Generic[Matrix]):
         """
 
     @abstractmethod
+    def clamp(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """In place. The bounds are float32 [width], and may be infinite."""
+
+    @abstractmethod
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """Multiplies x by `factor`, in place."""
 
@@ -446,6 +458,7 @@ class Ops(ABC, Generic[Matrix]):
         segments: Tensor,
         rope: Tensor | None = None,
         bias: Tensor | None = None,
+        exact: bool = True,
     ) -> Tensor:
         """Attention of each row to all rows of its segment, to [rows, query heads * head size].
 
@@ -453,6 +466,8 @@ class Ops(ABC, Generic[Matrix]):
         is float32 [rows, cosines | sines], each row's own; dimension i pairs with i + half of that
         width. `bias` is float32 [query heads, 2 * reach + 1], and a scaled score gains the entry
         reach + clamp(key's row - query's row, -reach, reach). `qkv` may be overwritten.
+
+        Unless `exact`, `cpu` multiplies in int16, with about the precision of `encoder_matrix`.
         """
 
     @abstractmethod

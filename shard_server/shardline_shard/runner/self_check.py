@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +42,7 @@ from shardline_shard.ops.interface import (
     ZERO_STATE,
     AttentionParams,
     Batch,
+    Ops,
 )
 from shardline_shard.ops.sampling import GREEDY
 from shardline_shard.runner import cuda_graphs, warm_up
@@ -50,33 +53,47 @@ from shardline_shard.runner.host_slots import HostSlots
 
 log = logging.getLogger(__name__)
 
+_KERNELS = (
+    "norm",
+    "activation",
+    "linear",
+    "head_linear",
+    "experts",
+    "adapters",
+    "attention",
+    "full_attention",
+    "put_rows",
+    "short_conv",
+    "scan",
+    "sampling",
+    "graphs",
+)
+
 
 def self_check(model: Model, strict: bool) -> None:
     """Adds each kernel that fails to the back end's `fallbacks`. If `strict`, it raises instead."""
-    checks, ops = _Checks(model), model.decoder.ops
-    # In a quantized cache, a difference in the last bit can round a key to another level.
-    quantized_kv = not model.kv_format.dtype.is_floating_point
-    for name in (
-        "norm",
-        "activation",
-        "linear",
-        "head_linear",
-        "experts",
-        "adapters",
-        "attention",
-        "short_conv",
-        "scan",
-        "sampling",
-        "graphs",
-    ):
+    checks, quantized_kv = _Checks(model), not model.kv_format.dtype.is_floating_point
+    by_name = {name: getattr(checks, name) for name in _KERNELS}
+    run_checks(model.decoder.ops, by_name, strict, quantized_kv)
+
+
+def run_checks(
+    ops: Ops[Any],
+    checks: Mapping[str, Callable[[], Iterator[Tensor]]],
+    strict: bool,
+    quantized_kv: bool = False,
+) -> None:
+    """Runs each check twice: with the kernel of that name, and with plain torch in its place."""
+    for name, check in checks.items():
         if name in ops.fallbacks:
             continue
         try:
-            ours = _run(getattr(checks, name))
+            ours = _run(check)
             with _falling_back(ops.fallbacks, name):
-                theirs = _run(getattr(checks, name))
+                theirs = _run(check)
             for a, b in zip(ours, theirs, strict=True):
                 error = row_error(a, b)
+                # In a quantized cache, the last bit can round a key to another level.
                 if not error < TOLERANCE * (15 if quantized_kv and name == "attention" else 1):
                     raise ArithmeticError(f"its result is off by {error:.2g} of its size")
         except torch.OutOfMemoryError:
@@ -139,10 +156,15 @@ class _Checks:
             qkv = self._random(3, heads.qkv_width)
             ops.qk_norm(qkv, heads, norm, norm.widths and ops.mean_squares(qkv, heads, norm.widths))
             yield qkv
+        if tower := self._model.tower:
+            residual = self._random(3, tower.block_spec.hidden_size).float()
+            yield self._ops.add_norm(residual, None, tower.blocks[0].attention_norm)
 
     def activation(self) -> Iterator[Tensor]:
         kinds = {(mlp.activation, len(mlp.up) == 2) for mlp in self._spec.layers(MlpSpec)}
         kinds |= {(moe.activation, len(moe.up) == 2) for moe in self._spec.layers(MoeSpec)}
+        if tower := self._model.tower:
+            kinds.add((tower.blocks[0].activation, tower.blocks[0].gated))
         for kind, gated in sorted(kinds):
             yield self._ops.activate(self._random(3, 2 * 1031), kind, gated)
         yield self._ops.gate(self._random(3, 1040)[:, 9:], self._random(3, 1), "sigmoid")
@@ -150,6 +172,8 @@ class _Checks:
     def linear(self) -> Iterator[Tensor]:
         """One quantized matrix of each shape and format."""
         matrices = [linear.weight for linear in self._decoder.find(Linear)]
+        for block in self._model.tower.blocks[:1] if self._model.tower else ():
+            matrices += [linear.matrix for linear in (block.qkv, block.out, block.up, block.down)]
         kinds = {
             (weight.shape, weight.bits, weight.group, part.bias is None): part
             for matrix in matrices
@@ -194,7 +218,12 @@ class _Checks:
 
     def attention(self) -> Iterator[Tensor]:
         kinds = {
-            (layer.params.heads, layer.params.window, layer.rope is None): layer
+            (
+                layer.params.heads,
+                layer.params.window,
+                layer.params.sees_ahead,
+                not layer.rope,
+            ): layer
             for layer in self._attentions
             if layer.params.stores_kv  # the others differ only in what they leave out
         }
@@ -222,8 +251,28 @@ class _Checks:
                 (at, min(tile_size, len(places) - at)) for at in range(0, len(places), tile_size)
             ]
             batch = Batch(positions, slots, tables, self._ints(tiles) if tiled else None)
+            if self._model.tower and tiled:  # as if the whole chunk were one image
+                last = positions[-1:].repeat(len(places))
+                batch = replace(batch, rope_rows=positions // 2, last_visible=last)
             qkv = self._random(len(places), heads.qkv_width)
             yield ops.attend(ops.store_kv(qkv, params, cache, batch, rope), params, cache, batch)
+
+    def full_attention(self) -> Iterator[Tensor]:
+        if tower := self._model.tower:
+            block, rows = tower.blocks[0], 300 if self._compiled else 9
+            segments = self._ints([[0, 2]] * 2 + [[2, rows]] * (rows - 2))
+            qkv, rope = self._random(rows, block.heads.qkv_width), None
+            if tower.rope_frequencies is not None:
+                rope = self._random(rows, block.heads.size).float() / 2
+            yield self._ops.full_attention(qkv, block.heads, block.heads.size**-0.5, segments, rope)
+
+    def put_rows(self) -> Iterator[Tensor]:
+        if tower := self._model.tower:
+            width = tower.hidden_size
+            source = self._random(4, tower.token_bytes // 4).float()[:, -width:]
+            for add in False, True:
+                x = self._random(3, width).float()
+                yield self._ops.put_rows(x, source, self._ints([3, -1, 0]), add)
 
     def _two_sequences(self) -> Batch:
         """A new sequence of two rows, and one of three that overwrites the state it starts from."""

@@ -20,6 +20,7 @@ from shardline_shard.ops.adapters import (
     LoraTarget,
 )
 from shardline_shard.ops.cpu import _kernels
+from shardline_shard.ops.cpu.dense import pack_dense
 from shardline_shard.ops.cpu.limits import Cost, Limits
 from shardline_shard.ops.cpu.memory import Arena, mapped
 from shardline_shard.ops.cpu.packing import PackedMatrix, pack, pack_rotated
@@ -120,6 +121,13 @@ class CpuOps(Ops[list[PackedMatrix]]):
 
     def rotated_matrix(self, weight: RotatedWeight, bias: Tensor | None) -> list[PackedMatrix]:
         return [pack_rotated(weight, bias, self._device, self._arena)]
+
+    def encoder_matrix(
+        self, weight: Tensor, bias: Tensor | None, int8: bool = False
+    ) -> list[PackedMatrix]:
+        if not (int8 or self._device.has_int16_dot):
+            return self.matrix([weight], bias)
+        return [pack_dense(weight, bias, int8, self._device, self._arena)]
 
     def table(self, weight: Weight) -> list[PackedMatrix]:
         return [pack(weight, None, self._device, self._arena, "table")]
@@ -250,6 +258,13 @@ class CpuOps(Ops[list[PackedMatrix]]):
         self._recording.program.put_rows(x, source, index, add)
         return x
 
+    def clamp(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        assert _are_contiguous(torch.float32, x, low, high)
+        assert low.shape == high.shape == x.shape[1:]
+        self._recording.keep(low, high)
+        self._recording.program.clamp(x, low, high)
+        return x
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         self._recording.program.scale(x, factor)
         return x
@@ -322,6 +337,7 @@ class CpuOps(Ops[list[PackedMatrix]]):
             params.scale, params.cap, params.window,
             params.sinks, params.slopes, params.kv_scales,
             heads.latent, params.stores_kv, params.boost, params.boost_period,
+            batch.last_keys(params),
         )  # fmt: skip
         if cache.format.rotation:  # The values were stored rotated. A second rotation undoes it.
             program.hadamard(out, cache.format.rotation)
@@ -335,15 +351,20 @@ class CpuOps(Ops[list[PackedMatrix]]):
         segments: Tensor,
         rope: Tensor | None = None,
         bias: Tensor | None = None,
+        exact: bool = True,
     ) -> Tensor:
         assert qkv.shape[1] == heads.qkv_width and not heads.latent
         assert _are_contiguous(torch.float32, *(x for x in (qkv, rope, bias) if x is not None))
         assert _are_contiguous(torch.int32, segments)
         out = self._recording.buffer(heads.query * heads.size)
-        self._recording.keep(segments, rope, bias)
+        self._recording.keep(segments, bias)
+        if rope is not None:
+            own_rows = torch.from_numpy(np.arange(len(qkv), dtype=np.int32))
+            self._recording.keep(own_rows)
+            self.rope(qkv, heads, own_rows, rope)
         self._recording.program.full_attention(
             qkv, out, segments, heads.query, heads.kv, heads.size, heads.queries_per_kv,
-            heads.skipped, scale, rope, bias,
+            heads.skipped, scale, bias, exact or not self._device.has_int16_dot,
         )  # fmt: skip
         return out
 

@@ -13,6 +13,7 @@ SAMPLING_BYTES: int
 PROBE_SIZE: int
 ADAPTER_LIMITS: tuple[int, int, int, int]
 SCAN_STRIP: int
+DENSE_BLOCK: int
 
 def instruction_sets() -> list[str]: ...
 
@@ -29,11 +30,13 @@ class Storage(enum.Enum):
     u5 = 9
     nvfp4 = 10
     iq4 = 11
-    q2_k = 12
-    q3_k = 13
-    q4_k = 14
-    q5_k = 15
-    q6_k = 16
+    dense_i16 = 12
+    dense_i8 = 13
+    q2_k = 14
+    q3_k = 15
+    q4_k = 16
+    q5_k = 17
+    q6_k = 18
 
 class KvType(enum.Enum):
     float32 = 0
@@ -155,6 +158,7 @@ class Program:
     ) -> None: ...
     def add(self, x: _Array, y: _Array, /) -> None: ...
     def put_rows(self, x: _Array, source: _Array, index: _Array, add: bool, /) -> None: ...
+    def clamp(self, x: _Array, low: _Array, high: _Array, /) -> None: ...
     def scale(self, x: _Array, factor: float, /) -> None: ...
     def head_linear(
         self,
@@ -251,8 +255,8 @@ class Program:
         queries_per_kv: int,
         skipped: int,
         scale: float,
-        rope: _Array | None,
         bias: _Array | None,
+        exact: bool,
         /,
     ) -> None: ...
     def attention(
@@ -279,5 +283,6 @@ class Program:
         stores: bool,
         boost: float,
         boost_period: int,
+        last_keys: _Array,
         /,
     ) -> None: ...

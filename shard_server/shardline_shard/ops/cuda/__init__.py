@@ -16,6 +16,7 @@ from shardline_shard.ops.adapters import AdapterTables, LoraTarget
 from shardline_shard.ops.cuda.attention_tuner import AttentionTuner
 from shardline_shard.ops.cuda.kernels import (
     attention,
+    full_attention,
     head_linear,
     kv_cache,
     lora,
@@ -57,7 +58,8 @@ class CudaOps(EagerOps[list[Part]]):
 
     An operation whose name is in `fallbacks` runs in plain torch in place of its kernel. The
     kernels never read a result on the host, so a CUDA graph can capture them. The fallbacks for
-    "attention", "experts", "adapters", "short_conv" and "scan" do, and cannot be captured.
+    "attention", "full_attention", "experts", "adapters", "short_conv" and "scan" do, and cannot be
+    captured.
     """
 
     def __init__(
@@ -212,6 +214,13 @@ class CudaOps(EagerOps[list[Part]]):
             return super().add_norm(x.float(), None, norm)
         return rowwise.add_norm(x, None, norm, torch.float32)
 
+    def put_rows(self, x: Tensor, source: Tensor, index: Tensor, add: bool = False) -> Tensor:
+        if "put_rows" in self.fallbacks:
+            return super().put_rows(x, source, index, add)
+        assert x.is_contiguous() and index.is_contiguous() and source.stride(1) == 1
+        rowwise.put_rows(x, source, index, add)
+        return x
+
     def mean_squares(self, qkv: Tensor, heads: Heads, widths: tuple[int, int]) -> Tensor:
         run = super().mean_squares if "norm" in self.fallbacks else rowwise.mean_squares
         return run(qkv, heads, widths)
@@ -266,6 +275,23 @@ class CudaOps(EagerOps[list[Part]]):
         heads = x.reshape(-1, len(cache.hadamard))  # the matrix is its own transpose
         tiling = matmul.Tiling(rows=64, outputs=64, inputs=64, warps=4, stages=2)
         return matmul.matmul(heads, cache.hadamard, None, x.dtype, tiling).view(x.shape)
+
+    def full_attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        scale: float,
+        segments: Tensor,
+        rope: Tensor | None = None,
+        bias: Tensor | None = None,
+        exact: bool = True,
+    ) -> Tensor:
+        if "full_attention" in self.fallbacks:
+            return super().full_attention(qkv, heads, scale, segments, rope, bias)
+        if rope is not None:
+            kv_cache.apply_rope(qkv, heads, rope.contiguous())
+        bias = None if bias is None else bias.contiguous()
+        return full_attention.full_attention(qkv, heads, scale, segments.contiguous(), bias)
 
     def short_conv(self, x: Tensor, params: ConvParams, states: Tensor, batch: Batch) -> Tensor:
         if "short_conv" in self.fallbacks:

@@ -52,13 +52,13 @@ class FlashInferAttention:
         heads, plans, group = params.heads, batch.attention_plans, batch.block_tables
         if (key := (_TABLES, int(group.storage_offset()))) not in plans:
             plans[key] = group.index_select(0, batch.slots)
-        if (_LENGTHS, 0) not in plans:
-            plans[_LENGTHS, 0] = (batch.positions + 1).view(torch.uint32)
+        if (lengths := (_LENGTHS, params.sees_ahead)) not in plans:
+            plans[lengths] = (batch.last_keys(params) + 1).view(torch.uint32)
         # XQA follows the strides of the cache, but assumes that all else is contiguous.
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query].contiguous()
         keys_and_values = cache.data.chunk(2, 2)
         out: Tensor = self._decode(
-            queries, keys_and_values, self._workspace, plans[key], plans[_LENGTHS, 0],
+            queries, keys_and_values, self._workspace, plans[key], plans[lengths],
             max_seq_len=group.shape[1] * BLOCK_SIZE, bmm1_scale=float(params.scale),
             sinks=params.sinks, kv_layout="NHD", enable_pdl=False,
         )  # fmt: skip

@@ -27,6 +27,7 @@ from shardline_shard.ops.interface import (
     Router,
     ScanParams,
 )
+from shardline_shard.ops.quantize import quantize_groups
 from shardline_shard.ops.reference import kv_cache
 from shardline_shard.ops.reference.adapters import apply_adapters
 from shardline_shard.ops.reference.full_attention import full_attention
@@ -109,6 +110,9 @@ class EagerOps(Ops[M]):
     def quantize_rows(self, weights: Tensor, smoothing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return quantize_rows(weights, smoothing)
 
+    def encoder_matrix(self, weight: Tensor, bias: Tensor | None, int8: bool = False) -> M:
+        return self.matrix([quantize_groups(weight, self.device) if int8 else weight], bias)
+
     def head_matrices(self, weights: Tensor) -> Tensor:
         return weights.to(self.device, copy=True).contiguous()
 
@@ -179,6 +183,9 @@ class EagerOps(Ops[M]):
     def put_rows(self, x: Tensor, source: Tensor, index: Tensor, add: bool = False) -> Tensor:
         rows = source[index.clamp(min=0)]
         return x.copy_(torch.where(index[:, None] >= 0, x + rows if add else rows, x))
+
+    def clamp(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        return x.copy_(x.clamp(low, high))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.mul_(factor)
@@ -286,6 +293,7 @@ class EagerOps(Ops[M]):
         segments: Tensor,
         rope: Tensor | None = None,
         bias: Tensor | None = None,
+        exact: bool = True,
     ) -> Tensor:
         if rope is not None:
             self.rope(qkv, heads, None, rope)

@@ -20,7 +20,7 @@ from shardline_shard.ops.cuda.kernels.kv_cache import format_constants, read
 from shardline_shard.ops.cuda.kernels.launch import await_inputs, launch
 from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, Heads, KvCache
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_SCORE = tl.constexpr(-1e30)  # not -inf, which would give NaN for a query that sees no key
 
 
@@ -37,8 +37,8 @@ def attend(
     num_sms: int,
     deterministic: bool,
 ) -> Tensor:
-    heads = params.heads
-    if (items := batch.attention_plans.get(key := (params.window, heads.kv))) is None:
+    heads, key = params.heads, (params.window, params.heads.kv, params.sees_ahead)
+    if (items := batch.attention_plans.get(key)) is None:
         items = batch.attention_plans[key] = plan(batch, params, num_sms, deterministic)
     tiles = len(qkv if batch.tiles is None else batch.tiles)
     extra, group = len(items) - tiles, triton.next_power_of_2(heads.queries_per_kv)
@@ -61,7 +61,8 @@ def attend(
     launch(
         _attend, (heads.kv, len(items), triton.cdiv(queries, block_m)), *tensors, params.kv_scales,
         qkv, cache.data, cache.scales, batch.block_tables, batch.block_tables.stride(0),
-        params.scale, params.slopes, STRIDE=qkv.stride(0), EXTRA=heads.size - head_size,
+        params.scale, params.slopes, batch.last_keys(params) if params.sees_ahead else None,
+        STRIDE=qkv.stride(0), EXTRA=heads.size - head_size,
         BLOCK_E=max(16, triton.next_power_of_2(heads.size - head_size)), WINDOW=params.window,
         CAP=params.cap, BOOST=params.boost, BOOST_PERIOD=params.boost_period,
         LEVELS=format["LEVELS"], STRIDES=format["STRIDES"],
@@ -88,7 +89,7 @@ def _queries(
 
 
 @triton.jit
-def _no_keys(QUERIES: tl.constexpr, BLOCK_D: tl.constexpr) -> Any:
+def no_keys(QUERIES: tl.constexpr, BLOCK_D: tl.constexpr) -> Any:
     """The state of an online softmax: its running max, its exp sum, and the weighted values."""
     zeros = tl.zeros([QUERIES], tl.float32)
     return zeros + _NO_SCORE, zeros, tl.zeros([QUERIES, BLOCK_D], tl.float32)
@@ -111,7 +112,7 @@ def _finish(
 ) -> None:  # fmt: skip
     running_max, exp_sum, acc = state
     if sinks is not None:  # a sink is a key without a value
-        sink = tl.fma(tl.load(sinks + head, valid, 0.0), _LOG2_E, -running_max)
+        sink = tl.fma(tl.load(sinks + head, valid, 0.0), LOG2_E, -running_max)
         exp_sum += tl.exp2(tl.minimum(sink, 100.0))
     acc /= tl.where(valid, exp_sum, 1.0)[:, None]
     if MANTISSA > 0 and fp8_scales is not None:
@@ -122,13 +123,13 @@ def _finish(
     )
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "last_keys"])
 def _attend(
     out: tl.tensor, items: tl.tensor, partials: tl.tensor, softmaxes: tl.tensor, sinks: tl.tensor,
     fp8_scales: tl.tensor, qkv: tl.tensor, cache: tl.tensor, scales: tl.tensor,
     block_tables: tl.tensor, table_stride: tl.tensor, scale: tl.tensor, slopes: tl.tensor,
-    STRIDE: tl.constexpr, EXTRA: tl.constexpr, BLOCK_E: tl.constexpr, BOOST: tl.constexpr,
-    BOOST_PERIOD: tl.constexpr, STRIDES: tl.constexpr, TILE_M: tl.constexpr,
+    last_keys: tl.tensor, STRIDE: tl.constexpr, EXTRA: tl.constexpr, BLOCK_E: tl.constexpr,
+    BOOST: tl.constexpr, BOOST_PERIOD: tl.constexpr, STRIDES: tl.constexpr, TILE_M: tl.constexpr,
     WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr, MANTISSA: tl.constexpr,
     PARTITION: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     GROUP: tl.constexpr, SKIPPED: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr,
@@ -150,23 +151,24 @@ def _attend(
         scale *= tl.load(fp8_scales + kv_head)
     slope = None if slopes is None else tl.load(slopes + head, valid, 0.0)
     table, positions = block_tables + slot.to(tl.int64) * table_stride, position + m // BLOCK_G
+    last = None if last_keys is None else tl.load(last_keys + row, valid, 0)
     oldest = position + 1 - WINDOW  # blocks before this key may have been freed
     if BOOST > 0:
         scale *= 1 + BOOST * tl.log(1.0 + positions // BOOST_PERIOD)[:, None]
 
     if PARTITION:
-        state = _no_keys(BLOCK_M, BLOCK_D)
+        state = no_keys(BLOCK_M, BLOCK_D)
         for edge in range(start // PARTITION * PARTITION, end, PARTITION):
             part = _attend_to_keys(
-                q, q_extra, positions, scale, slope, cache, scales, table, oldest,
+                q, q_extra, positions, last, scale, slope, cache, scales, table, oldest,
                 tl.maximum(start, edge), tl.minimum(end, edge + PARTITION), WINDOW, CAP, LEVELS,
                 MANTISSA, STRIDES, KV_HEADS, HEAD_SIZE, EXTRA, BLOCK_N, KV_BLOCK,
             )  # fmt: skip
             state = _combine(state, part)
     else:
         state = _attend_to_keys(
-            q, q_extra, positions, scale, slope, cache, scales, table, oldest, start, end, WINDOW,
-            CAP, LEVELS, MANTISSA, STRIDES, KV_HEADS, HEAD_SIZE, EXTRA, BLOCK_N, KV_BLOCK,
+            q, q_extra, positions, last, scale, slope, cache, scales, table, oldest, start, end,
+            WINDOW, CAP, LEVELS, MANTISSA, STRIDES, KV_HEADS, HEAD_SIZE, EXTRA, BLOCK_N, KV_BLOCK,
         )  # fmt: skip
     if splits == 1:
         _finish(
@@ -181,14 +183,14 @@ def _attend(
 
 @triton.jit
 def _attend_to_keys(
-    q: tl.tensor, q_extra: tl.tensor, positions: tl.tensor, scale: tl.tensor, slope: tl.tensor,
-    cache: tl.tensor, scales: tl.tensor, table: tl.tensor, oldest: tl.tensor, start: tl.tensor,
-    end: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr,
+    q: tl.tensor, q_extra: tl.tensor, positions: tl.tensor, last: tl.tensor, scale: tl.tensor,
+    slope: tl.tensor, cache: tl.tensor, scales: tl.tensor, table: tl.tensor, oldest: tl.tensor,
+    start: tl.tensor, end: tl.tensor, WINDOW: tl.constexpr, CAP: tl.constexpr, LEVELS: tl.constexpr,
     MANTISSA: tl.constexpr, STRIDES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr,
     EXTRA: tl.constexpr, BLOCK_N: tl.constexpr, KV_BLOCK: tl.constexpr,
 ) -> Any:  # fmt: skip
     kv_head, d = tl.program_id(0), tl.arange(0, q.shape[1])[None, :]
-    running_max, exp_sum, acc = _no_keys(q.shape[0], q.shape[1])
+    running_max, exp_sum, acc = no_keys(q.shape[0], q.shape[1])
     offsets = tl.arange(0, BLOCK_N)
     # Blocks are looked up a turn early. Otherwise that would use up a stage of Triton's pipeline.
     next_block = tl.load(table + (start + offsets) // KV_BLOCK, start + offsets < end, 0)
@@ -215,10 +217,10 @@ def _attend_to_keys(
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if slope is not None:
             scores -= slope[:, None] * distance
-        visible = distance >= 0
+        visible = distance >= 0 if last is None else n[None, :] <= last[:, None]
         if WINDOW > 0:
             visible &= distance < WINDOW
-        scores = tl.where(visible, scores * _LOG2_E, float("-inf"))
+        scores = tl.where(visible, scores * LOG2_E, float("-inf"))
         new_max = tl.maximum(running_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
         values = keys
@@ -248,7 +250,7 @@ def _merge(
         return
     m, d = tl.program_id(2) * BLOCK_Q + tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)[None, :]
     row, head, valid = _queries(m, first_row, count, Q_HEADS, GROUP, SKIPPED, BLOCK_G)
-    state = _no_keys(BLOCK_Q, BLOCK_D)
+    state = no_keys(BLOCK_Q, BLOCK_D)
     for base in range(0, splits, 8):
         for i in tl.static_range(8):  # unrolled, so that the loads overlap
             at = ((2 * extra + base + i) * KV_HEADS + tl.program_id(0)) * TILE_M + m

@@ -30,9 +30,10 @@ def plan(batch: Batch, params: AttentionParams, num_sms: int, deterministic: boo
         extra = max(extra, batch.block_tables.shape[-1] * BLOCK_SIZE // KV_PARTITION)
     items = batch.positions.new_empty(tiles + extra, _FIELDS.value)
     launch(
-        _plan, (len(items),), items, batch.tiles, batch.positions, batch.slots, tiles, wanted,
-        WINDOW=params.window, PARTITION=KV_PARTITION if deterministic else 0, MIN_SPAN=_MIN_SPAN,
-        MAX_SPLITS=_MAX_SPLITS, BLOCK=512,
+        _plan, (len(items),), items, batch.tiles, batch.positions, batch.last_keys(params),
+        batch.slots, tiles, wanted, WINDOW=params.window,
+        PARTITION=KV_PARTITION if deterministic else 0, MIN_SPAN=_MIN_SPAN, MAX_SPLITS=_MAX_SPLITS,
+        BLOCK=512,
     )  # fmt: skip
     return items
 
@@ -54,8 +55,8 @@ def read_item(items: tl.tensor, index: tl.tensor) -> Any:
 
 @triton.jit
 def _read_tiles(
-    tiles: tl.tensor, positions: tl.tensor, tile: tl.tensor, num_tiles: tl.tensor,
-    WINDOW: tl.constexpr,
+    tiles: tl.tensor, positions: tl.tensor, last_keys: tl.tensor, tile: tl.tensor,
+    num_tiles: tl.tensor, WINDOW: tl.constexpr,
 ) -> Any:  # fmt: skip
     """Gives each tile's first row and row count, and the start and the end of its keys."""
     inside = tile < num_tiles
@@ -66,14 +67,16 @@ def _read_tiles(
         count = tl.load(tiles + 2 * tile + 1, inside, 0)
     position = tl.load(positions + first_row, count > 0, 0)
     start = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else position * 0
-    return first_row, count, start // _ALIGNMENT * _ALIGNMENT, position + count
+    end = tl.load(last_keys + first_row + count - 1, count > 0, -1) + 1
+    return first_row, count, start // _ALIGNMENT * _ALIGNMENT, end
 
 
-@triton.jit(do_not_specialize=["num_tiles", "wanted"])
+@triton.jit(do_not_specialize=["last_keys", "num_tiles", "wanted"])
 def _plan(
-    items: tl.tensor, tiles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    num_tiles: tl.tensor, wanted: tl.tensor, WINDOW: tl.constexpr, PARTITION: tl.constexpr,
-    MIN_SPAN: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    items: tl.tensor, tiles: tl.tensor, positions: tl.tensor, last_keys: tl.tensor,
+    slots: tl.tensor, num_tiles: tl.tensor, wanted: tl.tensor, WINDOW: tl.constexpr,
+    PARTITION: tl.constexpr, MIN_SPAN: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program works out the whole plan, and writes one item of it."""
     await_inputs(PDL)
@@ -81,7 +84,7 @@ def _plan(
     total = tl.zeros([], tl.int64)
     for base in range(0, num_tiles, BLOCK):
         tile = base + tl.arange(0, BLOCK)
-        _, _, starts, ends = _read_tiles(tiles, positions, tile, num_tiles, WINDOW)
+        _, _, starts, ends = _read_tiles(tiles, positions, last_keys, tile, num_tiles, WINDOW)
         total += tl.sum((ends - starts).to(tl.int64))
     fair_share = tl.maximum(total // wanted, MIN_SPAN).to(tl.int32)
 
@@ -90,7 +93,7 @@ def _plan(
     first_extra, taken = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for base in range(0, num_tiles, BLOCK):
         tile = base + tl.arange(0, BLOCK)
-        _, _, starts, ends = _read_tiles(tiles, positions, tile, num_tiles, WINDOW)
+        _, _, starts, ends = _read_tiles(tiles, positions, last_keys, tile, num_tiles, WINDOW)
         extras = tl.minimum(tl.maximum((ends - starts) // fair_share, 1), MAX_SPLITS) - 1
         if PARTITION:
             extras = tl.where(extras > 0, (ends - 1) // PARTITION - starts // PARTITION, 0)
@@ -104,9 +107,10 @@ def _plan(
         first_extra += tl.sum(tl.where(found, before, 0))
 
     tile_or_none = tl.where(owner < 0, num_tiles, owner)
-    first_row, count, start, end = _read_tiles(tiles, positions, tile_or_none, num_tiles, WINDOW)
+    first_row, count, start, end = _read_tiles(
+        tiles, positions, last_keys, tile_or_none, num_tiles, WINDOW
+    )
     split = tl.where(item < num_tiles, 0, item - num_tiles - first_extra + 1)
-    position = end - count
     if splits > 1:
         if PARTITION:
             edge = (start // PARTITION + split) * PARTITION
@@ -118,7 +122,7 @@ def _plan(
     at = items + item * _FIELDS
     tl.store(at, first_row)
     tl.store(at + 1, count)
-    tl.store(at + 2, position)
+    tl.store(at + 2, tl.load(positions + first_row, count > 0, 0))
     tl.store(at + 3, tl.load(slots + first_row, count > 0, 0))
     tl.store(at + 4, start)
     tl.store(at + 5, end)

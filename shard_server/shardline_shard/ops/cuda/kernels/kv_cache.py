@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shard.ops.cuda.kernels.launch import await_inputs, launch
-from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, KvCache
+from shardline_shard.ops.interface import BLOCK_SIZE, AttentionParams, Batch, Heads, KvCache
 
 
 def format_constants(cache: KvCache) -> dict[str, Any]:
@@ -39,8 +39,9 @@ def store(
         block_h = min(16, 2048 // sizes["BLOCK_D"])
         launch(
             _store, (len(qkv), triton.cdiv(all_heads, block_h)), qkv,
-            cache.data if copies else None, rope, *addressing, STRIDE=qkv.stride(0),
-            HEADS=all_heads, HALF=half, BLOCK_H=block_h, STRIDES=format["STRIDES"], **sizes,
+            cache.data if copies else None, rope, batch.rope_indices, *addressing,
+            STRIDE=qkv.stride(0), HEADS=all_heads, HALF=half, BLOCK_H=block_h,
+            STRIDES=format["STRIDES"], **sizes,
         )  # fmt: skip
     qkv = hadamard_transform(qkv, cache)
     if params.stores_kv and not is_float:
@@ -50,6 +51,18 @@ def store(
             num_warps=1,
         )  # fmt: skip
     return qkv
+
+
+def apply_rope(qkv: Tensor, heads: Heads, rope: Tensor) -> None:
+    """Rotates queries and keys in place, by a table that has a row for each row of `qkv`."""
+    count, block_d = heads.query + heads.kv, triton.next_power_of_2(heads.size)
+    block_h = min(16, 2048 // block_d)
+    launch(
+        _store, (len(qkv), triton.cdiv(count, block_h)), qkv, None, rope, None, None, None, None, 0,
+        STRIDE=qkv.stride(0), HEADS=count, Q_HEADS=heads.query, KV_HEADS=heads.kv,
+        HEAD_SIZE=heads.size, HALF=rope.shape[1] // 2, STRIDES=None, BLOCK_H=block_h,
+        BLOCK_D=block_d, KV_BLOCK=BLOCK_SIZE,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -64,9 +77,9 @@ def _locate_row(
     return row, position, tl.load(table + position // KV_BLOCK).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["rope_rows", "table_stride"])
 def _store(
-    qkv: tl.tensor, cache: tl.tensor, rope: tl.tensor,
+    qkv: tl.tensor, cache: tl.tensor, rope: tl.tensor, rope_rows: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, block_tables: tl.tensor, table_stride: tl.tensor,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr, HALF: tl.constexpr, STRIDES: tl.constexpr, BLOCK_H: tl.constexpr,
@@ -78,12 +91,13 @@ def _store(
     `_store_codes`. HALF is half the number of dimensions that RoPE rotates.
     """
     await_inputs(PDL)
-    row, position, block = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
+    row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     d = tl.arange(0, BLOCK_D)[None, :]
     source = qkv + row * STRIDE + head * HEAD_SIZE
     destination, rotates = source, (head < Q_HEADS + KV_HEADS) & (head < HEADS)
     if cache is not None:
+        _, position, block = _locate_row(positions, slots, block_tables, table_stride, KV_BLOCK)
         cached = (head >= Q_HEADS) & (head < HEADS)
         token = cache + block * STRIDES[0] + position % KV_BLOCK * STRIDES[1]
         destination = tl.where(cached, token + (head - Q_HEADS) * HEAD_SIZE, source)
@@ -91,8 +105,10 @@ def _store(
         tl.store(destination + d, tl.load(source + d, copied, 0.0), copied)
     if rope is not None:
         pair = rotates & (d < HALF)
-        cos = tl.load(rope + position * 2 * HALF + d, d < HALF, 0.0)
-        sin = tl.load(rope + position * 2 * HALF + HALF + d, d < HALF, 0.0)
+        rope_row = row if rope_rows is None else tl.load(rope_rows + row).to(tl.int64)
+        angles = rope + rope_row * 2 * HALF
+        cos = tl.load(angles + d, d < HALF, 0.0)
+        sin = tl.load(angles + HALF + d, d < HALF, 0.0)
         a = tl.load(source + d, pair, 0.0).to(tl.float32)
         b = tl.load(source + HALF + d, pair, 0.0).to(tl.float32)
         tl.debug_barrier()  # warps may share an element, so all read before any writes

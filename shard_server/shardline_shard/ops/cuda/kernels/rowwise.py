@@ -144,3 +144,25 @@ def _activate(
     if gain is not None:
         x *= tl.load(gain + column, inside, 0.0)
     tl.store(out + row * WIDTH + column, x, inside)
+
+
+def put_rows(x: Tensor, source: Tensor, index: Tensor, add: bool) -> None:
+    launch(
+        _put_rows, (len(x), triton.cdiv(x.shape[1], 1024)), x, source, index, WIDTH=x.shape[1],
+        SOURCE_STRIDE=source.stride(0), ADD=add, BLOCK=1024,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["index"])
+def _put_rows(
+    x: tl.tensor, source: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PDL)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source_row = tl.load(index + row).to(tl.int64)
+    at, inside = x + row * WIDTH + column, (column < WIDTH) & (source_row >= 0)
+    value = tl.load(source + source_row * SOURCE_STRIDE + column, inside, 0.0)
+    if ADD:
+        value += tl.load(at, inside, 0.0)
+    tl.store(at, value, inside)
