@@ -103,7 +103,10 @@ class Server(Process):
     """A `shardline serve` or `shardline router` on free ports, with a gRPC `client` for it."""
 
     def __init__(self, command, model, *flags, host="127.0.0.1", key=None, trust=None, **options):
-        """`key` (an API key) and `trust` (a certificate's path) configure only the clients."""
+        """`key` (an API key) and `trust` (a certificate's path) configure only the clients.
+
+        `model` is None if a config file names the models.
+        """
         self.key, self.trust = key, trust
         self.model, self.host = str(model), host
         self.port, self.grpc_port = free_port(), free_port()
@@ -111,7 +114,8 @@ class Server(Process):
         ports = f"--port={self.port}", f"--grpc-port={self.grpc_port}"
         if command == "serve" and "PYTEST_XDIST_WORKER" in os.environ:
             flags = "--threads=1", *flags  # a second one would spin, on another worker's core
-        super().__init__(command, f"--model-id={model}", *ports, *flags, **options)
+        named = [] if model is None else [f"--model-id={model}"]
+        super().__init__(command, *named, *ports, *flags, **options)
         self.client = Client(self.address, api_key=key, tls=trust and trust.read_bytes())
 
     @classmethod

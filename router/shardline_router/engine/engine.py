@@ -47,7 +47,9 @@ class EngineOptions:
     generation_config: bool = True  # whether the checkpoint's sampling defaults apply
     tgi_caps: Caps = TGI_CAPS
     images: ImageOptions = field(default_factory=ImageOptions)
-    task: pb.Task = pb.GENERATE  # according to the model's files; its shards have the last word
+    task: pb.Task.ValueType = (
+        pb.GENERATE
+    )  # according to the model's files; its shards have the last word
     model_sha: str | None = None  # the commit on the Hub
 
 
@@ -95,7 +97,7 @@ class Engine:
         self._num_tokenize_calls = 0
 
     @property
-    def task(self) -> pb.Task:
+    def task(self) -> pb.Task.ValueType:
         return self.pool.model_info.info.task if self.pool.model_info else self.options.task
 
     @property
@@ -147,7 +149,7 @@ class Engine:
             self._released.clear()
             await self._released.wait()
 
-    def require(self, task: pb.Task) -> None:
+    def require(self, task: pb.Task.ValueType) -> None:
         if task != self.task:
             raise invalid(
                 "model",

@@ -68,7 +68,9 @@ class Models:
     def __iter__(self) -> Iterator[Engine]:
         return iter([model.engine for model in self._served.values()])
 
-    def find(self, name: str | None, task: pb.Task | None = None, field: str = "model") -> Engine:
+    def find(
+        self, name: str | None, task: pb.Task.ValueType | None = None, field: str = "model"
+    ) -> Engine:
         """The engine of the model or the adapter that has this name. Raises `RequestError`.
 
         With no name, it is the first that has the task. With no task either, it is the first that
@@ -93,7 +95,7 @@ class Models:
         served = "; ".join(f"{e.model_id} can only {ABILITIES[e.task]}" for e in engines[:4])
         raise invalid(field, f"cannot be chosen, as none here can {ABILITIES[task]}: {served}")
 
-    def pick(self, call: Call, name: str | None, task: pb.Task | None = None) -> Engine:
+    def pick(self, call: Call, name: str | None, task: pb.Task.ValueType | None = None) -> Engine:
         """Like `find`, but the engine lasts until the call ends, even if it is unloaded, and the
         call is reported as one to that model. `Engine.adapters_for_model` resolves an adapter."""
         engine = self.find(name, task)

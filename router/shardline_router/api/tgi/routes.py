@@ -247,8 +247,14 @@ class TgiRoutes:
             text, add_special_tokens, field, call, limit, render
         )
 
+    def _queried(self, response: ResponseWriter) -> Engine | None:
+        if not (name := response.query_params.get("model")):
+            return None
+        response.error_format = OPENAI  # TGI has no such parameter, and its errors have no 404.
+        return self._models.find(name)
+
     async def _info(self, _: bytes, response: ResponseWriter) -> None:
-        engine = self._models.find(response.query_params.get("model"))
+        engine = self._queried(response) or self._models.find(None)
         limits, caps = engine.model_info.limits, engine.options.tgi_caps
         max_requests = limits.max_concurrent_requests
         info: responses.Info = {
@@ -278,8 +284,7 @@ class TgiRoutes:
         await response.json(info)
 
     async def _health(self, _: bytes, response: ResponseWriter) -> None:
-        name = response.query_params.get("model")
-        if reason := (self._models.find(name) if name else self._models).unready:
+        if reason := (self._queried(response) or self._models).unready:
             await response.json(
                 {"error": "unhealthy", "error_type": "healthcheck", "reason": reason}, 503
             )
