@@ -16,7 +16,7 @@ from support.direct import Direct
 from support.image_steps import NO_IMAGE, ONE_IMAGE, TWO_IMAGES, Replica, Sequence
 
 TOLERANCE = 0.001  # in float32
-QUICK = [*vision.FAMILIES, "gemma4_moe"]
+QUICK = [*vision.FAMILIES, "gemma4_moe"]  # only the latter Gemma 4 sees ahead
 
 
 def marked(names, quick):

@@ -166,5 +166,7 @@ class CacheLayout:
                     ops.kv_cache_in(free[:, :size], spec.heads, self._kv_format),
                     free[:, size:],
                 )
-                caches[index] = AttentionCache(kv, group, spec.rope and rope_tables[spec.rope])
+                caches[index] = AttentionCache(
+                    kv, group, rope_tables[spec.rope] if spec.rope else None
+                )
         return caches

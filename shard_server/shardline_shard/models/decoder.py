@@ -29,7 +29,7 @@ class ImageTokens(NamedTuple):
     """The rows of a pass whose embeddings come from a vision tower."""
 
     encodings: Tensor  # float32 [any number, (1 + deepstack levels) * hidden size]
-    index: Tensor  # int32 [rows]: each row's place in `encodings`, or -1 for text
+    places: Tensor  # int32 [rows]: each row's place in `encodings`, or -1 for text
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Decoder:
         size = self.spec.hidden_size
         if images and level * size < images.encodings.shape[1]:
             features = images.encodings[:, level * size : (level + 1) * size]
-            self.ops.put_rows(residual, features, images.index, add=level > 0)
+            self.ops.put_rows(residual, features, images.places, add=level > 0)
 
     def logits(self, hidden: Tensor, batch: Batch, group: TensorParallelGroup) -> Tensor:
         """[rows, hidden size] to [rows, this shard's part of the vocabulary]."""

@@ -26,7 +26,7 @@ def shards_on_device(
 ) -> int:
     """How many shards share this one's memory. By default, a host's shards see the same GPUs."""
     if device.type != "cuda":
-        return local_world_size
+        return shards_per_gpu or local_world_size
     gpus = torch.cuda.device_count()
     return shards_per_gpu or len(range(local_rank % gpus, local_world_size, gpus))
 
