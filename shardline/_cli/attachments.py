@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from shardline._errors import CommandError
 from shardline_proto import generation_pb2 as pb
@@ -41,7 +41,7 @@ def read(name: str, max_bytes: int, max_pixels: int) -> tuple[pb.Image, str]:
                 image.load()  # A broken file is refused now, and not with the next message.
                 return pb.Image(data=path.read_bytes()), path.name
             data, (width, height) = _scaled_down(image, max_bytes, max_pixels)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise CommandError(f"{name} is not a PNG, JPEG, WebP or GIF image") from None
     except (OSError, ValueError, RuntimeError, SyntaxError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error

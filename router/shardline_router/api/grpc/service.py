@@ -42,7 +42,7 @@ class GenerationService:
         ]
 
     def _pick(
-        self, call: Call, name: str, task: shard_pb2.Task | None
+        self, call: Call, name: str, task: "shard_pb2.Task.ValueType | None"
     ) -> tuple[Engine, GrpcRenderer]:
         engine = self._models.pick(call, name, task)
         if engine not in self._renderers:
