@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub import HfApi, errors
 
 from shardline_proto import hub_retries
-from support import gguf_files, models, oracle, vocabularies
+from support import encoders, gguf_files, models, oracle, vocabularies
 from support.hub import DROP, Hub
 from support.server import Server, run
 
@@ -76,6 +76,19 @@ def test_transient_failures_are_retried_and_the_template_for_tools_is_used(hub, 
             )
             assert server.http("/chat_tokenize", body)[1]["templated_text"] == truth
             assert ("<use weather>" in truth) == bool(given)
+
+
+def test_only_the_files_that_an_embedding_model_needs_are_downloaded(hub, tmp_path):
+    folder = encoders.embedder(tmp_path / "model")
+    hub.files |= {"2_Dense/config.json": b"{}", "2_Dense/model.safetensors": b"weights"}
+    hub.files["preprocessor_config.json"] = b'{"size": 1}'
+    wanted = hub.add(folder) | hub.files.keys()
+    hub.add(folder, under="onnx/")
+    unused = ("vocab.txt", "2_Dense/pytorch_model.bin", "openvino/openvino_model.xml", "README.md")
+    hub.files |= dict.fromkeys(unused, b"")
+    resolve(hub, options="weights=False")
+    assert hub.downloaded == {name for name in wanted if not name.endswith(".safetensors")}
+    assert Path(resolve(hub), "1_Pooling/config.json").is_file() and hub.downloaded == wanted
 
 
 @pytest.fixture

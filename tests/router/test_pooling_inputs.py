@@ -82,6 +82,16 @@ def test_a_huge_text_is_cut_or_refused_without_tokenizing_all_of_it(folders, sid
     assert max(sizes) < len(text) // 3
 
 
+def test_a_huge_query_is_read_once_for_all_its_documents(folders, monkeypatch):
+    query, ours = "a" + " " * 100_000 + "b", encoder(folders["bert"], 64, truncate=True)
+    truth = ours.encode([Pair("a b", "c")], 0)
+    assert ours.encode([Pair(query, "c")], 0) == truth
+    seen, original = [], Tokenizer.encode_bare
+    monkeypatch.setattr(Tokenizer, "encode", None)
+    monkeypatch.setattr(Tokenizer, "encode_bare", lambda s, t: seen.extend(t) or original(s, t))
+    assert ours.encode([Pair(query, "c")] * 2, 1) == truth * 2 and seen == ["c"]
+
+
 def test_the_limit_counts_special_tokens_and_the_prompt(folders):
     settings = replace(EMBED, prompts={"query": "a b ", "other": "c "}, default_prompt_name="query")
     ours = encoder(folders["bert"], 6, settings)

@@ -78,7 +78,11 @@ async def rerank(engine: Engine, call: Call, request: RerankRequest) -> Ranking:
         raise invalid("top_n", "must not be negative")
     _check_count(engine, "documents", len(request.documents))
     [query] = await _cut(format, call, [request.query], request.max_query_tokens, "query")
-    documents = await _cut(format, call, request.documents, request.max_document_tokens, "document")
+    count = request.max_document_tokens or 0
+    cuts_ends = request.truncate and request.truncation_side == "right"
+    if cuts_ends and count >= _max_tokens(engine, request):
+        count = 0  # Truncating cuts more anyway, so the documents need not be tokenized twice.
+    documents = await _cut(format, call, request.documents, count, "document")
     if not request.truncate:  # Otherwise the first document would be blamed for a long query.
         limit = length.TokenLimit(_max_tokens(engine, request), "the limit without `truncate`")
 

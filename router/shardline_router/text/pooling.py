@@ -101,6 +101,10 @@ class InputEncoder:
         if self._prompt and not format.settings.include_prompt:
             self._skipped = len(self._single.before) + self._count(self._prompt)
         self._template_ends: tuple[int, int] | None = None
+        # A reranker's query is in every pair, and may be huge. These keep the work on it from one
+        # pair to the next: the query with its text for the tokenizer, and that text's ids.
+        self._last_first: tuple[str, str] | None = None
+        self._kept_ids: dict[str, list[int]] = {}
 
     def encode(self, inputs: Sequence[Input], first_index: int) -> list[TokenizedInput]:
         index = first_index
@@ -108,9 +112,9 @@ class InputEncoder:
             texts = []
             for index, input in enumerate(inputs, first_index):  # noqa: B007 - for the error
                 texts.append(self._texts(input))
-            # A reranker's query is in every pair, and is tokenized once.
-            distinct = list({text: None for group in texts for text in group})
-            ids = dict(zip(distinct, self._tokenizer.encode_bare(distinct), strict=True))
+            new = list({text for group in texts for text in group} - self._kept_ids.keys())
+            ids = self._kept_ids | dict(zip(new, self._tokenizer.encode_bare(new), strict=True))
+            self._kept_ids = {text: ids[text] for text in texts[-1][:1]}
             results = []
             for index, input in enumerate(inputs, first_index):
                 parts = [ids[text] for text in texts[index - first_index]]
@@ -126,9 +130,12 @@ class InputEncoder:
             return []
         if isinstance(input, str):
             return [self._bounded(self._prompt + input)]
-        if self._format.pair_template:
-            return [self._render(Pair(*map(self._bounded, input)))]
-        return [self._bounded(self._prompt + input.first), self._bounded(input.second)]
+        has_template = self._format.pair_template is not None
+        if not self._last_first or self._last_first[0] != input.first:
+            prompt = "" if has_template else self._prompt
+            self._last_first = input.first, self._bounded(prompt + input.first)
+        pair = Pair(self._last_first[1], self._bounded(input.second))
+        return [self._render(pair)] if has_template else list(pair)
 
     def _bounded(self, text: str) -> str:
         """Refuses or shortens a text that is far too long, so that it is safe to tokenize."""

@@ -15,6 +15,7 @@ TextOrPair = Annotated[List[str], Field(min_length=1, max_length=2)]
 _INPUTS_HELP = "A text, a list of token ids with the special tokens, or a list of either."
 _DIMENSIONS_HELP = "Keeps this many leading numbers of each vector, before normalizing."
 _RAW_SCORES_HELP = "Gives the logits."
+_TOP_N_HELP = "Returns only this many of the best. 0 returns all."
 _MAX_RANK_FIELDS = 32
 # For each `input_type`, the names under which checkpoints keep its prompt.
 _PROMPT_NAMES = {
@@ -92,7 +93,7 @@ class RerankBody(PoolBody):
 
     query: str
     documents: List[str | dict[str, Any]] = documented("Texts, or objects that have a `text`.", ...)
-    top_n: int | None = documented("Returns only this many of the best. 0 returns all.")
+    top_n: int | None = documented(_TOP_N_HELP)
     return_documents: bool = True
     rank_fields: List[str] = documented("The keys of an object that the model reads.", [])
     max_tokens_per_doc: int | None = documented(
@@ -140,10 +141,11 @@ class TeiRerankBody(PoolBody):
     texts: List[str]
     raw_scores: bool = documented(_RAW_SCORES_HELP, False)
     return_text: bool = False
+    top_n: int | None = documented(_TOP_N_HELP)  # not TEI's, but LiteLLM sends it
 
     def request(self) -> RerankRequest:
         return RerankRequest(
-            self.query, self.texts, raw_scores=self.raw_scores, probabilities=True,
+            self.query, self.texts, self.top_n, raw_scores=self.raw_scores, probabilities=True,
             **self._settings(),
         )  # fmt: skip
 
