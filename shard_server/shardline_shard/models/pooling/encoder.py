@@ -58,8 +58,9 @@ class Encoder:
     spec: EncoderSpec
     words: Any
     first_id: int  # of this shard's words
-    positions: Any
-    token_types: Any | None
+    # These are small, so they stay plain float32, whose rows are the quickest to look up.
+    positions: Tensor
+    token_types: Tensor | None
     embedding_norm: Norm
     heads: Heads
     relative_bias: Tensor | None  # as `Ops.full_attention` takes it
@@ -79,8 +80,8 @@ class Encoder:
         ops = self.ops
         x = ops.all_reduce(ops.embed(self.words, tokens, self.first_id), group)
         if self.token_types is not None:
-            x = ops.add(x, ops.embed(self.token_types, token_types))
-        x = self._add_norm(x, ops.embed(self.positions, positions), self.embedding_norm)
+            x = ops.put_rows(x, self.token_types, token_types, add=True)
+        x = ops.norm(ops.put_rows(x, self.positions, positions, add=True), self.embedding_norm)
         for block in self.blocks[:-1]:
             x = self._after_attention(block, x, self._attend(block, x, segments), group)
         return x, self._attend(self.blocks[-1], x, segments)
@@ -116,16 +117,18 @@ class Encoder:
 def load_encoder(
     spec: EncoderSpec, loader: EncoderLoader, progress: Callable[[range], Iterable[int]] = iter
 ) -> Encoder:
-    def table(name: str, size: int, rows: range | None = None) -> Any:
-        part = WeightSlice.of(f"embeddings.{name}", size, spec.hidden_size, rows)
-        return loader.table(part, quantize=rows is not None)  # the others are small
+    def part(name: str, size: int, rows: range | None = None) -> WeightSlice:
+        return WeightSlice.of(f"embeddings.{name}", size, spec.hidden_size, rows)
+
+    def table(name: str, size: int) -> Tensor:
+        return loader.to_device(loader.floats(part(name, size)))
 
     words = loader.partition.part_of(spec.vocab_size)
     heads = loader.partition.heads_of(spec.heads, "attention heads")
     return Encoder(
         loader.ops,
         spec,
-        words=table("word_embeddings", spec.vocab_size, words),
+        words=loader.table(part("word_embeddings", spec.vocab_size, words), quantize=True),
         first_id=words.start,
         positions=table("position_embeddings", spec.positions),
         token_types=table("token_type_embeddings", spec.token_types) if spec.token_types else None,

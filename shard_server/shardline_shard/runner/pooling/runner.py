@@ -14,18 +14,20 @@ from shardline_shard.runner.pooling.passes import DecoderPass, EncoderPass
 from shardline_shard.runner.pooling.texts import MAX_TEXTS_PER_PASS, Texts
 
 # On a CPU, a step runs in passes of this many rows, whose activations stay in the cache.
-CPU_PASS_ROWS = 512
+CPU_PASS_ROWS = 1024
 _GPU_STEP_TOKENS = 16384
 # A step on a CPU is long enough to hide its messages, and short enough not to keep a query
 # waiting. This bounds its tokens * layers * hidden size ** 2.
 _CPU_STEP_WORK = 1 << 31
+_MIN_CPU_STEP_TOKENS, _MAX_CPU_STEP_TOKENS = 512, 4096
 
 
 def default_step_tokens(model: PoolingModel) -> int:
     if model.ops.device.type == "cuda":
         return _GPU_STEP_TOKENS
-    passes = _CPU_STEP_WORK // (model.layers * model.spec.hidden_size**2 * CPU_PASS_ROWS)
-    return CPU_PASS_ROWS * min(max(passes, 1), 8)
+    tokens = _CPU_STEP_WORK // (model.layers * model.spec.hidden_size**2)
+    tokens -= tokens % _MIN_CPU_STEP_TOKENS
+    return min(max(tokens, _MIN_CPU_STEP_TOKENS), _MAX_CPU_STEP_TOKENS)
 
 
 class PoolingRunner:
@@ -65,7 +67,7 @@ class PoolingRunner:
     def step(self, step: pb.PoolStep) -> pb.StepResult:
         """Runs a step to its end."""
         passes = Texts.of(step, self._max_length).passes(self._pass_rows)
-        pooled = [torch.cat(parts) for parts in zip(*map(self._pool, passes), strict=True)]
+        pooled = [_joined(parts, 0) for parts in zip(*map(self._pool, passes), strict=True)]
         chunks = zip(*(x.split(MAX_TEXTS_PER_PASS) for x in pooled), strict=True)
         return pb.StepResult(pooled=b"".join(map(self._finish, chunks)))
 
@@ -73,7 +75,7 @@ class PoolingRunner:
         """Gives the tail's inputs."""
         modes, padding_id = self._model.pooling.modes, self._model.padding_id
         return [
-            torch.cat([pool(hidden, texts, mode, padding_id) for mode in modes], dim=1)
+            _joined([pool(hidden, texts, mode, padding_id) for mode in modes], 1)
             for hidden in self._pass.run(texts)
         ]
 
@@ -84,3 +86,8 @@ class PoolingRunner:
                 buffer[: len(x)] = x
             result = self._replay_tail(len(result))
         return result.float().cpu().numpy().astype("<f4", copy=False).tobytes()
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """A pass evicts torch's code from the processor's caches, so even a needless call is slow."""
+    return torch.cat(list(parts), dim) if len(parts) > 1 else parts[0]

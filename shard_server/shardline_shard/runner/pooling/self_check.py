@@ -31,11 +31,15 @@ def check_encoder(encoder: Encoder, strict: bool) -> None:
             yield (up := ops.linear(random(rows, width), block.up))
             yield ops.linear(random(*up.shape), block.down)
 
+    def put_rows() -> Iterator[Tensor]:
+        index = torch.tensor([len(encoder.positions) - 1, 0, 0], dtype=torch.int32).to(ops.device)
+        yield ops.put_rows(random(3, width).float() / 100, encoder.positions, index, add=True)
+
     def full_attention() -> Iterator[Tensor]:
         ends = lengths.cumsum(0)
         segments = torch.stack([ends - lengths, ends], 1).repeat_interleave(lengths, 0)
         qkv, segments = random(len(segments), heads.qkv_width), segments.to(ops.device, torch.int32)
         yield ops.full_attention(qkv, heads, heads.size**-0.5, segments, bias=encoder.relative_bias)
 
-    checks = norm, activation, linear, full_attention
+    checks = norm, activation, linear, put_rows, full_attention
     run_checks(ops, {check.__name__: check for check in checks}, strict)
