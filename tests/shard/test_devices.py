@@ -143,7 +143,7 @@ def test_each_shard_on_a_gpu_keeps_room_for_its_own_steps(
     monkeypatch.setattr(memory, "_dry_run", dry_run)
     monkeypatch.setattr(memory, "_MARGIN_BYTES", 0)
     on_gpu = SimpleNamespace(ops=ReferenceOps(torch.device("cuda:0")))
-    model = SimpleNamespace(decoder=on_gpu, partition=SimpleNamespace(num_shards=1))
+    model = SimpleNamespace(decoder=on_gpu, partition=SimpleNamespace(num_shards=1), tower=None)
     options = SimpleNamespace(
         local_rank=host_share[0], local_world_size=host_share[1], shards_per_gpu=shards_per_gpu,
         cuda_memory_fraction=1, slots=1,
