@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from shardline._cli import groups
 from shardline._cli.arguments import Settings
@@ -20,8 +20,6 @@ from shardline._cli.plan import Configured, Plan, as_settings, check_per_model, 
 from shardline._errors import CommandError
 from shardline_router.core.errors import excerpt, invalid
 from shardline_router.core.loading import LoadRequest
-
-F = TypeVar("F")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w./-]+)?", re.ASCII)
 _REVISION = re.compile(r"(\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
@@ -37,8 +35,8 @@ log = logging.getLogger(__name__)
 
 
 def configure(
-    plan: Plan[Any], request: LoadRequest, current: Configured[F] | None
-) -> Configured[F]:
+    plan: Plan[Any], request: LoadRequest, current: Configured[Any] | None
+) -> Configured[Any]:
     """Starts from the flags of the model that has the name, or had it at the start, or else from
     the defaults. Raises `RequestError`."""
     folder = plan.server.flags.router.model_folder
@@ -50,7 +48,7 @@ def configure(
         own["model_id"] = _permitted(request.source, folder, "source")
     elif known:
         # The environment may have set these.
-        common, router = known.flags.common, known.flags.router  # type: ignore[attr-defined]
+        common, router = known.flags.common, known.flags.router
         kept = {"model_id": common.model_id, "revision": common.revision}
         base = layered(as_settings(kept | {"lora_adapters": router.lora_adapters}), base)
     else:

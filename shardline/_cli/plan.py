@@ -96,6 +96,7 @@ class PlannedCommand(ModelCommand):
         """May change `ctx.params` before the callback gets them."""
 
     def invoke(self, ctx: Any) -> None:
+        logs.configure(ctx.params["json_output"])  # for an error in the file
         given: Settings = ctx.meta["settings"]
         notes, keys, path = ctx.meta["notes"], self._keys(ctx), ctx.params["config"]
         entries, sections = config_file.read(Path(path).expanduser()) if path else ([], None)

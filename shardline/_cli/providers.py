@@ -35,7 +35,7 @@ class GivenShards:
             raise invalid("shards", "must list the addresses of shards that run the model")
 
         def prepare() -> ModelOptions:
-            model = admin_loads.configure(self._plan, request, current and current.origin)
+            model = admin_loads.configure(self._plan, request, current.origin if current else None)
             with admin_loads.refusing():
                 return self._options(model)
 
@@ -67,7 +67,9 @@ class LaunchedShards:
     async def provide(self, request: LoadRequest, current: ModelOptions | None) -> ModelOptions:
         if request.shards:
             raise invalid("shards", "must be left out, as `serve` starts the shards itself")
-        reply = await self._ask("load", request=vars(request), model=current and current.origin)
+        reply = await self._ask(
+            "load", request=vars(request), model=current.origin if current else None
+        )
         if "refusal" in reply:
             raise RequestError(ErrorKind[reply["kind"]], reply["refusal"], reply["field"])
         try:

@@ -90,7 +90,7 @@ class ServeCommand(PlannedCommand):
         every_flag = asdict(server.common) | asdict(router) | {"api_key": None}
 
         def load(request: LoadRequest, current: ModelLaunch | None) -> ModelLaunch:
-            model = admin_loads.configure(plan, request, current and current.origin)
+            model = admin_loads.configure(plan, request, current.origin if current else None)
             with admin_loads.refusing():
                 return _prepare(model)
 

@@ -158,7 +158,9 @@ class Supervisor:
         try:
             with bugs_as_errors():
                 assert load
-                launch = await in_daemon_thread(lambda: load(request, current and current.launch))
+                launch = await in_daemon_thread(
+                    lambda: load(request, current.launch if current else None)
+                )
             running = [model.launch for model in self._models.values() if not model.is_stopped]
             model = self._add(launch, labelled=True)
             model.start(self._tasks, sharing.divisor_while_serving(launch, running))

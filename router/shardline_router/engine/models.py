@@ -169,7 +169,7 @@ class Models:
         """By default it goes to the model that has an adapter of that name, or else to the first
         that generates."""
         owner = self.owner_of(name)
-        engine = self.pick(call, model or (owner and owner.model_id), pb.GENERATE)
+        engine = self.pick(call, model or (owner.model_id if owner else None), pb.GENERATE)
         if owner not in (None, engine):
             raise _conflict(f"{name!r} is taken by another model, or by one of its adapters")
         return await engine.pool.adapters.load(name, source, replace)
@@ -250,7 +250,9 @@ class Models:
         current = self._served.get(request.name)
         try:
             async with self._load_lock, contextlib.AsyncExitStack() as undo:
-                options = await self._provider.provide(request, current and current.options)
+                options = await self._provider.provide(
+                    request, current.options if current else None
+                )
                 undo.push_async_callback(self._provider.release, options)
                 model = await self._start(options, undo)
                 await model.wait_until_ready(_SHARD_PATIENCE_SECONDS)

@@ -160,7 +160,7 @@ class TgiRoutes:
         call, parameters, response.stream = response.call, body.parameters, stream
         # TGI's bodies name no model, but an adapter says which one is meant.
         owner = self._models.owner_of(parameters.adapter_id or "")
-        engine = self._models.pick(call, owner and owner.model_id, pb.GENERATE)
+        engine = self._models.pick(call, owner.model_id if owner else None, pb.GENERATE)
         caps = engine.options.tgi_caps
         info, limits = engine.model_info.info, engine.model_info.limits
         response.headers["x-compute-type"] = f"{len(info.proportions)}-{info.kernels}"
@@ -214,7 +214,7 @@ class TgiRoutes:
         body = await ChatBody.read(raw, call)
         # TGI ignores `model` here, so its clients send anything.
         owner = self._models.owner_of(body.model or "")
-        engine = self._models.pick(call, owner and owner.model_id)
+        engine = self._models.pick(call, owner.model_id if owner else None)
         with engine.admit_tokenize_call() as limit:
             text = await engine.input_processor.apply_chat_template(
                 await run_request_work(call, body.chat), call
