@@ -18,11 +18,11 @@ _MIN_SIDE = 64  # Scaling down stops here, as little could be seen in less.
 
 def names(typed: str) -> list[str]:
     """Splits what follows `/image`. A terminal quotes or escapes a path that is dragged onto it."""
+    if not typed:
+        raise CommandError("/image needs a file, as in /image photo.jpg")
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         if _path(typed).exists():  # It was typed as it is, perhaps with spaces or an apostrophe.
             return [typed]
-    if not typed:
-        raise CommandError("/image needs a file, as in /image photo.jpg")
     try:
         return shlex.split(typed)
     except ValueError:

@@ -16,7 +16,7 @@ PART_TYPES = ("image_url", "input_image", "image")  # Chat's, Responses' and tra
 _SOURCE_KEYS = ("image_url", "image", "url", "data")
 _KINDS = "a URL, a file's bytes, a pathlib.Path or a PIL image"
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
-_MAX_PNG_BYTES = 2 << 20  # half of the server's default --payload-limit
+_MAX_PNG_BYTES = 8 << 20  # a quarter of the default --payload-limit of a model that takes images
 _MAX_FILE_BYTES = 1 << 30  # A protobuf message holds under 2 GiB.
 _ORIENTATION = 0x0112  # the EXIF tag
 

@@ -226,7 +226,7 @@ def test_a_pil_image_keeps_its_look_and_loses_its_private_tags():
     exif[0x0112], exif[0x010F] = 6, "the camera's maker"
     photo = sent(Image.open(io.BytesIO(saved(picture, "JPEG", exif=exif))))
     assert dict(photo.getexif()) == {0x0112: 6} and ImageOps.exif_transpose(photo).size == (20, 30)
-    assert sent(noise(900, 900)).format == "JPEG"
+    assert sent(noise(1700, 1700)).format == "JPEG"
     broken = Image.open(io.BytesIO(saved(noise(50, 50))[:2000]))
     assert "cannot be encoded" in refusal(sent, broken).message
 
@@ -274,6 +274,7 @@ def test_chat_takes_images_however_their_paths_are_written(app, tmp_path):
 def test_chat_says_what_cannot_work(app, server):
     for ended, words in [
         (chat(app, f"/image {__file__}\n"), "is not a PNG, JPEG, WebP or GIF"),
+        (chat(app, "/image\n"), "needs a file"),
         (chat(app, "", "--model=embed"), "embed does not generate text; give --model sees"),
         (chat(server, "/image a.png\n"), "does not take images"),
     ]:
