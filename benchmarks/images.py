@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--quantize")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    transformers.logging.disable_progress_bar()
     folder = _hub.resolve(args.model, None, weights=True)
     flags = {"quantize": args.quantize} if args.quantize else {}
     with serving(model_id=folder, threads=args.threads, kernels="cpu", **flags) as url:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardline_shard.runner.load import load
-from support import models, vision
+from support import vision
 
 
 def cases(quick):
@@ -16,10 +16,9 @@ def cases(quick):
 
 @pytest.mark.parametrize("name", cases(quick="gemma4"))
 def test_features_agree_with_transformers(tmp_path, dtype, name):
-    # Gemma 4 enlarges a picture to 70 tokens. With one patch to a token, that is less work.
-    changes = {"pooling_kernel_size": 1} if name == "gemma4" else {}
+    # Gemma 4 enlarges every picture to hundreds of patches, so one block has to do.
+    changes = {"num_hidden_layers": 1} if name == "gemma4" else {}
     folder, picture = vision.write(name, tmp_path, vision=changes), vision.picture(30, 12)
-    models.edit_json(folder / "preprocessor_config.json", **changes)
     encodings = load(folder, dtype, kernels="cuda").tower.encode(vision.tiles(folder, picture))
     assert vision.relative_error(encodings, folder, picture) < (
         0.01 if dtype == "float16" else 0.06

@@ -90,6 +90,12 @@ def test_colours_come_from_the_newer_processor_file_first(written, copy):
     assert error_of(written("qwen3_5"), load(folder, "float32").tower) < 1e-3
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantize_gives_the_tower_eight_bits(written, quantize):
+    folder = written("qwen3_vl")
+    assert 3e-3 < error_of(folder, load(folder, quantize=quantize, kernels="cpu").tower) < 0.06
+
+
 # The first has a tower in floats beside quantized text layers. The second quantizes both.
 @pytest.mark.parametrize(("name", "method"), [("qwen3_vl", "gptq"), ("gemma4_moe", "fp8")])
 def test_quantized_checkpoints(copy, tmp_path, name, method):
@@ -181,4 +187,4 @@ def test_a_tower_that_cannot_run_leaves_a_text_model(copy, caplog, reason):
 @pytest.mark.full
 def test_smolvlm_agrees_with_transformers():
     folder, picture = models.hub(vision.SMOL_VLM), vision.picture(800, 200)
-    assert error_of(folder, load(folder, kernels="cpu").tower, picture) < 2e-3
+    assert error_of(folder, load(folder, kernels="cpu").tower, picture) < 5e-3

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +53,6 @@ def load_tower(
     """
     if config.values.get("vision_config") is None:
         return None
-    quantizer = quantizer and replace(quantizer, input_rms=None, cache=None)
     loader = LayerLoader(
         ops, checkpoint, dtype, quantizer, Partition(), NormSpec(0), LoraTargets(), dry_run
     )

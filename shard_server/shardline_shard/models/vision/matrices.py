@@ -14,6 +14,7 @@ def is_exact(loader: LayerLoader) -> bool:
 
 
 def pack(loader: LayerLoader, projection: Projection) -> Any:
+    """Any --quantize gives 8 bits, since int4 would need images to calibrate on."""
     parts = projection.slices
     if is_exact(loader) or any(loader.checkpoint.is_quantized(part.module) for part in parts):
         return loader.matrix(projection)
