@@ -9,12 +9,8 @@ from shardline_shard.runner.load import load
 from support import vision
 
 
-def cases(quick):
-    """The interpreter is slow, so all but one need --full."""
-    return [pytest.param(n, marks=[] if n == quick else pytest.mark.full) for n in vision.FAMILIES]
-
-
-@pytest.mark.parametrize("name", cases(quick="gemma4"))
+@pytest.mark.full
+@pytest.mark.parametrize("name", vision.FAMILIES)
 def test_features_agree_with_transformers(tmp_path, dtype, name):
     # Gemma 4 enlarges every picture to hundreds of patches, so one block has to do.
     changes = {"num_hidden_layers": 1} if name == "gemma4" else {}
@@ -36,7 +32,9 @@ def test_tiles_share_a_pass_on_a_simulated_gpu(simulated, tmp_path):
         assert vision.relative_error([encoding], folder, picture) < 0.06
 
 
-@pytest.mark.parametrize("name", cases(quick="qwen3_vl"))
+@pytest.mark.parametrize(
+    "name", ["qwen3_vl", *(pytest.param(n, marks=pytest.mark.full) for n in ("gemma3", "gemma4"))]
+)
 def test_the_working_memory_covers_any_number_of_tiles(simulated, tmp_path, name):
     simulated.runs_kernels = False
     folder = vision.write(name, tmp_path)
