@@ -5,9 +5,9 @@ import pytest
 from shardline_shard.runner import memory
 from shardline_shard.runner.load import load
 from support import vision
-from support.image_steps import NO_IMAGE, TALL, Replica, Sequence
+from support.image_steps import NO_IMAGE, Replica, Sequence
 
-SHORT = [{"role": "user", "content": [TALL, "a"]}]
+SHORT = [{"role": "user", "content": [vision.picture(16, 24), "a"]}]
 
 
 @pytest.mark.full
@@ -26,7 +26,7 @@ def test_decoding_after_an_image_replays_graphs(simulated, tmp_path, name):
         "vision": {"depth": 1, "deepstack_visual_indexes": [0]},
     }
     folder = vision.write(name, tmp_path, **(small if name == "qwen3_vl" else {}))
-    replica = Replica(load(folder, "float16"), slots=1, length=64, step_tokens=48)
+    replica = Replica(load(folder, "float16"), slots=1, length=48, step_tokens=32)
     (sequence,) = replica.generate(Sequence(folder, SHORT), count=1)
     simulated.counts.clear()
     replica.finish(sequence, count=3)
