@@ -184,7 +184,7 @@ class Prober:
 
     def _probe_tools(self) -> None:
         traits = self.traits
-        traits.tools_variable = learning.DESCRIPTION in self.prompt()
+        traits.tools_variable = learning.NAME in self.prompt()
         if not traits.tools_variable:
             listing = _say("system", _SYSTEM, tools=learning.DESCRIPTION)
             traits.tools_in_system = self.shows(listing, _USER, wanted=[learning.DESCRIPTION])
