@@ -72,7 +72,7 @@ results = {
         "litellm jina": litellm_rerank("jina_ai"),
         "litellm vllm": litellm_rerank("hosted_vllm"),
         "litellm vllm v1": litellm_rerank("hosted_vllm", f"{RERANK}/v1"),
-        "litellm tei": litellm_rerank("huggingface"),
+        # `huggingface/` is left out, as it looks the name up on the Hub whatever `api_base` is.
     },
     "tiktoken ids": error_of(
         lambda: OpenAIEmbeddings(model="embedder", **OPENAI).embed_query("a b")

@@ -243,8 +243,8 @@ def test_every_form_of_reranking_agrees_with_a_cross_encoder(reranker):
     bare = post(reranker, "/v1/rerank", query=QUERY, documents=DOCUMENTS, return_documents=False)
     assert bare["results"] == [{"index": i, "relevance_score": found[i]} for i in best]
     assert scores(reranker, [{"body": DOCUMENTS[0]}], rank_fields=["body"]) == found[:1]
-    assert post(reranker, "/rerank", query=QUERY, texts=DOCUMENTS, return_text=True) == [
-        {"index": i, "score": found[i], "text": DOCUMENTS[i]} for i in best
+    assert post(reranker, "/rerank", query=QUERY, texts=DOCUMENTS, return_text=True, top_n=2) == [
+        {"index": i, "score": found[i], "text": DOCUMENTS[i]} for i in best[:2]
     ]
     (raw,) = post(reranker, "/rerank", query=QUERY, texts=DOCUMENTS[:1], raw_scores=True)
     assert torch.tensor(raw["score"]).sigmoid().item() == pytest.approx(found[0])
@@ -288,10 +288,10 @@ def test_the_openai_package_langchain_and_litellm(embedder, reranker, stack):
     results, vectors = json.loads(printed), embed(embedder, DOCUMENTS)
     best = sorted(map(list, enumerate(scores(reranker, DOCUMENTS))), key=lambda r: -r[1])[:2]
     assert list(results["vectors"].values()) == [vectors] * 6
-    assert list(results["rankings"].values()) == [best] * 6
+    assert list(results["rankings"].values()) == [best] * 5
     assert "check_embedding_ctx_length=False" in results["tiktoken ids"]
     assert results["too long"].startswith("ContextWindowExceededError")
-    assert not select.select([trap], [], [], 0)[0]
+    assert not select.select([trap], [], [], 0)[0], trap.accept()[0].recv(200)
 
 
 @pytest.mark.parametrize("count", [10, pytest.param(400, marks=pytest.mark.full)])
