@@ -121,11 +121,24 @@ void attention(KvType type) {
   const auto attend = [&](const Kernels& kernels, int chunk) {
     Floats out(kTokens * 6 * kSize), kv_cache(20 * kKvBlockSize * 4 * kSize);
     for (int row = 0; row < kTokens; row += chunk)
-      kernels.attention(
-          pool,
-          {&qkv[row * kWidth], &out[row * 6 * kSize], kv_cache.data(), type, &positions[row],
-           slots.data(), positions.data(), 0, 6, 2, kSize, 3, 0, 0.125f},
-          chunk);
+      kernels.attention(pool,
+                        {.qkv = &qkv[row * kWidth],
+                         .stride = kWidth,
+                         .out = &out[row * 6 * kSize],
+                         .kv_cache = kv_cache.data(),
+                         .block_stride = kKvBlockSize * 4 * kSize * sizeof(float),
+                         .kv_type = type,
+                         .positions = &positions[row],
+                         .slots = slots.data(),
+                         .last_keys = &positions[row],
+                         .block_tables = positions.data(),
+                         .heads = 6,
+                         .kv_heads = 2,
+                         .head_size = kSize,
+                         .queries_per_kv = 3,
+                         .scale = 0.125f,
+                         .stores = true},
+                        chunk);
     return out;
   };
   const std::string name = "attention " + std::to_string(int(type));
@@ -137,12 +150,38 @@ void attention(KvType type) {
   });
 }
 
+void encoder_kernels() {
+  constexpr int kRows = 300, kSize = 18, kInputs = kDenseBlock + 64;
+  const Floats x = normal(kRows * kInputs), bias = normal(2 * 9);
+  std::vector<int32_t> segments;
+  for (int row = 0; row < kRows; ++row)
+    segments.insert(segments.end(), {row < 7 ? 0 : 7, row < 7 ? 7 : kRows});
+  compare("full_attention", [&](const Kernels& kernels) {
+    Floats out(kRows * 2 * kSize);
+    kernels.full_attention(pool,
+                           {x.data(), kInputs, out.data(), segments.data(), 2, 1, kSize, 2, 0,
+                            0.25f, bias.data(), 4, true},
+                           kRows);
+    return out;
+  });
+  Bytes data;
+  for (int panel = 0; panel < 2; ++panel)
+    for (int block : {kDenseBlock, 64}) append(data, 8 * block, 0xff), append(data, 8 * 4, 0x3f);
+  Matrix m{data.data(), Storage::dense_i8, 13, kInputs, kInputs, kDenseBlock, kDenseBlock, 0, 1};
+  m.gain = x.data();
+  compare("dense int8", [&](const Kernels& kernels) {
+    Floats out(23 * 13);
+    kernels.linear(pool, {{m}, x.data(), out.data(), {}}, 23);
+    return out;
+  });
+}
+
 void row_kernels() {
   const Floats x = normal(8 * 200), weight = normal(200);
   for (int kind = 0; kind <= int(Activation::clamped_silu); ++kind)
     compare("activate " + std::to_string(kind), [&](const Kernels& kernels) {
       Floats out(8 * 100);
-      kernels.activate(pool, {x.data(), out.data(), 100, Activation(kind), true, nullptr}, 8);
+      kernels.activate(pool, {x.data(), &x[100], 200, 200, out.data(), 100, Activation(kind)}, 8);
       return out;
     });
   compare("add_norm", [&](const Kernels& kernels) {
@@ -158,7 +197,7 @@ void row_kernels() {
     Floats out(8 * kChannels), state(2 * kChannels);
     kernels.short_conv(pool,
                        {x.data(), out.data(), weight.data(), nullptr, state.data(), state_in,
-                        state_out, kChannels, 3},
+                        state_out, 3 * kChannels, kChannels, 3, true},
                        8);
     return out;
   });
@@ -221,4 +260,5 @@ int main(int count, char**) {
        {Storage::q2_k, Storage::q3_k, Storage::q4_k, Storage::q5_k, Storage::q6_k})
     super_blocks(storage);
   row_kernels();
+  encoder_kernels();
 }

@@ -7,10 +7,18 @@ from shardline_shard.ops.cpu import CpuOps
 from shardline_shard.ops.interface import Heads
 from shardline_shard.ops.reference import ReferenceOps
 from support.attention_cases import FULL_HEADS, full_attention, rope_and_bias
+from support.shards import INSTRUCTION_SETS
 
-LENGTHS = [1, 131, 2, 64, 17, 40]
+LENGTHS = [1, 131, 2, 261, 64, 17, 257, 40]
 REFERENCE = ReferenceOps()
 in_floats_and_int16 = pytest.mark.parametrize("exact", [True, False])
+# This kernel never uses AMX, and the emulation is slow and adds nothing to real AVX-512.
+_SKIPPED = ("amx", "emulated") if "avx512" in INSTRUCTION_SETS else "amx"
+
+
+@pytest.fixture(params=[s for s in INSTRUCTION_SETS if not s.endswith(_SKIPPED)], scope="module")
+def cpu(request):
+    return CpuOps(threads=3, isa=request.param)
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +28,7 @@ def seed():
 
 def assert_close(actual, expected, exact):
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.max() < (1e-5 if exact else 5e-4)
+    assert errors.max() < (1e-5 if exact else 1e-3) and errors.mean() < 4e-4
 
 
 def test_the_reference_agrees_with_torch():

@@ -44,7 +44,7 @@ def test_neon_agrees_with_portable(program):
     output = subprocess.check_output([EMULATOR, "-cpu", "neoverse-n1", program], text=True)
     sets, *lines = output.splitlines()
     errors = {name: float(error) for name, error in (line.split(": ") for line in lines)}
-    assert sets.split() == ["neon", "portable"] and len(errors) == 59
+    assert sets.split() == ["neon", "portable"] and len(errors) == 61
     # A fused multiply-add may round a rare activation to the next code.
     assert {name: error for name, error in errors.items() if not error < 2e-4} == {}
 

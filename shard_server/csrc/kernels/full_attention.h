@@ -1,5 +1,5 @@
 // Flash attention with no causal mask and no cache, for encoders and vision towers. One job packs
-// every segment's keys and values, and in a second one each task takes a few queries of one head.
+// the long segments' keys and values, and in a second one each task takes some queries of one head.
 //
 // Each SIMD lane holds a query, so the softmax never sums across a vector, and a head may have any
 // size. Blocks of keys count from their segment's first row. So a row's result depends neither on
@@ -42,20 +42,22 @@ INLINE void multiply_words(const float* a, int a_stride, int count, const F* b, 
 }
 
 // Up to Vectors * kLanes consecutive rows of one head. Call attend() for each block of their
-// segment, and then finish(). It lives in the task's scratch memory.
+// segment, and then finish().
 template <bool Int16, int Vectors>
 class FullQueries {
  public:
-  FullQueries(const FullAttention& op, size_t row, int count, int head)
-      : op_(op), row_(row), count_(count), head_(head) {
+  // The next queries are `ahead` floats on.
+  FullQueries(const FullAttention& op, size_t row, int count, int head, size_t ahead, F* workspace)
+      : op_(op), row_(row), count_(count), head_(head), scores_(workspace) {
     const int size = op.head_size, width = round_up(size, 16);
-    scores_ =
-        static_cast<F*>(scratch(Scratch::task, (kFullBlock + 2 * width) * Vectors * sizeof(F)));
     out_ = scores_ + kFullBlock * Vectors, queries_ = out_ + width * Vectors;
+    for (int i = 0; i < count; ++i)
+      for (int d = 0; d < size; d += 16)
+        __builtin_prefetch(op.out + ((row + i) * op.heads + head) * size + d, 0, 2);
     for (int v = 0; v < Vectors; ++v) {
       const float* from = op.qkv + (row + v * kLanes) * op.stride + head * size;
       scales_[v] = op.scale * kLog2e *
-                   pack_across<Int16>(from, op.stride, count - v * kLanes, size, out_,
+                   pack_across<Int16>(from, op.stride, ahead, count - v * kLanes, size, out_,
                                       reinterpret_cast<float*>(queries_ + v), Vectors * kLanes);
       running_max_[v] = splat(-kInfinity), exp_sum_[v] = F{};
     }
@@ -158,60 +160,102 @@ class FullQueries {
   F scales_[Vectors], running_max_[Vectors], exp_sum_[Vectors];
 };
 
+// One task takes a whole head of a segment up to this long, and packs its own keys and values. They
+// then never leave the core's cache.
+constexpr int kShortSegment = 256;
+
 struct Segment {
   int row, count;
-  int blocks_before, tiles_before;  // of keys and of queries, for one head of the earlier segments
-  size_t offset, head_words;        // of its packed keys and values
+  int blocks_before, tasks_before;  // of the two jobs, for one head of the earlier segments
+  size_t offset;                    // of its packed keys and values, unless it is short
+
+  bool is_short() const { return count <= kShortSegment; }
+  int task_rows() const { return is_short() ? count : kTaskQueries; }
+};
+
+// The packed keys and values of one KV head of a segment.
+template <bool Int16>
+struct FullHead {
+  using Block = FullBlock<Int16>;
+  const FullAttention& op;
+  const Segment& segment;
+  float* memory;
+
+  static size_t words(int count, int size) {
+    return count / kFullBlock * Block::words(kFullBlock, size) +
+           Block::words(count % kFullBlock, size);
+  }
+  Block block(int first) const {
+    return Block(memory + words(first, op.head_size), std::min(kFullBlock, segment.count - first),
+                 op.head_size);
+  }
+
+  void pack(int first, int kv_head, F* workspace) const {
+    const int size = op.head_size;
+    const float* key =
+        op.qkv + size_t(segment.row + first) * op.stride + (op.heads + kv_head) * size;
+    block(first).pack(key, key + op.kv_heads * size, op.stride, size, workspace);
+  }
+
+  // For up to kTaskQueries rows of the segment, from `start`.
+  void attend(int start, int head, F* workspace) const {
+    const int count = std::min(kTaskQueries, segment.count - start);
+    const size_t ahead = segment.is_short() ? op.head_size : size_t(kTaskQueries) * op.stride;
+    with_constant<kQueryVectors>(ceil_div(count, kLanes), [&](auto vectors) {
+      FullQueries<Int16, vectors()> queries(op, segment.row + start, count, head, ahead, workspace);
+      for (int first = 0; first < segment.count; first += kFullBlock)
+        queries.attend(block(first), segment.row + first);
+      queries.finish();
+    });
+  }
 };
 
 template <bool Int16>
 void attend_segments(ThreadPool& pool, const FullAttention& op, int rows) {
-  using Block = FullBlock<Int16>;
+  using Head = FullHead<Int16>;
   const int size = op.head_size;
-  const size_t block_words = Block::words(kFullBlock, size);
   Segment* segments = static_cast<Segment*>(scratch(Scratch::lists, rows * sizeof(Segment)));
-  int num_segments = 0, blocks = 0, tiles = 0;
+  int num_segments = 0, blocks = 0, tasks = 0;
   size_t words = 0;
   for (int row = 0, count; row < rows; row += count) {
     count = std::clamp(op.segments[2 * row + 1], row + 1, rows) - row;
-    const size_t head_words =
-        count / kFullBlock * block_words + Block::words(count % kFullBlock, size);
-    segments[num_segments++] = {row, count, blocks, tiles, words, head_words};
-    blocks += ceil_div(count, kFullBlock), tiles += ceil_div(count, kTaskQueries);
-    words += op.kv_heads * head_words;
+    const Segment& segment = segments[num_segments++] = {row, count, blocks, tasks, words};
+    tasks += ceil_div(count, segment.task_rows());
+    if (!segment.is_short())
+      blocks += ceil_div(count, kFullBlock), words += op.kv_heads * Head::words(count, size);
   }
   float* packed = static_cast<float*>(scratch(Scratch::shared, words * sizeof(float)));
   const auto segment_of = [&](int index, int Segment::* before) {
     return std::ranges::upper_bound(segments, segments + num_segments, index, {}, before)[-1];
   };
-  const auto block_of = [&](const Segment& segment, int kv_head, int first) {
-    return Block(
-        packed + segment.offset + kv_head * segment.head_words + first / kFullBlock * block_words,
-        std::min(kFullBlock, segment.count - first), size);
+  const auto shared_head = [&](const Segment& segment, int kv_head) {
+    return packed + segment.offset + kv_head * Head::words(segment.count, size);
   };
+  // A task's memory is the workspace of FullQueries, and then room for a short segment's head.
+  const size_t vectors = (kFullBlock + 2 * round_up(size, 16)) * kQueryVectors;
+  const size_t task_bytes = vectors * sizeof(F) + Head::words(kShortSegment, size) * sizeof(float);
 
   pool.run(blocks * op.kv_heads, [&](int task) {
     const int index = task / op.kv_heads, kv_head = task % op.kv_heads;
     const Segment segment = segment_of(index, &Segment::blocks_before);
-    const int first = (index - segment.blocks_before) * kFullBlock;
-    const float* key =
-        op.qkv + size_t(segment.row + first) * op.stride + (op.heads + kv_head) * size;
-    block_of(segment, kv_head, first).pack(key, key + op.kv_heads * size, op.stride, size);
+    const Head keys{op, segment, shared_head(segment, kv_head)};
+    keys.pack((index - segment.blocks_before) * kFullBlock, kv_head,
+              static_cast<F*>(scratch(Scratch::task, task_bytes)));
   });
   // Adjacent tasks have the same head, whose keys and values then stay in the processor's cache.
-  pool.run(tiles * op.heads, [&](int task) {
-    const Segment segment = segment_of(task / op.heads, &Segment::tiles_before);
-    const int index = task - segment.tiles_before * op.heads;
-    const int head_tiles = ceil_div(segment.count, kTaskQueries), head = index / head_tiles;
-    const int start = index % head_tiles * kTaskQueries;
-    const int count = std::min(kTaskQueries, segment.count - start);
+  pool.run(tasks * op.heads, [&](int task) {
+    const Segment segment = segment_of(task / op.heads, &Segment::tasks_before);
+    const int index = task - segment.tasks_before * op.heads, task_rows = segment.task_rows();
+    const int head_tasks = ceil_div(segment.count, task_rows), head = index / head_tasks;
     const int kv_head = (head + op.skipped) / op.queries_per_kv;
-    with_constant<kQueryVectors>(ceil_div(count, kLanes), [&](auto vectors) {
-      FullQueries<Int16, vectors()> queries(op, segment.row + start, count, head);
+    F* workspace = static_cast<F*>(scratch(Scratch::task, task_bytes));
+    float* own = reinterpret_cast<float*>(workspace + vectors);
+    const Head keys{op, segment, segment.is_short() ? own : shared_head(segment, kv_head)};
+    if (segment.is_short())
       for (int first = 0; first < segment.count; first += kFullBlock)
-        queries.attend(block_of(segment, kv_head, first), segment.row + first);
-      queries.finish();
-    });
+        keys.pack(first, kv_head, workspace);
+    for (int done = 0; done < task_rows; done += kTaskQueries)
+      keys.attend(index % head_tasks * task_rows + done, head, workspace);
   });
 }
 

@@ -46,17 +46,28 @@ constexpr int words_for(int values) {
   return Int16 ? ceil_div(values, 2) : values;
 }
 
+// Loads a vector of a head, and prefetches the same one `ahead` floats on. Rows are too far apart
+// for the processor to foresee.
+INLINE F load_head(const float* from, int count, size_t ahead) {
+  __builtin_prefetch(from + ahead, 0, 2);
+  return load_n(from, count);
+}
+
 // Writes the first kLanes of `count` queries or keys as [word, row], and gives their scales. Lanes
 // past the last row repeat it. `columns` is workspace for `size` vectors, rounded up to kLanes.
 template <bool Int16>
-OUTLINE F pack_across(const float* from, size_t stride, int count, int size, F* columns, float* to,
-                      int to_stride) {
+OUTLINE F pack_across(const float* from, size_t stride, size_t ahead, int count, int size,
+                      F* columns, float* to, int to_stride) {
+  for (int d = 0; d < size; d += kLanes) {
+    const float* row = from + d;
+    _Pragma("GCC unroll 1") for (int i = 0; i < kLanes; row += ++i < count ? stride : 0) {
+      columns[d + i] = load_head(row, size - d, ahead);
+    }
+  }
   F squares{}, maxima{};
   for (int d = 0; d < size; d += kLanes) {
     F square[kLanes];
-    UNROLL for (int i = 0; i < kLanes; ++i) {
-      square[i] = load_n(from + std::min(i, count - 1) * stride + d, size - d);
-    }
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = columns[d + i];
     transpose(square);
     UNROLL for (int i = 0; i < kLanes; ++i) {
       columns[d + i] = square[i];
@@ -67,10 +78,8 @@ OUTLINE F pack_across(const float* from, size_t stride, int count, int size, F* 
     for (int d = 0; d < size; ++d) store(to + d * to_stride, columns[d]);
     return splat(1);
   }
-  F norms;
-  for (int i = 0; i < kLanes; ++i) norms[i] = std::sqrt(squares[i]);
   // `max` gives its second operand if that is NaN, and the scale then spoils the scores.
-  const F scales = max(maxima * (1.f / INT16_MAX) + kLeastScale, norms * (1 / kInt16Norm));
+  const F scales = max(maxima * (1.f / INT16_MAX) + kLeastScale, sqrt(squares) * (1 / kInt16Norm));
   const F inverses = 1.f / scales;
   for (int d = 0; d < size; d += 2)
     store(to + d / 2 * to_stride, int16_pairs(columns[d], columns[d + 1], inverses));
@@ -99,17 +108,17 @@ struct FullBlock {
            (words_for<Int16>(count) + 1) * round_up(size, 16);
   }
 
-  void pack(const float* key, const float* value, size_t stride, int size) const {
-    F* columns = static_cast<F*>(scratch(Scratch::task, width * sizeof(F)));
+  // It prefetches the next head. `columns` is as in pack_across.
+  void pack(const float* key, const float* value, size_t stride, int size, F* columns) const {
     for (int j = 0; j < padded_count; j += kLanes) {
       const int row = std::min(j, count - 1);
-      store(key_scales + j, pack_across<Int16>(key + row * stride, stride, count - row, size,
+      store(key_scales + j, pack_across<Int16>(key + row * stride, stride, size, count - row, size,
                                                columns, keys + j, padded_count));
     }
     for (int d = 0; d < width; d += kLanes) {
       F rows[kFullBlock + 1], sums{}, maxima{};
       for (int j = 0; j < count; ++j) {
-        rows[j] = load_n(value + j * stride + d, size - d);
+        rows[j] = load_head(value + j * stride + d, size - d, size);
         sums += abs(rows[j]), maxima = max(maxima, abs(rows[j]));
       }
       rows[count] = F{};

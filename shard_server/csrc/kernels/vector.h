@@ -47,10 +47,21 @@ INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 #if defined(ISA_AVX2)  // with a constant operand, the compiler would compare and then blend
 INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
 INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
+#elif defined(ISA_AVX512) && !defined(ISA_AVX512_EMULATED)
+INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+INLINE F min(F a, F b) { return _mm512_min_ps(a, b); }
 #else
 INLINE F max(F a, F b) { return a > b ? a : b; }
 INLINE F min(F a, F b) { return a < b ? a : b; }
 #endif
+INLINE F sqrt(F x) {
+#if defined(ISA_AVX512) && !defined(ISA_AVX512_EMULATED)  // GCC would take it apart
+  return _mm512_sqrt_ps(x);
+#else
+  UNROLL for (int i = 0; i < kLanes; ++i) x[i] = std::sqrt(x[i]);
+  return x;
+#endif
+}
 INLINE F abs(F x) { return (F)((I)x & 0x7fffffff); }
 // This keeps a NaN.
 INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
