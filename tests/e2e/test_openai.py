@@ -199,7 +199,11 @@ def test_a_bad_field_is_named(server, param, value):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "x"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages.0.content.0.image_url.url",
+        ),
         ({"max_completion_tokens": -2}, "max_completion_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"messages": [{"role": ""}] * 50_000}, "messages"),
