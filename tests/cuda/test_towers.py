@@ -9,14 +9,6 @@ from shardline_shard.runner.load import load
 from support import vision
 
 
-@pytest.fixture(scope="module", autouse=True)
-def real_factories():
-    """torch lists its tensor factories once. That must not happen while they are simulated, or
-    transformers could not load a model in any later test."""
-    with torch.device("meta"):
-        torch.zeros(1)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("name", vision.FAMILIES)
 def test_features_agree_with_transformers(tmp_path, dtype, name):

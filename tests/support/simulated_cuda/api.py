@@ -32,6 +32,10 @@ class _HostGenerator(torch.Generator):
 
 def install(patch, num_gpus, total_memory=4 << 30):
     """Gives the runtime.Machine."""
+    # torch lists its tensor factories once. If it listed the simulated ones, transformers could not
+    # load a model in any later test.
+    with torch.device("meta"):
+        torch.zeros(1)
     machine = runtime.Machine(num_gpus, total_memory)
     patch(runtime, "machine", machine)
     for name, value in _cuda_module(machine).items():
