@@ -26,7 +26,9 @@ def test_decoding_after_an_image_replays_graphs(simulated, tmp_path, name):
         "vision": {"depth": 1, "deepstack_visual_indexes": [0]},
     }
     folder = vision.write(name, tmp_path, **(small if name == "qwen3_vl" else {}))
-    replica = Replica(load(folder, "float16"), slots=1, length=48, step_tokens=32)
+    replica = Replica(
+        load(folder, "float16"), slots=1, length=48, step_tokens=48 if name == "gemma3" else 32
+    )
     (sequence,) = replica.generate(Sequence(folder, SHORT), count=1)
     simulated.counts.clear()
     replica.finish(sequence, count=3)
