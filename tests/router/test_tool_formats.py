@@ -1,6 +1,7 @@
 """Parsing replies in the named formats, and what a chat becomes before its template sees it."""
 
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -80,6 +81,81 @@ def test_a_mangled_reply_splits_the_same_however_it_is_cut(one, other, data):
     reply = one[2][:start] + other[2][end:]
     whole, by_character = (split(*one[:2], deltas) for deltas in ([reply], [*reply, ""]))
     assert [p._replace(id=None) for p in whole] == [p._replace(id=None) for p in by_character]
+
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+def having(**properties):
+    return {"properties": properties}
+
+
+def tagged(value):
+    return f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
+def forced_arguments(format, schema, reply):
+    """None if the grammar refuses the reply."""
+    tokenizer = templates.load(PLAIN, False, format)
+    chat = Chat([USER], tools=[Tool("f", parameters=schema)], tool_choice=ToolChoice.REQUIRED)
+    if not templates.accepts(tokenizer, chat, reply):
+        return None
+    return templates.split(tokenizer, chat, list(reply))[0].text
+
+
+@pytest.mark.parametrize(("schema", "written", "parsed"), [
+    (having(a={"type": "number"}), "1e999", "1e999"),
+    pytest.param(having(a=INTEGER), "1" * 4400, "1" * 4400, id="long"),
+    ({"allOf": [having(a=STRING), having(b=STRING)]}, "123", '"123"'),
+    (having(b={"anyOf": [STRING, INTEGER]}, a={"$ref": "#/properties/b/anyOf/0"}), "123", '"123"'),
+    (having(a={"allOf": [STRING, {"title": "A"}]}), "123", None),
+    (having(a={"allOf": [STRING, {"title": "A"}]}), '"123"', '"123"'),
+    ({"anyOf": [having(a=STRING, b=STRING) | {"required": ["b"]}, having(a=INTEGER)]}, "123", "123"),
+])  # fmt: skip
+def test_a_forced_bare_value_keeps_its_type(schema, written, parsed):
+    found = forced_arguments("qwen3-coder", schema, tagged(written))
+    assert found == (parsed and f'{{"a": {parsed}}}')
+
+
+def test_a_key_that_is_no_word_is_quoted_or_refused():
+    schema, reply = (
+        having(**{"a> b": STRING}),
+        """<|tool_call_start|>[f("a> b"='x')]<|tool_call_end|>""",
+    )
+    assert forced_arguments("lfm2", schema, reply) == '{"a> b": "x"}'
+    with pytest.raises(RequestError, match="with the key"):
+        forced_arguments("qwen3-coder", schema, "")
+
+
+def test_a_recursive_nullable_definition_is_written_once():
+    node = {"type": ["object", "null"]} | having(**{key: {"$ref": "#/$defs/n"} for key in "abcdef"})
+    schema = having(a={"$ref": "#/$defs/n"}) | {"$defs": {"n": node}}
+    reply = "<|tool_call_start|>[f(a={'b': null})]<|tool_call_end|>"
+    assert forced_arguments("lfm2", schema, reply) == '{"a": {"b": null}}'
+
+
+@pytest.mark.parametrize("arguments", ['{"n": 1e999}', '{"n": True}'])
+def test_arguments_before_the_name_are_passed_as_written(arguments):
+    (part,) = split("hermes", "", [f'<tool_call>{{"arguments": {arguments}, "name": "find"}}'])
+    assert part.text == arguments
+
+
+@pytest.mark.parametrize("start", ["</think>", " <think></think>", "<think></think></think>"])
+def test_reasoning_marks_do_not_let_a_bad_call_past_a_strict_tool(start):
+    chat = Chat([USER], tools=[Tool("f", strict=True)])
+    reply = start + '{"name": "f", "arguments": {"z": 1}}'
+    assert not templates.accepts(templates.load(PLAIN, False, "hermes"), chat, reply)
+
+
+@pytest.mark.parametrize(("format", "reply"), [
+    ("hermes", '<tool_call>{\\"'), ("mistral", '[TOOL_CALLS]{"id":['), ("qwen3-coder", tagged(1)[:-12]),
+])  # fmt: skip
+def test_false_starts_and_circular_schemas_take_little_time(format, reply):
+    tool = Tool("f", parameters=having(a={"anyOf": [{"$ref": "#/properties/a"}] * 10_000}))
+    tokenizer, start = templates.load(PLAIN + "{# [ARGS] #}", False, format), time.process_time()
+    repeats = 10 if format == "qwen3-coder" else 4000
+    assert templates.split(tokenizer, Chat([USER], tools=[tool]), [reply * repeats], "")
+    assert time.process_time() - start < 2
 
 
 def test_parts_keep_their_order():

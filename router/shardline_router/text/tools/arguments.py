@@ -1,6 +1,7 @@
 """Reads a tool's schema one argument at a time, for the shapes whose arguments are not JSON."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from shardline_router.core.errors import excerpt, invalid
@@ -40,6 +41,8 @@ class Schema:
         for _ in range(_MAX_OPTIONS):  # The limit also ends references that go in a circle.
             if not waiting:
                 return found
+            if len(waiting) >= _MAX_OPTIONS:
+                break
             schema = waiting.pop()
             if (inner := schema._alternatives()) is None:
                 found.append(schema)
@@ -50,19 +53,25 @@ class Schema:
     def _alternatives(self) -> list[Any] | None:
         keywords, restrictions = self.keywords, self.restrictions
         if isinstance(types := keywords.get("type"), list):
-            return [{**keywords, "type": name} for name in types]
+            return [{**keywords, "type": name} for name in types[:_MAX_OPTIONS]]
         if restrictions == {"$ref"} and isinstance(reference := keywords["$ref"], str):
-            target = Schema(self.root)
-            for key in reference.split("/")[1:]:
-                target = target.part(key)
-            return [target.keywords] if target.keywords else None
+            return [target] if (target := self._follow(reference)) else None
         if restrictions in ({"anyOf"}, {"oneOf"}, {"allOf"}):
             (keyword,) = restrictions
             members = keywords[keyword]
             if isinstance(members, list) and (keyword != "allOf" or len(members) == 1):
                 typed = {"type": keywords["type"]} if "type" in keywords else {}
-                return [typed | m if isinstance(m, dict) else m for m in members]
+                return [typed | m if isinstance(m, dict) else m for m in members[:_MAX_OPTIONS]]
         return None
+
+    def _follow(self, reference: str) -> Mapping[str, Any]:
+        target: Any = self.root
+        for key in reference.split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(at): member for at, member in enumerate(target[:_MAX_OPTIONS])}
+            if not (target := Schema(target).keywords.get(key)):
+                break
+        return Schema(target).keywords
 
     @property
     def choices(self) -> list[Any] | None:
@@ -93,12 +102,25 @@ class Schema:
         return self.type == "object" and self.keywords.keys() <= _OBJECT_KEYWORDS
 
     def value_of(self, key: str) -> "Schema":
-        """The schema of one key's value, in the first option that lists it."""
-        options = self.options()
-        for option in options:
-            if key in (properties := option.part("properties")).keywords:
-                return properties.part(key)
-        return (options or [self])[0].part("additionalProperties")
+        """The schema of one key's value: a union, if several parts of this schema list the key."""
+        listed, others = self._members
+        found = (
+            [properties[key] for properties in listed if key in properties] or others[:1] or [{}]
+        )
+        return Schema({"anyOf": found} if len(found) > 1 else found[0], self.root)
+
+    @cached_property
+    def _members(self) -> tuple[list[Mapping[str, Any]], list[Any]]:
+        """The `properties` and `additionalProperties` of this schema and all that it combines."""
+        parts = [self.keywords]
+        for part in parts:  # It grows, up to the limit.
+            inner = [self._follow(part["$ref"])] if isinstance(part.get("$ref"), str) else []
+            for keyword in ("allOf", "anyOf", "oneOf"):
+                if isinstance(members := part.get(keyword), list):
+                    inner += members[:_MAX_OPTIONS]
+            parts += [Schema(value).keywords for value in inner[: _MAX_OPTIONS - len(parts)]]
+        others = [part["additionalProperties"] for part in parts if "additionalProperties" in part]
+        return [Schema(part.get("properties")).keywords for part in parts], others
 
     def properties(self, sort: bool) -> list[tuple[str, "Schema", bool]]:
         """Each key of a plain object, with its schema and whether it is required."""

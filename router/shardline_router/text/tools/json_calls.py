@@ -10,7 +10,7 @@ from shardline_router.text.grammar_builder import dumps
 from shardline_router.text.tools.mark_grammar import MarkGrammar
 from shardline_router.text.tools.marked import Shape
 from shardline_router.text.tools.parts import ReplyParts
-from shardline_router.text.tools.reader import Parser, TextReader
+from shardline_router.text.tools.reader import Parser, TextReader, parse_json
 
 _NO_BRACE = re.compile(r"[^{\s]*")
 
@@ -70,7 +70,7 @@ class JsonObject(Shape):
         begun, arguments = False, "{}"
         more = yield from reader.take("{")
         while more:
-            key = yield from reader.json()
+            key = parse_json((yield from reader.json_source()))
             if not (isinstance(key, str) and (yield from reader.take(":"))):
                 break
             if not (begun or keys_before or key in name_keys):  # The name is the key.
@@ -81,12 +81,12 @@ class JsonObject(Shape):
                 yield from reader.json_text(parts.arguments)
                 arguments = ""
             else:
-                value = yield from reader.json()
+                value = parse_json(source := (yield from reader.json_source()))
                 if key in name_keys and not begun:
                     if not (begun := begin(value)):
                         return False
-                elif key in argument_keys and arguments and value:
-                    arguments = value if isinstance(value, str) else dumps(value)
+                elif key in argument_keys and arguments and (value or source[:1] == "{"):
+                    arguments = value if isinstance(value, str) else source
             more = yield from reader.take(",")
         if begun and ((yield from reader.take("}")) or not reader.cut_short):
             parts.arguments(arguments)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardline_router.core.request import Tool
 from shardline_router.text.grammar_builder import dumps
@@ -21,8 +21,9 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "/": "/"}
 _ESCAPES |= {character: character for character in "\\'\""}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _WORD, _HEX = re.compile(r"""[^\s,:=()\[\]{}<'"]*"""), re.compile(r"[0-9a-fA-F]*")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _MAX_DEPTH = 8  # The grammar has deeper values in JSON, which the parser also reads.
+_Rules: TypeAlias = dict[int | str, tuple[Schema, str]]  # by a schema's identity, or its `$ref`
 
 
 def read_literal(
@@ -34,13 +35,14 @@ def read_literal(
     """
     closers: list[str] = []
     comma = ""  # It waits for the next value, as JSON allows none at the end.
+    assigned = False  # whether a value is next, and not a key
     while character := (yield from reader.next_character()):
         own_quote = len(quote) > 1 and (yield from reader.take(quote))
         if not own_quote and character == "<":
             break
         if not own_quote and character in ",:=":
             yield from reader.take(character)
-            comma = ", " * (character == ",")
+            comma, assigned = ", " * (character == ","), character != ","
             sink(": " * (character != ","))
             continue
         if not own_quote and character in ")]}":
@@ -61,11 +63,12 @@ def read_literal(
         elif character in "'\"":
             yield from reader.take(character)
             sink(comma + '"')
-            yield from _read_string(reader, sink, character)
+            is_keyword = call and len(closers) == 1 and not assigned
+            yield from _read_string(reader, sink, character, ",:)]}" + "=" * is_keyword)
         else:
             word = yield from reader.word(_WORD)
             is_key = bool(closers) and (yield from reader.next_character()) in (":", "=")
-            value = None if is_key else word if _NUMBER.fullmatch(word) else CONSTANTS.get(word)
+            value = None if is_key else word if NUMBER.fullmatch(word) else CONSTANTS.get(word)
             sink(comma + (value or dumps(word)))
         comma = ""
         if not closers:
@@ -73,14 +76,14 @@ def read_literal(
     return False
 
 
-def _read_string(reader: TextReader, sink: Sink, quote: str) -> Parser[None]:
+def _read_string(reader: TextReader, sink: Sink, quote: str, followers: str) -> Parser[None]:
     def send(text: str) -> None:
         sink(dumps(text)[1:-1])
 
     while found := (yield from reader.until(send, quote, "\\")):
         if found == quote:
             # Some templates do not escape quotes, so their models do not either.
-            if (yield from reader.next_character()) in ",:)]}":
+            if (yield from reader.next_character()) in followers:
                 sink('"')
                 return
             send(quote)
@@ -139,7 +142,7 @@ class Literals(Shape):
         return f"{self.quote}{value}{self.quote}" if isinstance(value, str) else dumps(value)
 
     def grammar(self, builder: MarkGrammar, tool: Tool) -> str:
-        rules: dict[int, tuple[Schema, str]] = {}
+        rules: _Rules = {}
         options = [
             self._object(builder, option, rules, 0, tool.name)
             for option in Schema(builder.normalize(tool.schema)).plain_objects()
@@ -150,7 +153,7 @@ class Literals(Shape):
         self,
         builder: MarkGrammar,
         schema: Schema,
-        rules: dict[int, tuple[Schema, str]],
+        rules: _Rules,
         depth: int,
         name: str = "",
     ) -> str:
@@ -177,10 +180,10 @@ class Literals(Shape):
             return [dumps(text)]
         return [quote + text + quote for quote in ("'\"" if self._is_python else [self.quote])]
 
-    def _value(
-        self, builder: MarkGrammar, schema: Schema, rules: dict[int, tuple[Schema, str]], depth: int
-    ) -> str:
+    def _value(self, builder: MarkGrammar, schema: Schema, rules: _Rules, depth: int) -> str:
         """`rules` has the definitions that are done, so that each is written only once."""
+        if (reference := schema.keywords.get("$ref", "")) in rules:
+            return rules[reference][1]
         options = []
         for option in schema.options():
             if option.impossible:
@@ -189,11 +192,12 @@ class Literals(Shape):
                 rule = builder.one_of([self._option(builder, option, rules, depth + 1)])
                 rules[id(option.keywords)] = option, rule
             options.append(rules[id(option.keywords)][1])
-        return builder.one_of(options) if options else builder.json(schema.alone)
+        rule = builder.one_of(options) if options else builder.json(schema.alone)
+        if reference:
+            rules[reference] = schema, rule
+        return rule
 
-    def _option(
-        self, builder: MarkGrammar, schema: Schema, rules: dict[int, tuple[Schema, str]], depth: int
-    ) -> str:
+    def _option(self, builder: MarkGrammar, schema: Schema, rules: _Rules, depth: int) -> str:
         if schema.type in ("boolean", "null") and not schema.restrictions:
             return '"null" | "None"' if schema.type == "null" else "/[Tt]rue|[Ff]alse/"
         if schema.string_choices:

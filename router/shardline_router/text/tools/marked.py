@@ -58,6 +58,11 @@ class CallSyntax:
         return (self.open + text + self.close).replace(marks.HOLE, "0").strip()
 
 
+def _as_taken(mark: str) -> str:
+    """A pattern for what `TextReader.take` accepts as this mark."""
+    return "".join(rf"\s*{literal_pattern(character)}" for character in "".join(mark.split()))
+
+
 class MarkedFormat(ToolFormat):
     def __init__(
         self, name: str, syntax: CallSyntax, reasoning: Marks | None, answer: Marks | None = None
@@ -168,9 +173,10 @@ class MarkedFormat(ToolFormat):
 
     def auto_grammar(self, builder: MarkGrammar, expected: Expected) -> str:
         # What the parser reads as reasoning or as a call must not pass for free text.
-        reserved = [_BARE_CALL] * self.syntax.shape.stands_alone
+        closed = f"({_as_taken(self.reasoning.close)}){{0,2}}" if self.reasoning else ""
+        reserved = [closed + _BARE_CALL] * self.syntax.shape.stands_alone
         if self.reasoning and expected.reasoning is ReasoningState.POSSIBLE:
-            reserved.append(literal_pattern(self.reasoning.open.rstrip()))
+            reserved.append(_as_taken(self.reasoning.open))
         text = builder.any_text([self._trigger], reserved)
         if self._answer and all(builder.is_special(mark.strip()) for mark in self._answer):
             text = self.answer_grammar(builder, expected.reasoning, text)

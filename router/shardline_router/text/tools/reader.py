@@ -14,8 +14,18 @@ Parser: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
 _AFTER_SCALAR = re.compile(r"[\s,:\]}<]")
+# Outside its strings, JSON has none of these, even with Python's constants.
+_NOT_JSON = re.compile(r'[^\s\d{}\[\]",:.+\-EFNTaeflnorstu]')
+_TAG_START = re.compile("<")
 _SPACE, _ID = re.compile(r"\s*"), re.compile(r"[\w-]*", re.ASCII)
 _NAME = re.compile(r"[\w.-]*", re.ASCII)
+
+
+def parse_json(text: str, default: Any = None) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return default
 
 
 class TextReader:
@@ -98,7 +108,7 @@ class TextReader:
         self.advance((yield from self._run(_SPACE, 0)))
         return self.advance((yield from self._run(pattern, 0)))
 
-    def json_text(self, sink: Sink) -> Parser[None]:
+    def json_text(self, sink: Sink, ending: re.Pattern[str] = _TAG_START) -> Parser[None]:
         """Passes one JSON value on as it comes. Only its brackets and strings are checked."""
         self.advance((yield from self._run(_SPACE, 0)))
         depth, quoted, escaped = 0, False, False
@@ -107,7 +117,7 @@ class TextReader:
                 if quoted:
                     quoted = escaped or character != '"'
                     escaped = not escaped and character == "\\"
-                elif character == "<" or (not depth and _AFTER_SCALAR.match(character)):
+                elif ending.match(character) or (not depth and _AFTER_SCALAR.match(character)):
                     sink(self.advance(at))
                     return
                 else:
@@ -121,14 +131,11 @@ class TextReader:
                 return
             yield
 
-    def json(self) -> Parser[Any]:
-        """Reads and parses one JSON value. Returns None if it is not valid."""
+    def json_source(self) -> Parser[str]:
+        """Reads what may be JSON. It gives up early, or each false start would read to the end."""
         parts: list[str] = []
-        yield from self.json_text(parts.append)
-        try:
-            return from_json("".join(parts), allow_inf_nan=False)
-        except ValueError:
-            return None
+        yield from self.json_text(parts.append, _NOT_JSON)
+        return "".join(parts)
 
     def _match(self, mark: str) -> Parser[int | None]:
         """Where the mark ends in `unread`, if it is next."""

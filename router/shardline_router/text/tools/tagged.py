@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import from_json
-
+from shardline_router.core.errors import excerpt, invalid
 from shardline_router.core.request import Tool
 from shardline_router.text.grammar_builder import dumps
 from shardline_router.text.tools.arguments import Schema
-from shardline_router.text.tools.literals import BARE_KEY, CONSTANTS, read_literal
+from shardline_router.text.tools.literals import BARE_KEY, CONSTANTS, NUMBER, read_literal
 from shardline_router.text.tools.mark_grammar import MarkGrammar
 from shardline_router.text.tools.marked import Shape
 from shardline_router.text.tools.parts import ReplyParts
-from shardline_router.text.tools.reader import Parser, Sink, TextReader
+from shardline_router.text.tools.reader import Parser, Sink, TextReader, parse_json
 
 _KEY = re.compile(r'[^<>"\n]*')
 _WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 _TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+_INVALID = object()
 
 
 @dataclass(frozen=True)
@@ -85,15 +85,14 @@ class Tagged(Shape):
         if _is_quoted(options) and (yield from reader.next_character()) in ('"', "{", "["):
             pieces.append((yield from self._read_json(reader)))
         yield from self._read_text(reader, pieces.append)
-        sink(dumps(_typed("".join(pieces), options)))
+        sink(_typed("".join(pieces), options))
 
     def _read_json(self, reader: TextReader) -> Parser[str]:
         """Reads JSON whole, as its strings may have the closing tag. Anything else is left."""
-        read: list[str] = []
-        yield from reader.json_text(read.append)
+        read = yield from reader.json_source()
         if (yield from reader.peek(self.after_value)):
-            return "".join(read)
-        reader.unread = "".join(read) + reader.unread
+            return read
+        reader.unread = read + reader.unread
         return ""
 
     def _read_text(self, reader: TextReader, sink: Sink) -> Parser[bool]:
@@ -106,20 +105,28 @@ class Tagged(Shape):
         return False
 
     def grammar(self, builder: MarkGrammar, tool: Tool) -> str:
-        options = []
+        options, given = [], Schema(tool.schema)
         for schema in Schema(builder.normalize(tool.schema)).plain_objects():
             entries = [
-                f"({builder.text(self.before_key + key)} {self._value(builder, value)})"
+                f"({self._key(builder, key)} {self._value(builder, value, given.value_of(key))})"
                 + "?" * (not required)
                 for key, value, required in schema.properties(sort=False)
             ]
             if not entries and not (others := schema.part("additionalProperties")).impossible:
                 key = f"{builder.text(self.before_key)} {BARE_KEY}"
-                entries = [f"({key} {self._value(builder, others)})*"]
+                entries = [f"({key} {self._value(builder, others, others)})*"]
             options.append(" ".join([builder.mark(tool.name + self.after_name), *entries]))
         return builder.one_of(options)
 
-    def _value(self, builder: MarkGrammar, schema: Schema) -> str:
+    def _key(self, builder: MarkGrammar, key: str) -> str:
+        if not _KEY.fullmatch(key) or key != key.strip():
+            raise invalid(
+                "tools", f"cannot be enforced in this model's format with the key {excerpt(key)}"
+            )
+        return builder.text(self.before_key + key)
+
+    def _value(self, builder: MarkGrammar, schema: Schema, given: Schema) -> str:
+        """`given` is the value's schema as the parser sees it, which is not normalized."""
         options, after = schema.options(), self.after_value
         as_text, as_json = builder.text(self.before_value), builder.text(self._json_mark)
         rules = []
@@ -128,7 +135,9 @@ class Tagged(Shape):
             rules.append(f"{as_text} {builder.through(after.strip())} {trailing}")
         if not schema.keywords and not self.before_json:
             return rules[0]
-        if _is_quoted(options):
+        seen = given.options()
+        misread = _is_quoted(seen) and any(option.type != "string" for option in seen)
+        if _is_quoted(options) or (misread and given.keywords and not self.before_json):
             whole = f"{as_json} {builder.json(schema.alone)} {builder.text(after)}"
             return whole if schema.keywords else builder.one_of([*rules, whole])
         for option in options:
@@ -148,28 +157,30 @@ def _is_quoted(options: list[Schema]) -> bool:
     )
 
 
-def _typed(text: str, options: list[Schema]) -> Any:
-    """The value that bare text stands for. It stays a string unless the schema has another use."""
-    stripped = text.strip()
+def _typed(text: str, options: list[Schema]) -> str:
+    """The JSON that bare text stands for. It stays a string unless the schema has another use.
+
+    Numbers keep their digits, as a float or an int cannot hold them all.
+    """
     if any(text in option.string_choices for option in options):
-        return text
-    try:
-        value = from_json(CONSTANTS.get(stripped, stripped), allow_inf_nan=False)
-    except ValueError:
-        value = _python_literal(stripped, text)
+        return dumps(text)
+    source = CONSTANTS.get(text.strip(), text.strip())
+    value = 0 if NUMBER.fullmatch(source) else parse_json(source, _INVALID)
+    if value is _INVALID:
+        value = parse_json(source := _python_literal(source), _INVALID)
+    if value is _INVALID:
+        return dumps(text)
     types = {{"integer": "number"}.get(option.type or "", option.type) for option in options}
     if isinstance(value, str):
-        return value if _is_quoted(options) and any(option.keywords for option in options) else text
-    fits = None in types or _TYPES.get(type(value), "null") in types
-    return value if fits or "string" not in types else text
+        fits = _is_quoted(options) and any(option.keywords for option in options)
+    else:
+        fits = None in types or "string" not in types or _TYPES.get(type(value), "null") in types
+    return source if fits else dumps(text)
 
 
-def _python_literal(text: str, default: str) -> Any:
-    """Some templates print lists and dictionaries as Python does."""
+def _python_literal(text: str) -> str:
+    """Some templates print lists and dictionaries as Python does. This makes JSON of one."""
     reader, pieces = TextReader(text), list[str]()
     if text.startswith(("[", "{")):
         next(read_literal(reader, pieces.append), None)
-    try:
-        return default if reader.unread else from_json("".join(pieces), allow_inf_nan=False)
-    except ValueError:
-        return default
+    return "" if reader.unread else "".join(pieces)
