@@ -117,6 +117,12 @@ def test_a_forced_bare_value_keeps_its_type(schema, written, parsed):
     assert found == (parsed and f'{{"a": {parsed}}}')
 
 
+def test_a_quote_in_a_value_with_no_schema_does_not_hide_the_next_argument():
+    reply = tagged('"\n</parameter>\n<parameter=b>\n"')
+    found = forced_arguments("qwen3-coder", having(a={}, b=STRING), reply)
+    assert json.loads(found) == {"a": '"', "b": '"'}
+
+
 def test_a_key_that_is_no_word_is_quoted_or_refused():
     schema, reply = (
         having(**{"a> b": STRING}),

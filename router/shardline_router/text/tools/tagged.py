@@ -82,7 +82,7 @@ class Tagged(Shape):
             sink('"' * (closed or not reader.cut_short))
             return
         pieces: list[str] = []
-        if _is_quoted(options) and (yield from reader.next_character()) in ('"', "{", "["):
+        if _reads_json(options) and (yield from reader.next_character()) in ('"', "{", "["):
             pieces.append((yield from self._read_json(reader)))
         yield from self._read_text(reader, pieces.append)
         sink(_typed("".join(pieces), options))
@@ -157,6 +157,11 @@ def _is_quoted(options: list[Schema]) -> bool:
     )
 
 
+def _reads_json(options: list[Schema]) -> bool:
+    """A value with no schema is bare text in the grammar, so a quote in it opens no string."""
+    return _is_quoted(options) and any(option.keywords for option in options)
+
+
 def _typed(text: str, options: list[Schema]) -> str:
     """The JSON that bare text stands for. It stays a string unless the schema has another use.
 
@@ -172,7 +177,7 @@ def _typed(text: str, options: list[Schema]) -> str:
         return dumps(text)
     types = {{"integer": "number"}.get(option.type or "", option.type) for option in options}
     if isinstance(value, str):
-        fits = _is_quoted(options) and any(option.keywords for option in options)
+        fits = _reads_json(options)
     else:
         fits = None in types or "string" not in types or _TYPES.get(type(value), "null") in types
     return source if fits else dumps(text)
