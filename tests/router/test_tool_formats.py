@@ -177,6 +177,13 @@ def test_parallel_calls_and_separate_reasoning_can_be_turned_off():
     assert sorted_out(parts) == ["<think>\nHm.\n</think>\n\nWait.", "", BOTH[:1]]
 
 
+def test_reasoning_that_stays_in_the_text_has_no_calls():
+    call = '{"name": "now", "parameters": {}}'
+    thought = f"<think><|python_tag|>{call}</think>"
+    parts = split("llama3", "", [thought + call], separate_reasoning=False)
+    assert templates.summary(parts) == [("text", thought), ("now", {})]
+
+
 def history(*ids):
     calls = [(id, "now", {}) for id in ids]
     results = [chat_message("tool", f"Result {at}.", [], None, id) for at, id in enumerate(ids)]

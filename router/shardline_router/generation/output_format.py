@@ -51,12 +51,7 @@ class OutputFormat:
 
     def splitter(self) -> "Splitter | None":
         """Returns a new parser for one reply, or None if the reply is plain text."""
-        if not self._parses:
-            return None
-        expected, separate = self._expected(), self._chat.separate_reasoning
-        if not separate and self._format.can_inline_reasoning:
-            expected = expected._replace(reasoning=ReasoningState.NONE)
-        return Splitter(self._format, expected, separate)
+        return Splitter(self._format, self._expected()) if self._parses else None
 
     def names_a_mark(self, stop: str) -> bool:
         """Whether a stop string is meant for the format's marks, which no answer has."""
@@ -94,7 +89,8 @@ class OutputFormat:
 
     def _expected(self) -> Expected:
         parallel = self._chat.parallel_tool_calls and not isinstance(self._chat.tool_choice, str)
-        return Expected(self._reasoning, self._tools, parallel, self.constrained)
+        inline = not self._chat.separate_reasoning
+        return Expected(self._reasoning, self._tools, parallel, self.constrained, inline)
 
 
 def _reasoning_state(chat: Chat | None, prompt: str, tokenizer: Tokenizer) -> ReasoningState:
@@ -112,11 +108,10 @@ class Splitter:
     The result does not depend on how the text is divided among the calls of `push`.
     """
 
-    def __init__(self, format: ToolFormat, expected: Expected, separate_reasoning: bool) -> None:
+    def __init__(self, format: ToolFormat, expected: Expected) -> None:
         self._reader = TextReader()
         self._parts = ReplyParts(format.new_call_id, expected.parallel)
         self._parser = format.read(self._reader, self._parts, expected)
-        self._separate = separate_reasoning
 
     @property
     def called(self) -> bool:
@@ -132,7 +127,4 @@ class Splitter:
         self._reader.unread += text
         self._reader.ended, self._reader.cut_short = last, cut_short
         next(self._parser, None)
-        deltas = self._parts.take(last)
-        if self._separate:
-            return deltas
-        return [Part("text", d.text) if d.kind == "reasoning" else d for d in deltas]
+        return self._parts.take(last)

@@ -35,6 +35,7 @@ class Expected(NamedTuple):
     tools: Sequence[Tool]
     parallel: bool = True
     enforced: bool = False  # whether a grammar shapes its calls
+    inline_reasoning: bool = False  # whether reasoning stays in the text
 
 
 class ToolFormat(abc.ABC):
@@ -49,7 +50,6 @@ class ToolFormat(abc.ABC):
     reasoning: Marks | None
     call_marks: str  # All marks of calls, joined. Any part of it may be a special token.
     reasoning_marks: str  # the same for reasoning, and for what surrounds an answer
-    can_inline_reasoning = True  # whether reasoning may stay in the text with its marks
     wraps_answer = False  # whether an answer has marks around it
     short_ids = False  # Mistral's models know only ids of nine letters and digits.
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from shardline_router.core.reply import PartKind
 from shardline_router.text.grammar_builder import dumps
 from shardline_router.text.tools.format import Call, Expected, Marks, ReasoningState, ToolFormat
 from shardline_router.text.tools.mark_grammar import MarkGrammar
@@ -22,16 +23,16 @@ class Harmony(ToolFormat):
     name = "gpt-oss"
     reasoning = Marks("<|channel|>analysis<|message|>", _END + _NEXT)
     call_marks = reasoning_marks = "<|start|><|channel|><|constrain|><|message|><|end|>"
-    can_inline_reasoning = False
 
     def reasoning_state(self, prompt: str) -> ReasoningState:
         """Returns NONE if the prompt ends inside a message, which the reply then continues."""
         return ReasoningState.POSSIBLE if prompt.endswith(_NEXT) else ReasoningState.NONE
 
     def read(self, reader: TextReader, parts: ReplyParts, expected: Expected) -> Parser[None]:
+        reasoning: PartKind = "text" if expected.inline_reasoning else "reasoning"
         if expected.reasoning is not ReasoningState.POSSIBLE:
             if expected.reasoning is ReasoningState.BEGUN:
-                parts.kind = "reasoning"
+                parts.kind = reasoning
             yield from reader.until(parts.text, _END)
         while True:
             header, delimiter = yield from reader.collect("<|message|>")
@@ -44,7 +45,7 @@ class Harmony(ToolFormat):
                 yield from reader.collect(_END)
             else:
                 private = "<|channel|>analysis" in header or "to=" in header
-                parts.mark("reasoning" if private else "text")
+                parts.mark(reasoning if private else "text")
                 yield from reader.until(parts.text, _END)
 
     def write(self, calls: Sequence[Call]) -> str:

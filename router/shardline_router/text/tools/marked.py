@@ -95,13 +95,7 @@ class MarkedFormat(ToolFormat):
 
     def read(self, reader: TextReader, parts: ReplyParts, expected: Expected) -> Parser[None]:
         if self.reasoning and expected.reasoning is not ReasoningState.NONE:
-            opened = yield from reader.take(self.reasoning.open)
-            closed = yield from reader.peek(self.reasoning.close)
-            if opened or closed or expected.reasoning is ReasoningState.BEGUN:
-                parts.mark("reasoning")
-                yield from reader.until(parts.text, self.reasoning.close.strip())
-                parts.mark()
-                yield from reader.take(self.reasoning.close)  # SmolLM3 often writes it twice.
+            yield from _read_reasoning(reader, parts, self.reasoning, expected)
         if self.syntax.shape.stands_alone and expected.tools:
             # Only a known tool's name tells a call from an answer that is JSON.
             yield from self._read_calls(reader, parts, expected.tools, "", any_name=False)
@@ -196,3 +190,19 @@ class MarkedFormat(ToolFormat):
             calls = builder.separated(calls, builder.mark(syntax.between))
         ending = syntax.close.rstrip()
         return f"{calls} {builder.mark(ending)}" + r" /\n{1,2}/?" * (ending != syntax.close)
+
+
+def _read_reasoning(
+    reader: TextReader, parts: ReplyParts, pair: Marks, expected: Expected
+) -> Parser[None]:
+    marked = (yield from reader.peek(pair.open)) or (yield from reader.peek(pair.close))
+    if not (marked or expected.reasoning is ReasoningState.BEGUN):
+        return
+    if expected.inline_reasoning:  # It stays in the text, but a call in it is still no call.
+        parts.text((yield from reader.until(parts.text, pair.close.strip())) or "")
+        return
+    yield from reader.take(pair.open)
+    parts.mark("reasoning")
+    yield from reader.until(parts.text, pair.close.strip())
+    parts.mark()
+    yield from reader.take(pair.close)  # SmolLM3 often writes it twice.
