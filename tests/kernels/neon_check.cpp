@@ -166,7 +166,12 @@ void encoder_kernels() {
   });
   Bytes data;
   for (int panel = 0; panel < 2; ++panel)
-    for (int block : {kDenseBlock, 64}) append(data, 8 * block, 0xff), append(data, 8 * 4, 0x3f);
+    for (int block : {kDenseBlock, 64}) {
+      append(data, 8 * block, 0xff);
+      const Floats scales = normal(8);
+      const auto* bytes = reinterpret_cast<const uint8_t*>(scales.data());
+      data.insert(data.end(), bytes, bytes + 8 * sizeof(float));
+    }
   Matrix m{data.data(), Storage::dense_i8, 13, kInputs, kInputs, kDenseBlock, kDenseBlock, 0, 1};
   m.gain = x.data();
   compare("dense int8", [&](const Kernels& kernels) {
