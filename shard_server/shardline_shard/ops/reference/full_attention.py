@@ -11,8 +11,8 @@ _MAX_QUERIES = 512  # taken at a time, which bounds the scores' memory
 def full_attention(
     qkv: Tensor, heads: Heads, scale: float, segments: Tensor, bias: Tensor | None
 ) -> Tensor:
-    by_head = qkv.unflatten(1, (-1, heads.size))
-    queries, keys, values = by_head.split([heads.query, heads.kv, heads.kv], 1)
+    by_head = qkv.view(len(qkv), -1, heads.size)
+    queries, keys, values = torch.split(by_head, [heads.query, heads.kv, heads.kv], 1)
     kv_head = (torch.arange(heads.query, device=qkv.device) + heads.skipped) // heads.queries_per_kv
     keys, values, out = keys[:, kv_head], values[:, kv_head], queries.new_empty(queries.shape)
     for first, end in segments.unique_consecutive(dim=0).tolist():
