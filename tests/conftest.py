@@ -24,10 +24,17 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long versions of tests")
 
 
+def needs_full(item):
+    quick = item.get_closest_marker("quick")
+    chosen = quick.kwargs.items() if quick else ()
+    left_out = any(item.callspec.params[name] not in values for name, values in chosen)
+    return left_out or item.get_closest_marker("full")
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=list(filter(needs_full, items)))
+        items[:] = [item for item in items if not needs_full(item)]
 
 
 @pytest.fixture(scope="session", autouse=True)

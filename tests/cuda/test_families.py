@@ -28,7 +28,7 @@ CASES = [(name, None) for name in families.NAMES] + [
     ("name", "method"),
     [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.full) for case in CASES],
 )
-def test_prefill_and_decode(tmp_path, dtype, name, method):
+def test_prefill_and_decode(tmp_path, dtype, name, method, request):
     folder = tmp_path / "float"
     folder.mkdir()
     truth = families.write(name, folder)
@@ -38,4 +38,5 @@ def test_prefill_and_decode(tmp_path, dtype, name, method):
     model = load(folder, dtype, kernels="cuda")
     driver = Direct(model, 32)
     runner = device.runner(model, driver.config, TensorParallelGroup())
-    oracle.check(truth, PROMPT, driver.generate(runner.step, PROMPT, 4), 0.05)
+    count = 4 if request.config.getoption("--full") else 2
+    oracle.check(truth, PROMPT, driver.generate(runner.step, PROMPT, count), 0.05)

@@ -187,6 +187,7 @@ def test_wide_latent_heads_are_shared_among_programs(ops, kind):
 
 @pytest.mark.parametrize("rotated", [pytest.param(0, marks=LONG), 0.5, pytest.param(1, marks=LONG)])
 @pytest.mark.parametrize("heads", HEADS, ids=str)
+@pytest.mark.quick(heads=[HEADS[1], *HEADS[3:]])
 def test_attention_over_ragged_batches_split_or_not(ops, heads, rotated):
     rope = Rope(torch.rand(int(heads.size * rotated) // 2)).table(200) if rotated else None
     tables = torch.randperm(3 * 12, dtype=torch.int32).view(3, 12)

@@ -62,6 +62,7 @@ def test_a_client_may_ping_throughout_a_long_call(server):
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/generate_stream"])
+@pytest.mark.quick(path=["/v1/completions"])
 def test_a_silent_stream_gets_keep_alive_comments(impatient, path):
     prompt = path + "1" * 2500  # its prefill takes several slow steps
     body = {"prompt": prompt, "max_tokens": 1, "seed": SLOW, "stream": True}
@@ -75,6 +76,7 @@ def test_a_silent_stream_gets_keep_alive_comments(impatient, path):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.quick(stream=[True])
 def test_progress_restarts_the_idle_timer(impatient, stream):
     data = request(
         "/v1/chat/completions", WORDY_CHAT | {"stream": stream}, f"x-request-id: {stream}"

@@ -60,6 +60,7 @@ def test_the_monitoring_profile_refers_only_to_ports_that_exist():
     assert "grafana" not in compose("docker-compose.yml")["services"]
 
 
+@pytest.mark.full  # test_containers.py runs the same stack in containers.
 def test_the_compose_stack_serves_the_default_model_and_survives_a_restart(stack):
     ports = {"HTTP_PORT": str(free_port()), "GRPC_PORT": str(free_port())}
     config = json.dumps(compose("docker-compose.yml")).replace(":3000", ":" + ports["HTTP_PORT"])

@@ -10,15 +10,15 @@ from support.server import Server, wait_for
 from support.speculation import SLOW_STEPS
 
 PROMPT = random.Random(1).choices(range(2, 400), k=100)
-QUICK = ["qwen3_5_moe", "nemotron_h", "gemma4", "deepseek_v3"]
-OTHERS = [name for name in [*families.RECURRENT, "gemma4_moe", "glm4_moe"] if name not in QUICK]
+NAMES = [*families.RECURRENT, "gemma4", "gemma4_moe", "deepseek_v3", "glm4_moe"]
 
 
 def reply(server, prompt, **options):
     return server.client.generate(prompt, max_tokens=40, seed=3, ignore_eos=True, **options)
 
 
-@pytest.mark.parametrize("name", QUICK + [pytest.param(n, marks=pytest.mark.full) for n in OTHERS])
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick(name=["qwen3_5_moe", "gemma4"])
 def test_load_prefix_hits_preemption_drafts_and_a_crash_change_no_bit(tmp_path, name):
     truth = families.write(name, tmp_path)
     output = r".*\.out_proj" if name.startswith("lfm2") else r"(?!.*vis).*\.o_proj"

@@ -141,7 +141,7 @@ def test_moving_a_module_renews_the_editable_install_but_editing_one_does_not(ma
     ("fault", "reason"),
     [
         ("is silent", "cannot be reached"),
-        ("has a broken wheel", "failed"),
+        pytest.param("has a broken wheel", "failed", marks=pytest.mark.full),
         pytest.param("refuses", "cannot be reached", marks=pytest.mark.full),
         pytest.param("lacks the version", "failed", marks=pytest.mark.full),
         pytest.param("is turned off", "is empty", marks=pytest.mark.full),

@@ -48,10 +48,12 @@ def storm(server, requests, faults, seed):
 @pytest.mark.parametrize(
     "collective", [[], ["--shm-dir=/nonexistent"]], ids=["shared memory", "gloo"]
 )
-def test_streams_are_unchanged_by_faults(tiny, collective):
+def test_streams_are_unchanged_by_faults(tiny, collective, request):
+    # Two faults are a kill in prefill and a freeze in decode. Four have the other two cases too.
+    faults = 2 if collective and not request.config.getoption("--full") else 4
     flags = "--num-shard=2", "--heartbeat-timeout=1.5", "--max-batch-prefill-tokens=32"
     with Server.serve(tiny, *flags, *collective) as server:
-        storm(server, traffic.requests(16, (200, 400), max_tokens=700), faults=4, seed=0)
+        storm(server, traffic.requests(16, (200, 400), max_tokens=175 * faults), faults, seed=0)
 
 
 @pytest.mark.full

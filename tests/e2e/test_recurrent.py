@@ -88,6 +88,7 @@ def test_a_lora_and_an_xlora_have_states_of_their_own(lfm2, tmp_path):
 
 
 @pytest.mark.parametrize("kernels", ["reference", "cuda"])
+@pytest.mark.quick(kernels=["reference"])
 def test_the_other_back_ends(lfm2, kernels):
     """They do not promise the same bits, so every reply is compared with transformers."""
     flags = [f"--kernels={kernels}", "--speculate=2", "--kv-cache-tokens=48"]

@@ -10,6 +10,7 @@ from support.server import Server
 
 
 @pytest.mark.parametrize("name", vocabularies.WRITERS)
+@pytest.mark.quick(name=["tokenizer.model"])
 def test_a_model_is_served(tmp_path, name):
     folder = models.llama(tmp_path / "model", vocab_size=1200, eos_token_id=None)
     for path in folder.glob("tokenizer*"):

@@ -112,6 +112,7 @@ def test_reasoning_parses_back(name):
 
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick(special=[True])
 def test_a_forced_call_validates_and_is_taken_back(name, special):
     tokenizer = templates.published(name, special)
     chat = Chat([QUESTION], tools=TOOLS, tool_choice=ToolChoice.REQUIRED)
@@ -131,6 +132,7 @@ def test_a_forced_call_validates_and_is_taken_back(name, special):
 
 @pytest.mark.parametrize("special", [False, True])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick(special=[False])
 def test_a_strict_tool_allows_text_and_good_calls_only(name, special):
     tokenizer = templates.published(name, special)
     chat = Chat([QUESTION], tools=[TOOLS[0]._replace(strict=True), TOOLS[1]])

@@ -41,6 +41,9 @@ def check_one_line(error, key):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", *families.NAMES])
+@pytest.mark.quick(
+    name=["llama", "gpt2", "qwen3_5_moe", "nemotron_h", "gemma4", "deepseek_v3", "gpt_oss"]
+)
 def test_every_absurd_number_is_refused_by_its_key_or_leaves_a_model_that_runs(tmp_path, name):
     if name in families.NAMES:
         families.write(name, tmp_path)

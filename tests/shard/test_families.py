@@ -31,6 +31,7 @@ def check(folder, truth, kernels="reference", count=1, tolerance=0.003, **option
 
 
 @pytest.mark.parametrize(("kernels", "count"), [("reference", 1), ("reference", 4), ("cpu", 2)])
+@pytest.mark.quick(count=[2, 4])
 def test_prefill_and_decode(family, kernels, count):
     check(*family, kernels, count, 0.003 if kernels == "reference" else 0.01)
 
@@ -62,6 +63,7 @@ def test_chunks_and_threads_change_no_bit(family):
         ("glm4_moe_lite", "awq"),
     ],
 )
+@pytest.mark.quick(name=["starcoder", "phi3", "mixtral", "gpt_oss", "qwen3_next", "deepseek_v3"])
 def test_quantized_checkpoints_under_a_split(tmp_path, name, method):
     families.write(name, tmp_path / "float")
     folder = quantizers.quantize(method, tmp_path / "float", tmp_path / "quantized")

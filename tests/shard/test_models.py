@@ -57,6 +57,7 @@ def test_prefill_and_decode(folder, kernels, count):
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("kernels", TOLERANCE)
 @pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.03), ("int4", 0.25)])
+@pytest.mark.quick(count=[3])
 def test_quantized_while_loading(folder, kernels, count, quantize, tolerance):
     result = Shards(folder, kernels, count, quantize=quantize).generate(PROMPT, 30)
     oracle.check(oracle.cached(folder), PROMPT, result, tolerance)
@@ -73,6 +74,7 @@ def test_quantized_while_loading(folder, kernels, count, quantize, tolerance):
     ],
 )
 @pytest.mark.parametrize("name", ["base", *models.QUANTIZED])
+@pytest.mark.quick(count=[1, 3])
 def test_reference_checkpoints(name, kernels, count):
     folder, cases = models.reference_checkpoint(name)
     oracle.check_cases(cases, Shards(folder, kernels, count).generate, TOLERANCE[kernels])

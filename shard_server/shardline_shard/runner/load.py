@@ -46,11 +46,11 @@ def _check_kernels(model: Model | PoolingModel, strict: bool) -> None:
     if isinstance(body, Model):
         from shardline_shard.runner.self_check import self_check  # imports Triton
 
-        self_check(body, strict)
+        self_check(body, strict=strict)
     else:
         from shardline_shard.runner.pooling.self_check import check_encoder  # likewise
 
-        check_encoder(body, strict)
+        check_encoder(body, strict=strict)
     # A step without graphs runs the same kernels.
     if model.deterministic and (failed := ops.fallbacks - {"graphs"}):
         raise LoadError(
