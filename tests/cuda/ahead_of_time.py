@@ -15,6 +15,7 @@ import os
 import pkgutil
 import random
 import sys
+import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -239,7 +240,19 @@ def loops_report(capabilities):
     return {"compiled": compile_all(itertools.product(matmuls, capabilities), count_loop=True)}
 
 
+def parse_one_at_a_time():
+    """Python 3.11 raises SystemError if two threads build syntax trees at once, as Triton's do."""
+    lock, parse = threading.RLock(), ast.parse
+
+    def locked(*args, **options):
+        with lock:
+            return parse(*args, **options)
+
+    ast.parse = locked
+
+
 if __name__ == "__main__":
+    parse_one_at_a_time()
     amount, cards = sys.argv[1], [int(card) for card in sys.argv[2:]]
     report = loops_report(cards) if amount == "loops" else kernels_report(amount == "all", cards)
     print(json.dumps(report | {"triton": triton.__version__}))

@@ -24,7 +24,7 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def no_self_check(request, monkeypatch):
     if "self_check" not in request.node.name:
-        monkeypatch.setattr(self_check, "check_encoder", lambda *_: None)
+        monkeypatch.setattr(self_check, "check_encoder", lambda *_, **__: None)
 
 
 def check(folder, tolerance, **options):
