@@ -80,7 +80,8 @@ class ChatFormat:
             return None
         if not isinstance(last["content"], str):
             return None
-        if self.tool_format.prefill_state(last["content"]) is ReasoningState.BEGUN:
+        opened, closed = (last["content"].rfind(mark.strip()) for mark in marks)
+        if opened > closed:
             return str(last["content"].rpartition(marks.open.strip())[2].lstrip("\n"))
         return None if last["content"] else last.get("reasoning_content")
 

@@ -44,16 +44,6 @@ class GrammarBuilder:
             if part
         )
 
-    def text_through(self, delimiter: str) -> str:
-        """Matches any text, up to and including the delimiter."""
-        reaching = "(?s:.*)" + regex_to_lark(re.escape(delimiter))
-        if delimiter in self._special:
-            # The text must not spell the delimiter, or the parser would take it for the token.
-            name = f"TEXT{len(self._rules)}"
-            self._rules.append(f"{name}: /(?s:.*)/ & ~/{reaching}(?s:.*)/")
-            return f"{name} {self.text(delimiter)}"
-        return self._rule(f"/{reaching}/", "[lazy]")
-
     def one_of(self, expressions: list[str]) -> str:
         return self._rule(" | ".join(expressions))
 

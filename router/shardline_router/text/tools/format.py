@@ -62,13 +62,6 @@ class ToolFormat(abc.ABC):
     def reasoning_state(self, prompt: str) -> ReasoningState:
         """For a prompt that ends by opening the assistant's turn."""
 
-    def prefill_state(self, prefill: str) -> ReasoningState:
-        """For a reply that continues this text."""
-        if not self.reasoning:
-            return ReasoningState.NONE
-        opened, closed = (prefill.rfind(mark.strip()) for mark in self.reasoning)
-        return ReasoningState.BEGUN if opened > closed else ReasoningState.NONE
-
     @abc.abstractmethod
     def read(self, reader: TextReader, parts: ReplyParts, expected: Expected) -> Parser[None]:
         """Parses a whole reply from `reader` into `parts`. A malformed call becomes text."""
