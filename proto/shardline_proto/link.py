@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 SECRET_HEADER = "shardline-secret-bin"
 # A draft model's KV cache holds this many tokens, shared among at most this many sequences.
 DRAFT_CACHE_TOKENS, MAX_DRAFT_SLOTS = 32768, 16

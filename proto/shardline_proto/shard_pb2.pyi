@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from shardline_proto import offload_pb2 as _offload_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -274,6 +275,8 @@ class ShardInfo(_message.Message):
     HAS_VISION_FIELD_NUMBER: _builtins.int
     TILES_SEE_AHEAD_FIELD_NUMBER: _builtins.int
     IMAGE_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    HOST_TIER_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_TIER_BYTES_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     architecture: _builtins.str
     dtype: _builtins.str
@@ -327,6 +330,9 @@ class ShardInfo(_message.Message):
     """Whether a tile's tokens see each other. A chunk may then neither start nor end inside a tile."""
     image_token_bytes: _builtins.int
     """The memory that the encoding of one image token takes."""
+    host_tier_bytes: _builtins.int
+    """The sizes of its tiers for offloaded blocks. Both are 0 if it has none."""
+    disk_tier_bytes: _builtins.int
     @_builtins.property
     def proportions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """How the model is split: one weight for each shard of the replica."""
@@ -382,10 +388,12 @@ class ShardInfo(_message.Message):
         has_vision: _builtins.bool = ...,
         tiles_see_ahead: _builtins.bool = ...,
         image_token_bytes: _builtins.int = ...,
+        host_tier_bytes: _builtins.int = ...,
+        disk_tier_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "deterministic", b"deterministic", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "gpu_id", b"gpu_id", "has_vision", b"has_vision", "image_token_bytes", b"image_token_bytes", "instance", b"instance", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "max_step_tokens", b"max_step_tokens", "pooled_size", b"pooled_size", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "task", b"task", "tiles_see_ahead", b"tiles_see_ahead", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "block_size", b"block_size", "cache_bytes", b"cache_bytes", "cache_groups", b"cache_groups", "collective_host", b"collective_host", "collective_port", b"collective_port", "context_length", b"context_length", "deterministic", b"deterministic", "disk_tier_bytes", b"disk_tier_bytes", "draft_context", b"draft_context", "dtype", b"dtype", "fallbacks", b"fallbacks", "fingerprint", b"fingerprint", "gpu", b"gpu", "gpu_id", b"gpu_id", "has_vision", b"has_vision", "host_tier_bytes", b"host_tier_bytes", "image_token_bytes", b"image_token_bytes", "instance", b"instance", "kernel_choices", b"kernel_choices", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "layers", b"layers", "max_step_tokens", b"max_step_tokens", "pooled_size", b"pooled_size", "progress", b"progress", "proportions", b"proportions", "protocol_version", b"protocol_version", "quantization", b"quantization", "rank", b"rank", "replica", b"replica", "router", b"router", "shared_memory", b"shared_memory", "slots", b"slots", "task", b"task", "tiles_see_ahead", b"tiles_see_ahead", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -401,6 +409,7 @@ class Command(_message.Message):
     MASKS_FIELD_NUMBER: _builtins.int
     TRACE_REPORT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
     drop_adapter: _builtins.str
     """The id of an adapter that no later step uses."""
@@ -415,6 +424,10 @@ class Command(_message.Message):
     @_builtins.property
     def pool(self) -> Global___PoolStep: ...
     @_builtins.property
+    def transfers(self) -> _offload_pb2.Transfers:
+        """For when there is no step to carry them."""
+
+    @_builtins.property
     def following(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]:
         """A burst: more steps, to run after `step`. Each is as if it had come in a Command of its own."""
 
@@ -427,13 +440,14 @@ class Command(_message.Message):
         masks: Global___Masks | None = ...,
         trace_report: Global___TraceReport | None = ...,
         pool: Global___PoolStep | None = ...,
+        transfers: _offload_pb2.Transfers | None = ...,
         following: _abc.Iterable[Global___Step] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "pool", b"pool", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "kind", b"kind", "masks", b"masks", "pool", b"pool", "step", b"step", "trace_report", b"trace_report", "transfers", b"transfers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "following", b"following", "kind", b"kind", "masks", b"masks", "pool", b"pool", "step", b"step", "trace_report", b"trace_report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocate", b"allocate", "drop_adapter", b"drop_adapter", "following", b"following", "kind", b"kind", "masks", b"masks", "pool", b"pool", "step", b"step", "trace_report", b"trace_report", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "trace_report", "pool"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["allocate", "step", "drop_adapter", "masks", "trace_report", "pool", "transfers"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1018,6 +1032,7 @@ class Step(_message.Message):
     DRAFT_INPUTS_FIELD_NUMBER: _builtins.int
     DROPPED_TILES_FIELD_NUMBER: _builtins.int
     NEW_TILES_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
     masked: _builtins.bool
     """Rank 0 waits for this step's Masks before it samples."""
     @_builtins.property
@@ -1066,6 +1081,10 @@ class Step(_message.Message):
 
     @_builtins.property
     def new_tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tile]: ...
+    @_builtins.property
+    def transfers(self) -> _offload_pb2.Transfers:
+        """These take effect before the forward pass."""
+
     def __init__(
         self,
         *,
@@ -1080,10 +1099,11 @@ class Step(_message.Message):
         draft_inputs: _abc.Iterable[Global___DraftInput] | None = ...,
         dropped_tiles: _abc.Iterable[_builtins.int] | None = ...,
         new_tiles: _abc.Iterable[Global___Tile] | None = ...,
+        transfers: _offload_pb2.Transfers | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["transfers", b"transfers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_updates", b"block_updates", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafts", b"drafts", "dropped_tiles", b"dropped_tiles", "masked", b"masked", "new_sequences", b"new_sequences", "new_tiles", b"new_tiles", "placements", b"placements", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_updates", b"block_updates", "chunks", b"chunks", "draft_inputs", b"draft_inputs", "drafts", b"drafts", "dropped_tiles", b"dropped_tiles", "masked", b"masked", "new_sequences", b"new_sequences", "new_tiles", b"new_tiles", "placements", b"placements", "state_reads", b"state_reads", "state_writes", b"state_writes", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

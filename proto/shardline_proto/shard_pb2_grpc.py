@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from shardline_proto import offload_pb2 as shardline__proto_dot_offload__pb2
 from shardline_proto import shard_pb2 as shardline__proto_dot_shard__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -54,6 +55,16 @@ class ShardStub:
                 request_serializer=shardline__proto_dot_shard__pb2.Refusal.SerializeToString,
                 response_deserializer=shardline__proto_dot_shard__pb2.RefusalReceipt.FromString,
                 _registered_method=True)
+        self.FindBlocks = channel.unary_unary(
+                '/shardline.internal.Shard/FindBlocks',
+                request_serializer=shardline__proto_dot_offload__pb2.BlockList.SerializeToString,
+                response_deserializer=shardline__proto_dot_offload__pb2.FoundBlocks.FromString,
+                _registered_method=True)
+        self.AwaitRestore = channel.unary_unary(
+                '/shardline.internal.Shard/AwaitRestore',
+                request_serializer=shardline__proto_dot_offload__pb2.RestoreId.SerializeToString,
+                response_deserializer=shardline__proto_dot_offload__pb2.RestoreResult.FromString,
+                _registered_method=True)
 
 
 class ShardServicer:
@@ -89,6 +100,20 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindBlocks(self, request, context):
+        """Says which blocks the running session could restore. It does not wait for any step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AwaitRestore(self, request, context):
+        """Answers once that Restore has ended. It may be called before the Restore has arrived.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +136,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Refuse,
                     request_deserializer=shardline__proto_dot_shard__pb2.Refusal.FromString,
                     response_serializer=shardline__proto_dot_shard__pb2.RefusalReceipt.SerializeToString,
+            ),
+            'FindBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindBlocks,
+                    request_deserializer=shardline__proto_dot_offload__pb2.BlockList.FromString,
+                    response_serializer=shardline__proto_dot_offload__pb2.FoundBlocks.SerializeToString,
+            ),
+            'AwaitRestore': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitRestore,
+                    request_deserializer=shardline__proto_dot_offload__pb2.RestoreId.FromString,
+                    response_serializer=shardline__proto_dot_offload__pb2.RestoreResult.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -221,6 +256,60 @@ class Shard:
             '/shardline.internal.Shard/Refuse',
             shardline__proto_dot_shard__pb2.Refusal.SerializeToString,
             shardline__proto_dot_shard__pb2.RefusalReceipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.internal.Shard/FindBlocks',
+            shardline__proto_dot_offload__pb2.BlockList.SerializeToString,
+            shardline__proto_dot_offload__pb2.FoundBlocks.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitRestore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shardline.internal.Shard/AwaitRestore',
+            shardline__proto_dot_offload__pb2.RestoreId.SerializeToString,
+            shardline__proto_dot_offload__pb2.RestoreResult.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ Between router and shard. Internal: it may change in any release, with PROTOCOL_
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from shardline_proto import offload_pb2 as _offload_pb2
 from shardline_proto import shard_pb2 as _shard_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -43,6 +44,10 @@ class ShardStub:
     """Says why the router does not use this shard, and is repeated while that is so. The shard exits
     if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
     """
+    FindBlocks: _grpc.UnaryUnaryMultiCallable[_offload_pb2.BlockList, _offload_pb2.FoundBlocks]
+    """Says which blocks the running session could restore. It does not wait for any step."""
+    AwaitRestore: _grpc.UnaryUnaryMultiCallable[_offload_pb2.RestoreId, _offload_pb2.RestoreResult]
+    """Answers once that Restore has ended. It may be called before the Restore has arrived."""
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -59,6 +64,10 @@ class ShardAsyncStub(ShardStub):
     """Says why the router does not use this shard, and is repeated while that is so. The shard exits
     if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
     """
+    FindBlocks: _aio.UnaryUnaryMultiCallable[_offload_pb2.BlockList, _offload_pb2.FoundBlocks]  # type: ignore[assignment]
+    """Says which blocks the running session could restore. It does not wait for any step."""
+    AwaitRestore: _aio.UnaryUnaryMultiCallable[_offload_pb2.RestoreId, _offload_pb2.RestoreResult]  # type: ignore[assignment]
+    """Answers once that Restore has ended. It may be called before the Restore has arrived."""
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -96,5 +105,21 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         """Says why the router does not use this shard, and is repeated while that is so. The shard exits
         if its checkpoint has changed on disk, so that whatever restarts it loads the new files.
         """
+
+    @_abc_1.abstractmethod
+    def FindBlocks(
+        self,
+        request: _offload_pb2.BlockList,
+        context: _ServicerContext,
+    ) -> _typing.Union[_offload_pb2.FoundBlocks, _abc.Awaitable[_offload_pb2.FoundBlocks]]:
+        """Says which blocks the running session could restore. It does not wait for any step."""
+
+    @_abc_1.abstractmethod
+    def AwaitRestore(
+        self,
+        request: _offload_pb2.RestoreId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_offload_pb2.RestoreResult, _abc.Awaitable[_offload_pb2.RestoreResult]]:
+        """Answers once that Restore has ended. It may be called before the Restore has arrived."""
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

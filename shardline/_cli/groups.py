@@ -108,6 +108,16 @@ class ShardFlags:
     weight_cache_gb: Annotated[float, flag(
         "Model", "The limit on that folder's size; 0 turns it off.", min=0, max=1e6, metavar="GB",
     )] = 50
+    kv_offload_gb: Annotated[float, flag(
+        "KV offload", "Host memory on each shard for blocks that the KV cache evicts.",
+        min=0, max=1e6, metavar="GB",
+    )] = 0
+    kv_offload_dir: Annotated[Path | None, flag(
+        "KV offload", "A folder that keeps cached prefixes on disk, even through a restart.",
+    )] = None
+    kv_offload_dir_gb: Annotated[float, flag(
+        "KV offload", "The limit on that folder's size.", min=0, max=1e6, metavar="GB",
+    )] = 20
     rope_scaling: Annotated[RopeScalings | None, flag(
         "Model", "Replaces the checkpoint's RoPE scaling; dynamic is refused.",
     )] = None
@@ -226,6 +236,11 @@ class RouterFlags:
 
     api_key: Annotated[str | None, flag(
         "Security", "Requires this bearer token. Default: $SHARDLINE_API_KEY.",
+    )] = None
+    api_keys_file: Annotated[Path | None, flag(
+        "Security", "A YAML file of named keys, each with its own prefix cache and limits. "
+        "It is read again when it changes.",
+        dir_okay=False,
     )] = None
     tls_cert: Annotated[Path | None, flag(
         "Security", "A PEM certificate chain, for HTTP and gRPC.", dir_okay=False,
@@ -352,7 +367,7 @@ SERVER_WIDE = _names("""
     request-memory response-store-mb max-connections idle-timeout enable-prefill-logprobs
     adapter-folder model-folder allowed-media-domains huggingface-hub-cache json-output
     otlp-endpoint otlp-service-name heartbeat-timeout graceful-termination-timeout
-    shard-secret-file shard-tls-cert shard-tls-key shard-tls-ca
+    api-keys-file shard-secret-file shard-tls-cert shard-tls-key shard-tls-ca
 """)
 # These describe one checkpoint, so one that the admin API loads does not inherit them.
 PER_CHECKPOINT = _names("""

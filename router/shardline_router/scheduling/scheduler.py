@@ -2,6 +2,7 @@
 
 from bisect import insort_left, insort_right
 from collections import deque
+from collections.abc import Callable
 from operator import attrgetter
 
 from shardline_router.core.tiles import span_across, spans_between
@@ -49,6 +50,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.num_preemptions = 0
+        # Asked when it is a waiting sequence's turn. While it says so, later ones may go first.
+        self.awaits_restore: Callable[[Sequence], bool] = lambda sequence: False
         self._free_slots = list(reversed(range(num_slots)))
 
     def __len__(self) -> int:
@@ -207,7 +210,8 @@ class Scheduler:
             or step.num_admitted_tokens >= _ADMITTED_TOKENS
         ):
             return None
-        return next((sequence for sequence in self.waiting if not sequence.awaits_mask), None)
+        able = (s for s in self.waiting if not (s.awaits_mask or self.awaits_restore(s)))
+        return next(able, None)
 
     def _admit_before(self, running: Sequence, step: ScheduledStep) -> None:
         """Admits the waiting sequences that are more urgent than `running`. It may preempt that

@@ -3,6 +3,7 @@
 from collections import abc
 from typing import Any
 
+from shardline_router.core.tenants import DEFAULT_TENANT
 from shardline_router.kv_cache.sequence_cache import SequenceCache
 from shardline_router.scheduling.ngrams import NgramProposer
 from shardline_router.scheduling.residency import SizedAdapter
@@ -26,6 +27,7 @@ class Sequence:
         self.next_output_position = 1 if score_prompt else len(prompt)
         self.logprobs_per_output = 1
         self.priority = 0  # the lowest goes first
+        self.tenant = DEFAULT_TENANT
         self.adapters: abc.Sequence[SizedAdapter] = ()
 
         self.cache = SequenceCache(self.tokens, len(prompt), max_shared_tokens=self.max_length)

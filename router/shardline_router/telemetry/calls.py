@@ -17,6 +17,7 @@ from shardline_proto import tracing
 from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.core.reply import Finish
 from shardline_router.core.request import Chat, Request
+from shardline_router.core.tenants import DEFAULT_TENANT
 from shardline_router.runtime.budget import Allowance
 from shardline_router.telemetry.exporter import Exporter
 from shardline_router.telemetry.metrics import Metrics
@@ -75,6 +76,7 @@ class Call:
         self, telemetry: "Telemetry", route: str, headers: Mapping[str, str], allowance: Allowance
     ) -> None:
         self.allowance, self._headers = allowance, headers
+        self.tenant = DEFAULT_TENANT  # until its key has been checked
         self.request_bytes = 0  # once the request has been read
         given = headers.get("x-request-id", "")
         self.id = given if _ID.fullmatch(given) else secrets.token_hex(12)

@@ -6,6 +6,7 @@ from typing import Protocol
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from shardline_router.core.tenants import Tenant
 from shardline_router.telemetry.metrics import Metrics
 
 
@@ -13,6 +14,7 @@ class CallContext(Protocol):
     """What a timeline needs of its `Call`."""
 
     metrics: Metrics
+    tenant: Tenant
     tracer: trace.Tracer | None
     span: trace.Span
     started: float
@@ -24,6 +26,7 @@ class Timeline:
 
     def __init__(self, call: CallContext) -> None:
         self._call, self._metrics = call, call.metrics
+        self.tenant = call.tenant
         self.queued = time.monotonic()
         self.started = self.first_token = self.last_token = 0.0
         self.traced = call.span.is_recording()

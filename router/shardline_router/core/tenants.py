@@ -1,0 +1,19 @@
+"""Who a call is from."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """The holder of one named API key. An open call keeps the settings that it arrived with, so
+    state that outlasts a call goes by `name`."""
+
+    name: str
+    weight: float = 1.0  # its share of the tokens, relative to the other busy tenants'
+    max_open_requests: int | None = None  # over all models
+    # The most urgent priority that its requests get. The lowest goes first, so this is a minimum.
+    priority_ceiling: int | None = None
+
+
+# All callers of a server that has one key, or none.
+DEFAULT_TENANT = Tenant("default")
