@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import grpc
 
+from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import CHANNEL_OPTIONS, SECRET_HEADER, Address, Credentials
 from shardline_proto.shard_pb2_grpc import ShardStub
@@ -52,6 +53,16 @@ class Shard:
         self, chunks: Iterator[pb.AdapterChunk], seconds: float
     ) -> pb.AdapterInfo:
         return await self._stub.LoadAdapter(chunks, timeout=seconds, metadata=self._metadata)
+
+    async def find_blocks(
+        self, blocks: offload_pb2.BlockList, seconds: float | None = None
+    ) -> offload_pb2.FoundBlocks:
+        return await self._stub.FindBlocks(blocks, timeout=seconds, metadata=self._metadata)
+
+    async def await_restore(
+        self, restore: offload_pb2.RestoreId, seconds: float | None = None
+    ) -> offload_pb2.RestoreResult:
+        return await self._stub.AwaitRestore(restore, timeout=seconds, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close(None)

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 
 import grpc
 
+from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
 from shardline_proto.shard_pb2_grpc import ShardServicer
@@ -117,15 +118,29 @@ class ShardService(ShardServicer):
     def LoadAdapter(
         self, chunks: Iterator[pb.AdapterChunk], context: grpc.ServicerContext
     ) -> pb.AdapterInfo:
-        self._authenticate(context)
-        if (session := self._session) is None:
-            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves no router")
+        session = self._running_session(context)
         if session.adapters is None:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a model that pools takes no adapters")
         try:
             return session.adapters.receive(chunks)
         except LoadError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:1000])
+
+    def FindBlocks(
+        self, request: offload_pb2.BlockList, context: grpc.ServicerContext
+    ) -> offload_pb2.FoundBlocks:
+        return self._running_session(context).find_blocks(request)
+
+    def AwaitRestore(
+        self, request: offload_pb2.RestoreId, context: grpc.ServicerContext
+    ) -> offload_pb2.RestoreResult:
+        return self._running_session(context).await_restore(request)
+
+    def _running_session(self, context: grpc.ServicerContext) -> Session:
+        self._authenticate(context)
+        if (session := self._session) is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it serves no router")
+        return session
 
     def _authenticate(self, context: grpc.ServicerContext) -> None:
         given = dict(context.invocation_metadata()).get(SECRET_HEADER, b"")
