@@ -7,6 +7,9 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
+# OpenAI's and Anthropic's clients do not honour a wait of more than a minute.
+_MIN_RETRY_SECONDS, _DEFAULT_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.5, 1.0, 60.0
+
 log = logging.getLogger(__name__)
 
 
@@ -45,13 +48,24 @@ class RequestError(Exception):
         field: str | None = None,
         context_overflow: ContextOverflow | None = None,
         index: int | None = None,
+        retry_after: float | None = None,
     ) -> None:
-        """`index` says which input was refused, if the call has several."""
+        """`index` says which input was refused, if the call has several. `retry_after` estimates
+        the seconds until the same call would be admitted."""
         position = "" if index is None else f" at index {index}"
         subject = f"`{field}`{position} " if field else ""
         super().__init__(subject + reason)
         self.kind, self.reason, self.field = kind, reason, field
         self.context_overflow, self.index = context_overflow, index
+        self.retry_after = retry_after
+
+    @property
+    def retry_seconds(self) -> float | None:
+        """How long to tell the client to wait, or None if waiting would not help."""
+        if self.kind not in (ErrorKind.OVERLOADED, ErrorKind.UNAVAILABLE):
+            return None
+        estimate = _DEFAULT_RETRY_SECONDS if self.retry_after is None else self.retry_after
+        return min(max(_MIN_RETRY_SECONDS, estimate), _MAX_RETRY_SECONDS)
 
     @property
     def is_template_error(self) -> bool:
@@ -96,7 +110,7 @@ def renaming_fields(**names: str) -> Iterator[None]:
     except RequestError as error:
         field = names.get(error.field or "", error.field)
         raise RequestError(
-            error.kind, error.reason, field, error.context_overflow, error.index
+            error.kind, error.reason, field, error.context_overflow, error.index, error.retry_after
         ) from None
 
 
