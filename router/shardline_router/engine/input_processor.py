@@ -1,6 +1,7 @@
 """Turns a `Request` into a `ProcessedInput`: chat template, tokenizer, checks and grammar."""
 
 import hashlib
+import json
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -66,7 +67,9 @@ class InputProcessor:
     ) -> list[ProcessedInput]:
         """Returns one result for each request. The `best_of` of one input share theirs."""
         allowance = call.allowance
-        salt = adapter_set.salt + self._caller_salt(requests[0])
+        # As JSON, no tenant's `cache_salt` can spell another tenant's name.
+        cache_scope = json.dumps([call.tenant.name, requests[0].cache_salt])
+        salt = adapter_set.salt + self._caller_salt(cache_scope)
         bans = await self._token_bans(requests[0], call, model)
         grammars: dict[str, Grammar] = {}  # by source
         results: list[ProcessedInput] = []
@@ -84,7 +87,7 @@ class InputProcessor:
                     )
                     tiles: tuple[TileSpan, ...] = ()
                     if images and self._images:
-                        tiles = await self._images.spans(ids, images, request.cache_salt, allowance)
+                        tiles = await self._images.spans(ids, images, cache_scope, allowance)
                     block_hashes = await _check_and_hash(request, ids, tiles, salt, call, model)
                 output_format = OutputFormat(request, text, self._tokenizer, self._has_grammars)
                 grammar = await self._compile_grammar(output_format, call, grammars)
@@ -175,11 +178,11 @@ class InputProcessor:
         image_bytes = sum(len(image.source) for image in given)  # which the template never sees
         return await call.allowance.run(max(cost - image_bytes, INLINE_COST + 1), work)
 
-    def _caller_salt(self, request: Request) -> bytes:
+    def _caller_salt(self, cache_scope: str) -> bytes:
         """Its length differs from that of the adapters' salt, so one cannot pose as the other."""
         if not self._prefix_caching:  # A random salt keeps other calls from matching its blocks.
             return secrets.token_bytes(16)
-        return hashlib.sha384(request.cache_salt.encode()).digest() if request.cache_salt else b""
+        return hashlib.sha384(cache_scope.encode()).digest()
 
     async def _token_bans(self, request: Request, call: Call, model: ModelInfo) -> TokenBans | None:
         if not (request.bad_words or request.allowed_token_ids):

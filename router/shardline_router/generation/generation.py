@@ -57,7 +57,9 @@ class Generation:
         self.sibling = bool(job.generations) and job.generations[-1].request.input is request.input
         self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         self.sequence = sequence = new_sequence(self, request, prompt, max_new_tokens, adapter_set)
-        sequence.tenant = timeline.tenant
+        sequence.tenant = tenant = timeline.tenant
+        if tenant.priority_ceiling is not None:
+            sequence.priority = max(sequence.priority, tenant.priority_ceiling)
         sequence.cache.salt, sequence.cache.block_hashes = salt, list(block_hashes)
         sequence.cache.tiles, sequence.cache.tiles_see_ahead = tiles, tiles_see_ahead
         self.output = OutputProcessor(
