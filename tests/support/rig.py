@@ -32,6 +32,10 @@ class FakeAdapter(NamedTuple):
     num_values: int
     info: pb.AdapterInfo = pb.AdapterInfo()
 
+    @property
+    def digest(self):
+        return self.id.encode()
+
     def __hash__(self):
         return int(self.id)
 

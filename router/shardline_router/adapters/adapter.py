@@ -1,6 +1,7 @@
 """One loaded adapter, and the router's copy of its files."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -33,20 +34,24 @@ class Adapter:
         with _copying():
             self._copy = scratch.unnamed_file()
         try:
-            for file_name, path in files.items():
-                self._append(file_name, path)
+            digests = [(name, self._append(name, path)) for name, path in files.items()]
         except BaseException:
             self.close()
             raise
+        # It stands for the files' names and content, so it is the same in every router.
+        self.digest = hashlib.sha256(repr(sorted(digests)).encode()).digest()
 
-    def _append(self, file_name: str, path: Path) -> None:
-        start = self.file_bytes
+    def _append(self, file_name: str, path: Path) -> bytes:
+        """Copies one file, and returns its SHA-256."""
+        start, content = self.file_bytes, hashlib.sha256()
         with path.open("rb") as source:
             while data := source.read(_CHUNK_BYTES):
+                content.update(data)
                 with _copying():
                     self.file_bytes += self._copy.write(data)
                     self._copy.flush()
         self._extents[file_name] = range(start, self.file_bytes)
+        return content.digest()
 
     @property
     def num_values(self) -> int:

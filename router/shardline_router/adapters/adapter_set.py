@@ -54,8 +54,9 @@ class AdapterSet:
 
     @property
     def salt(self) -> bytes:
-        """Goes into the block hashes, so that only equal adapter sets share blocks."""
-        entries = [(entry.adapter.id, *entry[1:]) for entry in self.weights]
+        """Goes into the block hashes, so that only equal adapter sets share blocks. Blocks on disk
+        outlive the router, so it covers the adapters' content, and not their names or ids."""
+        entries = [(entry.adapter.digest, *entry[1:]) for entry in self.weights]
         return hashlib.sha256(repr(entries).encode()).digest() if entries else b""
 
 

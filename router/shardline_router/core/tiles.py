@@ -1,26 +1,33 @@
 """An image as the scheduler and the shards see it: tiles, each at some positions of a prompt."""
 
+import hmac
+import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
+
+_SECRET = secrets.token_bytes(32)
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
     """A picture at the size that the vision tower takes. It becomes `rows * columns` tokens."""
 
-    digest: bytes  # stands for its size and its pixels
+    digest: bytes  # stands for its size and its pixels, in any router
     width: int
     height: int
     rows: int
     columns: int
     rgb: bytes = field(repr=False)
 
-    @property
+    @cached_property
     def id(self) -> int:
-        return int.from_bytes(self.digest[:8])
+        """Shards know a tile by these 64 bits. With a secret in them, no caller can aim for a
+        match."""
+        return int.from_bytes(hmac.digest(_SECRET, self.digest, "sha256")[:8])
 
     @property
     def num_tokens(self) -> int:

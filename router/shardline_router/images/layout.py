@@ -1,7 +1,6 @@
 """How one image becomes tiles and prompt text, and the cutting itself."""
 
 import hashlib
-import secrets
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -10,9 +9,6 @@ from PIL import Image
 from shardline_router.core.tiles import Tile
 
 Size: TypeAlias = tuple[int, int]  # width and height
-
-# Shards know a tile by 64 bits of its digest. With a secret in it, no caller can aim for a match.
-_SECRET = secrets.token_bytes(32)
 
 
 class Cut(NamedTuple):
@@ -58,7 +54,7 @@ class Layout(NamedTuple):
                 piece = image.crop((*corner, corner[0] + width, corner[1] + height))
             else:
                 piece = image.resize((width, height), resample)
-            digest = hashlib.sha256(_SECRET + salt + width.to_bytes(4) + height.to_bytes(4))
+            digest = hashlib.sha256(salt + width.to_bytes(4) + height.to_bytes(4))
             digest.update(rgb := piece.tobytes())
             tiles.append(Tile(digest.digest(), width, height, rows, columns, rgb))
         return tiles
