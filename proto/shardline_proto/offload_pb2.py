@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dshardline_proto/offload.proto\x12\x12shardline.internal\";\n\tBlockList\x12\x0e\n\x06groups\x18\x01 \x03(\r\x12\x0e\n\x06hashes\x18\x02 \x01(\x0c\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"h\n\tTransfers\x12,\n\x05saves\x18\x01 \x01(\x0b\x32\x1d.shardline.internal.BlockList\x12-\n\x08restores\x18\x02 \x03(\x0b\x32\x1b.shardline.internal.Restore\"D\n\x07Restore\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x06\x62locks\x18\x02 \x01(\x0b\x32\x1d.shardline.internal.BlockList\"\x17\n\tRestoreId\x12\n\n\x02id\x18\x01 \x01(\x04\"!\n\rRestoreResult\x12\x10\n\x08restored\x18\x01 \x01(\x0c\"Z\n\x0b\x46oundBlocks\x12\r\n\x05tiers\x18\x01 \x01(\x0c\x12\x1d\n\x15host_bytes_per_second\x18\x02 \x01(\x01\x12\x1d\n\x15\x64isk_bytes_per_second\x18\x03 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dshardline_proto/offload.proto\x12\x12shardline.internal\";\n\tBlockList\x12\x0e\n\x06groups\x18\x01 \x03(\r\x12\x0e\n\x06hashes\x18\x02 \x01(\x0c\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"y\n\tTransfers\x12,\n\x05saves\x18\x01 \x01(\x0b\x32\x1d.shardline.internal.BlockList\x12-\n\x08restores\x18\x02 \x03(\x0b\x32\x1b.shardline.internal.Restore\x12\x0f\n\x07\x63\x61ncels\x18\x03 \x03(\x04\"D\n\x07Restore\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x06\x62locks\x18\x02 \x01(\x0b\x32\x1d.shardline.internal.BlockList\"\x17\n\tRestoreId\x12\n\n\x02id\x18\x01 \x01(\x04\"!\n\rRestoreResult\x12\x10\n\x08restored\x18\x01 \x01(\x0c\"Z\n\x0b\x46oundBlocks\x12\r\n\x05tiers\x18\x01 \x01(\x0c\x12\x1d\n\x15host_bytes_per_second\x18\x02 \x01(\x01\x12\x1d\n\x15\x64isk_bytes_per_second\x18\x03 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BLOCKLIST']._serialized_start=53
   _globals['_BLOCKLIST']._serialized_end=112
   _globals['_TRANSFERS']._serialized_start=114
-  _globals['_TRANSFERS']._serialized_end=218
-  _globals['_RESTORE']._serialized_start=220
-  _globals['_RESTORE']._serialized_end=288
-  _globals['_RESTOREID']._serialized_start=290
-  _globals['_RESTOREID']._serialized_end=313
-  _globals['_RESTORERESULT']._serialized_start=315
-  _globals['_RESTORERESULT']._serialized_end=348
-  _globals['_FOUNDBLOCKS']._serialized_start=350
-  _globals['_FOUNDBLOCKS']._serialized_end=440
+  _globals['_TRANSFERS']._serialized_end=235
+  _globals['_RESTORE']._serialized_start=237
+  _globals['_RESTORE']._serialized_end=305
+  _globals['_RESTOREID']._serialized_start=307
+  _globals['_RESTOREID']._serialized_end=330
+  _globals['_RESTORERESULT']._serialized_start=332
+  _globals['_RESTORERESULT']._serialized_end=365
+  _globals['_FOUNDBLOCKS']._serialized_start=367
+  _globals['_FOUNDBLOCKS']._serialized_end=457
 # @@protoc_insertion_point(module_scope)

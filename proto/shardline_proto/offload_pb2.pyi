@@ -62,23 +62,30 @@ class Transfers(_message.Message):
 
     SAVES_FIELD_NUMBER: _builtins.int
     RESTORES_FIELD_NUMBER: _builtins.int
+    CANCELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def saves(self) -> Global___BlockList:
         """Copies these to the tiers, unless they are there already. Later steps may overwrite the blocks.
-        A shard that cannot keep up drops some.
+        Either way they become the most recently used, and the first of the list is kept longest. So
+        list a prefix before its tail. A shard that cannot keep up drops the last ones.
         """
 
     @_builtins.property
     def restores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Restore]: ...
+    @_builtins.property
+    def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Earlier Restores, which write no block from here on, and need not be awaited. These apply first."""
+
     def __init__(
         self,
         *,
         saves: Global___BlockList | None = ...,
         restores: _abc.Iterable[Global___Restore] | None = ...,
+        cancels: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["saves", b"saves"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["restores", b"restores", "saves", b"saves"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "restores", b"restores", "saves", b"saves"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -87,7 +94,9 @@ Global___Transfers: _TypeAlias = Transfers  # noqa: Y015
 @_typing.final
 class Restore(_message.Message):
     """Fills blocks from the tiers in the background, after the same message's saves. No step may use
-    them until every shard has answered `AwaitRestore`.
+    them until every shard has answered `AwaitRestore`, or until the Restore is cancelled.
+
+    One without blocks is a barrier: it ends once all earlier saves are in every tier, or dropped.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
