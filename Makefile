@@ -9,13 +9,20 @@ CPP = $(shell find shard_server/csrc tests/kernels -name '*.h' -o -name '*.cpp')
 # Modules are compiled when first imported: compiling them all would add minutes to the install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test clients gpu-check gpu-wheels install install-serve lint format proto pins clean
+.PHONY: serve test tools clients gpu-check gpu-wheels install install-serve lint format proto pins clean
 
 serve: install-serve
 	exec $(BIN)/shardline serve --model-id $(MODEL) $(ARGS)
 
 test: install
 	$(BIN)/pytest -n2 --dist loadfile $(ARGS)
+
+# The programs that some tests run, from conda-forge. ARGS names more packages, for the full tests.
+TOOLS = grpcurl docker-compose simde kubernetes-helm nginx $(ARGS)
+tools:
+	mkdir -p .tools/conda-meta
+	for name in $(TOOLS); do ls .tools/conda-meta/$$name-[0-9]*.json >/dev/null 2>&1 || \
+		exec micromamba install -q -y -p "$(CURDIR)/.tools" -c conda-forge $(TOOLS); done
 
 # The real clients that some tests run: Python SDKs, Codex and zod.
 clients: install
