@@ -59,7 +59,7 @@ def test_other_weights_settings_or_code_are_not_served_from_it(start, tmp_path, 
     families.rewrite(model, lambda name, x: {name: -x if "down_proj" in name else x})
     changed, work = start(model)
     assert changed != first and work == all_work
-    monkeypatch.setattr(cache, "_digest_of_code", lambda: b"the next release")
+    monkeypatch.setattr(cache, "digest_of_code", lambda: b"the next release")
     assert start(model) == (changed, all_work)
 
 

@@ -58,6 +58,7 @@ class KvGroups:
 @dataclass(frozen=True)
 class Caches:
     by_layer: list[LayerCache]  # one for each block
+    kv_memory: list[Tensor]  # uint8 [blocks, bytes]: all that the attention layers' caches view
     states: list[Tensor]  # the recurrent layers' caches again, stacked: [layers, blocks, ...]
     rope_tables: list[Tensor]  # those that the attention layers have, each once
 
@@ -133,7 +134,12 @@ class CacheLayout:
             rope: pad(rope.table(max_tokens), (0, 0, 0, spare_rope_rows)).to(ops.device)
             for rope in ropes
         }
-        attention = self._allocate_kv(ops, kv_blocks, tables)
+        # Layers at the same index of different groups share a tensor, but never a block of it.
+        kv_memory = [
+            ops.allocate_kv_memory(kv_blocks, self._bundle_bytes)
+            for _ in range(self._kv_groups.layers_per_group)
+        ]
+        attention = self._attention_caches(ops, kv_memory, tables)
         blocks = max(1, state_blocks)  # a dry run asks for none
         stacks = {
             shape: ops.allocate_state(count * blocks, shape).unflatten(0, (count, blocks))
@@ -146,20 +152,15 @@ class CacheLayout:
             else attention.get(spec.block if isinstance(spec, SharedKvSpec) else index)
             for index, spec in enumerate(self._specs)
         ]
-        return Caches(by_layer, list(stacks.values()), list(tables.values()))
+        return Caches(by_layer, kv_memory, list(stacks.values()), list(tables.values()))
 
-    def _allocate_kv(
-        self, ops: Ops[Any], blocks: int, rope_tables: dict[Rope, Tensor]
+    def _attention_caches(
+        self, ops: Ops[Any], kv_memory: list[Tensor], rope_tables: dict[Rope, Tensor]
     ) -> dict[int, AttentionCache]:
         """By the index of the decoder block."""
-        # Layers at the same index of different groups share a tensor, but never a block of it.
-        tensors = [
-            ops.allocate_kv_memory(blocks, self._bundle_bytes)
-            for _ in range(self._kv_groups.layers_per_group)
-        ]
         caches = {}
         for bundle, (group, place) in zip(self._bundles, self._kv_groups.places, strict=True):
-            free = tensors[place]
+            free = kv_memory[place]
             for index, spec in bundle.items():
                 size = self._kv_format.block_bytes(spec.heads)
                 kv, free = (

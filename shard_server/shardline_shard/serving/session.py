@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import grpc
 
+from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
 from shardline_shard.adapters.store import AdapterStore
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.group import TensorParallelGroup
 from shardline_shard.models.loaded import Model
 from shardline_shard.models.pooling.loaded import PoolingModel, ops_of
+from shardline_shard.offload.tiers import Tiers
+from shardline_shard.offload.transfers import Transfers
 from shardline_shard.ops.interface import Ops
 from shardline_shard.runner import device
 from shardline_shard.runner.base import AwaitResult, ModelRunner, no_masks
@@ -61,6 +64,7 @@ class Session:
         config: pb.Allocate,
         group: TensorParallelGroup,
         commands: Iterator[pb.Command],
+        tiers: Tiers | None = None,
     ) -> None:
         self.router = config.router
         self._model, self._draft, self._group = model, draft, group
@@ -70,6 +74,8 @@ class Session:
         self._num_received_steps = self._num_started_steps = 0  # each has one thread that writes it
         self._masks: SimpleQueue[pb.Masks | None] = SimpleQueue()
         self._spans: Spans | None = None
+        self._tiers = tiers
+        self._transfers: Transfers | None = None  # from the answer to the Allocate on
         # For each message, a function that waits for it. Last comes why the session ended.
         self.replies: SimpleQueue[AwaitResult | str] = SimpleQueue()
         self._outbox = Outbox(self.replies)
@@ -101,6 +107,8 @@ class Session:
             reason = f"{type(error).__name__}: {error}"
             if not self._ended:
                 log.exception("a step failed")
+        if self._transfers:
+            self._transfers.close()
         self._group.close()
         if self.adapters:
             self.adapters.clear()
@@ -145,6 +153,8 @@ class Session:
         if config.draft_slots:
             drafter = device.create_drafter(self._draft, config) if self._draft else None
             runner = DraftingRunner(model_runner, drafter, self._group)
+        if self._tiers:
+            self._transfers = Transfers(self._tiers, model, config, model_runner.caches)
         if config.otlp_endpoint:
             from shardline_shard.serving.spans import Spans
 
@@ -152,6 +162,8 @@ class Session:
         for command in self._commands_after_allocate():
             if isinstance(command, pb.Step):
                 self._step(runner, command, ends_in_submit=isinstance(model_runner, HostRunner))
+            elif command.HasField("transfers"):
+                self._transfer(command.transfers)
             elif command.drop_adapter:
                 self.adapters.pop(command.drop_adapter, None)
             elif self._spans:
@@ -160,6 +172,8 @@ class Session:
     def _step(self, runner: _Runner, step: pb.Step, ends_in_submit: bool) -> None:
         self._num_started_steps += 1
         is_rank_0, start = self._group.rank == 0, time.time_ns()
+        if step.HasField("transfers"):
+            self._transfer(step.transfers)
         wait = runner.submit(step, self._next_masks if is_rank_0 and step.masked else no_masks)
         end = time.time_ns()
         if is_rank_0 and ends_in_submit:
@@ -171,6 +185,20 @@ class Session:
         if self._spans:
             self._spans.count(step, start, end)
 
+    def _transfer(self, transfers: offload_pb2.Transfers) -> None:
+        if self._transfers:
+            self._transfers.apply(transfers)
+
+    def find_blocks(self, blocks: offload_pb2.BlockList) -> offload_pb2.FoundBlocks:
+        if self._transfers:
+            return self._transfers.find(blocks)
+        return offload_pb2.FoundBlocks(tiers=bytes(len(blocks.groups)))
+
+    def await_restore(self, restore: offload_pb2.RestoreId) -> offload_pb2.RestoreResult:
+        if self._transfers:
+            return self._transfers.await_restore(restore.id)
+        return offload_pb2.RestoreResult()
+
     def _next_masks(self) -> pb.Masks:
         if (masks := self._masks.get()) is None:
             raise ConnectionError("the router has gone")
@@ -179,6 +207,8 @@ class Session:
     def close(self) -> None:
         """Returns once the device is free. If a step is stuck for good, the process exits."""
         self._ended = True
+        if self._transfers:
+            self._transfers.abort()
         self._group.abort()
         self._commands.put(None)
         self._masks.put(None)

@@ -19,7 +19,7 @@ from typing import TypeAlias
 import safetensors.torch
 from torch import Tensor
 
-from shardline_shard.common.extension import cpu_kernels_file
+from shardline_shard.common.extension import digest_of_code
 
 Tensors: TypeAlias = dict[str, Tensor]
 
@@ -50,7 +50,7 @@ class WeightCache:
         `check_source` raises if the checkpoint is no longer the one that `identity` describes.
         """
         self._check_source = check_source
-        key = hashlib.sha256(identity.encode() + _digest_of_code()).hexdigest()[:32]
+        key = hashlib.sha256(identity.encode() + digest_of_code()).hexdigest()[:32]
         self._folder, self._bytes_left = settings.folder / f"{key}-{size}", size
         try:
             self._make_room(settings, size)
@@ -108,11 +108,3 @@ class WeightCache:
     def _stop_writing(self, reason: str) -> None:
         log.warning("quantized weights are not being saved in %s: %s", self._folder.parent, reason)
         self._bytes_left = 0
-
-
-def _digest_of_code() -> bytes:
-    """Any other version of the code may quantize differently."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    if kernels := cpu_kernels_file():
-        files.append(kernels)
-    return b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)

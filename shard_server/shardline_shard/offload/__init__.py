@@ -1,0 +1,1 @@
+"""Keeps cache blocks beyond the device: in host memory, and on disk."""
