@@ -91,6 +91,15 @@ def api_key(given: str | None) -> bytes:
     return key.encode()
 
 
+def check_keys_file(path: Path | None, api_key: bytes) -> None:
+    """Finds a mistake at once. The router reads the file only when the model is downloaded."""
+    if path:
+        from shardline_router.api import keys_file
+
+        with reported(None, keys_file.KeysFileError):
+            keys_file.parse(path, keys_file.read(path), api_key)
+
+
 def rope_factor(flags: ShardFlags) -> float | None:
     if flags.rope_scaling is RopeScalings.dynamic:
         raise CommandError(

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
@@ -17,6 +16,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Scope
 
+from shardline_router.api.auth import Keys
 from shardline_router.api.embeddings.routes import EmbeddingRoutes
 from shardline_router.api.http import openapi
 from shardline_router.api.http.endpoint import Endpoint, with_direct_bodies
@@ -57,19 +57,19 @@ class _BrowserRoute(Route):
         return Match.NONE, {}
 
 
-def application(models: Models, options: ApiOptions, keys: Mapping[str, bytes]) -> ASGIApp:
+def application(models: Models, options: ApiOptions, keys: Keys) -> ASGIApp:
     openai = OpenAiRoutes(models, options)
     operations = openai.operations() + TgiRoutes(models, options, openai).operations()
-    operations += ResponsesRoutes(models, options).operations()
+    operations += ResponsesRoutes(models, options, keys).operations()
     operations += MessagesRoutes(models, options).operations()
     operations += EmbeddingRoutes(models, options).operations()
-    operations += AdminRoutes(models).operations() if keys["admin"] else []
+    operations += AdminRoutes(models).operations() if options.admin_key else []
 
     building = threading.Lock()  # Without it, concurrent first callers would each build the docs.
 
     @functools.cache
     def document() -> dict[str, Any]:
-        return openapi.document(operations, bool(options.key))
+        return openapi.document(operations, options.requires_key)
 
     @functools.cache
     def docs_page() -> str:
@@ -99,8 +99,10 @@ def application(models: Models, options: ApiOptions, keys: Mapping[str, bytes]) 
         page.headers["vary"] = "accept"
         return page
 
-    async def metrics(_: Request) -> Response:
+    async def metrics(request: Request) -> Response:
         text = await models.telemetry.exporter.scrape()
+        if keys.may_see_usage(request.headers):
+            text += await models.telemetry.usage.scrape()
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def live(_: Request) -> Response:

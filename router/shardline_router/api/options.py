@@ -10,7 +10,7 @@ class ApiOptions:
     hostname: str
     port: int
     grpc_port: int
-    key: bytes = field(repr=False)  # empty if no API key is required
+    key: bytes = field(repr=False)  # of --api-key, or empty
     admin_key: bytes = field(repr=False)  # empty if there is no admin API
     tls: tuple[Path, Path] | None  # certificate and key
     cors_origins: Sequence[str]
@@ -19,3 +19,8 @@ class ApiOptions:
     idle_seconds: float
     response_store_bytes: int
     prefill_logprobs: bool  # whether TGI's `decoder_input_details` returns the prompt's logprobs
+    keys_file: Path | None = None
+
+    @property
+    def requires_key(self) -> bool:
+        return bool(self.key or self.keys_file)

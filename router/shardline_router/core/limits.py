@@ -35,6 +35,7 @@ MAX_ADAPTER_WEIGHT = 1000  # in absolute value
 MAX_IMAGE_BYTES = 32 << 20  # in one file. --payload-limit also bounds those that come inline.
 MAX_ASPECT_RATIO = 200
 IMAGE_FETCH_SECONDS, MAX_IMAGE_REDIRECTS = 10, 3
+MAX_KEYS, MAX_KEYS_FILE_BYTES = 1024, 256 << 10  # in --api-keys-file
 
 
 class Range(NamedTuple):

@@ -13,6 +13,7 @@ class Tenant:
     max_open_requests: int | None = None  # over all models
     # The most urgent priority that its requests get. The lowest goes first, so this is a minimum.
     priority_ceiling: int | None = None
+    has_neighbours: bool = False  # whether the server must stay responsive for other tenants
 
 
 # All callers of a server that has one key, or none.

@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from shardline_proto import generation_pb2
 from shardline_proto.link import Address
 from shardline_router.api.app import application
+from shardline_router.api.auth import Keys
 from shardline_router.api.grpc.admin import AdminService
 from shardline_router.api.grpc.dispatch import Dispatcher
 from shardline_router.api.grpc.read_limiter import KeylessServiceLimiter
@@ -90,7 +91,8 @@ class Listeners:
         context, credentials = _tls(*options.tls) if options.tls else (None, None)
         self.scheme = "https" if context else "http"
         connections = _connections_within_file_limit(options.max_connections)
-        keys = {"API": options.key, "admin": options.admin_key}
+        self._keys = keys = Keys(options)
+        keys.watch_names(models.telemetry.usage.set_names)
         listener = bind(host, options.port, "--port")
         self.http = Address(*listener.getsockname()[:2])
         app = application(models, options, keys)
@@ -109,7 +111,7 @@ class Listeners:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         rpcs = GenerationService(models, options).rpcs()
         names = [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        if keys["admin"]:
+        if options.admin_key:
             rpcs += AdminService(models).rpcs()
             names.append(generation_pb2.DESCRIPTOR.services_by_name["Admin"].full_name)
         dispatcher = Dispatcher(models, options, keys)
@@ -127,6 +129,7 @@ class Listeners:
         await self.set_health(ready=False, live=True)
         await self._grpc.start()
         self._http.start()
+        self._following_keys = asyncio.create_task(self._keys.follow_file())
 
     async def set_health(self, ready: bool, live: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
@@ -141,4 +144,5 @@ class Listeners:
 
         gRPC gets only `flush_seconds`, because it also waits for health watches, which never end.
         """
+        self._following_keys.cancel()
         await asyncio.gather(self._grpc.stop(flush_seconds), self._http.stop(http_seconds))

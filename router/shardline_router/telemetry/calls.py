@@ -17,11 +17,12 @@ from shardline_proto import tracing
 from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.core.reply import Finish
 from shardline_router.core.request import Chat, Request
-from shardline_router.core.tenants import DEFAULT_TENANT
+from shardline_router.core.tenants import DEFAULT_TENANT, Tenant
 from shardline_router.runtime.budget import Allowance
 from shardline_router.telemetry.exporter import Exporter
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.timeline import Timeline
+from shardline_router.telemetry.usage import KeyUsage, Usage
 
 _ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _TGI_FAILURES = {
@@ -47,6 +48,7 @@ class GenerationRecord(Protocol):
     seed: int
     max_new_tokens: int
     sibling: bool
+    num_replayed_tokens: int  # of its `completion_tokens`: those that a resumed call brought
     finish: Finish | None
 
     @property
@@ -77,6 +79,8 @@ class Call:
     ) -> None:
         self.allowance, self._headers = allowance, headers
         self.tenant = DEFAULT_TENANT  # until its key has been checked
+        self.key_usage: KeyUsage | None = None  # only if the server has named keys
+        self._usage = telemetry.usage
         self.request_bytes = 0  # once the request has been read
         given = headers.get("x-request-id", "")
         self.id = given if _ID.fullmatch(given) else secrets.token_hex(12)
@@ -87,6 +91,10 @@ class Call:
         self.span: trace.Span = trace.INVALID_SPAN
         self.model_id = ""  # once a model has been picked
         self.is_uncounted = False  # while it has yet to be added to a model's count of calls
+
+    def identify(self, tenant: Tenant) -> None:
+        self.tenant, self.key_usage = tenant, self._usage.by_name.get(tenant.name)
+        self.allowance.assign(tenant)
 
     def assign(self, model: "Telemetry") -> None:
         """From now on, the call is reported as one to this model."""
@@ -101,6 +109,26 @@ class Call:
         if self.tracer:
             parent = TraceContextTextMapPropagator().extract(self._headers)
             self.span = self.tracer.start_span(self.route, parent, trace.SpanKind.SERVER)
+
+    def first_token_seconds(self) -> float | None:
+        times = [t for generation in self.generations if (t := generation.timeline.first_token)]
+        return min(times) - self.started if times else None
+
+    def generated_tokens(self) -> int:
+        return sum(g.completion_tokens - g.num_replayed_tokens for g in self.generations)
+
+    def tokens_used(self) -> dict[str, int]:
+        """Leaves out the prompts that never left the queue."""
+        if self.pooling:
+            return {
+                "prompt_tokens": sum(self.pooling.lengths) * bool(self.pooling.timeline.started)
+            }
+        started = [g for g in self.generations if g.timeline.started and not g.sibling]
+        return {
+            "prompt_tokens": sum(g.prompt_length for g in started),
+            "cached_tokens": sum(min(g.timeline.cached_tokens, g.prompt_length) for g in started),
+            "generated_tokens": self.generated_tokens(),
+        }
 
     def durations(self) -> dict[str, float]:
         """The seconds of each phase of an answered call, by the part of TGI's metric name."""
@@ -129,7 +157,7 @@ class Telemetry:
     def __init__(self, model_id: str, options: TraceOptions) -> None:
         """`model_id` names the only model, or is empty if there are several."""
         self.model_id, self.options, self.exporter = model_id, options, Exporter()
-        self.metrics = Metrics()
+        self.metrics, self.usage = Metrics(), Usage()
         if model_id:
             self.exporter.models[model_id] = self.metrics
         else:
@@ -173,6 +201,8 @@ class Telemetry:
         details: dict[str, int | str] = {}
         call.start_span()
         call.is_uncounted = generates
+        if usage := call.key_usage if generates else None:
+            usage.open_calls += 1
         try:
             yield
             outcome, failure = "ok", ""
@@ -193,6 +223,9 @@ class Telemetry:
                 call.metrics.failures.labels(failure).inc()
             elif call.generations or call.pooling:
                 self._count(call)
+            if usage:
+                usage.open_calls -= 1
+                usage.add(outcome, call.tokens_used(), call.first_token_seconds())
             self._report(call, outcome, details)
 
     def _count(self, call: Call) -> None:
@@ -211,14 +244,16 @@ class Telemetry:
 
     def _report(self, call: Call, outcome: str, details: dict[str, int | str]) -> None:
         fields: dict[str, Any] = {"request_id": call.id, "route": call.route, "outcome": outcome}
+        if call.key_usage:
+            fields["key"] = call.tenant.name
         if call.model_id and self.exporter.labelled:
             fields["model"] = call.model_id
         fields |= details | {"seconds": round(time.monotonic() - call.started, 4)}
         if generations := call.generations:
             fields["prompt_tokens"] = sum(g.prompt_length for g in generations if not g.sibling)
-            fields["generated_tokens"] = sum(g.completion_tokens for g in generations)
-            if first := min((t for g in generations if (t := g.timeline.first_token)), default=0):
-                fields["first_token_seconds"] = round(first - call.started, 4)
+            fields["generated_tokens"] = call.generated_tokens()
+            if (seconds := call.first_token_seconds()) is not None:
+                fields["first_token_seconds"] = round(seconds, 4)
         if pooling := call.pooling:
             fields |= {"inputs": len(pooling.lengths), "prompt_tokens": sum(pooling.lengths)}
         if call.span.is_recording():
@@ -234,6 +269,8 @@ class Telemetry:
     def _attributes(self, call: Call, fields: dict[str, Any]) -> dict[str, Any]:
         """The span's attributes, by OpenTelemetry's conventions for generative AI."""
         attributes = {"gen_ai.provider.name": "shardline", "gen_ai.response.id": call.id}
+        if call.key_usage:
+            attributes["shardline.key"] = call.tenant.name
         if call.pooling:
             return attributes | {
                 "gen_ai.operation.name": call.pooling.operation,

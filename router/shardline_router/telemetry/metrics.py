@@ -23,11 +23,17 @@ _GAUGES = [
     ("shardline_kv_tokens_in_use", "kv_tokens_in_use", "Of those, held by running requests."),
     ("shardline_kv_usage_ratio", "kv_usage", "The same, as a share."),
     ("shardline_ready_replicas", "ready_replicas", "Replicas that serve."),
+    ("shardline_peer_routers", "peer_routers", "Other routers that share these shards."),
 ]
 _TOTALS = [
     ("shardline_preemptions", "preemptions", "Times that a running request was paused."),
     ("shardline_recoveries", "recoveries", "Times that a replica was lost."),
+    ("shardline_handovers", "handovers", "Times that a replica was given to another router."),
     ("shardline_adapter_swaps", "adapter_swaps", "Times that an adapter was copied to a device."),
+    ("shardline_host_restored_tokens", "host_restored_tokens", "Tokens restored from host memory."),
+    ("shardline_disk_restored_tokens", "disk_restored_tokens", "Tokens restored from disk."),
+    ("shardline_saved_blocks", "saved_blocks", "Cache blocks offered to the offload tiers."),
+    ("shardline_failed_restores", "failed_restores", "Restores that were incomplete or too slow."),
 ]
 
 
@@ -119,7 +125,7 @@ class Metrics:
         """Removes one of `loads`, but keeps its totals, as a counter must never fall."""
         self.loads.remove(load)
         last = load()
-        self._past_totals.update({key: last[key] for _, key, _ in _TOTALS})
+        self._past_totals.update({key: last.get(key, 0) for _, key, _ in _TOTALS})
 
     def collect(self) -> Iterator[Metric]:
         yield from self._registry.collect()

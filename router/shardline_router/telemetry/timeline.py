@@ -29,6 +29,7 @@ class Timeline:
         self.tenant = call.tenant
         self.queued = time.monotonic()
         self.started = self.first_token = self.last_token = 0.0
+        self.cached_tokens = 0
         self.traced = call.span.is_recording()
         self._span: trace.Span = trace.INVALID_SPAN
         self._traceparent_when_scheduled = ""
@@ -38,7 +39,7 @@ class Timeline:
         if self.started:
             self._span.add_event("resumed")  # after a preemption or a recovery
         else:
-            self.started = time.monotonic()
+            self.started, self.cached_tokens = time.monotonic(), cached_tokens
             self._metrics.prompt_tokens.inc(prompt_tokens)
             self._metrics.prefix_hits.inc(cached_tokens)
             self._enter("prefill")

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from shardline_router.api.auth import check_key
+from shardline_router.api.auth import Keys, unauthenticated
 from shardline_router.api.grpc.read_limiter import ReadLimiter
 from shardline_router.api.grpc.stalled import StalledWrites
 from shardline_router.api.grpc.status import CODES, Context, abort
@@ -46,7 +46,7 @@ class Dispatcher:
     forever for a slow client.
     """
 
-    def __init__(self, models: Models, options: ApiOptions, keys: Mapping[str, bytes]) -> None:
+    def __init__(self, models: Models, options: ApiOptions, keys: Keys) -> None:
         self._models, self._keys, self._idle_seconds = models, keys, options.idle_seconds
         self._read_limiter = ReadLimiter(
             options.max_connections, _MAX_READS, _BUSY_READ_SECONDS, options.idle_seconds
@@ -77,13 +77,17 @@ class Dispatcher:
         with contextlib.ExitStack() as stack:
             allowance = stack.enter_context(self._models.memory_budget.allowance(writer.interrupt))
             call = Call(telemetry, f"shardline.v1.{rpc.name}", headers, allowance)
+            tenant = self._keys.tenant(headers, rpc.key)
+            if tenant and rpc.key != "admin":
+                call.identify(tenant)
             if rpc.logged:
                 context.set_trailing_metadata((("x-request-id", call.id),))
                 stack.enter_context(
                     telemetry.reporting(call, rpc.generates, lambda e: CODES[e.kind].name)
                 )
             stack.enter_context(bugs_as_errors())
-            check_key(headers.get("authorization", ""), self._keys[rpc.key], rpc.key)
+            if not tenant:
+                raise unauthenticated(rpc.key)
             stack.enter_context(self._read_limiter.call())
             try:
                 request = await self._read(rpc, context, call)

@@ -30,7 +30,10 @@ async def abort(context: Context, code: grpc.StatusCode, error: Exception) -> No
     message = _shortened(str(error), _MAX_MESSAGE_BYTES)
     if isinstance(error, RequestError):
         details = ("grpc-status-details-bin", _status(code, message, error).SerializeToString())
-        context.set_trailing_metadata((*(context.trailing_metadata() or ()), details))
+        trailers: list[Any] = [*(context.trailing_metadata() or ()), details]
+        if (seconds := error.retry_seconds) is not None:  # A channel's retry policy obeys this.
+            trailers.append(("grpc-retry-pushback-ms", str(round(1000 * seconds))))
+        context.set_trailing_metadata(tuple(trailers))
     await context.abort(code, message)
 
 
@@ -42,6 +45,10 @@ def _status(code: grpc.StatusCode, message: str, error: RequestError) -> status_
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=reason, domain="shardline", metadata=metadata)
     )
+    if (seconds := error.retry_seconds) is not None:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(round(1000 * seconds))
+        status.details.add().Pack(retry)
     if error.field:
         bad_request = error_details_pb2.BadRequest()
         bad_request.field_violations.add(

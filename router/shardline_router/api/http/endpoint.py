@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api.auth import check_key, has_key
+from shardline_router.api.auth import Keys, unauthenticated
 from shardline_router.api.http.connection import SCOPE_KEY, Connection
 from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.options import ApiOptions
@@ -71,7 +71,7 @@ class Endpoint:
     """
 
     def __init__(
-        self, operation: Operation, options: ApiOptions, keys: Mapping[str, bytes], models: Models
+        self, operation: Operation, options: ApiOptions, keys: Keys, models: Models
     ) -> None:
         self._operation, self._keys, self._models = operation, keys, models
         self._max_bytes = options.max_request_bytes
@@ -80,10 +80,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         operation, request = self._operation, Request(scope, receive)
         telemetry, connection = self._models.telemetry, scope[SCOPE_KEY]
-        authorization = request.headers.get("authorization", "")
-        x_api_key = request.headers.get("x-api-key", "")
-        key = self._keys[operation.key or "API"]
-        anonymous = not has_key(authorization, key, x_api_key)
+        tenant = self._keys.tenant(request.headers, operation.key or "API")
         # Its result is the error that interrupts the call, or None if the client has gone.
         stopped: asyncio.Future[RequestError | None] = asyncio.get_running_loop().create_future()
 
@@ -95,10 +92,12 @@ class Endpoint:
             try:
                 with contextlib.ExitStack() as stack:
                     allowance = stack.enter_context(
-                        self._models.memory_budget.allowance(stop, anonymous)
+                        self._models.memory_budget.allowance(stop, anonymous=not tenant)
                     )
                     route = f"{operation.method} {operation.path}"
                     call = Call(telemetry, route, request.headers, allowance)
+                    if tenant and operation.key != "admin":
+                        call.identify(tenant)
                     response = ResponseWriter(
                         request, send, scope[_SEND_BODY], connection, operation.error_format, call
                     )
@@ -112,8 +111,8 @@ class Endpoint:
                             )
                         )
                     stack.enter_context(bugs_as_errors())
-                    if operation.key:
-                        check_key(authorization, key, operation.key, x_api_key)
+                    if operation.key and not tenant:
+                        raise unauthenticated(operation.key)
                     await self._supervise(
                         self._answer(request, response, connection, stop), response, stopped
                     )

@@ -1,6 +1,7 @@
 """Writes an HTTP response, no faster than the client reads it."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,8 +16,7 @@ from shardline_router.telemetry.calls import Call
 
 _STATUS_HEADERS = {
     401: {"www-authenticate": "Bearer"},
-    429: {"retry-after": "1"},
-    503: {"retry-after": "1"},
+    503: {"retry-after": "1"},  # for a health check; an error has its own estimate
 }
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -120,9 +120,13 @@ class ResponseWriter:
 
     async def error(self, error: RequestError) -> None:
         body, status = self.error_format.describe(error)
+        if (seconds := error.retry_seconds) is not None:
+            self.headers["retry-after"] = str(math.ceil(seconds))
+        # A proxy tries another router on a 503, but cannot see an error inside a stream.
+        as_event = self.stream and self.error_format.refuses_in_stream and status != 503
         if self._mid_document or (self._started and not self._streaming):
             self._connection.transport.abort()  # No error can follow half a JSON document.
-        elif self._streaming or (self.stream and self.error_format.refuses_in_stream):
+        elif self._streaming or as_event:
             await self.events(self.error_events(error), last=True)
         else:
             await self.json(body, status)

@@ -71,6 +71,7 @@ class MessagesRoutes:
                 _ONE_REPLY,
                 lambda: [body.request(adapters, engine.sampling_defaults)],
                 body.stream,
+                priority=body.priority,
             ) as job:
                 respond = _stream_message if body.stream else _send_message
                 await respond(body, body.model or engine.model_id, job, response)
@@ -81,7 +82,7 @@ class MessagesRoutes:
         body = await CountTokensBody.read(raw, call)
         engine = self._models.pick(call, body.model, pb.GENERATE)
         with (
-            engine.admit_tokenize_call() as limit,
+            engine.admit_tokenize_call(call) as limit,
             renaming_fields(continue_final_message="messages"),
         ):
             chat = await run_request_work(call, body.chat)

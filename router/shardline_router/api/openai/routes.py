@@ -92,7 +92,11 @@ class OpenAiRoutes:
         with renaming_fields(**await run_request_work(call, body.field_names)):
             engine, served = self._pick(body, call)
             async with engine.generate(
-                call, body.counts(len(body.inputs())), lambda: body.requests(served), body.stream
+                call,
+                body.counts(len(body.inputs())),
+                lambda: body.requests(served),
+                body.stream,
+                priority=body.priority or 0,
             ) as job:
                 echoes = await self._echoes(job, engine.tokenizer, call) if body.echo else []
                 renderers = [
@@ -125,7 +129,11 @@ class OpenAiRoutes:
         with renaming_fields(**await run_request_work(call, body.field_names)):
             engine, served = self._pick(body, call)
             async with engine.generate(
-                call, body.counts(1), lambda: body.requests(served), body.stream
+                call,
+                body.counts(1),
+                lambda: body.requests(served),
+                body.stream,
+                priority=body.priority or 0,
             ) as job:
                 kind = "chat.completion" + ".chunk" * body.stream
                 common = self._common_fields(engine, body, f"chatcmpl-{call.id}", kind)

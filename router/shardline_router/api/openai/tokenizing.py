@@ -72,7 +72,7 @@ class TokenizerRoutes:
                 {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": texts}
             )
 
-        with engine.admit_tokenize_call() as limit:
+        with engine.admit_tokenize_call(call) as limit:
             input = (
                 body.prompt
                 if isinstance(body, TokenizeBody)
@@ -86,7 +86,7 @@ class TokenizerRoutes:
         call = response.call
         body = await DetokenizeBody.read(raw, call)
         engine = self.pick(call, body.model)
-        with engine.admit_tokenize_call() as limit, renaming_fields(token_ids="tokens"):
+        with engine.admit_tokenize_call(call) as limit, renaming_fields(token_ids="tokens"):
             ids, _ = await engine.input_processor.tokenize(body.tokens, False, call, limit)
             push = Detokenizer(engine.tokenizer, (), skip_special=False).push
             document = await call.allowance.run(

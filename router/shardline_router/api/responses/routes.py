@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from shardline_proto import shard_pb2 as pb
+from shardline_router.api.auth import Keys
 from shardline_router.api.http.endpoint import Operation
 from shardline_router.api.http.response import ResponseWriter
 from shardline_router.api.openai.routes import OPENAI
@@ -14,7 +15,7 @@ from shardline_router.api.options import ApiOptions
 from shardline_router.api.responses import schemas
 from shardline_router.api.responses.render import ResponseRenderer
 from shardline_router.api.responses.requests import ResponsesBody, Turn
-from shardline_router.api.responses.store import ResponseStore, StoredResponse, locate
+from shardline_router.api.responses.store import ResponseStore, StoredResponse, TenantStores, locate
 from shardline_router.api.translation import run_request_work
 from shardline_router.core.errors import excerpt, invalid, renaming_fields
 from shardline_router.core.parsing import parsed_bytes
@@ -35,8 +36,9 @@ _LOGPROB_COPIES = 4  # A stream's closing events list all of the logprobs this m
 
 
 class ResponsesRoutes:
-    def __init__(self, models: Models, options: ApiOptions) -> None:
-        self._models, self._store = models, ResponseStore(options.response_store_bytes)
+    def __init__(self, models: Models, options: ApiOptions, keys: Keys) -> None:
+        self._models, self._stores = models, TenantStores(options.response_store_bytes)
+        keys.watch_names(self._stores.keep_only)
 
     def operations(self) -> list[Operation]:
         return [
@@ -62,6 +64,9 @@ class ResponsesRoutes:
             ),
         ]  # fmt: skip
 
+    def _store(self, call: Call) -> ResponseStore:
+        return self._stores.of(call.tenant.name)
+
     async def _create(self, raw: bytes, response: ResponseWriter) -> None:
         call = response.call
         turn, history = await self._read(raw, call)
@@ -73,6 +78,7 @@ class ResponsesRoutes:
                 ChoiceCounts(1, 1, 1),
                 lambda: [turn.request(adapters, engine.sampling_defaults)],
                 turn.body.stream,
+                priority=turn.body.priority or 0,
             ) as job:
                 model = adapters[0].name if adapters else engine.model_id
                 renderer = await run_request_work(
@@ -94,8 +100,8 @@ class ResponsesRoutes:
         """Parses the body, and the stored items that it names. Those count as part of the call."""
         body = await ResponsesBody.read(raw, call)
         references = await run_request_work(call, body.references)
-        history = self._store.history(body.previous_response_id)
-        referenced = self._store.items(references, "input")
+        history = self._store(call).history(body.previous_response_id)
+        referenced = self._store(call).items(references, "input")
         earlier = [item for response in history for item in response.items]
         if stored := earlier + [referenced[id] for id in references]:
             size = sum(map(len, stored))
@@ -115,11 +121,11 @@ class ResponsesRoutes:
     ) -> bytes:
         """Returns the response's JSON, whose `store` says whether it really was stored."""
         usage, cost = job.usage(0), job.cost + call.request_bytes // BYTES_PER_UNIT
-        if turn.body.store and self._store.capacity:
+        if turn.body.store and self._store(call).capacity:
             stored = await call.allowance.run(
                 cost, lambda: turn.stored(renderer.body(usage, stored=True), renderer.outputs())
             )
-            if self._store.add(stored, history):
+            if self._store(call).add(stored, history):
                 return stored.body
         return await call.allowance.run(cost, lambda: renderer.body(usage, stored=False))
 
@@ -127,7 +133,7 @@ class ResponsesRoutes:
         call = response.call
         turn, _ = await self._read(raw, call)
         engine = self._models.pick(call, turn.body.model, pb.GENERATE)
-        with engine.admit_tokenize_call() as limit, renaming_fields(**_FIELDS):
+        with engine.admit_tokenize_call(call) as limit, renaming_fields(**_FIELDS):
             chat = await run_request_work(call, turn.chat)
             prompt = await engine.input_processor.tokenize(chat, None, call, limit)
         await response.json({"object": "response.input_tokens", "input_tokens": len(prompt.ids)})
@@ -135,14 +141,14 @@ class ResponsesRoutes:
     async def _get(self, _: bytes, response: ResponseWriter) -> None:
         if response.query_params.get("stream") == "true":
             raise invalid("stream", "is not supported for a stored response; leave it out")
-        await response.json(self._store.read(response.path_params["id"], "id"))
+        await response.json(self._store(response.call).read(response.path_params["id"], "id"))
 
     async def _delete(self, _: bytes, response: ResponseWriter) -> None:
-        self._store.delete(id := response.path_params["id"], "id")
+        self._store(response.call).delete(id := response.path_params["id"], "id")
         await response.json({"id": id, "object": "response", "deleted": True})
 
     async def _input_items(self, _: bytes, response: ResponseWriter) -> None:
-        chain = self._store.chain(response.path_params["id"], "id")
+        chain = self._store(response.call).chain(response.path_params["id"], "id")
         page, has_more = _page(chain, response.query_params)
         allowance, size = response.call.allowance, sum(map(len, page))
         allowance.reserve(8 * size)

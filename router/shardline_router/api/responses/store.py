@@ -2,8 +2,9 @@
 
 import secrets
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from shardline_router.api.responses.items import ID_PREFIXES
 from shardline_router.core.errors import ErrorKind, RequestError, excerpt, invalid
@@ -13,10 +14,11 @@ _PREFIX = "resp_"
 _INDEX_DIGITS = 6
 # What Python's objects add to the JSON.
 _BYTES_PER_RESPONSE, _BYTES_PER_ITEM = 600, 64
+_USED = attrgetter("used")
 
 
 def new_response_id() -> str:
-    """The id is all that protects a stored response from other callers, so it is random."""
+    """The id is all that protects a response from its key's other users, so it is random."""
     return _PREFIX + secrets.token_hex(16)
 
 
@@ -50,14 +52,15 @@ class StoredResponse:
 
 
 class ResponseStore:
-    """Evicts the least recently used responses. Use it only from the event loop.
+    """One tenant's responses. It evicts the least recently used. Use it only from the event loop.
 
     A response counts as used after every one that continues it. So a chain is evicted from its
     end, and eviction never leaves a response without its history.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.used = capacity, 0
+    def __init__(self, capacity: int, sharing: "Collection[ResponseStore]" = ()) -> None:
+        """`sharing` is a live view of the stores that divide the capacity among them."""
+        self.capacity, self.used, self._sharing = capacity, 0, sharing
         self._responses: OrderedDict[str, StoredResponse] = OrderedDict()  # next to evict first
 
     def chain(self, id: str, field: str) -> list[StoredResponse]:
@@ -99,17 +102,22 @@ class ResponseStore:
         """Returns False, and evicts nothing, if the whole chain cannot fit.
 
         Any of the history that was evicted while the response was generated is stored again.
+        Room comes from whichever store is the largest, so one within an equal share loses nothing.
         """
         chain = [one for one in (response, *reversed(history)) if not one.deleted]
-        if sum(one.size for one in chain) > self.capacity:
+        size = sum(one.size for one in chain)
+        others = [store for store in self._sharing if store is not self]
+        if size + sum(min(store.used, size) for store in others) > self.capacity:
             return False
         for one in chain:
             if one.id not in self._responses:
                 self._responses[one.id] = one
                 self.used += one.size
             self._responses.move_to_end(one.id)
-        while self.used > self.capacity:
-            self.used -= self._responses.popitem(last=False)[1].size
+        stores = [self, *others]
+        while sum(map(_USED, stores)) > self.capacity:
+            largest = max(stores, key=_USED)
+            largest.used -= largest._responses.popitem(last=False)[1].size
         return True
 
     def delete(self, id: str, field: str) -> None:
@@ -142,3 +150,20 @@ class ResponseStore:
             "restarts; send the history as `input`",
             field,
         )
+
+
+class TenantStores:
+    """Gives each tenant a store of its own. Together they stay within `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._stores: dict[str, ResponseStore] = {}
+
+    def of(self, name: str) -> ResponseStore:
+        if name not in self._stores:
+            self._stores[name] = ResponseStore(self._capacity, self._stores.values())
+        return self._stores[name]
+
+    def keep_only(self, names: set[str]) -> None:
+        for name in self._stores.keys() - names:
+            del self._stores[name]

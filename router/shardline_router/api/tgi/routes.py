@@ -171,7 +171,9 @@ class TgiRoutes:
                 raise invalid("truncate", f"must be at most {limits.max_input_tokens}")
             counts = ChoiceCounts(num_inputs=1, n=1, best_of=parameters.best_of)
             make_requests = functools.partial(body.requests, self._options.prefill_logprobs)
-            async with engine.generate(call, counts, make_requests, stream, caps) as job:
+            async with engine.generate(
+                call, counts, make_requests, stream, caps, priority=parameters.priority or 0
+            ) as job:
                 renderer = TgiRenderer(body, job, engine.tokenizer, compat)
                 prompt_cost = len(body.inputs) // BYTES_PER_UNIT  # The response may repeat it.
                 if stream:
@@ -205,7 +207,7 @@ class TgiRoutes:
             return await self._tokenizer_routes.tokenize(kind, raw, response)
         text = (await GenerateBody.read(raw, call)).inputs
         engine = self._models.pick(call, None)
-        with engine.admit_tokenize_call() as limit:
+        with engine.admit_tokenize_call(call) as limit:
             tokens = await self._tokens_with_offsets(engine, text, True, "inputs", limit, call)
         await response.json(tokens)
 
@@ -215,7 +217,7 @@ class TgiRoutes:
         # TGI ignores `model` here, so its clients send anything.
         owner = self._models.owner_of(body.model or "")
         engine = self._models.pick(call, owner.model_id if owner else None)
-        with engine.admit_tokenize_call() as limit:
+        with engine.admit_tokenize_call(call) as limit:
             text = await engine.input_processor.apply_chat_template(
                 await run_request_work(call, body.chat), call
             )
