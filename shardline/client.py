@@ -6,14 +6,17 @@
 
 import asyncio
 import contextlib
+import functools
 import math
+import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
 
 from shardline._client import images, pooling, requests
-from shardline._client.errors import ShardlineError, invalid, must_be, rpc_errors
+from shardline._client.attempts import Attempts, Progress
+from shardline._client.errors import ShardlineError, invalid, must_be
 from shardline._client.fields import build
 from shardline._client.options import (
     Adapter,
@@ -26,9 +29,9 @@ from shardline._client.options import (
     TokenizeOptions,
 )
 from shardline._client.pooling import Ranked
-from shardline._client.replies import choices, collect, split
+from shardline._client.replies import choices, collect
+from shardline._client.routers import Routers
 from shardline_proto import generation_pb2 as pb
-from shardline_proto.generation_pb2_grpc import GenerationStub
 
 __all__ = [
     "Adapter",
@@ -45,7 +48,7 @@ __all__ = [
 T = TypeVar("T")
 
 _ADDRESS = "localhost:50051"
-_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_RETRY_SECONDS = 60.0
 _MAX_SECONDS = 1e9  # gRPC's deadline overflows on far larger timeouts, and expires at once.
 
 
@@ -56,50 +59,52 @@ class Client:
     be one of the messages. A message's content may be a list of texts and images: OpenAI's parts,
     a file's bytes, a `pathlib.Path` or a PIL image. `timeout` limits the whole call, in seconds.
     `tls` is True to trust the system's CAs, or the PEM certificate of the one CA to trust.
+
+    `address` may name several routers of one model, in a list or with commas. Calls are spread over
+    them, and move to another if one fails. A stream goes on where it broke, even with one address.
+    A call waits up to `retry_seconds` for a router to come back, and 0 turns all retries off.
     """
 
     def __init__(
-        self, address: str = _ADDRESS, *, api_key: str | None = None, tls: bool | bytes = False
+        self,
+        address: str | Sequence[str] = _ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool | bytes = False,
+        retry_seconds: float = _RETRY_SECONDS,
     ) -> None:
-        _check_address(address)
         self._metadata = _metadata(api_key)
-        self._channel = (
-            grpc.secure_channel(address, _trust(tls), _CHANNEL_OPTIONS)
-            if tls
-            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        )
-        self._stub = GenerationStub(self._channel)
+        self._retry_seconds = _seconds(retry_seconds, "retry_seconds")
+        self._routers = Routers(address, functools.partial(_open_channel, grpc, tls))
 
     def generate(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
-        with rpc_errors():
-            return self._stub.Generate(
-                requests.generate(input, options),
-                timeout=_seconds(timeout),
-                metadata=self._metadata,
-            )
+        request = requests.generate(input, options)
+        return self._call("Generate", request, timeout)
 
     def stream(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateStreamResponse, None, None]:
         """Yields one message per token, even with `coalesce`. Closing it cancels the request."""
-        call = self._stub.GenerateStream(
-            requests.generate(input, options), timeout=_seconds(timeout), metadata=self._metadata
-        )
-        try:
-            with rpc_errors():
-                for message in call:
-                    yield from split(message)
-        finally:
-            call.cancel()
+        progress = Progress(requests.generate(input, options))
+        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout), progress)
+        while not progress.is_complete:
+            self._prepare(attempts)
+            with attempts.next() as stub:
+                call = progress.open(stub, timeout=attempts.seconds_left, metadata=self._metadata)
+                try:
+                    for message in call:
+                        yield from progress.record(message)
+                    return
+                finally:
+                    call.cancel()
 
     def tokenize(
         self, input: Input, *, timeout: float | None = None, **options: Unpack[TokenizeOptions]
     ) -> pb.TokenizeResponse:
         request = requests.tokenize(input, options)
-        with rpc_errors():
-            return self._stub.Tokenize(request, timeout=_seconds(timeout), metadata=self._metadata)
+        return self._call("Tokenize", request, timeout)
 
     @overload
     def embed(  # type: ignore[overload-overlap]
@@ -122,8 +127,7 @@ class Client:
     def embed(self, input: Any, *, timeout: float | None = None, **options: Any) -> list[Any]:
         """Returns the vector of a text or of token ids. For a list of those, it returns a list."""
         request, is_batch = pooling.embed_request(input, options)
-        with rpc_errors():
-            reply = self._stub.Embed(request, timeout=_seconds(timeout), metadata=self._metadata)
+        reply = self._call("Embed", request, timeout)
         return pooling.vectors(reply, is_batch)
 
     def rerank(
@@ -136,17 +140,16 @@ class Client:
     ) -> list[Ranked]:
         """Scores each document by how well it answers the query, and returns the best first."""
         request = pooling.rerank_request(query, documents, options)
-        with rpc_errors():
-            reply = self._stub.Rerank(request, timeout=_seconds(timeout), metadata=self._metadata)
+        reply = self._call("Rerank", request, timeout)
         return pooling.ranking(request, reply)
 
     def info(self, model: str | None = None, *, timeout: float | None = None) -> pb.InfoResponse:
         request = build(pb.InfoRequest, {"model": model})
-        with rpc_errors():
-            return self._stub.Info(request, timeout=_seconds(timeout), metadata=self._metadata)
+        return self._call("Info", request, timeout)
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._routers.close():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -154,56 +157,64 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout))
+        while True:
+            self._prepare(attempts)
+            with attempts.next() as stub:
+                rpc = getattr(stub, method)
+                return rpc(request, timeout=attempts.seconds_left, metadata=self._metadata)
+
+    def _prepare(self, attempts: Attempts) -> None:
+        for channel in self._routers.unused():
+            channel.close()
+        if attempts.pause:
+            time.sleep(attempts.pause)
+
 
 class AsyncClient:
     """The same as Client, for asyncio. Create it inside the running event loop."""
 
     def __init__(
-        self, address: str = _ADDRESS, *, api_key: str | None = None, tls: bool | bytes = False
+        self,
+        address: str | Sequence[str] = _ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool | bytes = False,
+        retry_seconds: float = _RETRY_SECONDS,
     ) -> None:
-        _check_address(address)
         self._metadata = _metadata(api_key)
-        self._channel = (
-            grpc.aio.secure_channel(address, _trust(tls), _CHANNEL_OPTIONS)
-            if tls
-            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        )
-        self._stub = GenerationStub(self._channel)
+        self._retry_seconds = _seconds(retry_seconds, "retry_seconds")
+        self._routers = Routers(address, functools.partial(_open_channel, grpc.aio, tls))
 
     async def generate(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         request = await _translate(requests.generate, input, options)
-        with rpc_errors():
-            return await self._stub.Generate(
-                request,
-                timeout=_seconds(timeout),
-                metadata=self._metadata,
-            )
+        return await self._call("Generate", request, timeout)
 
     async def stream(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
-        request = await _translate(requests.generate, input, options)
-        call = self._stub.GenerateStream(
-            request, timeout=_seconds(timeout), metadata=self._metadata
-        )
-        try:
-            with rpc_errors():
-                async for message in call:
-                    for part in split(message):
-                        yield part
-        finally:
-            call.cancel()
+        progress = Progress(await _translate(requests.generate, input, options))
+        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout), progress)
+        while not progress.is_complete:
+            await self._prepare(attempts)
+            with attempts.next() as stub:
+                call = progress.open(stub, timeout=attempts.seconds_left, metadata=self._metadata)
+                try:
+                    async for message in call:
+                        for part in progress.record(message):
+                            yield part
+                    return
+                finally:
+                    call.cancel()
 
     async def tokenize(
         self, input: Input, *, timeout: float | None = None, **options: Unpack[TokenizeOptions]
     ) -> pb.TokenizeResponse:
         request = await _translate(requests.tokenize, input, options)
-        with rpc_errors():
-            return await self._stub.Tokenize(
-                request, timeout=_seconds(timeout), metadata=self._metadata
-            )
+        return await self._call("Tokenize", request, timeout)
 
     @overload
     async def embed(  # type: ignore[overload-overlap]
@@ -225,10 +236,7 @@ class AsyncClient:
 
     async def embed(self, input: Any, *, timeout: float | None = None, **options: Any) -> list[Any]:
         request, is_batch = pooling.embed_request(input, options)
-        with rpc_errors():
-            reply = await self._stub.Embed(
-                request, timeout=_seconds(timeout), metadata=self._metadata
-            )
+        reply = await self._call("Embed", request, timeout)
         return pooling.vectors(reply, is_batch)
 
     async def rerank(
@@ -240,29 +248,38 @@ class AsyncClient:
         **options: Unpack[RerankOptions],
     ) -> list[Ranked]:
         request = pooling.rerank_request(query, documents, options)
-        with rpc_errors():
-            reply = await self._stub.Rerank(
-                request, timeout=_seconds(timeout), metadata=self._metadata
-            )
+        reply = await self._call("Rerank", request, timeout)
         return pooling.ranking(request, reply)
 
     async def info(
         self, model: str | None = None, *, timeout: float | None = None
     ) -> pb.InfoResponse:
         request = build(pb.InfoRequest, {"model": model})
-        with rpc_errors():
-            return await self._stub.Info(
-                request, timeout=_seconds(timeout), metadata=self._metadata
-            )
+        return await self._call("Info", request, timeout)
 
     async def close(self) -> None:
-        await self._channel.close(None)
+        for channel in self._routers.close():
+            await channel.close(None)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout))
+        while True:
+            await self._prepare(attempts)
+            with attempts.next() as stub:
+                rpc = getattr(stub, method)
+                return await rpc(request, timeout=attempts.seconds_left, metadata=self._metadata)
+
+    async def _prepare(self, attempts: Attempts) -> None:
+        for channel in self._routers.unused():
+            await channel.close(None)
+        if attempts.pause:
+            await asyncio.sleep(attempts.pause)
 
 
 async def _translate(
@@ -274,9 +291,12 @@ async def _translate(
     return translate(input, options)
 
 
-def _check_address(address: object) -> None:
-    if not (isinstance(address, str | bytes) and address):
-        raise must_be("address", f'a string such as "{_ADDRESS}"', address)
+def _open_channel(api: Any, tls: bool | bytes, address: str, options: list[Any]) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    if not tls:
+        return api.insecure_channel(address, options)
+    trust = grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None)
+    return api.secure_channel(address, trust, options)
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
@@ -287,14 +307,12 @@ def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {api_key}"),)
 
 
-def _trust(tls: bool | bytes) -> grpc.ChannelCredentials:
-    return grpc.ssl_channel_credentials(tls if isinstance(tls, bytes) else None)
+def _timeout(timeout: Any) -> float | None:
+    return None if timeout is None else _seconds(timeout, "timeout")
 
 
-def _seconds(timeout: Any) -> float | None:
-    if timeout is None:
-        return None
+def _seconds(value: Any, name: str) -> float:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if not math.isnan(timeout):
-            return min(max(float(timeout), 0.0), _MAX_SECONDS)
-    raise must_be("timeout", "a number of seconds", timeout)
+        if not math.isnan(value):
+            return min(max(float(value), 0.0), _MAX_SECONDS)
+    raise must_be(name, "a number of seconds", value)

@@ -1188,6 +1188,7 @@ class GenerateStreamResponse(_message.Message):
     PARTS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     TOTAL_USAGE_FIELD_NUMBER: _builtins.int
+    RECEIVED_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The text to append. Always present, but empty while the server holds back part of a character
     or what may become a stop string.
@@ -1229,6 +1230,10 @@ class GenerateStreamResponse(_message.Message):
     def total_usage(self) -> Global___Usage:
         """In the stream's last message: the whole call's usage, as in GenerateResponse."""
 
+    @_builtins.property
+    def received(self) -> Global___Received:
+        """In a choice's first message: what ResumeStream needs to know, apart from `token_ids`."""
+
     def __init__(
         self,
         *,
@@ -1245,10 +1250,11 @@ class GenerateStreamResponse(_message.Message):
         parts: _abc.Iterable[Global___Part] | None = ...,
         stop_string: _builtins.str = ...,
         total_usage: Global___Usage | None = ...,
+        received: Global___Received | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "seed", b"seed", "text", b"text", "token", b"token", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "received", b"received", "seed", b"seed", "text", b"text", "token", b"token", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "choice", b"choice", "finish_reason", b"finish_reason", "following", b"following", "parts", b"parts", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "_text", b"_text", "choice", b"choice", "finish_reason", b"finish_reason", "following", b"following", "parts", b"parts", "prompt_tokens", b"prompt_tokens", "reasoning", b"reasoning", "received", b"received", "seed", b"seed", "stop_string", b"stop_string", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "total_usage", b"total_usage", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -1260,6 +1266,77 @@ class GenerateStreamResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__text) -> _WhichOneofReturnType__text | None: ...
 
 Global___GenerateStreamResponse: _TypeAlias = GenerateStreamResponse  # noqa: Y015
+
+@_typing.final
+class ResumeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    RECEIVED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def request(self) -> Global___GenerateRequest:
+        """Exactly as it was sent to GenerateStream."""
+
+    @_builtins.property
+    def received(self) -> _containers.RepeatedCompositeFieldContainer[Global___Received]:
+        """One for each choice that any message has arrived for, even if it has finished."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___GenerateRequest | None = ...,
+        received: _abc.Iterable[Global___Received] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["received", b"received", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
+class Received(_message.Message):
+    """How far one choice of a stream has come. Keep the one in the choice's first message, and append
+    the token id of that message and of each later one.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHOICE_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    choice: _builtins.int
+    seed: _builtins.int
+    """Default: the one that follows from the request's `seed`. One of the two must be set."""
+    fingerprint: _builtins.str
+    """Stands for the weights, the adapters, the tokenizer and the prompt. A router that has others
+    refuses to resume. If it is empty, that is not checked.
+    """
+    cached_tokens: _builtins.int
+    """For the choice's `usage`."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        choice: _builtins.int = ...,
+        seed: _builtins.int | None = ...,
+        fingerprint: _builtins.str = ...,
+        cached_tokens: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "cached_tokens", b"cached_tokens", "choice", b"choice", "fingerprint", b"fingerprint", "seed", b"seed", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
+    _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+
+Global___Received: _TypeAlias = Received  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):

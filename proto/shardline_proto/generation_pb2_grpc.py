@@ -44,6 +44,11 @@ class GenerationStub:
                 request_serializer=shardline__proto_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_generation__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.ResumeStream = channel.unary_stream(
+                '/shardline.v1.Generation/ResumeStream',
+                request_serializer=shardline__proto_dot_generation__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=shardline__proto_dot_generation__pb2.GenerateStreamResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/shardline.v1.Generation/Tokenize',
                 request_serializer=shardline__proto_dot_generation__pb2.TokenizeRequest.SerializeToString,
@@ -79,6 +84,14 @@ class GenerationServicer:
     def GenerateStream(self, request, context):
         """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
         to exactly what Generate returns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeStream(self, request, context):
+        """Goes on with a stream that broke, on any router that serves the same model. It sends the
+        messages that GenerateStream had yet to send, which may be none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -123,6 +136,11 @@ def add_GenerationServicer_to_server(servicer, server):
             'GenerateStream': grpc.unary_stream_rpc_method_handler(
                     servicer.GenerateStream,
                     request_deserializer=shardline__proto_dot_generation__pb2.GenerateRequest.FromString,
+                    response_serializer=shardline__proto_dot_generation__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'ResumeStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.ResumeStream,
+                    request_deserializer=shardline__proto_dot_generation__pb2.ResumeRequest.FromString,
                     response_serializer=shardline__proto_dot_generation__pb2.GenerateStreamResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
@@ -199,6 +217,33 @@ class Generation:
             target,
             '/shardline.v1.Generation/GenerateStream',
             shardline__proto_dot_generation__pb2.GenerateRequest.SerializeToString,
+            shardline__proto_dot_generation__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/shardline.v1.Generation/ResumeStream',
+            shardline__proto_dot_generation__pb2.ResumeRequest.SerializeToString,
             shardline__proto_dot_generation__pb2.GenerateStreamResponse.FromString,
             options,
             channel_credentials,

@@ -61,6 +61,10 @@ class GenerationStub:
     """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
     to exactly what Generate returns.
     """
+    ResumeStream: _grpc.UnaryStreamMultiCallable[_generation_pb2.ResumeRequest, _generation_pb2.GenerateStreamResponse]
+    """Goes on with a stream that broke, on any router that serves the same model. It sends the
+    messages that GenerateStream had yet to send, which may be none.
+    """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]
     """Returns the prompt tokens that Generate would use for an input."""
     Info: _grpc.UnaryUnaryMultiCallable[_generation_pb2.InfoRequest, _generation_pb2.InfoResponse]
@@ -78,6 +82,10 @@ class GenerationAsyncStub(GenerationStub):
     GenerateStream: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
     to exactly what Generate returns.
+    """
+    ResumeStream: _aio.UnaryStreamMultiCallable[_generation_pb2.ResumeRequest, _generation_pb2.GenerateStreamResponse]  # type: ignore[assignment]
+    """Goes on with a stream that broke, on any router that serves the same model. It sends the
+    messages that GenerateStream had yet to send, which may be none.
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_generation_pb2.TokenizeRequest, _generation_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the prompt tokens that Generate would use for an input."""
@@ -105,6 +113,16 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateStreamResponse], _abc.AsyncIterator[_generation_pb2.GenerateStreamResponse]]:
         """Generates a reply as one message per token, unless the request sets `coalesce`. The texts join
         to exactly what Generate returns.
+        """
+
+    @_abc_1.abstractmethod
+    def ResumeStream(
+        self,
+        request: _generation_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_generation_pb2.GenerateStreamResponse], _abc.AsyncIterator[_generation_pb2.GenerateStreamResponse]]:
+        """Goes on with a stream that broke, on any router that serves the same model. It sends the
+        messages that GenerateStream had yet to send, which may be none.
         """
 
     @_abc_1.abstractmethod

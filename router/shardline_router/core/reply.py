@@ -62,6 +62,7 @@ class Event:
     cost: int = 1  # the sum of `Token.cost` over `token` and `prompt`
     rendered_bytes: int = 0  # its estimated size in the most verbose API, without `prompt`
     stop_string: str | None = None  # the one that ended the reply
+    is_first: bool = False  # among its choice's events, including those that were replayed
 
     @property
     def deltas(self) -> Sequence[Part]:

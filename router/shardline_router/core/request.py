@@ -134,6 +134,14 @@ class Constraint(NamedTuple):
     value: Any  # a schema as a dict, a list of choices, or text
 
 
+class Received(NamedTuple):
+    """What the caller already has of a reply that it resumes."""
+
+    token_ids: list[int]
+    fingerprint: str  # of the model and prompt that they came from; empty if unknown
+    cached_tokens: int
+
+
 @dataclass(frozen=True)
 class Request:
     """One choice's input and sampling parameters. The engine validates the values.
@@ -181,6 +189,9 @@ class Request:
     adapters: Sequence[AdapterUse] = ()
     freeze_scalings_after: int | None = None
     scalings: bool = False
+
+    resumable: bool = False  # whether it gets a fingerprint, and tool call ids that follow its seed
+    received: Received | None = None
 
 
 class ChoiceCounts(NamedTuple):

@@ -1,5 +1,7 @@
 """Turns a `Request` into a `ProcessedInput`: chat template, tokenizer, checks and grammar."""
 
+import array
+import functools
 import hashlib
 import json
 import secrets
@@ -16,6 +18,7 @@ from shardline_router.engine import validation
 from shardline_router.engine.chat_images import TEXT_ONLY, ChatImages
 from shardline_router.generation.generation import ProcessedInput
 from shardline_router.generation.output_format import OutputFormat
+from shardline_router.generation.replay import replay
 from shardline_router.grammar.compiler import Compiler
 from shardline_router.grammar.matcher import Grammar
 from shardline_router.grammar.token_filter import ThinkingBudget, TokenBans
@@ -65,7 +68,8 @@ class InputProcessor:
         adapter_set: AdapterSet,
         stream: bool,
     ) -> list[ProcessedInput]:
-        """Returns one result for each request. The `best_of` of one input share theirs."""
+        """Returns one result for each request. The `best_of` of one input share theirs,
+        apart from those that are resumed."""
         allowance = call.allowance
         # As JSON, no tenant's `cache_salt` can spell another tenant's name.
         cache_scope = json.dumps([call.tenant.name, requests[0].cache_salt])
@@ -92,9 +96,13 @@ class InputProcessor:
                 output_format = OutputFormat(request, text, self._tokenizer, self._has_grammars)
                 grammar = await self._compile_grammar(output_format, call, grammars)
                 budget = self._thinking_budget(request, output_format, max_new_tokens)
+                fingerprint = ""
+                if request.resumable:
+                    work = functools.partial(self._fingerprint, model, adapter_set, ids, images)
+                    fingerprint = await allowance.run(len(ids) // 32, work)
                 processed = ProcessedInput(
                     ids, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar,
-                    bans, budget, tiles, bool(tiles) and model.info.tiles_see_ahead,
+                    bans, budget, tiles, bool(tiles) and model.info.tiles_see_ahead, fingerprint,
                 )  # fmt: skip
             results.append(processed)
             unreserved_tokens += len(ids)
@@ -102,6 +110,9 @@ class InputProcessor:
             reply_bytes += validation.min_unsent_bytes(request, len(ids), max_new_tokens, stream)
             check_reply_bytes(field, reply_bytes, allowance.budget.max_reply_bytes)
         allowance.reserve(unreserved_tokens * _BYTES_PER_PROMPT_TOKEN + prompt_logprobs_bytes)
+        for choice, request in enumerate(requests):
+            if request.received:
+                results[choice] = await self._replay(request, choice, results[choice], call, model)
         return results
 
     async def tokenize(
@@ -183,6 +194,28 @@ class InputProcessor:
         if not self._prefix_caching:  # A random salt keeps other calls from matching its blocks.
             return secrets.token_bytes(16)
         return hashlib.sha384(cache_scope.encode()).digest()
+
+    def _fingerprint(
+        self, model: ModelInfo, adapter_set: AdapterSet, ids: list[int], images: list[OpenImage]
+    ) -> str:
+        """Equal on routers that would go on with a reply to this prompt in the same way."""
+        tokenizer = self._tokenizer
+        served = model.info.fingerprint, adapter_set.salt, tokenizer.digest
+        described = *served, tokenizer.tool_format.name, [image.digest for image in images]
+        digest = hashlib.sha256(repr(described).encode())
+        digest.update(array.array("i", ids))
+        return digest.hexdigest()[:16]
+
+    async def _replay(
+        self, request: Request, choice: int, processed: ProcessedInput, call: Call, model: ModelInfo
+    ) -> ProcessedInput:
+        assert request.received
+        ids, allowance = request.received.token_ids, call.allowance
+        await allowance.run(
+            len(ids) // 4, lambda: validation.check_ids("received.token_ids", ids, model.vocab_size)
+        )
+        block_size = model.limits.cache_config.block_size
+        return await replay(request, choice, processed, self._tokenizer, block_size, allowance)
 
     async def _token_bans(self, request: Request, call: Call, model: ModelInfo) -> TokenBans | None:
         if not (request.bad_words or request.allowed_token_ids):

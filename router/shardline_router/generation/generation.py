@@ -32,55 +32,82 @@ class ProcessedInput(NamedTuple):
     thinking_budget: ThinkingBudget | None = None
     tiles: tuple[TileSpan, ...] = ()
     tiles_see_ahead: bool = False
+    fingerprint: str = ""  # of the model and the prompt, if the request is resumable
+    replayed: "ReplyState | None" = None  # A choice that is resumed has a copy, with this set.
+
+
+class ReplyState:
+    """All that follows one reply token by token in the router."""
+
+    def __init__(
+        self, request: Request, choice: int, processed: ProcessedInput, tokenizer: Tokenizer
+    ) -> None:
+        grammar, bans, budget = processed.grammar, processed.bans, processed.thinking_budget
+        self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
+        self.finish: Finish | None = None  # set if a replay reaches the reply's end
+        self.output = OutputProcessor(
+            request,
+            choice,
+            processed.prompt,
+            processed.max_new_tokens,
+            processed.output_format,
+            tokenizer,
+            bool(grammar),
+            # With the prompt in it, the turns of a chat get different ids from one seed.
+            f"{processed.fingerprint} {self.seed} {choice}" if request.resumable else None,
+        )
+        self.matcher: GrammarMatcher | None = None
+        if grammar or bans or budget:
+            start = len(processed.prompt)
+            filter = TokenFilter(bans, budget, tokenizer, start) if bans or budget else None
+            self.matcher = GrammarMatcher(
+                grammar or Grammar(None), start, start + request.min_tokens, filter
+            )
 
 
 class Generation:
     """Joins a `Sequence`, which the scheduler advances, to an `OutputProcessor`, whose events go
     to the job. It adds itself to the job's generations, and outlives any replica that it runs on.
+
+    One that resumes a finished reply has `ended` from the start, and must not be submitted.
     """
 
     def __init__(
         self,
         job: Job,
         request: Request,
-        processed_input: ProcessedInput,
+        processed: ProcessedInput,
         tokenizer: Tokenizer,
         timeline: Timeline,
     ) -> None:
-        (
-            prompt, salt, block_hashes, max_new_tokens, adapter_set, output_format, grammar, bans,
-            budget, tiles, tiles_see_ahead,
-        ) = processed_input  # fmt: skip
+        prompt, choice = processed.prompt, len(job.generations)
         self.job, self.request, self.timeline = job, request, timeline
-        self.max_new_tokens, self.adapter_set = max_new_tokens, adapter_set
+        self.max_new_tokens, self.adapter_set = processed.max_new_tokens, processed.adapter_set
         # Whether it has the same prompt as the job's previous generation.
         self.sibling = bool(job.generations) and job.generations[-1].request.input is request.input
-        self.seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
-        self.sequence = sequence = new_sequence(self, request, prompt, max_new_tokens, adapter_set)
+        state = processed.replayed or ReplyState(request, choice, processed, tokenizer)
+        self.seed, self.output, self.matcher = state.seed, state.output, state.matcher
+        self.fingerprint, self.num_replayed_tokens = processed.fingerprint, state.output.num_tokens
+
+        sequence = new_sequence(self, request, prompt, self.max_new_tokens, self.adapter_set)
+        self.sequence, cache = sequence, sequence.cache
         sequence.tenant = tenant = timeline.tenant
         if tenant.priority_ceiling is not None:
             sequence.priority = max(sequence.priority, tenant.priority_ceiling)
-        sequence.cache.salt, sequence.cache.block_hashes = salt, list(block_hashes)
-        sequence.cache.tiles, sequence.cache.tiles_see_ahead = tiles, tiles_see_ahead
-        self.output = OutputProcessor(
-            request,
-            len(job.generations),
-            prompt,
-            max_new_tokens,
-            output_format,
-            tokenizer,
-            bool(grammar),
-        )
-        self.matcher: GrammarMatcher | None = None
-        if grammar or bans or budget:
-            start, sequence.has_grammar = len(prompt), True
-            filter = TokenFilter(bans, budget, tokenizer, start) if bans or budget else None
-            self.matcher = GrammarMatcher(
-                grammar or Grammar(None), start, start + request.min_tokens, filter
-            )
+        sequence.has_grammar = bool(self.matcher)
+        cache.salt, cache.block_hashes = processed.salt, list(processed.block_hashes)
+        cache.tiles, cache.tiles_see_ahead = processed.tiles, processed.tiles_see_ahead
+        if request.received and request.received.token_ids:
+            # From here on, it is like a sequence that was preempted.
+            sequence.tokens += request.received.token_ids
+            sequence.next_output_position = len(sequence.tokens)
+
         self.ended = False
-        self.finish: Finish | None = None  # stays None if it fails or is cancelled
+        self.finish = state.finish  # stays None if it fails or is cancelled
         job.generations.append(self)
+        if self.finish:
+            job.num_finished_earlier += 1
+            self.end()
 
     @property
     def tokens(self) -> list[int]:
@@ -92,7 +119,8 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int | None:
-        return self.sequence.initial_hit_tokens
+        hit = self.sequence.initial_hit_tokens  # may reach into the tokens of a resumed reply
+        return hit and min(hit, self.prompt_length)
 
     @property
     def completion_tokens(self) -> int:

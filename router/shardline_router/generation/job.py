@@ -12,7 +12,7 @@ from shardline_router.generation.packed import EventList
 from shardline_router.runtime.budget import Allowance
 from shardline_router.runtime.stream_waker import StreamWaker
 
-_BYTES_KEPT_PER_TOKEN = 100  # A sequence keeps its tokens even after they have been sent.
+BYTES_KEPT_PER_TOKEN = 100  # A sequence keeps its tokens even after they have been sent.
 
 
 class JobMember(Protocol):
@@ -22,6 +22,8 @@ class JobMember(Protocol):
     def request(self) -> Request: ...
     @property
     def seed(self) -> int: ...
+    @property
+    def fingerprint(self) -> str: ...
     @property
     def tokens(self) -> list[int]: ...
     @property
@@ -67,6 +69,7 @@ class Job:
         self._events = EventList()
         self._unsent_bytes = 0
         self._error: RequestError | None = None
+        self.num_finished_earlier = 0  # choices that had finished before the call resumed them
         self._finished = 0
         self._reader: asyncio.Future[None] | None = None  # set while the reader waits for an event
 
@@ -82,13 +85,18 @@ class Job:
         """The request's seed, or the one that was drawn for it."""
         return self.generations[choice].seed
 
+    def fingerprint(self, choice: int) -> str:
+        """Stands for the model and the prompt. Only a resumable request has one."""
+        return self.generations[choice].fingerprint
+
     def usage(self, choice: int) -> Usage:
         """The counts so far. They are final once the choice's last event has been read."""
         generation = self.generations[choice]
+        received = generation.request.received
         return Usage(
             generation.prompt_length,
             generation.completion_tokens,
-            generation.cached_tokens or 0,
+            received.cached_tokens if received else generation.cached_tokens or 0,
             generation.reasoning_tokens,
         )
 
@@ -111,7 +119,7 @@ class Job:
         self._wake()
         self.cost += event.cost
         self._unsent_bytes += event.rendered_bytes
-        self.allowance.charge(event.rendered_bytes + _BYTES_KEPT_PER_TOKEN)
+        self.allowance.charge(event.rendered_bytes + BYTES_KEPT_PER_TOKEN)
         if self._unsent_bytes > (limit := self.allowance.budget.max_reply_bytes):
             reason = (
                 f"the unsent reply passed {limit >> 20} MiB, a third of --request-memory; ask for "
@@ -160,7 +168,7 @@ class Job:
     async def _wait(self) -> bool:
         """Waits until an event is queued. Returns False if there will be no more."""
         while not self._events:
-            if self._finished == len(self.generations):
+            if self._finished + self.num_finished_earlier == len(self.generations):
                 return False
             if self._error:
                 raise self._error

@@ -1,5 +1,8 @@
 """The grammar that a reply must follow, and how it splits into text, reasoning and tool calls."""
 
+import functools
+import random
+
 from shardline_router.core.reply import Part
 from shardline_router.core.request import Chat, Request, ToolChoice
 from shardline_router.text.tokenizer import Tokenizer
@@ -49,9 +52,9 @@ class OutputFormat:
     def reasoning_begun(self) -> bool:
         return self._reasoning is ReasoningState.BEGUN
 
-    def splitter(self) -> "Splitter | None":
+    def splitter(self, call_id_seed: str | None = None) -> "Splitter | None":
         """Returns a new parser for one reply, or None if the reply is plain text."""
-        return Splitter(self._format, self._expected()) if self._parses else None
+        return Splitter(self._format, self._expected(), call_id_seed) if self._parses else None
 
     def names_a_mark(self, stop: str) -> bool:
         """Whether a stop string is meant for the format's marks, which no answer has."""
@@ -108,9 +111,10 @@ class Splitter:
     The result does not depend on how the text is divided among the calls of `push`.
     """
 
-    def __init__(self, format: ToolFormat, expected: Expected) -> None:
+    def __init__(self, format: ToolFormat, expected: Expected, call_id_seed: str | None) -> None:
         self._reader = TextReader()
-        self._parts = ReplyParts(format.new_call_id, expected.parallel)
+        source = random.Random(call_id_seed) if call_id_seed else random.SystemRandom()
+        self._parts = ReplyParts(functools.partial(format.new_call_id, source), expected.parallel)
         self._parser = format.read(self._reader, self._parts, expected)
 
     @property

@@ -29,6 +29,7 @@ class OutputProcessor:
         output_format: OutputFormat,
         tokenizer: Tokenizer,
         has_grammar: bool,
+        call_id_seed: str | None,
     ) -> None:
         self._request, self._choice, self._tokenizer = request, choice, tokenizer
         self._max_tokens = max_tokens
@@ -45,12 +46,13 @@ class OutputProcessor:
         )
         if has_grammar:  # a grammar starts at a whole character, even if the prompt ends inside one
             self._detokenizer.drop_partial_character()
-        self._splitter = output_format.splitter()
+        self._splitter = output_format.splitter(call_id_seed)
         # Stop strings apply to the answer, but those that name a mark can only match before it.
         raw = [s for s in request.stop if not self._splitter or output_format.names_a_mark(s)]
         late = [stop for stop in request.stop if stop not in raw]
         self._stop_strings = StopStrings(raw, request.include_stop) if raw else None
         self._answer_stops = StopStrings(late, request.include_stop) if late else None
+        self._has_begun = False
         self._prompt_scores: TokenList | None = None  # until the first event takes them
         if request.prompt_logprobs:
             self._prompt_scores = TokenList()
@@ -78,9 +80,11 @@ class OutputProcessor:
         event.rendered_bytes = (
             _BYTES_PER_LISTED_TOKEN * event.cost + _BYTES_PER_TOKEN_BYTE * token_bytes
         )
-        if self._prompt_scores is not None:
-            event.prompt, self._prompt_scores = self._prompt_scores, None
-            event.cost *= 1 + len(event.prompt)
+        if not self._has_begun:
+            self._has_begun = event.is_first = True
+            if self._prompt_scores is not None:
+                event.prompt, self._prompt_scores = self._prompt_scores, None
+                event.cost *= 1 + len(event.prompt)
         return event
 
     def _detokenize(self, id: int) -> tuple[str, Finish | None]:

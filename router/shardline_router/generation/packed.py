@@ -92,6 +92,7 @@ class EventList(_PackedList[Event]):
             item.choice, item.text, item.token and _token_row(item.token), item.offset,
             bool(item.prompt), item.finish and item.finish.value,
             list(map(tuple, item.parts)), item.cost, item.rendered_bytes, item.stop_string,
+            item.is_first,
         )  # fmt: skip
 
     def _restore(self, row: tuple[Any, ...]) -> Event:

@@ -82,6 +82,27 @@ class GrammarMatcher:
         self.grammar.record(time.thread_time() - seconds, bytes_touched_by_thread() - touched)
         self._last_mask = position, mask
 
+    def replay(self, tokens: list[int], without_last: bool) -> str | None:
+        """Reads tokens that were sampled elsewhere. Returns what is wrong with them, if anything.
+
+        It computes no masks, and is for a grammar that no running reply uses yet.
+        """
+        position = len(tokens) - without_last
+        if self._filter:
+            self._filter.read(tokens, position)
+        if not self.grammar.matcher:
+            return None
+        self._matcher = matcher = self._matcher or self.grammar.matcher.deep_copy()
+        for id in tokens[self._num_consumed : position]:
+            seconds, touched = time.thread_time(), bytes_touched_by_thread()
+            if not matcher.consume_token(id):
+                return f"have the token {id} where the reply's grammar does not allow it"
+            self.grammar.record(time.thread_time() - seconds, bytes_touched_by_thread() - touched)
+            if self.grammar.credit_seconds < 0:
+                return f"take the grammar more than {1000 * CREDIT_SECONDS_PER_MASK:g} ms each"
+        self._num_consumed = position
+        return None
+
     def is_needed_after(self, position: int) -> bool:
         """False once all later masks would allow every token."""
         narrows = self.grammar.matcher or (self._filter and not self._filter.is_finished)

@@ -148,14 +148,19 @@ class TokenFilter:
         """Whether it will leave all later masks as they are."""
         return not self._bans and (not self._thinking or self._thinking.stage is _Stage.AFTER)
 
+    def read(self, tokens: list[int], position: int) -> None:
+        """Catches up with the tokens before `position`."""
+        if self._thinking:
+            for id in tokens[self._num_read : position]:
+                self._thinking.push(id)
+            self._num_read = position
+
     def narrow(
         self, mask: int, tokens: list[int], position: int, stop_ids: Collection[int]
     ) -> int | RequestError:
         """`mask` has the tokens that the grammar allows, or all tokens."""
         if thinking := self._thinking:
-            for id in tokens[self._num_read : position]:
-                thinking.push(id)
-            self._num_read = position
+            self.read(tokens, position)
             if (forced := thinking.forced) is not None and mask >> forced & 1:
                 return 1 << forced
         if not self._bans:

@@ -25,7 +25,8 @@ class StreamTotals:
     """Gives a stream's last message the usage of the whole call."""
 
     def __init__(self, job: Job, best_of: int) -> None:
-        self._job, self._best_of, self._num_choices = job, best_of, len(job.requests)
+        self._job, self._best_of = job, best_of
+        self._num_choices = len(job.requests) - job.num_finished_earlier
         # Each choice's place among those that have finished. An event may be rendered twice.
         self._places: dict[int, int] = {}
 
@@ -113,6 +114,11 @@ class GrpcRenderer:
             self._fill_token(response.token, event.token)
         if event.choice:
             response.choice = event.choice
+        if event.is_first:
+            received = response.received
+            received.choice, received.seed = event.choice, job.seed(event.choice)
+            received.fingerprint = job.fingerprint(event.choice)
+            received.cached_tokens = job.usage(event.choice).cached_tokens
         if event.prompt or event.parts:
             response.reasoning = text_of(event.parts, "reasoning")
             response.prompt_tokens.extend(map(self._token, event.prompt))

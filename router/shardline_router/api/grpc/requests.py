@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from shardline_proto import generation_pb2 as pb
@@ -17,6 +17,7 @@ from shardline_router.core.request import (
     Image,
     InfillPrompt,
     Input,
+    Received,
     Request,
     ToolChoice,
 )
@@ -41,7 +42,12 @@ def counts(message: pb.GenerateRequest) -> ChoiceCounts:
     return ChoiceCounts(inputs, n, message.best_of if message.HasField("best_of") else n)
 
 
-def requests(message: pb.GenerateRequest, model_adapters: list[AdapterUse]) -> list[Request]:
+def requests(
+    message: pb.GenerateRequest,
+    model_adapters: list[AdapterUse],
+    stream: bool,
+    received: Sequence[pb.Received],
+) -> list[Request]:
     # Only the fields that are set are copied, so that `Request`'s defaults apply to the rest.
     settings = {f.name: value for f, value in message.ListFields() if f.name in _SETTINGS}
     settings |= {
@@ -51,13 +57,37 @@ def requests(message: pb.GenerateRequest, model_adapters: list[AdapterUse]) -> l
         "logit_bias": dict(message.logit_bias),
         "constraint": _constraint(message.constraint),
         "adapters": model_adapters + list(map(_adapter_use, message.adapters)),
+        "resumable": stream,
     }
     suffix = message.suffix if message.HasField("suffix") else None
     inputs = [] if message.HasField("inputs") else [input(message, suffix)]
     for index, item in enumerate(message.inputs.inputs):
         with naming_input(index):
             inputs.append(input(item, suffix))
-    return request.expand_choices(inputs, counts(message).best_of, **settings)
+    choices = request.expand_choices(inputs, counts(message).best_of, **settings)
+    for entry in received:
+        if not 0 <= entry.choice < len(choices):
+            reason = f"must be from 0 to {len(choices) - 1}, not {entry.choice}"
+            raise invalid("received.choice", reason)
+        choices[entry.choice] = _resumed(choices[entry.choice], entry)
+    return choices
+
+
+def _resumed(choice: Request, entry: pb.Received) -> Request:
+    if choice.received:
+        raise invalid("received.choice", f"is {entry.choice} twice; give one entry for each choice")
+    seed = entry.seed if entry.HasField("seed") else choice.seed
+    if seed is None:
+        raise invalid(
+            "received.seed", f"is missing for choice {entry.choice}; its first message has it"
+        )
+    if choice.seed is not None and (seed - choice.seed) % 2**64:
+        raise invalid(
+            "received.seed",
+            f"is {seed} for choice {entry.choice}, but the request gives it {choice.seed}",
+        )
+    received = Received(token_ids(entry.token_ids), entry.fingerprint, entry.cached_tokens)
+    return dataclasses.replace(choice, seed=seed, received=received)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from shardline_proto import generation_pb2 as pb
 from shardline_proto import shard_pb2
@@ -36,6 +36,7 @@ class GenerationService:
         return [
             Rpc("Generation/Generate", pb.GenerateRequest, self._generate, generates=True),
             Rpc("Generation/GenerateStream", pb.GenerateRequest, self._stream, generates=True),
+            Rpc("Generation/ResumeStream", pb.ResumeRequest, self._resume, generates=True),
             Rpc("Generation/Tokenize", pb.TokenizeRequest, self._tokenize),
             *PoolingRpcs(self._models).rpcs(),
             *InfoRpcs(self._models, self._options).rpcs(),
@@ -60,9 +61,14 @@ class GenerationService:
 
         yield [await call.allowance.run(_WORK_PER_TOKEN * job.cost, render)]
 
-    async def _stream(self, request: pb.GenerateRequest, call: Call) -> Responses:
+    def _resume(self, message: pb.ResumeRequest, call: Call) -> Responses:
+        return self._stream(message.request, call, message.received)
+
+    async def _stream(
+        self, request: pb.GenerateRequest, call: Call, received: Sequence[pb.Received] = ()
+    ) -> Responses:
         engine, renderer = self._pick(call, request.model, shard_pb2.GENERATE)
-        async with self._submit(engine, request, call, stream=True) as job:
+        async with self._submit(engine, request, call, stream=True, received=received) as job:
             totals = StreamTotals(job, requests.counts(request).best_of)
             async for batch in job.batches(_COALESCED_WRITE_WEIGHT if request.coalesce else 0):
                 cost = _WORK_PER_TOKEN * sum([event.cost for event in batch])
@@ -73,14 +79,19 @@ class GenerationService:
 
     @contextlib.asynccontextmanager
     async def _submit(
-        self, engine: Engine, message: pb.GenerateRequest, call: Call, stream: bool
+        self,
+        engine: Engine,
+        message: pb.GenerateRequest,
+        call: Call,
+        stream: bool,
+        received: Sequence[pb.Received] = (),
     ) -> AsyncIterator[Job]:
         model_adapters = engine.adapters_for_model(message.model)
         with requests.blaming_inputs(message):
             async with engine.generate(
                 call,
                 requests.counts(message),
-                lambda: requests.requests(message, model_adapters),
+                lambda: requests.requests(message, model_adapters, stream, received),
                 stream,
             ) as job:
                 yield job

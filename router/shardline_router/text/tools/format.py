@@ -2,7 +2,7 @@
 
 import abc
 import enum
-import secrets
+import random
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -53,10 +53,10 @@ class ToolFormat(abc.ABC):
     wraps_answer = False  # whether an answer has marks around it
     short_ids = False  # Mistral's models know only ids of nine letters and digits.
 
-    def new_call_id(self) -> str:
+    def new_call_id(self, source: random.Random) -> str:
         if self.short_ids:
-            return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-        return f"call_{secrets.token_hex(12)}"
+            return "".join(source.choices(string.ascii_letters + string.digits, k=9))
+        return f"call_{source.randbytes(12).hex()}"
 
     @abc.abstractmethod
     def reasoning_state(self, prompt: str) -> ReasoningState:
