@@ -17,7 +17,7 @@ _ADAPTER_LISTS = ("--lora-adapters", "--control-vectors")
 _COMMA_LISTS = ("--shards", "--shard-weights", "--gpus", "--cuda-graphs", *_ADAPTER_LISTS)
 _JSON_LISTS = ("--allowed-origins",)
 _SOURCES = ("--model-id", "--draft-model")  # Each is a path or a Hub id.
-_NOT_SETTINGS = ("--config", "--help", "--parent-fd", "--launched-models")
+_NOT_SETTINGS = ("--config", "--help", "--parent-fd")
 
 
 class Keys:
@@ -74,8 +74,9 @@ class Keys:
                 flag = self._flags.get(opposite) or _unset(flag)
             return [Given(label, [], flag)]
         if value is None:
-            if name == "--api-key":  # A key that is missing must not turn authentication off.
-                raise CommandError(f"{label}: give a key, or remove the line")
+            # A key that is missing must not turn authentication off.
+            if wanted := {"--api-key": "a key", "--api-keys-file": "a file"}.get(name):
+                raise CommandError(f"{label}: give {wanted}, or remove the line")
             return [Given(label, [], _unset(flag, "1"))]
         if name in _ADAPTER_LISTS and isinstance(value, dict):
             value = [f"{adapter}={source}" for adapter, source in value.items()]

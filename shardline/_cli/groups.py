@@ -354,7 +354,6 @@ class RouterCommandFlags:
     shards: str | None
     num_shard: int
     parent_fd: int | None
-    launched_models: str | None
 
 
 def _names(text: str) -> frozenset[str]:

@@ -1,34 +1,38 @@
 """Where a router gets the models that the admin API loads: from its caller, or from `serve`."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from shardline._cli import admin_loads, values
 from shardline._cli.groups import RouterCommandFlags
 from shardline._cli.plan import Configured, Plan, as_settings, layered
-from shardline._cli.router_options import model_options
+from shardline._cli.router_options import model_options, router_options
 from shardline._errors import CommandError
 from shardline._launcher.parent import Parent
 from shardline_router.core.errors import ErrorKind, RequestError, invalid
-from shardline_router.core.loading import LoadRequest
-from shardline_router.engine.hosting import ModelOptions
+from shardline_router.core.loading import AdapterRecord, LoadRequest
+from shardline_router.engine.hosting import HostedModel, ModelOptions
 from shardline_router.runtime.threads import in_daemon_thread
+from shardline_router.serving.server import RouterOptions
 
 
 class GivenShards:
     """For a router on its own. A model's origin is its `Configured`."""
 
-    restarts_shards = False
+    restarts_shards = is_restart = False
 
     def __init__(self, plan: Plan[RouterCommandFlags]) -> None:
         self._plan = plan
 
-    def initial(self) -> list[ModelOptions]:
+    def initial(self) -> RouterOptions:
         for model in self._plan.models if len(self._plan.models) > 1 else ():
             if not model.flags.shards:
                 raise CommandError(f"{model.place}: this entry needs `shards`, their addresses")
-        return [self._options(model) for model in self._plan.models]
+        models = [self._options(model) for model in self._plan.models]
+        with self._plan.server.blamed():
+            return router_options(self._plan.server.flags.router, models, self._plan.is_list)
 
     async def provide(self, request: LoadRequest, current: ModelOptions | None) -> ModelOptions:
         if request.source and not request.shards:
@@ -47,6 +51,9 @@ class GivenShards:
     def notify(self, model: ModelOptions, event: str, **details: Any) -> None:
         pass
 
+    def remember(self, models: Sequence[HostedModel], is_labelled: bool) -> None:
+        pass
+
     def _options(self, model: Configured[RouterCommandFlags]) -> ModelOptions:
         with model.blamed():
             return replace(_options(model.flags), origin=model)
@@ -59,10 +66,15 @@ class LaunchedShards:
 
     def __init__(self, plan: Plan[RouterCommandFlags], parent: Parent) -> None:
         self._plan, self._parent = plan, parent
+        self.is_restart = False
 
-    def options(self, number: int, flags: dict[str, Any]) -> ModelOptions:
-        settings = layered(self._plan.server.settings, as_settings(flags))
-        return replace(_options(self._plan.read(settings)), origin=number)
+    def initial(self) -> RouterOptions:
+        """After a restart, it has the models and adapters that the previous router had."""
+        reply = self._parent.ask("models").result()
+        models = [self._options(m["model"], m["flags"], m["adapters"]) for m in reply["models"]]
+        is_list = reply["is_labelled"] or not models
+        self.is_restart = reply["is_restart"]
+        return router_options(self._plan.server.flags.router, models, is_list)
 
     async def provide(self, request: LoadRequest, current: ModelOptions | None) -> ModelOptions:
         if request.shards:
@@ -74,7 +86,8 @@ class LaunchedShards:
             raise RequestError(ErrorKind[reply["kind"]], reply["refusal"], reply["field"])
         try:
             with admin_loads.refusing():
-                return await in_daemon_thread(lambda: self.options(reply["model"], reply["flags"]))
+                number, flags = reply["model"], reply["flags"]
+                return await in_daemon_thread(lambda: self._options(number, flags))
         except Exception:
             await self._ask("unload", model=reply["model"])
             raise
@@ -84,6 +97,21 @@ class LaunchedShards:
 
     def notify(self, model: ModelOptions, event: str, **details: Any) -> None:
         self._parent.send(event, model=model.origin, **details)
+
+    def remember(self, models: Sequence[HostedModel], is_labelled: bool) -> None:
+        served = [(m.options.origin, m.engine.pool.adapters.records) for m in models]
+        self._parent.send("served", models=served, is_labelled=is_labelled)
+
+    def _options(
+        self, number: int, flags: dict[str, Any], adapters: list[list[Any]] | None = None
+    ) -> ModelOptions:
+        settings = layered(self._plan.server.settings, as_settings(flags))
+        options = replace(_options(self._plan.read(settings)), origin=number)
+        if adapters is None:
+            return options
+        records = [AdapterRecord(*fields) for fields in adapters]
+        pool = replace(options.pool, adapters=replace(options.pool.adapters, previous=records))
+        return replace(options, pool=pool)
 
     async def _ask(self, event: str, **details: Any) -> dict[str, Any]:
         return await asyncio.wrap_future(self._parent.ask(event, **details))

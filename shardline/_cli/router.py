@@ -1,10 +1,7 @@
 import asyncio
-import json
 import logging
 import signal
 from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
 
 from shardline._cli import flags, logs, values
 from shardline._cli.flags import flag
@@ -39,13 +36,9 @@ def router(
     ] = 1,
     config: flags.Config = None,
     parent_fd: flags.ParentFd = None,
-    # Set by `serve`: a JSON list of each model's flags.
-    launched_models: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> RouterCommandFlags:
     """Start a router, which waits for its shards."""
-    return RouterCommandFlags(
-        common, router_flags, link, shards, num_shard, parent_fd, launched_models
-    )
+    return RouterCommandFlags(common, router_flags, link, shards, num_shard, parent_fd)
 
 
 class RouterCommand(PlannedCommand):
@@ -53,7 +46,6 @@ class RouterCommand(PlannedCommand):
         import uvloop
 
         from shardline._cli.providers import GivenShards, LaunchedShards
-        from shardline._cli.router_options import router_options
         from shardline_router.core.errors import StartupError
 
         given = plan.server.flags
@@ -61,15 +53,7 @@ class RouterCommand(PlannedCommand):
         parent = None if fd is None else Parent(fd, timeout)
         provider = LaunchedShards(plan, parent) if parent else GivenShards(plan)
         with values.reported(parent, StartupError):
-            if isinstance(provider, LaunchedShards):
-                listed = json.loads(given.launched_models or "[{}]")
-                models = [provider.options(*numbered) for numbered in enumerate(listed)]
-            else:
-                models = provider.initial()
-            with plan.server.blamed():
-                is_list = plan.is_list or bool(given.launched_models)
-                options = router_options(given.router, models, is_list)
-            uvloop.run(_run(options, provider, parent, timeout))
+            uvloop.run(_run(provider.initial(), provider, parent, timeout))
 
 
 async def _run(
@@ -92,19 +76,29 @@ async def _run(
     if parent:
         parent.on_stop = lambda reason: loop.call_soon_threadsafe(server.stop, reason)
         parent.on_failure = on_failure
-        parent.send("started")
+        # A restarted router must have the same ports and limits, whichever models it has by then.
+        settled = {
+            "port": listeners.http.port,
+            "grpc_port": listeners.grpc.port,
+            "payload_limit": options.api.max_request_bytes,
+            "max_connections": options.api.max_connections,
+            "request_memory": -(-options.request_memory >> 20),
+        }
+        parent.send("started", flags=settled)
     else:
         shards = ", ".join(str(shard) for model in options.models for shard in model.pool.shards)
         log.info("listening on %s://%s; waiting for %s", listeners.scheme, listeners.http, shards)
 
     def on_ready() -> None:
         if parent:
-            parent.send("serving")
-        if logs.in_json():
+            parent.send("serving", http=str(listeners.http), grpc=str(listeners.grpc))
+        if provider.is_restart:
+            log.info("the router is serving again")
+        elif logs.in_json():
             where = {"http": str(listeners.http), "grpc": str(listeners.grpc)}
             names = ", ".join(engine.model_id for engine in server.models)
             log.info("serving %s", names, extra={"fields": where})
         else:
-            logs.announce(banner(server, bool(options.api.key)))
+            logs.announce(banner(server, options.api.requires_key))
 
     await server.run(on_ready)

@@ -28,8 +28,8 @@ class LauncherFlags:
     quantize: Annotated[str | None, flag("Model", flags.QUANTIZE_HELP)] = None
     replicas: Annotated[int, count("Sharding", "Data-parallel copies of the model.", 256)] = 1
     max_restarts: Annotated[int, count(
-        "Recovery", "Max restarts of one shard in a row, with no step finished between them.",
-        minimum=0,
+        "Recovery", "Max restarts of the router or of one shard in a row, with no step finished "
+        "between them.", minimum=0,
     )] = 5
     gpus: Annotated[str | None, flag(
         "Several models", "Which of the visible GPUs the model may use, such as 0,1. Default: all.",
@@ -61,7 +61,7 @@ def serve(
     launcher: LauncherFlags,
     config: flags.Config = None,
 ) -> ServeFlags:
-    """Serve a model, or several: start a router and its shards, and restart shards that fail.
+    """Serve a model, or several: start a router and its shards, and restart those that fail.
 
     vLLM's common flags work too, such as -tp and --max-model-len: see docs/migrating.md.
     TGI's flags are also read from the environment: --model-id is MODEL_ID."""
@@ -80,12 +80,16 @@ class ServeCommand(PlannedCommand):
             running = ctx.params["max_batch_size"] * ctx.params["replicas"]
             ctx.params[limit] = max(ctx.params[limit], min(2 * running, 65536))
 
+    def on_serving(self, http: str, grpc: str) -> None:
+        """Called with its addresses each time that a router has become ready."""
+
     def run(self, plan: Plan[ServeFlags]) -> None:
         server = plan.server.flags
         with plan.server.blamed():
             router, _ = tgi.translate(server.aliases, server.router, server.shard)
             if router.api_key is not None:  # any user of the host could read it from a flag
                 os.environ["SHARDLINE_API_KEY"] = values.api_key(router.api_key).decode()
+            values.check_keys_file(router.api_keys_file, values.api_key(router.api_key))
             has_admin = bool(values.secret(router.admin_key_file, "SHARDLINE_ADMIN_KEY"))
         every_flag = asdict(server.common) | asdict(router) | {"api_key": None}
 
@@ -105,6 +109,8 @@ class ServeCommand(PlannedCommand):
                 load if has_admin else None,
                 server.common.heartbeat_timeout,
                 router.graceful_termination_timeout,
+                server.launcher.max_restarts,
+                self.on_serving,
             )
         )
 

@@ -10,6 +10,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
+HEALTHY_SECONDS = 60  # an idle process that lasts this long counts as having made progress
+STOP_SECONDS = 5
+_MAX_MESSAGE_BYTES = 1 << 30  # a router lists all its adapters in one message
 _KILL_SECONDS = 60  # a process that waits for a dead disk or driver can outlast SIGKILL
 
 
@@ -22,6 +25,11 @@ def command_line(command: str, flags: Mapping[str, object]) -> list[str]:
     ]
     # -P: a folder named like one of our packages in the working directory must not be imported.
     return [sys.executable, "-P", "-m", "shardline", command, *given]
+
+
+def restart_delay(failures: int) -> float:
+    """The seconds to wait after this many failures in a row."""
+    return min(0.25 * ((1 << min(failures - 1, 7)) - 1), 30)
 
 
 class Child:
@@ -50,7 +58,7 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that Ctrl-C reaches only the launcher
             )
-        return cls(process, *await asyncio.open_connection(sock=ours))
+        return cls(process, *await asyncio.open_connection(sock=ours, limit=_MAX_MESSAGE_BYTES))
 
     async def receive(self) -> dict[str, Any] | None:
         """Returns the next message, or None once the process has closed its socket."""

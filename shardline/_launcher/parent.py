@@ -43,9 +43,9 @@ class Parent:
         self.send(event, question=number, **details)
         return answer
 
-    def send_error(self, message: str) -> None:
+    def send_error(self, message: str, is_stuck: bool = False) -> None:
         """Says why this process is about to exit, and waits until that is written."""
-        self.send("error", message=message)
+        self.send("error", message=message, is_stuck=is_stuck)
         self._error_sent.wait(_SEND_ERROR_SECONDS)
 
     def _listen(self) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardline._launcher.child import Child
+from shardline._launcher.child import HEALTHY_SECONDS, STOP_SECONDS, Child, restart_delay
 from shardline._launcher.watchdogs import stall_seconds
 from shardline_proto import scratch
 from shardline_router.runtime import awake, log_label
@@ -21,8 +21,6 @@ from shardline_router.runtime import awake, log_label
 # How long a starting shard may go without a heartbeat. Importing torch from a cold disk can hold
 # the GIL for seconds.
 _LOADING_SILENCE_SECONDS = 30.0
-_HEALTHY_SECONDS = 60  # an idle shard that lasts this long counts as having made progress
-_STOP_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +133,10 @@ class ModelShards:
             if shard.address in message.get("hung", ()) and shard.child and shard.loaded:
                 shard.child.kill("hung")
 
+    def forget_router(self) -> None:
+        for shard in self._shards:
+            shard.unreachable = False
+
     async def _keep_running(self, shard: _Shard) -> None:
         while shard.replica in self._live_replicas:
             started = time.monotonic()
@@ -147,10 +149,10 @@ class ModelShards:
                 cause, first_cause, healthy = f"could not be started: {error}", None, False
             else:
                 await self._follow_shard(shard, child)
-                lasted = time.monotonic() - started > _HEALTHY_SECONDS
+                lasted = time.monotonic() - started > HEALTHY_SECONDS
                 healthy = lasted and shard.loaded and not shard.killed_as_unreachable
                 shard.loaded = shard.killed_as_unreachable = False
-                cause, first_cause = await child.end(_STOP_SECONDS), child.error
+                cause, first_cause = await child.end(STOP_SECONDS), child.error
             if not self.has_served:
                 return self._fail(first_cause or f"{shard} {cause}")
             shard.failures = 1 if healthy else shard.failures + 1
@@ -159,7 +161,7 @@ class ModelShards:
                 return self._abandon(
                     shard.replica, f"{shard} {cause}, and --max-restarts ({restarts}) is used up"
                 )
-            delay = min(0.25 * (2 ** min(shard.failures - 1, 7) - 1), 30)
+            delay = restart_delay(shard.failures)
             if shard.replica in self._live_replicas:
                 log.warning("%s %s; restarting it in %g s", shard, cause, delay)
                 await asyncio.sleep(delay)

@@ -7,7 +7,6 @@ docs/recovery.md lists the states.
 import asyncio
 import contextlib
 import itertools
-import json
 import logging
 import signal
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -16,18 +15,14 @@ from typing import Any
 
 from shardline._errors import CommandError
 from shardline._launcher import sharing
-from shardline._launcher.child import Child
+from shardline._launcher.router import RouterProcess
 from shardline._launcher.shards import ModelLaunch, ModelShards
-from shardline._launcher.watchdogs import stall_seconds
 from shardline_proto import scratch
 from shardline_router.core.errors import RequestError, bugs_as_errors, invalid
 from shardline_router.core.loading import LoadRequest
 from shardline_router.runtime import awake
 from shardline_router.runtime.threads import in_daemon_thread
 
-# How long a starting router may go without a heartbeat. It is generous, as none is ever restarted.
-_ROUTER_START_SILENCE_SECONDS = 120.0
-_STOP_SECONDS = 5
 _FLUSH_SECONDS = 10  # after the grace period: 2 s for last replies, 3 s for traces, 2 s for logs
 
 log = logging.getLogger(__name__)
@@ -43,10 +38,12 @@ class Launch:
     load: Callable[[LoadRequest, ModelLaunch | None], ModelLaunch] | None
     heartbeat_timeout: float
     graceful_termination_timeout: float
+    max_restarts: int  # of the router
+    on_serving: Callable[[str, str], None]  # gets the HTTP and gRPC addresses of each ready router
 
 
 class Supervisor:
-    """Runs until the router exits.
+    """Runs until the router has exited for good.
 
     A model that fails before the server has first been ready stops everything. After that, only
     the failure of the last working model does.
@@ -56,7 +53,14 @@ class Supervisor:
         self._launch, self._sockets = launch, sockets
         self._models: dict[int, ModelShards] = {}  # by number
         self._numbers = itertools.count()
-        self._has_served = self._signalled = self._stopping = False
+        self._router = RouterProcess(
+            launch.router_flags, launch.heartbeat_timeout, launch.max_restarts
+        )
+        # What the next router must serve: each model's adapters, by the model's number. Until a
+        # router has reported them they are None, which stands for those in the model's flags.
+        self._served: dict[int, object] = {}
+        self._is_labelled = launch.is_list
+        self._signalled = self._stopping = False
         self._failure: str | None = None
         self._timers: list[asyncio.Task[None]] = []
         self._tasks = asyncio.TaskGroup()
@@ -65,22 +69,17 @@ class Supervisor:
     async def run(self) -> None:
         launch = self._launch
         models = [self._add(model, launch.is_list) for model in launch.models]
-        flags = [model.router_flags for model in models]
-        listed = {"launched_models": json.dumps(flags, default=str)} if launch.is_list else flags[0]
-        self._router = await Child.start("router", {**launch.router_flags, **listed})
+        self._served = {model.number: None for model in models}
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         async with self._tasks:
             self._spawn(self._start_all([models[i] for i in sharing.start_order(launch.models)]))
-            await self._follow_router()
+            failure = await self._router.run(self._on_router_message, self._before_restart)
             for errand in self._errands:
                 errand.cancel()
             await asyncio.gather(*(model.stop() for model in self._models.values()))
-        cause = await self._router.end(_STOP_SECONDS)
-        if failure := self._failure or self._router.error:
+        if failure := self._failure or failure:
             raise CommandError(failure)
-        if not self._signalled and not self._router.succeeded:
-            raise CommandError(f"the router {cause}")
 
     def _add(self, launch: ModelLaunch, labelled: bool) -> ModelShards:
         number, timeout = next(self._numbers), self._launch.heartbeat_timeout
@@ -103,7 +102,7 @@ class Supervisor:
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGTERM and not self._signalled:
-            self._router.signal(number)
+            self._router.drain()
             seconds = self._launch.graceful_termination_timeout + _FLUSH_SECONDS
             self._timers.append(asyncio.create_task(self._limit_drain(seconds)))
         else:
@@ -112,39 +111,49 @@ class Supervisor:
 
     async def _limit_drain(self, seconds: float) -> None:
         await awake.sleep(seconds)
-        self._kill_router(f"did not stop within {seconds:g} s of SIGTERM")
+        cause = f"did not stop within {seconds:g} s of SIGTERM"
+        self._failure = self._failure or f"the router {cause}, and was killed"
+        self._router.kill(cause)
 
     def _stop(self, reason: str) -> None:
         if not self._stopping:
             self._stopping = True
-            self._router.send("stop", reason=reason)
-            loop = asyncio.get_running_loop()
-            loop.call_later(_STOP_SECONDS, self._router.kill, "did not stop")
+            self._router.stop(reason)
 
     def _give_up(self, reason: str) -> None:
         if not self._signalled:
             self._failure = self._failure or reason
         self._stop(reason)
 
-    def _kill_router(self, cause: str) -> None:
-        self._failure = self._failure or self._router.error or f"the router {cause}, and was killed"
-        self._router.kill(cause)
-
-    async def _follow_router(self) -> None:
-        stall = stall_seconds(self._launch.heartbeat_timeout)
-        silence = max(stall, _ROUTER_START_SILENCE_SECONDS)
-        try:
-            while message := await awake.wait_for(self._router.receive(), silence):
-                if message["event"] == "started":
-                    silence = stall
-                self._on_router_message(message)
-        except TimeoutError:
-            self._kill_router(f"gave no sign of life for {silence:g} s")
+    async def _before_restart(self) -> None:
+        """Stops the models that were being loaded or unloaded, and forgets those that failed."""
+        for errand in self._errands:
+            errand.cancel()
+        for number, model in list(self._models.items()):
+            model.forget_router()
+            if model.is_stopped or number not in self._served:
+                self._served.pop(number, None)
+                await self._models.pop(number).stop()
 
     def _on_router_message(self, message: dict[str, Any]) -> None:
         event, model = message["event"], self._models.get(message.get("model", -1))
         if event == "serving":
-            self._has_served = True
+            self._launch.on_serving(message["http"], message["grpc"])
+        elif event == "models":
+            models = [
+                {"model": number, "flags": self._models[number].router_flags, "adapters": adapters}
+                for number, adapters in self._served.items()
+                if not self._models[number].is_stopped
+            ]
+            self._router.send(
+                "answer",
+                question=message["question"],
+                models=models,
+                is_labelled=self._is_labelled,
+                is_restart=self._router.has_served,
+            )
+        elif event == "served":
+            self._served, self._is_labelled = dict(message["models"]), message["is_labelled"]
         elif event == "load":
             self._spawn(self._load(message["question"], LoadRequest(**message["request"]), model))
         elif event == "unload":
@@ -185,7 +194,7 @@ class Supervisor:
     def _on_model_failure(self, model: ModelShards) -> None:
         working = [m for m in self._models.values() if m.has_served and not m.is_stopped]
         is_last = working == [model]
-        if not self._has_served or is_last:
+        if not self._router.has_served or is_last:
             name = f"{model.launch.name}: " * (self._launch.is_list or len(self._models) > 1)
             return self._give_up(f"{name}{model.failure}")
         model.is_stopped = True

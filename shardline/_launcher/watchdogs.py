@@ -74,7 +74,7 @@ def _exit_stuck(parent: Parent | None, cause: str) -> NoReturn:
 def exit_now(parent: Parent | None, cause: str) -> NoReturn:
     """Names the cause and exits. An ordinary exit would wait for threads that may never end."""
     if parent:
-        parent.send_error(cause)
+        parent.send_error(cause, is_stuck=True)
     else:
         log.critical("%s", cause)
     os._exit(1)

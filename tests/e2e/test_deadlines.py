@@ -33,25 +33,29 @@ def assert_fails(process, children, words):
 def test_a_stopped_router_is_noticed_and_sigterm_has_a_deadline(tiny):
     # Two servers run at once, as each case takes ten seconds of waiting.
     with (
-        Server("serve", tiny, "--heartbeat-timeout=3") as ignored,
+        Server("serve", tiny, "--heartbeat-timeout=3") as restarted,
         Server(
             "serve", tiny, "--heartbeat-timeout=600", "--graceful-termination-timeout=1"
         ) as terminated,
     ):
         children = {}
-        for server in (ignored, terminated):
+        for server in (restarted, terminated):
             wait_for(lambda server=server: "Serving" in server.log, 180)
             children[server] = server.children()
             router_of(server).suspend()
         terminated.popen.terminate()
-        assert_fails(ignored, children[ignored], "the router gave no sign of life for 10 s")
+        wait_for(lambda: "the router is serving again" in restarted.log, 180)
+        assert "the router gave no sign of life for 10 s; restarting it" in restarted.log
+        assert restarted.health() == 200
         assert_fails(terminated, children[terminated], "did not stop within 11 s of SIGTERM")
 
 
 @pytest.mark.full
 def test_a_router_whose_event_loop_is_stuck_says_where(host):
-    with host.serve("--heartbeat-timeout=3") as server, host.with_fault("stuck-router"):
+    flags = "--heartbeat-timeout=3", "--max-restarts=1"
+    with host.serve(*flags) as server, host.with_fault("stuck-router"):
         assert_fails(server, server.children(), "the router was stuck for 10 s, in wait_while")
+        assert server.log.count("restarting it") == 1
 
 
 @pytest.mark.full

@@ -122,11 +122,3 @@ def test_giving_up_fails_open_requests_says_why_and_leaves_nothing(tmp_path):
         last = server.log.splitlines()[-1]
         assert last.startswith("error: shard 0") and "no .safetensors file" in last
         assert "in 0 s" in server.log and "in 0.25 s" in server.log
-
-
-def test_a_dead_router_ends_serve(tiny):
-    with Server.serve(tiny) as server:
-        children = server.children()
-        next(child for child in children if "router" in child.cmdline()).kill()
-        assert server.popen.wait(30) == 1 and all(map(gone, children))
-        assert "the router was killed by SIGKILL" in server.log

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +13,12 @@ from shardline_router.adapters import sources
 from shardline_router.adapters.adapter import Adapter, CopyError
 from shardline_router.core import limits
 from shardline_router.core.errors import ErrorKind, RequestError, StartupError, excerpt, invalid
+from shardline_router.core.loading import AdapterRecord
 
 _NAME = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
 _DEFAULT_BYTES = 1 << 30
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class AdapterOptions:
     memory_bytes: int | None = None
     admin_key: bytes = b""
     folder: Path | None = None  # the only local folder that the admin API may load from
+    # What the router had before it was restarted. These take the place of `listed`.
+    previous: Sequence[AdapterRecord] | None = None
 
 
 class AdapterHolder(Protocol):
@@ -47,16 +53,12 @@ class AdapterRegistry:
         self.options, self._base_name, self._replicas = options, base_name, replicas
         self.named: dict[str, Adapter] = {}
         self._load_lock = asyncio.Lock()
-        for name, source in options.listed.items():
-            try:
-                self._check_name(name)
-                self.named[name] = Adapter(name, sources.find(source, anywhere=True))
-            except RequestError as error:
-                raise StartupError(f"the adapter name {name!r} {error.reason}") from None
-            except CopyError as error:
-                raise StartupError(f"the adapter {name!r} is not loaded: {error}") from None
-            except (sources.SourceError, OSError) as error:
-                raise StartupError(f"the adapter {name}={source} {error}") from None
+        self._records: dict[str, AdapterRecord] = {}
+        if options.previous is None:
+            for name, source in options.listed.items():
+                self._add_listed(name, source)
+        for record in options.previous or ():
+            self._add_again(record)
         self.live = list(self.named.values())  # every ready replica has these
         largest = max((adapter.file_bytes for adapter in self.live), default=0)
         wanted = options.memory_bytes or max(_DEFAULT_BYTES, 4 * largest)
@@ -66,6 +68,10 @@ class AdapterRegistry:
     def capacity(self) -> int:
         """How many weights the adapter pool holds, at 16 bits each."""
         return self.memory_bytes // 2
+
+    @property
+    def records(self) -> list[AdapterRecord]:
+        return list(self._records.values())
 
     def misfit(self, adapters: Sequence[Adapter]) -> str | None:
         """Why these adapters cannot be on the device together, or None if they can."""
@@ -119,16 +125,45 @@ class AdapterRegistry:
                     )
                 if name in self.named:
                     self.unload(name)
-                self.named[name] = adapter
+                self._name(adapter, source, is_listed=False)
         return adapter
 
     def unload(self, name: str) -> None:
         self.get(name, "name")
+        del self._records[name]
         self._drop_if_unused(self.named.pop(name))
 
     def close(self) -> None:
         for adapter in self.live:
             adapter.close()
+
+    def _name(self, adapter: Adapter, source: str, is_listed: bool) -> None:
+        name = adapter.name
+        self.named[name] = adapter
+        self._records[name] = AdapterRecord(name, source, is_listed, adapter.digest.hex())
+
+    def _add_listed(self, name: str, source: str) -> None:
+        try:
+            self._check_name(name)
+            self._name(Adapter(name, sources.find(source, anywhere=True)), source, is_listed=True)
+        except RequestError as error:
+            raise StartupError(f"the adapter name {name!r} {error.reason}") from None
+        except CopyError as error:
+            raise StartupError(f"the adapter {name!r} is not loaded: {error}") from None
+        except (sources.SourceError, OSError) as error:
+            raise StartupError(f"the adapter {name}={source} {error}") from None
+
+    def _add_again(self, record: AdapterRecord) -> None:
+        """Leaves out an adapter whose files are gone or have changed, so that the rest serve."""
+        name, source, is_listed, digest = record
+        try:
+            adapter = Adapter(name, sources.find(source, self.options.folder, anywhere=is_listed))
+        except (sources.SourceError, CopyError, OSError) as error:
+            return log.error("the adapter %r is left out: %s %s", name, excerpt(source), error)
+        if adapter.digest.hex() != digest:
+            adapter.close()
+            return log.error("the adapter %r is left out: its files have changed", name)
+        self._name(adapter, source, is_listed)
 
     def _fetch(self, name: str, source: str) -> Adapter:
         try:

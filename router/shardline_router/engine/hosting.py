@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,6 +44,7 @@ class Provider(Protocol):
     """Gets the files and the shards for the models that are loaded while serving."""
 
     restarts_shards: bool  # If not, whoever runs them may bring a failed model's shards back.
+    is_restart: bool  # whether this router takes the place of one that served these models
 
     async def provide(self, request: LoadRequest, current: ModelOptions | None) -> ModelOptions:
         """Raises `RequestError`. `current` is the model that has the name now."""
@@ -56,6 +57,9 @@ class Provider(Protocol):
 
     def notify(self, model: ModelOptions, event: str, **details: Any) -> None:
         """Passes on what the model's `ReplicaPool` reports, and when it is first `ready`."""
+
+    def remember(self, models: Sequence["HostedModel"], is_labelled: bool) -> None:
+        """Takes note of what is served now, adapters included, in case the router is restarted."""
 
 
 class HostedModel:

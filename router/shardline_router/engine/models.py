@@ -16,6 +16,7 @@ from shardline_router.core.errors import ErrorKind, RequestError, StartupError, 
 from shardline_router.core.loading import MAX_MODELS, MAX_REQUEST_CHARACTERS, LoadRequest
 from shardline_router.engine.engine import ABILITIES, Engine
 from shardline_router.engine.hosting import HostedModel, ModelOptions, Provider
+from shardline_router.engine.picker_gauges import picker_gauges
 from shardline_router.runtime import log_label, memory
 from shardline_router.runtime.budget import MemoryBudget
 from shardline_router.runtime.stream_waker import StreamWaker
@@ -47,6 +48,7 @@ class Models:
         """Blocks while it reads the tokenizers. Raises `StartupError`."""
         self.telemetry, self.memory_budget = telemetry, MemoryBudget(request_memory)
         telemetry.exporter.memory_usage = lambda: self.memory_budget.used / request_memory
+        telemetry.exporter.picker_gauges = lambda: picker_gauges([m.engine for m in self._open])
         self.changed = asyncio.Event()
         self.draining = False
         self._provider, self._waker = provider, StreamWaker()
@@ -55,7 +57,7 @@ class Models:
         self._loading: set[str] = set()
         self._load_lock = asyncio.Lock()  # A model sizes its cache from what the others have left.
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._has_been_ready = False
+        self._has_been_ready = provider.is_restart
         for options in initial:
             try:
                 model = self._read(options, telemetry.for_model(options.name))
@@ -111,13 +113,14 @@ class Models:
     def unready(self) -> str | None:
         """Why the server should get no requests, or None if it is ready.
 
-        At the start, every model must be ready. After that one is enough, or a load balancer would
-        take the healthy models away along with a failed one.
+        At the start, every model must be ready, or held by other routers. After that one is
+        enough, or a load balancer would take the healthy models away along with a failed one.
         """
         if self.draining:
             return _STOPPING
         reasons = {engine.model_id: reason for engine in self if (reason := engine.unready)}
-        if len(reasons) < (len(self._served) if self._has_been_ready else bool(self._served)):
+        is_starting = any(engine.unready and not engine.pool.is_standby for engine in self)
+        if len(reasons) < len(self._served) and (self._has_been_ready or not is_starting):
             self._has_been_ready = True
             return None
         return self._join(reasons) or "no model is loaded"
@@ -160,6 +163,7 @@ class Models:
                 ErrorKind.NOT_FOUND, f"{excerpt(name)} is not among the models, {known}", "name"
             )
         model = self._served.pop(name)
+        self._remember()
         self.changed.set()
         await asyncio.shield(self._spawn(self._retire(model)))
 
@@ -172,12 +176,16 @@ class Models:
         engine = self.pick(call, model or (owner.model_id if owner else None), pb.GENERATE)
         if owner not in (None, engine):
             raise _conflict(f"{name!r} is taken by another model, or by one of its adapters")
-        return await engine.pool.adapters.load(name, source, replace)
+        adapter = await engine.pool.adapters.load(name, source, replace)
+        self._remember()
+        return adapter
 
     def unload_adapter(self, name: str) -> None:
         self.find(name or " ", field="name").pool.adapters.unload(name)
+        self._remember()
 
     def start(self) -> None:
+        self._remember()
         for model in self._open:
             model.start(self.changed.set)
 
@@ -246,6 +254,9 @@ class Models:
         self.telemetry.publish(engine.telemetry)
         self.changed.set()
 
+    def _remember(self) -> None:
+        self._provider.remember(list(self._served.values()), self.telemetry.exporter.labelled)
+
     async def _load(self, request: LoadRequest) -> Engine:
         current = self._served.get(request.name)
         try:
@@ -279,6 +290,7 @@ class Models:
     def _swap_in(self, model: HostedModel) -> None:
         old = self._served.get(model.options.name)
         self._serve(model)
+        self._remember()
         if old:
             self._spawn(self._retire(old))
 
