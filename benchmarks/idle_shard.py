@@ -44,6 +44,9 @@ class IdleShard(shard_pb2_grpc.ShardServicer):
             cache_groups=[shard_pb2.CacheGroup(block_bytes=1 << 10)], cache_bytes=1 << 30,
         )  # fmt: skip
 
+    def Attend(self, states: Any, context: Any) -> Iterator[shard_pb2.Roster]:
+        return (shard_pb2.Roster(routers=[state]) for state in states)
+
     def Run(self, commands: Any, context: Any) -> Iterator[shard_pb2.StepResult]:
         steps: deque[shard_pb2.Step] = deque()
         for command in commands:
@@ -85,7 +88,7 @@ class IdleShard(shard_pb2_grpc.ShardServicer):
 
 
 def run_shard(address: str, step_seconds: float, context: int) -> None:
-    server = grpc.server(ThreadPoolExecutor(2), options=CHANNEL_OPTIONS)
+    server = grpc.server(ThreadPoolExecutor(3), options=CHANNEL_OPTIONS)
     shard_pb2_grpc.add_ShardServicer_to_server(IdleShard(step_seconds, context), server)
     server.add_insecure_port(address)
     server.start()

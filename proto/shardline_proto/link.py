@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 SECRET_HEADER = "shardline-secret-bin"
+CLAIMED_HEADER = "shardline-claimed"
+MAX_ROUTERS = 32  # that attend one shard
 # A draft model's KV cache holds this many tokens, shared among at most this many sequences.
 DRAFT_CACHE_TOKENS, MAX_DRAFT_SLOTS = 32768, 16
 MAX_DRAFT_TOKENS = 32  # the highest --speculate
@@ -15,6 +17,13 @@ CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # A fixed, wide window: the pings that would tune it keep an idle server waking up.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 4 << 20),
+]
+# Ends a connection within 20 s if the other side freezes, or its host vanishes without closing it.
+KEEPALIVE_OPTIONS: list[tuple[str, int | str]] = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 

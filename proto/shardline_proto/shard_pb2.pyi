@@ -38,6 +38,61 @@ CLASSIFY: Task.ValueType  # 2
 Global___Task: _TypeAlias = Task  # noqa: Y015
 
 @_typing.final
+class RouterState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NUM_REPLICAS_FIELD_NUMBER: _builtins.int
+    IS_DRAINING_FIELD_NUMBER: _builtins.int
+    IS_STRANDED_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """As in Allocate.router."""
+    num_replicas: _builtins.int
+    """How many replicas of this model it holds, with those that are starting."""
+    is_draining: _builtins.bool
+    is_stranded: _builtins.bool
+    """It has open requests, and no replica to run them on."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        num_replicas: _builtins.int = ...,
+        is_draining: _builtins.bool = ...,
+        is_stranded: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "is_draining", b"is_draining", "is_stranded", b"is_stranded", "num_replicas", b"num_replicas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RouterState: _TypeAlias = RouterState  # noqa: Y015
+
+@_typing.final
+class Roster(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLDER_FIELD_NUMBER: _builtins.int
+    ROUTERS_FIELD_NUMBER: _builtins.int
+    holder: _builtins.str
+    """The id of the router being served, if any."""
+    @_builtins.property
+    def routers(self) -> _containers.RepeatedCompositeFieldContainer[Global___RouterState]: ...
+    def __init__(
+        self,
+        *,
+        holder: _builtins.str = ...,
+        routers: _abc.Iterable[Global___RouterState] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "routers", b"routers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Roster: _TypeAlias = Roster  # noqa: Y015
+
+@_typing.final
 class Refusal(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -598,6 +653,7 @@ class Allocate(_message.Message):
     DRAFT_SLOTS_FIELD_NUMBER: _builtins.int
     DRAFT_SLOT_TOKENS_FIELD_NUMBER: _builtins.int
     IMAGE_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    REPLICA_KERNELS_FIELD_NUMBER: _builtins.int
     blocks: _builtins.int
     """The pool of key and value blocks."""
     state_blocks: _builtins.int
@@ -641,6 +697,10 @@ class Allocate(_message.Message):
     def kernel_choices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Rank 0's. Each shard takes those that are for a matrix shape that it has."""
 
+    @_builtins.property
+    def replica_kernels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """ShardInfo.kernels of each rank. Every rank's cache depends on them all."""
+
     def __init__(
         self,
         *,
@@ -667,10 +727,11 @@ class Allocate(_message.Message):
         draft_slots: _builtins.int = ...,
         draft_slot_tokens: _builtins.int = ...,
         image_cache_tokens: _builtins.int = ...,
+        replica_kernels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_values", b"adapter_values", "blocks", b"blocks", "draft_slot_tokens", b"draft_slot_tokens", "draft_slots", b"draft_slots", "fallbacks", b"fallbacks", "hosts", b"hosts", "image_cache_tokens", b"image_cache_tokens", "kernel_choices", b"kernel_choices", "max_adapters", b"max_adapters", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "nccl", b"nccl", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "router", b"router", "session", b"session", "shared_memory", b"shared_memory", "slots", b"slots", "state_blocks", b"state_blocks", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_values", b"adapter_values", "blocks", b"blocks", "draft_slot_tokens", b"draft_slot_tokens", "draft_slots", b"draft_slots", "fallbacks", b"fallbacks", "hosts", b"hosts", "image_cache_tokens", b"image_cache_tokens", "kernel_choices", b"kernel_choices", "max_adapters", b"max_adapters", "max_sequence_tokens", b"max_sequence_tokens", "max_step_tokens", b"max_step_tokens", "max_top_logprobs", b"max_top_logprobs", "nccl", b"nccl", "otlp_endpoint", b"otlp_endpoint", "otlp_service", b"otlp_service", "port", b"port", "reduce_dtype", b"reduce_dtype", "replica_kernels", b"replica_kernels", "router", b"router", "session", b"session", "shared_memory", b"shared_memory", "slots", b"slots", "state_blocks", b"state_blocks", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class ShardStub:
                 request_serializer=shardline__proto_dot_shard__pb2.ShardInfoRequest.SerializeToString,
                 response_deserializer=shardline__proto_dot_shard__pb2.ShardInfo.FromString,
                 _registered_method=True)
+        self.Attend = channel.stream_stream(
+                '/shardline.internal.Shard/Attend',
+                request_serializer=shardline__proto_dot_shard__pb2.RouterState.SerializeToString,
+                response_deserializer=shardline__proto_dot_shard__pb2.Roster.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/shardline.internal.Shard/Run',
                 request_serializer=shardline__proto_dot_shard__pb2.Command.SerializeToString,
@@ -77,9 +82,19 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Attend(self, request_iterator, context):
+        """Where routers meet. A router keeps this call open to each shard that it could use, and sends
+        its state whenever that changes. The shard sends the roster at once, and after each change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Run(self, request_iterator, context):
         """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
         order. The shard's caches and its links to the other shards live as long as this call.
+        The call's headers, with CLAIMED_HEADER, come as soon as the shard is this router's.
+        FAILED_PRECONDITION means that it is another's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,6 +136,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=shardline__proto_dot_shard__pb2.ShardInfoRequest.FromString,
                     response_serializer=shardline__proto_dot_shard__pb2.ShardInfo.SerializeToString,
+            ),
+            'Attend': grpc.stream_stream_rpc_method_handler(
+                    servicer.Attend,
+                    request_deserializer=shardline__proto_dot_shard__pb2.RouterState.FromString,
+                    response_serializer=shardline__proto_dot_shard__pb2.Roster.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -175,6 +195,33 @@ class Shard:
             '/shardline.internal.Shard/Info',
             shardline__proto_dot_shard__pb2.ShardInfoRequest.SerializeToString,
             shardline__proto_dot_shard__pb2.ShardInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attend(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/shardline.internal.Shard/Attend',
+            shardline__proto_dot_shard__pb2.RouterState.SerializeToString,
+            shardline__proto_dot_shard__pb2.Roster.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,9 +34,15 @@ class ShardStub:
     def __new__(cls, channel: _aio.Channel) -> ShardAsyncStub: ...
     Info: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ShardInfoRequest, _shard_pb2.ShardInfo]
     """Describes the shard. The router also calls it as a heartbeat."""
+    Attend: _grpc.StreamStreamMultiCallable[_shard_pb2.RouterState, _shard_pb2.Roster]
+    """Where routers meet. A router keeps this call open to each shard that it could use, and sends
+    its state whenever that changes. The shard sends the roster at once, and after each change.
+    """
     Run: _grpc.StreamStreamMultiCallable[_shard_pb2.Command, _shard_pb2.StepResult]
     """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
     order. The shard's caches and its links to the other shards live as long as this call.
+    The call's headers, with CLAIMED_HEADER, come as soon as the shard is this router's.
+    FAILED_PRECONDITION means that it is another's.
     """
     LoadAdapter: _grpc.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]
     """Sends an adapter's files to the running session. INVALID_ARGUMENT says why it does not fit."""
@@ -54,9 +60,15 @@ class ShardAsyncStub(ShardStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Info: _aio.UnaryUnaryMultiCallable[_shard_pb2.ShardInfoRequest, _shard_pb2.ShardInfo]  # type: ignore[assignment]
     """Describes the shard. The router also calls it as a heartbeat."""
+    Attend: _aio.StreamStreamMultiCallable[_shard_pb2.RouterState, _shard_pb2.Roster]  # type: ignore[assignment]
+    """Where routers meet. A router keeps this call open to each shard that it could use, and sends
+    its state whenever that changes. The shard sends the roster at once, and after each change.
+    """
     Run: _aio.StreamStreamMultiCallable[_shard_pb2.Command, _shard_pb2.StepResult]  # type: ignore[assignment]
     """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
     order. The shard's caches and its links to the other shards live as long as this call.
+    The call's headers, with CLAIMED_HEADER, come as soon as the shard is this router's.
+    FAILED_PRECONDITION means that it is another's.
     """
     LoadAdapter: _aio.StreamUnaryMultiCallable[_shard_pb2.AdapterChunk, _shard_pb2.AdapterInfo]  # type: ignore[assignment]
     """Sends an adapter's files to the running session. INVALID_ARGUMENT says why it does not fit."""
@@ -79,6 +91,16 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         """Describes the shard. The router also calls it as a heartbeat."""
 
     @_abc_1.abstractmethod
+    def Attend(
+        self,
+        request_iterator: _MaybeAsyncIterator[_shard_pb2.RouterState],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_shard_pb2.Roster], _abc.AsyncIterator[_shard_pb2.Roster]]:
+        """Where routers meet. A router keeps this call open to each shard that it could use, and sends
+        its state whenever that changes. The shard sends the roster at once, and after each change.
+        """
+
+    @_abc_1.abstractmethod
     def Run(
         self,
         request_iterator: _MaybeAsyncIterator[_shard_pb2.Command],
@@ -86,6 +108,8 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.StepResult], _abc.AsyncIterator[_shard_pb2.StepResult]]:
         """One session: an Allocate, which every shard answers, then Steps, which rank 0 answers in
         order. The shard's caches and its links to the other shards live as long as this call.
+        The call's headers, with CLAIMED_HEADER, come as soon as the shard is this router's.
+        FAILED_PRECONDITION means that it is another's.
         """
 
     @_abc_1.abstractmethod

@@ -115,7 +115,7 @@ def test_a_shard_serves_one_router_then_frees_everything_for_the_next(start):
     first.wait_ready()
     reply = first.client.generate([5] * 4000, seed=1, max_tokens=4)
     second = start.router(listen_on)
-    refused(second, "serves another router")
+    refused(second, "stands by")
 
     def mapped():
         return sum(

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from shardline_proto import shard_pb2 as pb
-from shardline_proto.link import PROTOCOL_VERSION, Address
+from shardline_proto.link import CLAIMED_HEADER, PROTOCOL_VERSION, Address
 from shardline_router.replicas import session as session_module
 from shardline_router.replicas.handshake import refusal_reason
 from shardline_router.replicas.session import ReplicaLost, ReplicaSession
@@ -32,6 +32,9 @@ class StubShard:
 
     async def write(self, command):
         self.allocate = command.allocate
+
+    async def initial_metadata(self):
+        return {CLAIMED_HEADER: "1"}
 
     async def read(self):
         await asyncio.sleep(self._seconds)

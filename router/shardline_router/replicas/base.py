@@ -12,6 +12,10 @@ from shardline_router.replicas.shard import Shard
 from shardline_router.runtime import awake
 
 
+class ReplicaHandedOver(ReplicaLost):
+    """Not a fault: the replica ends so that another router can have its shards."""
+
+
 class Activity(NamedTuple):
     num_steps: int  # whose results have arrived
     waits_for_shards: bool  # false while no step is in flight, or the shards wait for the router
@@ -28,6 +32,8 @@ class BaseReplica(ABC):
         self._session = session = ReplicaSession(shards)
         self.collective, self.fallbacks = session.collective, session.fallbacks
         self.shares_a_gpu = session.shares_a_gpu
+        self.leaving = asyncio.Event()  # Setting it ends `run` with ReplicaHandedOver.
+        self.ended = asyncio.Event()
 
     @property
     @abstractmethod
@@ -51,14 +57,25 @@ class BaseReplica(ABC):
                 # Only rank 0 answers steps. Reading from the others notices when they fail.
                 for rank in range(1, len(self.shards)):
                     tasks.create_task(self._session.read(rank))
+                tasks.create_task(self._leave_when_asked())
                 await self._serve(tasks, on_ready, on_step)
         except* ReplicaLost as losses:
             lost = losses.exceptions[0]
         finally:
             self._session.close()
+            self.ended.set()
         assert isinstance(lost, ReplicaLost)
-        self._count_lost_steps()
+        if not isinstance(lost, ReplicaHandedOver):
+            self._count_lost_steps()
         return lost
+
+    async def flush(self) -> None:  # noqa: B027 - by default there is nothing to save
+        """Saves what the end of the session would lose. It is called before a planned end."""
+
+    async def _leave_when_asked(self) -> NoReturn:
+        await self.leaving.wait()
+        await self.flush()
+        raise ReplicaHandedOver("another router needs it")
 
     def _sizes(self) -> pb.Allocate:
         full = self._model_info.limits

@@ -113,7 +113,8 @@ def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | Problem]:
     """Yields each complete replica's shards in rank order, and a Problem for those left over."""
     candidates: defaultdict[tuple[object, ...], dict[int, list[Shard]]] = defaultdict(dict)
     # Sorted by host, so that where there is a choice, shards that share memory come together.
-    for shard in sorted(shards, key=lambda shard: shard.info.shared_memory):
+    # The instance id makes every router choose alike.
+    for shard in sorted(shards, key=lambda shard: (shard.info.shared_memory, shard.info.instance)):
         info = shard.info
         candidates[info.replica, info.fingerprint, tuple(info.proportions), info.gpu].setdefault(
             info.rank, []
@@ -138,6 +139,11 @@ def assemble(shards: Iterable[Shard]) -> Iterator[list[Shard] | Problem]:
             missing = ", ".join(str(rank) for rank in range(size) if not ranks.get(rank))
             reason = f"replica {first.info.replica!r} waits for rank {missing}"
             yield Problem(ProblemKind.INCOMPLETE, reason, left_over)
+
+
+def instances(shards: Iterable[Shard]) -> frozenset[str]:
+    """Identifies a replica for as long as its processes live, whatever their addresses."""
+    return frozenset(shard.info.instance for shard in shards)
 
 
 def _different_weights(others: str) -> str:

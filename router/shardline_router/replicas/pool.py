@@ -14,15 +14,21 @@ from shardline_proto.link import Address, Credentials
 from shardline_router.adapters.registry import AdapterOptions, AdapterRegistry
 from shardline_router.core.errors import ErrorKind, RequestError, StartupError
 from shardline_router.generation.generation import Generation
-from shardline_router.replicas.base import BaseReplica
+from shardline_router.replicas.base import BaseReplica, ReplicaHandedOver
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
 from shardline_router.replicas.dispatcher import Dispatcher
-from shardline_router.replicas.handshake import ModelInfo, ProblemKind, refusal_reason, sums_alike
+from shardline_router.replicas.handshake import (
+    ModelInfo,
+    ProblemKind,
+    instances,
+    refusal_reason,
+    sums_alike,
+)
 from shardline_router.replicas.pool_queue import PoolQueue
 from shardline_router.replicas.pooling import PoolingReplica
 from shardline_router.replicas.replica import Replica, ReplicaGrows
-from shardline_router.replicas.session import ReplicaLost
+from shardline_router.replicas.session import ReplicaLost, ReplicaTaken
 from shardline_router.replicas.shard import Shard
 from shardline_router.scheduling.sizing import LimitFlags
 from shardline_router.telemetry.calls import Telemetry
@@ -30,6 +36,11 @@ from shardline_router.text.tokenizer import Tokenizer
 
 # How long the router fails its liveness check before it exits, so that a probe can read the cause.
 _DYING_SECONDS = 5
+_TOTALS = (
+    "steps", "preemptions", "recoveries", "handovers", "adapter_swaps",
+    "host_restored_tokens", "disk_restored_tokens", "saved_blocks", "failed_restores",
+)  # fmt: skip
+_STANDBY = "this router stands by, as other routers hold the replicas"
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +68,7 @@ class ReplicaPool:
 
     A generation goes to `submit`, and a pooling call to `pool_queue`. Either survives the loss of
     its replica: it continues on another, or waits for one up to the recovery timeout. `changed` is
-    set when readiness or `needs_restart` changes.
+    set when readiness, `is_standby` or `needs_restart` changes.
     """
 
     def __init__(
@@ -75,6 +86,7 @@ class ReplicaPool:
         self.replicas: list[BaseReplica] = []  # those that are ready
         # Why only a restart of the router can help, if that is so. Liveness fails while it is set.
         self.needs_restart: str | None = None
+        self.is_standby = False  # It has no replica, and none is due to it from another router.
         self.changed = asyncio.Event()
         self.adapters = AdapterRegistry(
             options.adapters,
@@ -92,6 +104,7 @@ class ReplicaPool:
             otlp_service=f"{telemetry.options.service}-shard",
         )
         self._past_totals: Counter[str] = Counter()  # of the replicas that were lost
+        self._last_lost: frozenset[str] = frozenset()  # the instance ids of that replica's shards
         self._blocked_since: float | None = None
         self._unreachable: list[str] = []
         self._recovery_deadline: asyncio.TimerHandle | None = None  # while no replica is ready
@@ -102,7 +115,9 @@ class ReplicaPool:
             self._id,
             lambda info: refusal_reason(info, tokenizer, self._first_model_info),
             self._start,
+            lambda: len(self) > 0,
         )
+        self._fleet = self._discovery.fleet
 
     def __len__(self) -> int:
         return len(self._dispatcher) + len(self.pool_queue)
@@ -119,6 +134,22 @@ class ReplicaPool:
         """Fails the open requests, and also new ones until a replica becomes ready."""
         self._dispatcher.refuse_all(reason)
         self.pool_queue.refuse_all(reason)
+
+    def drain(self, has_open_requests: bool) -> None:
+        """Gives other routers the replicas that the open requests do not need. Call it again as
+        they end. From the first call on, the pool takes a replica only if they have none."""
+        self._discovery.is_draining = True
+        self._discovery.publish()
+        staying = self._staying()
+        for replica in staying[:-1] if has_open_requests else staying:
+            if not _num_sequences(replica) and self._fleet.has_taker(replica.shards):
+                replica.leaving.set()
+
+    async def flush(self) -> None:
+        """Lets the replicas save their caches. Call it before a planned `close`."""
+        await asyncio.gather(
+            *(r.ended.wait() if r.leaving.is_set() else r.flush() for r in self.replicas)
+        )
 
     async def close(self, reason: str) -> None:
         """Fails what is still open, and frees all that the pool holds. The shards then serve any
@@ -138,8 +169,15 @@ class ReplicaPool:
         """Why no replica is ready, or None if one is."""
         if self.replicas:
             return None
-        reasons = (problem.reason for problem in self._discovery.problems)
-        return "; ".join(reasons) or "the shards are starting"
+        reasons = [problem.reason for problem in self._discovery.problems]
+        return "; ".join([_STANDBY] * self.is_standby + reasons) or "the shards are starting"
+
+    @property
+    def referral(self) -> str | None:
+        """Why a new request should go to another router, and not wait here for a replica."""
+        if self.replicas or all(p.kind is not ProblemKind.BUSY for p in self._discovery.problems):
+            return None
+        return f"not ready: {self.unready}; try another router"
 
     @property
     def lasting_problems(self) -> list[str]:
@@ -175,16 +213,46 @@ class ReplicaPool:
             "kv_tokens_in_use": used and self.replicas[0].limits.tokens_in(used),
             "kv_usage": used and used / blocks,
             "ready_replicas": len(self.replicas),
-            **{key: totals[key] for key in ("steps", "preemptions", "recoveries", "adapter_swaps")},
+            "peer_routers": len(self._fleet.peers),
+            **{key: totals[key] for key in _TOTALS},
         }
 
     async def run(self) -> None:
         async with self._tasks:
             while True:
                 await self._discovery.look()
+                if self._discovery.is_settled:
+                    self._share()
                 self._report_unreachable()
                 await self._give_up_if_blocked()
                 await self._discovery.pause()
+
+    def _staying(self) -> list[BaseReplica]:
+        """The ready replicas that are not being handed over, the easiest to give up first."""
+        staying = [replica for replica in self.replicas if not replica.leaving.is_set()]
+        return sorted(staying, key=lambda r: (r.limits.blocks, _num_sequences(r)))
+
+    def _share(self) -> None:
+        """Hands a replica over if this router has too many, or stands by if there are too few."""
+        fleet, staying = self._fleet, self._staying()
+        if len(staying) != fleet.state.num_replicas:
+            return  # One is starting or leaving.
+        handover = fleet.next_handover([replica.shards for replica in staying])
+        if handover and handover.giver == self._id:
+            staying[handover.replica].leaving.set()
+        peers = fleet.peers
+        theirs = instances(s for s in fleet.held_by_peers.values() if s.info.router in peers)
+        is_due = handover and handover.taker == self._id
+        is_standby = bool(theirs) and not staying and not is_due
+        if is_standby and not theirs.isdisjoint(self._last_lost):
+            # The open requests would wait in vain, whereas their clients can go to that router.
+            self.refuse_all("another router has taken over this one's replica")
+            self._last_lost = frozenset()
+        if is_standby != self.is_standby:
+            self.is_standby = is_standby
+            self.changed.set()
+            if is_standby:
+                log.info(_STANDBY)
 
     def _report_unreachable(self) -> None:
         absent = (p for p in self._discovery.problems if p.kind is ProblemKind.ABSENT)
@@ -198,7 +266,7 @@ class ReplicaPool:
         router may accept shards that this one must refuse, such as those with new weights."""
         reasons = self.lasting_problems
         now, seconds = time.monotonic(), self._options.recovery_timeout
-        if self.replicas or not reasons:
+        if self.replicas or self.is_standby or not reasons:
             self._blocked_since = None
         elif self._blocked_since is None:
             self._blocked_since = now
@@ -224,6 +292,7 @@ class ReplicaPool:
                 shards, self._options.limits, self._tokenizer, self.adapters.memory_bytes
             )
             self._metrics.settle(self._first_model_info.limits)
+        self.is_standby = False
         self._tasks.create_task(self._serve(shards, self._first_model_info))
 
     async def _serve(self, shards: list[Shard], model_info: ModelInfo) -> None:
@@ -244,22 +313,24 @@ class ReplicaPool:
             lost = await replica.run(
                 self._settings, lambda: self._on_ready(replica, model_info), on_step
             )
-            was_ready = replica in self.replicas
+            was_ready, self._last_lost = replica in self.replicas, instances(shards)
             if was_ready:
                 self._recover(replica, lost)
-            self._notify("lost", reason=str(lost), hung=[str(s.address) for s in lost.hung])
-            if not was_ready:
-                await asyncio.sleep(1)
+            if not isinstance(lost, ReplicaTaken | ReplicaHandedOver):
+                self._notify("lost", reason=str(lost), hung=[str(s.address) for s in lost.hung])
+                if not was_ready:
+                    self._discovery.failed(shards, str(lost))
+                    await asyncio.sleep(1)
         finally:
             await asyncio.gather(*(shard.close() for shard in shards))
-        self._discovery.release(shards, None if was_ready else str(lost))
+        self._discovery.release(shards)
 
     def _report_progress(self, replica: BaseReplica) -> None:
         self._notify("progress", progressed=[str(shard.address) for shard in replica.shards])
 
     def _on_ready(self, replica: BaseReplica, model_info: ModelInfo) -> None:
         info, first = replica.shards[0].info, model_info.info
-        if self._past_totals["recoveries"] or self.replicas:
+        if self._past_totals["recoveries"] or self.replicas or self._fleet.peers:
             log.info("replica %r is ready", info.replica)
         if not sums_alike(info, first):
             log.warning(
@@ -301,11 +372,12 @@ class ReplicaPool:
 
     def _recover(self, replica: Replica | PoolingReplica, lost: ReplicaLost) -> None:
         """Moves a lost replica's requests elsewhere, but fails one that keeps crashing shards."""
-        is_fault = not isinstance(lost, ReplicaGrows)
+        is_handover = isinstance(lost, ReplicaHandedOver)
+        is_fault = not (is_handover or isinstance(lost, ReplicaGrows))
         error = RequestError(ErrorKind.FAILED, "this request makes the model's shards fail")
         if isinstance(replica, PoolingReplica):
             num_moved = len({call for step in replica.in_flight for call, _ in step})
-            has_culprit = self.pool_queue.requeue(replica.in_flight, error)
+            has_culprit = is_fault and self.pool_queue.requeue(replica.in_flight, error)
         else:
             culprit = blame(replica.pipeline.in_flight) if is_fault else None
             if culprit:
@@ -314,13 +386,16 @@ class ReplicaPool:
         if has_culprit:
             log.error("a request is failed, as it brings its replica down even when it runs alone")
             self._report_progress(replica)
-        self._past_totals.update(replica.totals, recoveries=int(is_fault))
+        self._past_totals.update(
+            replica.totals, recoveries=int(is_fault), handovers=int(is_handover)
+        )
         self.replicas.remove(replica)
         self._update_limits()
+        planned = "is handed over" if is_handover else "pauses to grow its KV cache"
         log.log(
             logging.WARNING if is_fault else logging.INFO,
             "a replica %s (%s); %d requests will be computed again",
-            "is lost" if is_fault else "pauses to grow its KV cache",
+            "is lost" if is_fault else planned,
             lost,
             num_moved,
         )
@@ -331,3 +406,8 @@ class ReplicaPool:
                 seconds, lambda: self.refuse_all(f"{reason}: {self.unready}")
             )
         self.changed.set()
+
+
+def _num_sequences(replica: BaseReplica) -> int:
+    """A pooling replica has none: its calls wait in the queue that all replicas share."""
+    return len(replica.scheduler) if isinstance(replica, Replica) else 0

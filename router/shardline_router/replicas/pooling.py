@@ -41,6 +41,11 @@ class PoolingReplica(BaseReplica):
     def activity(self) -> Activity:
         return Activity(self._num_steps, bool(self.in_flight))
 
+    async def flush(self) -> None:
+        """Before a handover it takes no more steps, and so it can finish those that it has."""
+        while self.leaving.is_set() and self.in_flight:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
     async def _serve(
         self, tasks: asyncio.TaskGroup, on_ready: Callable[[], None], on_step: Callable[[], None]
     ) -> NoReturn:
@@ -50,13 +55,17 @@ class PoolingReplica(BaseReplica):
             self._apply(await self._session.read(0))
             on_step()
 
-    async def _send_steps(self) -> NoReturn:
+    async def _send_steps(self) -> None:
         max_tokens = self.limits.max_step_tokens
         max_inputs = self.limits.max_batch_size or max_tokens
         while True:
             await self._capacity.acquire()
-            while not (step := self._queue.take_step(max_tokens, max_inputs)):
+            while not self.leaving.is_set():
+                if step := self._queue.take_step(max_tokens, max_inputs):
+                    break
                 await self._queue.has_work.wait()
+            else:
+                return
             if not self.in_flight:
                 self._step_start = time.monotonic()
             self.in_flight.append(step)

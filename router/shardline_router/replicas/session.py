@@ -8,6 +8,7 @@ from typing import NoReturn, TypeVar
 import grpc
 
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.link import CLAIMED_HEADER
 from shardline_router.replicas.shard import Shard
 from shardline_router.runtime import awake
 
@@ -22,6 +23,10 @@ class ReplicaLost(Exception):
     def __init__(self, reason: str, hung: list[Shard] | None = None) -> None:
         super().__init__(reason)
         self.hung = hung or []
+
+
+class ReplicaTaken(ReplicaLost):
+    """Not a fault: another router claimed one of the shards first."""
 
 
 class ReplicaSession:
@@ -55,6 +60,7 @@ class ReplicaSession:
             shared_memory=self.collective == "shared memory",
             hosts=[shard.info.collective_host or shard.address.host for shard in self.shards],
             port=self.shards[0].info.collective_port,
+            replica_kernels=[shard.info.kernels for shard in self.shards],
         )
         allocate.MergeFrom(settings)
         if allocate.reduce_dtype == "auto":
@@ -62,13 +68,21 @@ class ReplicaSession:
         try:
             async with asyncio.TaskGroup() as tasks:
                 limit = tasks.create_task(self._limit_join(allocate))
-                await self.write(pb.Command(allocate=allocate))
+                await self._claim(pb.Command(allocate=allocate))
                 await asyncio.wait(
                     [tasks.create_task(self.read(rank)) for rank in range(len(self.shards))]
                 )
                 limit.cancel()
         except* ReplicaLost as losses:
             raise losses.exceptions[0] from None
+
+    async def _claim(self, allocate: pb.Command) -> None:
+        """Rank 0 is the lock, so that two routers cannot each get half of a replica."""
+        await self._write(0, allocate)
+        if len(self.shards) > 1 and CLAIMED_HEADER not in await self._calls[0].initial_metadata():
+            await self.read(0)  # raises the reason
+        for rank in range(1, len(self.shards)):
+            await self._write(rank, allocate)
 
     async def _limit_join(self, allocate: pb.Allocate) -> NoReturn:
         """Capturing CUDA graphs may take any time, as long as the shards' progress grows."""
@@ -90,13 +104,16 @@ class ReplicaSession:
             call.cancel()
 
     async def write(self, command: pb.Command, only_rank_0: bool = False) -> None:
-        shards = self.shards[:1] if only_rank_0 else self.shards
         async with self._write_lock:
-            for shard, call in zip(shards, self._calls, strict=False):
-                try:
-                    await _or_lost(shard, call.write(command))
-                except asyncio.InvalidStateError:
-                    raise ReplicaLost(f"shard {shard.address}: {await call.details()}") from None
+            for rank in range(1 if only_rank_0 else len(self.shards)):
+                await self._write(rank, command)
+
+    async def _write(self, rank: int, command: pb.Command) -> None:
+        shard, call = self.shards[rank], self._calls[rank]
+        try:
+            await _or_lost(shard, call.write(command))
+        except asyncio.InvalidStateError:
+            raise ReplicaLost(f"shard {shard.address}: {await call.details()}") from None
 
     async def read(self, rank: int) -> pb.StepResult:
         result = await _or_lost(self.shards[rank], self._calls[rank].read())
@@ -130,4 +147,5 @@ async def _or_lost(shard: Shard, call: Awaitable[T]) -> T:
     try:
         return await call
     except grpc.aio.AioRpcError as error:
-        raise ReplicaLost(f"shard {shard.address}: {error.details()}") from None
+        kind = ReplicaTaken if error.code() == grpc.StatusCode.FAILED_PRECONDITION else ReplicaLost
+        raise kind(f"shard {shard.address}: {error.details()}") from None

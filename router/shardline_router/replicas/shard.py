@@ -8,7 +8,13 @@ import grpc
 
 from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
-from shardline_proto.link import CHANNEL_OPTIONS, SECRET_HEADER, Address, Credentials
+from shardline_proto.link import (
+    CHANNEL_OPTIONS,
+    KEEPALIVE_OPTIONS,
+    SECRET_HEADER,
+    Address,
+    Credentials,
+)
 from shardline_proto.shard_pb2_grpc import ShardStub
 
 _OPTIONS = [
@@ -23,20 +29,29 @@ _OPTIONS = [
 class Shard:
     """`info` is the answer to the last `refresh`. Calls raise gRPC's errors, and never retry."""
 
-    def __init__(self, address: Address, name: str, credentials: Credentials) -> None:
+    def __init__(
+        self, address: Address, name: str, credentials: Credentials, keepalive: bool = False
+    ) -> None:
         """`name` is what `address` was resolved from, and what a certificate must be for."""
-        self.address, self.name = address, name
+        self.address, self.name, self._credentials = address, name, credentials
+        options = _OPTIONS + KEEPALIVE_OPTIONS * keepalive
         self.info = pb.ShardInfo()
         self._metadata = ((SECRET_HEADER, credentials.secret),) if credentials.secret else ()
         if (tls := credentials.tls) and address.port is not None:
             self._channel = grpc.aio.secure_channel(
                 str(address),
                 grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate),
-                [*_OPTIONS, ("grpc.ssl_target_name_override", name)],
+                [*options, ("grpc.ssl_target_name_override", name)],
             )
         else:
-            self._channel = grpc.aio.insecure_channel(str(address), _OPTIONS)
+            self._channel = grpc.aio.insecure_channel(str(address), options)
         self._stub = ShardStub(self._channel)
+
+    def reconnected(self, keepalive: bool = False) -> "Shard":
+        """A connection of its own to the same shard."""
+        shard = Shard(self.address, self.name, self._credentials, keepalive)
+        shard.info.CopyFrom(self.info)
+        return shard
 
     async def refresh(self, seconds: float | None, measure_memory: bool = False) -> pb.ShardInfo:
         request = pb.ShardInfoRequest(measure_memory=measure_memory)
@@ -46,6 +61,9 @@ class Shard:
     async def refuse(self, refusal: pb.Refusal, seconds: float) -> None:
         await self._stub.Refuse(refusal, timeout=seconds, metadata=self._metadata)
 
+    def attend(self) -> "grpc.aio.StreamStreamCall[pb.RouterState, pb.Roster]":
+        return self._stub.Attend(metadata=self._metadata)
+
     def run(self) -> "grpc.aio.StreamStreamCall[pb.Command, pb.StepResult]":
         return self._stub.Run(metadata=self._metadata)
 
@@ -54,15 +72,11 @@ class Shard:
     ) -> pb.AdapterInfo:
         return await self._stub.LoadAdapter(chunks, timeout=seconds, metadata=self._metadata)
 
-    async def find_blocks(
-        self, blocks: offload_pb2.BlockList, seconds: float | None = None
-    ) -> offload_pb2.FoundBlocks:
-        return await self._stub.FindBlocks(blocks, timeout=seconds, metadata=self._metadata)
+    async def find_blocks(self, blocks: offload_pb2.BlockList) -> offload_pb2.FoundBlocks:
+        return await self._stub.FindBlocks(blocks, metadata=self._metadata)
 
-    async def await_restore(
-        self, restore: offload_pb2.RestoreId, seconds: float | None = None
-    ) -> offload_pb2.RestoreResult:
-        return await self._stub.AwaitRestore(restore, timeout=seconds, metadata=self._metadata)
+    async def await_restore(self, id: int) -> offload_pb2.RestoreResult:
+        return await self._stub.AwaitRestore(offload_pb2.RestoreId(id=id), metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close(None)

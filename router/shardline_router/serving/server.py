@@ -69,6 +69,7 @@ class Router:
             self.models.start()
             await self._serve(on_ready)
             self._fail_open_calls(self._stop_reason)
+            await asyncio.gather(*(engine.pool.flush() for engine in self.models))
         except Exception:
             self._deadline = 0.0
             self._fail_open_calls("the router failed")
@@ -93,7 +94,11 @@ class Router:
         await self.listeners.set_health(ready=False, live=True)
         if self._num_active_calls() and time.monotonic() < self._deadline:
             log.info("finishing %d open requests", self._num_active_calls())
-        while self._num_active_calls() and time.monotonic() < self._deadline:  # noqa: ASYNC110
+        while True:
+            for engine in self.models:
+                engine.pool.drain(has_open_requests=engine.open_requests > 0)
+            if not self._num_active_calls() or time.monotonic() >= self._deadline:
+                return
             await asyncio.sleep(0.05)
 
     def _num_active_calls(self) -> int:

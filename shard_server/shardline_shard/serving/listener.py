@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 
-from shardline_proto.link import CHANNEL_OPTIONS, Address, Tls
+from shardline_proto.link import CHANNEL_OPTIONS, KEEPALIVE_OPTIONS, MAX_ROUTERS, Address, Tls
 from shardline_proto.scratch import HeldFolder
 from shardline_proto.shard_pb2_grpc import add_ShardServicer_to_server
 from shardline_shard.common.errors import LoadError
@@ -16,13 +16,13 @@ from shardline_shard.serving.service import ShardService
 
 _OPTIONS = [
     *CHANNEL_OPTIONS,
+    *KEEPALIVE_OPTIONS,
     ("grpc.so_reuseport", 0),
-    # Frees the shard when its router's host vanishes without closing the connection.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),  # Routers ping too.
 ]
+# Each open call takes a thread: every router's Attend, and up to 32 of AwaitRestore. Heartbeats
+# must still find one. Threads start only when they are needed.
+_THREADS = MAX_ROUTERS + 48
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Listener:
 
     def listen(self, service: ShardService) -> None:
         self._check_free()
-        server = grpc.server(ThreadPoolExecutor(8), options=_OPTIONS)
+        server = grpc.server(ThreadPoolExecutor(_THREADS), options=_OPTIONS)
         add_ShardServicer_to_server(service, server)
         mask = os.umask(0o077)  # a Unix socket is for this user alone
         try:

@@ -11,7 +11,7 @@ import grpc
 
 from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
-from shardline_proto.link import PROTOCOL_VERSION, SECRET_HEADER
+from shardline_proto.link import CLAIMED_HEADER, PROTOCOL_VERSION, SECRET_HEADER
 from shardline_proto.shard_pb2_grpc import ShardServicer
 from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
@@ -19,6 +19,7 @@ from shardline_shard.models.loaded import Model
 from shardline_shard.models.pooling.loaded import PoolingModel, ops_of
 from shardline_shard.runner.memory import CacheMemory
 from shardline_shard.serving.info import describe
+from shardline_shard.serving.roster import Roster
 from shardline_shard.serving.session import Session
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class ShardService(ShardServicer):
         self.refusals: SimpleQueue[pb.Refusal] = SimpleQueue()
         self._session: Session | None = None
         self._lock = threading.Lock()
+        self._roster = Roster()
         self._info = pb.ShardInfo(
             protocol_version=PROTOCOL_VERSION,
             slots=slots,
@@ -76,6 +78,12 @@ class ShardService(ShardServicer):
         info.MergeFrom(self._info)
         return info
 
+    def Attend(
+        self, states: Iterator[pb.RouterState], context: grpc.ServicerContext
+    ) -> Iterator[pb.Roster]:
+        self._authenticate(context)
+        return self._roster.attend(states, context)
+
     def Refuse(self, refusal: pb.Refusal, context: grpc.ServicerContext) -> pb.RefusalReceipt:
         self._authenticate(context)
         if (session := self._session) is None or session.router == refusal.router:
@@ -101,16 +109,19 @@ class ShardService(ShardServicer):
             except LoadError as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
             self._session = session = Session(self._model, self._draft, config, group, commands)
+            self._roster.set_holder(config.router)
 
         def release() -> None:
             session.close()
             with self._lock:
                 if self._session is session:
                     self._session = None
+                    self._roster.set_holder("")
 
         # Not in a `finally`: gRPC drops a cancelled call's generator only when it is collected.
         if not context.add_callback(threading.Thread(target=release, daemon=True).start):
             release()
+        context.send_initial_metadata(((CLAIMED_HEADER, "1"),))
         while not isinstance(reply := session.replies.get(), str):
             yield reply()
         context.abort(grpc.StatusCode.INTERNAL, reply)
