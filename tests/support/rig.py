@@ -7,10 +7,12 @@ from typing import NamedTuple
 from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import AdapterSet, AdapterWeight
 from shardline_router.core.request import Request
+from shardline_router.core.tenants import DEFAULT_TENANT
 from shardline_router.core.tiles import Tile, TileSpan
 from shardline_router.generation.generation import new_sequence
 from shardline_router.kv_cache.block_pool import NULL_BLOCK
 from shardline_router.kv_cache.manager import KVCacheManager
+from shardline_router.kv_cache.offload import OffloadingCacheManager
 from shardline_router.kv_cache.spec import CacheConfig
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.pipeline import StepPipeline
@@ -22,6 +24,7 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.speculator import Speculator
 from shardline_router.scheduling.tile_cache import TileCache
 from support.fake_shard import BLOCK, FakeShard, next_token
+from support.fake_tiers import FakeTiers
 
 CPU, GPU = (0.020, 0.005), (0.006, 0.00002)  # seconds for a step, and for each of its tokens
 _ROUTER_SECONDS = 0.001  # that the shard waits when no step is queued
@@ -91,12 +94,13 @@ class Owner:
 
 class Rig:
     """The shard runs a step as soon as it is sent, and its result waits for `receive`. Steps take
-    made-up times. `agreement` is how often the draft model is right, if there is one."""
+    made-up times. `agreement` is how often the draft model is right, if there is one. With
+    `tiers`, the settings of a `FakeTiers`, the shard offloads."""
 
     def __init__(
         self, blocks=12, slots=4, budget=8, windows=(0,), *, state_blocks=0, model=next_token,
         device=CPU, max_draft_tokens=0, agreement=None, draft_slots=2, step_seconds=0,
-        bursts=False, image_cache_tokens=0, tiles_see_ahead=False,
+        bursts=False, image_cache_tokens=0, tiles_see_ahead=False, tiers=None,
     ):  # fmt: skip
         self._info = shard_info(windows, recurrent=bool(state_blocks))
         self._sizes = pb.Allocate(
@@ -113,13 +117,15 @@ class Rig:
         self._has_bursts, self.finished = bursts, []
         self.seconds = 0
         self.counts = Counter()
+        self.tiers = None if tiers is None else FakeTiers(self._info.cache_groups, **tiers)
         self._start_replica()
 
     def _start_replica(self):
         sizes, (max_draft_tokens, agreement, num_draft_slots) = self._sizes, self._speculation
         config = CacheConfig.of(self._info, sizes.max_step_tokens)
+        manager = OffloadingCacheManager if self.tiers else KVCacheManager
         self.scheduler = Scheduler(
-            KVCacheManager(config, sizes.blocks, sizes.state_blocks),
+            manager(config, sizes.blocks, sizes.state_blocks),
             sizes.slots,
             AdapterResidency(_ADAPTER_VALUES, _MAX_ADAPTERS),
             PrefillBudget(self._step_seconds),
@@ -127,31 +133,37 @@ class Rig:
         )
         draft_slots = None if agreement is None else DraftSlots(num_draft_slots, 4096)
         speculator = Speculator(self.scheduler, max_draft_tokens, draft_slots)
+        adapters = {adapter.id: adapter for adapter in (*LORAS, XLORA)}
+        self.shard = FakeShard(
+            self._info.cache_groups, sizes, self._model, agreement, adapters, self._tiles_see_ahead
+        )
+        self.restorer = self.tiers and self.tiers.open_session(self.shard, self.scheduler)
         self.pipeline = StepPipeline(
             self.scheduler,
             10**4,
             speculator if max_draft_tokens else None,
             Bursts(self.scheduler) if self._has_bursts else None,
-        )
-        adapters = {adapter.id: adapter for adapter in (*LORAS, XLORA)}
-        self.shard = FakeShard(
-            self._info.cache_groups, sizes, self._model, agreement, adapters, self._tiles_see_ahead
+            self.restorer,
         )
         self._results = deque()
 
     def add(
-        self, prompt, max_tokens, score=False, adapters=(), stops_after=None, tiles=(), **settings
-    ):
+        self, prompt, max_tokens, score=False, adapters=(), stops_after=None, tiles=(),
+        tenant=DEFAULT_TENANT, **settings,
+    ):  # fmt: skip
         """The reply ends after `stops_after` tokens, as by an EOS, which no step can foresee."""
         request = Request(prompt, max_tokens=max_tokens, prompt_logprobs=score, **settings)
         owner = Owner(request, adapters, len(prompt) + (stops_after or max_tokens))
         cache = owner.sequence.cache
         cache.tiles, cache.tiles_see_ahead = tiles, self._tiles_see_ahead
+        owner.sequence.tenant = tenant
         self.pipeline.add(owner)
         return owner.sequence
 
     def send(self):
         if self.pipeline.is_full or not (step := self.pipeline.schedule()):
+            if self.tiers:
+                self.tiers.between_steps()
             return None
         self._run(step)
         while following := self.pipeline.extend_burst():
@@ -160,7 +172,10 @@ class Rig:
         return step
 
     def _run(self, step):
-        self._results.append(self.shard.step(self.pipeline.encode(step).step))
+        message = self.pipeline.encode(step).step
+        if self.tiers:
+            self.tiers.transfer(message.transfers)
+        self._results.append(self.shard.step(message))
         is_overlapped = len(self._results) > 1
         self.seconds += 0 if is_overlapped else _ROUTER_SECONDS
         self.counts.update(
@@ -192,6 +207,8 @@ class Rig:
         """Moves the sequences to a new replica, but for the one that is blamed, if any."""
         culprit = blame(self.pipeline.in_flight)
         sequences = self.scheduler.remove_all()
+        for sequence in sequences if self.restorer else ():
+            self.restorer.forget(sequence)
         self.check_all_free()
         self._start_replica()
         for sequence in sequences:
@@ -204,6 +221,8 @@ class Rig:
             self.send()
             self.send()
             self.receive()
+            if self.tiers:
+                self.tiers.answer()
             self.check_blocks()
             if not (len(self.scheduler) or self._results):
                 return
@@ -211,9 +230,15 @@ class Rig:
 
     def check_blocks(self):
         tables = [table for sequence in self.scheduler.running for table in sequence.cache.tables]
-        _check_pool(self.scheduler.kv_cache.pool, [block for table in tables for block in table])
+        lent_blocks, lent_states = self.tiers.held() if self.tiers else ([], [])
+        blocks = [block for table in tables for block in table]
+        _check_pool(self.scheduler.kv_cache.pool, blocks + lent_blocks)
         if states := self.scheduler.kv_cache.states:
-            held = [states._hit_blocks, *(snapshot.blocks for snapshot in states._pending)]
+            held = [
+                lent_states,
+                states._hit_blocks,
+                *(snapshot.blocks for snapshot in states._pending),
+            ]
             for sequence in self.scheduler.running:
                 running = states._running[sequence.cache]
                 held += [running.blocks, *running.draft_states]

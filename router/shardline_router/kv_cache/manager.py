@@ -1,5 +1,6 @@
 """Gives sequences their cache, so that the scheduler can think in tokens alone."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from shardline_router.core.tiles import span_across
@@ -156,10 +157,13 @@ class KVCacheManager:
         if self.states:
             self.states.free(cache)
 
-    def _match(self, cache: SequenceCache, max_tokens: int) -> tuple[list[list[int]], list[int]]:
+    def _match(
+        self, cache: SequenceCache, max_tokens: int, find: Callable[[int, bytes], int] | None = None
+    ) -> tuple[list[list[int]], list[int]]:
         """Looks the sequence's KV blocks up. Returns a table for each group, and the rising lengths
         of the prefixes after which every group has all that the next token reads."""
         block_size, groups = self._block_size, self.config.groups_for(cache.scaling_pass)
+        find = find or self.pool.find
         cache.hash_full_blocks(block_size)
         block_hashes = cache.block_hashes[: min(max_tokens, cache.max_shared_tokens) // block_size]
         tables: list[list[int]] = [[] for _ in groups]
@@ -168,7 +172,7 @@ class KVCacheManager:
         for length, block_hash in enumerate(block_hashes, 1):
             is_hit = True
             for index, group in enumerate(groups):
-                tables[index].append(block := self.pool.find(group.id, block_hash))
+                tables[index].append(block := find(group.id, block_hash))
                 if block == NULL_BLOCK:
                     if not group.window:
                         return tables, hits

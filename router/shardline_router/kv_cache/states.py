@@ -111,6 +111,9 @@ class StateManager:
             return None  # waiting for those blocks is cheaper than a preemption
         return hit
 
+    def rolls(self, block_hash: bytes) -> bool:
+        return block_hash in self._rolling_hashes
+
     def can_admit(self, cache: SequenceCache) -> bool:
         return len(self._config.state_groups_for(cache.scaling_pass)) <= self.pool.num_free
 

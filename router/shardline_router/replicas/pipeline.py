@@ -11,6 +11,7 @@ from shardline_router.core.errors import ErrorKind, RequestError
 from shardline_router.replicas import wire
 from shardline_router.replicas.owner import SequenceOwner
 from shardline_router.scheduling.bursts import Bursts
+from shardline_router.scheduling.restores import Restorer
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.speculator import Speculator
 from shardline_router.scheduling.step import ScheduledStep
@@ -39,8 +40,10 @@ class StepPipeline:
         vocab_size: int,
         speculator: Speculator | None = None,
         bursts: Bursts | None = None,
+        restorer: Restorer | None = None,
     ) -> None:
         self.scheduler, self.speculator, self._bursts = scheduler, speculator, bursts
+        self._restorer = restorer
         self.in_flight: deque[ScheduledStep] = deque()  # oldest first
         self.num_steps = 0  # whose results have been applied
         self._vocab_size = vocab_size
@@ -48,25 +51,39 @@ class StepPipeline:
 
     @property
     def is_full(self) -> bool:
+        if len(self.in_flight) == 1:
+            return self.scheduler.goes_alone(self.in_flight[0])
         return len(self.in_flight) >= _MAX_STEPS_IN_FLIGHT
 
     def add(self, owner: SequenceOwner) -> None:
         self.scheduler.add(owner.sequence)
+        if self._restorer:
+            self._restorer.arrived(owner.sequence)
+
+    def remove(self, owner: SequenceOwner) -> None:
+        self.scheduler.remove(owner.sequence)
+        if self._restorer:
+            self._restorer.forget(owner.sequence)
 
     def schedule(self) -> ScheduledStep | None:
         """The next step, if there is work for one. Call it only while the pipeline is not full."""
+        if self._restorer:
+            self._restorer.begin_step()
         speculator = self.speculator
         step = speculator.schedule(self.in_flight) if speculator else self.scheduler.schedule()
-        if step:
-            self.in_flight.append(step)
-        return step
+        return step and self._start(step)
 
     def extend_burst(self) -> ScheduledStep | None:
         """Another step for the same message. Call it right after encoding the previous one."""
         if not (self._bursts and self._bursts.may_follow(self.in_flight)):
             return None
-        if step := self.scheduler.schedule():
-            self.in_flight.append(step)
+        step = self.scheduler.schedule()
+        return step and self._start(step)
+
+    def _start(self, step: ScheduledStep) -> ScheduledStep:
+        self.in_flight.append(step)
+        if self._restorer:
+            self._restorer.scheduled(step)
         return step
 
     def encode(self, step: ScheduledStep) -> pb.Command:
@@ -104,6 +121,8 @@ class StepPipeline:
                 sequence.num_accepted_tokens += num_used
                 num_accepted += num_used
         self._observe_time(step, result, now)
+        if self._restorer:
+            self._restorer.applied(step, result.seconds - result.draft_seconds)
         if self._bursts:
             self._bursts.observe(step, result.seconds, num_accepted)
         return AppliedStep(step, num_sampled + num_accepted, num_accepted)

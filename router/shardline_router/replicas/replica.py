@@ -13,6 +13,7 @@ from shardline_router.replicas.adapter_sync import AdapterSync
 from shardline_router.replicas.base import Activity, BaseReplica
 from shardline_router.replicas.handshake import ModelInfo
 from shardline_router.replicas.masks import Masker
+from shardline_router.replicas.offload import Offloader, has_tiers
 from shardline_router.replicas.pipeline import StepPipeline
 from shardline_router.replicas.session import ReplicaLost
 from shardline_router.replicas.shard import Shard
@@ -50,8 +51,9 @@ class Replica(BaseReplica):
         self.is_reduced = limits != model_info.limits  # it has less memory than the first replica
         self._adapter_capacity = adapters.capacity
         residency = AdapterResidency(adapters.capacity, MAX_DEVICE_ADAPTERS)
+        offloads = limits.prefix_caching and has_tiers(shards)
         self.scheduler = Scheduler(
-            limits.new_cache_manager(),
+            limits.new_cache_manager(offloads),
             limits.slots,
             residency,
             PrefillBudget(limits.step_seconds),
@@ -59,14 +61,24 @@ class Replica(BaseReplica):
         )
         speculator = speculation.speculator(self.scheduler, model_info.limits, shards[0].info)
         bursts = Bursts(self.scheduler) if shards[0].info.kernels.startswith("cpu") else None
-        self.pipeline = StepPipeline(self.scheduler, model_info.vocab_size, speculator, bursts)
-
         self._wake = wake = asyncio.Event()
+        self._offloader = Offloader(shards, self.scheduler, wake.set) if offloads else None
+        restorer = self._offloader.restorer if self._offloader else None
+        self.pipeline = StepPipeline(
+            self.scheduler, model_info.vocab_size, speculator, bursts, restorer
+        )
+
         self.adapter_sync = AdapterSync(shards, adapters, residency, wake.set)
         self._masker = Masker(self.scheduler, model_info.vocab_size, wake.set)
         self._metrics = StepMetrics(metrics)
         self._step_loop = StepLoop(
-            self._session, self.pipeline, self._masker, self.adapter_sync, self._metrics, wake
+            self._session,
+            self.pipeline,
+            self._masker,
+            self.adapter_sync,
+            self._metrics,
+            wake,
+            self._offloader,
         )
 
     @property
@@ -79,6 +91,7 @@ class Replica(BaseReplica):
         return super().totals | {
             "preemptions": self.scheduler.num_preemptions,
             "adapter_swaps": self.scheduler.residency.num_swaps,
+            **(self._offloader.restorer.totals if self._offloader else {}),
         }
 
     def can_extend(self, generation: Generation) -> bool:
@@ -93,8 +106,12 @@ class Replica(BaseReplica):
         self._wake.set()  # StepLoop._send_steps then schedules it
 
     def remove(self, generation: Generation) -> None:
-        self.scheduler.remove(generation.sequence)
+        self.pipeline.remove(generation)
         self._wake.set()
+
+    async def flush(self) -> None:
+        if self._offloader:
+            await self._offloader.flush()
 
     async def _serve(
         self, tasks: asyncio.TaskGroup, on_ready: Callable[[], None], on_step: Callable[[], None]

@@ -8,6 +8,7 @@ from typing import NoReturn
 from shardline_proto import shard_pb2 as pb
 from shardline_router.replicas.adapter_sync import AdapterSync
 from shardline_router.replicas.masks import Masker
+from shardline_router.replicas.offload import Offloader
 from shardline_router.replicas.pipeline import StepPipeline
 from shardline_router.replicas.session import ReplicaSession
 from shardline_router.replicas.step_metrics import StepMetrics
@@ -25,14 +26,18 @@ class StepLoop:
         adapter_sync: AdapterSync,
         metrics: StepMetrics,
         wake: asyncio.Event,
+        offloader: Offloader | None = None,
     ) -> None:
         self._session, self._pipeline, self._masker = session, pipeline, masker
         self._adapter_sync, self._metrics, self._wake = adapter_sync, metrics, wake
+        self._offloader = offloader
         self._masks_due: asyncio.Queue[ScheduledStep] = asyncio.Queue()
         self.is_masking = False  # while it is set, the shards wait for the router
 
     async def run(self, tasks: asyncio.TaskGroup, on_step: Callable[[], None]) -> NoReturn:
         """Runs until it, or one of the tasks that it adds to `tasks`, raises ReplicaLost."""
+        if self._offloader:
+            self._offloader.tasks = tasks
         tasks.create_task(self._send_steps())
         tasks.create_task(self._send_masks())
         tasks.create_task(self._masker.run_background())
@@ -48,10 +53,15 @@ class StepLoop:
             while not self._pipeline.is_full and (commands := self._next_commands()):
                 for command in commands:
                     await self._session.write(command)
+            if self._offloader:
+                for command in self._offloader.between_steps():
+                    await self._session.write(command)
             await self._wake.wait()
 
     def _next_commands(self) -> list[pb.Command]:
         start = time.monotonic()
+        if self._offloader:
+            self._offloader.before_step()
         step = self._pipeline.schedule()
         commands = self._metrics.trace_reports()
         if step:

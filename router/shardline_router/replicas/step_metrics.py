@@ -39,7 +39,7 @@ class StepMetrics:
         durations["filter"].labels(method).observe(schedule_seconds)
         for sequence in step.new_sequences:
             generation: Generation = sequence.owner
-            generation.timeline.scheduled(sequence.prompt_length, sequence.initial_hit_tokens or 0)
+            generation.timeline.scheduled(sequence.prompt_length, generation.cached_tokens or 0)
             if generation.traced and sequence.slot is not None:
                 self._traced[sequence.slot] = generation, sequence.epoch
         if step.new_tiles:

@@ -1,14 +1,16 @@
 """Translates scheduled steps to the shards' messages, and their results back."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
+from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
 from shardline_router.adapters.adapter_set import scalings_frozen_at
 from shardline_router.core.reply import LOWEST_LOGPROB, Token
 from shardline_router.core.tiles import Tile
+from shardline_router.kv_cache.offload import Key
 from shardline_router.replicas.owner import SequenceOwner
 from shardline_router.scheduling.residency import Placement
-from shardline_router.scheduling.step import Chunk, DraftInput, ScheduledStep
+from shardline_router.scheduling.step import Chunk, DraftInput, ScheduledStep, Transfers
 
 _MIN_TEMPERATURE = 1e-5  # a lower one means greedy, so that its inverse stays finite
 _TINY = 1e-30  # a positive setting must not round to 0 in a 32-bit float
@@ -35,7 +37,27 @@ def encode(step: ScheduledStep, vocab_size: int, placements: dict[str, Placement
             draft_inputs=[_draft_input(fed, vocab_size) for fed in step.draft_inputs],
             dropped_tiles=step.dropped_tiles or None,
             new_tiles=list(map(_tile, step.new_tiles)) if step.new_tiles else None,
+            transfers=encode_transfers(step.transfers) if step.transfers else None,
         )
+    )
+
+
+def encode_transfers(transfers: Transfers) -> offload_pb2.Transfers:
+    return offload_pb2.Transfers(
+        saves=block_list(transfers.saves, transfers.saves.values()),
+        restores=[
+            offload_pb2.Restore(id=id, blocks=block_list(blocks, blocks.values()))
+            for id, blocks in transfers.restores.items()
+        ],
+        cancels=transfers.cancels,
+    )
+
+
+def block_list(keys: Collection[Key], blocks: Iterable[int] = ()) -> offload_pb2.BlockList:
+    return offload_pb2.BlockList(
+        groups=[group for group, _ in keys],
+        hashes=b"".join([block_hash for _, block_hash in keys]),
+        blocks=blocks,
     )
 
 

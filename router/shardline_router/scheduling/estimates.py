@@ -1,12 +1,16 @@
-"""What speculation measures while it serves: acceptance rates, and the time that a step takes."""
+"""What a replica measures while it serves: acceptance rates, and what steps and restores take."""
 
 from dataclasses import dataclass
+from math import inf
 
 _TOKENS_REMEMBERED = 32
 _STEPS_REMEMBERED = 64
 # Steps of one size cannot tell the fixed cost from the cost per token. So the fit is pulled, with
 # this weight, toward a token that costs this share of the fixed part.
 _PRIOR_WEIGHT, _PRIOR_TOKEN_SHARE = 0.05, 0.15
+_PREFILL_TOKENS_REMEMBERED = 8192
+_PROBE_INTERVAL = 8  # of restores that seem too slow, one in this many is made to measure again
+_MIN_PATIENCE_SECONDS, _MAX_PATIENCE_SECONDS = 2, 30
 
 
 @dataclass(slots=True)
@@ -51,3 +55,31 @@ class StepCost:
             self.fixed, self.per_token = x / xx, 0.0
         elif self.fixed < 0:
             self.fixed, self.per_token = 0.0, y / yy
+
+
+class RestoreCost:
+    """Compares restoring tokens with computing them. Until a prefill is timed, restoring wins."""
+
+    def __init__(self) -> None:
+        self.is_disk_stuck = False  # whether the last restore from disk ran out of time
+        self._tokens = self._seconds = 0.0
+        self._num_too_slow = 0
+
+    def observe_prefill(self, num_tokens: int, seconds: float) -> None:
+        decay = max(0, 1 - num_tokens / _PREFILL_TOKENS_REMEMBERED)
+        self._tokens = decay * self._tokens + num_tokens
+        self._seconds = decay * self._seconds + seconds
+
+    def should_restore(self, num_tokens: int, seconds: float, reads_disk: bool) -> bool:
+        if seconds < self._compute_seconds(num_tokens) and not (reads_disk and self.is_disk_stuck):
+            return True
+        self._num_too_slow += 1
+        return self._num_too_slow % _PROBE_INTERVAL == 0
+
+    def patience(self, num_tokens: int, seconds: float) -> float:
+        """How long to wait for a restore that should end in `seconds`."""
+        extra = min(4 * seconds, 2 * self._compute_seconds(num_tokens))
+        return min(_MIN_PATIENCE_SECONDS + extra, _MAX_PATIENCE_SECONDS)
+
+    def _compute_seconds(self, num_tokens: int) -> float:
+        return num_tokens * self._seconds / self._tokens if self._tokens else inf

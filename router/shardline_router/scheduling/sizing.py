@@ -11,6 +11,7 @@ from shardline_router.core.errors import StartupError
 from shardline_router.core.limits import MAX_COUNT
 from shardline_router.kv_cache.capacity import block_capacity, max_slots, num_state_blocks
 from shardline_router.kv_cache.manager import KVCacheManager
+from shardline_router.kv_cache.offload import OffloadingCacheManager
 from shardline_router.kv_cache.spec import CacheConfig, CacheGroup
 
 # A later replica may have less memory, as long as it holds this context or half the first one's.
@@ -36,6 +37,7 @@ class Limits:
     max_draft_tokens: int | None = None
     step_seconds: float | None = 0  # see PrefillBudget
     image_cache_tokens: int = 0  # 0 if the model has no vision tower
+    prefix_caching: bool = True
 
     @property
     def max_step_tokens(self) -> int:
@@ -70,8 +72,9 @@ class Limits:
         """Converts a count of blocks to tokens for the metrics, rounding up."""
         return -(-blocks * self.cache_config.block_size // len(self.cache_config.base_groups))
 
-    def new_cache_manager(self) -> KVCacheManager:
-        return KVCacheManager(self.cache_config, self.blocks, self.state_blocks)
+    def new_cache_manager(self, offloads: bool = False) -> KVCacheManager:
+        manager = OffloadingCacheManager if offloads else KVCacheManager
+        return manager(self.cache_config, self.blocks, self.state_blocks)
 
     def within(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> "Limits":
         """These limits, with the cache cut to the shards' memory, and the context to the cache."""
@@ -127,6 +130,7 @@ class LimitFlags:
     speculate: int | None = None
     step_seconds: float | None = 0
     image_cache_mb: int | None = None
+    prefix_caching: bool = True
 
     def limits_on(self, shards: Sequence[pb.ShardInfo], adapter_bytes: int = 0) -> Limits:
         """The limits for the first replica. Raises StartupError if the flags cannot hold."""
@@ -136,7 +140,12 @@ class LimitFlags:
         slots = min(self.max_concurrent_requests, step_tokens, self.max_batch_size or step_tokens)
         state_blocks = num_state_blocks(shards, adapter_bytes, slots)
         limits = self.resolve(shards[0], block_capacity(shards, adapter_bytes, state_blocks))
-        return replace(limits, state_blocks=state_blocks, image_cache_tokens=image_tokens)
+        return replace(
+            limits,
+            state_blocks=state_blocks,
+            image_cache_tokens=image_tokens,
+            prefix_caching=self.prefix_caching,
+        )
 
     def limits_for_pooling(self, info: pb.ShardInfo, trained_tokens: int | None) -> Limits:
         """`trained_tokens` is the checkpoint's longest input, which a flag may lower or raise."""

@@ -4,6 +4,7 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from shardline_router.core.tiles import Tile
+from shardline_router.kv_cache.offload import Blocks
 from shardline_router.kv_cache.updates import CacheUpdates
 from shardline_router.scheduling.sequence import Sequence
 
@@ -37,8 +38,18 @@ class DraftInput:
 
 
 @dataclass(slots=True)
+class Transfers:
+    """As in offload.proto. Restores are listed by their ids."""
+
+    saves: Blocks = field(default_factory=dict)
+    restores: dict[int, Blocks] = field(default_factory=dict)
+    cancels: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
 class ScheduledStep:
     cache_updates: CacheUpdates
+    transfers: Transfers | None = None  # to and from the shards' tiers, before the forward pass
     placed_adapters: list[str] = field(default_factory=list)  # ids to copy to the device first
     new_sequences: list[Sequence] = field(default_factory=list)  # those that get a slot
     chunks: list[Chunk] = field(default_factory=list)
