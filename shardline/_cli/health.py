@@ -27,10 +27,15 @@ def health(
     shard: Annotated[
         str | None, typer.Option(help="Ask this shard instead: HOST:PORT or unix:PATH.")
     ] = None,
+    in_use: Annotated[
+        bool, typer.Option("--in-use", help="With --shard: also require that a router holds it.")
+    ] = False,
 ) -> None:
     """Exit with status 0 if a router or a shard is ready; for health checks."""
     if shard:
-        asyncio.run(_ask_shard(values.address("--shard", shard), values.credentials(link)))
+        asyncio.run(_ask_shard(values.address("--shard", shard), values.credentials(link), in_use))
+    elif in_use:
+        raise CommandError("--in-use is about a shard; name one with --shard")
     else:
         scheme, _, rest = router.rpartition("://")
         path = "/health/live" if live else "/health"
@@ -63,13 +68,15 @@ def _ask_router(address: Address, path: str, tls: bool) -> None:
         raise CommandError(f"the router at {address} is not ready: {text}")
 
 
-async def _ask_shard(address: Address, credentials: Credentials) -> None:
+async def _ask_shard(address: Address, credentials: Credentials, in_use: bool) -> None:
     from shardline_router.replicas.shard import Shard
 
     shard = Shard(address, address.host, credentials)
     try:
-        await shard.refresh(_TIMEOUT_SECONDS)
+        info = await shard.refresh(_TIMEOUT_SECONDS)
     except grpc.aio.AioRpcError as error:
         raise CommandError(f"the shard at {address} does not answer: {error.details()}") from None
     finally:
         await shard.close()
+    if in_use and not info.router:
+        raise CommandError(f"the shard at {address} is loaded, but no router has taken it")
