@@ -73,6 +73,8 @@ class Keys:
             self._use(await asyncio.to_thread(keys_file.parse, path, contents, self._options.key))
         except KeysFileError as error:
             log.error("the API keys stay as they were: %s", error)
+        except Exception as error:  # If this task ended, no key could be revoked any more.
+            log.error("the API keys stay as they were: %s caused %s", path, type(error).__name__)
 
     def _use(self, file: KeysFile) -> None:
         tenants = dict(file.tenants)

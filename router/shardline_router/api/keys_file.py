@@ -66,8 +66,8 @@ def parse(path: Path, data: bytes, api_key: bytes) -> KeysFile:
     """`api_key` is that of --api-key, or empty. The file may not repeat it."""
     try:
         # Composing builds no objects and expands no aliases, so a key of 0123 or `no` stays text.
-        # It also handles a BOM, and UTF-16.
-        root = yaml.compose(data, yaml.SafeLoader)
+        # It also handles a BOM, and UTF-16. JSON may be indented with tabs, which YAML forbids.
+        root = yaml.compose(data.replace(b"\t", b" "), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise KeysFileError(

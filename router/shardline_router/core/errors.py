@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# OpenAI's and Anthropic's clients do not honour a wait of more than a minute.
+# Clients sleep for as long as they are told, and OpenAI's does not retry if that is over 2 minutes.
 _MIN_RETRY_SECONDS, _DEFAULT_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.5, 1.0, 60.0
 
 log = logging.getLogger(__name__)
