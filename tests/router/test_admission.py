@@ -22,7 +22,7 @@ CAPACITY = 4
 class Pool:
     """Stands for replicas that already hold `num_requests`."""
 
-    unready = "the shards are starting"
+    unready, referral = "the shards are starting", None
 
     def __init__(self, num_requests, ready):
         limits = SimpleNamespace(max_concurrent_requests=CAPACITY)

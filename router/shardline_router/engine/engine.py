@@ -14,6 +14,7 @@ from shardline_router.core import limits
 from shardline_router.core.errors import ErrorKind, RequestError, excerpt, invalid
 from shardline_router.core.limits import TGI_CAPS, Caps
 from shardline_router.core.request import AdapterUse, ChoiceCounts, Request
+from shardline_router.core.tenants import DEFAULT_TENANT
 from shardline_router.engine import validation
 from shardline_router.engine.chat_images import ChatImages
 from shardline_router.engine.input_processor import InputProcessor
@@ -23,6 +24,7 @@ from shardline_router.grammar.compiler import Compiler
 from shardline_router.images.options import ImageOptions
 from shardline_router.replicas.handshake import ModelInfo
 from shardline_router.replicas.pool import ReplicaPool
+from shardline_router.runtime.admission import Ticket, Tickets
 from shardline_router.runtime.budget import Allowance, MemoryBudget
 from shardline_router.runtime.stream_waker import StreamWaker
 from shardline_router.runtime.workers import BYTES_PER_UNIT
@@ -94,7 +96,7 @@ class Engine:
         self._holders: set[Allowance] = set()
         self._released = asyncio.Event()
         self._num_preparing = 0  # requests that are admitted but not yet submitted to the pool
-        self._num_tokenize_calls = 0
+        self._tickets, self._tokenize_tickets = Tickets(), Tickets()
 
     @property
     def task(self) -> pb.Task.ValueType:
@@ -171,18 +173,21 @@ class Engine:
         make_requests: Callable[[], Sequence[Request]],
         stream: bool,
         caps: Caps | None = None,
+        *,
+        priority: int = 0,
     ) -> AsyncIterator[Job]:
         """Starts all of a call's requests or none. Leaving the block stops those that still run.
 
-        The call is admitted on `counts` alone, so a full server spends nothing more on it. Only
-        then does `make_requests` run, possibly on a worker thread. It must return `best_of`
-        requests in a row for each input, which differ in nothing but input and seed.
+        The call is admitted on `counts` and `priority` alone, so a full server spends nothing more
+        on it. Only then does `make_requests` run, possibly on a worker thread. It must return
+        `best_of` requests in a row for each input, which differ in nothing but input and seed.
         """
         self.require(pb.GENERATE)
         caps = caps or self.caps
         validation.check_counts(counts, stream, caps)
-        with contextlib.ExitStack() as stack:
-            with self.admit(counts):
+        async with contextlib.AsyncExitStack() as stack:
+            ticket = await stack.enter_async_context(self.admit(call, counts, priority))
+            with self.preparing(ticket):
                 cost = call.request_bytes // BYTES_PER_UNIT
                 requests = await call.allowance.run(cost, make_requests)
                 model, registry = self.model_info, self.pool.adapters
@@ -201,46 +206,85 @@ class Engine:
                 Generation(job, request, processed, self.tokenizer, Timeline(call))
                 for request, processed in zip(requests, inputs, strict=True)
             ]
-            self.pool.submit(generations)
-            call.generations = generations
+            # A resumed call may have replies that had finished already.
+            unfinished = [generation for generation in generations if not generation.ended]
+            self.pool.submit(unfinished)
+            call.generations = unfinished
+            ticket.num_open = lambda: sum([not generation.ended for generation in unfinished])
             stack.callback(job.cancel)
             yield job
 
     @contextlib.contextmanager
-    def admit_tokenize_call(self) -> Iterator[TokenLimit]:
+    def admit_tokenize_call(self, call: Call | None = None) -> Iterator[TokenLimit]:
         """Admits a call that only tokenizes, and yields its limit.
 
         Such calls have a count of their own, so that they cannot crowd out generation.
         """
-        if self._num_tokenize_calls >= _MAX_TOKENIZE_CALLS:
+        tickets, ticket = (
+            self._tokenize_tickets,
+            Ticket(call.tenant if call else DEFAULT_TENANT, 0, lambda: 1),
+        )
+        if not tickets.fits(ticket, tickets.num_open(), _MAX_TOKENIZE_CALLS):
             raise RequestError(
                 ErrorKind.OVERLOADED,
                 f"{_MAX_TOKENIZE_CALLS} texts are being tokenized; try again shortly",
+                retry_after=tickets.seconds_until_room(ticket),
             )
         context = self.pool.model_info.limits.max_total_tokens if self.pool.model_info else 0
-        self._num_tokenize_calls += 1
-        try:
+        with tickets.holding(ticket):
             yield TokenLimit(max(limits.MIN_TOKENIZE_TOKENS, context), "the limit for tokenizing")
-        finally:
-            self._num_tokenize_calls -= 1
 
-    @contextlib.contextmanager
-    def admit(self, counts: ChoiceCounts) -> Iterator[None]:
-        """Counts the requests as open for the length of the block, or refuses them all."""
-        if self.failure:
-            raise RequestError(ErrorKind.UNAVAILABLE, self.failure)
+    @contextlib.asynccontextmanager
+    async def admit(self, call: Call, counts: ChoiceCounts, priority: int) -> AsyncIterator[Ticket]:
+        """Counts the call against its tenant's limits for the length of the block, or refuses all
+        its requests. The block must enter `preparing` before it awaits anything."""
+        if reason := self.failure or self.pool.referral:
+            raise RequestError(ErrorKind.UNAVAILABLE, reason)
         capacity = self.model_info.limits.max_concurrent_requests
         if self.draining:
             raise RequestError(ErrorKind.UNAVAILABLE, "the server is stopping")
         validation.check_capacity(counts, capacity)
-        num_requests = counts.num_inputs * counts.best_of
-        if self.open_requests + num_requests > capacity:
-            raise RequestError(
-                ErrorKind.OVERLOADED,
-                f"the server is full (--max-concurrent-requests is {capacity}); try again shortly",
-            )
-        self._num_preparing += num_requests
+        tenant, account, count = (
+            call.tenant,
+            call.allowance.account,
+            counts.num_inputs * counts.best_of,
+        )
+        if (ceiling := tenant.priority_ceiling) is not None:
+            priority = max(priority, ceiling)
+        ticket = Ticket(tenant, priority, lambda: count)
+        if refusal := self._refusal(ticket, account.tickets, capacity):
+            if tenant.has_neighbours:
+                await asyncio.sleep(account.refusals.delay())
+            raise refusal
+        with self._tickets.holding(ticket), account.tickets.holding(ticket):
+            yield ticket
+
+    @contextlib.contextmanager
+    def preparing(self, ticket: Ticket) -> Iterator[None]:
+        """Counts the admitted requests as open, until the pool does."""
+        count = ticket.num_open()
+        self._num_preparing += count
         try:
             yield
         finally:
-            self._num_preparing -= num_requests
+            self._num_preparing -= count
+
+    def _refusal(self, ticket: Ticket, own: Tickets, capacity: int) -> RequestError | None:
+        """`own` has the tenant's open calls, over all models."""
+        count, limit = ticket.num_open(), ticket.tenant.max_open_requests
+        if limit is not None and count > limit:
+            return RequestError(
+                ErrorKind.INVALID,
+                f"the call asks for {count} replies, but this key may have only {limit} open "
+                "(max_open_requests); ask for fewer at once",
+            )
+        if limit is not None and own.num_open() + count > limit:
+            reason, tickets = f"this key is at its limit (max_open_requests is {limit})", own
+        elif not (tickets := self._tickets).fits(ticket, self.open_requests, capacity):
+            reason = f"the server is full (--max-concurrent-requests is {capacity})"
+        else:
+            return None
+        seconds = tickets.seconds_until_room(ticket)
+        return RequestError(
+            ErrorKind.OVERLOADED, f"{reason}; try again shortly", retry_after=seconds
+        )

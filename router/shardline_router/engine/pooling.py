@@ -169,18 +169,19 @@ async def _run(
     """
     _check_count(engine, field, len(inputs))
     size = engine.model_info.info.pooled_size
-    with engine.admit(ChoiceCounts(1, 1, 1)):
-        call.allowance.reserve(len(inputs) * (_BYTES_PER_INPUT + 4 * size + row_bytes))
-        tokenized = await _tokenize(engine, call, request, field, inputs)
-    # Nothing is awaited between here and `submit`, so no other call can take the capacity.
-    pooled = PoolCall(operation, tokenized, request.priority, Timeline(call))
-    try:
-        engine.pool.pool_queue.submit(pooled)
-        call.pooling = pooled
-        await pooled.ended.wait()
-    finally:
-        engine.pool.pool_queue.withdraw(pooled)
-        pooled.timeline.end()
+    async with engine.admit(call, ChoiceCounts(1, 1, 1), request.priority) as ticket:
+        with engine.preparing(ticket):
+            call.allowance.reserve(len(inputs) * (_BYTES_PER_INPUT + 4 * size + row_bytes))
+            tokenized = await _tokenize(engine, call, request, field, inputs)
+        # Nothing is awaited between here and `submit`, so no other call can take the capacity.
+        pooled = PoolCall(operation, tokenized, ticket.priority, Timeline(call))
+        try:
+            engine.pool.pool_queue.submit(pooled)
+            call.pooling = pooled
+            await pooled.ended.wait()
+        finally:
+            engine.pool.pool_queue.withdraw(pooled)
+            pooled.timeline.end()
     if pooled.error:
         raise pooled.error
 

@@ -16,7 +16,7 @@ class PoolCall(PoolJob):
     def __init__(
         self, operation: str, inputs: Sequence[TokenizedInput], priority: int, timeline: Timeline
     ) -> None:
-        super().__init__([len(input.ids) for input in inputs], priority)
+        super().__init__([len(input.ids) for input in inputs], priority, timeline.tenant)
         self.operation, self.inputs, self.timeline = operation, inputs, timeline
         self.rows = [b""] * len(inputs)
         self.error: RequestError | None = None

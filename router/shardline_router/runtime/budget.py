@@ -2,18 +2,22 @@
 
 A call reserves an estimate for each stage of its work before it starts that stage, and is refused
 if that does not fit. Only generated output is charged after the fact. Part of the budget is held
-back, so that large calls cannot crowd out small ones, nor new calls those that are generating.
+back, so that large calls cannot crowd out small ones, nor new calls those that are generating, nor
+one tenant the others.
 """
 
 import asyncio
 import contextlib
 import gc
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import TypeVar
 
 from shardline_router.core.errors import ErrorKind, RequestError
+from shardline_router.core.tenants import DEFAULT_TENANT, Tenant
 from shardline_router.runtime import memory
+from shardline_router.runtime.admission import RefusalPacer, Tickets
 from shardline_router.runtime.workers import Workers
 
 T = TypeVar("T")
@@ -22,9 +26,18 @@ _SMALL_CALL_BYTES = 1 << 20  # A call that needs more than this is large.
 # These are fractions of the capacity. A reservation may raise the total use up to the first two.
 _LARGE_CALLS_UP_TO, _SMALL_CALLS_UP_TO = 0.7, 0.85
 _ANONYMOUS_FRACTION = 0.15  # for all callers without the API key together
+_TENANT_FRACTION = 1 / 32  # A tenant that holds less is never refused for its share.
 _REPLY_FRACTION = 1 / 3  # for one call's unsent output
 _GARBAGE_FRACTION = 1 / 8  # Once ended calls have held this much, the garbage collector runs.
 _HELD = attrgetter("held")
+
+
+class Account:
+    """What one tenant's calls hold, over all models."""
+
+    def __init__(self) -> None:
+        self.held = 0  # bytes
+        self.tickets, self.refusals = Tickets(), RefusalPacer()
 
 
 class MemoryBudget:
@@ -34,6 +47,7 @@ class MemoryBudget:
         self.capacity, self.used, self.used_anonymously = capacity, 0, 0
         self.max_reply_bytes = int(capacity * _REPLY_FRACTION)
         self.allowances: set[Allowance] = set()
+        self.accounts: defaultdict[str, Account] = defaultdict(Account)  # by tenant name
         self.workers = Workers()
         self._garbage = 0  # bytes that ended calls held, since the last collection
 
@@ -77,6 +91,15 @@ class MemoryBudget:
             )
         if allowance.anonymous and self.used_anonymously + size > limit:
             raise _memory_full()
+        # A tenant's other calls may hold no more than is left, which leaves room for the next one.
+        left = self.capacity * _SMALL_CALLS_UP_TO - self.used - size
+        share = max(left, self.capacity * _TENANT_FRACTION)
+        if allowance.tenant.has_neighbours and allowance.account.held - allowance.held > share:
+            raise RequestError(
+                ErrorKind.OVERLOADED,
+                "this key's calls hold its share of the server's memory for requests "
+                "(--request-memory); try again shortly",
+            )
         small = wanted <= _SMALL_CALL_BYTES and not allowance.anonymous
         while self.used + size > self.capacity * (
             _SMALL_CALLS_UP_TO if small else _LARGE_CALLS_UP_TO
@@ -119,9 +142,16 @@ class Allowance:
         self.budget, self._interrupt = budget, interrupt
         self.anonymous = anonymous  # the server has a key, and this caller did not send it
         self.held = 0
+        self.tenant, self.account = DEFAULT_TENANT, budget.accounts[DEFAULT_TENANT.name]
         # True while the call waits for its client to send the request, or to read the response.
         self.receiving = self.sending = False
         self.on_close: list[Callable[[], None]] = []  # each runs once, when the call ends
+
+    def assign(self, tenant: Tenant) -> None:
+        """Counts the call as this tenant's, once its key has been checked."""
+        self.account.held -= self.held
+        self.tenant, self.account = tenant, self.budget.accounts[tenant.name]
+        self.account.held += self.held
 
     def reserve(self, size: int) -> None:
         """Reserves memory before using it. If this raises `RequestError`, the call must end."""
@@ -138,6 +168,7 @@ class Allowance:
         budget = self.budget
         if self in budget.allowances:
             self.held += size
+            self.account.held += size
             budget.used += size
             if self.anonymous:
                 budget.used_anonymously += size
@@ -147,6 +178,7 @@ class Allowance:
     def release(self, size: int) -> None:
         size = min(size, self.held)
         self.held -= size
+        self.account.held -= size
         self.budget.used -= size
         if self.anonymous:
             self.budget.used_anonymously -= size
@@ -159,7 +191,7 @@ class Allowance:
 
     async def run(self, cost: int, work: Callable[[], T]) -> T:
         """Runs CPU work, inline if it is small. `Workers` defines the unit of `cost`."""
-        return await self.budget.workers.run(cost, work, self.anonymous)
+        return await self.budget.workers.run(cost, work, self.anonymous, self.tenant.name)
 
 
 def _memory_full() -> RequestError:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -20,12 +21,17 @@ class _Threads:
 
     def __init__(self, count: int, name: str) -> None:
         self._executor, self._free = ThreadPoolExecutor(count, name), asyncio.Semaphore(count)
+        # A tenant's backlog waits here, so that other tenants' work does not queue behind it.
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(count)
+        )
 
-    async def run(self, work: Callable[[], T]) -> T:
-        await self._free.acquire()
-        done = asyncio.get_running_loop().run_in_executor(self._executor, work)
-        done.add_done_callback(self._finished)
-        return await asyncio.shield(done)
+    async def run(self, work: Callable[[], T], tenant: str) -> T:
+        async with self._turns[tenant]:
+            await self._free.acquire()
+            done = asyncio.get_running_loop().run_in_executor(self._executor, work)
+            done.add_done_callback(self._finished)
+            return await asyncio.shield(done)
 
     def _finished(self, done: "asyncio.Future[T]") -> None:
         self._free.release()
@@ -45,7 +51,9 @@ class Workers:
         self._anonymous_lock = asyncio.Lock()
         self._inline_cost = 0  # in this pass of the event loop
 
-    async def run(self, cost: int, work: Callable[[], T], anonymous: bool = False) -> T:
+    async def run(
+        self, cost: int, work: Callable[[], T], anonymous: bool = False, tenant: str = ""
+    ) -> T:
         if cost <= INLINE_COST and self._inline_cost < _INLINE_COST_PER_PASS:
             if not self._inline_cost:
                 asyncio.get_running_loop().call_soon(self._next_pass)
@@ -53,7 +61,7 @@ class Workers:
             return work()
         # Callers without the API key go one at a time, so at most one delays a caller with it.
         async with self._anonymous_lock if anonymous else contextlib.nullcontext():
-            return await (self._large if cost > _LARGE_COST else self._small).run(work)
+            return await (self._large if cost > _LARGE_COST else self._small).run(work, tenant)
 
     def _next_pass(self) -> None:
         self._inline_cost = 0

@@ -2,7 +2,7 @@
 
 from math import inf
 
-_MIN_TOKENS = 16  # fewer would hardly shorten a step, which reads all the weights anyway
+MIN_TOKENS = 16  # fewer would hardly shorten a step, which reads all the weights anyway
 _TILE_ROWS = 4  # the integer CPU kernels take this many tokens at a time
 # By default a step is short enough not to be noticed. But a slow device works less well on so few
 # tokens, so there it may grow to an efficient size, within a longer time.
@@ -41,7 +41,13 @@ class PrefillBudget:
         if not num_decoding:
             return max_tokens
         affordable = self._step_tokens - num_decoding
-        return int(min(max_tokens, max(affordable, num_decoding, _MIN_TOKENS)))
+        return int(min(max_tokens, max(affordable, num_decoding, MIN_TOKENS)))
+
+    def short_step_tokens(self) -> float:
+        """The size of a whole step that takes about that long. It is infinite with no limit."""
+        if self._seconds != 0 and self._step_tokens == inf:  # nothing has been measured yet
+            return _EFFICIENT_TOKENS
+        return max(self._step_tokens, MIN_TOKENS)
 
     def tile_tokens(self, num_decoding: int) -> float:
         """How many tokens of new tiles a step can afford. It may always encode one tile."""

@@ -1,19 +1,21 @@
 """Decides which tokens of which sequences each step computes."""
 
 from bisect import insort_left, insort_right
-from collections import deque
-from collections.abc import Callable
+from collections import abc, deque
 from operator import attrgetter
 
 from shardline_router.core.tiles import span_across, spans_between
 from shardline_router.kv_cache.manager import KVCacheManager
+from shardline_router.scheduling.lanes import PROMOTED, Lane, LaneOrder
+from shardline_router.scheduling.preemption import Holdings
 from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.shared_step import SharedStep
 from shardline_router.scheduling.step import Chunk, ScheduledStep
 from shardline_router.scheduling.tile_cache import TileCache
 
-_PRIORITY = attrgetter("priority")
+_PRIORITY, _LAST_STEP = attrgetter("priority"), attrgetter("last_step")
 # Admitting a sequence takes time in proportion to its length, even if all of it is cached. A step
 # stops admitting at this many tokens, so that scheduling does not block the event loop.
 _ADMITTED_TOKENS = 1 << 17
@@ -24,10 +26,11 @@ _STEP_LOGPROBS = 1 << 14
 class Scheduler:
     """Spends each step's token budget on the tokens that sequences have but have not computed.
 
-    There is no prefill or decode phase. Sequences go by priority and then oldest first, and when
-    blocks run out, the last in that order is preempted. Every sequence must fit in the KV cache
-    alone, so that the first one always advances. Likewise each tile of its images must fit in the
-    tile cache and, if it cannot be split, in one step.
+    There is no prefill or decode phase. A *lane* is one tenant's sequences of one priority. Lanes
+    take their turns in the order of `LaneOrder`, each oldest first, and when blocks run out,
+    `Holdings` names a victim. Every sequence must fit in the KV cache alone, so that the first one
+    always advances. Likewise each tile of its images must fit in the tile cache and, if it cannot
+    be split, in one step.
 
     A step may be scheduled before the results of earlier ones are known. The caller sends every
     step to the shards, in order, and passes each valid chunk's outputs to `confirm`, in order.
@@ -45,14 +48,21 @@ class Scheduler:
         self.tile_cache = tile_cache or TileCache()
         self.residency = residency or AdapterResidency()
         self.prefill_budget = prefill_budget or PrefillBudget()
-        self.max_step_tokens = kv_cache.config.max_step_tokens
+        self.max_step_tokens, self.num_slots = kv_cache.config.max_step_tokens, num_slots
         # Both are ordered by priority, and then oldest first.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.num_preemptions = 0
         # Asked when it is a waiting sequence's turn. While it says so, later ones may go first.
-        self.awaits_restore: Callable[[Sequence], bool] = lambda sequence: False
+        self.awaits_restore: abc.Callable[[Sequence], bool] = lambda sequence: False
         self._free_slots = list(reversed(range(num_slots)))
+        self._order, self._holdings = LaneOrder(), Holdings(kv_cache, num_slots)
+        self._next_victim: Sequence | None = None  # spared only because it was in the last step
+        # Of the latest step.
+        self._num_steps = 0
+        self._lanes: list[Lane] = []
+        self._is_shared = False  # whether other tenants' requests may come at any time
+        self._step_limit = self.max_step_tokens  # its size at the end of the current turn, at most
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
@@ -61,9 +71,12 @@ class Scheduler:
         return sequence in self.running or sequence in self.waiting
 
     def add(self, sequence: Sequence) -> None:
+        self._order.note(sequence)
         insort_right(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
+        if sequence is self._order.promoted:
+            self._end_promotion()
         if sequence.slot is None:
             self.waiting.remove(sequence)
         else:
@@ -76,6 +89,7 @@ class Scheduler:
 
     def remove_all(self) -> list[Sequence]:
         """Returns the sequences in order, ready to be added to another scheduler."""
+        self._end_promotion()
         sequences = [*self.running, *self.waiting]
         while self.running:
             self._free(self.running[-1])
@@ -88,18 +102,23 @@ class Scheduler:
 
     def schedule(self) -> ScheduledStep | None:
         step = ScheduledStep(self.kv_cache.begin_step())
-        self._isolate_suspect()
-        num_preemptions = self.num_preemptions
-        for sequence in list(self.running):
-            if self.waiting and self.waiting[0].priority < sequence.priority:
-                self._admit_before(sequence, step)
-            if sequence.slot is not None:
-                self._schedule_chunk(sequence, step)
-        # After a preemption the cache is full, and a new sequence would only be the next victim.
-        if self.num_preemptions == num_preemptions or not self.running:
-            while (first := self._next_to_admit(step)) and self._admit(first, step):
-                self._schedule_chunk(first, step)
+        self._begin_step(step)
+        lanes = self._lanes = self._order.lanes(self.running, self.waiting)
+        self._is_shared = any(lane.tenant.has_neighbours for lane in lanes)
+        self._step_limit = self.max_step_tokens
+        if self._is_shared:
+            self._share(step, lanes)
+        else:
+            for lane in lanes:
+                self._take_turn(step, lane, lane.running[:])
+        if (len(lanes) > 1 or self._is_shared) and (starved := self._order.end_step(lanes)):
+            self._set_priority(starved, PROMOTED)
         return step if step.chunks else None
+
+    def goes_alone(self, step: ScheduledStep) -> bool:
+        """Whether no step should queue behind this one, as a tenant's new request would have to
+        wait for both."""
+        return self._is_shared and 2 * step.num_tokens > self.prefill_budget.short_step_tokens()
 
     def confirm(self, chunk: Chunk, token_ids: list[int]) -> None:
         """Records a valid chunk's outputs. Past the prompt, the last one is a new token."""
@@ -118,13 +137,14 @@ class Scheduler:
         The chunk must end with its sequence's last confirmed token. No other step may be scheduled
         until the chunk has been passed to `accept_draft` or `undo_chunk`, or is void.
         """
-        count = min(len(draft), self.max_step_tokens - step.num_tokens)
+        count = min(len(draft), max(0, self._step_limit - step.num_tokens))
         count = self.kv_cache.allocate_draft(chunk.sequence.cache, chunk.start, chunk.end, count)
         chunk.draft = draft[:count]
         chunk.end += count
         chunk.num_outputs += count
         step.num_tokens += count
         step.num_draft_tokens += count
+        self._order.charge(chunk.sequence.priority, chunk.sequence.tenant, count)
 
     def accept_draft(self, chunk: Chunk, num_accepted: int) -> None:
         """Cuts a valid chunk after its accepted draft tokens, which only now count as computed."""
@@ -139,19 +159,75 @@ class Scheduler:
         sequence.num_computed_tokens, sequence.num_output_placeholders = chunk.start, 0
         self.kv_cache.undo_chunk(sequence.cache, chunk.start)
 
+    def _begin_step(self, step: ScheduledStep) -> None:
+        """Makes the changes that could not be made while the last step was being scheduled."""
+        self._num_steps += 1
+        promoted = self._order.promoted
+        if promoted and len(promoted.tokens) >= self._order.promoted_length:
+            self._end_promotion()
+        if self._next_victim and len(self.running) > 1:
+            self._preempt(self._next_victim)
+            step.admits = False
+        self._next_victim = None
+        self._isolate_suspect()
+
+    def _share(self, step: ScheduledStep, lanes: list[Lane]) -> None:
+        """The step may have fewer rows than there are replies to decode. Those then take turns,
+        and leave up to half of their lane's rows to its prompts."""
+        size = int(min(self.prefill_budget.short_step_tokens(), self.max_step_tokens))
+        shared = SharedStep(lanes, size)
+        for lane in lanes:
+            self._step_limit = shared.begin_turn(lane)
+            decoding = sorted(
+                [s for s in lane.running if s.is_decoding and s.has_work], key=_LAST_STEP
+            )
+            prefilling = [sequence for sequence in lane.running if not sequence.is_decoding]
+            half = max(0, self._step_limit - step.num_tokens + 1) // 2
+            self._take_turn(step, lane, decoding[:half] + prefilling, decoding[half:])
+            shared.end_turn(lane, step.num_tokens)
+        if step.num_tokens >= size:
+            step.prefill_tokens_left = 0  # so that its time corrects the size of the next
+
+    def _take_turn(
+        self,
+        step: ScheduledStep,
+        lane: Lane,
+        first: list[Sequence],
+        last: abc.Sequence[Sequence] = (),
+    ) -> None:
+        """Schedules the `first` of a lane's running sequences, its waiting ones, and the `last`."""
+        num_tokens, num_chunks = step.num_tokens, len(step.chunks)
+        for sequence in first:
+            if sequence.slot is not None:
+                self._schedule_chunk(sequence, step)
+        has_waiting = self._admit_from(lane, step)
+        for sequence in last:
+            if sequence.slot is not None and step.num_tokens < self._step_limit:
+                self._schedule_chunk(sequence, step)
+        if self._is_shared or len(self._lanes) > 1:
+            lane.num_tokens = step.num_tokens - num_tokens
+            sampled = [chunk for chunk in step.chunks[num_chunks:] if chunk.num_outputs]
+            lane.has_outputs = bool(sampled)
+            lane.has_first_token = any(c.end == c.sequence.prompt_length for c in sampled)
+            lane.wants_more = has_waiting or any(
+                (s.last_step != self._num_steps or s.num_tokens - s.num_computed_tokens > 1)
+                and s.has_work
+                for s in lane.running
+            )
+
     def _schedule_chunk(self, sequence: Sequence, step: ScheduledStep) -> None:
         """Gives a running sequence its share of the step, preempting others for the blocks."""
         start, num_tokens = sequence.num_computed_tokens, sequence.num_tokens
         if num_tokens > sequence.sample_limit:
             return
         end = self._chunk_end(sequence, start, num_tokens, step)
-        if num_tokens - start > 1:
+        if num_tokens - start > 1 and end >= start:
             step.prefill_tokens_left = max(0, self._prefill_tokens_left(step) - (end - start))
         # The last token of a reply is sampled, but never computed.
-        if end == start or num_tokens == sequence.max_length:
+        if end <= start or num_tokens == sequence.max_length:
             return
         while not self.kv_cache.allocate(sequence.cache, start, end):
-            if self._preempt_last() is sequence:
+            if self._free_blocks(step) in (sequence, None):
                 return
 
         assert sequence.slot is not None
@@ -164,14 +240,14 @@ class Scheduler:
             step.masked_chunks.append(chunk)
         step.num_tokens += end - start
         step.num_logprobs += num_outputs * sequence.logprobs_per_output
-        sequence.num_computed_tokens = end
+        sequence.num_computed_tokens, sequence.last_step = end, self._num_steps
         sequence.num_output_placeholders += end == num_tokens
 
     def _chunk_end(
         self, sequence: Sequence, start: int, num_tokens: int, step: ScheduledStep
     ) -> int:
         """How far the step's budgets let a chunk from `start` go. It spends none of them."""
-        end = min(num_tokens, start + self.max_step_tokens - step.num_tokens)
+        end = min(num_tokens, start + self._step_limit - step.num_tokens)
         if num_tokens - start > 1:
             first_output = max(start, sequence.first_logits_position)
             max_outputs = (_STEP_LOGPROBS - step.num_logprobs) // sequence.logprobs_per_output
@@ -194,40 +270,53 @@ class Scheduler:
 
     def _prefill_tokens_left(self, step: ScheduledStep) -> int:
         if step.prefill_tokens_left is None:
-            decoding = self._num_decoding()
+            # A shared step is short as a whole, so its prefill needs no budget of its own.
+            decoding = 0 if self._is_shared else self._num_decoding()
             step.prefill_tokens_left = self.prefill_budget.tokens(decoding, self.max_step_tokens)
         return step.prefill_tokens_left
 
     def _num_decoding(self) -> int:
         return sum(sequence.is_decoding for sequence in self.running)
 
-    def _next_to_admit(self, step: ScheduledStep) -> Sequence | None:
-        """The first waiting sequence that could run, unless the step takes no more."""
-        if (
-            not (self.waiting and step.admits)
-            or step.num_tokens >= self.max_step_tokens
-            or step.prefill_tokens_left == 0
-            or step.num_admitted_tokens >= _ADMITTED_TOKENS
-        ):
-            return None
-        able = (s for s in self.waiting if not (s.awaits_mask or self.awaits_restore(s)))
-        return next(able, None)
+    def _admit_from(self, lane: Lane, step: ScheduledStep) -> bool:
+        """Admits the lane's waiting sequences in order. Returns whether some could not come."""
+        while lane.waiting:
+            if (
+                not (step.admits and lane.may_admit)
+                or step.num_tokens >= self._step_limit
+                or step.prefill_tokens_left == 0
+                or step.num_admitted_tokens >= _ADMITTED_TOKENS
+            ):
+                return any(sequence.slot is None for sequence in lane.waiting)
+            waiting = (s for s in lane.waiting if s.slot is None)
+            first = next(
+                (s for s in waiting if not (s.awaits_mask or self.awaits_restore(s))), None
+            )
+            if not first:
+                break
+            if not self._make_room(first, lane, step):
+                lane.is_blocked = True
+                return True
+            self._schedule_chunk(first, step)
+        return False
 
-    def _admit_before(self, running: Sequence, step: ScheduledStep) -> None:
-        """Admits the waiting sequences that are more urgent than `running`. It may preempt that
-        one and those after it, since none of them has a chunk in this step yet."""
-        while (
-            running.slot is not None
-            and not running.is_suspect
-            and (first := self._next_to_admit(step))
-            and first.priority < running.priority
-        ):
-            if self._admit(first, step):
-                self._schedule_chunk(first, step)
-            elif step.admits:
-                self._preempt_last()
+    def _make_room(self, sequence: Sequence, lane: Lane, step: ScheduledStep) -> bool:
+        """Admits a sequence if it can, preempting those that must give way to it."""
+        holdings, at = self._holdings, self._lanes.index(lane)
+        blocked = (earlier for earlier in self._lanes[:at] if earlier.is_blocked)
+        if not all(holdings.may_pass(sequence, lane, earlier) for earlier in blocked):
+            return False
+        while not self._admit(sequence, lane, step):
+            if not (step.admits and self.running) or self.running[0].is_suspect:
+                return False
+            if not (victim := holdings.victim_for_admission(sequence, lane, self._lanes[at + 1 :])):
+                return False
+            self._preempt_from(victim)
+            if self.awaits_restore(sequence):  # which could not start while there was no room
+                return False
+        return True
 
-    def _admit(self, sequence: Sequence, step: ScheduledStep) -> bool:
+    def _admit(self, sequence: Sequence, lane: Lane, step: ScheduledStep) -> bool:
         """Gives a waiting sequence a slot, its prefix hit and its adapters, or none of them."""
         if not self._free_slots:
             return False
@@ -242,13 +331,21 @@ class Scheduler:
         ):
             step.admits = False
             return False
-        if not self.kv_cache.can_admit(sequence.cache, hit, sequence.num_tokens):
+        # Other lanes' prompts that are under way keep the room that they were admitted to.
+        promised = sum(
+            other.num_tokens - other.num_computed_tokens - 1
+            for peer in self._lanes
+            if peer is not lane and peer.priority <= lane.priority
+            for other in peer.running
+        )
+        if not self.kv_cache.can_admit(sequence.cache, hit, sequence.num_tokens + promised):
             return False
         if (placed := self.residency.acquire(sequence.adapters)) is None:
             return False
 
         self.waiting.remove(sequence)
         insort_right(self.running, sequence, key=_PRIORITY)
+        lane.running.append(sequence)
         sequence.slot = self._free_slots.pop()
         self.kv_cache.admit(sequence.cache, sequence.slot, hit)
         sequence.num_computed_tokens = hit.num_tokens
@@ -271,14 +368,40 @@ class Scheduler:
         ):
             suspect = self.waiting.popleft()
             while self.running:
-                self._preempt_last()
+                self._preempt(self.running[-1])
             self.waiting.appendleft(suspect)
 
-    def _preempt_last(self) -> Sequence:
-        victim = self.running[-1]
+    def _free_blocks(self, step: ScheduledStep) -> Sequence | None:
+        """Preempts a sequence for another's next chunk, unless the victim is in this step."""
+        lane = self._holdings.victim_for_growth(self._lanes, self.running[0])
+        victim: Sequence | None = lane.running[-1]
+        if lane.running[-1].last_step == self._num_steps:
+            self._next_victim, victim = victim, None
+        else:
+            self._preempt_from(lane)
+        # The cache is full, and a new sequence would only be the next victim.
+        step.admits = lane.may_admit = not self.running
+        return victim
+
+    def _preempt_from(self, lane: Lane) -> None:
+        self._preempt(lane.running.pop())
+        lane.may_admit = False
+
+    def _preempt(self, victim: Sequence) -> None:
         self.requeue(victim)
         self.num_preemptions += 1
-        return victim
+
+    def _set_priority(self, sequence: Sequence, priority: int) -> None:
+        """Makes it the oldest of that priority."""
+        queue = self.waiting if sequence.slot is None else self.running
+        queue.remove(sequence)
+        sequence.priority = priority
+        insort_left(queue, sequence, key=_PRIORITY)
+
+    def _end_promotion(self) -> None:
+        if promoted := self._order.promoted:
+            self._order.promoted = None
+            self._set_priority(promoted, self._order.usual_priority)
 
     def _free(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
@@ -286,6 +409,8 @@ class Scheduler:
         self.residency.release(sequence.adapters)
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot = None
+        if sequence is self._next_victim:
+            self._next_victim = None
+        sequence.slot, sequence.last_step = None, 0
         sequence.num_computed_tokens = sequence.num_output_placeholders = 0
         sequence.epoch += 1

@@ -26,7 +26,7 @@ class Sequence:
         # The first position that still needs an output: a score in the prompt, or a token after it.
         self.next_output_position = 1 if score_prompt else len(prompt)
         self.logprobs_per_output = 1
-        self.priority = 0  # the lowest goes first
+        self.priority = 0  # the lowest goes first; a scheduler lowers it for a while if it starves
         self.tenant = DEFAULT_TENANT
         self.adapters: abc.Sequence[SizedAdapter] = ()
 
@@ -44,6 +44,7 @@ class Sequence:
         self.slot: int | None = None  # None while it waits
         self.num_computed_tokens = 0  # counts the steps in flight too
         self.num_output_placeholders = 0  # tokens that the steps in flight will sample
+        self.last_step = 0  # the number of the last step with a chunk of it, while it has a slot
         self.epoch = 0  # grows when it loses its slot, which voids its chunks in flight
 
         # Shard crashes while this sequence ran. Reset once it passes the position of the last.
@@ -63,6 +64,11 @@ class Sequence:
     @property
     def awaits_mask(self) -> bool:
         return self.num_tokens > self.sample_limit
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a step could give it a chunk. The last token of a reply is never computed."""
+        return self.num_tokens < self.max_length and not self.awaits_mask
 
     @property
     def is_decoding(self) -> bool:
