@@ -1,4 +1,4 @@
-# The router, for the shards of any shards*.yaml. See docs/deployment.md.
+# The router, for the shards of any shards*.yaml. See docs/kubernetes.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -11,7 +11,8 @@ kind: Deployment
 metadata:
   name: shardline-router
 spec:
-  # A shard serves one router at a time, so a second router would never become ready.
+  # Routers share the replicas, and one that holds none is not ready. So run at most as many as
+  # there are replicas. The Helm chart also updates them without an outage.
   replicas: 1
   strategy: { type: Recreate }
   selector:
