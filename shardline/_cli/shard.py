@@ -1,7 +1,7 @@
 import logging
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 import typer
@@ -18,6 +18,15 @@ from shardline._launcher import watchdogs
 from shardline._launcher.parent import Parent
 
 log = logging.getLogger(__name__)
+
+
+def _exit_on_signals(after: Callable[[], None] = lambda: None) -> None:
+    def stop(*_: object) -> None:
+        after()
+        os._exit(0)  # the router can rebuild a shard's state
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
 
 
 @grouped()
@@ -66,8 +75,7 @@ def shard(
     from shardline_shard.common.errors import LoadError
 
     logs.configure(common.json_output, log_label)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os._exit(0))  # the router can rebuild a shard's state
+    _exit_on_signals()
     local_rank, local_world_size = values.host_share(host_share)
     cpus, default_threads = machine.host_partition(local_rank, local_world_size)
     # Pin before starting threads or loading weights, so that both stay on these cores' NUMA node.
@@ -94,6 +102,7 @@ def shard(
         credentials = values.credentials(link)
 
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
+            from shardline_shard.offload.tiers import OffloadSettings
             from shardline_shard.ops.interface import CudaSettings
             from shardline_shard.serving.server import ShardOptions, start
             from shardline_shard.weights.cache import CacheSettings
@@ -132,9 +141,13 @@ def shard(
             rope_factor=values.rope_factor(shard_flags),
             task=common.task.value,
             text_only=common.text_only,
+            offload=OffloadSettings.of(
+                shard_flags.kv_offload_gb, shard_flags.kv_offload_dir, shard_flags.kv_offload_dir_gb
+            ),
         )
         with watchdogs.watch_loading(parent, common.heartbeat_timeout):
             server = start(options, progress)
+        _exit_on_signals(after=server.flush)
         if parent:
             parent.send("ready")
         else:

@@ -1,5 +1,6 @@
 """Finds the compiled CPU kernels. A machine that serves only on GPUs may not have them."""
 
+import functools
 import hashlib
 import importlib.util
 from pathlib import Path
@@ -13,6 +14,7 @@ def cpu_kernels_file() -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
+@functools.cache
 def digest_of_code() -> bytes:
     """Of the shard's Python and its kernels. Any other version of them may compute other bits."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))

@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from shardline_shard.offload.folder import Folder
+from shardline_shard.offload.folder import Folder, OutrankedError
 from shardline_shard.offload.host import CHECKSUM_BYTES, Entry, HostTier, stored_bytes
 
 _Pages: TypeAlias = list[NDArray[np.uint8]]
@@ -137,20 +137,24 @@ class DiskTier:
                         self._folder.touch(folder, key, used_ns)
                     elif key in held:
                         missing.append((held[key], used_ns))
-                for entry, used_ns in missing:  # only now, or they might evict their own prefix
-                    self._write(folder, entry, used_ns)
+                listed = {key for key, _ in blocks}  # a tail must not evict its own prefix
+                for entry, used_ns in missing:
+                    self._write(folder, entry, used_ns, listed)
+        except OutrankedError:
+            pass
         except FileNotFoundError as error:  # it was removed meanwhile; the next write creates it
             self._warn("cannot be used", error)
         except OSError as error:
             self._writes_resume_at = time.monotonic() + _RETRY_SECONDS
             self._warn("cannot be used", error)
 
-    def _write(self, folder: int, entry: Entry, used_ns: int) -> None:
+    def _write(self, folder: int, entry: Entry, used_ns: int, spared: set[bytes]) -> None:
         pages = self._pages(entry)
         for page, used in zip_longest(pages, self._host.memory(entry, entry.size), fillvalue=()):
             page[len(used) :] = 0
         pages[-1][-CHECKSUM_BYTES:] = np.frombuffer(_checksum(entry, pages), np.uint8)
-        with self._folder.new_file(folder, entry.key, stored_bytes(entry.size), used_ns) as file:
+        size = stored_bytes(entry.size)
+        with self._folder.new_file(folder, entry.key, size, used_ns, spared) as file:
             if not self._transfer(os.pwritev, file, pages):
                 raise OSError(errno.ENOSPC, "the disk is full")
         self._note(entry.key, is_on_disk=True)

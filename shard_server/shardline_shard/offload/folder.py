@@ -13,7 +13,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{8}\.tmp)")
@@ -22,6 +22,10 @@ _EMPTY_BYTES = 8192  # the folder itself, and `usage`
 _MAX_VICTIMS = 1 << 16  # one listing finds this many files to evict
 _MAX_MARGIN_BYTES = 1 << 30  # it leaves this much of a disk free, or a twentieth of a small one
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # neither a link nor a pipe can lead it astray
+
+
+class OutrankedError(Exception):
+    """All that is left in the folder matters more than the new file."""
 
 
 class Folder:
@@ -68,13 +72,18 @@ class Folder:
             yield file
 
     @contextlib.contextmanager
-    def new_file(self, folder: int, key: bytes, size: int, used_ns: int) -> Iterator[int]:
-        """Gives a file to write. It gets its name only when the `with` body has ended."""
+    def new_file(
+        self, folder: int, key: bytes, size: int, used_ns: int, spared: Container[bytes] = ()
+    ) -> Iterator[int]:
+        """Gives a file to write. It gets its name only when the `with` body has ended.
+
+        Raises OutrankedError rather than evict one of the `spared` keys.
+        """
         temporary = f"{key.hex()}.{secrets.token_hex(4)}.tmp"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
             with contextlib.ExitStack() as stack:
-                with self._room_for(folder, size + _FILE_OVERHEAD_BYTES):
+                with self._room_for(folder, size + _FILE_OVERHEAD_BYTES, spared):
                     file = os.open(temporary, flags, 0o600, dir_fd=folder)
                     stack.callback(os.close, file)
                     os.ftruncate(file, size)  # so that another process's listing counts it
@@ -89,7 +98,7 @@ class Folder:
             raise
 
     @contextlib.contextmanager
-    def _room_for(self, folder: int, size: int) -> Iterator[None]:
+    def _room_for(self, folder: int, size: int, spared: Container[bytes]) -> Iterator[None]:
         """Evicts as much as it must, and keeps other processes out during the `with` body."""
         if _EMPTY_BYTES + size > self._max_bytes:
             raise OSError(errno.EFBIG, "one block is larger than --kv-offload-dir-gb")
@@ -101,7 +110,7 @@ class Folder:
             room_on_disk = _room_on_disk(folder)
             while used + size > self._max_bytes or size > room_on_disk:
                 if self._victims:
-                    freed = self._evict_one(folder)
+                    freed = self._evict_one(folder, spared)
                     used, room_on_disk = max(0, used - freed), room_on_disk + freed
                 else:
                     used = self._list(folder)
@@ -110,11 +119,14 @@ class Folder:
             os.pwrite(usage, b"%020d" % (used + size), 0)
             yield
 
-    def _evict_one(self, folder: int) -> int:
+    def _evict_one(self, folder: int, spared: Container[bytes]) -> int:
         """Gives the bytes freed: none if the file has been used or evicted since the listing."""
         used_ns, name = self._victims.pop()
         if (status := _status(folder, name)) is None or status.st_mtime_ns != used_ns:
             return 0
+        if bytes.fromhex(name.partition(".")[0]) in spared and name.endswith(".kv"):
+            self._victims.append((used_ns, name))
+            raise OutrankedError
         _unlink(folder, name)
         return status.st_size + _FILE_OVERHEAD_BYTES
 

@@ -17,6 +17,7 @@ from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loaded import Model
 from shardline_shard.models.pooling.loaded import PoolingModel
 from shardline_shard.models.pooling.loader import read_pooling
+from shardline_shard.offload.tiers import OffloadSettings, Tiers
 from shardline_shard.ops.interface import CudaSettings
 from shardline_shard.runner.draft_model import check_draft, load_draft
 from shardline_shard.runner.load import load, load_pooling
@@ -60,6 +61,7 @@ class ShardOptions:
     rope_factor: float | None
     task: str = "auto"  # one of pooling_files.TASKS
     text_only: bool = False  # a vision tower is not loaded
+    offload: OffloadSettings | None = None  # a model that pools has no cache, and ignores it
 
 
 def start(options: ShardOptions, progress: _Progress) -> "ShardServer":
@@ -78,12 +80,17 @@ def start(options: ShardOptions, progress: _Progress) -> "ShardServer":
 
     checkpoint = CheckpointWatch(options.model)
     model: Model | PoolingModel
+    tiers = None
     if pooling := read_pooling(options.model, options.task):
         model, step_tokens = _start_pooling(options, pooling, progress)
         draft, cache_memory = None, CacheMemory(model.ops.device, 0, 1)  # the router lays out none
     else:
+        if options.offload:
+            options.offload.check(options.local_world_size)
         model, draft = _load_with_draft(options, progress)
         step_tokens = options.step_tokens or STEP_TOKENS[model.decoder.ops.device.type]
+        if options.offload:  # first, as the tiers take memory
+            tiers = Tiers(options.offload, model, options.model, step_tokens)
         cache_memory = _measure_memory(model, draft, options, step_tokens)
     service = ShardService(
         model,
@@ -95,11 +102,12 @@ def start(options: ShardOptions, progress: _Progress) -> "ShardServer":
         slots=options.slots,
         step_tokens=step_tokens,
         secret=credentials.secret,
+        tiers=tiers,
     )
     gc.freeze()  # otherwise a full collection walks all of torch's objects during some step
 
     listener.listen(service)
-    return ShardServer(service, listener, checkpoint)
+    return ShardServer(service, listener, checkpoint, tiers)
 
 
 def _load_options(options: ShardOptions, progress: _Progress) -> dict[str, Any]:
@@ -149,9 +157,14 @@ def _measure_memory(
 
 class ShardServer:
     def __init__(
-        self, service: ShardService, listener: Listener, checkpoint: CheckpointWatch
+        self,
+        service: ShardService,
+        listener: Listener,
+        checkpoint: CheckpointWatch,
+        tiers: Tiers | None,
     ) -> None:
         self._service, self._listener, self._checkpoint = service, listener, checkpoint
+        self._tiers = tiers
 
     def run(self, check_seconds: float) -> NoReturn:
         """Keeps the shard reachable. Raises LoadError when the shard must be restarted."""
@@ -159,6 +172,11 @@ class ShardServer:
             with contextlib.suppress(Empty):
                 self._handle_refusal(self._service.refusals.get(timeout=check_seconds))
             self._listener.restore(self._service)
+
+    def flush(self) -> None:
+        """Gives the disk tier a moment to finish its writes, before the process exits."""
+        if self._tiers:
+            self._tiers.flush()
 
     def _handle_refusal(self, refusal: pb.Refusal) -> None:
         if refusal.must_exit:

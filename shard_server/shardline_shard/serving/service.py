@@ -17,6 +17,7 @@ from shardline_shard.common.errors import LoadError
 from shardline_shard.distributed.rendezvous import Rendezvous
 from shardline_shard.models.loaded import Model
 from shardline_shard.models.pooling.loaded import PoolingModel, ops_of
+from shardline_shard.offload.tiers import Tiers
 from shardline_shard.runner.memory import CacheMemory
 from shardline_shard.serving.info import describe
 from shardline_shard.serving.roster import Roster
@@ -40,9 +41,10 @@ class ShardService(ShardServicer):
         slots: int,
         step_tokens: int,
         secret: bytes,
+        tiers: Tiers | None,
     ) -> None:
         self._model, self._rendezvous, self._secret = model, rendezvous, secret
-        self._draft, self._cache_memory = draft, cache_memory
+        self._draft, self._cache_memory, self._tiers = draft, cache_memory, tiers
         self.refusals: SimpleQueue[pb.Refusal] = SimpleQueue()
         self._session: Session | None = None
         self._lock = threading.Lock()
@@ -56,6 +58,8 @@ class ShardService(ShardServicer):
             replica=replica,
             collective_host=rendezvous.host,
             collective_port=rendezvous.port,
+            host_tier_bytes=tiers.host_bytes if tiers else 0,
+            disk_tier_bytes=tiers.disk_bytes if tiers else 0,
         )
         self._info.MergeFrom(describe(model, draft))
 
@@ -108,7 +112,9 @@ class ShardService(ShardServicer):
                 )
             except LoadError as error:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-            self._session = session = Session(self._model, self._draft, config, group, commands)
+            self._session = session = Session(
+                self._model, self._draft, config, group, commands, self._tiers
+            )
             self._roster.set_holder(config.router)
 
         def release() -> None:
