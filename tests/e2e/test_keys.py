@@ -335,7 +335,7 @@ def test_a_router_with_no_keys_left_admits_nobody(tiny, tmp_path):
             ("/generate_stream", {"inputs": "a"}),
         ):
             status, headers, _ = fetch(router, "a", path, body)
-            assert (status, headers["retry-after"]) == (503, "1")
+            assert (status, headers["retry-after"], headers["connection"]) == (503, "1", "close")
         assert 'outcome="unavailable"' in router.fetch("/metrics")[2]  # It has no `metrics_key`.
         assert router.http("/openapi.json")[1]["paths"]["/generate"]["post"]["security"]
 

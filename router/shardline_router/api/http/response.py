@@ -16,7 +16,8 @@ from shardline_router.telemetry.calls import Call
 
 _STATUS_HEADERS = {
     401: {"www-authenticate": "Bearer"},
-    503: {"retry-after": "1"},  # for a health check; an error has its own estimate
+    # An error has its own estimate. On a new connection, a retry may reach another router.
+    503: {"retry-after": "1", "connection": "close"},
 }
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
