@@ -15,6 +15,7 @@ from shardline._bench.load import Measurement, measure, model_name
 from shardline._bench.turns import take_turns
 from shardline._bench.workloads import Prompts, Workload
 from shardline._errors import CommandError
+from shardline._offline.batch.feeder import base_url
 from shardline_router.core.errors import StartupError
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -36,7 +37,7 @@ def run(
 ) -> list[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         if race.url:
-            url = _base_url(race.url)
+            url = base_url(race.url)
         else:
             assert race.model_id
             url = stack.enter_context(servers.shardline(race.model_id, race.quantize, race.threads))
@@ -58,7 +59,7 @@ def _run_workload(
                 servers.llama_server(*race.llama_server, race.threads, workload)
             )
         elif race.peer_url:
-            urls["peer"] = _base_url(race.peer_url)
+            urls["peer"] = base_url(race.peer_url)
         warm_up = dataclasses.replace(
             workload, requests=workload.streams, unique_tokens=32, shared_tokens=0, output_tokens=4
         )
@@ -74,7 +75,3 @@ def _run_workload(
             return result
 
         return report.summarize(workload, take_turns(urls, turns, run_turn))
-
-
-def _base_url(url: str) -> str:
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")

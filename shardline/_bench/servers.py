@@ -11,18 +11,18 @@ from pathlib import Path
 
 from shardline._bench.workloads import Workload
 from shardline._errors import CommandError
-from shardline._launcher.child import command_line
+from shardline._offline.server import PrivateServer
 from shardline_shard.common import machine
 
-_SLOT_TOKENS = 1280  # the context of one llama-server slot; every workload's requests fit
+_SLOT_TOKENS = 1280  # the least context of one llama-server slot
 
 
-def shardline(
-    model_id: str, quantize: str | None, threads: int | None
-) -> contextlib.AbstractContextManager[str]:
+@contextlib.contextmanager
+def shardline(model_id: str, quantize: str | None, threads: int | None) -> Iterator[str]:
     """Without speculation, as its gain depends on the text, and llama-server has it off."""
-    flags = {"model_id": model_id, "quantize": quantize, "threads": threads, "grpc_port": 0}
-    return running(command_line("serve", flags | {"speculate": 0}))
+    flags = {"model_id": model_id, "quantize": quantize, "threads": threads, "speculate": 0}
+    with PrivateServer(flags, for_throughput=False) as server:
+        yield server.url
 
 
 def llama_server(
@@ -33,7 +33,7 @@ def llama_server(
         "--host": "127.0.0.1",
         "-t": threads or machine.host_partition(0, 1)[1],
         "-np": workload.streams,
-        "-c": _SLOT_TOKENS * workload.streams,
+        "-c": max(_SLOT_TOKENS, workload.length + 1) * workload.streams,
     }
     return running(
         [str(program.absolute()), *(str(part) for pair in settings.items() for part in pair)]
@@ -42,7 +42,7 @@ def llama_server(
 
 @contextlib.contextmanager
 def running(command: list[str]) -> Iterator[str]:
-    """Runs a server on a free port, and yields its URL once /health answers."""
+    """Runs any server on a free port, and yields its URL once /health answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:

@@ -10,8 +10,10 @@ import typer
 
 from shardline._cli import logs, output
 from shardline._cli.arguments import ModelCommand
+from shardline._cli.batch import BatchCommand, batch
 from shardline._cli.bench import bench
 from shardline._cli.health import health
+from shardline._cli.private import private_serve
 from shardline._cli.profile import profile
 from shardline._cli.quantize import quantize
 from shardline._cli.router import RouterCommand, router
@@ -21,9 +23,17 @@ from shardline._cli.talk import chat, generate
 from shardline._errors import CommandError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_CLASSES = {serve: ServeCommand, router: RouterCommand, chat: None, generate: None, health: None}
-for command in (serve, chat, generate, router, shard, health, bench, profile, quantize):
+_CLASSES = {
+    serve: ServeCommand,
+    router: RouterCommand,
+    batch: BatchCommand,
+    chat: None,
+    generate: None,
+    health: None,
+}
+for command in (serve, chat, generate, batch, router, shard, health, bench, profile, quantize):
     app.command(cls=_CLASSES.get(command, ModelCommand))(command)
+app.command(hidden=True)(private_serve)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""`shardline batch`: answers a file of requests in OpenAI's batch format."""
