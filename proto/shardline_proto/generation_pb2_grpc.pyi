@@ -19,6 +19,7 @@ A refusal also has a google.rpc.Status in the trailer "grpc-status-details-bin",
                          `metadata` has the "field" at fault, if one is, and for `inputs` and
                          `documents` the "index" of the entry, from 0.
   google.rpc.BadRequest  only if a field is at fault: its name, and what is wrong with it
+  google.rpc.RetryInfo   only with OVERLOADED and UNAVAILABLE: how long to wait
 
 Metadata: "authorization: Bearer KEY" where the server has a key; "traceparent" to continue a
 trace; "x-request-id" to name the call in the logs. The reply's metadata has the request id.

@@ -14,6 +14,7 @@ class ShardlineError(Exception):
     """A call failed. generation.proto says what each status `code` and each `reason` means.
 
     `field` is the argument or field at fault, and `index` the input at fault in a list of them.
+    `retry_after` is how many seconds the server asks the caller to wait before it tries again.
     Each detail is None if it is unknown, as when the server could not be reached.
     """
 
@@ -26,10 +27,12 @@ class ShardlineError(Exception):
         field: str | None = None,
         index: int | None = None,
         request_id: str | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(code, message)
         self.code, self.message, self.request_id = code, message, request_id
         self.reason, self.field, self.index = reason, field, index
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
@@ -70,7 +73,7 @@ def rpc_errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         trailers: dict[str, Any] = dict(iter(error.trailing_metadata() or ()))  # type: ignore[arg-type]
-        info = _error_info(trailers.get("grpc-status-details-bin", b""))
+        info, retry_after = _details(trailers.get("grpc-status-details-bin", b""))
         index = info.metadata.get("index", "")
         raise ShardlineError(
             error.code(),
@@ -79,14 +82,16 @@ def rpc_errors() -> Iterator[None]:
             field=info.metadata.get("field"),
             index=int(index) if index.isdecimal() else None,
             request_id=trailers.get("x-request-id"),
+            retry_after=retry_after,
         ) from None
 
 
-def _error_info(status: bytes) -> error_details_pb2.ErrorInfo:
-    """Returns an empty message if the details are missing, or are those of a proxy."""
-    info = error_details_pb2.ErrorInfo()
+def _details(status: bytes) -> tuple[error_details_pb2.ErrorInfo, float | None]:
+    """The message is empty if the details are missing, or are those of a proxy."""
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     with contextlib.suppress(DecodeError):
-        for detail in status_pb2.Status.FromString(status).details:
-            if detail.Unpack(info) and info.domain == "shardline":
-                return info
-    return error_details_pb2.ErrorInfo()
+        details = status_pb2.Status.FromString(status).details
+        if any(detail.Unpack(info) and info.domain == "shardline" for detail in details):
+            has_delay = any(detail.Unpack(retry) for detail in details)
+            return info, retry.retry_delay.ToMilliseconds() / 1000 if has_delay else None
+    return error_details_pb2.ErrorInfo(), None

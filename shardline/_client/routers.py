@@ -24,6 +24,8 @@ _CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
+# Despite its name, this limits the time to connect. It is 20 s if there is no other router to try.
+_QUICK_CONNECT = "grpc.min_reconnect_backoff_ms", 5000
 _AVOID_SECONDS = 2.0  # After a router has failed a call, the others go first for this long.
 _connection_numbers = itertools.count(1)
 
@@ -45,7 +47,7 @@ class Routers:
         self._replaced: list[Connection] = []
         self._avoided_until = [0.0] * len(self)
         self._turn = random.randrange(len(self))  # Or all new clients would start with the first.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A stream that is garbage collected calls `release`.
         self.have_answered = self.is_closed = False
 
     def __len__(self) -> int:
@@ -97,6 +99,7 @@ class Routers:
     def _connect(self, router: int, number: int) -> Connection:
         # gRPC shares a socket among the channels that have the same address and options.
         options = [*_CHANNEL_OPTIONS, ("shardline.connection", number)]
+        options += [_QUICK_CONNECT] if len(self) > 1 else []
         channel: grpc.Channel = self._open_channel(self._addresses[router], options)
         return Connection(router, channel, GenerationStub(channel))
 

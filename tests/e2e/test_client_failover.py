@@ -71,6 +71,7 @@ class MockRouter(generation_pb2_grpc.GenerationServicer):
                 status = status_pb2.Status()
                 info = error_details_pb2.ErrorInfo(reason=reason, domain="shardline")
                 status.details.add().Pack(info)
+                status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 2}))
                 details = "grpc-status-details-bin", status.SerializeToString()
                 context.set_trailing_metadata([details])
             context.abort(code, "as scripted")
@@ -211,6 +212,14 @@ def test_a_refused_call_gets_a_new_connection_for_a_load_balancer(stack):
     with Client(router.address) as client:
         client.info()
     assert len(set(router.peers)) == 2
+
+
+def test_an_error_says_how_long_to_wait(stack):
+    with Client(MockRouter(stack, (0, FULL), (0, BREAK)).address) as client:
+        for seconds in (2, None):
+            with pytest.raises(ShardlineError) as caught:
+                client.info()
+            assert caught.value.retry_after == seconds
 
 
 def test_a_stream_of_an_older_server_is_not_resumed(stack, stream):

@@ -12,6 +12,23 @@ import pytest
 from support import models, oracle
 from support.server import ROOT, Server
 
+# Runs the guide's generator, with a first router that fails after three messages.
+BREAKING_STREAM = """
+async function* resumeStream(...args) {
+  let count = 0;
+  for await (const message of client.resumeStream(...args)) {
+    if (count++ === 3) throw { code: grpc.status.UNAVAILABLE };
+    yield message;
+  }
+}
+(async () => {
+  const request = { prompt: "a", seed: "18446744073709551611", maxTokens: 8, ignoreEos: true };
+  for await (const message of resilientStream([{ resumeStream }, client], request, metadata)) {
+    console.log(String(message.token.id));
+  }
+})().finally(() => client.close());
+"""
+
 TEXT_GENERATION = """
 import json, sys, text_generation as t
 client = t.Client(sys.argv[1], timeout=120)
@@ -63,7 +80,8 @@ def test_the_node_client_of_the_guide(server, tmp_path):
     if not shutil.which("npm"):
         pytest.skip("Node.js is not installed")
     guide = (ROOT / "docs/grpc-clients.md").read_text()
-    (tmp_path / "client.js").write_text(re.search(r"```js\n(.*?)```", guide, re.DOTALL)[1])
+    client, resuming = re.findall(r"```js\n(.*?)```", guide, re.DOTALL)
+    (tmp_path / "client.js").write_text(client)
     shutil.copy(ROOT / "proto/shardline_proto/generation.proto", tmp_path)
     subprocess.run(re.search(r"npm install .*", guide)[0].split(), cwd=tmp_path, check=True)
     said = subprocess.check_output(["node", "client.js", server.address], cwd=tmp_path)
@@ -71,6 +89,12 @@ def test_the_node_client_of_the_guide(server, tmp_path):
         [{"role": "user", "content": "Hello"}], max_tokens=64, temperature=0
     )
     assert said.decode() == f"{truth.text}\n{truth.usage.completion_tokens} tokens\n"
+
+    setup = client.partition("async function main")[0]
+    (tmp_path / "resume.js").write_text(setup + resuming + BREAKING_STREAM)
+    said = subprocess.check_output(["node", "resume.js", server.address], cwd=tmp_path)
+    tokens = server.client.generate("a", seed=2**64 - 5, max_tokens=8, ignore_eos=True).tokens
+    assert list(map(int, said.split())) == [token.id for token in tokens]
 
 
 @pytest.fixture(scope="module")

@@ -95,7 +95,8 @@ class Compiler:
         """Reserves the grammar's memory from the allowance. Raises `RequestError` to refuse."""
         if self._vocabulary is None:
             raise invalid("constraint", f"needs a grammar, but {self._why_disabled}")
-        checked = await self._check(source, max(_MIN_SLOW_BYTES, allowance.budget.capacity // 2))
+        max_bytes = max(_MIN_SLOW_BYTES, allowance.budget.capacity // 2)
+        checked = await self._check(source, allowance.tenant.name, max_bytes)
         async with self._quick_limit if checked.quick else self._slow_limit:
             allowance.reserve(estimate := _BUILD_MEMORY_FACTOR * checked.trial_bytes)
             threads = self._quick_threads if checked.quick else self._slow_thread
@@ -108,9 +109,10 @@ class Compiler:
     async def close(self) -> None:
         await _kill(self._idle_process)
 
-    async def _check(self, source: str, max_bytes: int) -> _CheckedGrammar:
-        """Calls that bring the same new grammar together share one trial."""
-        key = hashlib.sha256(source.encode()).digest()
+    async def _check(self, source: str, tenant: str, max_bytes: int) -> _CheckedGrammar:
+        """Calls that bring the same new grammar together share one trial. Tenants share none, or
+        the time of a call would show which schemas the others use."""
+        key = hashlib.sha256(f"{tenant}\0{source}".encode()).digest()
         async with self._trial_locks.setdefault(key, asyncio.Lock()):
             if checked := self._cache.get(key):
                 self._cache.move_to_end(key)

@@ -45,8 +45,8 @@ def counts(message: pb.GenerateRequest) -> ChoiceCounts:
 def requests(
     message: pb.GenerateRequest,
     model_adapters: list[AdapterUse],
-    stream: bool,
-    received: Sequence[pb.Received],
+    stream: bool = False,
+    received: Sequence[pb.Received] = (),
 ) -> list[Request]:
     # Only the fields that are set are copied, so that `Request`'s defaults apply to the rest.
     settings = {f.name: value for f, value in message.ListFields() if f.name in _SETTINGS}

@@ -93,6 +93,7 @@ class GenerationService:
                 requests.counts(message),
                 lambda: requests.requests(message, model_adapters, stream, received),
                 stream,
+                priority=message.priority,
             ) as job:
                 yield job
 
@@ -102,7 +103,7 @@ class GenerationService:
             request.add_special_tokens if request.HasField("add_special_tokens") else None
         )
         suffix = request.suffix if request.HasField("suffix") else None
-        with engine.admit_tokenize_call() as limit:
+        with engine.admit_tokenize_call(call) as limit:
             input = await run_request_work(call, lambda: requests.input(request, suffix))
             ids, text = await engine.input_processor.tokenize(
                 input, add_special_tokens, call, limit
