@@ -146,3 +146,7 @@ class Listeners:
         """
         self._following_keys.cancel()
         await asyncio.gather(self._grpc.stop(flush_seconds), self._http.stop(http_seconds))
+
+    async def drop_grpc_calls(self) -> None:
+        """Ends them as a crash would, so that their clients wait for a restart and resume."""
+        await self._grpc.stop(None)
