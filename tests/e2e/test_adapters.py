@@ -223,8 +223,8 @@ def test_requests_finish_on_the_adapter_that_they_began_with(served, adapter_fil
     served.admin.UnloadAdapter(pb.UnloadAdapterRequest(name="n"), metadata=KEY)
     with pytest.raises(ShardlineError, match="NOT_FOUND"):
         served.client.generate(**request, model="n")
-    load("b")
-    assert served.client.generate(**request, model="n").usage.cached_tokens == 0
+    load("b")  # the cache knows an adapter by its content
+    assert served.client.generate(**request, model="n").usage.cached_tokens == 32
 
 
 def admin(server, action, key="open sesame", **body):

@@ -88,9 +88,9 @@ class Offloader:
 
     async def _restore(self, restore: Restore) -> None:
         request = wire.block_list(restore.wanted)
-        calls = (shard.find_blocks(request, _LOOKUP_SECONDS) for shard in self._shards)
+        calls = (shard.find_blocks(request) for shard in self._shards)
         nothing = offload_pb2.FoundBlocks(tiers=bytes(len(restore.wanted)))
-        answers = await _answers(calls) or [nothing]
+        answers = await _answers(calls, _LOOKUP_SECONDS) or [nothing]
         # A block counts only if every rank has it, and takes as long as on the slowest.
         by_block = zip(*(answer.tiers for answer in answers), strict=True)
         found = bytes(min(tiers) and max(tiers) for tiers in by_block)
@@ -104,15 +104,18 @@ class Offloader:
     async def _await_transfer(self, id: int, seconds: float) -> bytes | None:
         """Has the step loop send it. Returns which blocks every shard has restored."""
         self._wake()
-        request = offload_pb2.RestoreId(id=id)
-        answers = await _answers(shard.await_restore(request, seconds) for shard in self._shards)
+        answers = await _answers((shard.await_restore(id) for shard in self._shards), seconds)
         if not answers:
             return None
         return bytes(map(min, zip(*(answer.restored for answer in answers), strict=True)))
 
 
-async def _answers(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """It is empty if any call fails."""
-    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+async def _answers(calls: Iterable[Awaitable[T]], seconds: float) -> list[T]:
+    """It is empty if any call fails, or takes longer."""
+    try:
+        async with asyncio.timeout(seconds):
+            outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    except TimeoutError:
+        return []
     answers = [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
     return answers if len(answers) == len(outcomes) else []

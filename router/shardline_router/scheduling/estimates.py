@@ -8,7 +8,7 @@ _STEPS_REMEMBERED = 64
 # Steps of one size cannot tell the fixed cost from the cost per token. So the fit is pulled, with
 # this weight, toward a token that costs this share of the fixed part.
 _PRIOR_WEIGHT, _PRIOR_TOKEN_SHARE = 0.05, 0.15
-_PREFILL_TOKENS_REMEMBERED = 8192
+_MIN_PREFILL_TOKENS, _PREFILL_TOKENS_REMEMBERED = 64, 8192
 _PROBE_INTERVAL = 8  # of restores that seem too slow, one in this many is made to measure again
 _MIN_PATIENCE_SECONDS, _MAX_PATIENCE_SECONDS = 2, 30
 
@@ -58,7 +58,7 @@ class StepCost:
 
 
 class RestoreCost:
-    """Compares restoring tokens with computing them. Until a prefill is timed, restoring wins."""
+    """Compares restoring tokens with computing them. Until prefills are timed, restoring wins."""
 
     def __init__(self) -> None:
         self.is_disk_stuck = False  # whether the last restore from disk ran out of time
@@ -82,4 +82,6 @@ class RestoreCost:
         return min(_MIN_PATIENCE_SECONDS + extra, _MAX_PATIENCE_SECONDS)
 
     def _compute_seconds(self, num_tokens: int) -> float:
-        return num_tokens * self._seconds / self._tokens if self._tokens else inf
+        if self._tokens < _MIN_PREFILL_TOKENS:
+            return inf
+        return num_tokens * self._seconds / self._tokens
