@@ -5,6 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardline_router.core.tenants import Tenant
 from shardline_router.scheduling.pooling import PoolJob, PoolScheduler
 
 
@@ -76,3 +77,27 @@ def test_a_removed_job_is_not_queued_again():
     scheduler.remove(job)
     scheduler.requeue([step])
     assert scheduler.schedule(10, 10) == [] and not scheduler.jobs
+
+
+def tokens_by_job(scheduler, num_steps):
+    tokens = Counter()
+    for _ in range(num_steps):
+        for job, input in scheduler.schedule(512, 512):
+            tokens[job] += job.lengths[input]
+    return tokens
+
+
+def test_tenants_share_the_tokens_by_weight_whatever_their_calls_and_lengths():
+    many = [PoolJob([100] * 200, 0, Tenant("many")) for _ in range(30)]
+    scheduler = scheduler_of(*many)
+    tokens_by_job(scheduler, 50)  # of which the other tenant saves up only its head start
+    scheduler.add(one := PoolJob([10] * 20000, 0, Tenant("one", weight=3)))
+    assert tokens_by_job(scheduler, 1).keys() == {one}
+    tokens = tokens_by_job(scheduler, 200)
+    assert 3 < tokens[one] / sum(tokens[job] for job in many) < 3.1
+
+
+def test_each_less_urgent_call_gets_a_step_now_and_then():
+    urgent, low, lowest = (PoolJob([32] * 2000, priority) for priority in (-1, 0, 7))
+    tokens = tokens_by_job(scheduler_of(lowest, low, urgent), 90)
+    assert (tokens[urgent], tokens[low], tokens[lowest]) == (80 * 512, 5 * 512, 5 * 512)

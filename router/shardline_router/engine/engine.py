@@ -14,7 +14,6 @@ from shardline_router.core import limits
 from shardline_router.core.errors import ErrorKind, RequestError, excerpt, invalid
 from shardline_router.core.limits import TGI_CAPS, Caps
 from shardline_router.core.request import AdapterUse, ChoiceCounts, Request
-from shardline_router.core.tenants import DEFAULT_TENANT
 from shardline_router.engine import validation
 from shardline_router.engine.chat_images import ChatImages
 from shardline_router.engine.input_processor import InputProcessor
@@ -215,14 +214,14 @@ class Engine:
             yield job
 
     @contextlib.contextmanager
-    def admit_tokenize_call(self, call: Call | None = None) -> Iterator[TokenLimit]:
+    def admit_tokenize_call(self, call: Call) -> Iterator[TokenLimit]:
         """Admits a call that only tokenizes, and yields its limit.
 
         Such calls have a count of their own, so that they cannot crowd out generation.
         """
         tickets, ticket = (
             self._tokenize_tickets,
-            Ticket(call.tenant if call else DEFAULT_TENANT, 0, lambda: 1),
+            Ticket(call.tenant, 0, lambda: 1),
         )
         if not tickets.fits(ticket, tickets.num_open(), _MAX_TOKENIZE_CALLS):
             raise RequestError(

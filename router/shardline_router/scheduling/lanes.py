@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardline_router.core.tenants import DEFAULT_TENANT, Tenant
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.starvation import LaneKey, StarvedLanes
+from shardline_router.scheduling.step import Chunk
 from shardline_router.scheduling.token_counters import TokenCounters
 
 # A starved lane's oldest sequence is promoted to this priority, which is more urgent than any
@@ -32,6 +33,15 @@ class Lane:
     @property
     def key(self) -> LaneKey:
         return LaneKey(self.priority, self.tenant.name)
+
+    def record_turn(self, chunks: list[Chunk], has_waiting: bool) -> None:
+        """`has_waiting` is whether it has sequences that could not be admitted."""
+        self.num_tokens = sum([chunk.end - chunk.start for chunk in chunks])
+        sampled = [chunk for chunk in chunks if chunk.num_outputs]
+        self.has_outputs = bool(sampled)
+        self.has_first_token = any(chunk.end == chunk.sequence.prompt_length for chunk in sampled)
+        served = {chunk.sequence for chunk in sampled if chunk.sequence.num_output_placeholders}
+        self.wants_more = has_waiting or any(s not in served and s.has_work for s in self.running)
 
 
 class LaneOrder:

@@ -6,10 +6,6 @@ from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.scheduling.lanes import Lane
 from shardline_router.scheduling.sequence import Sequence
 
-# A tenant preempts only one that holds this many times as much. Tenants with similar holdings
-# even out as their sequences end, where preempting would only go back and forth.
-_IMBALANCE = 2
-
 
 class Holdings:
     """Compares lanes by their part of the slots or of the KV cache, whichever is greater, divided
@@ -35,8 +31,10 @@ class Holdings:
         if sequence.is_suspect or not (peers := [o for o in later if len(o.running) > 1]):
             return None
         victim = self._greatest(peers)
-        wanted = self._held(lane, [*lane.running, sequence])
-        return victim if self._held(victim, victim.running) >= _IMBALANCE * wanted else None
+        # What the lane holds counts twice. Lanes with similar holdings even out as their sequences
+        # end, where preempting would only go back and forth.
+        wanted = self._held(lane, [*lane.running, *lane.running, sequence])
+        return victim if self._held(victim, victim.running) >= wanted else None
 
     def may_pass(self, sequence: Sequence, lane: Lane, blocked: Lane) -> bool:
         """Whether a sequence may take room that an earlier lane is waiting for. The less the
@@ -53,3 +51,14 @@ class Holdings:
         num_tokens = sum([len(sequence.tokens) for sequence in sequences])
         part = max(len(sequences) / self._num_slots, num_tokens / self._num_tokens)
         return part / lane.tenant.weight
+
+
+def promised_tokens(lane: Lane, lanes: list[Lane]) -> int:
+    """What other lanes' prompts have yet to compute. They keep the room that they were admitted
+    to, unless this lane is more urgent."""
+    return sum(
+        sequence.num_tokens - sequence.num_computed_tokens - 1
+        for other in lanes
+        if other is not lane and other.priority <= lane.priority
+        for sequence in other.running
+    )

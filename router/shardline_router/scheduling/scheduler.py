@@ -7,15 +7,15 @@ from operator import attrgetter
 from shardline_router.core.tiles import span_across, spans_between
 from shardline_router.kv_cache.manager import KVCacheManager
 from shardline_router.scheduling.lanes import PROMOTED, Lane, LaneOrder
-from shardline_router.scheduling.preemption import Holdings
+from shardline_router.scheduling.preemption import Holdings, promised_tokens
 from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.shared_step import SharedStep
+from shardline_router.scheduling.shared_step import SharedStep, running_order
 from shardline_router.scheduling.step import Chunk, ScheduledStep
 from shardline_router.scheduling.tile_cache import TileCache
 
-_PRIORITY, _LAST_STEP = attrgetter("priority"), attrgetter("last_step")
+_PRIORITY = attrgetter("priority")
 # Admitting a sequence takes time in proportion to its length, even if all of it is cached. A step
 # stops admitting at this many tokens, so that scheduling does not block the event loop.
 _ADMITTED_TOKENS = 1 << 17
@@ -172,18 +172,11 @@ class Scheduler:
         self._isolate_suspect()
 
     def _share(self, step: ScheduledStep, lanes: list[Lane]) -> None:
-        """The step may have fewer rows than there are replies to decode. Those then take turns,
-        and leave up to half of their lane's rows to its prompts."""
         size = int(min(self.prefill_budget.short_step_tokens(), self.max_step_tokens))
         shared = SharedStep(lanes, size)
         for lane in lanes:
             self._step_limit = shared.begin_turn(lane)
-            decoding = sorted(
-                [s for s in lane.running if s.is_decoding and s.has_work], key=_LAST_STEP
-            )
-            prefilling = [sequence for sequence in lane.running if not sequence.is_decoding]
-            half = max(0, self._step_limit - step.num_tokens + 1) // 2
-            self._take_turn(step, lane, decoding[:half] + prefilling, decoding[half:])
+            self._take_turn(step, lane, *running_order(lane, self._step_limit - step.num_tokens))
             shared.end_turn(lane, step.num_tokens)
         if step.num_tokens >= size:
             step.prefill_tokens_left = 0  # so that its time corrects the size of the next
@@ -196,7 +189,7 @@ class Scheduler:
         last: abc.Sequence[Sequence] = (),
     ) -> None:
         """Schedules the `first` of a lane's running sequences, its waiting ones, and the `last`."""
-        num_tokens, num_chunks = step.num_tokens, len(step.chunks)
+        num_chunks = len(step.chunks)
         for sequence in first:
             if sequence.slot is not None:
                 self._schedule_chunk(sequence, step)
@@ -205,15 +198,7 @@ class Scheduler:
             if sequence.slot is not None and step.num_tokens < self._step_limit:
                 self._schedule_chunk(sequence, step)
         if self._is_shared or len(self._lanes) > 1:
-            lane.num_tokens = step.num_tokens - num_tokens
-            sampled = [chunk for chunk in step.chunks[num_chunks:] if chunk.num_outputs]
-            lane.has_outputs = bool(sampled)
-            lane.has_first_token = any(c.end == c.sequence.prompt_length for c in sampled)
-            lane.wants_more = has_waiting or any(
-                (s.last_step != self._num_steps or s.num_tokens - s.num_computed_tokens > 1)
-                and s.has_work
-                for s in lane.running
-            )
+            lane.record_turn(step.chunks[num_chunks:], has_waiting)
 
     def _schedule_chunk(self, sequence: Sequence, step: ScheduledStep) -> None:
         """Gives a running sequence its share of the step, preempting others for the blocks."""
@@ -227,7 +212,7 @@ class Scheduler:
         if end <= start or num_tokens == sequence.max_length:
             return
         while not self.kv_cache.allocate(sequence.cache, start, end):
-            if self._free_blocks(step) in (sequence, None):
+            if not self._free_blocks(sequence, step):
                 return
 
         assert sequence.slot is not None
@@ -288,11 +273,12 @@ class Scheduler:
                 or step.num_admitted_tokens >= _ADMITTED_TOKENS
             ):
                 return any(sequence.slot is None for sequence in lane.waiting)
-            waiting = (s for s in lane.waiting if s.slot is None)
-            first = next(
-                (s for s in waiting if not (s.awaits_mask or self.awaits_restore(s))), None
+            able = (
+                s
+                for s in lane.waiting
+                if s.slot is None and not (s.awaits_mask or self.awaits_restore(s))
             )
-            if not first:
+            if not (first := next(able, None)):
                 break
             if not self._make_room(first, lane, step):
                 lane.is_blocked = True
@@ -331,13 +317,7 @@ class Scheduler:
         ):
             step.admits = False
             return False
-        # Other lanes' prompts that are under way keep the room that they were admitted to.
-        promised = sum(
-            other.num_tokens - other.num_computed_tokens - 1
-            for peer in self._lanes
-            if peer is not lane and peer.priority <= lane.priority
-            for other in peer.running
-        )
+        promised = promised_tokens(lane, self._lanes)
         if not self.kv_cache.can_admit(sequence.cache, hit, sequence.num_tokens + promised):
             return False
         if (placed := self.residency.acquire(sequence.adapters)) is None:
@@ -371,17 +351,16 @@ class Scheduler:
                 self._preempt(self.running[-1])
             self.waiting.appendleft(suspect)
 
-    def _free_blocks(self, step: ScheduledStep) -> Sequence | None:
-        """Preempts a sequence for another's next chunk, unless the victim is in this step."""
+    def _free_blocks(self, sequence: Sequence, step: ScheduledStep) -> bool:
+        """Preempts a victim for the sequence's next chunk. Returns whether to try that again."""
         lane = self._holdings.victim_for_growth(self._lanes, self.running[0])
-        victim: Sequence | None = lane.running[-1]
-        if lane.running[-1].last_step == self._num_steps:
-            self._next_victim, victim = victim, None
+        if (victim := lane.running[-1]).last_step == self._num_steps:
+            self._next_victim = victim
         else:
             self._preempt_from(lane)
         # The cache is full, and a new sequence would only be the next victim.
         step.admits = lane.may_admit = not self.running
-        return victim
+        return victim.slot is None and victim is not sequence
 
     def _preempt_from(self, lane: Lane) -> None:
         self._preempt(lane.running.pop())

@@ -4,8 +4,11 @@ A step's time grows with its rows. Every sequence in it waits for all of them, a
 request that arrives while it runs. So where there are several tenants, steps are kept short.
 """
 
+from operator import attrgetter
+
 from shardline_router.scheduling.lanes import PROMOTED, Lane
 from shardline_router.scheduling.prefill_budget import MIN_TOKENS
+from shardline_router.scheduling.sequence import Sequence
 
 # A lane's replies keep this part of its share of a step, even while it is other lanes' turn.
 _RESERVED_PART = 1 / 4
@@ -49,3 +52,16 @@ class SharedStep:
         else:
             rows = max(size * _ADDED_PART, MIN_TOKENS)
         self.max_tokens = min(self.max_tokens, num_step_tokens + max(int(rows), self._num_reserved))
+
+
+def running_order(lane: Lane, num_rows: int) -> tuple[list[Sequence], list[Sequence]]:
+    """The running sequences that go before the lane's waiting ones, and those that go after.
+
+    There may be fewer rows than replies to decode. Those then take turns, and leave up to half of
+    the rows to prompts.
+    """
+    decoding = [sequence for sequence in lane.running if sequence.is_decoding and sequence.has_work]
+    decoding.sort(key=attrgetter("last_step"))
+    prefilling = [sequence for sequence in lane.running if not sequence.is_decoding]
+    half = max(0, num_rows + 1) // 2
+    return decoding[:half] + prefilling, decoding[half:]
