@@ -33,6 +33,7 @@ PACKAGES = (
     "typing-extensions",
     "typing-inspection",
     "uvicorn",
+    "xxhash",
 )
 # pip matches a platform tag exactly, so each is named, up to the glibc that llguidance needs.
 GLIBC_TAGS = ("2014", *(f"_2_{minor}" for minor in range(17, 32)))

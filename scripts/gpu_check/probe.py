@@ -15,7 +15,9 @@ FROM_THE_MACHINE = (
     "prometheus_client", "psutil", "pytest", "pytest_timeout", "requests", "rich", "safetensors",
     "tokenizers", "torch", "transformers", "triton", "typer", "uvloop", "xdist",
 )  # fmt: skip
-FROM_THE_WHEELS = ("gguf", "grpc_health", "httptools", "llguidance", "opentelemetry", "uvicorn")
+FROM_THE_WHEELS = (
+    "gguf", "grpc_health", "httptools", "llguidance", "opentelemetry", "uvicorn", "xxhash",
+)  # fmt: skip
 
 
 def first_line(*command: str) -> str:

@@ -135,13 +135,13 @@ def test_the_host_tier_never_shares_or_loses_a_page():
         number = chance.randrange(40)
         key, size = bytes([number]), 4000 if number % 4 else 15000
         if not (entry := tier.hold(key, size)) and (entry := tier.reserve(key, size)):
-            for page in tier.memory(entry, size):
-                page.fill_(number)
+            for page in tier.arrays(entry, size):
+                page.fill(number)
             entry = tier.publish(entry)
         held += [entry] if entry else []
         while len(held) > chance.randrange(30):
             entry = held.pop(chance.randrange(len(held)))
-            assert all((page == entry.key[0]).all() for page in tier.memory(entry, entry.size))
+            assert all((page == entry.key[0]).all() for page in tier.arrays(entry, entry.size))
             tier.release([entry])
     tier.release(held)
     assert tier.reserve(b"too large", 21 * 4000 + 4096) is None

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardline_shard.offload.host import Entry, HostTier
 from shardline_shard.ops.transfer import upload
 
 
@@ -27,7 +28,7 @@ class Pool:
 
 class Copy(NamedTuple):
     block: int
-    pages: list[Tensor]  # uint8, with exactly a block's bytes in all
+    entry: Entry
 
 
 class Copier(Protocol):
@@ -44,9 +45,12 @@ class Copier(Protocol):
 class CpuCopier:
     """A step has ended before the next command is read, so there is nothing to wait for."""
 
+    def __init__(self, host: HostTier) -> None:
+        self._host = host
+
     def download(self, pool: Pool, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            for in_cache, in_page in _pieces(pool, copy):
+            for in_cache, in_page in self._pieces(pool, copy):
                 in_page[:] = in_cache
 
     def after_downloads(self, then: Callable[[], None]) -> None:
@@ -54,21 +58,22 @@ class CpuCopier:
 
     def upload(self, pool: Pool, copies: Sequence[Copy]) -> None:
         for copy in copies:
-            for in_cache, in_page in _pieces(pool, copy):
+            for in_cache, in_page in self._pieces(pool, copy):
                 in_cache[:] = in_page
 
-
-def _pieces(pool: Pool, copy: Copy) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
-    """Pairs each stretch of a block in the cache with its place in the pages."""
-    pages = (page.numpy() for page in copy.pages)
-    page = next(pages)
-    for array in pool.arrays:
-        row = array[copy.block]
-        while len(row) > len(page):
-            yield row[: len(page)], page
-            row, page = row[len(page) :], next(pages)
-        yield row, page[: len(row)]
-        page = page[len(row) :]
+    def _pieces(
+        self, pool: Pool, copy: Copy
+    ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
+        """Pairs each stretch of a block in the cache with its place in the pages."""
+        pages = iter(self._host.arrays(copy.entry, copy.entry.size))
+        page = next(pages)
+        for array in pool.arrays:
+            row = array[copy.block]
+            while len(row) > len(page):
+                yield row[: len(page)], page
+                row, page = row[len(page) :], next(pages)
+            yield row, page[: len(row)]
+            page = page[len(row) :]
 
 
 class CudaCopier:
@@ -78,8 +83,10 @@ class CudaCopier:
     not affected. Uploads go the other way, on a stream and through a buffer of their own.
     """
 
-    def __init__(self, device: torch.device, download_bytes: int, upload_bytes: int) -> None:
-        self._device = device
+    def __init__(
+        self, host: HostTier, device: torch.device, download_bytes: int, upload_bytes: int
+    ) -> None:
+        self._host, self._device = host, device
         self._download_stream, self._upload_stream = (torch.cuda.Stream(device) for _ in range(2))
         self._download_buffer, self._upload_buffer = (
             torch.empty(size, dtype=torch.uint8, device=device)
@@ -104,7 +111,7 @@ class CudaCopier:
                 columns.copy_(tensor.index_select(0, blocks))
             side.wait_stream(steps)
             with torch.cuda.stream(side):
-                for on_device, page in _by_page(buffer, batch):
+                for on_device, page in self._by_page(buffer, batch):
                     page.copy_(on_device, non_blocking=True)
 
     def after_downloads(self, then: Callable[[], None]) -> None:
@@ -122,7 +129,7 @@ class CudaCopier:
         torch.cuda.set_device(self._device)
         with self._uploading, torch.cuda.stream(self._upload_stream):
             buffer = self._upload_buffer[: len(copies) * pool.block_bytes]
-            for on_device, page in _by_page(buffer, copies):
+            for on_device, page in self._by_page(buffer, copies):
                 on_device.copy_(page, non_blocking=True)
             blocks = self._blocks(copies)
             for tensor, columns in zip(pool.tensors, _columns(pool, buffer), strict=True):
@@ -134,12 +141,11 @@ class CudaCopier:
     def _blocks(self, copies: Sequence[Copy]) -> Tensor:
         return upload(np.array([copy.block for copy in copies], np.int64), self._device)
 
+    def _by_page(self, buffer: Tensor, copies: Sequence[Copy]) -> Iterator[tuple[Tensor, Tensor]]:
+        pages = [page for copy in copies for page in self._host.tensors(copy.entry)]
+        return zip(buffer.split([len(page) for page in pages]), pages, strict=True)
+
 
 def _columns(pool: Pool, buffer: Tensor) -> Sequence[Tensor]:
     """Each of the pool's tensors has some columns of a buffer that has a row for each block."""
-    return buffer.view(torch.int32).view(-1, sum(pool.widths)).split(pool.widths, 1)
-
-
-def _by_page(buffer: Tensor, copies: Sequence[Copy]) -> Iterator[tuple[Tensor, Tensor]]:
-    pages = [page for copy in copies for page in copy.pages]
-    return zip(buffer.split([len(page) for page in pages]), pages, strict=True)
+    return torch.split(buffer.view(torch.int32).view(-1, sum(pool.widths)), pool.widths, 1)

@@ -13,7 +13,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import zip_longest
 from queue import SimpleQueue
 from typing import TypeAlias
 
@@ -51,7 +50,7 @@ class DiskTier:
         # The page cache would cost a write several times the processor time, and crowd out others.
         self._direct_flag = getattr(os, "O_DIRECT", 0)
         threading.Thread(target=self._work, daemon=True).start()
-        self._writes.put(partial(self._write_all, [], {}))  # reports an unusable folder at once
+        self._writes.put(partial(self._write_all, []))  # reports an unusable folder at once
 
     def wants(self, key: bytes) -> bool:
         """Whether the block is worth copying from the device. It does not touch the disk."""
@@ -93,21 +92,20 @@ class DiskTier:
         self._note(entry.key, is_on_disk=False)
         return False
 
-    def save(self, blocks: Sequence[tuple[bytes, int]], held: Sequence[Entry]) -> None:
-        """Marks these keys and sizes as used, the first as the latest, and writes those that are
-        missing from `held`. It releases the entries. If too much is queued, it does only that."""
-        cost = _QUEUED_KEY_BYTES * len(blocks)
-        with self._lock:
-            if has_room := self._queue_room > 0:
-                cost += sum(entry.size for entry in held if entry.key not in self._known)
-                self._queue_room -= cost
-        if not has_room:
-            self._host.release(held)
+    def save(self, blocks: Sequence[tuple[bytes, int]]) -> None:
+        """Marks these keys and sizes as used, the first as the latest, and writes those that the
+        disk lacks from the host tier. It does nothing if too much is queued."""
+        if self._queue_room <= 0:
             return
+        new = (self._host.hold(key, size) for key, size in blocks if key not in self._known)
+        held = [entry for entry in new if entry]
+        cost = _QUEUED_KEY_BYTES * len(blocks) + sum(entry.size for entry in held)
+        with self._lock:
+            self._queue_room -= cost
 
         def write() -> None:
             try:
-                self._write_all(blocks, {entry.key: entry for entry in held})
+                self._write_all(blocks)
             finally:
                 self._host.release(held)
                 with self._lock:
@@ -125,7 +123,7 @@ class DiskTier:
             except Exception:
                 log.exception("a write to the KV offload folder failed")
 
-    def _write_all(self, blocks: Sequence[tuple[bytes, int]], held: dict[bytes, Entry]) -> None:
+    def _write_all(self, blocks: Sequence[tuple[bytes, int]]) -> None:
         if time.monotonic() < self._writes_resume_at:
             return
         try:
@@ -135,11 +133,15 @@ class DiskTier:
                     used_ns = now - 100 * index
                     if self._has(folder, key, size):
                         self._folder.touch(folder, key, used_ns)
-                    elif key in held:
-                        missing.append((held[key], used_ns))
+                    else:
+                        missing.append((key, size, used_ns))
                 listed = {key for key, _ in blocks}  # a tail must not evict its own prefix
-                for entry, used_ns in missing:
-                    self._write(folder, entry, used_ns, listed)
+                for key, size, used_ns in missing:
+                    if entry := self._host.hold(key, size):
+                        try:
+                            self._write(folder, entry, used_ns, listed)
+                        finally:
+                            self._host.release([entry])
         except OutrankedError:
             pass
         except FileNotFoundError as error:  # it was removed meanwhile; the next write creates it
@@ -150,8 +152,8 @@ class DiskTier:
 
     def _write(self, folder: int, entry: Entry, used_ns: int, spared: set[bytes]) -> None:
         pages = self._pages(entry)
-        for page, used in zip_longest(pages, self._host.memory(entry, entry.size), fillvalue=()):
-            page[len(used) :] = 0
+        for index, page in enumerate(pages):  # the padding has what other blocks left there
+            page[max(0, entry.size - index * self._host.page_bytes) :] = 0
         pages[-1][-CHECKSUM_BYTES:] = np.frombuffer(_checksum(entry, pages), np.uint8)
         size = stored_bytes(entry.size)
         with self._folder.new_file(folder, entry.key, size, used_ns, spared) as file:
@@ -173,7 +175,7 @@ class DiskTier:
         return _in_calls(call, file, pages)
 
     def _pages(self, entry: Entry) -> _Pages:
-        return [page.numpy() for page in self._host.memory(entry, stored_bytes(entry.size))]
+        return self._host.arrays(entry, stored_bytes(entry.size))
 
     def _has(self, folder: int, key: bytes, size: int) -> bool:
         is_on_disk = self._folder.has(folder, key, stored_bytes(size))

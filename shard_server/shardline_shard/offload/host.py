@@ -4,10 +4,12 @@ import contextlib
 import mmap
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 CHECKSUM_BYTES = 16
@@ -50,6 +52,7 @@ class HostTier:
             _allocate(min(self._slab_pages, self._num_pages - first), page_bytes, pinned)
             for first in range(0, self._num_pages, self._slab_pages)
         ]
+        self._arrays = [slab.numpy() for slab in self._slabs]
         self._free = list(range(self._num_pages))
         self._index: OrderedDict[bytes, tuple[int, ...]] = OrderedDict()  # oldest first
         self._holders: Counter[bytes] = Counter()  # a key that is held is not evicted
@@ -62,13 +65,17 @@ class HostTier:
         """What a block of this size takes, in whole pages."""
         return -(-stored_bytes(size) // self.page_bytes) * self.page_bytes
 
-    def memory(self, entry: Entry, size: int) -> list[Tensor]:
-        """The first `size` bytes of its pages, page by page."""
-        places = (divmod(page, self._slab_pages) for page in entry.pages)
-        return [
-            self._slabs[slab][row, : size - start]
-            for start, (slab, row) in zip(range(0, size, self.page_bytes), places, strict=False)
-        ]
+    def arrays(self, entry: Entry, size: int) -> list[NDArray[np.uint8]]:
+        """The first `size` bytes of its pages. numpy slices in a fraction of torch's time."""
+        return [self._arrays[slab][row, :end] for slab, row, end in self._places(entry, size)]
+
+    def tensors(self, entry: Entry) -> list[Tensor]:
+        """The block's bytes, page by page."""
+        return [self._slabs[slab][row, :end] for slab, row, end in self._places(entry, entry.size)]
+
+    def _places(self, entry: Entry, size: int) -> Iterator[tuple[int, int, int]]:
+        for page, left in zip(entry.pages, range(size, 0, -self.page_bytes), strict=False):
+            yield *divmod(page, self._slab_pages), left
 
     def hold(self, key: bytes, size: int) -> Entry | None:
         """The block, if it is here. It stays until it is released."""

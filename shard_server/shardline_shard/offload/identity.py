@@ -52,9 +52,9 @@ def of_session(process: bytes, model: Model, config: pb.Allocate, caches: Caches
     angles = sorted(
         table[:BLOCK_SIZE].cpu().numpy().tobytes().hex() for table in caches.rope_tables
     )
-    facts = [process.hex(), sorted(ops.fallbacks), ops.kernel_choices, angles]
+    facts: list[object] = [process.hex(), sorted(ops.fallbacks), ops.kernel_choices, angles]
     if model.partition.num_shards > 1:
-        facts += config.reduce_dtype, [config.shared_memory, config.nccl, *config.replica_kernels]
+        facts += config.reduce_dtype, config.shared_memory, config.nccl, *config.replica_kernels
     return _digest(facts)
 
 

@@ -79,10 +79,10 @@ class Tiers:
             max_queued_bytes = max(staging_bytes, self.host_bytes // 2)
             folder = Folder(settings.folder, self.disk_bytes)
             self.disk = DiskTier(folder, self.host, max_queued_bytes)
-        self.copier: Copier = CpuCopier()
+        self.copier: Copier = CpuCopier(self.host)
         if on_gpu:
             gather_bytes = min(step_bytes, _MAX_GATHER_BYTES) + largest
-            self.copier = CudaCopier(device, gather_bytes, self.batch_bytes)
+            self.copier = CudaCopier(self.host, device, gather_bytes, self.batch_bytes)
         # Apart, so that a restore from memory never waits for the disk.
         self.host_readers = ThreadPoolExecutor(2)
         self.disk_readers = ThreadPoolExecutor(_DISK_READERS)

@@ -100,10 +100,8 @@ class Transfers:
             raise ValueError(f"a BlockList needs a hash of {_HASH_BYTES} bytes for each block")
         on_device = blocks.blocks or [-1] * len(blocks.groups)
         for index, (number, block) in enumerate(zip(blocks.groups, on_device, strict=True)):
-            group, its_hash = (
-                self._groups[number],
-                hashes[index * _HASH_BYTES : (index + 1) * _HASH_BYTES],
-            )
+            group = self._groups[number]
+            its_hash = hashes[index * _HASH_BYTES : (index + 1) * _HASH_BYTES]
             key = hashlib.sha256(self._identity + number.to_bytes(4) + its_hash).digest()
             is_state = group.kind == pb.CacheGroup.RECURRENT
             parsed.append(_Block(index, key, group.block_bytes, is_state, block))
@@ -123,15 +121,16 @@ class Transfers:
     def _download(self, saves: Sequence[_Block]) -> tuple[list[Entry], list[Entry]]:
         """Gives the entries that were in memory already, and those that are now being filled."""
         found = [self._host.hold(block.key, block.size) for block in saves]
+        self._host.touch([entry.key for entry in _held(found)])  # or each eviction would pass them
         filling, copies = [], defaultdict(list)
         for block, entry in zip(saves, found, strict=True):
-            if entry or not (
-                self._tiers.host_bytes or (self._disk and self._disk.wants(block.key))
-            ):
+            is_wanted = self._tiers.host_bytes or (self._disk and self._disk.wants(block.key))
+            if entry or not is_wanted:
                 continue
-            if entry := self._host.reserve(block.key, block.size):
-                filling.append(entry)
-                copies[block.is_state].append(self._copy(block, entry))
+            if not (entry := self._host.reserve(block.key, block.size)):
+                break
+            filling.append(entry)
+            copies[block.is_state].append(Copy(block.on_device, entry))
         try:
             for is_state, its_copies in copies.items():
                 self._tiers.copier.download(self._pools[is_state], its_copies)
@@ -150,12 +149,11 @@ class Transfers:
         self._mark_used(saves, held)
 
     def _mark_used(self, blocks: Sequence[_Block], held: Sequence[Entry]) -> None:
-        """Also writes the entries to the disk if it lacks them, and releases them."""
+        """Also writes them to the disk if it lacks them, and releases the entries."""
         self._host.touch([block.key for block in blocks])
         if self._disk and blocks:
-            self._disk.save(_sized(blocks), held)
-        else:
-            self._host.release(held)
+            self._disk.save(_sized(blocks))
+        self._host.release(held)
 
     def _start(self, restore: Restore, blocks: Sequence[_Block]) -> None:
         tiers, start = self._tiers, time.perf_counter()
@@ -212,12 +210,9 @@ class Transfers:
         with restore.writing() as may_write:
             if may_write and batch:
                 pool = self._pools[batch[0][0].is_state]
-                self._tiers.copier.upload(pool, [self._copy(*pair) for pair in batch])
+                self._tiers.copier.upload(pool, [Copy(b.on_device, entry) for b, entry in batch])
                 for block, _ in batch:
                     restore.restored[block.place] = 1
-
-    def _copy(self, block: _Block, entry: Entry) -> Copy:
-        return Copy(block.on_device, self._host.memory(entry, entry.size))
 
 
 def _sized(blocks: Sequence[_Block]) -> list[tuple[bytes, int]]:
