@@ -40,23 +40,22 @@ def terminate(server):
 
 
 def check_eviction(server, expected):
-    """Four prompts take turns in a cache that holds two, until each has come back whole."""
-    missing = set(expected)
-    for _ in range(ROUNDS):
-        for seed, tokens in expected.items():
-            before = total(server, "host_restored_tokens")
-            reply, cached = ask(server, prompt(seed))
-            assert reply == tokens
-            if cached == HIT and total(server, "host_restored_tokens") > before:
-                missing.discard(seed)
-        if not missing:
+    """Other prompts push the first out of the KV cache, and out of a pool of 48 snapshots."""
+    assert ask(server, prompt(0)) == (expected, 0)
+    for round in range(ROUNDS):
+        for seed in range(26):
+            ask(server, prompt(f"{round} {seed}")[:40], 1)
+        before = total(server, "host_restored_tokens")
+        reply, cached = ask(server, prompt(0))
+        assert reply == expected
+        if cached == total(server, "host_restored_tokens") - before == HIT:
             return server.wait_idle()
-    raise AssertionError(f"prompts {missing} were never restored")
+    raise AssertionError("the prompt was never restored")
 
 
 def test_evicted_blocks_come_back_from_host_memory(server, tiny):
     with Server.serve(tiny, HOST, *SMALL) as offloading:
-        check_eviction(offloading, {seed: ask(server, prompt(seed))[0] for seed in range(4)})
+        check_eviction(offloading, ask(server, prompt(0))[0])
         assert total(offloading, "saved_blocks") and not total(offloading, "disk_restored_tokens")
 
         requests = traffic.requests(10, (100, 160), max_tokens=60)
@@ -100,10 +99,9 @@ def test_the_disk_outlives_a_kill_and_a_damaged_entry_only_costs_time(server, ti
 @pytest.mark.parametrize(("family", "shards"), [("qwen3_5", 2), ("gemma3", 1)])
 def test_snapshots_windows_and_shards_come_back_from_host_memory(tmp_path, family, shards):
     families.write(family, tmp_path)
-    with Server.serve(tmp_path, HOST, *SMALL, f"--num-shard={shards}") as offloading:
-        computed = {seed: ask(offloading, prompt(seed)) for seed in range(4)}
-        assert not any(cached for _, cached in computed.values())
-        check_eviction(offloading, {seed: reply for seed, (reply, _) in computed.items()})
+    flags = HOST, *SMALL, f"--num-shard={shards}", "--max-batch-size=2"
+    with Server.serve(tmp_path, *flags) as offloading:
+        check_eviction(offloading, ask(offloading, prompt(0), cache_salt="computed apart")[0])
 
 
 @pytest.mark.full

@@ -44,11 +44,18 @@ def test_an_evicted_prefix_is_saved_by_the_step_that_overwrites_it():
 
 
 def test_a_lookup_counts_the_saves_that_it_has_overtaken():
-    rig = rig_with_offloaded_prompt()
+    rig = Rig(blocks=12, budget=48, tiers={"rng": random.Random(0)})
+    rig.add(PROMPT, 1)
+    rig.drain()
+    evicting = rig.add([5] * 47, 1)
+    rig.send()
+    rig.tiers.answer()
+    assert rig.send()
+    rig.pipeline.remove(evicting.owner)
     sequence = rig.add(PROMPT, 1)
     rig.send()
-    [restore] = rig.tiers.calls
-    restore.saving = set(restore.wanted)
+    rig.receive()
+    restore = rig.tiers.calls[0]
     assert rig.restorer.plan(restore, bytes(len(restore.wanted)), rig.tiers.rates)
     rig.drain()
     assert sequence.initial_hit_tokens == 40
@@ -65,6 +72,16 @@ def test_a_cached_block_is_saved_once_after_each_use_and_no_rolling_snapshot_is(
     run_without_answers(rig, 1)
     assert len(sequence.tokens) == 68
     assert rig.restorer.totals["saved_blocks"] == 16 + 2  # and the prompt's two snapshots
+
+
+def test_a_cached_block_is_not_saved_until_its_step_has_a_result():
+    rig = Rig(budget=8, tiers={"rng": random.Random(0)})
+    rig.add(PROMPT, 1)
+    rig.send()
+    rig.tiers.answer()
+    assert rig.send() and rig.send() and not rig.restorer.save_cached(10**9)
+    rig.receive()
+    assert rig.restorer.save_cached(10**9) == 2 * 1000
 
 
 @pytest.mark.parametrize(

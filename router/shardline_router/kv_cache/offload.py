@@ -28,7 +28,8 @@ class SavingPool(BlockPool):
 
     def __init__(self, size: int, evicted: Blocks) -> None:
         super().__init__(size)
-        self.unsaved: dict[int, Key] = {}  # oldest first
+        self.step = 0  # the number of the step that is being scheduled, or else of the next
+        self.unsaved: dict[int, int] = {}  # oldest first, each with the `step` of its last use
         self._evicted = evicted
 
     def allocate(self) -> int:
@@ -41,18 +42,21 @@ class SavingPool(BlockPool):
 
     def cache(self, block: int, group: int, block_hash: bytes) -> None:
         super().cache(block, group, block_hash)
-        if key := self._hash_of.get(block):
-            self.unsaved[block] = key
+        if block in self._hash_of:
+            self.unsaved[block] = self.step
 
     def touch(self, blocks: list[int]) -> None:
         """Or else a prefix that is always hit on the device would grow old in the tiers."""
         super().touch(blocks)
-        self.unsaved.update((block, self._hash_of[block]) for block in blocks)
+        self.unsaved.update(dict.fromkeys(blocks, self.step))
 
     def uncache(self, blocks: list[int]) -> None:
         super().uncache(blocks)
         for block in blocks:
             self.unsaved.pop(block, None)
+
+    def unsaved_before(self, step: float) -> Iterator[tuple[Key, int]]:
+        return ((self._hash_of[block], block) for block, at in self.unsaved.items() if at < step)
 
     def is_in_use(self, key: Key) -> bool:
         return self._by_hash.get(key) in self._ref_counts
@@ -82,10 +86,13 @@ class OffloadingCacheManager(KVCacheManager):
                 return False
         return True
 
-    def unsaved(self, with_rolling: bool) -> Iterator[tuple[Key, int]]:
+    def set_step(self, step: int) -> None:
+        self._kv_pool.step = self._state_pool.step = step
+
+    def unsaved(self, before_step: float, with_rolling: bool) -> Iterator[tuple[Key, int]]:
         """See `SavingPool`. A rolling snapshot is seldom worth saving, as it is soon replaced."""
-        yield from ((key, block) for block, key in self._kv_pool.unsaved.items())
-        for block, key in self._state_pool.unsaved.items():
+        yield from self._kv_pool.unsaved_before(before_step)
+        for key, block in self._state_pool.unsaved_before(before_step):
             if with_rolling or not (self.states and self.states.rolls(key[1])):
                 yield key, block
 

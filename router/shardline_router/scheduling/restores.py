@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, count
+from math import inf
 from typing import NamedTuple
 
 from shardline_router.kv_cache.offload import Blocks, Key, OffloadingCacheManager, Prefix
@@ -69,6 +70,7 @@ class Restorer:
         self._arrivals: dict[Sequence, None] = {}  # new ones that have not been asked about
         self._is_crowded = False  # whether a sequence waits for room in this step
         self._unsent = Transfers()
+        self._num_scheduled = self._num_applied = 0  # steps
         # The evictions that went with or before each step in flight, and then those sent since.
         self._sent_evictions: deque[list[Key]] = deque([[]])
 
@@ -80,9 +82,12 @@ class Restorer:
             self.forget(sequence)
         step.transfers = self.take_transfers()
         self._sent_evictions.append([])
+        self._num_scheduled += 1
+        self._cache.set_step(self._num_scheduled)
 
     def applied(self, step: ScheduledStep, seconds: float) -> None:
         self._sent_evictions.popleft()
+        self._num_applied += 1
         if step.prefill_tokens_left is not None:
             self._cost.observe_prefill(step.num_tokens, seconds)
 
@@ -104,7 +109,9 @@ class Restorer:
         Returns their size. Do not call it while a step is being scheduled."""
         blocks: Blocks = {}
         size = 0
-        for key, block in self._cache.unsaved(with_rolling):
+        # A step without a result may yet fail, and have written wrong values.
+        before_step = self._num_applied if self._num_applied < self._num_scheduled else inf
+        for key, block in self._cache.unsaved(before_step, with_rolling):
             blocks[key] = block
             if (size := size + self._tiers.block_bytes[key[0]]) >= max_bytes:
                 break
@@ -156,8 +163,10 @@ class Restorer:
             if not (has_slot and cache.has_room(sequence.cache, needed + promised)):
                 self._is_crowded = True  # or later ones could keep this one waiting for ever
                 return True
-        if not cache.has_room(sequence.cache, needed):
-            return self._reclaim() and self.awaits(sequence)
+        while not cache.has_room(sequence.cache, needed):
+            if not self._reclaim():
+                return False
+            needed = cache.num_blocks_needed(sequence.cache, sequence.num_tokens, hit.keys)
 
         end = min(sequence.first_logits_position, sequence.cache.max_shared_tokens)
         if not self._is_worth_asking(end - hit.num_tokens) or (
