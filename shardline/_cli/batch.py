@@ -92,7 +92,7 @@ class BatchCommand(ModelCommand):
             url, priority = base_url(url), _LOW_PRIORITY if priority is None else priority
         options = BatchOptions(
             input=Path("/dev/stdin") if own.input == Path("-") else own.input,
-            output=Path("/dev/stdout") if own.output == Path("-") else own.output,
+            output=own.output,
             retry_failed=own.retry_failed,
             retry_timeout=own.retry_timeout,
             concurrency=own.concurrency,

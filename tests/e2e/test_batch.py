@@ -232,13 +232,14 @@ def test_failed_lines_can_be_mended_and_run_again(mock, files):
     assert sorted(files.output.parent.iterdir()) == [files.input, files.output]
 
 
-def test_a_running_server_is_fed_politely(mock, files, monkeypatch):
+def test_a_running_server_is_fed_politely(mock, monkeypatch):
     monkeypatch.setenv("SHARDLINE_API_KEY", "secret")
-    files.write([request(0, prompt="a"), request(1, prompt="b", priority=0, model="gpt-4o")])
+    text = request(0, prompt="a") + "\n" + request(1, prompt="b", priority=0, model="gpt-4o")
     mock.faults += [429, 200, 503, 0]
-    done = run("batch", "m", *files.flags, "--url", f"{mock.url}/v1/", "--concurrency=1")
+    flags = "--input=-", "--output=-", "--url", f"{mock.url}/v1/", "--concurrency=1"
+    done = run("batch", "m", *flags, input=text)
     assert done.returncode == 0, done.stderr
-    assert [result["response"]["body"] for result in files.results()] == [
+    assert [json.loads(line)["response"]["body"] for line in done.stdout.splitlines()] == [
         {"prompt": "a", "model": "m", "priority": 100},
         {"prompt": "b", "model": "m", "priority": 0},
     ]

@@ -51,6 +51,11 @@ def test_the_client_works_alone_and_beside_the_full_package(server, tmp_path, wa
         "googleapis-common-protos", "grpcio", "protobuf", "shardline-client", "typing-extensions",
     }  # fmt: skip
 
+    program = "from shardline import *\nfrom shardline import LLM"
+    refused = subprocess.run([python, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert "line 2" in refused.stderr
+    assert "ImportError: LLM runs a server, so it needs the shardline package" in refused.stderr
+
     # This is the real package but for its compiled kernels, which would take minutes.
     full = ["--no-deps", "-Cwheel.cmake=false", *["--editable"] * (way == "editable"), ROOT]
     pip("install", *full)

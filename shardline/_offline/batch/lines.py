@@ -103,7 +103,9 @@ def _parse(number: int, text: str, is_whole: bool) -> Line:
             request = from_json(data, allow_inf_nan=False)
         except ValueError as error:
             reason = str(error).replace("line 1 ", "")
-            raise LineError("invalid_json_line", f"this is not JSON: {reason}") from None
+            raise LineError(
+                "invalid_json_line", f"this is not one line of JSON: {reason}"
+            ) from None
         _check(request, line)
         if _UNDECODABLE in text:
             column = text.index(_UNDECODABLE) + 1

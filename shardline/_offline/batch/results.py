@@ -2,9 +2,9 @@
 
 import contextlib
 import fcntl
+import io
 import os
 import re
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,9 +25,10 @@ class Results:
         self.succeeded = self.failed = 0  # with those of earlier runs
         self._path, self._is_torn = path, False
         with self._errors():
-            self._file = path.open("ab", buffering=0)
-            # A pipe or a terminal can be written, but not resumed.
-            self._is_file = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+            is_stdout = path == Path("-")
+            self._file: BinaryIO = io.FileIO(os.dup(1) if is_stdout else path, "a")
+            # Anything else can be written, but not resumed.
+            self._is_file = not is_stdout and path.is_file()
             if self._is_file:
                 self._lock(self._file, path)
 
