@@ -10,7 +10,7 @@ import functools
 import math
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, cast, overload
 
 import grpc
 
@@ -81,7 +81,7 @@ class Client:
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         request = requests.generate(input, options)
-        return self._call("Generate", request, timeout)
+        return cast(pb.GenerateResponse, self._call("Generate", request, timeout))
 
     def stream(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
@@ -104,7 +104,7 @@ class Client:
         self, input: Input, *, timeout: float | None = None, **options: Unpack[TokenizeOptions]
     ) -> pb.TokenizeResponse:
         request = requests.tokenize(input, options)
-        return self._call("Tokenize", request, timeout)
+        return cast(pb.TokenizeResponse, self._call("Tokenize", request, timeout))
 
     @overload
     def embed(  # type: ignore[overload-overlap]
@@ -145,7 +145,7 @@ class Client:
 
     def info(self, model: str | None = None, *, timeout: float | None = None) -> pb.InfoResponse:
         request = build(pb.InfoRequest, {"model": model})
-        return self._call("Info", request, timeout)
+        return cast(pb.InfoResponse, self._call("Info", request, timeout))
 
     def close(self) -> None:
         for channel in self._routers.close():
@@ -191,7 +191,7 @@ class AsyncClient:
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         request = await _translate(requests.generate, input, options)
-        return await self._call("Generate", request, timeout)
+        return cast(pb.GenerateResponse, await self._call("Generate", request, timeout))
 
     async def stream(
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
@@ -214,7 +214,7 @@ class AsyncClient:
         self, input: Input, *, timeout: float | None = None, **options: Unpack[TokenizeOptions]
     ) -> pb.TokenizeResponse:
         request = await _translate(requests.tokenize, input, options)
-        return await self._call("Tokenize", request, timeout)
+        return cast(pb.TokenizeResponse, await self._call("Tokenize", request, timeout))
 
     @overload
     async def embed(  # type: ignore[overload-overlap]
@@ -255,7 +255,7 @@ class AsyncClient:
         self, model: str | None = None, *, timeout: float | None = None
     ) -> pb.InfoResponse:
         request = build(pb.InfoRequest, {"model": model})
-        return await self._call("Info", request, timeout)
+        return cast(pb.InfoResponse, await self._call("Info", request, timeout))
 
     async def close(self) -> None:
         for channel in self._routers.close():

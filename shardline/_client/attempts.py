@@ -14,9 +14,6 @@ from shardline._client.routers import Connection, Routers
 from shardline_proto import generation_pb2 as pb
 
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.05, 1.0
-# Besides UNAVAILABLE, a stream gets these when a proxy loses its router, or a socket is reset.
-_RESET_CODES = grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN
-_FINAL_CODES = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED
 
 
 class Progress:
@@ -109,13 +106,10 @@ class Attempts:
             return
         is_from_router = error.reason is not None
         routers.have_answered |= is_from_router or has_begun
-        is_down = error.code is grpc.StatusCode.UNAVAILABLE or (
-            has_begun and not is_from_router and error.code in _RESET_CODES
-        )
-        is_full = error.reason == "OVERLOADED"
+        is_down, is_full = _is_down(error, has_begun), error.reason == "OVERLOADED"
         if not self._retry_seconds or (progress and not progress.is_resumable):
             raise error
-        if error.code in _FINAL_CODES or error.reason == "FAILED":
+        if error.code is grpc.StatusCode.DEADLINE_EXCEEDED or error.reason == "FAILED":
             raise error
         # A router may lack what a stream began with, such as its weights, while another has it.
         is_resuming = has_begun and self._outage is not None
@@ -150,6 +144,17 @@ class Attempts:
         outage.is_last_round = time.monotonic() + self.pause >= outage.deadline
         if (left := self.seconds_left) is not None:
             self.pause = min(self.pause, left)
+
+
+def _is_down(error: ShardlineError, has_begun: bool) -> bool:
+    if error.code is grpc.StatusCode.UNAVAILABLE:
+        return True
+    if error.reason or error.request_id:  # The router itself has ended the call.
+        return False
+    # gRPC cancels the calls that reach a server while it shuts down. A stream gets the other two
+    # when a proxy loses its router, or a socket is reset.
+    resets = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN) if has_begun else ()
+    return error.code in (grpc.StatusCode.CANCELLED, *resets)
 
 
 class _Outage:

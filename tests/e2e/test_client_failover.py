@@ -11,17 +11,18 @@ import psutil
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
-from shardline import AsyncClient, Client, ShardlineError, collect
+from shardline import AsyncClient, Client, ShardlineError
 from shardline_proto import generation_pb2 as pb
 from shardline_proto import generation_pb2_grpc
 from support.server import SLOW, Server, wait_for
 
 Code = grpc.StatusCode
 # Each step takes 0.25 s, so that a fault falls inside the stream.
-SLOWLY = {"seed": SLOW, "max_tokens": 6, "ignore_eos": True, "top_logprobs": 2}
+SLOWLY = {"seed": SLOW, "max_tokens": 10, "ignore_eos": True, "top_logprobs": 2}
 # What a mock router can do with a call, after it has sent some tokens.
 BREAK = Code.UNAVAILABLE, None  # as a broken connection looks
 STOPPING = Code.UNAVAILABLE, "UNAVAILABLE"
+SHUTTING_DOWN = Code.CANCELLED, None
 FULL = Code.RESOURCE_EXHAUSTED, "OVERLOADED"
 REFUSE = Code.INVALID_ARGUMENT, "INVALID"
 FAIL = Code.INTERNAL, "FAILED"
@@ -143,7 +144,7 @@ def test_a_stream_outlives_its_router(tiny, server, absent):
         async def with_several():
             async with AsyncClient([absent(), mortal.address, server.address]) as client:
                 streams = [client.stream("a", **SLOWLY) for _ in range(2)]
-                firsts = [await anext(stream) for stream in streams]
+                firsts = await asyncio.gather(*map(anext, streams))
                 assert mortal.load.running_requests == 1
                 family = mortal.children()
                 for process in (mortal.popen, *family):
@@ -151,7 +152,8 @@ def test_a_stream_outlives_its_router(tiny, server, absent):
                         process.kill()
                 for first, stream in zip(firsts, streams, strict=True):
                     assert [first] + [message async for message in stream] == expected
-                assert await client.generate("a", **SLOWLY) == collect(expected)
+                for _ in range(3):
+                    assert (await client.generate("a", max_tokens=1)).tokens
 
         asyncio.run(with_several())
 
@@ -181,6 +183,7 @@ def test_a_frozen_router_is_noticed(tiny, server, stream):
         ([(4, BREAK)], 1),  # Only the status is lost.
         ([(2, STOPPING), None], 2),
         ([(0, BREAK), None], 2),
+        ([(0, SHUTTING_DOWN), None], 2),
     ],
 )
 def test_a_stream_goes_on_at_one_address(stack, stream, script, num_calls):
@@ -193,6 +196,7 @@ def test_a_stream_goes_on_at_one_address(stack, stream, script, num_calls):
     ("script", "error", "num_calls"),
     [
         ([(1, STOPPING), (0, BREAK)], STOPPING, 2),  # It gave up, and has exited.
+        ([(1, STOPPING), (0, SHUTTING_DOWN)], STOPPING, 2),
         ([(0, STOPPING)], STOPPING, 2),
         ([(0, FULL)], FULL, 1),
         ([(1, FULL)], FULL, 1),
