@@ -1,5 +1,6 @@
 """Several routers that share the same shards."""
 
+import asyncio
 import contextlib
 import functools
 import http.client
@@ -15,13 +16,21 @@ import pytest
 
 from shardline import Client
 from shardline_proto import shard_pb2 as pb
-from shardline_proto.link import MAX_ROUTERS, SECRET_HEADER
+from shardline_proto.link import MAX_ROUTERS, SECRET_HEADER, Address, Credentials
 from shardline_proto.shard_pb2_grpc import ShardStub
+from shardline_router.replicas import shard as shard_client
+from shardline_router.replicas.session import ReplicaSession, ReplicaTaken
 from support import encoders, models, traffic
 from support.fleet import Nginx, Router, Shard, repeating, wait_for_shares
 from support.server import SLOW, wait_for
 
 HANDOVERS, RECOVERIES = "shardline_handovers_total", "shardline_recoveries_total"
+CANNOT_START = """
+from shardline_router.replicas.session import ReplicaLost, ReplicaSession
+async def fail(*_):
+    raise ReplicaLost("an injected fault")
+ReplicaSession.read = fail
+"""
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +62,7 @@ def streams_in_progress(router):
     return running if running >= 6 else 0
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.quick(num_faults=[3])
 @pytest.mark.parametrize("num_faults", [3, 20])
 def test_kills_and_drains_of_a_router_change_no_stream(routers, shards, stack, num_faults):
@@ -141,6 +151,21 @@ def test_a_spare_router_stands_by_and_takes_over(tiny, shards, routers):
     routers[0].restart()
 
 
+@pytest.mark.parametrize("num_ranks", [1, 2])
+def test_a_shard_that_is_held_refuses_another_routers_session(shards, routers, num_ranks):
+    async def claim():
+        addresses = [Address.parse(shard.address) for shard in shards[:num_ranks]]
+        ranks = [shard_client.Shard(at, at.host, Credentials(b"sesame")) for at in addresses]
+        try:
+            await ReplicaSession(ranks).open(pb.Allocate(router="late", blocks=1))
+        finally:
+            await asyncio.gather(*(rank.close() for rank in ranks))
+
+    with pytest.raises(ReplicaTaken):
+        asyncio.run(claim())
+    assert all(router.client.generate("a", max_tokens=1, timeout=60).tokens for router in routers)
+
+
 def test_a_shard_lists_a_limited_number_of_routers_and_only_with_its_secret(shards, routers):
     ended = threading.Event()
 
@@ -193,6 +218,38 @@ def test_a_frozen_standby_does_not_hold_up_a_takeover(tiny, shards, routers):
         assert routers[1].figure("shardline_peer_routers") == 1  # The shards still list it.
         spare.popen.kill()
     routers[0].restart()
+
+
+@pytest.mark.full
+def test_a_router_that_cannot_start_a_replica_leaves_it_to_the_others(
+    tiny, shards, routers, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(CANNOT_START)
+    with Router(tiny, shards, env={"PYTHONPATH": str(tmp_path)}) as broken:
+        wait_for(lambda: "stands by" in broken.log)
+        routers[0].popen.kill()
+        wait_for(lambda: "an injected fault" in broken.log)
+        wait_for(lambda: routers[1].figure("shardline_peer_routers") == 0)
+        wait_for_shares([routers[1], broken], 2, 0)
+        assert broken.http("/v1/completions", {"prompt": "a"})[0] == 503
+    routers[0].restart()
+
+
+@pytest.mark.full
+def test_a_draining_router_keeps_only_the_replica_that_its_request_uses(tiny, stack):
+    shards = [stack.enter_context(Shard(tiny, f"--replica-name={name}")) for name in "abc"]
+    first = stack.enter_context(Router(tiny, shards))
+    wait_for_shares([first], 3)
+    second = stack.enter_context(Router(tiny, shards))
+    wait_for_shares([first, second], 2, 1)
+    stream = first.client.stream("a", seed=SLOW, ignore_eos=True)
+    next(stream)
+    first.popen.terminate()
+    wait_for_shares([first, second], 1, 2)
+    assert first.num_running == 1 and "; 1 requests" not in first.log
+    stream.close()
+    assert first.popen.wait(60) == 0
+    wait_for_shares([second], 3)
 
 
 @pytest.mark.full

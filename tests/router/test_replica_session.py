@@ -10,7 +10,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.link import CLAIMED_HEADER, PROTOCOL_VERSION, Address
 from shardline_router.replicas import session as session_module
 from shardline_router.replicas.handshake import refusal_reason
-from shardline_router.replicas.session import ReplicaLost, ReplicaSession
+from shardline_router.replicas.session import ReplicaLost, ReplicaSession, ReplicaTaken
 
 
 class StubShard:
@@ -83,6 +83,19 @@ def test_shards_that_share_a_gpu_use_gloo_and_no_graphs(gpus, collective, fallba
 def test_the_all_reduce_is_16_bit_by_default_only_on_cuda(kernels, flag, expected):
     opened(shard := StubShard(kernels=kernels, dtype="bfloat16"), reduce_dtype=flag)
     assert shard.allocate.reduce_dtype == expected
+
+
+def test_a_router_that_does_not_get_rank_0_claims_no_other_rank():
+    class Refusing(StubShard):
+        async def initial_metadata(self):
+            return {}
+
+        async def read(self):
+            raise ReplicaTaken("it serves another router")
+
+    with pytest.raises(ReplicaTaken):
+        opened(Refusing(), rank_1 := StubShard())
+    assert not hasattr(rank_1, "allocate")
 
 
 def test_the_join_limit_counts_only_time_without_progress(monkeypatch):

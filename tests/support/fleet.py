@@ -24,15 +24,16 @@ class Shard(Process):
 
 
 class Router(Server):
-    def __init__(self, model, shards, *flags):
+    def __init__(self, model, shards, *flags, env=None):
+        self._env = _ENV | (env or {})
         addresses = ",".join(shard.address for shard in shards)
-        super().__init__("router", model, f"--shards={addresses}", *flags, env=_ENV)
+        super().__init__("router", model, f"--shards={addresses}", *flags, env=self._env)
 
     def restart(self):
         """Waits for the process to exit, and starts another on the same ports."""
         self.popen.wait(120)
         Process.__exit__(self)
-        Process.__init__(self, *self.popen.args[1:], env=_ENV)
+        Process.__init__(self, *self.popen.args[1:], env=self._env)
 
     def figure(self, name):
         """A metric, or None while the router does not listen."""

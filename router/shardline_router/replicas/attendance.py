@@ -20,7 +20,7 @@ class Attendance:
     def __init__(self, shard: Shard, state: pb.RouterState, on_change: Callable[[], None]) -> None:
         self.shard, self._state, self._on_change = shard, state, on_change
         self.roster: pb.Roster | None = None  # None before the first, and once the call has ended
-        self.since = time.monotonic()
+        self.since, self.has_seen_holder = time.monotonic(), False
         self.answered = asyncio.Event()  # with a roster, or with an error
         self._has_news = asyncio.Event()
         self._task = asyncio.create_task(self._read())
@@ -44,6 +44,7 @@ class Attendance:
             with contextlib.suppress(grpc.aio.AioRpcError):
                 async for roster in call:
                     self.roster, self.shard.info.router = roster, roster.holder
+                    self.has_seen_holder |= bool(roster.holder)
                     self.answered.set()
                     self._on_change()
             if self.roster is not None:  # A call that fails at once must not be retried at once.

@@ -115,20 +115,16 @@ class Discovery:
         free: dict[str, Shard] = {}
         busy: dict[str, Shard] = {}
         for shard in answering:
-            why = self._refusal_reason(shard.info)
-            is_probed = shard.address in self._probed
-            if not is_probed or shard.info.router not in ("", self._router_id):
-                # A refusal may not last, as the memory that it lacks may be the other router's.
+            # One that was not probed may have come free since, but its memory is not measured yet.
+            is_free = shard.address in self._probed and shard.info.router in ("", self._router_id)
+            if not is_free:
                 reason = f"shard {shard.address} serves another router"
-                reason += f", and is refused: {why}" if why else ""
                 problems.append(Problem(ProblemKind.BUSY, reason, [shard]))
-                if not why:
-                    busy[shard.info.instance] = shard
-            elif why:
+            if why := self._refusal_reason(shard.info):
                 reason = f"shard {shard.address} is refused: {why}"
                 problems.append(Problem(ProblemKind.REFUSED, reason, [shard]))
             else:
-                free[shard.info.instance] = shard
+                (free if is_free else busy)[shard.info.instance] = shard
 
         usable = own | free | busy
         self._failed_starts = {

@@ -138,5 +138,9 @@ class Fleet:
     def _awaits_peers(self, shards: list[Shard], now: float) -> bool:
         if self.state.is_stranded or not self._has_met_peers:
             return False
-        attended = (self._attended.get(id) for id in instances(shards))
-        return any(a and a.roster and now - a.since < _GATHER_SECONDS for a in attended)
+        attended = (self._attended[id] for id in instances(shards) & self._attended.keys())
+        return any(
+            attendance.roster and now - attendance.since < _GATHER_SECONDS
+            for attendance in attended
+            if not attendance.has_seen_holder
+        )

@@ -79,8 +79,10 @@ class ReplicaSession:
     async def _claim(self, allocate: pb.Command) -> None:
         """Rank 0 is the lock, so that two routers cannot each get half of a replica."""
         await self._write(0, allocate)
-        if len(self.shards) > 1 and CLAIMED_HEADER not in await self._calls[0].initial_metadata():
-            await self.read(0)  # raises the reason
+        if len(self.shards) > 1:
+            headers = await self._calls[0].initial_metadata()
+            if not headers.get(CLAIMED_HEADER):
+                await self.read(0)  # raises the reason
         for rank in range(1, len(self.shards)):
             await self._write(rank, allocate)
 

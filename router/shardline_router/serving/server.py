@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shardline_router.api.options import ApiOptions
-from shardline_router.core.errors import ErrorKind, RequestError
+from shardline_router.core.errors import ErrorKind, RequestError, StartupError
 from shardline_router.engine.hosting import ModelOptions, Provider
 from shardline_router.engine.models import Models
 from shardline_router.runtime import memory
@@ -70,8 +70,10 @@ class Router:
             await self._serve(on_ready)
             self._fail_open_calls(self._stop_reason)
             await asyncio.gather(*(engine.pool.flush() for engine in self.models))
-        except Exception:
+        except Exception as error:
             self._deadline = 0.0
+            if not isinstance(error, StartupError):  # It may be restarted, so streams can resume.
+                await self.listeners.drop_grpc_calls()
             self._fail_open_calls("the router failed")
             raise
         finally:
