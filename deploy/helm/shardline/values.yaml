@@ -74,7 +74,7 @@ modelVolume:
   existingClaim: ""
   readOnly: false
 
-# Both sizes are for each shard, and 0 turns a tier off. The disk tier gets a claim in each pod.
+# The memory is for each shard, and the disk for each pod, in a claim of its own. 0 turns a tier off.
 kvOffload:
   memoryGb: 0
   diskGb: 0

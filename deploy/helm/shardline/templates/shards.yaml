@@ -24,7 +24,7 @@ spec:
     {{- end }}
     {{- with .Values.kvOffload.diskGb }}
     {{- /* A tenth more, for the file system's own use. */}}
-    {{- $size := mulf . $.Values.shard.tensorParallel 1.1 | ceil | int }}
+    {{- $size := mulf . 1.1 | ceil | int }}
     {{- include "shardline.claim" (list "kv" (print $size "Gi") $.Values.kvOffload.storageClass) | nindent 4 }}
     {{- end }}
   {{- end }}
