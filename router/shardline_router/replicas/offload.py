@@ -1,10 +1,14 @@
 """Asks a replica's shards about their offloaded blocks, and waits for their transfers."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import TypeVar
+
+import grpc
 
 from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
@@ -20,6 +24,7 @@ _LOOKUP_SECONDS, _FLUSH_SECONDS, _SAVE_SECONDS = 2, 5, 30  # how long each may t
 _BATCH_BYTES = 32 << 20
 # A batch wakes threads that compete with the kernels, so a busy replica lets small ones gather.
 _BUSY_PAUSE_SECONDS = 1.0
+_POLL_SECONDS = 0.25
 
 
 def has_tiers(shards: list[Shard]) -> bool:
@@ -64,19 +69,20 @@ class Offloader:
 
     async def flush(self) -> None:
         """Saves all that is cached, or as much as it can in a few seconds."""
-        deadline = time.monotonic() + _FLUSH_SECONDS
-        while (seconds := deadline - time.monotonic()) > 0:
-            size = self.restorer.save_cached(_BATCH_BYTES, with_rolling=True)
-            if not await self._await_saves(self.restorer.barrier(), seconds) or size < _BATCH_BYTES:
-                return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                while True:
+                    size = self.restorer.save_cached(_BATCH_BYTES, with_rolling=True)
+                    if not await self._await_saves(self.restorer.barrier()) or size < _BATCH_BYTES:
+                        return
 
     async def _await_batch(self, barrier: int) -> None:
-        await self._await_saves(barrier, _SAVE_SECONDS)
+        await self._await_saves(barrier)
         self._is_saving = False
         self._wake()
 
-    async def _await_saves(self, barrier: int, seconds: float) -> bool:
-        if await self._await_transfer(barrier, seconds) is None:
+    async def _await_saves(self, barrier: int) -> bool:
+        if await self._await_transfer(barrier, _SAVE_SECONDS) is None:
             self.restorer.cancel_transfer(barrier)
             return False
         return True
@@ -88,7 +94,7 @@ class Offloader:
 
     async def _restore(self, restore: Restore) -> None:
         request = wire.block_list(restore.wanted)
-        calls = (shard.find_blocks(request) for shard in self._shards)
+        calls = (partial(shard.find_blocks, request) for shard in self._shards)
         nothing = offload_pb2.FoundBlocks(tiers=bytes(len(restore.wanted)))
         answers = await _answers(calls, _LOOKUP_SECONDS) or [nothing]
         # A block counts only if every rank has it, and takes as long as on the slowest.
@@ -104,18 +110,36 @@ class Offloader:
     async def _await_transfer(self, id: int, seconds: float) -> bytes | None:
         """Has the step loop send it. Returns which blocks every shard has restored."""
         self._wake()
-        answers = await _answers((shard.await_restore(id) for shard in self._shards), seconds)
+        restorer, num_earlier_steps = self.restorer, self.restorer.num_scheduled
+        calls = (partial(shard.await_restore, id) for shard in self._shards)
+        # It starts only after the steps in flight, which on a CPU may take longer than it may.
+        answers = await _answers(calls, seconds, lambda: restorer.num_applied >= num_earlier_steps)
         if not answers:
             return None
         return bytes(map(min, zip(*(answer.restored for answer in answers), strict=True)))
 
 
-async def _answers(calls: Iterable[Awaitable[T]], seconds: float) -> list[T]:
-    """It is empty if any call fails, or takes longer."""
+async def _answers(
+    calls: Iterable[Callable[[], Awaitable[T]]],
+    seconds: float,
+    has_started: Callable[[], bool] = lambda: True,
+) -> list[T]:
+    """It is empty if any call fails, or takes longer than `seconds` from when it has started."""
+    tasks = [asyncio.create_task(_unless_failed(call)) for call in calls]
     try:
-        async with asyncio.timeout(seconds):
-            outcomes = await asyncio.gather(*calls, return_exceptions=True)
-    except TimeoutError:
-        return []
-    answers = [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
-    return answers if len(answers) == len(outcomes) else []
+        while not (has_started() or all(task.done() for task in tasks)):
+            await asyncio.wait(tasks, timeout=_POLL_SECONDS)
+        done, _ = await asyncio.wait(tasks, timeout=seconds)
+    finally:
+        for task in tasks:
+            task.cancel()
+    outcomes = (task.result() for task in done if not task.cancelled())
+    answers = [outcome for outcome in outcomes if outcome is not None]
+    return answers if len(answers) == len(tasks) else []
+
+
+async def _unless_failed(call: Callable[[], Awaitable[T]]) -> T | None:
+    try:
+        return await call()
+    except (grpc.aio.AioRpcError, grpc.aio.UsageError):  # the latter once the channel is closed
+        return None

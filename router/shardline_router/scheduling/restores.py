@@ -70,7 +70,7 @@ class Restorer:
         self._arrivals: dict[Sequence, None] = {}  # new ones that have not been asked about
         self._is_crowded = False  # whether a sequence waits for room in this step
         self._unsent = Transfers()
-        self._num_scheduled = self._num_applied = 0  # steps
+        self.num_scheduled = self.num_applied = 0  # steps
         # The evictions that went with or before each step in flight, and then those sent since.
         self._sent_evictions: deque[list[Key]] = deque([[]])
 
@@ -82,12 +82,12 @@ class Restorer:
             self.forget(sequence)
         step.transfers = self.take_transfers()
         self._sent_evictions.append([])
-        self._num_scheduled += 1
-        self._cache.set_step(self._num_scheduled)
+        self.num_scheduled += 1
+        self._cache.set_step(self.num_scheduled)
 
     def applied(self, step: ScheduledStep, seconds: float) -> None:
         self._sent_evictions.popleft()
-        self._num_applied += 1
+        self.num_applied += 1
         if step.prefill_tokens_left is not None:
             self._cost.observe_prefill(step.num_tokens, seconds)
 
@@ -110,7 +110,7 @@ class Restorer:
         blocks: Blocks = {}
         size = 0
         # A step without a result may yet fail, and have written wrong values.
-        before_step = self._num_applied if self._num_applied < self._num_scheduled else inf
+        before_step = self.num_applied if self.num_applied < self.num_scheduled else inf
         for key, block in self._cache.unsaved(before_step, with_rolling):
             blocks[key] = block
             if (size := size + self._tiers.block_bytes[key[0]]) >= max_bytes:
