@@ -39,22 +39,22 @@ ROLES = ("batch", "private-serve", "router", "shard")
 
 def run_batch(
     bodies: Iterable[dict[str, Any]], flags: dict[str, Any], poll_seconds: float
-) -> tuple[dict[str, Any], dict[str, float]]:
-    """Returns the command's summary, and the peak resident MB of each of its processes."""
+) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """Returns the command's summary, and each of its processes' resident MB over time."""
     with tempfile.TemporaryDirectory() as name:
         paths = {key: Path(name, key) for key in ("input", "output")}
         with paths["input"].open("w") as file:
             for index, body in enumerate(bodies):
                 line = {"custom_id": f"line-{index}", "url": "/v1/completions", "body": body}
                 print(json.dumps(line), file=file)
-        peaks, log, start = dict.fromkeys(ROLES, 0.0), Path(name, "log"), time.monotonic()
+        sizes, log, start = {role: [] for role in ROLES}, Path(name, "log"), time.monotonic()
         command = command_line("batch", flags | paths | {"json_output": True})
         with log.open("w") as stderr, psutil.Popen(command, stderr=stderr) as batch:
             while batch.poll() is None:
                 with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                     for process in (batch, *batch.children(recursive=True)):
-                        if (role := process.cmdline()[4]) in peaks:
-                            peaks[role] = max(peaks[role], process.memory_info().rss / 1e6)
+                        if (role := process.cmdline()[4]) in sizes:
+                            sizes[role].append(process.memory_info().rss / 1e6)
                 with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                     batch.wait(poll_seconds)
         if batch.returncode:
@@ -63,7 +63,7 @@ def run_batch(
         summary = next(entry for entry in entries if entry["message"] == "finished")
         with paths["output"].open() as file:
             assert sum(1 for _ in file) == index + 1 == summary["succeeded"]
-        return summary | {"whole_seconds": time.monotonic() - start}, peaks
+        return summary | {"whole_seconds": time.monotonic() - start}, sizes
 
 
 def memory(lines: int) -> None:
@@ -82,11 +82,17 @@ def memory(lines: int) -> None:
                 {"prompt": f"{i * 7919 % count} is the number of this line. " * 2, "max_tokens": 2}
                 for i in range(count)
             )
-            summary, peaks = run_batch(bodies, flags, 0.2)
-            runs.append(peaks)
-            sizes = ", ".join(f"{role} {size:.0f}" for role, size in peaks.items())
-            print(f"{count:,} lines in {summary['whole_seconds']:.0f} s; peak resident MB: {sizes}")
-    print("ratios:", ", ".join(f"{r} {runs[1][r] / runs[0][r]:.2f}x" for r in ROLES))
+            summary, sizes = run_batch(bodies, flags, 0.2)
+            runs.append(sizes)
+            print(f"{count:,} lines took {summary['whole_seconds']:.0f} s")
+    # The router's garbage takes some 20,000 lines to reach its bound, so the halves show more.
+    for role in ROLES:
+        short, long = (run[role] for run in runs)
+        first, second = max(long[: len(long) // 2]), max(long[len(long) // 2 :])
+        print(
+            f"{role}: peaks of {max(short):.0f} and {max(long):.0f} MB, "
+            f"{max(long) / max(short):.2f}x; second half / first: {second / first:.2f}x"
+        )
 
 
 def speed(args: argparse.Namespace) -> None:
