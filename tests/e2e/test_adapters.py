@@ -207,7 +207,8 @@ def test_requests_finish_on_the_adapter_that_they_began_with(served, adapter_fil
         )
 
     request = {"input": [5] * 40, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
-    a, b = traffic.one_by_one(served.client, [request | {"model": name} for name in "ab"])
+    apart = [request | {"model": name, "cache_salt": "apart"} for name in "ab"]
+    a, b = traffic.one_by_one(served.client, apart)
     shutil.copytree(adapter_files[0] / "a", adapter_files[0] / "copy")
     assert load("copy").kind == "lora"
     shutil.rmtree(adapter_files[0] / "copy")
