@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--model-id", default=DEFAULT_MODEL)
     parser.add_argument("--quantize")
     parser.add_argument("--dir", type=Path, help="on the disk to measure; /tmp may be in memory")
-    parser.add_argument("--turns", type=int, default=7, help="of no-reuse")
+    parser.add_argument("--turns", type=int, default=41, help="of no-reuse")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"{min(unknown)} is not one of {', '.join(parts)}")

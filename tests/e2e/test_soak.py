@@ -89,13 +89,24 @@ def resident_megabytes(processes):
     return total / 1e6
 
 
-def live_allocations(process, probe_folder):
+def probe(process, probe_folder):
+    """Returns how many objects were garbage, and how many allocations are left."""
     process.send_signal(signal.SIGUSR1)
     report = probe_folder / str(process.pid)
     wait_for(report.exists)
-    count = int(report.read_text())
+    garbage, live = map(int, report.read_text().split())
     report.unlink()
-    return count
+    return garbage, live
+
+
+def garbage_of_refusals(server, router, probe_folder):
+    probe(router, probe_folder)
+    with contextlib.closing(server.connect()) as connection:
+        for _ in range(40):
+            connection.request("POST", "/v1/completions", '{"prompt": "a", "top_p": 7}')
+            reply = connection.getresponse()
+            assert reply.status == 400 and reply.read()
+    return probe(router, probe_folder)[0]
 
 
 async def soak(server, seconds, habits, seeds):
@@ -133,7 +144,7 @@ def test_every_request_ends_clearly_and_nothing_leaks(tiny, tmp_path, seconds):
         # The warm-up loads what is loaded on first use. It has no stalls, as each takes seconds.
         asyncio.run(soak(server, seconds / 10, HABITS | {"stalls": 0}, range(256, 512)))
         server.wait_idle()
-        allocations = {process: live_allocations(process, tmp_path) for process in processes}
+        allocations = {process: probe(process, tmp_path)[1] for process in processes}
         megabytes = resident_megabytes(processes)
 
         outcomes, memory = asyncio.run(soak(server, seconds, HABITS, range(256)))
@@ -143,12 +154,15 @@ def test_every_request_ends_clearly_and_nothing_leaks(tiny, tmp_path, seconds):
         assert server.load.recoveries == 0 and "Traceback" not in server.log
 
         def memory_is_released():
-            growth = [live_allocations(p, tmp_path) - before for p, before in allocations.items()]
+            growth = [probe(p, tmp_path)[1] - before for p, before in allocations.items()]
             new_megabytes = resident_megabytes(processes) - megabytes
             print(f"new allocations: {growth}; new MB: {new_megabytes:.1f}")
             return max(growth) < MAX_NEW_ALLOCATIONS and new_megabytes < MAX_NEW_MEGABYTES
 
         wait_for(memory_is_released, 20)  # the last connections may still be closing
+        # Under a flood, cycles from each refusal would make the collector stall every stream.
+        router = next(process for process in processes if "router" in process.cmdline())
+        assert garbage_of_refusals(server, router, tmp_path) < 200
         wait_for(lambda: server.metrics()["shardline_request_memory_usage_ratio"] == 0)
     if seconds > 60:  # a long run also shows a slow drift under load
         assert statistics.median(memory[20:]) < 1.03 * statistics.median(memory[10:20])

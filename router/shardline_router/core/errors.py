@@ -91,6 +91,14 @@ def internal_error(error: BaseException) -> RequestError:
     )
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Frees a handled error's frames at once. They hold the request, and often the error itself,
+    so under a flood of refusals the garbage collector would stop the router for long."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 @contextlib.contextmanager
 def bugs_as_errors() -> Iterator[None]:
     """Turns unexpected exceptions into `RequestError`s, so the client gets its API's error form."""

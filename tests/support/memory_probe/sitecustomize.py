@@ -1,6 +1,7 @@
 """On PYTHONPATH, lets a test count the live Python allocations of a router or a shard.
 
-On SIGUSR1 the process collects its garbage, and writes the count to $PROBE_FOLDER/<its pid>.
+On SIGUSR1 the process collects its garbage. It writes the number of objects that this found, and
+the count, to $PROBE_FOLDER/<its pid>.
 """
 
 import gc
@@ -13,10 +14,10 @@ ROLES = {"router", "shard"}
 
 
 def report(*_):
-    gc.collect()
+    garbage = gc.collect()
     path = Path(os.environ["PROBE_FOLDER"], str(os.getpid()))
     unfinished = path.with_suffix(".new")
-    unfinished.write_text(str(sys.getallocatedblocks()))
+    unfinished.write_text(f"{garbage} {sys.getallocatedblocks()}")
     unfinished.replace(path)
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
-from shardline_router.core.errors import ErrorKind, RequestError
+from shardline_router.core.errors import ErrorKind, RequestError, drop_tracebacks
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -25,8 +25,7 @@ _MAX_MESSAGE_BYTES, _MAX_DESCRIPTION_BYTES = 1300, 400
 
 
 async def abort(context: Context, code: grpc.StatusCode, error: Exception) -> None:
-    # gRPC keeps the error until a garbage collection, and its frames hold the caller's message.
-    error.__traceback__ = error.__context__ = None
+    drop_tracebacks(error)
     message = _shortened(str(error), _MAX_MESSAGE_BYTES)
     if isinstance(error, RequestError):
         details = ("grpc-status-details-bin", _status(code, message, error).SerializeToString())

@@ -13,7 +13,7 @@ from shardline_router.api.auth import Keys, unauthenticated
 from shardline_router.api.http.connection import SCOPE_KEY, Connection
 from shardline_router.api.http.response import ErrorFormat, ResponseWriter
 from shardline_router.api.options import ApiOptions
-from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors
+from shardline_router.core.errors import ErrorKind, RequestError, bugs_as_errors, drop_tracebacks
 from shardline_router.core.parsing import parsed_bytes
 from shardline_router.engine.models import Models
 from shardline_router.runtime.workers import BYTES_PER_UNIT
@@ -88,6 +88,8 @@ class Endpoint:
             if not stopped.done():
                 stopped.set_result(error)
 
+        # Left in the scope, it would form a reference cycle with it.
+        send_body = scope.pop(_SEND_BODY)
         with contextlib.suppress(ConnectionAbortedError):
             try:
                 with contextlib.ExitStack() as stack:
@@ -99,7 +101,7 @@ class Endpoint:
                     if tenant and operation.key != "admin":
                         call.identify(tenant)
                     response = ResponseWriter(
-                        request, send, scope[_SEND_BODY], connection, operation.error_format, call
+                        request, send, send_body, connection, operation.error_format, call
                     )
                     if operation.method != "GET":
                         response.headers["x-request-id"] = call.id
@@ -117,6 +119,7 @@ class Endpoint:
                         self._answer(request, response, connection, stop), response, stopped
                     )
             except RequestError as error:
+                drop_tracebacks(error)
                 await response.error(error)
 
     async def _supervise(
