@@ -18,6 +18,7 @@ from shardline_router.replicas.base import BaseReplica, ReplicaHandedOver
 from shardline_router.replicas.blame import blame
 from shardline_router.replicas.discovery import Discovery
 from shardline_router.replicas.dispatcher import Dispatcher
+from shardline_router.replicas.handovers import Handovers
 from shardline_router.replicas.handshake import (
     ModelInfo,
     ProblemKind,
@@ -118,6 +119,7 @@ class ReplicaPool:
             lambda: len(self) > 0,
         )
         self._fleet = self._discovery.fleet
+        self._handovers = Handovers(self._fleet, self.replicas)
 
     def __len__(self) -> int:
         return len(self._dispatcher) + len(self.pool_queue)
@@ -140,10 +142,7 @@ class ReplicaPool:
         they end. From the first call on, the pool takes a replica only if they have none."""
         self._discovery.is_draining = True
         self._discovery.publish()
-        staying = self._staying()
-        for replica in staying[:-1] if has_open_requests else staying:
-            if not _num_sequences(replica) and self._fleet.has_taker(replica.shards):
-                replica.leaving.set()
+        self._handovers.drain(has_open_requests)
 
     async def flush(self) -> None:
         """Lets the replicas save their caches. Call it before a planned `close`."""
@@ -221,29 +220,16 @@ class ReplicaPool:
         async with self._tasks:
             while True:
                 await self._discovery.look()
-                if self._discovery.is_settled:
+                if self._discovery.is_settled and self._handovers.is_settled:
                     self._share()
                 self._report_unreachable()
                 await self._give_up_if_blocked()
                 await self._discovery.pause()
 
-    def _staying(self) -> list[BaseReplica]:
-        """The ready replicas that are not being handed over, the easiest to give up first."""
-        staying = [replica for replica in self.replicas if not replica.leaving.is_set()]
-        return sorted(staying, key=lambda r: (r.limits.blocks, _num_sequences(r)))
-
     def _share(self) -> None:
         """Hands a replica over if this router has too many, or stands by if there are too few."""
-        fleet, staying = self._fleet, self._staying()
-        if len(staying) != fleet.state.num_replicas:
-            return  # One is starting or leaving.
-        handover = fleet.next_handover([replica.shards for replica in staying])
-        if handover and handover.giver == self._id:
-            staying[handover.replica].leaving.set()
-        peers = fleet.peers
-        theirs = instances(s for s in fleet.held_by_peers.values() if s.info.router in peers)
-        is_due = handover and handover.taker == self._id
-        is_standby = bool(theirs) and not staying and not is_due
+        is_due, theirs = self._handovers.even_out(), self._handovers.shards_of_peers
+        is_standby = bool(theirs) and not self._fleet.state.num_replicas and not is_due
         if is_standby and not theirs.isdisjoint(self._last_lost):
             # The open requests would wait in vain, whereas their clients can go to that router.
             self.refuse_all("another router has taken over this one's replica")
@@ -329,30 +315,9 @@ class ReplicaPool:
         self._notify("progress", progressed=[str(shard.address) for shard in replica.shards])
 
     def _on_ready(self, replica: BaseReplica, model_info: ModelInfo) -> None:
-        info, first = replica.shards[0].info, model_info.info
         if self._past_totals["recoveries"] or self.replicas or self._fleet.peers:
-            log.info("replica %r is ready", info.replica)
-        if not sums_alike(info, first):
-            log.warning(
-                "replica %r has other kernels or another split than the first, so its logits "
-                "differ in their last bits, and a seeded reply may too",
-                info.replica,
-            )
-        if replica.shares_a_gpu:
-            log.warning(
-                "SLOW: shards of replica %r share a GPU, so they use gloo and no CUDA graphs; "
-                "one shard on each GPU is faster",
-                info.replica,
-            )
-        if replica.limits.blocks < model_info.limits.blocks:
-            log.warning(
-                "replica %r has less free memory than the first had: its KV cache holds %d tokens, "
-                "not %d, and a request up to %d",
-                info.replica,
-                replica.limits.kv_cache_tokens,
-                model_info.limits.kv_cache_tokens,
-                replica.limits.longest_in_cache,
-            )
+            log.info("replica %r is ready", replica.shards[0].info.replica)
+        _warn_of_shortcomings(replica, model_info)
         self._discovery.started(replica.shards)
         self._blocked_since = self.needs_restart = None
         if self._recovery_deadline:
@@ -408,6 +373,26 @@ class ReplicaPool:
         self.changed.set()
 
 
-def _num_sequences(replica: BaseReplica) -> int:
-    """A pooling replica has none: its calls wait in the queue that all replicas share."""
-    return len(replica.scheduler) if isinstance(replica, Replica) else 0
+def _warn_of_shortcomings(replica: BaseReplica, model_info: ModelInfo) -> None:
+    info, first = replica.shards[0].info, model_info.info
+    if not sums_alike(info, first):
+        log.warning(
+            "replica %r has other kernels or another split than the first, so its logits "
+            "differ in their last bits, and a seeded reply may too",
+            info.replica,
+        )
+    if replica.shares_a_gpu:
+        log.warning(
+            "SLOW: shards of replica %r share a GPU, so they use gloo and no CUDA graphs; "
+            "one shard on each GPU is faster",
+            info.replica,
+        )
+    if replica.limits.blocks < model_info.limits.blocks:
+        log.warning(
+            "replica %r has less free memory than the first had: its KV cache holds %d tokens, "
+            "not %d, and a request up to %d",
+            info.replica,
+            replica.limits.kv_cache_tokens,
+            model_info.limits.kv_cache_tokens,
+            replica.limits.longest_in_cache,
+        )
