@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from shardline import Client
 from support import adapters, families, speculation, traffic, vision
 from support.image_files import data_url, saved
 from support.server import Server, gone, wait_for
@@ -88,7 +89,11 @@ def test_the_disk_outlives_a_kill_and_a_damaged_entry_only_costs_time(server, ti
         data[100] ^= 1
         path.write_bytes(data)
 
-    with Server.serve(tiny, *flags) as second:
+    (keys := tmp_path / "keys.yaml").write_text("keys: [{name: other, key: theirs}]")
+    flags += "--api-key=ours", f"--api-keys-file={keys}"  # The first is the tenant without a name.
+    with Server.serve(tiny, *flags, key="ours") as second:
+        with Client(second.address, api_key="theirs") as other:
+            assert other.generate(intact[:40], max_tokens=1).usage.cached_tokens == 0
         # Both are tried on any machine: the router has not yet timed enough prefill to compare.
         assert ask(second, intact) == (ask(server, intact)[0], HIT)
         assert ask(second, damaged) == (ask(server, damaged)[0], 0)

@@ -12,7 +12,8 @@ from shardline._client.errors import rpc_errors
 from shardline._client.replies import split
 from shardline_proto import generation_pb2 as pb
 from shardline_proto.generation_pb2_grpc import GenerationStub
-from support import adapters, agents
+from support import adapters, agents, families, vision
+from support.image_files import data_url, saved
 from support.server import Server
 
 CHAT = [{"role": "user", "content": "Will it rain?"}]
@@ -192,3 +193,18 @@ def test_adapters_and_x_lora_scalings(tiny, tmp_path, connect):
         received = next(server.client.stream("a", model="a")).received
         with pytest.raises(ShardlineError, match="other weights, adapters"):
             read(stub.ResumeStream(pb.ResumeRequest(request={"prompt": "a"}, received=[received])))
+
+
+@pytest.mark.full
+def test_a_chat_with_an_image(tmp_path, connect):
+    image = {"type": "image_url", "image_url": {"url": data_url(saved(vision.picture(60, 40)))}}
+    chat = [{"role": "user", "content": [image, {"type": "text", "text": "What is it?"}]}]
+    with Server.serve(vision.write("idefics3", tmp_path / "model")) as server:
+        check_every_cut(connect(server), chat, max_tokens=20, seed=1, ignore_eos=True)
+
+
+@pytest.mark.full
+def test_a_model_with_recurrent_layers(tmp_path, connect):
+    families.write("lfm2", tmp_path)
+    with Server.serve(tmp_path) as server:
+        check_every_cut(connect(server), list(range(2, 42)), max_tokens=40, seed=1, ignore_eos=True)

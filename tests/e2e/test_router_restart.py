@@ -10,6 +10,7 @@ import pytest
 
 from shardline import Client
 from support import adapters, models, traffic
+from support.host import Host, open_streams
 from support.server import SLOW, Process, Server, gone, wait_for
 
 ADMIN = {"SHARDLINE_ADMIN_KEY": "admin"}
@@ -114,3 +115,15 @@ def test_the_models_are_those_that_the_admin_api_left(tiny, tmp_path):
         wait_for(lambda: server.health() == 503)
         admin(server, "load_model", name="b", model="first")
         assert replies(server) == {"b": expected["b"]}
+
+
+@pytest.mark.full
+def test_streams_outlive_a_router_that_ends_on_a_bug(tiny):
+    requests = traffic.requests(3, max_tokens=400)
+    with Host(tiny) as host, host.serve("--speculate=0") as server:
+        undisturbed = traffic.one_by_one(server.client, requests)
+        with open_streams(host, server, requests) as streams:
+            (host.folder / "router-bug").touch()
+            wait_for(lambda: "the router is serving again" in server.log)
+        assert streams.finish() == undisturbed and "a bug" in server.log
+        assert "ResumeStream" in server.log

@@ -58,6 +58,9 @@ if "router" in sys.orig_argv:
 
     async def look(self):
         wait_while("stuck-router")  # on the event loop
+        if (FOLDER / "router-bug").exists():
+            (FOLDER / "router-bug").unlink()
+            raise RuntimeError("a bug")
         await original_look(self)
 
     Discovery.look = look
