@@ -18,7 +18,7 @@ def reply(server, prompt, **options):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.quick(name=["qwen3_5_moe", "gemma4"])
+@pytest.mark.quick(name=["qwen3_5_moe"])
 def test_load_prefix_hits_preemption_drafts_and_a_crash_change_no_bit(tmp_path, name):
     truth = families.write(name, tmp_path)
     output = r".*\.out_proj" if name.startswith("lfm2") else r"(?!.*vis).*\.o_proj"

@@ -35,6 +35,7 @@ def test_the_check_refuses_wrong_pins(tmp_path, package, replacement, complaint)
     assert complaint in result.stderr and package in result.stderr
 
 
+@pytest.mark.full
 def test_regenerating_fixes_a_wrong_pin_and_keeps_the_rest(tmp_path):
     file = tmp_path / "constraints.txt"
     file.write_text(re.sub(r"(?m)^triton==.*", "triton==3.9.0", PINS))

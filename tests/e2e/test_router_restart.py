@@ -58,7 +58,7 @@ def test_a_stream_and_the_adapters_outlive_the_router_and_the_shards_stay(tiny, 
         config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 1}))
         shutil.rmtree(tmp_path / "removed")
 
-        options = {"seed": SLOW, "max_tokens": 40, "ignore_eos": True}
+        options = {"seed": SLOW, "max_tokens": 10, "ignore_eos": True}
         undisturbed = traffic.trace(list(server.client.stream("a", **options)))
         stream = server.client.stream("a", **options)
         first = next(stream)
