@@ -116,3 +116,11 @@ def test_a_promoted_reply_holds_the_only_slot_only_for_a_while():
     simulation = Simulation(clients, slots=1).run(30)
     assert simulation.tokens["batch"] > 2 * 256
     assert max(simulation.first_token_seconds["urgent"]) < 3
+
+
+def test_a_tenant_that_comes_back_soon_waits_for_a_shorter_step_than_a_rare_one():
+    def median_wait(pause):
+        clients = [Client("victim", A, [16], 2, pause), *[Client("b", B, [500], 2)] * 20]
+        return statistics.median(Simulation(clients).run(30 * pause).first_token_seconds["victim"])
+
+    assert median_wait(1) < 0.85 * median_wait(60)

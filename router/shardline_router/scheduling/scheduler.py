@@ -11,7 +11,7 @@ from shardline_router.scheduling.preemption import Holdings, promised_tokens
 from shardline_router.scheduling.prefill_budget import PrefillBudget
 from shardline_router.scheduling.residency import AdapterResidency
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.shared_step import SharedStep, running_order
+from shardline_router.scheduling.shared_step import SharedStep, StepSizer, running_order
 from shardline_router.scheduling.step import Chunk, ScheduledStep
 from shardline_router.scheduling.tile_cache import TileCache
 
@@ -57,11 +57,13 @@ class Scheduler:
         self.awaits_restore: abc.Callable[[Sequence], bool] = lambda sequence: False
         self._free_slots = list(reversed(range(num_slots)))
         self._order, self._holdings = LaneOrder(), Holdings(kv_cache, num_slots)
+        self._sizer = StepSizer()
         self._next_victim: Sequence | None = None  # spared only because it was in the last step
         # Of the latest step.
         self._num_steps = 0
         self._lanes: list[Lane] = []
         self._is_shared = False  # whether other tenants' requests may come at any time
+        self._shared_size = 0.0  # the tokens that it may have if so, perhaps infinitely many
         self._step_limit = self.max_step_tokens  # its size at the end of the current turn, at most
 
     def __len__(self) -> int:
@@ -118,7 +120,7 @@ class Scheduler:
     def goes_alone(self, step: ScheduledStep) -> bool:
         """Whether no step should queue behind this one, as a tenant's new request would have to
         wait for both."""
-        return self._is_shared and 2 * step.num_tokens > self.prefill_budget.short_step_tokens()
+        return self._is_shared and 2 * step.num_tokens > self._shared_size
 
     def confirm(self, chunk: Chunk, token_ids: list[int]) -> None:
         """Records a valid chunk's outputs. Past the prompt, the last one is a new token."""
@@ -172,7 +174,8 @@ class Scheduler:
         self._isolate_suspect()
 
     def _share(self, step: ScheduledStep, lanes: list[Lane]) -> None:
-        size = int(min(self.prefill_budget.short_step_tokens(), self.max_step_tokens))
+        self._shared_size = self._sizer.size(lanes, self.prefill_budget.short_step_tokens())
+        size = int(min(self._shared_size, self.max_step_tokens))
         shared = SharedStep(lanes, size)
         for lane in lanes:
             self._step_limit = shared.begin_turn(lane)

@@ -15,6 +15,25 @@ _RESERVED_PART = 1 / 4
 # After a lane that had rows to spare, the others may add only this part of a step. It is smaller
 # if that lane waits for a reply's first token.
 _ADDED_PART, _ADDED_TO_FIRST_TOKEN = 1 / 4, 1 / 16
+_STEPS_UNTIL_ALONE = 256  # Another tenant is expected back for this long after it has left.
+
+
+class StepSizer:
+    """Halves the steps of a tenant with a backlog, between the requests of another. The next of
+    those will have to wait for the rest of such a step."""
+
+    def __init__(self) -> None:
+        self._num_steps_alone = _STEPS_UNTIL_ALONE
+
+    def size(self, lanes: list[Lane], usual_size: float) -> float:
+        """Call it once for each step."""
+        is_alone = len({lane.tenant.name for lane in lanes}) == 1
+        self._num_steps_alone = self._num_steps_alone + 1 if is_alone else 0
+        if not 0 < self._num_steps_alone <= _STEPS_UNTIL_ALONE:
+            return usual_size
+        sequences = (s for lane in lanes for s in (*lane.running, *lane.waiting))
+        backlog = sum(s.num_tokens - s.num_computed_tokens for s in sequences)
+        return max(usual_size / 2, MIN_TOKENS) if backlog > 2 * usual_size else usual_size
 
 
 class SharedStep:
