@@ -43,7 +43,11 @@ def test_sliding_layers_and_experts_give_one_answer_under_any_load(tmp_path):
         )
         check(server, oracle.load(tmp_path / "float"), 0.05)
         alone = traffic.one_by_one(server.client, requests)
-        assert traffic.Streams(server.client, requests).finish() == alone
+        for first in range(len(requests)):  # Whether any is preempted depends on their order.
+            streams = traffic.Streams(server.client, requests[first:] + requests[:first])
+            assert streams.finish() == alone[first:] + alone[:first]
+            if server.load.preemptions:
+                break
         assert server.load.preemptions > 0
 
         # It fits only because the sliding layers give their pages back.
