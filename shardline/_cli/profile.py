@@ -5,6 +5,7 @@ from shardline._cli import flags
 from shardline._cli.bench import WORKLOAD_NAMES, AsJson, Workloads
 from shardline._cli.flags import flag
 from shardline._cli.groups import KvCacheDtypes
+from shardline._cli.interrupts import interruptible
 
 
 def profile(
@@ -29,10 +30,12 @@ def profile(
     chosen = named(workloads)
     path = _hub.resolve(model_id, None, weights=True)
 
-    from shardline._bench.profile import run
-    from shardline_shard.common import machine
+    with interruptible():
+        from shardline._bench.profile import run
+        from shardline_shard.common import machine
 
-    result = run(path, quantize, kv_cache_dtype, threads or machine.host_partition(0, 1)[1], chosen)
+        threads = threads or machine.host_partition(0, 1)[1]
+        result = run(path, quantize, kv_cache_dtype, threads, chosen)
     if as_json:
         print(json.dumps(result, indent=2))
     else:

@@ -1,7 +1,6 @@
 import contextlib
 import logging
 import shlex
-import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ from rich.progress import Progress
 from shardline import _hub
 from shardline._cli import values
 from shardline._cli.flags import count, flag, switch
+from shardline._cli.interrupts import interruptible
 from shardline._errors import CommandError
 
 log = logging.getLogger(__name__)
@@ -68,11 +68,8 @@ def quantize(
     if passage_tokens > tokens:
         raise CommandError(f"--passage-tokens must be at most --tokens, which is {tokens}")
     documents, output = [document for path in text for document in read(path)], output.expanduser()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
-            signal.signal(number, signal.default_int_handler)
-
     with (
+        interruptible() as check_interrupted,
         staged(output) as stage,
         values.reported(None, LoadError),
         values.reported(None, StartupError),
@@ -104,7 +101,7 @@ def quantize(
         log.info(
             "calibrating on %d passages of %d tokens, on %s", len(chosen), len(chosen[0]), device
         )
-        with _progress(job.num_weights) as advance:
+        with _progress(job.num_weights, check_interrupted) as advance:
             job.run(chosen, stage, advance)
     size = sum(file.stat().st_size for file in output.iterdir())
     folder = shlex.quote(str(output.absolute()))
@@ -112,7 +109,7 @@ def quantize(
 
 
 @contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
+def _progress(total: int, check_interrupted: Callable[[], None]) -> Iterator[Callable[[int], None]]:
     """Shows a progress bar on a terminal, and otherwise logs a line for every 10%."""
     console = Console(stderr=True)
     with Progress(
@@ -121,6 +118,7 @@ def _progress(total: int) -> Iterator[Callable[[int], None]]:
         task = bar.add_task("Quantizing", total=total)
 
         def advance(weights: int) -> None:
+            check_interrupted()
             before = int(bar.tasks[0].completed)
             bar.advance(task, weights)
             if bar.disable and 10 * (before + weights) // total > 10 * before // total:

@@ -1,5 +1,6 @@
 """`shardline quantize`, and its checkpoints as read by a real server and by gptqmodel."""
 
+import contextlib
 import json
 import os
 import signal
@@ -9,8 +10,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 
 import quantize as benchmark
+from shardline._cli.interrupts import interruptible
 from shardline._errors import CommandError
 from shardline._quantize.output import staged
 from shardline._quantize.text import passages, read
@@ -88,6 +91,25 @@ def test_an_interruption_leaves_nothing(tmp_path, tiny, text, number):
         assert process.popen.wait(60) != 0
         assert "Traceback" not in process.log
     assert not any(tmp_path.iterdir())
+
+
+def test_an_interruption_that_native_code_replaces_or_drops_still_counts():
+    class Interrupted(list):
+        def __getitem__(self, _):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt) as raised, interruptible():
+        torch.tensor(Interrupted([1]))
+    assert isinstance(raised.value.__context__, ValueError)  # what torch made of it
+
+    with interruptible() as check:
+        check()
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(KeyboardInterrupt):
+            check()
+    with pytest.raises(ZeroDivisionError), interruptible():
+        raise ZeroDivisionError
 
 
 @pytest.mark.parametrize(
