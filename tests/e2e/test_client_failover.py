@@ -127,18 +127,13 @@ def refusal(call, *args, **options):
     return caught.value.code, caught.value.reason
 
 
-def router_of(server):
-    (router,) = [child for child in server.children() if "router" in child.cmdline()]
-    return router
-
-
 def test_a_stream_outlives_its_router(tiny, server, absent):
     expected = list(server.client.stream("a", **SLOWLY))
     with Server.serve(tiny, "--speculate=0", faults=True) as mortal:
         # With one address, it waits for the restart.
         messages = mortal.client.stream("a", **SLOWLY)
         first = next(messages)
-        router_of(mortal).kill()
+        mortal.router().kill()
         assert [first, *messages] == expected
 
         async def with_several():
@@ -166,7 +161,7 @@ def test_a_frozen_router_is_noticed(tiny, server, stream):
 
         def freeze(count):
             if count == 1:
-                frozen.append(router_of(other if other.load.running_requests else server))
+                frozen.append((other if other.load.running_requests else server).router())
                 frozen[0].suspend()
 
         try:

@@ -21,10 +21,6 @@ def host(tiny):
         yield host
 
 
-def router_of(server):
-    return next(child for child in server.children() if "router" in child.cmdline())
-
-
 def assert_fails(process, children, words):
     assert process.popen.wait(90) == 1 and all(map(gone, children))
     assert words in process.log.splitlines()[-1]
@@ -42,7 +38,7 @@ def test_a_stopped_router_is_noticed_and_sigterm_has_a_deadline(tiny):
         for server in (restarted, terminated):
             wait_for(lambda server=server: "Serving" in server.log, 180)
             children[server] = server.children()
-            router_of(server).suspend()
+            server.router().suspend()
         terminated.popen.terminate()
         wait_for(lambda: "the router is serving again" in restarted.log, 180)
         assert "the router gave no sign of life for 10 s; restarting it" in restarted.log

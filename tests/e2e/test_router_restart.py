@@ -17,10 +17,7 @@ ADMIN = {"SHARDLINE_ADMIN_KEY": "admin"}
 
 
 def kill_router(server):
-    def find():
-        return next((c for c in server.children() if "router" in c.cmdline()), None)
-
-    router = wait_for(find)
+    router = server.router()
     router.kill()
     wait_for(lambda: gone(router))
 

@@ -52,10 +52,20 @@ def run(*args, **options):
 
 
 def gone(process):
+    """A process counts as a zombie once its first thread ends, but the last closes its sockets."""
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return not process.is_running() or (
+            process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        )
     except psutil.NoSuchProcess:
         return True
+
+
+def _words(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
 
 
 class Process:
@@ -80,6 +90,10 @@ class Process:
 
     def children(self):
         return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def router(self):
+        """Waits for a live router among the children, and returns it."""
+        return wait_for(lambda: next((c for c in self.children() if "router" in _words(c)), None))
 
     def __enter__(self):
         return self
@@ -182,7 +196,6 @@ class Server(Process):
         """Returns the shard processes, sorted by replica and then by rank."""
         found = []
         for child in self.children():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if "shard" in (words := child.cmdline()):
-                    found.append(([w for w in words if w.startswith("--listen")], child))
+            if "shard" in (words := _words(child)):
+                found.append(([w for w in words if w.startswith("--listen")], child))
         return [child for _, child in sorted(found, key=lambda entry: entry[0])]
