@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import json
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from serving import TURNS, serving
 from shardline import _hub
 from shardline._bench import report, servers
 from shardline._bench.load import Measurement, measure
+from shardline._bench.race import warm_up
 from shardline._bench.turns import take_turns
 from shardline._bench.workloads import WORKLOADS, Prompts, Workload
 from shardline._launcher.child import command_line
@@ -60,11 +61,7 @@ def races(folder: Path) -> dict[str, Race]:
 
 
 def run_workload(urls: dict[str, str], workload: Workload, prompts: Prompts) -> dict[str, Any]:
-    warm_up = replace(
-        workload, requests=workload.streams, unique_tokens=32, shared_tokens=0, output_tokens=4
-    )
-    for url in urls.values():
-        asyncio.run(measure(url, warm_up, prompts.of(warm_up)))
+    warm_up(urls.values(), workload, prompts)
     # Only the decoding of the long prompt is timed, so later turns may find it in the cache.
     by_turn = [prompts.of(workload) for _ in range(TURNS)]
 

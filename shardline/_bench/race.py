@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from shardline._bench.load import Measurement, measure, model_name
 from shardline._bench.turns import take_turns
 from shardline._bench.workloads import Prompts, Workload
 from shardline._errors import CommandError
-from shardline._offline.batch.feeder import base_url
+from shardline._urls import base_url
 from shardline_router.core.errors import StartupError
 from shardline_router.text.tokenizer import Tokenizer
 
@@ -49,6 +50,15 @@ def run(
         return [_run_workload(race, url, workload, prompts, turns) for workload in workloads]
 
 
+def warm_up(urls: Iterable[str], workload: Workload, prompts: Prompts) -> None:
+    """Sends each server as many short requests as the workload has streams."""
+    short = dataclasses.replace(
+        workload, requests=workload.streams, unique_tokens=32, shared_tokens=0, output_tokens=4
+    )
+    for url in urls:
+        uvloop.run(measure(url, short, prompts.of(short)))
+
+
 def _run_workload(
     race: Race, url: str, workload: Workload, prompts: Prompts, turns: int
 ) -> dict[str, Any]:
@@ -60,12 +70,7 @@ def _run_workload(
             )
         elif race.peer_url:
             urls["peer"] = base_url(race.peer_url)
-        warm_up = dataclasses.replace(
-            workload, requests=workload.streams, unique_tokens=32, shared_tokens=0, output_tokens=4
-        )
-        for side_url in urls.values():
-            uvloop.run(measure(side_url, warm_up, prompts.of(warm_up)))
-
+        warm_up(urls.values(), workload, prompts)
         prompts_by_turn = [prompts.of(workload) for _ in range(turns)]
 
         def run_turn(side: str, turn: int) -> Measurement:

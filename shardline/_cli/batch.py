@@ -12,6 +12,7 @@ from shardline._cli.grouping import grouped
 from shardline._cli.groups import CommonFlags, RouterFlags, ShardFlags
 from shardline._cli.serve import LauncherFlags
 from shardline._errors import CommandError
+from shardline._urls import base_url
 
 _SOME_FAILED = 3  # the exit status
 _LOW_PRIORITY = 100
@@ -78,7 +79,6 @@ class BatchCommand(ModelCommand):
     )
 
     def invoke(self, ctx: Any) -> None:
-        from shardline._offline.batch.feeder import base_url
         from shardline._offline.batch.job import BatchOptions, run
 
         logs.configure(ctx.params["json_output"])

@@ -15,6 +15,9 @@ class Tenant:
     priority_ceiling: int | None = None
     has_neighbours: bool = False  # whether the server must stay responsive for other tenants
 
+    def allowed_priority(self, asked: int) -> int:
+        return asked if self.priority_ceiling is None else max(asked, self.priority_ceiling)
+
 
 # All callers of a server that has one key, or none.
 DEFAULT_TENANT = Tenant("default")

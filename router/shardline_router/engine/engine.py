@@ -248,9 +248,7 @@ class Engine:
             call.allowance.account,
             counts.num_inputs * counts.best_of,
         )
-        if (ceiling := tenant.priority_ceiling) is not None:
-            priority = max(priority, ceiling)
-        ticket = Ticket(tenant, priority, lambda: count)
+        ticket = Ticket(tenant, tenant.allowed_priority(priority), lambda: count)
         if refusal := self._refusal(ticket, account.tickets, capacity):
             if tenant.has_neighbours:
                 await asyncio.sleep(account.refusals.delay())

@@ -92,8 +92,7 @@ class Generation:
         sequence = new_sequence(self, request, prompt, self.max_new_tokens, self.adapter_set)
         self.sequence, cache = sequence, sequence.cache
         sequence.tenant = tenant = timeline.tenant
-        if tenant.priority_ceiling is not None:
-            sequence.priority = max(sequence.priority, tenant.priority_ceiling)
+        sequence.priority = tenant.allowed_priority(sequence.priority)
         sequence.has_grammar = bool(self.matcher)
         cache.salt, cache.block_hashes = processed.salt, list(processed.block_hashes)
         cache.tiles, cache.tiles_see_ahead = processed.tiles, processed.tiles_see_ahead

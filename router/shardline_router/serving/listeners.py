@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import resource
 import socket
 import ssl
 from pathlib import Path
@@ -24,6 +23,7 @@ from shardline_router.api.http.server import HttpServer
 from shardline_router.api.options import ApiOptions
 from shardline_router.core.errors import StartupError
 from shardline_router.engine.models import Models
+from shardline_router.runtime.open_files import raise_open_file_limit
 
 _SERVICE = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
 _OPTIONS = [
@@ -43,14 +43,13 @@ log = logging.getLogger(__name__)
 
 def _connections_within_file_limit(wanted: int) -> int:
     """Raises the soft limit on open files, and returns the connection limit for each port."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    possible = max(_MIN_CONNECTIONS, (hard - _OTHER_FILES) // 2)
+    files = raise_open_file_limit()
+    possible = max(_MIN_CONNECTIONS, (files - _OTHER_FILES) // 2)
     if possible < wanted:
         log.warning(
             "the limit of %d open files allows %d connections on each port, not the %d of "
             "--max-connections; raise it with `ulimit -n`",
-            hard, possible, wanted,
+            files, possible, wanted,
         )  # fmt: skip
     return min(wanted, possible)
 

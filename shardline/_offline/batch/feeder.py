@@ -162,11 +162,6 @@ class Feeder:
         return Reply(status, response.headers.get("x-request-id", ""), body), retry_after
 
 
-def base_url(url: str) -> str:
-    """Takes HOST:PORT too, and an OpenAI client's base URL, which ends in /v1."""
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-
-
 def _sequences(body: dict[str, Any]) -> int:
     """What a request counts as in --max-concurrent-requests."""
     choices = [count for name in ("n", "best_of") if isinstance(count := body.get(name), int)]

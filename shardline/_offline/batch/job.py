@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import resource
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +21,7 @@ from shardline._offline.batch.feeder import Feeder, Reply
 from shardline._offline.batch.results import Results
 from shardline._offline.server import PrivateServer
 from shardline_router.core.errors import excerpt
+from shardline_router.runtime.open_files import raise_open_file_limit
 
 _LOG_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
 _LOGGED_FAILURES = 10
@@ -48,10 +48,7 @@ class BatchOptions:
 def run(options: BatchOptions) -> int:
     """Returns the number of lines that have failed, in this run or an earlier one."""
     _check_paths(options.input, options.output)
-    with contextlib.suppress(ValueError):  # Each open request has a socket.
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
-        )
+    raise_open_file_limit()  # Each open request has a socket.
     try:
         with (
             contextlib.closing(Results(options.output)) as results,
