@@ -2,13 +2,13 @@
 
 import json
 import random
-import resource
-import signal
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
 
+import psutil
 import pytest
 from openai.types import BatchError, Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
@@ -16,7 +16,7 @@ from openai.types.chat import ChatCompletion
 from shardline._errors import CommandError
 from shardline._offline.batch import job, lines
 from support import encoders
-from support.server import Process, run, wait_for
+from support.server import SHARDLINE, Process, run, wait_for
 
 
 def request(name, url="/v1/completions", **body):
@@ -131,20 +131,22 @@ def test_pooling_models(files, tmp_path_factory, url):
 @pytest.mark.parametrize("kills", [2, 15])
 @pytest.mark.quick(kills=[2])
 def test_killed_runs_lose_and_repeat_nothing(server, files, kills):
-    count = 200 * kills
-    files.write(map(request, range(count)))
+    # There are so many lines that no run ends before its kill, even if that comes late.
+    files.write(map(request, range(200 * kills + 5000)))
     files.output.touch()
     command = "batch", *files.flags, "--url", server.url
     for kill in range(kills):
         target = files.output.stat().st_size + random.Random(kill).randrange(1, 20_000)
         with Process(*command, "--concurrency=2") as process:
             wait_for(lambda: files.output.stat().st_size > target)  # noqa: B023
-            process.popen.send_signal(signal.SIGSTOP)
+            (running := psutil.Process(process.popen.pid)).suspend()
+            wait_for(lambda: running.status() == psutil.STATUS_STOPPED)
             with pytest.raises(CommandError, match="another `shardline batch` is writing"):
                 files.feed(server.url)
             process.popen.kill()
             process.popen.wait()
-    kept = files.output.read_bytes()
+    kept, count = files.output.read_bytes(), max(200 * kills, files.names()[-1] + 200)
+    files.write(map(request, range(count)))
     # This is more than the server takes, so it also meets 429s.
     assert files.feed(server.url, concurrency=40) == 0
     assert files.output.read_bytes().startswith(kept)
@@ -261,10 +263,11 @@ def test_the_servers_troubles_are_no_results(mock, files, status, message):
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(mock, files):
     files.write(map(request, range(50)))
-    flags = *files.flags, "--url", mock.url
-    done = run(
-        "batch", *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
-    )
+    # A `preexec_fn` would fork this process, which has gRPC's threads. And under the limit, of
+    # 4 KiB, Python would leave cut-off bytecode for later imports.
+    limited = "sh", "-c", 'ulimit -f 8 && PYTHONDONTWRITEBYTECODE=1 exec "$@"', "sh"
+    command = *limited, SHARDLINE, "batch", *files.flags, "--url", mock.url
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1
     assert f"error: cannot write --output {files.output}: File too large" in done.stderr
     assert files.feed(mock.url) == 0

@@ -5,6 +5,7 @@ import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import yaml
 
@@ -64,6 +65,7 @@ def queueing(server):
     with ThreadPoolExecutor(2 * LIMIT) as pool:
         shard.suspend()
         try:
+            wait_for(lambda: shard.status() == psutil.STATUS_STOPPED)
             yield queue, order
         finally:
             shard.resume()

@@ -124,16 +124,32 @@ def test_a_rolling_restart_fails_no_request_behind_nginx(routers, stack, tmp_pat
     ]
     calls.append(caller("/generate_stream", {"inputs": "a", "parameters": {"max_new_tokens": 2}}))
     undisturbed = [call() for call in calls]
+    pass_through_nginx = caller("/v1/completions", {"prompt": "a", "max_tokens": 1})
+
+    def tries():
+        return Counter(nginx.statuses.read_text().splitlines())
+
+    def restart(router):
+        """Some request must meet the router while it drains, and another while it is down."""
+        wait_for(lambda: router.num_running)
+        before = tries()
+        with contextlib.closing(router.connect()) as connection:  # This keeps the drain going.
+            body = {"prompt": "a", "ignore_eos": True, "max_tokens": 4000, "stream": True}
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            with connection.getresponse() as stream:
+                assert stream.status == 200 and stream.readline()
+                router.popen.terminate()
+                wait_for(lambda: (tries() - before)["503, 200"])
+        assert router.popen.wait(120) == 0
+        wait_for(lambda: (tries() - before)["502, 200"])
+        router.restart()
+        router.wait_ready()
+        pass_through_nginx()  # By now it has sent on what this router refused, to the next.
+
     with repeating(calls) as replies:
         for router in routers * rounds:
-            wait_for(lambda router=router: router.num_running)
-            router.popen.terminate()
-            assert router.popen.wait(120) == 0
-            router.restart()
-            router.wait_ready()
-    tries = Counter(nginx.statuses.read_text().splitlines())
-    print(f"the routers' answers to each request: {tries}")
-    assert tries["503, 200"] and tries["502, 200"], "no request met a router that was down"
+            restart(router)
+    print(f"the routers' answers to each request: {tries()}")
     for expected, received in zip(undisturbed, replies, strict=True):
         assert all(reply == expected for reply in received)
 

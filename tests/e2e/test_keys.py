@@ -249,15 +249,16 @@ def test_a_grpc_retry_policy_obeys_the_pushback(server):
     config = json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": policy}]})
     request = pb.GenerateRequest(prompt="a", max_tokens=1)
     with (
-        measuring(server, "carol"),
+        measuring(server, "carol") as added,
         grpc.insecure_channel(server.address, [("grpc.service_config", config)]) as channel,
     ):
         with open_stream(server, "carol"):
-            refused = usage(server, "carol")["overloaded"]
-            key = [("authorization", "Bearer secret-carol")]
-            reply = GenerationStub(channel).Generate.future(request, 120, key)
-            wait_for(lambda: usage(server, "carol")["overloaded"] > refused)
+            headers = [("authorization", "Bearer secret-carol"), ("x-request-id", "pushed-back")]
+            reply = GenerationStub(channel).Generate.future(request, 120, headers)
+            # The attempts may last only 2 s, and a scrape can take longer on a loaded machine.
+            wait_for(lambda: "pushed-back" in server.log)
         assert reply.result().tokens
+    assert added["overloaded"] >= 1
 
 
 def test_usage_is_counted_by_name(server):

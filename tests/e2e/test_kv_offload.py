@@ -1,8 +1,10 @@
 """Prefixes come back from host memory and from disk, and change no bit of a reply."""
 
+import contextlib
 import random
 import signal
 
+import psutil
 import pytest
 
 from shardline import Client
@@ -15,6 +17,17 @@ HOST = "--kv-offload-gb=0.05"
 LENGTH, HIT = 200, 192
 # A loaded machine can make one restore look slower than computing. The router retries within this.
 ROUNDS = 9
+# A lookup or a restore that takes a second or two is given up, and a loaded machine can pause one.
+PATIENT = """
+import sys
+if "router" in sys.orig_argv:
+    from shardline_router.replicas import offload
+    from shardline_router.scheduling import estimates
+    offload._LOOKUP_SECONDS = estimates._MIN_PATIENCE_SECONDS = 30
+if "shard" in sys.orig_argv:
+    from shardline_shard.offload import disk
+    disk._LOOKUP_SECONDS = 30
+"""
 
 
 def prompt(seed):
@@ -81,7 +94,7 @@ def test_the_disk_outlives_a_kill_and_a_damaged_entry_only_costs_time(server, ti
         family = first.children()
         first.popen.kill()
         for process in family:
-            if not gone(process):
+            with contextlib.suppress(psutil.NoSuchProcess):  # It exits when its parent does.
                 process.kill()
         wait_for(lambda: all(map(gone, family)))
     for path in entries(tmp_path) - kept:
@@ -91,7 +104,8 @@ def test_the_disk_outlives_a_kill_and_a_damaged_entry_only_costs_time(server, ti
 
     (keys := tmp_path / "keys.yaml").write_text("keys: [{name: other, key: theirs}]")
     flags += "--api-key=ours", f"--api-keys-file={keys}"  # The first is the tenant without a name.
-    with Server.serve(tiny, *flags, key="ours") as second:
+    (tmp_path / "sitecustomize.py").write_text(PATIENT)
+    with Server.serve(tiny, *flags, key="ours", env={"PYTHONPATH": str(tmp_path)}) as second:
         with Client(second.address, api_key="theirs") as other:
             assert other.generate(intact[:40], max_tokens=1).usage.cached_tokens == 0
         # Both are tried on any machine: the router has not yet timed enough prefill to compare.

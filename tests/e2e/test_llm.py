@@ -10,11 +10,11 @@ import grpc
 import psutil
 import pytest
 import yaml
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 
 from shardline import LLM, Client, ShardlineError
 from support import encoders
-from support.server import gone, wait_for
+from support.server import START_SECONDS, free_port, gone, wait_for
 
 GREEDY = {"max_tokens": 3, "temperature": 0, "ignore_eos": True, "progress": False}
 PROMPTS = [f"{'A common start. ' * 9 * (i % 3)}Prompt number {i}" for i in range(60)]
@@ -140,9 +140,14 @@ def test_importing_the_client_leaves_the_launcher_out():
 
 def test_a_notebook_can_interrupt_a_call_and_its_death_ends_the_server(tiny, tmp_path, stack):
     env = os.environ | {"TQDM_MININTERVAL": "0", "IPYTHONDIR": str(tmp_path)}
-    manager, kernel = start_new_kernel(startup_timeout=180, env=env)
+    # Any process may be given the ports that Jupyter would pick, before the kernel binds them.
+    ports = {f"{name}_port": free_port() for name in ("shell", "iopub", "stdin", "hb", "control")}
+    manager = KernelManager(kernel_name="python", cache_ports=False, **ports)
+    manager.start_kernel(env=env)
     stack.callback(manager.shutdown_kernel, now=True)
+    (kernel := manager.client()).start_channels()
     stack.callback(kernel.stop_channels)
+    kernel.wait_for_ready(START_SECONDS)
 
     def cell(code, interrupt_at=None):
         shown = []

@@ -15,6 +15,10 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 
 INFO = pb.ShardInfo(block_size=4, cache_groups=[pb.CacheGroup(block_bytes=1)], disk_tier_bytes=1)
+DEADLINES = {
+    "lookup": (offload, "_LOOKUP_SECONDS"),
+    "restore": (estimates, "_MIN_PATIENCE_SECONDS"),
+}
 
 
 def shard(found=6, restored=6, hangs_in=None, seconds=0):
@@ -44,9 +48,15 @@ async def hit_after_restore(shards, num_steps_in_flight=0):
 
 
 @pytest.fixture(autouse=True)
-def short_deadlines(monkeypatch):
-    monkeypatch.setattr(offload, "_LOOKUP_SECONDS", 0.3)
-    monkeypatch.setattr(estimates, "_MIN_PATIENCE_SECONDS", 0.3)
+def deadline(monkeypatch):
+    """Sets a call's deadline. All start long, so that a pause of this process trips none."""
+
+    def set_seconds(call, seconds):
+        monkeypatch.setattr(*DEADLINES[call], seconds)
+
+    for call in DEADLINES:
+        set_seconds(call, 30)
+    return set_seconds
 
 
 def test_a_block_counts_only_if_every_shard_has_found_and_restored_it():
@@ -54,10 +64,12 @@ def test_a_block_counts_only_if_every_shard_has_found_and_restored_it():
     assert asyncio.run(hit_after_restore([shard(), shard(restored=3)])) == 3 * 4
 
 
-@pytest.mark.parametrize("call", ["lookup", "restore"])
-def test_the_sequence_is_computed_if_one_shard_hangs(call):
+@pytest.mark.parametrize("call", DEADLINES)
+def test_the_sequence_is_computed_if_one_shard_hangs(deadline, call):
+    deadline(call, 0.3)
     assert asyncio.run(hit_after_restore([shard(), shard(hangs_in=call)])) == 0
 
 
-def test_the_time_behind_a_long_step_does_not_count_against_a_restore():
+def test_the_time_behind_a_long_step_does_not_count_against_a_restore(deadline):
+    deadline("restore", 0.3)
     assert asyncio.run(hit_after_restore([shard(seconds=0.6)], num_steps_in_flight=1)) == 6 * 4
