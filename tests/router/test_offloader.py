@@ -1,6 +1,7 @@
 """The router's calls about offloaded blocks, to shards that disagree, lag or hang."""
 
 import asyncio
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -68,6 +69,21 @@ def test_a_block_counts_only_if_every_shard_has_found_and_restored_it():
 def test_the_sequence_is_computed_if_one_shard_hangs(deadline, call):
     deadline(call, 0.3)
     assert asyncio.run(hit_after_restore([shard(), shard(hangs_in=call)])) == 0
+
+
+def test_a_pause_of_the_router_does_not_count_against_a_restore(deadline):
+    paused = shard()
+    answer = paused.await_restore
+
+    async def await_restore(id):
+        await asyncio.sleep(0.01)
+        time.sleep(0.5)  # noqa: ASYNC251
+        await asyncio.sleep(0.01)
+        return await answer(id)
+
+    paused.await_restore = await_restore
+    deadline("restore", 0.4)
+    assert asyncio.run(hit_after_restore([paused])) == 6 * 4
 
 
 def test_the_time_behind_a_long_step_does_not_count_against_a_restore(deadline):

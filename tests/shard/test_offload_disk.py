@@ -32,6 +32,7 @@ def model(tiny):
 def start(tiny, model, tmp_path, monkeypatch):
     """Each call is as if a new process started on the folder."""
     monkeypatch.setattr(disk, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(disk, "_LOOKUP_SECONDS", 60)  # other tests may keep the disk busy
 
     def start(folder=tmp_path / "kv", blocks=1000, host=0):
         limit = 8192 + blocks * (stored_bytes(model.layout.kv_block_bytes) + 256)

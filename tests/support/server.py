@@ -189,7 +189,11 @@ class Server(Process):
         return self.client.info().load
 
     def wait_idle(self):
-        wait_for(lambda: not (self.load.running_requests or self.load.waiting_requests))
+        def is_idle():
+            load = self.load  # once, as a request may move from one count to the other
+            return not (load.running_requests or load.waiting_requests)
+
+        wait_for(is_idle)
         assert self.load.kv_tokens_in_use == 0
 
     def shards(self):

@@ -14,6 +14,7 @@ from shardline_proto import offload_pb2
 from shardline_proto import shard_pb2 as pb
 from shardline_router.replicas import wire
 from shardline_router.replicas.shard import Shard
+from shardline_router.runtime import awake
 from shardline_router.scheduling.restores import DISK, HOST, Restore, Restorer, Tiers
 from shardline_router.scheduling.scheduler import Scheduler
 
@@ -129,11 +130,13 @@ async def _answers(
     try:
         while not (has_started() or all(task.done() for task in tasks)):
             await asyncio.wait(tasks, timeout=_POLL_SECONDS)
-        done, _ = await asyncio.wait(tasks, timeout=seconds)
+        await awake.wait_for(asyncio.wait(tasks), seconds)
+    except TimeoutError:
+        return []
     finally:
         for task in tasks:
             task.cancel()
-    outcomes = (task.result() for task in done if not task.cancelled())
+    outcomes = (task.result() for task in tasks if not task.cancelled())
     answers = [outcome for outcome in outcomes if outcome is not None]
     return answers if len(answers) == len(tasks) else []
 

@@ -224,8 +224,8 @@ class Telemetry:
             elif call.generations or call.pooling:
                 self._count(call)
             if usage:
-                usage.open_calls -= 1
                 usage.add(outcome, call.tokens_used(), call.first_token_seconds())
+                usage.open_calls -= 1
             self._report(call, outcome, details)
 
     def _count(self, call: Call) -> None:

@@ -1,6 +1,7 @@
 """The metrics of each named API key. A call adds to them as it ends, so a token costs nothing."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -64,12 +65,16 @@ class Usage:
         loop = asyncio.get_running_loop()
         try:
             await asyncio.sleep(self._rested_at - loop.time())
-            start = loop.time()
-            text = await asyncio.to_thread(prometheus.generate_latest, self)
-            self._rested_at = loop.time() + _REST_PER_RENDER * (loop.time() - start)
+            text, seconds = await asyncio.to_thread(self._timed_text)
+            self._rested_at = loop.time() + _REST_PER_RENDER * seconds
             return text
         finally:
             self._next_render = None
+
+    def _timed_text(self) -> tuple[bytes, float]:
+        """It counts processor time, or a pause of the process would earn a long rest."""
+        start = time.thread_time()
+        return prometheus.generate_latest(self), time.thread_time() - start
 
     def collect(self) -> Iterator[Metric]:
         calls = CounterMetricFamily(
@@ -84,9 +89,10 @@ class Usage:
         }
         first_token = HistogramMetricFamily(*_FIRST_TOKEN)
         for name, usage in self.by_name.items():
+            # First, so that a call that ends meanwhile is not missing from all the series.
+            open_calls.add_metric((name,), usage.open_calls)
             for outcome, count in usage.outcomes.copy().items():  # The event loop may add one.
                 calls.add_metric((name, outcome), count)
-            open_calls.add_metric((name,), usage.open_calls)
             for kind, family in tokens.items():
                 family.add_metric((name,), usage.tokens[kind])
             first_token.samples += next(usage.first_token.collect()).samples
