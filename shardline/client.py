@@ -88,7 +88,9 @@ class Client:
     ) -> Generator[pb.GenerateStreamResponse, None, None]:
         """Yields one message per token, even with `coalesce`. Closing it cancels the request."""
         progress = Progress(requests.generate(input, options))
-        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout), progress)
+        attempts = Attempts(
+            self._routers, self._retry_seconds, _timeout(timeout), progress.model, progress
+        )
         while not progress.is_complete:
             self._prepare(attempts)
             with attempts.next() as stub:
@@ -158,7 +160,8 @@ class Client:
         self.close()
 
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout))
+        model = getattr(request, "model", "")
+        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout), model)
         while True:
             self._prepare(attempts)
             with attempts.next() as stub:
@@ -197,7 +200,9 @@ class AsyncClient:
         self, input: Input | Inputs, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
         progress = Progress(await _translate(requests.generate, input, options))
-        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout), progress)
+        attempts = Attempts(
+            self._routers, self._retry_seconds, _timeout(timeout), progress.model, progress
+        )
         while not progress.is_complete:
             await self._prepare(attempts)
             with attempts.next() as stub:
@@ -268,7 +273,8 @@ class AsyncClient:
         await self.close()
 
     async def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout))
+        model = getattr(request, "model", "")
+        attempts = Attempts(self._routers, self._retry_seconds, _timeout(timeout), model)
         while True:
             await self._prepare(attempts)
             with attempts.next() as stub:

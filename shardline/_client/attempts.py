@@ -20,7 +20,7 @@ class Progress:
     """What has arrived of one stream."""
 
     def __init__(self, request: pb.GenerateRequest) -> None:
-        self._request = request
+        self._request, self.model = request, request.model
         self._received: dict[int, pb.Received] = {}  # by choice
         self.num_messages = 0
         self.is_resumable = True  # An older server's streams are not.
@@ -61,10 +61,12 @@ class Attempts:
         routers: Routers,
         retry_seconds: float,
         timeout: float | None,
+        model: str,
         progress: Progress | None = None,
     ) -> None:
         self._routers, self._retry_seconds, self._progress = routers, retry_seconds, progress
         self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._model = model
         self._outage: _Outage | None = None
         self.pause = 0.0
 
@@ -81,7 +83,7 @@ class Attempts:
         if outage and self.seconds_left == 0:
             message = f"no router could take the call in time; the last fault: {outage.error}"
             raise ShardlineError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
-        connection = routers.acquire(outage.tried | outage.refused if outage else ())
+        connection = routers.acquire(outage.tried | outage.refused if outage else (), self._model)
         num_messages = self._num_messages
         try:
             with rpc_errors():
@@ -116,7 +118,7 @@ class Attempts:
         if not (is_down or is_resuming or (is_full and len(routers) > 1 and not has_begun)):
             raise error
 
-        routers.avoid(connection)
+        routers.avoid(connection, self._model if is_from_router else None)
         if is_down and is_from_router:
             routers.replace(connection)
         if self._outage is None:

@@ -45,7 +45,8 @@ class Routers:
         self._addresses, self._open_channel = _parse(addresses), open_channel
         self._connections = [self._connect(router, 0) for router in range(len(self))]
         self._replaced: list[Connection] = []
-        self._avoided_until = [0.0] * len(self)
+        # By router and model. None stands for all models.
+        self._avoided_until: dict[tuple[int, str | None], float] = {}
         self._turn = random.randrange(len(self))  # Or all new clients would start with the first.
         self._lock = threading.RLock()  # A stream that is garbage collected calls `release`.
         self.have_answered = self.is_closed = False
@@ -53,12 +54,13 @@ class Routers:
     def __len__(self) -> int:
         return len(self._addresses)
 
-    def acquire(self, skipped: Collection[int]) -> Connection:
+    def acquire(self, skipped: Collection[int], model: str) -> Connection:
         """Picks the router with the fewest open calls, and takes turns among equals."""
         now = time.monotonic()
 
         def rank(connection: Connection) -> tuple[bool, int, int]:
-            is_avoided = self._avoided_until[connection.router] > now
+            keys = (connection.router, None), (connection.router, model)
+            is_avoided = any(self._avoided_until.get(key, 0) > now for key in keys)
             return is_avoided, connection.open_calls, (connection.router - self._turn) % len(self)
 
         with self._lock:
@@ -71,8 +73,12 @@ class Routers:
         with self._lock:
             connection.open_calls -= 1
 
-    def avoid(self, connection: Connection) -> None:
-        self._avoided_until[connection.router] = time.monotonic() + _AVOID_SECONDS
+    def avoid(self, connection: Connection, model: str | None) -> None:
+        """A router that refuses one model may hold a replica of another."""
+        now = time.monotonic()
+        with self._lock:
+            self._avoided_until = {k: end for k, end in self._avoided_until.items() if end > now}
+            self._avoided_until[connection.router, model] = now + _AVOID_SECONDS
 
     def replace(self, connection: Connection) -> None:
         """Makes later calls connect again, as a load balancer may then pick another router."""

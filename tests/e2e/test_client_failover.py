@@ -245,6 +245,15 @@ def test_calls_are_spread_and_skip_routers_that_cannot_serve(stack, absent):
     assert all(router.peers for router in others)
 
 
+def test_a_router_that_refuses_one_model_still_gets_calls_for_another(stack):
+    standby, other = MockRouter(stack, (0, STOPPING), None), MockRouter(stack, None)
+    with Client([standby.address, other.address]) as client:
+        while not standby.peers:
+            assert client.info(model="y").model_id == other.address
+        answered = {client.info(model="x").model_id for _ in range(2)}
+    assert answered == {standby.address, other.address}
+
+
 def test_with_several_addresses_a_call_waits_for_a_restart_but_not_for_room(stack, absent):
     router = MockRouter(stack, (0, STOPPING), (0, BREAK), None, (0, FULL), (0, REFUSE))
     with Client([absent(), router.address]) as client:
