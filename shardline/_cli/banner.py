@@ -32,6 +32,8 @@ def banner(server: Router, has_key: bool) -> str:
 
 
 def _describe(engine: Engine) -> str:
+    if engine.pool.model_info is None:
+        return f"Not serving {engine.model_id} yet: {engine.unready}"
     info, limits = engine.model_info.info, engine.model_info.limits
     devices = f"{len(info.proportions)} x {info.kernels}"
     if engine.task == pb.GENERATE:

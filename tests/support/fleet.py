@@ -13,19 +13,19 @@ import pytest
 from support.server import ROOT, START_SECONDS, Process, Server, free_port, wait_for
 
 # Steps are slowed, so that a reply of the tiny model stays open for a while.
-_ENV = {"SHARDLINE_SHARD_SECRET": "sesame", "FAULT_STEP_SECONDS": "0.01"}
+ENV = {"SHARDLINE_SHARD_SECRET": "sesame", "FAULT_STEP_SECONDS": "0.01"}
 
 
 class Shard(Process):
     def __init__(self, model, *flags, address=None):
         self.address = address or f"127.0.0.1:{free_port()}"
         flags = f"--model-id={model}", f"--listen={self.address}", "--threads=1", *flags
-        super().__init__("shard", *flags, env=_ENV, faults=True)
+        super().__init__("shard", *flags, env=ENV, faults=True)
 
 
 class Router(Server):
     def __init__(self, model, shards, *flags, env=None):
-        self._env = _ENV | (env or {})
+        self._env = ENV | (env or {})
         addresses = ",".join(shard.address for shard in shards)
         super().__init__("router", model, f"--shards={addresses}", *flags, env=self._env)
 

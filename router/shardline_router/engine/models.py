@@ -114,12 +114,14 @@ class Models:
         """Why the server should get no requests, or None if it is ready.
 
         At the start, every model must be ready, or held by other routers. After that one is
-        enough, or a load balancer would take the healthy models away along with a failed one.
+        enough, or a load balancer would take the healthy models away along with a failed one. So
+        a router that joins others does not wait for a model whose shards are all down.
         """
         if self.draining:
             return _STOPPING
         reasons = {engine.model_id: reason for engine in self if (reason := engine.unready)}
-        is_starting = any(engine.unready and not engine.pool.is_standby for engine in self)
+        awaited = [engine for engine in self if engine.pool.is_shared] or list(self)
+        is_starting = any(engine.unready and not engine.pool.is_standby for engine in awaited)
         if len(reasons) < len(self._served) and (self._has_been_ready or not is_starting):
             self._has_been_ready = True
             return None

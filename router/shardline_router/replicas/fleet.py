@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -30,9 +31,10 @@ class Fleet:
 
     def __init__(self, router_id: str, on_change: Callable[[], None]) -> None:
         self.state = pb.RouterState(id=router_id)
+        self.is_shared = False  # whether the last rosters that it had listed another router
         self._on_change = on_change
         self._attended: dict[str, Attendance] = {}  # by the shard's instance id
-        self._has_met_peers = False
+        self._met_peers_at = math.inf
         # For a free replica and the peer whose turn it is: since when.
         self._turns: dict[tuple[frozenset[str], str], float] = {}
         self._passed_over: dict[str, float] = {}  # until when, by router
@@ -80,7 +82,10 @@ class Fleet:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 for attendance in new.values():
                     await attendance.answered.wait()
-        self._has_met_peers |= bool(self.peers)
+        if any(attendance.roster for attendance in self._attended.values()):
+            self.is_shared = bool(self.peers)
+        if self.is_shared:
+            self._met_peers_at = min(self._met_peers_at, time.monotonic())
 
     def to_take(self, free: Sequence[list[Shard]]) -> list[list[Shard]]:
         """Those of the free replicas that this router should start now."""
@@ -136,11 +141,12 @@ class Fleet:
         return ids | {self.state.id}
 
     def _awaits_peers(self, shards: list[Shard], now: float) -> bool:
-        if self.state.is_stranded or not self._has_met_peers:
+        """The shards that a router finds as it joins a fleet are new only to that router."""
+        if self.state.is_stranded:
             return False
         attended = (self._attended[id] for id in instances(shards) & self._attended.keys())
         return any(
             attendance.roster and now - attendance.since < _GATHER_SECONDS
             for attendance in attended
-            if not attendance.has_seen_holder
+            if not attendance.has_seen_holder and attendance.since > self._met_peers_at
         )

@@ -16,8 +16,8 @@ class Catalog:
         self._models, self._options = models, options
 
     async def all(self, _: bytes, response: ResponseWriter) -> None:
-        """Leaves out a model whose limits are unknown, as its shards have never answered."""
-        engines = [engine for engine in self._models if engine.pool.model_info]
+        """Leaves out a model whose shards have never answered."""
+        engines = [e for e in self._models if e.pool.model_info or e.pool.is_standby]
         if not engines and any(self._models):
             reason = f"not ready: {self._models.unready}; try again shortly"
             raise RequestError(ErrorKind.UNAVAILABLE, reason)
@@ -49,12 +49,14 @@ class Catalog:
             "max_images": images.max_images,
             "max_image_pixels": images.max_pixels,
         }
+        # The limits depend on a replica's memory, which a standby may never have seen.
+        info = engine.pool.model_info if engine.pool.is_standby else engine.model_info
         return {
             "id": engine.model_id,
             "object": "model",
             "created": engine.created,
             "owned_by": "shardline",
-            "max_model_len": engine.model_info.limits.max_total_tokens,
+            "max_model_len": info.limits.max_total_tokens if info else None,
             "task": TASK_NAMES[engine.task],
             "ready": not engine.unready,
             "max_request_bytes": max_bytes,

@@ -116,7 +116,7 @@ class Model(TypedDict):
     object: str
     created: int
     owned_by: str
-    max_model_len: int
+    max_model_len: int | None
     task: str
     ready: bool
     max_request_bytes: int
