@@ -14,6 +14,7 @@ from shardline_proto.link import Address, Credentials
 from shardline_router.replicas.fleet import Fleet
 from shardline_router.replicas.handshake import Problem, ProblemKind, assemble, instances
 from shardline_router.replicas.shard import Shard, resolve
+from shardline_router.replicas.silence import SilentAddresses, is_silence
 
 _RETRY_SECONDS = 0.2
 _SLOW_RETRY_SECONDS = 2.0  # while a replica serves, or other routers hold every shard
@@ -48,6 +49,7 @@ class Discovery:
         has_requests: Callable[[], bool],
     ) -> None:
         self.problems: list[Problem] = []  # from the last round, the lasting ones first
+        self.is_cut_off = False  # whether, in the last round, every address was silent
         self.is_draining = False
         self.wake = asyncio.Event()  # While it is set, the last round's findings are out of date.
         self.fleet = Fleet(router_id, self.wake.set)
@@ -61,6 +63,7 @@ class Discovery:
         self._failed_starts: dict[frozenset[str], _FailedStart] = {}
         self._reported: set[str] = set()
         self._probed: dict[Address, Shard] = {}  # in the current round
+        self._silent = SilentAddresses(_PROBE_SECONDS, self.wake.set)
 
     @property
     def is_settled(self) -> bool:
@@ -95,6 +98,7 @@ class Discovery:
 
     async def close(self) -> None:
         """Leaves the fleet, and closes the connections of a round that was cancelled."""
+        self._silent.keep(())
         await self.fleet.attend({})
         await asyncio.gather(*(shard.close() for shard in self._probed.values()))
 
@@ -152,6 +156,8 @@ class Discovery:
         # One shard may answer at several addresses.
         answering: dict[str, Shard] = {}
         known = self.fleet.held_by_peers
+        addresses = {address for found in resolved for address in found}
+        self._silent.keep(addresses)
         for named, found in zip(self._addresses, resolved, strict=True):
             if not found:
                 problems.append(Problem(ProblemKind.ABSENT, f"{named.host} does not resolve"))
@@ -161,17 +167,22 @@ class Discovery:
                 else:
                     shards[address] = Shard(address, named.host, self._credentials)
 
-        probes = [shard.refresh(_PROBE_SECONDS, measure_memory=True) for shard in shards.values()]
+        problems += [self._absent(shard) for at, shard in shards.items() if at in self._silent]
+        asked = [shard for at, shard in shards.items() if at not in self._silent]
+        probes = [shard.refresh(_PROBE_SECONDS, measure_memory=True) for shard in asked]
         answers = await asyncio.gather(*probes, return_exceptions=True)
-        for shard, answer in zip(shards.values(), answers, strict=True):
+        for shard, answer in zip(asked, answers, strict=True):
             if isinstance(answer, grpc.aio.AioRpcError):
                 problems.append(self._unanswered(shard, answer))
+                if is_silence(answer):
+                    self._silent.add(shard)
             elif isinstance(answer, BaseException):
                 raise answer
             elif answer.instance in self._in_replicas.values():
                 self._in_replicas[shard.address] = answer.instance
             else:
                 answering.setdefault(answer.instance, shard)
+        self.is_cut_off = bool(addresses) and all(at in self._silent for at in addresses)
         return list(answering.values()), problems
 
     def _take(self, free: list[list[Shard]]) -> None:
@@ -211,6 +222,9 @@ class Discovery:
     def _unanswered(self, shard: Shard, error: grpc.aio.AioRpcError) -> Problem:
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             return Problem(ProblemKind.REFUSED, f"shard {shard.address} refuses: {error.details()}")
+        return self._absent(shard)
+
+    def _absent(self, shard: Shard) -> Problem:
         secure = " (or its TLS differs)" if self._credentials.tls else ""
         reason = f"shard {shard.address} does not answer yet{secure}"
         return Problem(ProblemKind.ABSENT, reason, [shard])

@@ -172,6 +172,11 @@ class ReplicaPool:
         return "; ".join([_STANDBY] * self.is_standby + reasons) or "the shards are starting"
 
     @property
+    def is_shared(self) -> bool:
+        """Whether other routers use this model's shards, as far as this one last knew."""
+        return self._fleet.is_shared
+
+    @property
     def referral(self) -> str | None:
         """Why a new request should go to another router, and not wait here for a replica."""
         if self.replicas or all(p.kind is not ProblemKind.BUSY for p in self._discovery.problems):
@@ -222,6 +227,9 @@ class ReplicaPool:
                 await self._discovery.look()
                 if self._discovery.is_settled and self._handovers.is_settled:
                     self._share()
+                if self._discovery.is_cut_off and self.is_shared:
+                    # The other routers probably hold the replicas by now, so clients should move.
+                    self.refuse_all("this router cannot reach its shards; try another router")
                 self._report_unreachable()
                 await self._give_up_if_blocked()
                 await self._discovery.pause()
@@ -306,6 +314,8 @@ class ReplicaPool:
                 self._notify("lost", reason=str(lost), hung=[str(s.address) for s in lost.hung])
                 if not was_ready:
                     self._discovery.failed(shards, str(lost))
+                    if self.is_shared and not self.replicas:  # The others now get the first claim.
+                        self.refuse_all(f"a replica could not start ({lost}); try another router")
                     await asyncio.sleep(1)
         finally:
             await asyncio.gather(*(shard.close() for shard in shards))
