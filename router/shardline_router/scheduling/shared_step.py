@@ -19,21 +19,40 @@ _STEPS_UNTIL_ALONE = 256  # Another tenant is expected back for this long after 
 
 
 class StepSizer:
-    """Halves the steps of a tenant with a backlog, between the requests of another. The next of
-    those will have to wait for the rest of such a step."""
+    """Shortens the steps of a tenant with a backlog, between the requests of another. The next of
+    those will have to wait for the rest of such a step, which should take no longer than its own
+    prefill does."""
 
     def __init__(self) -> None:
         self._num_steps_alone = _STEPS_UNTIL_ALONE
+        self._prefill_tokens: dict[str, int] = {}  # by tenant, when several were last busy
 
     def size(self, lanes: list[Lane], usual_size: float) -> float:
         """Call it once for each step."""
-        is_alone = len({lane.tenant.name for lane in lanes}) == 1
-        self._num_steps_alone = self._num_steps_alone + 1 if is_alone else 0
-        if not 0 < self._num_steps_alone <= _STEPS_UNTIL_ALONE:
+        # A reply whose last token is in flight needs no more steps, but its tenant may come back.
+        busy = {lane.tenant.name: lane for lane in lanes if _has_work(lane)}
+        if len(busy) > 1:
+            self._num_steps_alone = 0
+            self._prefill_tokens = {name: _latest_prefill(lane) for name, lane in busy.items()}
+            return usual_size
+        self._num_steps_alone += 1
+        if self._num_steps_alone > _STEPS_UNTIL_ALONE:
             return usual_size
         sequences = (s for lane in lanes for s in (*lane.running, *lane.waiting))
-        backlog = sum(s.num_tokens - s.num_computed_tokens for s in sequences)
-        return max(usual_size / 2, MIN_TOKENS) if backlog > 2 * usual_size else usual_size
+        if sum(s.num_tokens - s.num_computed_tokens for s in sequences) <= 2 * usual_size:
+            return usual_size
+        others = min(tokens for name, tokens in self._prefill_tokens.items() if name not in busy)
+        return max(min(usual_size / 2, others), usual_size / 4, MIN_TOKENS)
+
+
+def _has_work(lane: Lane) -> bool:
+    return bool(lane.waiting) or any(s.num_tokens < s.max_length for s in lane.running)
+
+
+def _latest_prefill(lane: Lane) -> int:
+    """How many tokens of its youngest sequence's prompt are computed, as far as that is known."""
+    sequence = (lane.waiting or lane.running)[-1]
+    return sequence.prompt_length - (sequence.initial_hit_tokens or 0)
 
 
 class SharedStep:
