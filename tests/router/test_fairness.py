@@ -57,8 +57,8 @@ def test_a_lone_tenant_gets_nearly_what_a_server_without_tenants_gives(prompts, 
 
 
 @pytest.mark.parametrize("flood", [([16, 64, 1000], 64), ([16], 400)], ids=["prompts", "replies"])
-@pytest.mark.quick(length=[64])
-@pytest.mark.parametrize("length", [32, 64, 200, 900])
+@pytest.mark.quick(length=[16, 64])
+@pytest.mark.parametrize("length", [16, 32, 64, 200, 900])
 def test_a_flood_at_most_doubles_a_neighbours_time_to_the_first_token(flood, length):
     victim = Client("victim", A, [length], 8, pause=length / 150)
     polite, flooded = (
@@ -124,3 +124,11 @@ def test_a_tenant_that_comes_back_soon_waits_for_a_shorter_step_than_a_rare_one(
         return statistics.median(Simulation(clients).run(30 * pause).first_token_seconds["victim"])
 
     assert median_wait(1) < 0.85 * median_wait(60)
+
+
+def test_a_short_prompt_never_waits_for_a_whole_step_of_a_flood():
+    clients = [Client("victim", A, [16], 4, 0.3), *[Client("b", B, [500], 2)] * 20]
+    simulation = Simulation(clients).run(30)
+    _, *later = simulation.first_token_seconds["victim"]  # Nothing announces the first.
+    alone = min(Simulation(clients[:1]).run(5).first_token_seconds["victim"])
+    assert max(later) < 2.3 * alone  # a step of its own length, and then its own
