@@ -161,8 +161,7 @@ def test_every_request_ends_clearly_and_nothing_leaks(tiny, tmp_path, seconds):
 
         wait_for(memory_is_released, 20)  # the last connections may still be closing
         # Under a flood, cycles from each refusal would make the collector stall every stream.
-        router = next(process for process in processes if "router" in process.cmdline())
-        assert garbage_of_refusals(server, router, tmp_path) < 200
+        assert garbage_of_refusals(server, server.router(), tmp_path) < 200
         wait_for(lambda: server.metrics()["shardline_request_memory_usage_ratio"] == 0)
     if seconds > 60:  # a long run also shows a slow drift under load
         assert statistics.median(memory[20:]) < 1.03 * statistics.median(memory[10:20])

@@ -30,10 +30,12 @@ class StepSizer:
     def size(self, lanes: list[Lane], usual_size: float) -> float:
         """Call it once for each step."""
         # A reply whose last token is in flight needs no more steps, but its tenant may come back.
-        busy = {lane.tenant.name: lane for lane in lanes if _has_work(lane)}
+        busy = {lane.tenant.name: lane for lane in lanes if _needs_steps(lane)}
         if len(busy) > 1:
             self._num_steps_alone = 0
-            self._prefill_tokens = {name: _latest_prefill(lane) for name, lane in busy.items()}
+            self._prefill_tokens = {
+                name: _uncached_prompt_tokens(lane) for name, lane in busy.items()
+            }
             return usual_size
         self._num_steps_alone += 1
         if self._num_steps_alone > _STEPS_UNTIL_ALONE:
@@ -41,16 +43,19 @@ class StepSizer:
         sequences = (s for lane in lanes for s in (*lane.running, *lane.waiting))
         if sum(s.num_tokens - s.num_computed_tokens for s in sequences) <= 2 * usual_size:
             return usual_size
-        others = min(tokens for name, tokens in self._prefill_tokens.items() if name not in busy)
-        return max(min(usual_size / 2, others), usual_size / 4, MIN_TOKENS)
+        shortest_prompt = min(
+            tokens for name, tokens in self._prefill_tokens.items() if name not in busy
+        )
+        return max(min(usual_size / 2, shortest_prompt), usual_size / 4, MIN_TOKENS)
 
 
-def _has_work(lane: Lane) -> bool:
+def _needs_steps(lane: Lane) -> bool:
+    """Unlike `Sequence.has_work`, it counts a sequence that only waits for its mask."""
     return bool(lane.waiting) or any(s.num_tokens < s.max_length for s in lane.running)
 
 
-def _latest_prefill(lane: Lane) -> int:
-    """How many tokens of its youngest sequence's prompt are computed, as far as that is known."""
+def _uncached_prompt_tokens(lane: Lane) -> int:
+    """Of its youngest sequence. Until that has been admitted, it is the whole prompt."""
     sequence = (lane.waiting or lane.running)[-1]
     return sequence.prompt_length - (sequence.initial_hit_tokens or 0)
 
